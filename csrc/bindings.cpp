@@ -1,0 +1,57 @@
+// The Python face of the ledgers. The head's operators register themselves with torch.library.
+#include <c10/util/Exception.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "memory/cpu_hook.h"
+#include "memory/cuda_hook.h"
+
+namespace py = pybind11;
+using namespace trainer_rank;
+
+namespace {
+
+void translate(std::exception_ptr pointer) {
+  try {
+    std::rethrow_exception(pointer);
+  } catch (const c10::ValueError& error) {
+    PyErr_SetString(PyExc_ValueError, error.what_without_backtrace());
+  } catch (const c10::Error& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what_without_backtrace());
+  }
+}
+
+}  // namespace
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  install_cpu_hook();
+  py::register_local_exception_translator(translate);
+
+  py::class_<Reading>(module, "Reading")
+      .def_readonly("current_bytes", &Reading::current_bytes)
+      .def_readonly("peak_bytes", &Reading::peak_bytes)
+      .def_readonly("child_peak_bytes", &Reading::child_peak_bytes)
+      .def_readonly("own_bytes", &Reading::own_bytes)
+      .def_readonly("own_peak_bytes", &Reading::own_peak_bytes);
+
+  py::class_<Ledger>(module, "Ledger").def("headroom_bytes", &Ledger::headroom_bytes);
+
+  py::class_<Window>(module, "Window")
+      .def(py::init<Ledger&, std::optional<int64_t>, bool>(), py::arg("ledger"),
+           py::arg("limit_bytes") = py::none(), py::arg("record") = false)
+      .def("read", &Window::read)
+      .def("reset_child", &Window::reset_child)
+      .def("close", &Window::close)
+      .def("events", &Window::events)
+      .def("event_count", &Window::event_count);
+
+  constexpr auto borrowed = py::return_value_policy::reference;
+  module.def("cpu_ledger", &cpu_ledger, borrowed);
+#ifdef TRAINER_RANK_CUDA
+  module.def(
+      "cuda_requested_ledger", [](int device) { return &cuda_ledgers(device).requested; },
+      borrowed);
+  module.def(
+      "cuda_reserved_ledger", [](int device) { return &cuda_ledgers(device).reserved; }, borrowed);
+#endif
+}

@@ -1,0 +1,15 @@
+// Feeds a ledger from PyTorch's CPU allocator.
+#pragma once
+
+#include "memory/ledger.h"
+
+namespace trainer_rank {
+
+// Wraps the current CPU allocator, once and for the life of the process. Tensors allocated before
+// this call are never seen, not even when they are freed.
+void install_cpu_hook();
+
+// Throws if the hook could not be installed, or if another allocator has since replaced it.
+Ledger& cpu_ledger();
+
+}  // namespace trainer_rank

@@ -1,0 +1,109 @@
+#include "memory/ledger.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <mutex>
+
+namespace trainer_rank {
+namespace {
+
+// Leaked, because tensors are still freed after static destructors have run. Held across fork(),
+// so that a child never inherits it locked by a thread that the child does not have.
+std::mutex& ledger_mutex() {
+  static std::mutex* const mutex = [] {
+    const auto unlock = [] { ledger_mutex().unlock(); };
+    pthread_atfork([] { ledger_mutex().lock(); }, unlock, unlock);
+    return new std::mutex;
+  }();
+  return *mutex;
+}
+
+}  // namespace
+
+bool Ledger::allocate(uintptr_t address, int64_t bytes) {
+  const std::lock_guard lock(ledger_mutex());
+  if (bytes > headroom_while_locked().value_or(bytes)) return false;
+  blocks_[address] = {bytes, next_serial_};
+  publish(bytes, next_serial_++);
+  return true;
+}
+
+void Ledger::release(uintptr_t address, int64_t bytes_if_unknown) {
+  const std::lock_guard lock(ledger_mutex());
+  const auto node = blocks_.extract(address);
+  const Block block = node ? node.mapped() : Block{bytes_if_unknown, 0};
+  publish(-block.bytes, block.serial);
+}
+
+void Ledger::shift(int64_t bytes) {
+  const std::lock_guard lock(ledger_mutex());
+  publish(bytes, 0);
+}
+
+std::optional<int64_t> Ledger::headroom_bytes() const {
+  const std::lock_guard lock(ledger_mutex());
+  return headroom_while_locked();
+}
+
+std::optional<int64_t> Ledger::headroom_while_locked() const {
+  std::optional<int64_t> tightest;
+  for (const Window* window : windows_) {
+    if (!window->limit_bytes_) continue;
+    const int64_t room = *window->limit_bytes_ - window->reading_.current_bytes;
+    tightest = std::min(room, tightest.value_or(room));
+  }
+  return tightest;
+}
+
+void Ledger::publish(int64_t bytes, uint64_t serial) {
+  for (Window* window : windows_) {
+    Reading& reading = window->reading_;
+    reading.current_bytes += bytes;
+    reading.peak_bytes = std::max(reading.peak_bytes, reading.current_bytes);
+    reading.child_peak_bytes = std::max(reading.child_peak_bytes, reading.current_bytes);
+    if (serial < window->first_serial_) continue;
+    reading.own_bytes += bytes;
+    reading.own_peak_bytes = std::max(reading.own_peak_bytes, reading.own_bytes);
+    if (window->record_) window->events_.push_back(bytes);
+  }
+}
+
+Window::Window(Ledger& ledger, std::optional<int64_t> limit_bytes, bool record)
+    : ledger_(ledger), limit_bytes_(limit_bytes), record_(record) {
+  const std::lock_guard lock(ledger_mutex());
+  first_serial_ = ledger_.next_serial_;
+  ledger_.windows_.push_back(this);
+}
+
+Window::~Window() { close(); }
+
+Reading Window::read() const {
+  const std::lock_guard lock(ledger_mutex());
+  return reading_;
+}
+
+void Window::reset_child() {
+  const std::lock_guard lock(ledger_mutex());
+  if (open_) reading_.child_peak_bytes = reading_.current_bytes;
+}
+
+void Window::close() {
+  const std::lock_guard lock(ledger_mutex());
+  if (!open_) return;
+  open_ = false;
+  auto& windows = ledger_.windows_;
+  windows.erase(std::find(windows.begin(), windows.end(), this));
+}
+
+std::vector<int64_t> Window::events() const {
+  const std::lock_guard lock(ledger_mutex());
+  return events_;
+}
+
+int64_t Window::event_count() const {
+  const std::lock_guard lock(ledger_mutex());
+  return static_cast<int64_t>(events_.size());
+}
+
+}  // namespace trainer_rank

@@ -1,0 +1,90 @@
+// Byte accounting for one pool of memory, and windows that measure it. No torch in here.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+namespace trainer_rank {
+
+class Window;
+
+// What a window has seen. Every figure is relative to the level at which it opened.
+struct Reading {
+  int64_t current_bytes = 0;
+  int64_t peak_bytes = 0;
+  // The highest `current_bytes` since the last `reset_child`.
+  int64_t child_peak_bytes = 0;
+  // Only blocks allocated inside the window: releasing an older block does not lower these.
+  int64_t own_bytes = 0;
+  int64_t own_peak_bytes = 0;
+};
+
+// Every method of Ledger and Window may be called from any thread, and in a forked child. They
+// take one lock and call nothing but malloc under it, so an allocator may call them under its own.
+class Ledger {
+ public:
+  Ledger() = default;
+  Ledger(const Ledger&) = delete;
+  Ledger& operator=(const Ledger&) = delete;
+
+  // Returns false, and records nothing, if the block would take a window past its limit.
+  bool allocate(uintptr_t address, int64_t bytes);
+
+  // `bytes_if_unknown` is the size to use for a block that predates the ledger.
+  void release(uintptr_t address, int64_t bytes_if_unknown = 0);
+
+  // Moves the level of a pool whose blocks have no identity.
+  void shift(int64_t bytes);
+
+  // What can still be allocated under the tightest open limit, if there is one.
+  std::optional<int64_t> headroom_bytes() const;
+
+ private:
+  friend class Window;
+
+  struct Block {
+    int64_t bytes;
+    uint64_t serial;
+  };
+
+  std::optional<int64_t> headroom_while_locked() const;
+  void publish(int64_t bytes, uint64_t serial);
+
+  std::unordered_map<uintptr_t, Block> blocks_;
+  std::vector<Window*> windows_;
+  uint64_t next_serial_ = 1;  // 0 marks a block older than every window
+};
+
+// Measures a ledger from construction until `close` or destruction, and stays readable afterwards.
+// Windows are independent: they nest, overlap and close in any order. The ledger must outlive them.
+class Window {
+ public:
+  // With `record`, the window also keeps the sequence of its own allocations and releases.
+  explicit Window(Ledger& ledger, std::optional<int64_t> limit_bytes = {}, bool record = false);
+  ~Window();
+  Window(const Window&) = delete;
+  Window& operator=(const Window&) = delete;
+
+  Reading read() const;
+  void reset_child();
+  void close();
+
+  // Recorded sizes in order: positive for an allocation, negative for its release.
+  std::vector<int64_t> events() const;
+  int64_t event_count() const;
+
+ private:
+  friend class Ledger;
+
+  Ledger& ledger_;
+  const std::optional<int64_t> limit_bytes_;
+  const bool record_;
+  uint64_t first_serial_ = 0;
+  bool open_ = true;
+  Reading reading_;
+  std::vector<int64_t> events_;
+};
+
+}  // namespace trainer_rank

@@ -1,0 +1,90 @@
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "check.h"
+#include "memory/ledger.h"
+
+using trainer_rank::Ledger;
+using trainer_rank::Window;
+
+TEST(reset_child_keeps_the_global_maximum) {
+  Ledger ledger;
+  Window window(ledger);
+  ledger.allocate(1, 100);
+  ledger.allocate(2, 900);
+  ledger.release(2);
+  window.reset_child();
+  CHECK(window.read().child_peak_bytes == 100);
+  ledger.allocate(3, 50);
+  CHECK(window.read().child_peak_bytes == 150);
+  CHECK(window.read().peak_bytes == 1000);
+}
+
+TEST(releasing_an_older_block_lowers_the_level_but_not_the_own_peak) {
+  Ledger ledger;
+  ledger.allocate(1, 500);
+  Window window(ledger, {}, true);
+  ledger.allocate(2, 100);
+  ledger.release(1);
+  ledger.release(77, 40);
+  ledger.allocate(1, 200);
+  ledger.release(2);
+  CHECK(window.read().current_bytes == -340);
+  CHECK(window.read().peak_bytes == 100);
+  CHECK(window.read().own_bytes == 200);
+  CHECK(window.read().own_peak_bytes == 300);
+  CHECK((window.events() == std::vector<int64_t>{100, 200, -100}));
+}
+
+TEST(windows_close_in_any_order_and_stay_readable) {
+  Ledger ledger;
+  Window first(ledger);
+  ledger.allocate(1, 10);
+  Window second(ledger);
+  auto third = std::make_unique<Window>(ledger);
+  ledger.allocate(2, 20);
+  first.close();
+  first.close();
+  third.reset();
+  ledger.allocate(3, 40);
+  CHECK(first.read().peak_bytes == 30);
+  CHECK(second.read().peak_bytes == 60);
+}
+
+TEST(the_tightest_limit_refuses_and_records_nothing) {
+  Ledger ledger;
+  CHECK(!ledger.headroom_bytes());
+  Window loose(ledger, 1000);
+  Window tight(ledger, 100);
+  CHECK(ledger.allocate(1, 100));
+  CHECK(!ledger.allocate(2, 1));
+  CHECK(loose.read().peak_bytes == 100);
+  tight.close();
+  CHECK(ledger.headroom_bytes() == 900);
+}
+
+TEST(counters_are_64_bit) {
+  Ledger ledger;
+  Window window(ledger);
+  ledger.allocate(1, int64_t{5} << 32);
+  ledger.shift(int64_t{1} << 33);
+  CHECK(window.read().peak_bytes == int64_t{7} << 32);
+}
+
+TEST(threads_lose_no_bytes_while_windows_come_and_go) {
+  Ledger ledger;
+  Window window(ledger);
+  std::vector<std::thread> threads;
+  for (uintptr_t thread = 0; thread < 4; ++thread) {
+    threads.emplace_back([&ledger, thread] {
+      for (uintptr_t i = 0; i < 20000; ++i) {
+        ledger.allocate(4 * i + thread, 8);
+        if (i % 2) ledger.release(4 * i + thread);
+      }
+    });
+  }
+  for (int i = 0; i < 20000; ++i) Window(ledger).reset_child();
+  for (auto& thread : threads) thread.join();
+  CHECK(window.read().current_bytes == 4 * 10000 * 8);
+}

@@ -1,0 +1,155 @@
+"""Every tiny architecture against the plain model, on trees and on padded rows."""
+
+import copy
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from tests.architectures import ARCHITECTURES, build
+from tests.reference import assert_matches_plain_model, group, plain_output, request, tokens, train
+from trainer_rank import (
+    ForwardInput,
+    PeakTracker,
+    TrainerRank,
+    TrainerRankRuntimeSupportError,
+    TrainerRankWarning,
+)
+
+PADDED = {"qwen3_next", "qwen3_5_text", "falcon_h1", "lfm2", "mamba2", "bloom", "llama4_text"}
+
+
+def says_if_padded(name):
+    return (
+        pytest.warns(TrainerRankWarning, match="padded rows") if name in PADDED else nullcontext()
+    )
+
+
+def awkward_tree():
+    """Three levels, a duplicate, a one-token branch, and one sequence a prefix of another."""
+    root, middle = tokens(13, 1), tokens(11, 2)
+    tails = [[], [middle], [middle, tokens(12, 3)], [middle, tokens(15, 4)], [tokens(1, 5)]]
+    sequences = [torch.cat([root, *tail]) for tail in [*tails, tails[2]]]
+    return [
+        ForwardInput(input_tokens=one, target_tokens=tokens(len(one), i), entropy=i % 2 == 0)
+        for i, one in enumerate(sequences)
+    ]
+
+
+def with_fresh_rope(model, one):
+    """Dynamic RoPE remembers the longest sequence that it has seen, until it sees a short one."""
+    with torch.no_grad():
+        model(tokens(2, 0)[None])
+    return plain_output(model, one)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True], ids=["plain", "checkpointed"])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_outputs_and_gradients_match(name, checkpointing):
+    model = build(name)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+        for module in model.modules():  # layers checkpoint in train mode; dropout stays off
+            module.training = name != "opt" and hasattr(module, "gradient_checkpointing")
+    items = [awkward_tree(), request(25, 7, top_k=3, logits=True, hidden_states=True)]
+    plain = with_fresh_rope if name == "llama_dynamic_rope" else plain_output
+    with says_if_padded(name):
+        [stats] = assert_matches_plain_model(model, TrainerRank(model), items, plain=plain)
+    assert (stats.packed_tokens < stats.logical_tokens) == (name not in PADDED)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_first_prediction_covers_a_far_longer_call(name):
+    model = build(name)
+    rank = TrainerRank(model)
+    with says_if_padded(name):
+        rank.forward(request(4, 0))
+    with PeakTracker("cpu") as tracker:
+        [stats] = train(rank, [group(600, [200, 200], 1)])
+    assert tracker.peak_bytes <= stats.estimated_required_bytes <= 1.6 * tracker.peak_bytes
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma2", "gpt_oss", "llama4_no_temp", "deepseek_v3"])
+def test_sequences_longer_than_an_attention_tile(name):
+    model = build(name)
+    assert_matches_plain_model(model, TrainerRank(model), [group(530, [270, 3], 1)])
+
+
+def test_a_window_far_longer_than_the_self_check():
+    model = build("mistral", sliding_window=600, attention="sdpa")
+    assert_matches_plain_model(model, TrainerRank(model), [group(550, [300, 20], 1)])
+
+
+def test_a_row_dependent_scale_that_a_short_check_cannot_see_is_not_packed():
+    model = build("llama4_text", floor_scale=40)
+    with pytest.warns(TrainerRankWarning, match="depend on a token's row") as caught:
+        assert_matches_plain_model(model, TrainerRank(model), [group(20, [18, 19], 1)] * 2)
+    assert len(caught) == 1
+
+
+def test_changing_a_branch_leaves_its_sibling_alone():
+    rank = TrainerRank(build("mistral"))
+    prompt, sibling = tokens(20, 0), ForwardInput.from_completion(tokens(20, 0), [200] * 9)
+    first, second = (
+        rank.forward([ForwardInput.from_completion(prompt, [token] * 9), sibling])[1]
+        for token in (5, 6)
+    )
+    assert torch.equal(first.target_logprobs, second.target_logprobs)
+
+
+def test_memory_grows_with_the_packed_rows_and_not_their_square():
+    rank = TrainerRank(build("mistral"))
+    rank.forward(request(4, 0))
+    peaks = []
+    for count in (10, 40):
+        with PeakTracker("cpu") as tracker:
+            train(rank, [[request(100 + i % 20, i) for i in range(count)]])
+        peaks.append(tracker.peak_bytes)
+    assert peaks[1] < 4.5 * peaks[0]
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["bfloat16", "autocast"])
+def test_low_precision_is_as_close_to_float32_as_the_plain_model_is(autocast):
+    exact = build("llama")
+    model = copy.deepcopy(exact).to(torch.float32 if autocast else torch.bfloat16)
+    requests = group(40, [30, 20, 25], 1)
+
+    def error(outputs):
+        pairs = zip(outputs, requests, strict=True)
+        return sum(
+            (o.target_logprobs - plain_output(exact, r).target_logprobs).norm() for o, r in pairs
+        )
+
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        ours, theirs = (
+            TrainerRank(model).forward(requests),
+            [plain_output(model, r) for r in requests],
+        )
+    assert 0 < error(ours) <= 1.2 * error(theirs)
+
+
+def test_models_that_cannot_be_right_are_refused():
+    from transformers import BertConfig, BertLMHeadModel
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    encoder = BertLMHeadModel(BertConfig(vocab_size=257, intermediate_size=8, **sizes))
+    with pytest.raises(TrainerRankRuntimeSupportError, match="is not causal"):
+        TrainerRank(encoder).forward(request(5, 0))
+
+    model = build("llama")
+    model.register_forward_hook(lambda _m, _a, out: out.__setitem__("logits", out.logits.relu()))
+    with pytest.raises(TrainerRankRuntimeSupportError, match="more to its head's output"):
+        TrainerRank(model).forward(request(5, 0))
+
+    with pytest.raises(TrainerRankRuntimeSupportError, match="vocabulary head"):
+        TrainerRank(build("llama").model)
+    with pytest.raises(TrainerRankRuntimeSupportError, match="under DataParallel"):
+        TrainerRank(torch.nn.DataParallel(build("llama")))
+    with pytest.raises(TypeError, match="found Linear"):
+        TrainerRank(torch.nn.Linear(2, 2))
+
+
+def test_a_compiled_model_runs_uncompiled_and_says_so():
+    model = build("llama")
+    with pytest.warns(TrainerRankWarning, match="uncompiled"):
+        assert_matches_plain_model(model, TrainerRank(torch.compile(model)), [request(9, 0)])

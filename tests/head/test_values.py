@@ -1,0 +1,211 @@
+"""The head's values and gradients against the plain expression in float64."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.reference import assert_same_outputs, from_logits, weighted_sum
+from trainer_rank import ForwardOutput, conversion, project_head
+from trainer_rank.head.linear import LinearHead
+from trainer_rank.head.module import ModuleHead
+from trainer_rank.head.protocol import Transform
+from trainer_rank.head.readout import read_outputs
+from trainer_rank.head.tiles import Tiling
+
+ROWS, WIDTH, VOCABULARY = 37, 24, 1303
+
+
+def operands(dtype=torch.float32, rows=ROWS, vocabulary=VOCABULARY):
+    generator = torch.Generator().manual_seed(0)
+    shapes = (rows, WIDTH), (vocabulary, WIDTH), (vocabulary,)
+    return [(0.6 * torch.randn(s, generator=generator)).to(dtype).requires_grad_() for s in shapes]
+
+
+def targets(*shape, vocabulary=VOCABULARY):
+    ids = torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(1))
+    ids.view(-1)[1::3] = -100
+    ids[-1] = vocabulary - 1
+    ids[4:9] = -100
+    return ids
+
+
+def plain(hidden, weight, bias=0, *, logits=False, scale=1.0, softcap=None, **fields):
+    values = scale * (hidden @ weight.T + bias)
+    if softcap is not None:
+        values = softcap * torch.tanh(values / softcap)
+    return ForwardOutput(logits=values if logits else None, **from_logits(values, **fields))
+
+
+def public(hidden, weight, bias=None, **fields):
+    return project_head(hidden, weight, bias=bias, **fields)
+
+
+def through(make_head):
+    def project(hidden, weight, bias=None, *, scale=1.0, softcap=None, **fields):
+        defaults = dict.fromkeys(("target_tokens", "top_k"), None)
+        defaults |= {"logits": False, "entropy": False, "temperature": 1.0}
+        wanted = conversion.wanted(len(hidden), len(weight), **defaults | fields)
+        head = make_head(weight, bias, Transform(scale, softcap))
+        return read_outputs(head, hidden, [wanted], [np.arange(len(hidden))])[0]
+
+    return project
+
+
+def tiled(rows, columns, dtype):
+    return through(lambda *parts: LinearHead(*parts, Tiling(rows, columns, dtype)))
+
+
+def module_head(weight, bias, transform):
+    return ModuleHead(lambda rows: rows @ weight.T + bias, transform, len(weight), 0, chunk_rows=5)
+
+
+HEADS = {
+    "public": public,
+    "native tiles": tiled(8, 100, torch.float32),
+    "pytorch tiles": tiled(8, 100, torch.float64),  # float64 takes the kernels that CUDA takes
+    "module": through(module_head),
+}
+EVERYTHING = {"target_tokens": targets(ROWS, 3), "top_k": 7, "entropy": True, "logits": True}
+FIELDS = {
+    "targets": {"target_tokens": targets(ROWS)},
+    "several targets": {"target_tokens": targets(ROWS, 3), "temperature": 0.7},
+    "top-k wider than a tile": {"top_k": 150},
+    "entropy": {"entropy": True, "temperature": 1.6},
+    "entropy at targets": {"entropy": True, "target_tokens": targets(ROWS)},
+    "logits": {"logits": True, "scale": 0.5, "temperature": 3.0},
+    "capped logits": {"logits": True, "softcap": 2.0},
+    "everything": {**EVERYTHING, "temperature": 0.8, "scale": 1.7, "softcap": 9.0},
+}
+
+
+def errors(project, tensors, **fields):
+    """The outputs, those in float64, and each gradient's relative error."""
+    wide = [tensor.detach().double().requires_grad_() for tensor in tensors]
+    found, expected = project(*tensors, **fields), plain(*wide, **fields)
+    gradients = zip(
+        torch.autograd.grad(weighted_sum(found), tensors),
+        torch.autograd.grad(weighted_sum(expected), wide),
+        strict=True,
+    )
+    return found, expected, [float((a - b).norm() / b.norm()) for a, b in gradients]
+
+
+@pytest.mark.parametrize("fields", FIELDS.values(), ids=FIELDS)
+@pytest.mark.parametrize("project", HEADS.values(), ids=HEADS)
+def test_values_and_gradients(project, fields):
+    found, expected, gradient_errors = errors(project, operands(), **fields)
+    assert_same_outputs(found, expected, 1e-5)
+    assert max(gradient_errors) < 1e-5
+
+
+def test_more_rows_and_columns_than_a_default_tile():
+    ids = targets(2100, vocabulary=2050)
+    tensors = operands(rows=2100, vocabulary=2050)
+    found, expected, gradient_errors = errors(public, tensors, target_tokens=ids, entropy=True)
+    assert_same_outputs(found, expected, 1e-5)
+    assert max(gradient_errors) < 1e-5
+
+
+@pytest.mark.parametrize("project", HEADS.values(), ids=HEADS)
+def test_a_large_bias_never_gives_a_logprob_above_zero(project):
+    hidden, weight, bias = operands()
+    with torch.no_grad():
+        bias += 500
+        bias[-1] += 40
+        bias[:200] = -torch.inf
+    ids = torch.full((ROWS,), VOCABULARY - 1)
+    ids[::2] = 1000
+    fields = {"target_tokens": ids, "entropy": True, "top_k": 1}
+    found, expected, gradient_errors = errors(project, [hidden, weight, bias], **fields)
+    assert (found.target_logprobs <= 0).all()
+    assert_same_outputs(found, expected, 1e-4)
+    assert max(gradient_errors) < 1e-4
+
+
+@pytest.mark.parametrize("project", HEADS.values(), ids=HEADS)
+def test_all_targets_ignored_adds_zero(project):
+    tensors = operands()
+    output = project(*tensors, target_tokens=[-100] * ROWS, entropy=True)
+    assert output.target_logprobs.tolist() == output.entropy.tolist() == [0] * ROWS
+    (output.target_logprobs + output.entropy).sum().backward()
+    assert not any(tensor.grad.any() for tensor in tensors)
+
+
+@pytest.mark.parametrize("project", HEADS.values(), ids=HEADS)
+def test_nan_stays_in_its_row_and_is_not_hidden(project):
+    hidden, weight, bias = (tensor.detach() for tensor in operands())
+    hidden[3, 0] = torch.nan
+    output = project(hidden, weight, bias, target_tokens=[5] * ROWS, entropy=True, top_k=3)
+    for values in (output.target_logprobs, output.entropy, output.top_k.logprobs[:, 0]):
+        assert values.isnan().nonzero().tolist() == [[3]]
+
+
+@pytest.mark.parametrize("product_dtype", [torch.float32, torch.bfloat16], ids=["cpu", "as cuda"])
+@pytest.mark.parametrize("chunks", [1, 16, 1024])
+def test_bfloat16_error_does_not_grow_with_the_chunks(chunks, product_dtype):
+    tensors = operands(torch.bfloat16, 1024, 130)
+    ids = torch.randint(130, (1024,), generator=torch.Generator().manual_seed(2))
+    *_, theirs = errors(plain, tensors, target_tokens=ids)
+    found, _, ours = errors(tiled(1024 // chunks, 64, product_dtype), tensors, target_tokens=ids)
+    assert found.target_logprobs.dtype == torch.float32
+    assert all(mine <= 1.2 * limit for mine, limit in zip(ours, theirs, strict=True))
+
+
+def test_autocast_sets_the_type_of_the_logits():
+    hidden, weight, bias = operands()
+    with torch.autocast("cpu", torch.bfloat16):
+        output = project_head(hidden.bfloat16(), weight, bias=bias, logits=True, entropy=True)
+        weighted_sum(output).backward()
+    assert (output.logits.dtype, output.entropy.dtype) == (torch.bfloat16, torch.float32)
+    torch.testing.assert_close(output.logits.float(), hidden @ weight.T + bias, atol=0.06, rtol=0)
+    assert weight.grad.dtype == torch.float32
+
+
+def test_strided_operands_a_broadcast_gradient_and_no_rows():
+    hidden, weight, _ = operands()
+    strided = [tensor.detach().T.contiguous().T.requires_grad_() for tensor in (hidden, weight)]
+    for project, tensors in ((public, strided), (plain, (hidden, weight))):
+        output = project(*tensors, logits=True, entropy=True)
+        (output.logits.sum() + output.entropy.sum()).backward()
+    torch.testing.assert_close(
+        [t.grad for t in strided], [hidden.grad, weight.grad], atol=1e-4, rtol=1e-4
+    )
+    empty = project_head(hidden[:0], weight, target_tokens=[], top_k=2, logits=True)
+    assert (empty.logits.shape, empty.top_k.tokens.shape) == ((0, VOCABULARY), (0, 2))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"target_tokens": [VOCABULARY] * ROWS}, r"target_tokens\[0\] is 1303; expected .* 1302"),
+        ({"target_tokens": [1] * 5}, r"shape \[37\] or \[37, K\].* found \[5\]"),
+        ({"top_k": VOCABULARY + 1}, "top_k must be from 1 to 1303"),
+        ({"temperature": 0}, "temperature must be positive"),
+        ({"softcap": -1.0}, "softcap must be positive"),
+        ({"scale": float("nan")}, "scale must be finite"),
+        ({"bias": torch.ones(3)}, r"bias must have shape \[1303\]"),
+        ({"weight": torch.ones(5, 3)}, r"weight must have shape \[V, 24\]"),
+        ({"weight": torch.ones(5, 24).double()}, "weight must be torch.float32"),
+        ({"hidden": torch.ones(1, 37, 24)}, "hidden must have 2 dimensions"),
+        ({"hidden": [[1.0]]}, "hidden must be a floating-point tensor; found list"),
+    ],
+)
+def test_bad_input_is_named(change, message):
+    hidden, weight, _ = operands()
+    with pytest.raises((TypeError, ValueError), match=message):
+        project_head(**{"hidden": hidden, "weight": weight, **change})
+
+
+def test_operators_keep_to_their_schemas_and_check_their_tensors():
+    tile, operators = torch.randn(4, 9), torch.ops.trainer_rank
+    calls = {
+        operators.accumulate: (tile, torch.zeros(4, 3), 1.0),
+        operators.select_top: (tile, 0, torch.zeros(4, 2), torch.zeros(4, 2, dtype=torch.int64)),
+        operators.differentiate: (tile, torch.ones(4, 4) * 3, tile.clone(), 1.0, 1.0, None),
+    }
+    for operator, arguments in calls.items():
+        torch.library.opcheck(operator, arguments)
+        with pytest.raises(RuntimeError, match="must have shape"):
+            operator(tile[:3], *arguments[1:])
+        with pytest.raises(RuntimeError, match="contiguous rows"):
+            operator(tile.T, *arguments[1:])

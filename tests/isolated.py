@@ -1,0 +1,28 @@
+"""Runs a test's body in a fresh interpreter: allocator hooks and CUDA's state are global."""
+
+import inspect
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def run_isolated(function, *args, env=None):
+    module = inspect.getmodule(function).__name__
+    code = f"from {module} import {function.__name__} as f; f(*{args!r})"
+    return run_python(["-c", code], env=env)
+
+
+def run_python(arguments, env=None, cwd=ROOT, timeout=500):
+    result = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=cwd,
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert result.returncode == 0, f"exit {result.returncode}\n{result.stdout}\n{result.stderr}"
+    return result

@@ -1,0 +1,141 @@
+"""Admission, measured with real allocations."""
+
+import weakref
+
+import pytest
+import torch
+
+from tests.architectures import build
+from tests.reference import coupled_loss, group, request, train, with_lora
+from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError
+from trainer_rank.testing import cpu_memory_limit
+
+MB = 10**6
+ITEMS = [request(40 + 7 * (i % 9), i) for i in range(60)]
+
+
+def allocate(nbytes):
+    return torch.empty(int(nbytes), dtype=torch.uint8)
+
+
+def inside_budget(rank, items, body=None, **options):
+    with PeakTracker("cpu") as tracker:
+        stats = train(rank, items, body, **options)
+    assert tracker.peak_bytes <= rank.memory_budget
+    return stats, tracker.peak_bytes
+
+
+@pytest.mark.parametrize("no_grad", [False, True])
+@pytest.mark.parametrize("fields", [{}, {"logits": True}, {"top_k": 20, "hidden_states": True}])
+def test_the_very_first_call_stays_inside_and_fills_most_of_it(fields, no_grad):
+    rank = TrainerRank(build("llama"), memory_budget=6 * MB)
+    items = [request(40 + 7 * (i % 9), i, **fields) for i in range(120)]
+    stats, peak_bytes = inside_budget(rank, items, no_grad=no_grad)
+    assert [s.cold_start for s in stats[:2]] == [True, False]
+    assert peak_bytes > 0.5 * rank.memory_budget
+
+
+def test_without_a_budget_admission_stays_inside_what_is_free():
+    with cpu_memory_limit(5 * MB):
+        stats = train(TrainerRank(build("llama"), oom_retries=0), ITEMS)
+    assert len(stats) > 3
+    assert all(s.available_bytes <= 5 * MB for s in stats)
+
+
+@pytest.mark.parametrize("lengths", [(8, 4096, 1024), (1024, 4096, 8)])
+def test_a_fixed_cost_is_not_priced_per_token(lengths):
+    model = build("llama", vocab_size=20_000)
+    rank = TrainerRank(model, memory_budget=60 * MB)
+    for length in lengths:
+        inside_budget(rank, [request(length, 0)])
+        model.zero_grad()
+
+
+def test_the_estimate_never_falls_when_work_is_added():
+    rank = TrainerRank(build("llama"))
+    train(rank, ITEMS[:3])
+
+    def estimate(*requests):
+        return next(rank.forward_micro_batches([requests])).stats.estimated_required_bytes
+
+    by_length = [
+        estimate(request(length, 0)) for length in (1, 2, 66, 67, 191, 192, 767, 768, 1500)
+    ]
+    by_count = [estimate(*ITEMS[:count]) for count in range(1, 12)]
+    outputs = [("entropy", True), ("top_k", 3), ("hidden_states", True), ("logits", True)]
+    by_outputs = [estimate(request(99, 0, **dict(outputs[:count]))) for count in range(5)]
+    for estimates in (by_length, by_count, by_outputs):
+        assert estimates == sorted(set(estimates))
+
+
+def test_a_change_of_mode_between_calls_is_noticed():
+    model = with_lora(build("llama", num_hidden_layers=6), lora_dropout=0.1).train()
+    model.gradient_checkpointing_enable()
+    rank = TrainerRank(model, memory_budget=8 * MB)
+    checkpointed, _ = inside_budget(rank, ITEMS)
+    for change in (
+        model.eval,
+        model.train,
+        model.gradient_checkpointing_disable,
+        model.requires_grad_,
+    ):
+        change()
+        stats, _ = inside_budget(rank, ITEMS[:20])
+        assert stats[0].packed_tokens < checkpointed[0].packed_tokens / 2
+    with torch.autocast("cpu", torch.bfloat16):
+        inside_budget(rank, ITEMS[:20])
+    inside_budget(rank, ITEMS[:20], adapter=None)
+
+
+def test_a_heavy_loss_shrinks_later_micro_batches_but_not_what_a_child_retains():
+    model = build("llama")
+    rank = TrainerRank(model, memory_budget=12 * MB)
+    light, _ = inside_budget(rank, ITEMS)
+    other_outputs = [request(200, 0, entropy=True)]
+    before = next(rank.forward_micro_batches(other_outputs)).stats.estimated_required_bytes
+
+    def three_times_the_forward(batch):
+        allocate(3 * 7000 * batch.stats.packed_tokens)
+
+    heavy = train(rank, ITEMS, three_times_the_forward)
+    assert heavy[1].packed_tokens < light[1].packed_tokens / 3
+    repeat, _ = inside_budget(rank, ITEMS, three_times_the_forward)
+    assert repeat[1].packed_tokens > light[1].packed_tokens / 8
+    assert next(rank.forward_micro_batches(other_outputs)).stats.estimated_required_bytes == before
+
+
+@pytest.mark.parametrize("share", [0.3, 0.6])
+def test_what_the_caller_keeps_makes_the_next_micro_batch_smaller(share):
+    rank = TrainerRank(build("llama"), memory_budget=10 * MB)
+    kept, stats = [], []
+    with PeakTracker("cpu") as tracker:
+        for batch in rank.forward_micro_batches(ITEMS):
+            coupled_loss(batch.outputs).backward()
+            kept = kept or [allocate(share * rank.memory_budget)]
+            stats.append(batch.stats)
+    assert tracker.peak_bytes <= rank.memory_budget
+    assert stats[1].available_bytes <= (1 - share) * rank.memory_budget
+    assert stats[1].packed_tokens < (1.1 - share) * stats[0].packed_tokens
+
+
+def test_no_reference_to_a_batch_is_kept():
+    rank = TrainerRank(build("llama"), max_child_tokens=1)
+    batches = rank.forward_micro_batches([group(5, [9, 9], seed, logits=True) for seed in range(2)])
+    with PeakTracker("cpu") as tracker:
+        logits = weakref.ref(next(batches).outputs[0][0].logits)
+    assert logits() is None
+    assert tracker.current_bytes <= 0
+
+
+def test_forward_in_the_body_shares_the_loops_budget():
+    rank = TrainerRank(build("llama"), memory_budget=8 * MB)
+    large = request(700, 0)
+    rank.forward(large)
+    batches = rank.forward_micro_batches(ITEMS)
+    batch = next(batches)
+    reference = rank.forward(batch.inputs[:2], no_grad=True)
+    torch.testing.assert_close(reference[1].target_logprobs, batch.outputs[1].target_logprobs)
+    with pytest.raises(TrainerRankMemoryError):
+        rank.forward(large)
+    coupled_loss(batch.outputs).backward()
+    assert next(batches).indices

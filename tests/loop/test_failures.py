@@ -1,0 +1,137 @@
+import gc
+import pickle
+
+import pytest
+import torch
+
+from tests.architectures import build
+from tests.reference import assert_matches_plain_model, coupled_loss, request, take_gradients, train
+from trainer_rank import (
+    PeakTracker,
+    TrainerRank,
+    TrainerRankMemoryError,
+    TrainerRankPartialExecutionError,
+    TrainerRankWarning,
+)
+from trainer_rank.testing import cpu_memory_limit
+
+MB = 10**6
+GROUP = [request(100, i) for i in range(4)]
+
+
+def unpredictable(model, hungry):
+    """Asks for far too much, deep in the forward, whenever `hungry(rows)`."""
+
+    def hook(_, args):
+        if hungry(args[0].shape[1]):
+            torch.empty(2**60, dtype=torch.uint8)
+
+    return model.model.norm.register_forward_pre_hook(hook)
+
+
+def test_a_refusal_explains_itself_pickles_and_keeps_earlier_gradients():
+    model = build("llama")
+    items = [request(3000, 0), request(9, 1), request(9, 2)]
+    items[0].input_tokens[0] = 256  # last in the order of prefixes
+    with pytest.raises(TrainerRankMemoryError) as caught:
+        train(TrainerRank(model, memory_budget=3 * MB), items)
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert type(error) is TrainerRankMemoryError
+    assert str(error) == str(caught.value)
+    assert error.predicted_peak_bytes > 3 * MB >= error.usable_limit_bytes
+    assert error.completed_indices == (1, 2)
+    assert "activation checkpointing" in error.suggestion
+    assert "Item 0 does not fit" in str(error)
+    assert "for activations" in str(error)
+    assert take_gradients(model)
+
+
+def test_a_forward_that_runs_out_is_planned_smaller():
+    model = build("llama")
+    with (
+        unpredictable(model, lambda rows: rows > 250),
+        pytest.warns(TrainerRankWarning, match="ran out"),
+    ):
+        stats = assert_matches_plain_model(model, TrainerRank(model), GROUP)
+    assert len(stats) > 1
+
+
+@pytest.mark.parametrize("retries", [0, 2])
+def test_retries_are_counted_and_the_cause_is_chained(retries, recwarn):
+    model, attempts = build("llama"), []
+    rank = TrainerRank(model, oom_retries=retries)
+    with (
+        unpredictable(model, lambda rows: rows >= 100 and not attempts.append(rows)),
+        pytest.raises(TrainerRankMemoryError, match="ran out of memory") as caught,
+    ):
+        train(rank, [request(100, i) for i in range(32)])
+    assert len(attempts) == retries + 1
+    assert attempts == sorted(set(attempts), reverse=True)
+    assert type(caught.value) is TrainerRankMemoryError
+    assert isinstance(caught.value.__cause__, torch.OutOfMemoryError)
+
+
+def test_a_failed_split_counts_its_children_and_records_no_floor():
+    model, children = build("llama"), []
+    rank = TrainerRank(model, max_child_tokens=1, oom_retries=0)
+    with (
+        unpredictable(
+            model,
+            lambda rows: rows == 100 and len(children) == 2 or children.extend([1] * (rows == 100)),
+        ),
+        pytest.raises(TrainerRankPartialExecutionError, match="2 of 4 children had finished"),
+    ):
+        train(rank, [GROUP])
+    assert train(rank, [GROUP])[0].floor_bytes == 0
+
+
+def test_a_device_too_small_for_the_probes_gives_the_typed_error():
+    rank = TrainerRank(build("llama"))
+    with cpu_memory_limit(20_000), pytest.raises(TrainerRankMemoryError, match="Measuring"):
+        rank.forward(GROUP)
+    assert len(rank.forward(GROUP)) == 4
+
+
+@pytest.mark.parametrize("failure", ["refusal", "out of memory", "model error", "body error"])
+def test_after_a_failure_nothing_is_left_and_the_next_call_is_as_new(failure):
+    model = build("llama")
+    rank = TrainerRank(model, max_child_tokens=1, oom_retries=0)
+    item = [*GROUP, request(90, 9)]
+
+    def state():
+        modules = [
+            (dict(vars(m)), len(m._forward_hooks), len(m._forward_pre_hooks))
+            for m in model.modules()
+        ]
+        return modules, dict(vars(model.config)), list(map(id, model.parameters()))
+
+    def hungry(rows):
+        if rows == 90 and failure == "model error":
+            raise KeyError("the model's own")
+        return rows == 90 and failure == "out of memory"
+
+    rank.forward(request(5, 0))
+    before = state()
+    rank.memory_budget = 500_000 if failure == "refusal" else None
+    gc.collect()
+    gc.disable()
+    try:
+        with PeakTracker("cpu") as tracker, unpredictable(model, hungry):
+            with pytest.raises((TrainerRankMemoryError, KeyError, ZeroDivisionError)) as caught:
+                train(rank, [item], lambda _: 1 / 0)
+            if failure.endswith("error"):  # as ever in Python, its traceback holds its frames
+                assert caught.type is (KeyError if failure == "model error" else ZeroDivisionError)
+                caught.value.__traceback__ = None
+                del caught
+    finally:
+        gc.enable()
+    assert tracker.current_bytes == 0
+    assert state() == before
+
+    rank.memory_budget = None
+    results = []
+    for one in (rank, TrainerRank(model, max_child_tokens=1)):
+        for batch in one.forward_micro_batches([GROUP[:2]]):
+            coupled_loss(batch.outputs).backward()
+        results.append((batch.stats.estimated_required_bytes, take_gradients(model)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -1,0 +1,33 @@
+import pytest
+import torch
+
+from trainer_rank.memory.free import free_bytes, host_free_bytes
+from trainer_rank.testing import cpu_memory_limit
+
+V2 = {
+    "proc/self/cgroup": "0::/jobs/ours\n",
+    "sys/fs/cgroup/jobs/ours/memory.max": "max\n",
+    "sys/fs/cgroup/jobs/memory.max": "5000\n",
+    "sys/fs/cgroup/jobs/memory.current": "3000\n",
+    "sys/fs/cgroup/jobs/memory.stat": "anon 2500\ninactive_file 400\n",
+}
+V1 = {
+    "proc/self/cgroup": "5:cpu,cpuacct:/docker/x\n4:memory:/docker/x\n",
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": "7000\n",
+    "sys/fs/cgroup/memory/memory.usage_in_bytes": "1000\n",
+    "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 10\n",
+}
+
+
+@pytest.mark.parametrize(("files", "expected"), [({}, 9 * 1024), (V2, 2400), (V1, 6010)])
+def test_host_memory_is_held_to_the_cgroup(tmp_path, files, expected):
+    for name, text in {"proc/meminfo": "MemTotal: 99 kB\nMemAvailable: 9 kB\n", **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert host_free_bytes(tmp_path) == expected
+
+
+def test_a_cpu_memory_limit_is_the_devices_size():
+    with cpu_memory_limit(5000):
+        kept = torch.empty(250)
+        assert free_bytes(torch.device("cpu")) == 5000 - kept.nbytes

@@ -1,0 +1,157 @@
+import gc
+import os
+import threading
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from tests.architectures import build
+from tests.isolated import run_isolated, run_python
+from tests.reference import tokens
+from trainer_rank import PeakTracker, TrainerRankRuntimeSupportError
+from trainer_rank.testing import cpu_memory_limit
+
+
+@pytest.fixture(autouse=True)
+def _no_older_garbage():
+    gc.collect()
+
+
+def block(nbytes):
+    return torch.empty(nbytes, dtype=torch.uint8)
+
+
+def profiled_peaks(step):
+    """The peak of `step` from the profiler's memory events, and from a tracker."""
+    profiler = profile(activities=[ProfilerActivity.CPU], profile_memory=True)
+    with profiler, PeakTracker("cpu") as tracker:
+        step()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    level = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        level += event.nbytes()
+        peak = max(peak, level)
+    return peak, tracker.peak_bytes
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_peak_equals_the_profilers_on_a_forward_and_backward(attention):
+    model, ids = build("llama", attention=attention), tokens(200, 0).view(2, 100)
+    expected, found = profiled_peaks(lambda: model(ids, labels=ids).loss.backward())
+    assert found == expected > 1_000_000
+
+
+def test_reset_child_keeps_the_global_maximum():
+    with PeakTracker("cpu") as tracker:
+        kept = block(100)
+        block(1000)
+        tracker.reset_child()
+        assert tracker.child_peak_bytes == kept.nbytes
+        block(50)
+    assert (tracker.current_bytes, tracker.child_peak_bytes, tracker.peak_bytes) == (100, 150, 1100)
+    assert tracker.peak_reserved_bytes is None
+
+
+def test_trackers_overlap_in_any_order_and_stay_readable():
+    first = PeakTracker("cpu")
+    older = block(300)
+    second = PeakTracker(torch.device("cpu"))
+    block(20)
+    first.close()
+    del older
+    block(310)
+    second.close()
+    block(9999)
+    assert (first.current_bytes, first.peak_bytes) == (300, 320)
+    assert (second.current_bytes, second.peak_bytes) == (-300, 20)
+
+
+def test_sizes_above_four_gibibytes():
+    with PeakTracker("cpu") as tracker:
+        block(2**32 + 5)  # never touched, so only address space
+    assert (tracker.peak_bytes, tracker.current_bytes) == (2**32 + 5, 0)
+
+
+def test_a_resized_tensor_is_followed():
+    with PeakTracker("cpu") as tracker:
+        tensor = block(0).resize_(100).resize_(400)
+    assert (tracker.current_bytes, tracker.peak_bytes) == (tensor.nbytes, 500)
+
+
+def test_a_device_that_cannot_be_measured_is_refused():
+    with pytest.raises(TrainerRankRuntimeSupportError, match="'meta'"):
+        PeakTracker("meta")
+
+
+def test_import_installs_the_hook_and_loads_no_extra():
+    code = """
+import sys, torch, trainer_rank
+older = torch.empty(1000, dtype=torch.uint8)
+with trainer_rank.PeakTracker("cpu") as tracker:
+    del older
+trainer_rank.project_head(torch.ones(2, 3), torch.ones(5, 3), entropy=True)
+print(tracker.current_bytes, {"transformers", "peft"} & set(sys.modules), torch.cuda.is_initialized())
+"""
+    assert run_python(["-c", code]).stdout.split() == ["-1000", "set()", "False"]
+
+
+def churn_fork_and_exit():
+    stop = threading.Event()
+    kept = []
+
+    def churn():
+        kept.append(block(1000))
+        while not stop.is_set():
+            torch.empty(3000).fill_(1).add(1)  # these allocate without the GIL
+
+    tracker = PeakTracker("cpu")
+    threads = [threading.Thread(target=churn) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for _ in range(2000):
+        PeakTracker("cpu").close()
+    for _ in range(30):
+        if (child := os.fork()) == 0:
+            with PeakTracker("cpu") as inner:
+                block(77)
+            tracker.close()
+            os._exit(inner.peak_bytes)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 77
+    stop.set()
+    for thread in threads:
+        thread.join()
+    assert tracker.current_bytes == 4000
+    globals()["alive_at_exit"] = tracker, kept, cpu_memory_limit(10**9).__enter__()
+
+
+def test_threads_fork_and_exit_with_a_tracker_open():
+    run_isolated(churn_fork_and_exit)
+
+
+def test_limit_is_exact_and_ends_with_its_block():
+    with cpu_memory_limit(1000):
+        kept = block(1000)
+        with pytest.raises(torch.OutOfMemoryError, match="allocate 1 bytes with 0 bytes left"):
+            block(1)
+        del kept
+        with cpu_memory_limit("1 MB"), pytest.raises(torch.OutOfMemoryError):
+            block(1001)
+        with pytest.raises(torch.OutOfMemoryError):
+            block(2**60)
+    assert block(1001).nbytes == 1001
+
+
+def test_limit_is_raised_from_backward_and_leaves_nothing_behind():
+    x = torch.ones(1000, requires_grad=True)
+    loss = x.exp().sum()
+    with PeakTracker("cpu") as tracker:
+        with cpu_memory_limit(3000), pytest.raises(torch.OutOfMemoryError):
+            loss.backward()
+        assert tracker.peak_bytes <= 3000
+
+
+@pytest.mark.parametrize("limit", [-1, "lots", None, True])
+def test_an_unreadable_limit_is_refused(limit):
+    with pytest.raises((TypeError, ValueError), match="nbytes"), cpu_memory_limit(limit):
+        pass

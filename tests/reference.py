@@ -1,0 +1,184 @@
+"""The reference for everything: each sequence alone through the unmodified model, full logits."""
+
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+from tests.architectures import VOCAB
+from trainer_rank import ForwardInput, ForwardOutput, TopK, Unset
+from trainer_rank.outputs import floating_tensors
+
+
+def tokens(length, seed, vocabulary=VOCAB):
+    return torch.randint(3, vocabulary, (length,), generator=torch.Generator().manual_seed(seed))
+
+
+def request(length, seed, **fields):
+    targets = tokens(length, seed + 10_000)
+    return ForwardInput(input_tokens=tokens(length, seed), **{"target_tokens": targets, **fields})
+
+
+def group(prompt_length, completion_lengths, seed, **fields):
+    prompt = tokens(prompt_length, seed)
+    return [
+        ForwardInput.from_completion(prompt, tokens(length, 100 * seed + i + 1), **fields)
+        for i, length in enumerate(completion_lengths)
+    ]
+
+
+def with_lora(model, name="default", seed=0, **options):
+    """LoRA whose B matrices are not zero, so that every adapter weight matters."""
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    config = LoraConfig(**{"r": 4, "target_modules": "all-linear", **options})
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        if isinstance(model, PeftModel):
+            model.add_adapter(name, config)
+        else:
+            model = get_peft_model(model, config, name).eval()
+        for key, parameter in model.named_parameters():
+            if f"lora_B.{name}." in key:
+                torch.nn.init.normal_(parameter, std=0.1)
+    return model
+
+
+def flatten(nested):
+    if isinstance(nested, ForwardInput | ForwardOutput):
+        return [nested]
+    return [leaf for part in nested for leaf in flatten(part)]
+
+
+def from_logits(logits, *, target_tokens=None, top_k=None, entropy=False, temperature=1.0):
+    logprobs = (
+        logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature
+    ).log_softmax(-1)
+    fields, scored = {}, torch.ones(len(logits), dtype=torch.bool)
+    if target_tokens is not None:
+        targets = torch.as_tensor(target_tokens)
+        columns = targets if targets.ndim == 2 else targets[:, None]
+        picked = torch.where(columns != -100, logprobs.gather(1, columns.clamp(min=0)), 0)
+        fields["target_logprobs"] = picked.view(targets.shape)
+        scored = (columns != -100).any(1)
+    if top_k:
+        fields["top_k"] = TopK(*logprobs.topk(top_k))
+    if entropy:
+        fields["entropy"] = -(logprobs.exp() * logprobs.clamp(min=-1e30)).sum(-1) * scored
+    return fields
+
+
+@contextmanager
+def _adapter(model, name):
+    """PEFT's own way, and then `requires_grad` as it was."""
+    flags = [(p, p.requires_grad) for p in model.parameters()]
+    active = model.active_adapter
+
+    def restore():
+        for parameter, flag in flags:
+            parameter.requires_grad_(flag)
+
+    if name is not None:
+        model.set_adapter(name)
+    with model.disable_adapter() if name is None else nullcontext():
+        restore()
+        yield
+    model.set_adapter(active)
+    restore()
+
+
+def plain_output(model, one):
+    hidden = []
+    with (
+        nullcontext() if one.adapter is Unset else _adapter(model, one.adapter),
+        torch.no_grad() if one.no_grad else nullcontext(),
+        model.get_output_embeddings().register_forward_pre_hook(lambda _, x: hidden.append(x[0])),
+    ):
+        logits = model(torch.as_tensor(one.input_tokens)[None], use_cache=False).logits[0]
+    fields = from_logits(
+        logits,
+        target_tokens=one.target_tokens,
+        top_k=one.top_k,
+        entropy=one.entropy,
+        temperature=one.temperature,
+    )
+    rows = slice(None) if one.output_mask is None else torch.as_tensor(one.output_mask)
+    if one.top_k:
+        fields["top_k"] = TopK(*(part[rows] for part in fields["top_k"]))
+    if one.logits:
+        fields["logits"] = logits[rows]
+    if one.hidden_states:
+        fields["hidden_states"] = hidden[0][0][rows]
+    return ForwardOutput(**fields)
+
+
+def weighted_sum(output):
+    """Every floating output, under fixed signed weights."""
+    total = 0
+    for tensor in floating_tensors(output):
+        weights = torch.arange(tensor.numel()).view(tensor.shape).mul(1.7).sin()
+        total = total + (tensor * weights).sum()
+    return total
+
+
+def coupled_loss(item_outputs):
+    """Couples an item's requests, as DPO or a listwise loss does."""
+    scores = [weighted_sum(output) for output in flatten(item_outputs)]
+    return (torch.stack(scores) / 10).logsumexp(0) if scores else 0
+
+
+def take_gradients(model):
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    model.zero_grad()
+    return gradients
+
+
+def assert_same_outputs(found, expected, tolerance=1e-4):
+    for name in ("target_logprobs", "logits", "hidden_states", "entropy", "top_k"):
+        torch.testing.assert_close(
+            getattr(found, name), getattr(expected, name), atol=tolerance, rtol=0, check_dtype=False
+        )
+
+
+def assert_same_gradients(found, expected, tolerance=1e-4):
+    """Relative for each parameter, except where its true gradient is zero up to rounding."""
+    assert expected
+    assert found.keys() == expected.keys()
+    largest = max(gradient.norm() for gradient in expected.values())
+    for name, gradient in expected.items():
+        scale = max(gradient.norm(), 1e-3 * largest)
+        assert (found[name] - gradient).norm() <= tolerance * scale, name
+
+
+def assert_matches_plain_model(model, rank, items, tolerance=1e-4, plain=plain_output):
+    """Trains both ways, compares all outputs and gradients, and returns the micro-batches' stats."""
+    expected = []
+    for item in items:
+        expected.append([plain(model, one) for one in flatten(item)])
+        if expected[-1]:
+            coupled_loss(expected[-1]).backward()
+    gradients = take_gradients(model)
+
+    stats, indices = [], []
+    for batch in rank.forward_micro_batches(items):
+        sum(map(coupled_loss, batch.outputs)).backward()
+        for found, wanted in zip(batch.outputs, batch.select(expected), strict=True):
+            for pair in zip(flatten(found), wanted, strict=True):
+                assert_same_outputs(*pair, tolerance)
+        stats.append(batch.stats)
+        indices += batch.indices
+    assert sorted(indices) == list(range(len(items)))
+    assert_same_gradients(take_gradients(model), gradients, tolerance)
+    return stats
+
+
+def train(rank, items, body=None, **options):
+    """One call with a light loss. `body(batch)` runs before each backward."""
+    stats = []
+    for batch in rank.forward_micro_batches(items, **options):
+        if body is not None:
+            body(batch)
+        loss = sum(t.sum() for output in flatten(batch.outputs) for t in floating_tensors(output))
+        if loss.requires_grad:
+            loss.backward()
+        stats.append(batch.stats)
+    return stats

@@ -1,0 +1,139 @@
+"""Turns the values that people pass into checked NumPy copies."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from trainer_rank.requests import IGNORE, Ints, Wanted
+
+
+def token_ids(name: str, value: object) -> Ints:
+    """`[T]` ids from a `[T]` or `[1, T]` tensor, array or list."""
+    return _one_row(name, _integers(name, value))
+
+
+def target_ids(value: object, length: int) -> Ints:
+    """`[T]` or `[T, K]` ids. A leading axis of one is dropped, as it is for the input."""
+    targets = _integers("target_tokens", value)
+    found = list(targets.shape)
+    if targets.ndim > 1 and len(targets) == 1 and (length != 1 or targets.ndim == 3):
+        targets = targets[0]
+    if targets.ndim not in (1, 2) or len(targets) != length:
+        raise ValueError(
+            f"target_tokens must have shape [{length}] or [{length}, K], one row for each input "
+            f"position; found {found}"
+        )
+    return targets
+
+
+def mask(name: str, value: object, length: int) -> NDArray[np.bool_]:
+    array = _one_row(name, _array(name, value))
+    if array.dtype.kind not in "biuf" or not np.isin(array, (0, 1)).all():
+        raise ValueError(f"{name} must hold booleans, or 0 and 1; found other {array.dtype} values")
+    if len(array) != length:
+        raise ValueError(f"{name} must have shape [{length}]; found {list(array.shape)}")
+    return array.astype(np.bool_)
+
+
+def check_range(name: str, ids: Ints, vocabulary: int, *, ignorable: bool = False) -> None:
+    wrong = (ids < 0) | (ids >= vocabulary)
+    if ignorable:
+        wrong &= ids != IGNORE
+    if wrong.any():
+        where = tuple(np.argwhere(wrong)[0].tolist())
+        raise ValueError(
+            f"{name}{list(where)} is {ids[where]}; expected an id from 0 to {vocabulary - 1}"
+            + (f", or {IGNORE} to ignore it" if ignorable else "")
+        )
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False; found {type(value).__name__}")
+    return bool(value)
+
+
+def integer(name: str, value: object, lowest: int, highest: int | None = None) -> int:
+    expected = f"at least {lowest}" if highest is None else f"from {lowest} to {highest}"
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer {expected}; found {value!r}")
+    if int(value) < lowest or (highest is not None and int(value) > highest):
+        raise ValueError(f"{name} must be {expected}; found {value}")
+    return int(value)
+
+
+def finite(name: str, value: object) -> float:
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number; found {type(value).__name__}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite; found {value}")
+    return float(value)
+
+
+def positive(name: str, value: object) -> float:
+    """A divisor that float32 kernels can invert."""
+    number = finite(name, value)
+    if number < 1e-30:
+        raise ValueError(f"{name} must be positive (at least 1e-30); found {value}")
+    return number
+
+
+def wanted(
+    length: int,
+    vocabulary: int,
+    *,
+    target_tokens: object,
+    top_k: object,
+    logits: object,
+    entropy: object,
+    temperature: object,
+    hidden_states: object = False,
+    output_mask: object = None,
+) -> Wanted:
+    targets = None
+    if target_tokens is not None:
+        targets = target_ids(target_tokens, length)
+        check_range("target_tokens", targets, vocabulary, ignorable=True)
+    return Wanted(
+        length=length,
+        targets=targets,
+        top_k=0 if top_k is None else integer("top_k", top_k, 1, vocabulary),
+        logits=flag("logits", logits),
+        hidden_states=flag("hidden_states", hidden_states),
+        entropy=flag("entropy", entropy),
+        temperature=positive("temperature", temperature),
+        output_mask=None if output_mask is None else mask("output_mask", output_mask, length),
+    )
+
+
+def _array(name: str, value: Any) -> NDArray[Any]:
+    if isinstance(value, torch.Tensor):
+        host = value.detach().cpu()
+        return (host.float() if host.dtype == torch.bfloat16 else host).numpy()
+    if not isinstance(value, np.ndarray | list | tuple | range):
+        raise TypeError(f"{name} must be a tensor, array or list; found {type(value).__name__}")
+    if len(value) and isinstance(value[0], torch.Tensor):
+        value = [element.tolist() if torch.is_tensor(element) else element for element in value]
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise ValueError(f"{name} must be rectangular; found rows of different lengths") from None
+
+
+def _integers(name: str, value: object) -> Ints:
+    array = _array(name, value)
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"{name} must hold integer token ids; found {array.dtype}")
+    return array.astype(np.int64)  # always a copy, so later changes by the caller do not reach it
+
+
+def _one_row(name: str, array: NDArray[Any]) -> NDArray[Any]:
+    if array.ndim == 2 and len(array) == 1:
+        array = array[0]
+    if array.ndim != 1:
+        raise ValueError(f"{name} must have shape [T] or [1, T]; found {list(array.shape)}")
+    return array

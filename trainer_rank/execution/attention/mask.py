@@ -1,0 +1,95 @@
+"""Which keys each packed row may see: the tree's blocks, cut by the model's own mask rule."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from trainer_rank.execution.attention.plain import TILE_KEYS, TILE_QUERIES
+from trainer_rank.execution.layout import Block, Layout
+from trainer_rank.head.tiles import spans
+from trainer_rank.requests import Ints
+
+# transformers' form: (batch, head, query position, key position) to whether the key is visible.
+MaskRule = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class NotPackableError(Exception):
+    """The model asked for attention that a packed tree cannot give."""
+
+
+@dataclass(frozen=True)
+class Step:
+    queries: slice
+    keys: slice
+    fused: bool  # then causal if its rows are their own keys, and otherwise without a mask
+    masked: bool = False
+
+
+class TreeMask:
+    """Stands in for the attention mask of one kind of layer. It holds two numbers for each row."""
+
+    def __init__(self, layout: Layout, rule: MaskRule, device: torch.device) -> None:
+        assert layout.positions is not None
+        self._blocks = layout.blocks
+        self._positions = layout.positions
+        self._first_keys = _first_keys(rule, int(layout.positions.max()) + 1, device)[
+            layout.positions
+        ]
+        self._bounds = torch.from_numpy(np.stack([self._first_keys, self._positions])).to(device)
+        self._steps: dict[bool, list[Step]] = {}
+
+    def steps(self, fusable: bool) -> list[Step]:
+        """Between them, every visible pair once. A row's own keys come before its ancestors'."""
+        if fusable not in self._steps:
+            self._steps[fusable] = [s for block in self._blocks for s in self._cut(block, fusable)]
+        return self._steps[fusable]
+
+    def hidden(self, step: Step) -> torch.Tensor | None:
+        """[queries, keys], true where the key may not be seen."""
+        if not step.masked:
+            return None
+        first, last = self._bounds[:, step.queries, None]
+        keys = self._bounds[1, step.keys]
+        return (keys < first).logical_or_(keys > last)
+
+    def _cut(self, block: Block, fusable: bool) -> Iterator[Step]:
+        start = int(self._positions[block.keys.start])
+        if fusable and self._first_keys[block.queries].max() <= start:
+            yield Step(block.queries, block.keys, fused=True)
+            return
+        to_row = block.keys.start - start
+        for part in spans(block.queries.stop - block.queries.start, TILE_QUERIES):
+            queries = _shifted(part, block.queries.start)
+            first, last = self._first_keys[queries] + to_row, self._positions[queries] + to_row
+            low = max(block.keys.start, int(first.min()))
+            high = min(block.keys.stop, int(last.max()) + 1)
+            for span in spans(high - low, TILE_KEYS):
+                keys = _shifted(span, low)
+                masked = bool(first.max() > keys.start or last.min() < keys.stop - 1)
+                yield Step(queries, keys, fused=fusable and not masked, masked=masked)
+
+
+def _shifted(span: slice, offset: int) -> slice:
+    return slice(span.start + offset, span.stop + offset)
+
+
+def _first_keys(rule: MaskRule, length: int, device: torch.device) -> Ints:
+    """The first position that each position sees. Causal, sliding and chunked rules all show one
+    unbroken run that ends at the query, so a binary search finds it without a square mask."""
+    queries = torch.arange(length, device=device)
+    zero = queries.new_zeros(1)
+
+    def visible(keys: torch.Tensor) -> torch.Tensor:
+        return rule(zero, zero, queries, keys)
+
+    if not visible(queries).all() or visible(queries + 1).any():
+        raise NotPackableError("its mask rule is not causal")
+    low, high = torch.zeros_like(queries), queries
+    if not visible(low).all():
+        for _ in range(length.bit_length()):
+            middle = (low + high) // 2
+            seen = visible(middle)
+            low, high = torch.where(seen, low, middle + 1), torch.where(seen, middle, high)
+    return low.cpu().numpy()

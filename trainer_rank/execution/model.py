@@ -1,0 +1,204 @@
+"""The user's model, as it is at one call: what it is made of, and its forward up to the head."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.execution.adapters import Adapters
+from trainer_rank.execution.attention.interface import implementation_name, masks_from
+from trainer_rank.execution.layout import Layout
+from trainer_rank.execution.settings import Setting, applied
+from trainer_rank.memory.floors import digest
+from trainer_rank.precision import autocast_dtype, matmul_dtype
+
+_WRAPPERS = {
+    "DistributedDataParallel": "DDP",
+    "DataParallel": "DataParallel",
+    "FSDPModule": "FSDP2",
+    "FullyShardedDataParallel": "FSDP1",
+    "DeepSpeedEngine": "DeepSpeed",
+}
+_CHECKPOINT = "_gradient_checkpointing_func"
+
+
+class Model:
+    def __init__(self, module: Any) -> None:
+        if not isinstance(module, nn.Module):
+            raise TypeError(
+                f"model must be a Hugging Face causal LM; found {type(module).__name__}"
+            )
+        # Children change shape from one to the next, so a compiled model would compile for each.
+        self.was_compiled = "_orig_mod" in module._modules
+        self.module: Any = module._orig_mod if self.was_compiled else module
+        self.modules = list(self.module.modules())
+        self.parameters: dict[str, nn.Parameter] = dict(self.module.named_parameters())
+        self.name = type(getattr(self.module, "get_base_model", lambda: self.module)()).__name__
+        self._check_wrappers()
+        self.head: Any = self._find_head()
+        self.config = self.module.config.get_text_config()
+        self.device = self._find_device()
+        self.adapters = Adapters(self.modules)
+        self.embeddings = self.module.get_input_embeddings()
+        self.input_vocabulary: int = getattr(
+            self.embeddings, "num_embeddings", self.config.vocab_size
+        )
+        self.vocabulary: int = getattr(self.head, "out_features", self.config.vocab_size)
+        self.max_positions = self._find_max_positions()
+        self.mixable_length, self.rope_keeps_state = self._find_length_dependence()
+
+    def mode(self) -> bytes:
+        """A digest of all that changes the memory of a forward and backward."""
+        modules = [
+            (module.training, vars(module).get("gradient_checkpointing")) for module in self.modules
+        ]
+        checkpointing = {
+            str(getattr(vars(module).get(_CHECKPOINT), "keywords", None))
+            for module in self.modules
+            if vars(module).get("gradient_checkpointing")
+        }
+        parameters = [(p.numel(), p.dtype, p.requires_grad) for p in self.parameters.values()]
+        experts = getattr(self.config, "_experts_implementation", None)
+        return digest((self.numerics(), experts, modules, sorted(checkpointing), parameters))
+
+    def numerics(self) -> tuple[object, ...]:
+        """All that the self-check's result depends on."""
+        dtypes = sorted({str(p.dtype) for p in self.parameters.values()})
+        attention = self.config._attn_implementation
+        return self.device, dtypes, autocast_dtype(self.device), attention, self.vocabulary
+
+    def snapshot(self, adapter: str, *, packed: bool) -> list[Setting]:
+        """The settings of one child, which its recomputations must find in force again."""
+        settings = list(self.adapters.settings(adapter))
+        for namespace in map(vars, self.modules):
+            settings.append((namespace, "training", namespace["training"]))
+            if "gradient_checkpointing" in namespace:
+                enabled = namespace["gradient_checkpointing"]
+                settings.append((namespace, "gradient_checkpointing", enabled))
+            if packed and hasattr(namespace.get("config"), "_attn_implementation_internal"):
+                config = vars(namespace["config"])
+                settings.append((config, "_attn_implementation_internal", implementation_name()))
+        return settings
+
+    def forward(
+        self,
+        layout: Layout,
+        settings: Sequence[Setting],
+        head_output: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The head's input as [rows, H], and the logits that the model made of `head_output`.
+
+        This calls the model's own forward, because its backbone alone misses what wrappers add. The
+        head's work is skipped: it is handed one row, and answers with `head_output` or zeros.
+        """
+        tokens = torch.from_numpy(layout.tokens).to(self.device)
+        # A mask of ones keeps transformers from reading the positions as its own kind of packing.
+        arguments = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+        if layout.positions is not None:
+            arguments["position_ids"] = torch.from_numpy(layout.positions).to(self.device)[None]
+        captured: list[torch.Tensor] = []
+
+        def capture(_: nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor:
+            captured.append(args[0])
+            return args[0].detach()[(slice(1),) * (args[0].ndim - 1)]
+
+        def skip(row: torch.Tensor) -> torch.Tensor:
+            return row.new_zeros(*row.shape[:-1], self.vocabulary, dtype=matmul_dtype(row))
+
+        temporary = [
+            (vars(self.head), "forward", skip),
+            *(
+                (namespace, _CHECKPOINT, _reentering(namespace[_CHECKPOINT], settings))
+                for namespace in map(vars, self.modules)
+                if _CHECKPOINT in namespace
+            ),
+        ]
+        with (
+            applied([*settings, *temporary]),
+            masks_from(layout),
+            self.head.register_forward_pre_hook(capture, prepend=True),
+            self.head.register_forward_hook(lambda *_: head_output),
+        ):
+            logits = self.module(**arguments, use_cache=False, return_dict=True).logits
+        if len(captured) != 1 or captured[0].shape[:-1] != tokens.shape:
+            raise TrainerRankRuntimeSupportError(
+                f"{self.name} does not call its output embeddings once, on every position."
+            )
+        return captured.pop().flatten(0, 1), logits
+
+    def _check_wrappers(self) -> None:
+        for kind in {base for module in self.modules for base in type(module).__mro__}:
+            if kind.__name__ in _WRAPPERS:
+                raise TrainerRankRuntimeSupportError(
+                    f"A model under {_WRAPPERS[kind.__name__]} is not supported: this release "
+                    "trains in one process."
+                )
+
+    def _find_head(self) -> nn.Module:
+        transformers = sys.modules.get("transformers")
+        if not transformers or not any(
+            isinstance(module, transformers.PreTrainedModel) for module in self.modules[:3]
+        ):
+            raise TypeError(f"model must be a Hugging Face causal LM; found {self.name}")
+        head = self.module.get_output_embeddings()
+        if not isinstance(head, nn.Module) or self.module.config.is_encoder_decoder:
+            raise TrainerRankRuntimeSupportError(
+                f"{self.name} is not a decoder with a vocabulary head. Load it with "
+                "AutoModelForCausalLM."
+            )
+        return head
+
+    def _find_device(self) -> torch.device:
+        if any(hasattr(p, "device_mesh") for p in self.parameters.values()):
+            raise TrainerRankRuntimeSupportError("Sharded (DTensor) weights are not supported.")
+        devices = {p.device for p in self.parameters.values()}
+        if len(devices) != 1 or next(iter(devices)).type not in ("cpu", "cuda"):
+            raise TrainerRankRuntimeSupportError(
+                f"The model must be on one CPU or CUDA device; found {sorted(map(str, devices))}."
+            )
+        return devices.pop()
+
+    def _find_max_positions(self) -> int | None:
+        """The configured length is a limit only where a learned table has that many rows."""
+        limit = getattr(self.config, "max_position_embeddings", None)
+        token_tables = set(self.embeddings.modules())
+        tables = [m for m in self.modules if isinstance(m, nn.Embedding) and m not in token_tables]
+        offset = 2  # some tables keep their first rows for padding
+        learned = limit and any(0 <= table.num_embeddings - limit <= offset for table in tables)
+        return limit if learned else None
+
+    def _find_length_dependence(self) -> tuple[int | None, bool]:
+        """Past what length RoPE follows the longest row, and whether it then stays that way."""
+        lengths, keeps_state = [], False
+        for module in self.modules:
+            rope: Any = vars(module)
+            kinds = rope.get("rope_type", {})
+            for layer, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
+                if kind == "longrope":
+                    parameters = rope["config"].rope_parameters
+                    parameters = parameters if layer is None else parameters[layer]
+                    lengths.append(parameters["original_max_position_embeddings"])
+                elif "dynamic" in str(kind):
+                    lengths.append(rope["original_max_seq_len"])
+                    keeps_state = True
+        return min(lengths, default=None), keeps_state
+
+
+def _reentering(checkpoint: Callable[..., Any], settings: Sequence[Setting]) -> Callable[..., Any]:
+    """A layer's checkpoint function, whose recomputation runs under its own child's settings."""
+
+    def wrapped(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(functools.partial(call_under, settings, function), *args, **kwargs)
+
+    return wrapped
+
+
+def call_under(
+    settings: Sequence[Setting], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    with applied(settings):
+        return function(*args, **kwargs)

@@ -1,0 +1,133 @@
+"""Runs children: the model's forward, kept or replayed, and then the head."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from trainer_rank.execution.attention.fused import cpu_workspace_bytes
+from trainer_rank.execution.attention.plain import TILE_KEYS, TILE_QUERIES
+from trainer_rank.execution.layout import Layout, lay_out, pad
+from trainer_rank.execution.model import Model, call_under
+from trainer_rank.execution.self_check import Findings, sample_tokens
+from trainer_rank.execution.settings import Setting
+from trainer_rank.head.linear import LinearHead
+from trainer_rank.head.module import ModuleHead
+from trainer_rank.head.protocol import Head
+from trainer_rank.head.readout import read_outputs
+from trainer_rank.memory.envelope import Shape
+from trainer_rank.memory.watch import Watch
+from trainer_rank.outputs import ForwardOutput, floating_tensors
+from trainer_rank.planning.plan import Child
+from trainer_rank.planning.tree import PrefixTree
+from trainer_rank.requests import Request
+
+_MODULE_HEAD_CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**24}
+
+
+@dataclass(frozen=True, eq=False)
+class Runner:
+    model: Model
+    findings: Findings
+
+    @property
+    def packed(self) -> bool:
+        return self.findings.why_not_packed is None
+
+    def run(self, children: Sequence[Child], watch: Watch) -> dict[Request, ForwardOutput]:
+        outputs: dict[Request, ForwardOutput] = {}
+        for child in children:
+            with watch.child(), gradient_mode(child.grad):
+                outputs.update(zip(child.tree.requests, self._run_child(child), strict=True))
+        nodes = {tensor.grad_fn for one in outputs.values() for tensor in floating_tensors(one)}
+        for node in nodes:
+            if node is not None:
+                node.register_prehook(watch.backward_begins)
+        return outputs
+
+    def shape(self, tree: PrefixTree) -> Shape:
+        on_cpu = self.model.device.type == "cpu"
+        queries = tree.rows if tree.packed else tree.longest
+        workspace_bytes = cpu_workspace_bytes(queries, tree.longest) if on_cpu else 0
+        if not tree.packed:
+            return Shape(tree.rows, tree.rows * tree.longest, workspace_bytes)
+        pairs = min(tree.rows, TILE_QUERIES) * min(tree.longest, TILE_KEYS)
+        return Shape(tree.rows, pairs, workspace_bytes)
+
+    def hidden(self, layout: Layout, settings: Sequence[Setting]) -> torch.Tensor:
+        if self.model.rope_keeps_state:  # a short forward makes it forget the last long one
+            with torch.no_grad():
+                plain = [s for s in settings if s[1] != "_attn_implementation_internal"]
+                self.model.forward(pad([sample_tokens(self.model, 1)]), plain)
+        return self.model.forward(layout, settings)[0]
+
+    def head(self, settings: Sequence[Setting]) -> Head:
+        layer, transform = self.model.head, self.findings.transform
+        if _is_plain_linear(layer):
+            return LinearHead(layer.weight, layer.bias, transform)
+        logits = _MODULE_HEAD_CHUNK_LOGITS[self.model.device.type]
+        return ModuleHead(
+            functools.partial(call_under, settings, layer),
+            transform,
+            self.model.vocabulary,
+            gradient_bytes=sum(p.nbytes for p in layer.parameters() if p.requires_grad),
+            chunk_rows=min(1024, max(1, logits // self.model.vocabulary)),
+        )
+
+    def _run_child(self, child: Child) -> list[ForwardOutput]:
+        layout = lay_out(child.tree)
+        settings = self.model.snapshot(child.adapter, packed=child.tree.packed)
+        hidden = (self._replayed if child.replayed else self.hidden)(layout, settings)
+        wanted = [request.wanted for request in child.tree.requests]
+        return read_outputs(self.head(settings), hidden, wanted, layout.rows)
+
+    def _replayed(self, layout: Layout, settings: Sequence[Setting]) -> torch.Tensor:
+        """The head stays outside: it saves so little that running it twice would gain nothing."""
+        parameters = self.model.parameters
+        versions = {name: (p._version, p.data_ptr()) for name, p in parameters.items()}
+
+        def forward(_on_device: torch.Tensor) -> torch.Tensor:
+            for name, parameter in parameters.items():
+                if (parameter._version, parameter.data_ptr()) != versions[name]:
+                    raise RuntimeError(
+                        f"{name} changed between a replayed child's forward and its backward. "
+                        "Run backward before the optimizer's step."
+                    )
+            return self.hidden(layout, settings)
+
+        # The argument tells `checkpoint` which device's random state and autocast to put back.
+        on_device = torch.empty(0, device=self.model.device)
+        hidden: torch.Tensor = checkpoint(forward, on_device, use_reentrant=False)
+        return hidden
+
+
+@contextmanager
+def gradient_mode(grad: bool) -> Iterator[None]:
+    """Autocast's cache is off: a cast made for a child without gradients must not serve one with
+    them, and a cached copy of each weight would outlive the child that paid for it."""
+    cached = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with torch.inference_mode(False) if grad else torch.no_grad(), torch.set_grad_enabled(grad):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(cached)
+
+
+def _is_plain_linear(layer: nn.Module) -> bool:
+    hooks = (
+        layer._forward_pre_hooks,
+        layer._forward_hooks,
+        layer._backward_pre_hooks,
+        layer._backward_hooks,
+    )
+    return (
+        type(layer).forward is nn.Linear.forward
+        and "forward" not in vars(layer)
+        and not any(hooks)
+        and type(layer.weight) is nn.Parameter
+    )

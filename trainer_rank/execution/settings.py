@@ -1,0 +1,29 @@
+"""Changes to a model that last for one `with` block."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+# A namespace such as `vars(module)`, a name in it, and its value. Going through the namespace
+# avoids setters with side effects: PEFT's change `requires_grad`.
+Setting = tuple[dict[str, Any], str, Any]
+
+_ABSENT = object()
+
+
+@contextmanager
+def applied(settings: Iterable[Setting]) -> Iterator[None]:
+    undo = []
+    try:
+        for namespace, name, value in settings:
+            before = namespace.get(name, _ABSENT)
+            if before is not value:
+                undo.append((namespace, name, before))
+                namespace[name] = value
+        yield
+    finally:
+        for namespace, name, before in reversed(undo):
+            if before is _ABSENT:
+                del namespace[name]
+            else:
+                namespace[name] = before

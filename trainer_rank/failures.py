@@ -1,0 +1,86 @@
+"""The memory errors: what the bytes were for, and what to do about it."""
+
+from collections.abc import Sequence
+
+from trainer_rank.errors import TrainerRankMemoryError, TrainerRankPartialExecutionError
+from trainer_rank.planning.plan import MARGIN_PERCENT, Plan
+from trainer_rank.sizes import format_bytes
+
+
+def refusal(
+    plan: Plan, limit_bytes: int, by_budget: bool, completed: Sequence[int]
+) -> TrainerRankMemoryError:
+    estimate = plan.estimate
+    parts = {
+        "outputs": estimate.output_bytes,
+        "parameter gradients": estimate.gradient_bytes,
+        "your loss as seen before": estimate.caller_bytes,
+    }
+    parts["activations and temporaries"] = max(0, estimate.peak_bytes - sum(parts.values()))
+    uses = ", ".join(f"{format_bytes(size)} for {use}" for use, size in parts.items() if size)
+    message = (
+        f"Item {plan.items[-1]} does not fit. Its cheapest plan ({_describe(plan)}) needs "
+        f"{format_bytes(plan.required_bytes)} with the {MARGIN_PERCENT}% margin, and "
+        f"{format_bytes(limit_bytes)} is {'left of memory_budget' if by_budget else 'free'}. "
+        f"The estimate is {uses}."
+    )
+    largest = max(parts, key=parts.__getitem__)
+    if estimate.floor_bytes > estimate.peak_bytes:
+        message += f" A floor decided: this split was seen to peak at {format_bytes(estimate.floor_bytes)}."
+        largest = "your loss as seen before"
+    room = "Raise memory_budget" if by_budget else "Free memory on the device"
+    suggestion = f"{room}, or {_REMEDIES[largest]}."
+    if completed:
+        suggestion += (
+            " Memory kept from earlier micro-batches, or a graph with no backward, counts."
+        )
+    return TrainerRankMemoryError(
+        message,
+        predicted_peak_bytes=plan.required_bytes,
+        usable_limit_bytes=limit_bytes,
+        suggestion=suggestion,
+        completed_indices=completed,
+    )
+
+
+def out_of_memory(
+    plan: Plan | None, finished: int, limit_bytes: int, completed: Sequence[int]
+) -> TrainerRankMemoryError:
+    """For a plan's forward or, without a plan, for the probes."""
+    kind = TrainerRankMemoryError
+    if plan is None:
+        message = f"Measuring the model on a few tokens ran out of {format_bytes(limit_bytes)}."
+    else:
+        message = (
+            f"The forward of items {sorted(plan.items)} ({_describe(plan)}) ran out of memory, "
+            f"though it was predicted to need {format_bytes(plan.required_bytes)} of "
+            f"{format_bytes(limit_bytes)}."
+        )
+        if plan.split or finished:
+            kind = TrainerRankPartialExecutionError
+            message += f" {finished} of {len(plan.children)} children had finished."
+    return kind(
+        message,
+        predicted_peak_bytes=limit_bytes + 1 if plan is None else plan.required_bytes,
+        usable_limit_bytes=limit_bytes,
+        suggestion="Free memory on the device, or leave more room with a lower memory_budget.",
+        completed_indices=completed,
+    )
+
+
+_REMEDIES = {
+    "outputs": "ask for fewer outputs: top_k in place of logits, or an output_mask",
+    "parameter gradients": "train fewer parameters, as with LoRA",
+    "your loss as seen before": "make the loss lighter and then call reset_profile()",
+    "activations and temporaries": "enable activation checkpointing, or shorten the longest request",
+}
+
+
+def _describe(plan: Plan) -> str:
+    count = len(plan.children)
+    replayed = sum(child.replayed for child in plan.children)
+    return (
+        f"{count} {'child' if count == 1 else 'children'}"
+        + (f", {replayed} replayed" if replayed else "")
+        + f", up to {max(child.tree.rows for child in plan.children):,} tokens"
+    )

@@ -1,0 +1,84 @@
+"""A head that is more than a weight (LoRA, quantised, hooked): its own forward, on row chunks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from trainer_rank.head.cost import HeadCost
+from trainer_rank.head.protocol import Answer, Query, Transform
+from trainer_rank.head.tiles import spans
+from trainer_rank.precision import matmul_dtype
+
+_RANDOM_STATE_BYTES = 5200  # which `checkpoint` keeps for each chunk
+
+
+@dataclass(frozen=True, eq=False)
+class ModuleHead:
+    """Backward calls `layer` again for each chunk, so it must put back any state that it needs."""
+
+    layer: Callable[[torch.Tensor], torch.Tensor]
+    transform: Transform
+    vocabulary: int
+    gradient_bytes: int
+    chunk_rows: int
+
+    def project(self, hidden: torch.Tensor, query: Query) -> Answer:
+        count = len(hidden)
+        lengths = len(query.pick_rows), count, count, count * query.entropy, count * query.logits
+        fields: list[torch.Tensor] = []
+        chunks = list(spans(count, self.chunk_rows)) or [slice(0, 0)]
+        for rows, part in zip(chunks, hidden.split(self.chunk_rows), strict=True):
+            picks = slice(*np.searchsorted(query.pick_rows, [rows.start, rows.stop]))
+            chunk = checkpoint(self._chunk, part, rows, picks, query, use_reentrant=False)
+            fields = fields or [
+                values.new_empty(length, *values.shape[1:])
+                for length, values in zip(lengths, chunk, strict=True)
+            ]
+            fields = list(map(_Write.apply, fields, (picks, *[rows] * 4), chunk))
+            del chunk
+        return Answer(*fields)
+
+    def cost(self, hidden: torch.Tensor) -> HeadCost:
+        return HeadCost(
+            hidden_row_bytes=hidden.shape[1] * hidden.element_size(),
+            gradient_row_bytes=2 * hidden.shape[1] * hidden.element_size(),
+            logits_row_bytes=self.vocabulary * matmul_dtype(hidden).itemsize,
+            chunk_rows=self.chunk_rows,
+            chunk_row_bytes=8 * 4 * self.vocabulary,  # float32 temporaries of `_chunk`'s backward
+            logits_chunk_row_bytes=4 * self.vocabulary,
+            fixed_bytes=self.gradient_bytes,  # each chunk's, before it joins the sum
+            gradient_bytes=self.gradient_bytes,
+            chunk_saved_bytes=_RANDOM_STATE_BYTES,
+        )
+
+    def _chunk(self, hidden: torch.Tensor, rows: slice, picks: slice, query: Query) -> Answer:
+        products = self.layer(hidden)
+        logits = self.transform.apply(products.float())
+        logprobs = (logits / query.temperature).log_softmax(1)
+        offsets = (query.pick_rows[picks] - rows.start) * self.vocabulary + query.pick_tokens[picks]
+        picked = logprobs.flatten().index_select(0, torch.from_numpy(offsets).to(hidden.device))
+        top_logprobs, top_tokens = logprobs.topk(query.top_k)
+        entropy = logprobs.new_empty(0)
+        if query.entropy:
+            entropy = -(logprobs.exp() * logprobs.clamp(min=-1e30)).sum(1)
+        returned = logits.to(products.dtype) if query.logits else products.new_empty(0)
+        return Answer(picked, top_logprobs, top_tokens, entropy, returned)
+
+
+class _Write(torch.autograd.Function):
+    """`whole[span] = part`, for spans that never overlap: backward then copies nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: torch.Tensor, span: slice, part: torch.Tensor) -> torch.Tensor:
+        whole[span] = part
+        ctx.mark_dirty(whole)
+        ctx.span = span
+        return whole
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, torch.Tensor]:
+        return grad, None, grad[ctx.span]

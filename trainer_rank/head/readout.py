@@ -1,0 +1,134 @@
+"""From a child's hidden states to each request's outputs. Only rows that need it are projected."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer_rank.head.protocol import Head, Query
+from trainer_rank.outputs import ForwardOutput, TopK
+from trainer_rank.requests import IGNORE, Ints, Wanted
+
+_NONE: Ints = np.arange(0)
+
+
+@dataclass(eq=False)
+class _Reader:
+    wanted: Wanted
+    rows: Ints  # the child's row for each position, ascending
+    found: dict[str, Any] = field(default_factory=dict)
+
+
+def read_outputs(
+    head: Head, hidden: torch.Tensor, wanted: Sequence[Wanted], rows: Sequence[Ints]
+) -> list[ForwardOutput]:
+    """Requests with one temperature and top-k are pooled: a row they share is projected once.
+
+    Logits are projected for each request apart, straight into the tensor that it is given.
+    """
+    readers = [_Reader(*pair) for pair in zip(wanted, rows, strict=True)]
+    pools: dict[tuple[float, int], list[_Reader]] = defaultdict(list)
+    for reader in readers:
+        one = reader.wanted
+        if one.logits and one.output_mask is None:
+            _project(head, hidden, [reader], logits=True)
+            continue
+        if one.logits:
+            part = _take(hidden, reader.rows[one.returned])
+            reader.found["logits"] = head.project(part, Query(_NONE, _NONE, logits=True)).logits
+        if one.targets is not None or one.entropy or one.top_k:
+            pools[one.temperature, one.top_k].append(reader)
+    for pool in pools.values():
+        _project(head, hidden, pool, logits=False)
+    if asking := [reader for reader in readers if reader.wanted.hidden_states]:
+        parts = _gather(hidden, [reader.rows[reader.wanted.returned] for reader in asking])
+        _hand_out("hidden_states", asking, parts)
+    return [ForwardOutput(**reader.found) for reader in readers]
+
+
+def _project(head: Head, hidden: torch.Tensor, pool: list[_Reader], *, logits: bool) -> None:
+    first = pool[0].wanted
+    needed = [reader.rows[reader.wanted.scored] for reader in pool]
+    if first.top_k or logits:
+        needed += [reader.rows[reader.wanted.returned] for reader in pool]
+    rows = np.unique(np.concatenate(needed))
+
+    def among_projected(reader: _Reader, positions: Ints) -> Ints:
+        return np.searchsorted(rows, reader.rows[positions])
+
+    scoring = [(r, r.wanted.targets) for r in pool if r.wanted.targets is not None]
+    present = [targets != IGNORE for _, targets in scoring]
+    pick_rows, pick_tokens = [_NONE], [_NONE]
+    for (reader, targets), mask in zip(scoring, present, strict=True):
+        pick_rows.append(among_projected(reader, np.nonzero(mask)[0]))
+        pick_tokens.append(targets[mask])
+    order = np.argsort(np.concatenate(pick_rows), kind="stable")
+    with_entropy = [reader for reader in pool if reader.wanted.entropy]
+    query = Query(
+        np.concatenate(pick_rows)[order],
+        np.concatenate(pick_tokens)[order],
+        top_k=first.top_k,
+        entropy=bool(with_entropy),
+        logits=logits,
+        temperature=first.temperature,
+    )
+    answer = head.project(_take(hidden, rows), query)
+
+    if logits:
+        pool[0].found["logits"] = answer.logits
+    if scoring:
+        slots = np.flatnonzero(np.concatenate([mask.ravel() for mask in present]))[order]
+        parts = _scatter(answer.picked, slots, [mask.shape for mask in present])
+        _hand_out("target_logprobs", [reader for reader, _ in scoring], parts)
+    if with_entropy:
+        sources = np.concatenate([among_projected(r, r.wanted.scored) for r in with_entropy])
+        starts = np.cumsum([0] + [reader.wanted.length for reader in with_entropy])
+        slots = np.concatenate([r.wanted.scored + starts[i] for i, r in enumerate(with_entropy)])
+        values = answer.entropy.index_select(0, _index(sources, hidden))
+        parts = _scatter(values, slots, [(reader.wanted.length,) for reader in with_entropy])
+        _hand_out("entropy", with_entropy, parts)
+    if first.top_k:
+        returned = [among_projected(reader, reader.wanted.returned) for reader in pool]
+        logprobs = _gather(answer.top_logprobs, returned)
+        _hand_out("top_k", pool, list(map(TopK, logprobs, _gather(answer.top_tokens, returned))))
+
+
+def _hand_out(name: str, readers: list[_Reader], values: Sequence[object]) -> None:
+    for reader, value in zip(readers, values, strict=True):
+        reader.found[name] = value
+
+
+def _index(indices: Ints, like: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(indices).to(like.device)
+
+
+def _take(hidden: torch.Tensor, ascending_rows: Ints) -> torch.Tensor:
+    if len(ascending_rows) == len(hidden):
+        return hidden
+    return hidden.index_select(0, _index(ascending_rows, hidden))
+
+
+# Both of these end in one split, not a slice for each request: a slice's backward allocates the
+# whole. The split copies, so that the caller may keep one output, or change it in place.
+
+
+def _gather(values: torch.Tensor, rows: list[Ints]) -> Sequence[torch.Tensor]:
+    together = values.index_select(0, _index(np.concatenate(rows), values))
+    return _split(together, [len(part) for part in rows])
+
+
+def _scatter(
+    values: torch.Tensor, slots: Ints, shapes: Sequence[tuple[int, ...]]
+) -> list[torch.Tensor]:
+    sizes = [math.prod(shape) for shape in shapes]
+    together = values.new_zeros(sum(sizes)).index_copy_(0, _index(slots, values), values)
+    return [part.view(shape) for part, shape in zip(_split(together, sizes), shapes, strict=True)]
+
+
+def _split(values: torch.Tensor, sizes: list[int]) -> Sequence[torch.Tensor]:
+    parts: Sequence[torch.Tensor] = torch.ops.aten.split_with_sizes_copy(values, sizes)
+    return parts

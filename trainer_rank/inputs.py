@@ -1,0 +1,124 @@
+"""`ForwardInput`, and the nesting that requests arrive in."""
+
+import enum
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any, Final, Self
+
+import numpy as np
+import torch
+
+from trainer_rank import conversion
+from trainer_rank.requests import IGNORE
+
+MAX_NESTING: Final = 32
+
+Values = torch.Tensor | np.ndarray | Sequence[Any]
+Place = tuple[int, ...]
+
+
+class UnsetType(enum.Enum):
+    UNSET = enum.auto()
+
+    def __repr__(self) -> str:
+        return "Unset"
+
+
+Unset: Final = UnsetType.UNSET
+"""No choice of adapter at this level. `None` is a choice: the base model."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ForwardInput:
+    """A token sequence and the outputs wanted for it. It is checked when it is passed to a call.
+
+    Targets are not shifted: row `i` is scored under the distribution that follows
+    `input_tokens[: i + 1]`, and -100 is ignored. `from_completion` does the shift.
+    """
+
+    input_tokens: Values
+    target_tokens: Values | None = None
+    top_k: int | None = None
+    logits: bool = False
+    hidden_states: bool = False
+    entropy: bool = False
+    temperature: float = 1.0
+    no_grad: bool | None = None
+    adapter: str | UnsetType | None = Unset
+    output_mask: Values | None = None
+
+    @classmethod
+    def from_completion(
+        cls,
+        prompt: Values,
+        completion: Values,
+        *,
+        completion_mask: Values | None = None,
+        **fields: Any,
+    ) -> Self:
+        """A request that scores `completion` after `prompt`, where `completion_mask` is true."""
+        prompt_ids = conversion.token_ids("prompt", prompt)
+        scored = conversion.token_ids("completion", completion)
+        if len(prompt_ids) == 0:
+            raise ValueError("prompt is empty; expected at least one token for the first target")
+        tokens = np.concatenate([prompt_ids, scored[:-1]])
+        if completion_mask is not None:
+            scored[~conversion.mask("completion_mask", completion_mask, len(scored))] = IGNORE
+        targets = np.full_like(tokens, IGNORE)
+        targets[len(tokens) - len(scored) :] = scored
+        return cls(
+            input_tokens=torch.from_numpy(tokens), target_tokens=torch.from_numpy(targets), **fields
+        )
+
+    @property
+    def target_mask(self) -> torch.Tensor:
+        """True where a target is not ignored, in the shape of `target_logprobs`."""
+        length = len(conversion.token_ids("input_tokens", self.input_tokens))
+        targets = self.target_tokens
+        if targets is None:
+            return torch.from_numpy(np.zeros(length, np.bool_))
+        present = torch.from_numpy(conversion.target_ids(targets, length) != IGNORE)
+        return present.to(targets.device) if isinstance(targets, torch.Tensor) else present
+
+
+def count_targets(inputs: ForwardInput | Iterable[Any]) -> int:
+    """The number of targets that are not ignored, over any nesting of requests."""
+    masks: list[torch.Tensor] = []
+    map_requests(inputs, lambda request, _: masks.append(request.target_mask))
+    return sum(int(mask.sum()) for mask in masks)
+
+
+def map_requests(
+    nested: object, function: Callable[[ForwardInput, Place], Any], place: Place = ()
+) -> Any:
+    """`nested` with each request replaced by `function(request, its place)`.
+
+    Tuples stay tuples, and every other container becomes a list.
+    """
+    if isinstance(nested, ForwardInput):
+        return function(nested, place)
+    if len(place) >= MAX_NESTING:
+        raise ValueError(
+            f"{describe(place[:1])} is circular, or nested more than {MAX_NESTING} levels deep"
+        )
+    not_containers = (str, bytes, Mapping, Set, torch.Tensor)
+    if not isinstance(nested, Iterable) or isinstance(nested, not_containers):
+        raise TypeError(
+            f"{describe(place)} is a {type(nested).__name__}; expected a ForwardInput, or a list "
+            "or tuple of them"
+        )
+    mapped = [map_requests(part, function, (*place, i)) for i, part in enumerate(nested)]
+    if isinstance(nested, tuple):
+        return getattr(type(nested), "_make", tuple)(mapped)
+    return mapped
+
+
+def is_rereadable(nested: object) -> bool:
+    """False if reading `nested` uses up a generator somewhere inside it."""
+    if isinstance(nested, list | tuple):
+        return all(is_rereadable(part) for part in nested)
+    return not isinstance(nested, Iterator)
+
+
+def describe(place: Place) -> str:
+    return "inputs" + "".join(f"[{index}]" for index in place)

@@ -1,0 +1,1 @@
+"""Measuring memory, and learning from what was measured."""

@@ -1,0 +1,73 @@
+"""The native ledgers of a device. `csrc/memory/ledger.h` has the contract of their windows."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+
+from trainer_rank import native
+from trainer_rank.errors import TrainerRankRuntimeSupportError
+
+# The CPU hook does not see a tensor that is older than itself being freed, so it goes in early.
+if native.is_built():
+    native.extension()
+
+
+class Reading(Protocol):
+    current_bytes: int
+    peak_bytes: int
+    child_peak_bytes: int
+    own_bytes: int
+    own_peak_bytes: int
+
+
+class Window(Protocol):
+    def read(self) -> Reading: ...
+    def reset_child(self) -> None: ...
+    def close(self) -> None: ...
+    def events(self) -> list[int]: ...
+    def event_count(self) -> int: ...
+
+
+def resolve(device: torch.device | str | int) -> torch.device:
+    """`device` with its index. Naming a CUDA device initialises CUDA: the hook needs that."""
+    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise TrainerRankRuntimeSupportError(
+            f"Memory can be measured on 'cpu' and 'cuda' only; found {device.type!r}."
+        )
+    if torch.version.cuda is None or not torch.cuda.is_available():
+        raise TrainerRankRuntimeSupportError(
+            f"Cannot measure {device}: torch {torch.__version__} sees no NVIDIA GPU."
+        )
+    torch.cuda.init()
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+def ledger(device: torch.device, *, reserved: bool = False) -> Any:
+    extension = native.extension()
+    try:
+        if device.type == "cpu":
+            return extension.cpu_ledger()
+        if reserved:
+            return extension.cuda_reserved_ledger(device.index)
+        return extension.cuda_requested_ledger(device.index)
+    except RuntimeError as error:
+        raise TrainerRankRuntimeSupportError(f"Cannot measure {device}: {error}.") from None
+
+
+def open_window(device: torch.device, *, reserved: bool = False, **options: Any) -> Window:
+    opened: Window = native.extension().Window(ledger(device, reserved=reserved), **options)
+    return opened
+
+
+@contextmanager
+def window(device: torch.device, **options: Any) -> Iterator[Window]:
+    opened = open_window(device, **options)
+    try:
+        yield opened
+    finally:
+        opened.close()

@@ -1,0 +1,73 @@
+"""The choice of items for the next micro-batch."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+
+from trainer_rank.planning.ladder import arrange, plan_item, within_cap
+from trainer_rank.planning.plan import CostModel, Estimate, Plan
+from trainer_rank.planning.tree import Forest, PrefixTree
+from trainer_rank.requests import Request
+
+Items = Sequence[Sequence[Request]]
+
+# Padded items go together while the padding is at most this share of the rows, or this few rows.
+_PADDING_SHARE = 0.25
+_FREE_PADDING_ROWS = 256
+
+
+def order_items(items: Items, forest: Forest) -> list[int]:
+    """Empty items first, then neighbours that share a prefix or, when padded, a length."""
+
+    def position(item: int) -> int:
+        ranks = [forest.rank(request) for request in items[item]]
+        return (min if forest.rules.packed else max)(ranks, default=-1)
+
+    return sorted(range(len(items)), key=position)
+
+
+def plan_micro_batch(
+    pending: Sequence[int], items: Items, forest: Forest, cost: CostModel, limit_bytes: int
+) -> Plan:
+    """A plan for the first items of `pending`: as many as fit.
+
+    When not even the first fits, this is its nearest plan, which requires more than the limit.
+    Empty items ride along with one that has requests, so that the caller has a loss to take.
+    """
+    empty = bisect_left(pending, True, key=lambda item: bool(items[item]))
+    if empty == len(pending):
+        return Plan(tuple(pending), (), Estimate(0))
+    first = pending[empty]
+    alone = plan_item(first, items[first], forest, cost, limit_bytes)
+    if alone.split or alone.required_bytes > limit_bytes:
+        return replace(alone, items=tuple(pending[: empty + 1]))
+
+    def plan(start: int, stop: int) -> Plan:
+        chosen = tuple(pending[start:stop])
+        children = arrange(forest.trees(request for item in chosen for request in items[item]))
+        return Plan(chosen, children, cost.estimate(children))
+
+    def too_many(count: int) -> bool:
+        candidate = plan(0, count)
+        trees = [child.tree for child in candidate.children]
+        if candidate.required_bytes > limit_bytes or any(map(_mostly_padding, trees)):
+            return True
+        if not all(within_cap(tree, forest.rules.max_child_tokens) for tree in trees):
+            return True
+        if count == len(pending):
+            return False
+        # A `for` loop still holds these outputs while the next item runs.
+        following = plan(count, count + 1).required_bytes
+        return following <= limit_bytes < following + candidate.estimate.output_bytes
+
+    # Doubling first keeps the search in proportion to the micro-batch, not to the call.
+    good, step = empty + 1, 1
+    while good < len(pending) and not too_many(trial := min(good + step, len(pending))):
+        good, step = trial, 2 * step
+    untried = range(good + 1, min(good + step, len(pending)))
+    return plan(0, good + bisect_left(untried, True, key=too_many))
+
+
+def _mostly_padding(tree: PrefixTree) -> bool:
+    padding = tree.rows - int(tree.lengths.sum())
+    return padding > max(_FREE_PADDING_ROWS, _PADDING_SHARE * tree.rows)

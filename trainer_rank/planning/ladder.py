@@ -1,0 +1,79 @@
+"""The split ladder: ever smaller, ever slower ways to run one item."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+
+from trainer_rank.planning.plan import Child, CostModel, Plan
+from trainer_rank.planning.tree import Forest, PrefixTree
+from trainer_rank.requests import Request
+
+
+def plan_item(
+    item: int, requests: Sequence[Request], forest: Forest, cost: CostModel, limit_bytes: int
+) -> Plan:
+    """The fastest plan that fits or, if none does, the one that comes nearest."""
+    whole = forest.trees(requests)
+
+    def plan(trees: Sequence[PrefixTree], replayed: int) -> Plan:
+        children = arrange(trees, replayed)
+        split = replayed > 0 or len(trees) > len(whole)
+        return Plan((item,), children, cost.estimate(children), split)
+
+    def fits(candidate: Plan) -> bool:
+        return candidate.required_bytes <= limit_bytes
+
+    rungs, misses = [], []
+    for trees in _rungs(whole, forest.rules.max_child_tokens):
+        live = plan(trees, 0)
+        if fits(live):
+            return live
+        rungs.append(trees)
+        misses.append(live)
+
+    fitting = []
+    for trees in rungs:
+        replayable = sum(tree.requests[0].grad for tree in trees)
+        if replayable == 0 or len(trees) == 1:
+            continue
+        smallest = plan(trees, replayable)
+        if fits(smallest):
+            fewest = bisect_left(range(replayable), True, 1, key=lambda n: fits(plan(trees, n)))  # noqa: B023
+            fitting.append(plan(trees, fewest))
+        else:
+            misses.append(smallest)
+    if fitting:
+        return min(fitting, key=_work)
+    return min(misses, key=lambda miss: miss.required_bytes)
+
+
+def arrange(trees: Sequence[PrefixTree], replayed: int = 0) -> tuple[Child, ...]:
+    """Children in running order. Those that keep nothing go first, while memory is emptiest, and
+    the largest are the ones replayed."""
+    by_size = sorted(trees, key=lambda tree: -tree.rows)
+    with_grad = [tree for tree in by_size if tree.requests[0].grad]
+    return (
+        *(Child(tree) for tree in by_size if not tree.requests[0].grad),
+        *(Child(tree, index < replayed) for index, tree in enumerate(with_grad)),
+    )
+
+
+def within_cap(tree: PrefixTree, max_child_tokens: int | None) -> bool:
+    return max_child_tokens is None or tree.rows <= max_child_tokens or len(tree.requests) == 1
+
+
+def _rungs(trees: list[PrefixTree], max_child_tokens: int | None) -> Iterator[list[PrefixTree]]:
+    while not all(within_cap(tree, max_child_tokens) for tree in trees):
+        trees = [
+            part
+            for tree in trees
+            for part in ((tree,) if within_cap(tree, max_child_tokens) else tree.halves())
+        ]
+    yield trees
+    while any(len(tree.requests) > 1 for tree in trees):
+        trees = [half for tree in trees for half in tree.halves()]
+        yield trees
+
+
+def _work(plan: Plan) -> int:
+    """In forwards of one row. A backward takes about two, and a replay one more."""
+    return sum(child.tree.rows * (1 + 2 * child.grad + child.replayed) for child in plan.children)

@@ -1,0 +1,110 @@
+"""Prefix trees.
+
+Sorted by their tokens, requests are the leaves of their prefix tree in depth-first order. That
+order, and what each request shares with the one before it, is therefore the whole tree.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from trainer_rank.requests import Ints, Request
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How requests may be put together in a child."""
+
+    packed: bool  # one row of tokens with tree attention, or else right-padded rows
+    share_prefixes: bool = True
+    max_child_tokens: int | None = None
+    # Past this length the model's results depend on the longest request in the child.
+    mixable_length: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class PrefixTree:
+    requests: tuple[Request, ...]
+    shared: Ints  # the leading tokens that each request takes from the one before it
+    packed: bool
+
+    @cached_property
+    def lengths(self) -> Ints:
+        return np.array([len(request.tokens) for request in self.requests])
+
+    @cached_property
+    def longest(self) -> int:
+        return int(self.lengths.max())
+
+    @cached_property
+    def rows(self) -> int:
+        """The rows that the model computes."""
+        if self.packed:
+            return int((self.lengths - self.shared).sum())
+        return len(self.requests) * self.longest
+
+    def halves(self) -> tuple["PrefixTree", ...]:
+        """Two balanced trees, cut where little is shared. A single request stays whole."""
+        count = len(self.requests)
+        if count == 1:
+            return (self,)
+        if self.packed:
+            left = np.cumsum(self.lengths - self.shared)[:-1]
+            right = self.rows - left + self.shared[1:]
+        else:  # padded requests are in order of length
+            left = np.arange(1, count) * self.lengths[:-1]
+            right = np.arange(count - 1, 0, -1) * self.longest
+        cut = 1 + int(np.argmin(np.maximum(left, right) + self.shared[1:]))
+        return self._part(slice(cut)), self._part(slice(cut, None))
+
+    def _part(self, span: slice) -> "PrefixTree":
+        shared = self.shared[span].copy()
+        shared[0] = 0
+        return PrefixTree(self.requests[span], shared, self.packed)
+
+
+class Forest:
+    """All of a call's requests, sorted once, so that any subset's tree costs no token compare."""
+
+    def __init__(self, requests: Iterable[Request], rules: Rules) -> None:
+        self.rules = rules
+        if not rules.packed:
+            self._sorted = sorted(requests, key=lambda request: len(request.tokens))
+        elif rules.share_prefixes:
+            self._sorted = sorted(requests, key=lambda r: r.tokens.astype(">u4").tobytes())
+        else:
+            self._sorted = list(requests)
+        self._ranks = {request: rank for rank, request in enumerate(self._sorted)}
+        self._shared_with_next = np.zeros(len(self._sorted), np.int64)
+        if rules.packed and rules.share_prefixes:
+            self._shared_with_next[:-1] = [
+                _common_length(a.tokens, b.tokens) for a, b in pairwise(self._sorted)
+            ]
+
+    def rank(self, request: Request) -> int:
+        return self._ranks[request]
+
+    def trees(self, requests: Iterable[Request]) -> list[PrefixTree]:
+        """The fewest trees for `requests`: one for each set that can go through one forward."""
+        mixable = self.rules.mixable_length
+        groups: dict[tuple[str, bool, int], list[int]] = {}
+        for request in requests:
+            length = len(request.tokens)
+            apart = length if mixable is not None and length > mixable else 0
+            groups.setdefault((request.adapter, request.grad, apart), []).append(self.rank(request))
+        return [self._tree(sorted(groups[key])) for key in sorted(groups)]
+
+    def _tree(self, ranks: Sequence[int]) -> PrefixTree:
+        # Two sorted sequences share the least of what each neighbouring pair between them shares.
+        shared = np.minimum.reduceat(self._shared_with_next[: ranks[-1] + 1], ranks)
+        requests = tuple(self._sorted[rank] for rank in ranks)
+        return PrefixTree(requests, np.concatenate([[0], shared[:-1]]), self.rules.packed)
+
+
+def _common_length(a: Ints, b: Ints) -> int:
+    length = min(len(a), len(b))
+    differs = a[:length] != b[:length]
+    return int(differs.argmax()) if differs.any() else length

@@ -1,0 +1,130 @@
+"""`TrainerRank`: the loop that yields each micro-batch, and learns from it on resumption."""
+
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from typing import Any, Literal
+
+import torch
+from torch.distributed import ReduceOp
+
+from trainer_rank import conversion
+from trainer_rank.calibration import Calibration
+from trainer_rank.call import Call
+from trainer_rank.execution.model import Model
+from trainer_rank.inputs import ForwardInput, Unset, UnsetType
+from trainer_rank.memory.profile import Profile
+from trainer_rank.outputs import MicroBatch
+from trainer_rank.planning.tree import Rules
+from trainer_rank.run import Run
+from trainer_rank.sizes import parse_bytes
+
+
+class TrainerRank:
+    """Runs requests through a Hugging Face causal LM in micro-batches that fit.
+
+    Args:
+        model: The model, with or without PEFT, on one CPU or CUDA device.
+        memory_budget: The tensor memory that one call may use above what was live when it began:
+            bytes, or text such as "1.5GiB". Admission also stays inside what the device has free.
+        data: Whether every process passes the same inputs or its own. One process is both.
+        share_prefixes: Compute a prefix that several requests have in common once.
+        max_child_tokens: A cap on the rows of a child that has several requests.
+        oom_retries: How often a micro-batch whose forward ran out of memory is planned smaller.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        *,
+        memory_budget: int | float | str | None = None,
+        data: Literal["replicated", "local"] = "replicated",
+        share_prefixes: bool = True,
+        max_child_tokens: int | None = None,
+        oom_retries: int = 2,
+    ) -> None:
+        Model(model)  # refuses a model that cannot work, before any data is prepared for it
+        if data not in ("replicated", "local"):
+            raise ValueError(f"data must be 'replicated' or 'local'; found {data!r}")
+        if max_child_tokens is not None:
+            max_child_tokens = conversion.integer("max_child_tokens", max_child_tokens, 1)
+        self._model = model
+        self.memory_budget = memory_budget
+        self._rules = Rules(
+            True, conversion.flag("share_prefixes", share_prefixes), max_child_tokens
+        )
+        self._oom_retries = conversion.integer("oom_retries", oom_retries, 0)
+        self._calibration = Calibration()
+        self._loop: Run | None = None
+
+    @property
+    def memory_budget(self) -> int | None:
+        """In bytes. A call keeps the budget that it was made with."""
+        return self._memory_budget
+
+    @memory_budget.setter
+    def memory_budget(self, value: int | float | str | None) -> None:
+        self._memory_budget = None if value is None else parse_bytes("memory_budget", value)
+
+    def forward_micro_batches(
+        self,
+        inputs: Iterable[Any],
+        *,
+        adapter: str | UnsetType | None = Unset,
+        no_grad: bool | None = None,
+        yield_empty: bool = False,
+    ) -> Generator[MicroBatch, None, None]:
+        """Yields every item of `inputs` once, whole, in any order. Run backward in the loop body.
+
+        An item is a `ForwardInput`, or nested lists and tuples of them. This call checks them all,
+        and takes the gradient mode and the active adapter. With `yield_empty`, a call without items
+        yields one empty micro-batch.
+        """
+        call = Call.read(Model(self._model), inputs, adapter, no_grad)
+        return self._iterate(call, self.memory_budget, conversion.flag("yield_empty", yield_empty))
+
+    def forward(
+        self,
+        inputs: ForwardInput | Iterable[Any],
+        *,
+        adapter: str | UnsetType | None = Unset,
+        no_grad: bool | None = None,
+    ) -> Any:
+        """All the outputs at once, nested as `inputs` is, with room left for one backward."""
+        call = Call.read(Model(self._model), inputs, adapter, no_grad, as_one_item=True)
+        with closing(self._begin(call, self.memory_budget, self._loop)) as run:
+            return run.next_batch().outputs[0]
+
+    def reduce(self, tensor: torch.Tensor, op: Any = ReduceOp.SUM) -> torch.Tensor:
+        """Reduces a count or a metric in place over the model's processes, of which there is one."""
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"reduce() expects a tensor; found {type(tensor).__name__}")
+        return tensor
+
+    def reset_profile(self) -> None:
+        """Forgets the probes, the caller's share and the floors."""
+        self._calibration.profile = Profile()
+
+    def _begin(self, call: Call, budget_bytes: int | None, outer: Run | None) -> Run:
+        return Run(call, self._calibration, self._rules, budget_bytes, self._oom_retries, outer)
+
+    def _iterate(
+        self, call: Call, budget_bytes: int | None, yield_empty: bool
+    ) -> Generator[MicroBatch, None, None]:
+        if self._loop is not None:
+            self._loop.close()
+        run = self._loop = self._begin(call, budget_bytes, None)
+        try:
+            for _ in range(max(len(call.items), yield_empty)):
+                yield run.next_batch()  # never named, so that this frame does not keep its outputs
+                if self._loop is not run:
+                    raise RuntimeError(
+                        "This loop was ended by a later forward_micro_batches() on the same "
+                        "TrainerRank. Inside a loop body, use forward()."
+                    )
+                run.learn()
+                if len(run.completed) == len(call.items):
+                    break
+        finally:
+            run.close()
+            if self._loop is run:
+                self._loop = None

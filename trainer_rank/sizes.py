@@ -1,0 +1,34 @@
+"""Byte counts as people write and read them."""
+
+import math
+import numbers
+import re
+
+_PREFIXES = "kmgt"
+_TEXT = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b|b?)\s*", re.IGNORECASE)
+
+
+def parse_bytes(name: str, value: int | float | str) -> int:
+    """A positive number of bytes. `GB` counts in powers of 1000, and `GiB` in powers of 1024."""
+    expected = f"{name} must be a positive number of bytes, or text such as '1.5GiB' or '800 MB'"
+    if isinstance(value, str):
+        match = _TEXT.fullmatch(value)
+        if match is None:
+            raise ValueError(f"{expected}; found {value!r}")
+        number, prefix, binary = match.groups()
+        power = _PREFIXES.index(prefix.lower()) + 1 if prefix else 0
+        count = round(float(number) * (1024 if binary else 1000) ** power, 3)
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        count = value
+    else:
+        raise TypeError(f"{expected}; found {type(value).__name__}")
+    if not 1 <= count < math.inf:
+        raise ValueError(f"{expected}; found {value!r}")
+    return int(count)
+
+
+def format_bytes(count: int) -> str:
+    for power in range(len(_PREFIXES), 0, -1):
+        if abs(count) >= 1024**power:
+            return f"{count / 1024**power:.1f} {_PREFIXES[power - 1].upper()}iB"
+    return f"{count} B"

@@ -1,0 +1,26 @@
+"""Makes out-of-memory a real event on a machine without a GPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from trainer_rank import conversion
+from trainer_rank.memory import ledgers
+from trainer_rank.sizes import parse_bytes
+
+__all__ = ["cpu_memory_limit"]
+
+
+@contextmanager
+def cpu_memory_limit(nbytes: int | str) -> Iterator[None]:
+    """CPU tensor allocations beyond `nbytes` above the start raise `torch.OutOfMemoryError`.
+
+    The limit holds on every thread, and the tightest of several wins. `TrainerRank` sees what is
+    left under it as the device's free memory.
+    """
+    if isinstance(nbytes, str | float):
+        nbytes = parse_bytes("nbytes", nbytes)
+    limit_bytes = conversion.integer("nbytes", nbytes, 0, 2**62)
+    with ledgers.window(torch.device("cpu"), limit_bytes=limit_bytes):
+        yield
