@@ -150,7 +150,7 @@ def assert_same_gradients(found, expected, tolerance=1e-4):
 
 
 def assert_matches_plain_model(model, rank, items, tolerance=1e-4, plain=plain_output):
-    """Trains both ways, compares all outputs and gradients, and returns the micro-batches' stats."""
+    """Trains both ways, compares all outputs and gradients, and returns each batch's stats."""
     expected = []
     for item in items:
         expected.append([plain(model, one) for one in flatten(item)])

@@ -26,7 +26,8 @@ def refusal(
     )
     largest = max(parts, key=parts.__getitem__)
     if estimate.floor_bytes > estimate.peak_bytes:
-        message += f" A floor decided: this split was seen to peak at {format_bytes(estimate.floor_bytes)}."
+        seen = format_bytes(estimate.floor_bytes)
+        message += f" A floor decided: this split was seen to peak at {seen}."
         largest = "your loss as seen before"
     room = "Raise memory_budget" if by_budget else "Free memory on the device"
     suggestion = f"{room}, or {_REMEDIES[largest]}."
@@ -72,7 +73,7 @@ _REMEDIES = {
     "outputs": "ask for fewer outputs: top_k in place of logits, or an output_mask",
     "parameter gradients": "train fewer parameters, as with LoRA",
     "your loss as seen before": "make the loss lighter and then call reset_profile()",
-    "activations and temporaries": "enable activation checkpointing, or shorten the longest request",
+    "activations and temporaries": "use activation checkpointing or shorter requests",
 }
 
 

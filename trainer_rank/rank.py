@@ -95,7 +95,7 @@ class TrainerRank:
             return run.next_batch().outputs[0]
 
     def reduce(self, tensor: torch.Tensor, op: Any = ReduceOp.SUM) -> torch.Tensor:
-        """Reduces a count or a metric in place over the model's processes, of which there is one."""
+        """Reduces a count or a metric in place over the model's processes: here, one."""
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"reduce() expects a tensor; found {type(tensor).__name__}")
         return tensor

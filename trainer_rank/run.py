@@ -21,7 +21,7 @@ from trainer_rank.requests import Request
 
 
 class Run:
-    """Holds no tensor between micro-batches. `outer` is the loop in whose body this call is made."""
+    """Holds no tensor between micro-batches. `outer` is the loop whose body made this call."""
 
     def __init__(
         self,
@@ -92,8 +92,8 @@ class Run:
         watch.close()
         if not cost.learn(plan, watch.forwards, watch.read()):
             self._calibration.say_once(
-                f"The table of floors is full ({cost.profile.floors.capacity:,}), so new splits get "
-                "none; their estimates still hold. reset_profile() empties it."
+                f"The table of floors is full ({cost.profile.floors.capacity:,}), so new splits "
+                "get none; their estimates still hold. reset_profile() empties it."
             )
         self._kept_bytes = cost.kept_bytes
         self._in_flight = None

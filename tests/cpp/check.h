@@ -4,17 +4,17 @@
 #include <cstdio>
 #include <cstdlib>
 
-#define CHECK(condition)                                                         \
-  do {                                                                           \
-    if (!(condition)) {                                                          \
+#define CHECK(condition)                                                             \
+  do {                                                                               \
+    if (!(condition)) {                                                              \
       std::fprintf(stderr, "%s:%d: not true: %s\n", __FILE__, __LINE__, #condition); \
-      std::_Exit(1);                                                             \
-    }                                                                            \
+      std::_Exit(1);                                                                 \
+    }                                                                                \
   } while (false)
 
 // Defines a test, which runs before main().
-#define TEST(name)                                                  \
-  static void name();                                               \
+#define TEST(name)                                                \
+  static void name();                                             \
   static const int name##_ran = (name(), std::puts("ok " #name)); \
   static void name()
 

@@ -65,7 +65,7 @@ def test_the_first_prediction_covers_a_far_longer_call(name):
     with says_if_padded(name):
         rank.forward(request(4, 0))
     with PeakTracker("cpu") as tracker:
-        [stats] = train(rank, [group(600, [200, 200], 1)])
+        [stats] = train(rank, [group(300, [200] * 8, 1)])
     assert tracker.peak_bytes <= stats.estimated_required_bytes <= 1.6 * tracker.peak_bytes
 
 

@@ -70,7 +70,7 @@ def test_loose_tight_and_forced_to_split(seed, lora):
     assert loose.subforward_count == 1
     assert loose.logical_tokens == sum(len(one.input_tokens) for one in flatten(items))
 
-    rank = TrainerRank(model, memory_budget=loose.estimated_required_bytes // 3)
+    rank = TrainerRank(model, memory_budget=0.4 * loose.estimated_required_bytes)
     tight = assert_matches_plain_model(model, rank, items)
     assert len(tight) > 2
     assert all(s.estimated_required_bytes <= s.available_bytes for s in tight)

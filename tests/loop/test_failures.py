@@ -74,11 +74,13 @@ def test_retries_are_counted_and_the_cause_is_chained(retries, recwarn):
 def test_a_failed_split_counts_its_children_and_records_no_floor():
     model, children = build("llama"), []
     rank = TrainerRank(model, max_child_tokens=1, oom_retries=0)
+
+    def third_child(rows):
+        children.append(rows)
+        return children.count(100) == 3
+
     with (
-        unpredictable(
-            model,
-            lambda rows: rows == 100 and len(children) == 2 or children.extend([1] * (rows == 100)),
-        ),
+        unpredictable(model, third_child),
         pytest.raises(TrainerRankPartialExecutionError, match="2 of 4 children had finished"),
     ):
         train(rank, [GROUP])

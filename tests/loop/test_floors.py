@@ -28,6 +28,10 @@ def allocate(nbytes):
     return torch.empty(nbytes, dtype=torch.uint8)
 
 
+def spike(nbytes):
+    allocate(nbytes)
+
+
 def warm_rank(model=None, **options):
     """Probed, with gradients in place, and with no floor."""
     rank = TrainerRank(model or build("llama"), **{"max_child_tokens": 1, **options})
@@ -52,8 +56,8 @@ def test_the_floor_is_the_peak_from_the_first_childs_baseline_through_backward()
 def test_an_earlier_childs_peak_survives_the_later_ones():
     model = build("llama")
     rank = warm_rank(model)
-    spikes = [allocate] + [int] * 3
-    with model.register_forward_pre_hook(lambda *_: [spikes.pop(0)(20 * MB), None][1]):
+    sizes = [20 * MB, 0, 0, 0]
+    with model.register_forward_pre_hook(lambda *_: spike(sizes.pop(0))):
         train(rank, [GROUP])
     assert 20 * MB <= floor(rank) < 21 * MB
 
@@ -186,23 +190,19 @@ def heavy(where, model, nbytes):
     """A loop body whose own memory comes at one moment, or stays throughout."""
 
     def body(batch):
-        held = allocate(nbytes) if where in ("loss", "throughout") else None
+        held = allocate(nbytes) if where == "throughout" else None
         if where == "loss":
-            held = None
+            spike(nbytes)
         loss = coupled_loss(batch.outputs)
         hooked = {
-            "early": batch.outputs[0][0].target_logprobs,
-            "late": model.model.embed_tokens.weight,
+            "early": [output.target_logprobs for output in batch.outputs[0]],
+            "late": [model.model.embed_tokens.weight],
         }
-        hook = (
-            hooked[where].register_hook(lambda _: [allocate(nbytes), None][1])
-            if where in hooked
-            else None
-        )
+        hooks = [t.register_hook(lambda _: spike(nbytes)) for t in hooked.get(where, [])]
         loss.backward()
         if where == "after":
-            allocate(nbytes)
-        if hook:
+            spike(nbytes)
+        for hook in hooks:
             hook.remove()
         del held
 
@@ -243,7 +243,8 @@ def test_a_repeat_of_a_heavy_split_goes_finer_or_is_refused_on_every_rung(where,
 def test_a_refusal_names_the_floor_that_decided():
     model = build("llama")
     rank = warm_rank(model)
-    with model.register_forward_pre_hook(lambda *_: [allocate(20 * MB), None][1]):
+    rank.forward(GROUP, no_grad=True)
+    with model.register_forward_pre_hook(lambda *_: spike(20 * MB)):
         train(rank, [GROUP], no_grad=True)
     for _ in range(40):  # all but the floor is forgotten
         train(rank, [request(100, 0)], no_grad=True)

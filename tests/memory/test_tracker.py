@@ -91,7 +91,8 @@ older = torch.empty(1000, dtype=torch.uint8)
 with trainer_rank.PeakTracker("cpu") as tracker:
     del older
 trainer_rank.project_head(torch.ones(2, 3), torch.ones(5, 3), entropy=True)
-print(tracker.current_bytes, {"transformers", "peft"} & set(sys.modules), torch.cuda.is_initialized())
+extras = {"transformers", "peft"} & set(sys.modules)
+print(tracker.current_bytes, extras, torch.cuda.is_initialized())
 """
     assert run_python(["-c", code]).stdout.split() == ["-1000", "set()", "False"]
 

@@ -114,7 +114,7 @@ def test_the_cap_binds_only_children_with_several_requests():
 
 def test_room_is_left_for_the_next_item_beside_the_outputs_that_the_loop_holds():
     items = make_items(*([one] for one in distinct(8)), [[9] * 800])
-    assert [len(plan.items) for plan in plans(items, 1000, RowCost(output_bytes=30))] == [7, 1, 1]
+    assert [len(plan.items) for plan in plans(items, 1000, RowCost(output_bytes=30))] == [7, 2]
 
 
 def test_padded_items_of_very_different_lengths_go_apart():

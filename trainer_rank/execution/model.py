@@ -33,8 +33,8 @@ class Model:
                 f"model must be a Hugging Face causal LM; found {type(module).__name__}"
             )
         # Children change shape from one to the next, so a compiled model would compile for each.
-        self.was_compiled = "_orig_mod" in module._modules
-        self.module: Any = module._orig_mod if self.was_compiled else module
+        self.module: Any = _uncompiled(module)
+        self.was_compiled = self.module is not module
         self.modules = list(self.module.modules())
         self.parameters: dict[str, nn.Parameter] = dict(self.module.named_parameters())
         self.name = type(getattr(self.module, "get_base_model", lambda: self.module)()).__name__
@@ -186,6 +186,10 @@ class Model:
                     lengths.append(rope["original_max_seq_len"])
                     keeps_state = True
         return min(lengths, default=None), keeps_state
+
+
+def _uncompiled(module: nn.Module) -> Any:
+    return module._modules.get("_orig_mod", module)
 
 
 def _reentering(checkpoint: Callable[..., Any], settings: Sequence[Setting]) -> Callable[..., Any]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from trainer_rank.requests import Wanted
 
 # Indices and float32 temporaries for each target slot or top-k entry, and for each projected row.
-_SAVED_PER_ENTRY = 24
-_PASSING_PER_ENTRY = 48
+_SAVED_PER_ENTRY = 20
+_PASSING_PER_ENTRY = 36
 _SAVED_PER_ROW = 36
 _PASSING_PER_ROW = 32
 

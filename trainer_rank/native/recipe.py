@@ -92,6 +92,14 @@ def recipe() -> Recipe:
     )
 
 
+def check() -> None:
+    """Exits with what is missing, if anything is: pip would bury that in its own output."""
+    try:
+        recipe()
+    except BuildError as error:
+        raise SystemExit(str(error)) from None
+
+
 def find_cuda_headers(cuda_version: str, homes: list[Path]) -> Path:
     """The first include folder that is complete, and of the same major version as torch's CUDA."""
     major = int(cuda_version.split(".")[0])

@@ -37,7 +37,7 @@ def plan_item(
             continue
         smallest = plan(trees, replayable)
         if fits(smallest):
-            fewest = bisect_left(range(replayable), True, 1, key=lambda n: fits(plan(trees, n)))  # noqa: B023
+            fewest = bisect_left(range(replayable), True, 1, key=lambda n: fits(plan(trees, n)))
             fitting.append(plan(trees, fewest))
         else:
             misses.append(smallest)

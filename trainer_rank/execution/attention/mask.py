@@ -52,7 +52,7 @@ class TreeMask:
             return None
         first, last = self._bounds[:, step.queries, None]
         keys = self._bounds[1, step.keys]
-        return (keys < first).logical_or_(keys > last)
+        return torch.logical_or(keys < first, keys > last)
 
     def _cut(self, block: Block, fusable: bool) -> Iterator[Step]:
         start = int(self._positions[block.keys.start])

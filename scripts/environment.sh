@@ -1,0 +1,42 @@
+# Sourced by the other scripts, from the repository's root.
+#   PYTHON  the interpreter that makes a new environment (python3)
+#   VENV    an environment to use in place of .venv; a torch that it already has is kept
+#   TORCH   the torch that a new .venv gets
+
+# With no GPU, this one release: an index that has its small CPU build serves that.
+CPU_TORCH="torch==2.13.0"
+CUDA_TORCH="torch==2.14.1"
+
+# use_environment FOLDER TORCH EXTRAS: makes it, installs, builds and activates, as far as needed.
+use_environment() {
+  local folder=$1 torch=$2 extras=$3
+  if [ ! -x "$folder/bin/python" ]; then
+    local python=${PYTHON:-python3}
+    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
+      echo "trainer_rank needs Python 3.11 or newer. Set PYTHON to one." >&2
+      exit 1
+    }
+    "$python" -m venv "$folder" || { rm -f "$folder"/bin/python*; exit 1; }
+  fi
+  PATH="$(cd "$folder" && pwd)/bin:$PATH"
+
+  # An editable install points at one checkout, so the stamp names it.
+  local stamp="$folder/.trainer-rank-$extras" wanted
+  wanted=$(pwd -P; cat pyproject.toml setup.py | cksum)
+  if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
+    echo "Installing into $folder ..." >&2
+    python -c 'import torch' 2>/dev/null || python -m pip install --quiet "$torch" numpy
+    python -m pip install --quiet "setuptools>=77" ninja
+    python -c 'import runpy; runpy.run_path("trainer_rank/native/recipe.py")["check"]()'
+    python -m pip install --quiet --no-build-isolation --editable ".[$extras]"
+    echo "$wanted" >"$stamp"
+  fi
+  python -c 'import sys, trainer_rank.native as n; sys.exit(not n.is_built())' ||
+    python setup.py --quiet build_ext --inplace
+}
+
+use_default_environment() {
+  local torch=$CPU_TORCH
+  if nvidia-smi --list-gpus >/dev/null 2>&1; then torch=$CUDA_TORCH; fi
+  use_environment "${VENV:-.venv}" "${TORCH:-$torch}" "$1"
+}

@@ -1,0 +1,56 @@
+"""SmolLM2-135M-Instruct in float32: the plain model's numbers, and the shipped example."""
+
+import pytest
+import torch
+
+from tests.isolated import run_python
+from tests.reference import assert_matches_plain_model, train, with_lora
+from trainer_rank import ForwardInput, TrainerRank
+from trainer_rank.testing import cpu_memory_limit
+
+pytestmark = pytest.mark.pretrained
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROLLOUTS = {
+    "Name a large animal that lives in the sea.": [
+        " The blue whale.",
+        " A shark",
+        " The blue one!",
+    ],
+    "What is seven plus five? Explain briefly.": [" Twelve, as 7 + 5 = 12.", " It is 13"],
+    "Translate to French: good morning, my friend.": [" Bonjour, mon ami.", " Bon matin"],
+}
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+def test_loose_tight_and_split(lora):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    encode = AutoTokenizer.from_pretrained(NAME).encode
+    model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+    model = with_lora(model, lora_alpha=1) if lora else model
+    groups = [
+        [ForwardInput.from_completion(encode(prompt), encode(text)) for text in completions]
+        for prompt, completions in ROLLOUTS.items()
+    ]
+    rank = TrainerRank(model)
+    [loose] = assert_matches_plain_model(model, rank, groups)
+    split = assert_matches_plain_model(model, TrainerRank(model, max_child_tokens=14), groups)
+    assert max(stats.subforward_count for stats in split) > 1
+    if lora:  # in full training, these few tokens are nothing beside the gradients
+        rank.memory_budget = 0.6 * loose.estimated_required_bytes
+        assert len(assert_matches_plain_model(model, rank, groups)) > 1
+        with cpu_memory_limit(rank.memory_budget):
+            train(TrainerRank(model, oom_retries=0), groups)
+
+
+def test_the_example_trains_in_several_micro_batches_inside_its_budget():
+    lines = run_python(
+        ["examples/grpo.py", "--steps", "1", "--budget", "150MiB"]
+    ).stdout.splitlines()
+    step, reward, micro_batches, predicted, measured, speed = map(float, lines[-1].split())
+    assert step == 1
+    assert 0 < reward < 1
+    assert micro_batches > 1
+    assert 0.7 * predicted < measured <= 150
+    assert speed > 0
