@@ -1,4 +1,4 @@
-"""What the benchmarks share. It must not import trainer_rank, which installs the CPU hook."""
+"""What the benchmarks share."""
 
 import statistics
 import time

@@ -1,29 +1,49 @@
-"""What the tracker adds to a training step. Target: under 2%.
+"""What the hook and an open tracker add to a training step. Target: under 2%.
 
-A hook cannot be taken out, so one process never imports trainer_rank and another has a tracker
-open. They take turns. A step's noise is larger than the effect, so the cost of one allocation is
-also timed in both, and multiplied by the allocations that the profiler counts in a step.
+One process swaps PyTorch's own CPU allocator back in for every other step: two processes differ by
+more than the effect. A second unhooked step in each round shows the noise. The cost of one
+allocation is timed as well, and multiplied by the allocations in a step.
 """
 
-import contextlib
-import multiprocessing
+import ctypes
+import random
 import statistics
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from functools import cache
 
 import torch
 from common import describe_machine, load_lora_model, seconds
 
-ROUNDS = 30
-ALLOCATIONS = 200_000
+from trainer_rank import PeakTracker
+
+ROUNDS = 60
+ALLOCATIONS = 50_000
+
+c10 = ctypes.CDLL("libc10.so")
+get_allocator = c10._ZN3c1015GetCPUAllocatorEv
+get_default_allocator = c10._ZN3c1022GetDefaultCPUAllocatorEv
+set_allocator = c10._ZN3c1015SetCPUAllocatorEPNS_9AllocatorEh
+get_allocator.restype = get_default_allocator.restype = ctypes.c_void_p
+set_allocator.argtypes = ctypes.c_void_p, ctypes.c_uint8
 
 
-@cache
-def training_step() -> Callable[[], None]:
-    model = load_lora_model()
-    ids = torch.randint(40_000, (1, 128))
-    return lambda: model(ids, labels=ids).loss.backward()
+def tracked(work: Callable[[], None]) -> float:
+    with PeakTracker("cpu"):
+        return seconds(work)
+
+
+def unhooked(work: Callable[[], None]) -> float:
+    with PeakTracker("cpu") as tracker:
+        hook = get_allocator()
+        set_allocator(get_default_allocator(), 0)
+        took = seconds(work)
+        set_allocator(hook, 0)
+    assert tracker.peak_bytes == 0
+    return took
+
+
+def rounds(work: Callable[[], None]) -> list[dict[str, float]]:
+    ways = [("unhooked", unhooked), ("tracked", tracked), ("unhooked again", unhooked)]
+    return [{name: way(work) for name, way in random.sample(ways, 3)} for _ in range(ROUNDS)]
 
 
 def allocate_many() -> None:
@@ -31,48 +51,30 @@ def allocate_many() -> None:
         torch.empty(16)
 
 
-def time_once(what: str, tracked: bool) -> float:
-    tracker = contextlib.nullcontext()
-    if tracked:
-        from trainer_rank import PeakTracker
-
-        tracker = PeakTracker("cpu")
-    with tracker:
-        return seconds(training_step() if what == "step" else allocate_many)
-
-
-def count_allocations() -> int:
-    with torch.profiler.profile(profile_memory=True) as profiler:
-        training_step()()
-    events = profiler.profiler.kineto_results.events()
-    return sum(event.name() == "[memory]" and event.nbytes() > 0 for event in events)
-
-
 def main() -> None:
     print(describe_machine())
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context) as plain, ProcessPoolExecutor(1, context) as tracked:
+    random.seed(0)
+    model, ids = load_lora_model(), torch.randint(40_000, (1, 128))
 
-        def pairs(what: str) -> list[tuple[float, float]]:
-            found = []
-            for turn in range(ROUNDS + 1):
-                order = (False, True) if turn % 2 else (True, False)
-                took = {
-                    t: (tracked if t else plain).submit(time_once, what, t).result() for t in order
-                }
-                found.append((took[False], took[True]))
-            return found[1:]  # the first warms up
+    def step() -> None:
+        model(ids, labels=ids).loss.backward()
 
-        steps, allocations = pairs("step"), pairs("allocations")
-        count = plain.submit(count_allocations).result()
+    step()
+    steps = rounds(step)
+    baseline = statistics.median(one["unhooked"] for one in steps)
+    print(f"unhooked step: {baseline:.3f} s (SmolLM2-135M, LoRA, 128 tokens)")
+    for name in ("tracked", "unhooked again"):
+        low, middle, high = statistics.quantiles([one[name] / one["unhooked"] for one in steps])
+        print(f"{name} / unhooked: {middle:.3f} (quartiles {low:.3f} to {high:.3f})")
 
-    step = statistics.median(without for without, _ in steps)
-    low, middle, high = statistics.quantiles([b / a for a, b in steps], n=4)
-    each = statistics.median(b - a for a, b in allocations) / ALLOCATIONS
-    print(f"step without the tracker   {step:.3f} s (SmolLM2-135M, LoRA, 128 tokens)")
-    print(f"with / without             {middle:.3f} (quartiles {low:.3f} to {high:.3f})")
-    print(f"one allocation and free    +{each * 1e9:.0f} ns, {count:,} in a step")
-    print(f"which is                   {count * each / step:.2%} of the step")
+    extra = [one["tracked"] - one["unhooked"] for one in rounds(allocate_many)]
+    each = statistics.median(extra) / ALLOCATIONS
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        step()
+    events = profiler.profiler.kineto_results.events()
+    count = sum(event.name() == "[memory]" and event.nbytes() > 0 for event in events)
+    share = count * each / baseline
+    print(f"{count:,} allocations at {each * 1e9:.0f} ns more each: {share:.2%} of the step")
 
 
 if __name__ == "__main__":

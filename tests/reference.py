@@ -50,9 +50,8 @@ def flatten(nested):
 
 
 def from_logits(logits, *, target_tokens=None, top_k=None, entropy=False, temperature=1.0):
-    logprobs = (
-        logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature
-    ).log_softmax(-1)
+    # In float32, log_softmax over a real vocabulary is itself off by 1e-4 in some gradients.
+    logprobs = (logits.double() / temperature).log_softmax(-1)
     fields, scored = {}, torch.ones(len(logits), dtype=torch.bool)
     if target_tokens is not None:
         targets = torch.as_tensor(target_tokens)
@@ -149,14 +148,15 @@ def assert_same_gradients(found, expected, tolerance=1e-4):
         assert (found[name] - gradient).norm() <= tolerance * scale, name
 
 
-def assert_matches_plain_model(model, rank, items, tolerance=1e-4, plain=plain_output):
+def assert_matches_plain_model(model, rank, items, tolerance=1e-4, plain=plain_output, twin=None):
     """Trains both ways, compares all outputs and gradients, and returns each batch's stats."""
+    twin = twin or model
     expected = []
     for item in items:
-        expected.append([plain(model, one) for one in flatten(item)])
+        expected.append([plain(twin, one) for one in flatten(item)])
         if expected[-1]:
             coupled_loss(expected[-1]).backward()
-    gradients = take_gradients(model)
+    gradients = take_gradients(twin)
 
     stats, indices = [], []
     for batch in rank.forward_micro_batches(items):

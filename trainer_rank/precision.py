@@ -1,6 +1,11 @@
 """Autocast, as code that does its own arithmetic has to see it."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
+from torch.autograd.function import once_differentiable
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -17,3 +22,14 @@ def matmul_dtype(operand: torch.Tensor) -> torch.dtype:
 
 def no_autocast(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, enabled=False)
+
+
+def backward_without_autocast(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """For a hand-written backward, which the caller may run inside an autocast block."""
+
+    @functools.wraps(backward)
+    def wrapped(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        with no_autocast(ctx.device):
+            return backward(ctx, *gradients)
+
+    return once_differentiable(wrapped)

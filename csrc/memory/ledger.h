@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory_resource>
 #include <optional>
 #include <unordered_map>
 #include <vector>
@@ -52,7 +53,9 @@ class Ledger {
   std::optional<int64_t> headroom_while_locked() const;
   void publish(int64_t bytes, uint64_t serial);
 
-  std::unordered_map<uintptr_t, Block> blocks_;
+  // Pooled, so that small nodes do not break up the heap that CPU tensors come from.
+  std::pmr::unsynchronized_pool_resource nodes_;
+  std::pmr::unordered_map<uintptr_t, Block> blocks_{&nodes_};
   std::vector<Window*> windows_;
   uint64_t next_serial_ = 1;  // 0 marks a block older than every window
 };

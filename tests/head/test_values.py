@@ -106,6 +106,21 @@ def test_more_rows_and_columns_than_a_default_tile():
     assert max(gradient_errors) < 1e-5
 
 
+@pytest.mark.parametrize("rows", [1, 2, 3, 8])
+@pytest.mark.parametrize("autocast", [False, True], ids=["plain", "backward under autocast"])
+def test_few_rows_keep_the_tail_of_a_large_vocabulary(rows, autocast):
+    hidden, weight, bias = operands(rows=rows, vocabulary=50_000)
+    with torch.no_grad():
+        weight += 3  # real heads have a large common component, which the gradient cancels
+        hidden -= hidden.mean(1, keepdim=True)
+    wide = hidden.detach().double().requires_grad_()
+    expected = plain(wide, weight.double(), bias.double(), target_tokens=[0] * rows)
+    found = public(hidden, weight, bias, target_tokens=[0] * rows)
+    with torch.autocast("cpu", enabled=autocast):
+        (found.target_logprobs.sum() + expected.target_logprobs.sum()).backward()
+    assert (hidden.grad - wide.grad).norm() < 8e-6 * wide.grad.norm()
+
+
 @pytest.mark.parametrize("project", HEADS.values(), ids=HEADS)
 def test_a_large_bias_never_gives_a_logprob_above_zero(project):
     hidden, weight, bias = operands()

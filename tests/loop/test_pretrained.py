@@ -1,9 +1,13 @@
 """SmolLM2-135M-Instruct in float32: the plain model's numbers, and the shipped example."""
 
+import copy
+import functools
+import re
+
 import pytest
 import torch
 
-from tests.isolated import run_python
+from tests.isolated import ROOT, run_python
 from tests.reference import assert_matches_plain_model, train, with_lora
 from trainer_rank import ForwardInput, TrainerRank
 from trainer_rank.testing import cpu_memory_limit
@@ -33,13 +37,15 @@ def test_loose_tight_and_split(lora):
         [ForwardInput.from_completion(encode(prompt), encode(text)) for text in completions]
         for prompt, completions in ROLLOUTS.items()
     ]
+    # The reference is in float64: in float32 its own error, up to 7e-5, depends on the processor.
+    check = functools.partial(assert_matches_plain_model, model, twin=copy.deepcopy(model).double())
     rank = TrainerRank(model)
-    [loose] = assert_matches_plain_model(model, rank, groups)
-    split = assert_matches_plain_model(model, TrainerRank(model, max_child_tokens=14), groups)
+    [loose] = check(rank, groups)
+    split = check(TrainerRank(model, max_child_tokens=14), groups)
     assert max(stats.subforward_count for stats in split) > 1
     if lora:  # in full training, these few tokens are nothing beside the gradients
         rank.memory_budget = 0.6 * loose.estimated_required_bytes
-        assert len(assert_matches_plain_model(model, rank, groups)) > 1
+        assert len(check(rank, groups)) > 1
         with cpu_memory_limit(rank.memory_budget):
             train(TrainerRank(model, oom_retries=0), groups)
 
@@ -54,3 +60,11 @@ def test_the_example_trains_in_several_micro_batches_inside_its_budget():
     assert micro_batches > 1
     assert 0.7 * predicted < measured <= 150
     assert speed > 0
+
+
+def test_the_readmes_snippet_takes_a_step():
+    [snippet] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    names = {}
+    exec(snippet, names)
+    assert names["loss"].isfinite()
+    assert names["model"].lm_head.weight.grad.any()

@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 import threading
@@ -128,6 +129,19 @@ def churn_fork_and_exit():
 
 def test_threads_fork_and_exit_with_a_tracker_open():
     run_isolated(churn_fork_and_exit)
+
+
+def replace_the_allocator():
+    c10 = ctypes.CDLL("libc10.so")
+    default = c10._ZN3c1022GetDefaultCPUAllocatorEv
+    default.restype = ctypes.c_void_p
+    c10._ZN3c1015SetCPUAllocatorEPNS_9AllocatorEh(ctypes.c_void_p(default()), 0)
+    with pytest.raises(TrainerRankRuntimeSupportError, match="its own CPU allocator"):
+        PeakTracker("cpu")
+
+
+def test_another_cpu_allocator_is_refused_and_never_read_as_zero():
+    run_isolated(replace_the_allocator)
 
 
 def test_limit_is_exact_and_ends_with_its_block():

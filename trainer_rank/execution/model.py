@@ -36,6 +36,7 @@ class Model:
         self.module: Any = _uncompiled(module)
         self.was_compiled = self.module is not module
         self.modules = list(self.module.modules())
+        self._namespaces: list[dict[str, Any]] = [vars(one) for one in self.modules]
         self.parameters: dict[str, nn.Parameter] = dict(self.module.named_parameters())
         self.name = type(getattr(self.module, "get_base_model", lambda: self.module)()).__name__
         self._check_wrappers()
@@ -74,7 +75,7 @@ class Model:
     def snapshot(self, adapter: str, *, packed: bool) -> list[Setting]:
         """The settings of one child, which its recomputations must find in force again."""
         settings = list(self.adapters.settings(adapter))
-        for namespace in map(vars, self.modules):
+        for namespace in self._namespaces:
             settings.append((namespace, "training", namespace["training"]))
             if "gradient_checkpointing" in namespace:
                 enabled = namespace["gradient_checkpointing"]
@@ -113,7 +114,7 @@ class Model:
             (vars(self.head), "forward", skip),
             *(
                 (namespace, _CHECKPOINT, _reentering(namespace[_CHECKPOINT], settings))
-                for namespace in map(vars, self.modules)
+                for namespace in self._namespaces
                 if _CHECKPOINT in namespace
             ),
         ]

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd.function import once_differentiable
 
 from trainer_rank.head.cost import HeadCost
 from trainer_rank.head.kernels import has_native_kernels, initial_state, kernels_for
 from trainer_rank.head.protocol import Answer, Query, Transform
-from trainer_rank.head.tiles import TileBuffer, Tiling, add_product, spans
-from trainer_rank.precision import matmul_dtype, no_autocast
+from trainer_rank.head.tiles import TileBuffer, Tiling, spans
+from trainer_rank.precision import backward_without_autocast, matmul_dtype, no_autocast
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,15 +35,16 @@ class LinearHead:
         tiles = 1 if has_native_kernels(hidden.device, tiling.sum_dtype) else 4  # temporaries
         converts = not (hidden.dtype == self.weight.dtype == tiling.product_dtype)
         converts |= tiling.product_dtype != tiling.sum_dtype
+        weight_tiles = 2 * converts + self.weight.requires_grad * (1 + converts)
         trained = [p for p in (self.weight, self.bias) if p is not None and p.requires_grad]
         return HeadCost(
             hidden_row_bytes=width * hidden.element_size(),
             gradient_row_bytes=width * (wide_bytes + converts * hidden.element_size()),
             logits_row_bytes=vocabulary * matmul_dtype(hidden).itemsize,
             chunk_rows=tiling.rows,
-            chunk_row_bytes=(tiles * columns + 2 * converts * width) * wide_bytes,
+            chunk_row_bytes=(tiles * columns + (1 + converts) * width) * wide_bytes,
             logits_chunk_row_bytes=columns * wide_bytes,  # a dense copy of their gradient
-            fixed_bytes=3 * converts * columns * width * wide_bytes,
+            fixed_bytes=weight_tiles * columns * width * wide_bytes,
             gradient_bytes=sum(p.nbytes for p in trained),
         )
 
@@ -117,7 +117,7 @@ class _Projection(torch.autograd.Function):
         top, order = top.sort(descending=True)
         top_tokens = top_tokens.gather(1, order)
         ctx.save_for_backward(hidden, weight, bias, state, picked, top, top_tokens)
-        ctx.settings = query, transform, tiling
+        ctx.settings, ctx.device = (query, transform, tiling), device
         ctx.mark_non_differentiable(top_tokens)
         ctx.set_materialize_grads(False)
 
@@ -129,7 +129,7 @@ class _Projection(torch.autograd.Function):
         return logprobs.float(), top_logprobs.float(), top_tokens, entropy.float(), logits
 
     @staticmethod
-    @once_differentiable
+    @backward_without_autocast
     def backward(
         ctx: Any,
         grad_picked: torch.Tensor | None,
@@ -181,10 +181,12 @@ class _Projection(torch.autograd.Function):
                 if grad_bias is not None:
                     grad_bias[columns] += tile.sum(0)
                 operand = buffer.as_operand(tile)
+                # Not addmm_: for few rows, BLAS adds the whole vocabulary to the running sum term
+                # by term, and rounds most of it away. The sums are wide, whatever the products are.
                 if grad_hidden is not None:
-                    add_product(grad_hidden[rows], operand, weight_part)
+                    grad_hidden[rows].add_(operand @ weight_part)
                 if total is not None:
-                    add_product(total, operand.T, hidden_part)
+                    total.add_(operand.T @ hidden_part)
             if grad_weight is not None and total is not None and total.dtype != weight.dtype:
                 grad_weight[columns] = total
         return grad_hidden, grad_weight, grad_bias, None, None, None, None

@@ -68,11 +68,3 @@ class TileBuffer:
         if self._narrow is None:
             return tile
         return self._narrow[: tile.numel()].view_as(tile).copy_(tile)
-
-
-def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
-    """`total += left @ right`. The sum stays wide, so its error does not grow with the tiles."""
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    else:
-        total.add_(left @ right)

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from trainer_rank.execution.attention.fused import FusedAttention, fused_for
 from trainer_rank.execution.attention.mask import TreeMask
 from trainer_rank.execution.attention.plain import PlainAttention
-from trainer_rank.precision import matmul_dtype, no_autocast
+from trainer_rank.precision import backward_without_autocast, matmul_dtype, no_autocast
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,34 +89,33 @@ class _TreeAttention(torch.autograd.Function):
             log_sum = merged
         result = result.to(q.dtype)
         ctx.save_for_backward(q, k, v, sinks, result, log_sum)
-        ctx.options = options
+        ctx.options, ctx.device = options, q.device
         return result
 
     @staticmethod
-    @once_differentiable
+    @backward_without_autocast
     def backward(ctx: Any, grad_result: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         q, k, v, sinks, result, log_sum = ctx.saved_tensors
         options: _Options = ctx.options
         out, grad = result.transpose(1, 2), grad_result.contiguous().transpose(1, 2)
         totals = [torch.zeros_like(tensor, dtype=log_sum.dtype) for tensor in (q, k, v)]
         plain = options.plain(q.device)
-        with no_autocast(q.device):
-            for step in options.mask.steps(options.fused is not None):
-                rows, keys = step.queries, step.keys
-                saved = (
-                    *(q[:, :, rows], k[:, :, keys], v[:, :, keys]),
-                    *(out[:, :, rows], log_sum[:, :, rows]),
-                )
-                if options.fused is not None and step.fused:
-                    causal = rows == keys
-                    parts = options.fused.backward(grad[:, :, rows], saved, causal, options.scale)
-                else:
-                    parts = plain.backward(grad[:, :, rows], *saved, options.mask.hidden(step))
-                for index, span in enumerate((rows, keys, keys)):
-                    totals[index][:, :, span] += parts[index]
-                del parts
-            grad_sinks = None
-            if ctx.needs_input_grad[3]:
-                weights = (sinks[:, None] - log_sum).exp_()
-                grad_sinks = -(weights * (grad.to(log_sum.dtype) * out).sum(-1)).sum((0, 2))
+        for step in options.mask.steps(options.fused is not None):
+            rows, keys = step.queries, step.keys
+            saved = (
+                *(q[:, :, rows], k[:, :, keys], v[:, :, keys]),
+                *(out[:, :, rows], log_sum[:, :, rows]),
+            )
+            if options.fused is not None and step.fused:
+                causal = rows == keys
+                parts = options.fused.backward(grad[:, :, rows], saved, causal, options.scale)
+            else:
+                parts = plain.backward(grad[:, :, rows], *saved, options.mask.hidden(step))
+            for index, span in enumerate((rows, keys, keys)):
+                totals[index][:, :, span] += parts[index]
+            del parts
+        grad_sinks = None
+        if ctx.needs_input_grad[3]:
+            weights = (sinks[:, None] - log_sum).exp_()
+            grad_sinks = -(weights * (grad.to(log_sum.dtype) * out).sum(-1)).sum((0, 2))
         return *totals, grad_sinks, None
