@@ -9,13 +9,8 @@ from trainer_rank.execution.probe import probe
 from trainer_rank.execution.runner import Runner, gradient_mode
 from trainer_rank.execution.self_check import Findings, self_check
 from trainer_rank.memory.cost_model import MeasuredCost
-from trainer_rank.memory.envelope import Measurement, Shape, measure
+from trainer_rank.memory.envelope import LONG_PROBE, SHORT_PROBES, Measurement, Shape, measure
 from trainer_rank.memory.profile import Kind, ModelMemory, Profile
-
-# Primes, so that an allocation's size tells how it grows. The long one passes 64, the chunk size of
-# most recurrent kernels, and waits for a call that has room for it.
-_SHORT_PROBES = (5, 11)
-_LONG_PROBE = 67
 
 
 class Calibration:
@@ -30,10 +25,10 @@ class Calibration:
             warnings.warn(message, TrainerRankWarning, stacklevel=2)
 
     def runner(self, model: Model) -> Runner:
-        if model.max_positions is not None and model.max_positions < max(_SHORT_PROBES):
+        if model.max_positions is not None and model.max_positions < max(SHORT_PROBES):
             raise TrainerRankRuntimeSupportError(
                 f"{model.name} has {model.max_positions} positions, and measuring it takes "
-                f"{max(_SHORT_PROBES)}."
+                f"{max(SHORT_PROBES)}."
             )
         key = repr(model.numerics())
         if key not in self._findings:
@@ -58,9 +53,9 @@ class Calibration:
         for kind in sorted(kinds):
             memory = self.profile.models.get((mode, kind))
             if memory is None:
-                memory = ModelMemory(measure(*(probe(runner, *kind, n) for n in _SHORT_PROBES)))
+                memory = ModelMemory(measure(*(probe(runner, *kind, n) for n in SHORT_PROBES)))
             if _wants_long_probe(runner.model, memory.measurement, limit_bytes):
-                trace = probe(runner, *kind, _LONG_PROBE)
+                trace = probe(runner, *kind, LONG_PROBE)
                 memory = ModelMemory(measure(memory.measurement.trace, trace))
             self.profile.remember(mode, kind, memory)
             models[kind] = memory
@@ -77,7 +72,7 @@ class Calibration:
 
 def _wants_long_probe(model: Model, measured: Measurement, limit_bytes: int) -> bool:
     lengths = (model.max_positions, model.mixable_length)
-    if measured.trace.rows >= _LONG_PROBE or any(n and n < _LONG_PROBE for n in lengths):
+    if measured.trace.rows >= LONG_PROBE or any(n and n < LONG_PROBE for n in lengths):
         return False
-    shape = Shape(_LONG_PROBE, _LONG_PROBE**2)
+    shape = Shape(LONG_PROBE, LONG_PROBE**2)
     return 2 * max(measured.forward.at(shape), measured.backward.at(shape)) <= limit_bytes

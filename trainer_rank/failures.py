@@ -72,7 +72,7 @@ def out_of_memory(
 _REMEDIES = {
     "outputs": "ask for fewer outputs: top_k in place of logits, or an output_mask",
     "parameter gradients": "train fewer parameters, as with LoRA",
-    "your loss as seen before": "make the loss lighter and then call reset_profile()",
+    "your loss as seen before": "lighten the loop body and then call reset_profile()",
     "activations and temporaries": "use activation checkpointing or shorter requests",
 }
 

@@ -130,10 +130,10 @@ class Run:
         return plan, cost
 
     def _budget_left(self) -> int | None:
-        left = [] if self._outer is None else [self._outer._budget_left()]
-        if self._budget_bytes is not None:
-            left.append(max(0, self._budget_bytes - self._used.read().current_bytes))
-        return min((nbytes for nbytes in left if nbytes is not None), default=None)
+        if self._budget_bytes is None:
+            return None
+        runs = [self] if self._outer is None else [self, self._outer]
+        return max(0, self._budget_bytes - max(run._used.read().current_bytes for run in runs))
 
     def _limit(self) -> int:
         free, left = free_bytes(self._device), self._budget_left()

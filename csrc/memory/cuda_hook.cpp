@@ -2,6 +2,7 @@
 
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
+#include <c10/util/env.h>
 
 #include <vector>
 
@@ -51,7 +52,9 @@ CudaLedgers& cuda_ledgers(int device) {
   TORCH_CHECK(caching::name() == "native", "the CUDA allocator backend is '", caching::name(),
               "', and only 'native' reports its allocations. Remove 'backend:' from "
               "PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF, or the pluggable allocator");
-  TORCH_CHECK(caching::isEnabled(),
+  // torch 2.11's isEnabled() does not look at the variable.
+  static const bool uncached = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true;
+  TORCH_CHECK(caching::isEnabled() && !uncached,
               "CUDA memory caching is off, so allocations are not reported. Unset "
               "PYTORCH_NO_CUDA_MEMORY_CACHING");
   TORCH_CHECK(caching::get()->initialized(), "CUDA is not initialised");

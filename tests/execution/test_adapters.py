@@ -79,6 +79,11 @@ def test_an_adapter_on_the_head_enabled_and_disabled(options):
     assert_matches_plain_model(model, TrainerRank(model), [item])
 
 
+def test_a_head_that_misreports_its_size():
+    model = with_lora(build("qwen2"), modules_to_save=["embed_tokens"], ensure_weight_tying=True)
+    assert_matches_plain_model(model, TrainerRank(model), [group(9, [5, 7], 1)])
+
+
 def test_the_call_takes_the_active_adapter_and_a_request_overrides_it():
     model = two_adapters()
     rank, one = TrainerRank(model), request(12, 0, no_grad=True)
@@ -111,7 +116,7 @@ def test_a_frozen_adapter_with_gradients_warns_once():
 
 
 def test_adapters_that_cannot_be_right_are_refused():
-    from peft import PromptTuningConfig, get_peft_model
+    from peft import AdaptionPromptConfig, PromptTuningConfig, get_peft_model
 
     model = two_adapters()
     rank = TrainerRank(model)
@@ -122,4 +127,7 @@ def test_adapters_that_cannot_be_right_are_refused():
         rank.forward(request(9, 0), adapter=None)
     config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(TrainerRankRuntimeSupportError, match="prompt learning"):
+        TrainerRank(get_peft_model(build("llama"), config))
+    config = AdaptionPromptConfig(task_type="CAUSAL_LM", adapter_len=3, adapter_layers=1)
+    with pytest.raises(TrainerRankRuntimeSupportError, match="cannot be told from the base model"):
         TrainerRank(get_peft_model(build("llama"), config))

@@ -75,6 +75,16 @@ def test_weights_changed_before_a_replay_raise():
         coupled_loss(outputs).backward()
 
 
+def test_a_fused_optimizers_step_before_a_replay_raises():
+    model = with_lora(build("llama"))
+    rank = where_three_fit(model)
+    train(rank, GROUP[:1])
+    outputs = rank.forward(GROUP)
+    torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True).step()
+    with pytest.raises(RuntimeError, match="changed between a replayed child's forward"):
+        coupled_loss(outputs[0]).backward()
+
+
 def test_probes_leave_gradients_hooks_buffers_and_random_state_alone():
     model = build("qwen2", attention_dropout=0.5).train()
     model.register_buffer("calls", torch.zeros(()))

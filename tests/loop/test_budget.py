@@ -7,7 +7,7 @@ import torch
 
 from tests.architectures import build
 from tests.reference import coupled_loss, group, request, train, with_lora
-from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError
+from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
 from trainer_rank.testing import cpu_memory_limit
 
 MB = 10**6
@@ -136,3 +136,33 @@ def test_forward_in_the_body_shares_the_loops_budget():
         rank.forward(large)
     coupled_loss(batch.outputs).backward()
     assert next(batches).indices
+
+
+def test_a_later_budget_applies_to_forward_beside_a_suspended_loop():
+    rank = TrainerRank(build("llama"), memory_budget=2 * MB)
+    suspended = rank.forward_micro_batches(ITEMS)
+    next(suspended)
+    rank.memory_budget = 20 * MB
+    assert len(rank.forward(request(700, 0)).target_logprobs) == 700
+
+
+def first_peak_and_requirement(model, items):
+    rank = TrainerRank(model)
+    rank.forward(request(4, 0))
+    with PeakTracker("cpu") as tracker:
+        [stats] = train(rank, items)
+    return tracker.peak_bytes, stats.estimated_required_bytes
+
+
+def test_a_window_longer_than_the_probes_is_priced():
+    model = build("mistral", sliding_window=600, num_attention_heads=16).train()
+    model.gradient_checkpointing_enable()
+    peak_bytes, required_bytes = first_peak_and_requirement(model, [request(1500, 0)])
+    assert peak_bytes <= required_bytes < 1.5 * peak_bytes
+
+
+def test_short_rows_that_a_recurrent_kernel_rounds_up_are_priced():
+    items = [[request(12, i) for i in range(40)]]
+    with pytest.warns(TrainerRankWarning, match="padded rows"):
+        peak_bytes, required_bytes = first_peak_and_requirement(build("qwen3_5_text"), items)
+    assert peak_bytes <= required_bytes < 1.5 * peak_bytes

@@ -30,6 +30,12 @@ class Adapters:
             configs = getattr(modules[0], "peft_config", {})
         for name, config in configs.items():
             _check_supported(name, config)
+        if configs and not self._layers and not self._wrappers:
+            raise TrainerRankRuntimeSupportError(
+                f"Adapters {list(configs)} are not made of PEFT's tuner layers, so they cannot be "
+                "told from the base model."
+            )
+        self.methods = sorted({type(config).__name__ for config in configs.values()})
         self._configs = configs
         self._settings: dict[str, list[Setting]] = {}
         self._active = self._label_active()
@@ -93,8 +99,10 @@ class Adapters:
 
 
 def _check_supported(name: str, config: Any) -> None:
-    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+    # The self-check cannot see these while a new adapter still adds zero.
+    activated = getattr(config, "alora_invocation_tokens", None)
+    if config.is_prompt_learning or activated or config.peft_type == "LILY":
         raise TrainerRankRuntimeSupportError(
-            f"Adapter {name!r} adds tokens or depends on their place in a row (prompt learning, "
-            "activated LoRA), which is not supported."
+            f"Adapter {name!r} adds tokens or looks along a whole row (prompt learning, "
+            "activated LoRA, Lily), which is not supported."
         )

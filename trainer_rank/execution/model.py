@@ -48,9 +48,9 @@ class Model:
         self.input_vocabulary: int = getattr(
             self.embeddings, "num_embeddings", self.config.vocab_size
         )
-        self.vocabulary: int = getattr(self.head, "out_features", self.config.vocab_size)
+        self.vocabulary = self._find_vocabulary()
         self.max_positions = self._find_max_positions()
-        self.mixable_length, self.rope_keeps_state = self._find_length_dependence()
+        self.mixable_length, self.dynamic_ropes = self._find_length_dependence()
 
     def mode(self) -> bytes:
         """A digest of all that changes the memory of a forward and backward."""
@@ -70,7 +70,14 @@ class Model:
         """All that the self-check's result depends on."""
         dtypes = sorted({str(p.dtype) for p in self.parameters.values()})
         attention = self.config._attn_implementation
-        return self.device, dtypes, autocast_dtype(self.device), attention, self.vocabulary
+        autocast = autocast_dtype(self.device)
+        return self.device, dtypes, autocast, attention, self.vocabulary, self.adapters.methods
+
+    @property
+    def window(self) -> int | None:
+        """The shortest reach of a sliding or chunked layer, where transformers' masks read it."""
+        sizes = (getattr(self.config, n, None) for n in ("sliding_window", "attention_chunk_size"))
+        return min((size for size in sizes if isinstance(size, int) and size > 0), default=None)
 
     def snapshot(self, adapter: str, *, packed: bool) -> list[Setting]:
         """The settings of one child, which its recomputations must find in force again."""
@@ -163,6 +170,13 @@ class Model:
             )
         return devices.pop()
 
+    def _find_vocabulary(self) -> int:
+        """The self-check confirms it. A packed 4-bit weight is one column, whatever its rows."""
+        weight = getattr(self.head, "weight", None)
+        if isinstance(weight, torch.Tensor) and weight.is_floating_point() and weight.shape[-1] > 1:
+            return len(weight)
+        return int(getattr(self.head, "out_features", self.config.vocab_size))
+
     def _find_max_positions(self) -> int | None:
         """The configured length is a limit only where a learned table has that many rows."""
         limit = getattr(self.config, "max_position_embeddings", None)
@@ -172,9 +186,9 @@ class Model:
         learned = limit and any(0 <= table.num_embeddings - limit <= offset for table in tables)
         return limit if learned else None
 
-    def _find_length_dependence(self) -> tuple[int | None, bool]:
-        """Past what length RoPE follows the longest row, and whether it then stays that way."""
-        lengths, keeps_state = [], False
+    def _find_length_dependence(self) -> tuple[int | None, list[nn.Module]]:
+        """Past what length RoPE follows the longest row, and the modules that remember it."""
+        lengths, dynamic = [], []
         for module in self.modules:
             rope: Any = vars(module)
             kinds = rope.get("rope_type", {})
@@ -185,8 +199,8 @@ class Model:
                     lengths.append(parameters["original_max_position_embeddings"])
                 elif "dynamic" in str(kind):
                     lengths.append(rope["original_max_seq_len"])
-                    keeps_state = True
-        return min(lengths, default=None), keeps_state
+                    dynamic.append(module)
+        return min(lengths, default=None), dynamic
 
 
 def _uncompiled(module: nn.Module) -> Any:

@@ -5,21 +5,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from trainer_rank.execution.attention.fused import cpu_workspace_bytes
-from trainer_rank.execution.attention.plain import TILE_KEYS, TILE_QUERIES
+from trainer_rank.execution.attention.plain import TILE_KEYS, TILE_QUERIES, tile_bytes
 from trainer_rank.execution.layout import Layout, lay_out, pad
 from trainer_rank.execution.model import Model, call_under
 from trainer_rank.execution.self_check import Findings, sample_tokens
-from trainer_rank.execution.settings import Setting
+from trainer_rank.execution.settings import Setting, preserved
 from trainer_rank.head.linear import LinearHead
 from trainer_rank.head.module import ModuleHead
 from trainer_rank.head.protocol import Head
 from trainer_rank.head.readout import read_outputs
-from trainer_rank.memory.envelope import Shape
+from trainer_rank.memory.envelope import SHORT_PROBES, Shape
 from trainer_rank.memory.watch import Watch
 from trainer_rank.outputs import ForwardOutput, floating_tensors
 from trainer_rank.planning.plan import Child
@@ -54,16 +55,22 @@ class Runner:
         queries = tree.rows if tree.packed else tree.longest
         workspace_bytes = cpu_workspace_bytes(queries, tree.longest) if on_cpu else 0
         if not tree.packed:
-            return Shape(tree.rows, tree.rows * tree.longest, workspace_bytes)
+            return Shape(tree.rows, tree.rows * tree.longest, workspace_bytes, len(tree.requests))
         pairs = min(tree.rows, TILE_QUERIES) * min(tree.longest, TILE_KEYS)
+        window = self.model.window
+        if window is not None and max(SHORT_PROBES) <= window < tree.longest:
+            # The window cuts blocks into plain tiles, which the probes may be too short to see.
+            workspace_bytes += tile_bytes(self.model.config.num_attention_heads, pairs)
         return Shape(tree.rows, pairs, workspace_bytes)
 
     def hidden(self, layout: Layout, settings: Sequence[Setting]) -> torch.Tensor:
-        if self.model.rope_keeps_state:  # a short forward makes it forget the last long one
-            with torch.no_grad():
-                plain = [s for s in settings if s[1] != "_attn_implementation_internal"]
-                self.model.forward(pad([sample_tokens(self.model, 1)]), plain)
-        return self.model.forward(layout, settings)[0]
+        ropes = self.model.dynamic_ropes
+        with preserved([space for rope in ropes for space in (vars(rope), rope._buffers)]):
+            if ropes:  # a short forward makes them forget the caller's last long one
+                with torch.no_grad():
+                    plain = [s for s in settings if s[1] != "_attn_implementation_internal"]
+                    self.model.forward(pad([sample_tokens(self.model, 1)]), plain)
+            return self.model.forward(layout, settings)[0]
 
     def head(self, settings: Sequence[Setting]) -> Head:
         layer, transform = self.model.head, self.findings.transform
@@ -87,16 +94,16 @@ class Runner:
 
     def _replayed(self, layout: Layout, settings: Sequence[Setting]) -> torch.Tensor:
         """The head stays outside: it saves so little that running it twice would gain nothing."""
-        parameters = self.model.parameters
-        versions = {name: (p._version, p.data_ptr()) for name, p in parameters.items()}
+        seen: list[dict[str, object]] = []
 
         def forward(_on_device: torch.Tensor) -> torch.Tensor:
-            for name, parameter in parameters.items():
-                if (parameter._version, parameter.data_ptr()) != versions[name]:
-                    raise RuntimeError(
-                        f"{name} changed between a replayed child's forward and its backward. "
-                        "Run backward before the optimizer's step."
-                    )
+            now = _fingerprints(self.model.parameters)
+            seen[:] = seen or [now]
+            if changed := [name for name in now if now[name] != seen[0][name]]:
+                raise RuntimeError(
+                    f"{changed[0]} changed between a replayed child's forward and its backward. "
+                    "Run backward before the optimizer's step."
+                )
             return self.hidden(layout, settings)
 
         # The argument tells `checkpoint` which device's random state and autocast to put back.
@@ -116,6 +123,20 @@ def gradient_mode(grad: bool) -> Iterator[None]:
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)
+
+
+@torch.no_grad()
+def _fingerprints(parameters: dict[str, nn.Parameter]) -> dict[str, object]:
+    """Fused optimizers do not count their writes, so trained weights are sampled as well."""
+    prints: dict[str, object] = {n: (p._version, p.data_ptr()) for n, p in parameters.items()}
+    trained = {n: p for n, p in parameters.items() if p.requires_grad and p.is_contiguous()}
+    if trained:
+        # An odd stride does not stay in one column.
+        samples = [p.view(-1)[:: p.numel() // 64 | 1] for p in trained.values()]
+        values = torch.cat(samples).double().cpu().numpy()
+        parts = np.split(values, np.cumsum([len(sample) for sample in samples[:-1]], dtype=int))
+        prints |= {n: (prints[n], part.tobytes()) for n, part in zip(trained, parts, strict=True)}
+    return prints
 
 
 def _is_plain_linear(layer: nn.Module) -> bool:

@@ -12,7 +12,7 @@ from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.execution.attention.mask import NotPackableError
 from trainer_rank.execution.layout import pack, pad
 from trainer_rank.execution.model import Model
-from trainer_rank.execution.settings import Setting
+from trainer_rank.execution.settings import Setting, applied
 from trainer_rank.head.protocol import Transform
 from trainer_rank.inputs import Unset
 from trainer_rank.precision import matmul_dtype
@@ -40,6 +40,11 @@ def self_check(model: Model) -> Findings:
     plain = _in_eval_mode(model, packed=False)
     ramp = _ramp(model)
     hidden, logits = model.forward(pad([sequence]), plain, ramp)
+    with applied(plain):
+        if (found := model.head(hidden[:1]).shape[-1]) != model.vocabulary:
+            raise TrainerRankRuntimeSupportError(
+                f"The head of {model.name} gives {found} logits, but declares {model.vocabulary}."
+            )
     transform = _fit_transform(model, ramp.flatten(), logits.flatten())
 
     tolerance = _tolerance(model, hidden)

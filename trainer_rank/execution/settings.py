@@ -27,3 +27,15 @@ def applied(settings: Iterable[Setting]) -> Iterator[None]:
                 del namespace[name]
             else:
                 namespace[name] = before
+
+
+@contextmanager
+def preserved(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
+    """Undoes whatever the block itself does to these namespaces."""
+    before = [(namespace, dict(namespace)) for namespace in namespaces]
+    try:
+        yield
+    finally:
+        for namespace, contents in before:
+            namespace.clear()
+            namespace.update(contents)

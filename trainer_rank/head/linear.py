@@ -88,36 +88,14 @@ class _Projection(torch.autograd.Function):
         tiling: Tiling,
         logits_dtype: torch.dtype,
     ) -> tuple[torch.Tensor, ...]:
-        count, vocabulary = len(hidden), len(weight)
-        device, dtype = hidden.device, tiling.sum_dtype
-        kernels = kernels_for(device, dtype)
-        picks = _picks(query, count, device)
-        state = initial_state(count, device, dtype)
-        picked = state.new_zeros(len(picks.rows))
-        top = state.new_empty(count, query.top_k)
-        top_tokens = state.new_empty(count, query.top_k, dtype=torch.int64)
-        logits = state.new_empty((count, vocabulary) if query.logits else 0, dtype=logits_dtype)
-
-        buffer = TileBuffer(tiling, hidden, vocabulary)
-        for columns in spans(vocabulary if count else 0, tiling.columns):
-            weight_part = weight[columns].to(tiling.product_dtype)
-            bias_part = None if bias is None else bias[columns]
-            for rows in spans(count, tiling.rows):
-                hidden_part = hidden[rows].to(tiling.product_dtype)
-                tile = buffer.logits(hidden_part, weight_part, bias_part, transform)
-                kernels.accumulate(tile, state[rows], query.temperature)
-                if len(picked):
-                    span, offsets, inside = picks.within(rows, columns)
-                    picked[span] = torch.where(inside, tile.take(offsets), picked[span])
-                if query.top_k:
-                    kernels.select_top(tile, columns.start, top[rows], top_tokens[rows])
-                if query.logits:
-                    logits[rows, columns] = tile
-
+        picks = _picks(query, len(hidden), hidden.device)
+        state, picked, top, top_tokens, logits = _scan(
+            hidden, weight, bias, picks, query, transform, tiling, logits_dtype
+        )
         top, order = top.sort(descending=True)
         top_tokens = top_tokens.gather(1, order)
         ctx.save_for_backward(hidden, weight, bias, state, picked, top, top_tokens)
-        ctx.settings, ctx.device = (query, transform, tiling), device
+        ctx.settings, ctx.device = (query, transform, tiling), hidden.device
         ctx.mark_non_differentiable(top_tokens)
         ctx.set_materialize_grads(False)
 
@@ -190,6 +168,44 @@ class _Projection(torch.autograd.Function):
             if grad_weight is not None and total is not None and total.dtype != weight.dtype:
                 grad_weight[columns] = total
         return grad_hidden, grad_weight, grad_bias, None, None, None, None
+
+
+def _scan(
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    picks: _Entries,
+    query: Query,
+    transform: Transform,
+    tiling: Tiling,
+    logits_dtype: torch.dtype,
+) -> tuple[torch.Tensor, ...]:
+    """Each row's softmax state, the picked and top logits, the top tokens, and all logits."""
+    count, vocabulary = len(hidden), len(weight)
+    device, dtype = hidden.device, tiling.sum_dtype
+    kernels = kernels_for(device, dtype)
+    state = initial_state(count, device, dtype)
+    picked = state.new_zeros(len(picks.rows))
+    top = state.new_empty(count, query.top_k)
+    top_tokens = state.new_empty(count, query.top_k, dtype=torch.int64)
+    logits = state.new_empty((count, vocabulary) if query.logits else 0, dtype=logits_dtype)
+
+    buffer = TileBuffer(tiling, hidden, vocabulary)
+    for columns in spans(vocabulary if count else 0, tiling.columns):
+        weight_part = weight[columns].to(tiling.product_dtype)
+        bias_part = None if bias is None else bias[columns]
+        for rows in spans(count, tiling.rows):
+            hidden_part = hidden[rows].to(tiling.product_dtype)
+            tile = buffer.logits(hidden_part, weight_part, bias_part, transform)
+            kernels.accumulate(tile, state[rows], query.temperature)
+            if len(picked):
+                span, offsets, inside = picks.within(rows, columns)
+                picked[span] = torch.where(inside, tile.take(offsets), picked[span])
+            if query.top_k:
+                kernels.select_top(tile, columns.start, top[rows], top_tokens[rows])
+            if query.logits:
+                logits[rows, columns] = tile
+    return state, picked, top, top_tokens, logits
 
 
 def _statistics(state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

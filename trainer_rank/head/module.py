@@ -48,7 +48,9 @@ class ModuleHead:
             gradient_row_bytes=2 * hidden.shape[1] * hidden.element_size(),
             logits_row_bytes=self.vocabulary * matmul_dtype(hidden).itemsize,
             chunk_rows=self.chunk_rows,
-            chunk_row_bytes=8 * 4 * self.vocabulary,  # float32 temporaries of `_chunk`'s backward
+            # Float32 temporaries of `_chunk`'s backward.
+            chunk_row_bytes=(4 + (self.transform.softcap is not None)) * 4 * self.vocabulary,
+            entropy_chunk_row_bytes=4 * 4 * self.vocabulary,
             logits_chunk_row_bytes=4 * self.vocabulary,
             fixed_bytes=self.gradient_bytes,  # each chunk's, before it joins the sum
             gradient_bytes=self.gradient_bytes,

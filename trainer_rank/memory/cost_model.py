@@ -140,9 +140,10 @@ class MeasuredCost:
         return self._priced[key]
 
     def _price(self, child: Child) -> _ChildBytes:
-        measured, shape = self._model(child).measurement, self.shape(child.tree)
-        head = measured.trace.head.of([r.wanted for r in child.tree.requests], shape.rows)
-        ours = head.outputs + head.saved + _LAYOUT_BYTES_PER_ROW * shape.rows
+        measured, rows = self._model(child).measurement, child.tree.rows
+        shape = measured.rounded(self.shape(child.tree))
+        head = measured.trace.head.of([r.wanted for r in child.tree.requests], rows)
+        ours = head.outputs + head.saved + _LAYOUT_BYTES_PER_ROW * rows
         activations = measured.retained.at(shape)
         model_forward = measured.forward.at(shape) + shape.workspace_bytes
         forward = max(model_forward, activations + ours + head.forward)

@@ -7,13 +7,18 @@ size tells its kind; the two sequences need not line up, and expert routing or a
 """
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainer_rank.head.cost import HeadCost
 from trainer_rank.requests import Ints
+
+# Primes, so that an allocation's size tells how it grows. The long one passes 64, the chunk size of
+# most recurrent kernels, and waits for a call that has room for it.
+SHORT_PROBES = (5, 11)
+LONG_PROBE = 67
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +41,7 @@ class Shape:
     rows: int
     pairs: int  # (query, key) pairs whose scores can exist at once
     workspace_bytes: int = 0  # of kernels that do not show it at a probe's size
+    padded_sequences: int = 0
 
 
 class Envelope:
@@ -63,6 +69,11 @@ class Measurement:
     backward: Envelope  # adding to gradients that exist
     first_backward: Envelope  # creating them
     backward_alone: Envelope  # backward's own allocations
+    # A kernel that rounds each sequence up to a chunk makes a short one cost this many more rows.
+    rounding_rows: int
+
+    def rounded(self, shape: Shape) -> Shape:
+        return replace(shape, rows=shape.rows + shape.padded_sequences * self.rounding_rows)
 
 
 def measure(smaller: Trace, larger: Trace) -> Measurement:
@@ -75,6 +86,10 @@ def measure(smaller: Trace, larger: Trace) -> Measurement:
     moments = levels(larger.events)
     forward, backward = np.split(moments, [larger.forward_events])
     kept_gradients = np.outer(larger.dropped[larger.forward_events :], (1, 0, 0))
+    whole, smaller_peak = Envelope(moments), smaller.events.cumsum().max(initial=0)
+    too_few = (
+        n for n in range(smaller.rows, larger.rows) if whole.at(Shape(n, n * n)) < smaller_peak
+    )
     return Measurement(
         trace=larger,
         forward=Envelope(forward),
@@ -82,6 +97,7 @@ def measure(smaller: Trace, larger: Trace) -> Measurement:
         backward=Envelope(backward),
         first_backward=Envelope(backward + kept_gradients),
         backward_alone=Envelope(levels(larger.backward_events)),
+        rounding_rows=sum(1 for _ in too_few),
     )
 
 
@@ -89,9 +105,11 @@ def _terms(smaller: Trace, larger: Trace) -> dict[int, tuple[float, float, float
     """Each size in the larger probe as (fixed, per row, per pair). In doubt, it is per row."""
     before, after = _most_alive(smaller.events), _most_alive(larger.events)
     few, rows = smaller.rows, larger.rows
+    left_over = Counter(larger.events.tolist()) - Counter((-larger.events).tolist())
 
     def term(size: int) -> tuple[float, float, float]:
-        if after[size] <= before[size]:
+        # What outlives a probe is a library's workspace, made at its first use.
+        if after[size] <= before[size] or (left_over[size] and size % rows):
             return size, 0, 0
         per_pair, rest = divmod(size, rows * rows)
         if rest == 0 and before[per_pair * few * few] and not before[size // rows * few]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from trainer_rank.requests import Ints
 
 # transformers' form: (batch, head, query position, key position) to whether the key is visible.
 MaskRule = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+_WHOLE = (slice(None), slice(0, None))
 
 
 class NotPackableError(Exception):
@@ -34,11 +37,24 @@ class TreeMask:
         assert layout.positions is not None
         self._blocks = layout.blocks
         self._positions = layout.positions
-        self._first_keys = _first_keys(rule, int(layout.positions.max()) + 1, device)[
-            layout.positions
-        ]
-        self._bounds = torch.from_numpy(np.stack([self._first_keys, self._positions])).to(device)
+        self._rule, self._device = rule, device
         self._steps: dict[bool, list[Step]] = {}
+
+    def __getitem__(self, index: tuple[object, ...]) -> "TreeMask":
+        """Some models cut the mask down to the rows that they keep, and here they keep all."""
+        if not all(isinstance(part, slice) and part in _WHOLE for part in index):
+            raise NotPackableError("it cuts up its attention mask")
+        return self
+
+    @cached_property
+    def _first_keys(self) -> Ints:
+        """On demand: models also make masks, of any size, that no layer uses."""
+        length = int(self._positions.max()) + 1
+        return _first_keys(self._rule, length, self._device)[self._positions]
+
+    @cached_property
+    def _bounds(self) -> torch.Tensor:
+        return torch.from_numpy(np.stack([self._first_keys, self._positions])).to(self._device)
 
     def steps(self, fusable: bool) -> list[Step]:
         """Between them, every visible pair once. A row's own keys come before its ancestors'."""
