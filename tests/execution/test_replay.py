@@ -85,6 +85,20 @@ def test_a_fused_optimizers_step_before_a_replay_raises():
         coupled_loss(outputs[0]).backward()
 
 
+def test_switching_adapters_before_backward_does_not_reach_the_replay():
+    model = with_lora(with_lora(build("llama")), "other", seed=1)
+    model.set_adapter("default")
+    coupled_loss(TrainerRank(model).forward(GROUP)).backward()
+    expected = take_gradients(model)
+    outputs = where_three_fit(model).forward(GROUP)
+    model.set_adapter("other")
+    for name in expected:  # which PEFT has just frozen
+        model.get_parameter(name).requires_grad_(True)
+    coupled_loss(outputs).backward()
+    assert model.active_adapters == ["other"]
+    assert_same_gradients(take_gradients(model), expected)
+
+
 def test_probes_leave_gradients_hooks_buffers_and_random_state_alone():
     model = build("qwen2", attention_dropout=0.5).train()
     model.register_buffer("calls", torch.zeros(()))

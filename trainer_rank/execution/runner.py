@@ -5,15 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from trainer_rank.execution.attention.fused import cpu_workspace_bytes
 from trainer_rank.execution.attention.plain import TILE_KEYS, TILE_QUERIES, tile_bytes
 from trainer_rank.execution.layout import Layout, lay_out, pad
 from trainer_rank.execution.model import Model, call_under
+from trainer_rank.execution.replay import replayed
 from trainer_rank.execution.self_check import Findings, sample_tokens
 from trainer_rank.execution.settings import Setting, preserved
 from trainer_rank.head.linear import LinearHead
@@ -88,28 +87,11 @@ class Runner:
     def _run_child(self, child: Child) -> list[ForwardOutput]:
         layout = lay_out(child.tree)
         settings = self.model.snapshot(child.adapter, packed=child.tree.packed)
-        hidden = (self._replayed if child.replayed else self.hidden)(layout, settings)
+        forward = functools.partial(self.hidden, layout, settings)
+        # The head is never replayed: it saves so little that this would gain nothing.
+        hidden = replayed(forward, self.model) if child.replayed else forward()
         wanted = [request.wanted for request in child.tree.requests]
         return read_outputs(self.head(settings), hidden, wanted, layout.rows)
-
-    def _replayed(self, layout: Layout, settings: Sequence[Setting]) -> torch.Tensor:
-        """The head stays outside: it saves so little that running it twice would gain nothing."""
-        seen: list[dict[str, object]] = []
-
-        def forward(_on_device: torch.Tensor) -> torch.Tensor:
-            now = _fingerprints(self.model.parameters)
-            seen[:] = seen or [now]
-            if changed := [name for name in now if now[name] != seen[0][name]]:
-                raise RuntimeError(
-                    f"{changed[0]} changed between a replayed child's forward and its backward. "
-                    "Run backward before the optimizer's step."
-                )
-            return self.hidden(layout, settings)
-
-        # The argument tells `checkpoint` which device's random state and autocast to put back.
-        on_device = torch.empty(0, device=self.model.device)
-        hidden: torch.Tensor = checkpoint(forward, on_device, use_reentrant=False)
-        return hidden
 
 
 @contextmanager
@@ -123,20 +105,6 @@ def gradient_mode(grad: bool) -> Iterator[None]:
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)
-
-
-@torch.no_grad()
-def _fingerprints(parameters: dict[str, nn.Parameter]) -> dict[str, object]:
-    """Fused optimizers do not count their writes, so trained weights are sampled as well."""
-    prints: dict[str, object] = {n: (p._version, p.data_ptr()) for n, p in parameters.items()}
-    trained = {n: p for n, p in parameters.items() if p.requires_grad and p.is_contiguous()}
-    if trained:
-        # An odd stride does not stay in one column.
-        samples = [p.view(-1)[:: p.numel() // 64 | 1] for p in trained.values()]
-        values = torch.cat(samples).double().cpu().numpy()
-        parts = np.split(values, np.cumsum([len(sample) for sample in samples[:-1]], dtype=int))
-        prints |= {n: (prints[n], part.tobytes()) for n, part in zip(trained, parts, strict=True)}
-    return prints
 
 
 def _is_plain_linear(layer: nn.Module) -> bool:
