@@ -26,3 +26,9 @@ def run_python(arguments, env=None, cwd=ROOT, timeout=500):
     )
     assert result.returncode == 0, f"exit {result.returncode}\n{result.stdout}\n{result.stderr}"
     return result
+
+
+def exit_at_once():
+    """For a body that ends with a CUDA backward: if the interpreter shuts down while autograd's
+    thread is still letting go of Python objects, PyTorch aborts."""
+    os._exit(0)

@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 
-from tests.isolated import run_isolated
+from tests.isolated import exit_at_once, run_isolated
 from trainer_rank import PeakTracker, TrainerRankRuntimeSupportError
 from trainer_rank.memory.free import CUDA_RESERVE_BYTES, free_bytes
 
@@ -144,6 +144,7 @@ def threads_and_autograd():
         Hungry.apply(x).backward(torch.empty_like(x))
     assert seen != [threading.main_thread()]
     assert GIB <= tracker.peak_bytes <= GIB + 8
+    exit_at_once()
 
 
 def test_tracker_sees_every_thread_and_autograd(stand_in):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from tests.isolated import run_isolated
+from tests.isolated import exit_at_once, run_isolated
 from trainer_rank.execution.attention.fused import CudaEfficient, CudaFlash
 from trainer_rank.head.linear import LinearHead
 from trainer_rank.head.protocol import Query, Transform
@@ -32,6 +32,7 @@ def fake_cuda():
         assert all(part.device == hidden.device for part in answer)
         sum(part.sum() for part in answer if part.is_floating_point()).backward()
         assert (weight.grad.shape, weight.grad.dtype) == (weight.shape, torch.bfloat16)
+    exit_at_once()
 
 
 def test_attention_and_head_accept_cuda_tensors(stand_in):
