@@ -9,6 +9,10 @@ from trainer_rank import ForwardInput, ForwardOutput, TopK, Unset
 from trainer_rank.outputs import floating_tensors
 
 
+def allocate(nbytes):
+    return torch.empty(int(nbytes), dtype=torch.uint8)
+
+
 def tokens(length, seed, vocabulary=VOCAB):
     return torch.randint(3, vocabulary, (length,), generator=torch.Generator().manual_seed(seed))
 

@@ -1,7 +1,7 @@
 """Reads and checks one call's inputs against the model, before anything runs."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from trainer_rank.inputs import (
     Place,
     UnsetType,
     describe,
+    is_container,
     is_rereadable,
     map_requests,
 )
@@ -42,11 +43,12 @@ class Call:
         grad = (
             torch.is_grad_enabled() if no_grad is None else not conversion.flag("no_grad", no_grad)
         )
-        if not as_one_item:
-            not_lists = (str, bytes, Mapping, Set, torch.Tensor)
-            if not isinstance(inputs, Iterable) or isinstance(inputs, not_lists):
-                raise TypeError(f"inputs must be a list of items; found {type(inputs).__name__}")
-        given = [inputs] if as_one_item else list(inputs)  # type: ignore[call-overload]
+        if as_one_item:
+            given = [inputs]
+        elif is_container(inputs):
+            given = list(inputs)
+        else:
+            raise TypeError(f"inputs must be a list of items; found {type(inputs).__name__}")
         items: list[list[Request]] = []
 
         def check(request: ForwardInput, place: Place) -> ForwardInput:

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Any, Final, Self
+from typing import Any, Final, Self, TypeGuard
 
 import numpy as np
 import torch
@@ -101,8 +101,7 @@ def map_requests(
         raise ValueError(
             f"{describe(place[:1])} is circular, or nested more than {MAX_NESTING} levels deep"
         )
-    not_containers = (str, bytes, Mapping, Set, torch.Tensor)
-    if not isinstance(nested, Iterable) or isinstance(nested, not_containers):
+    if not is_container(nested):
         raise TypeError(
             f"{describe(place)} is a {type(nested).__name__}; expected a ForwardInput, or a list "
             "or tuple of them"
@@ -111,6 +110,12 @@ def map_requests(
     if isinstance(nested, tuple):
         return getattr(type(nested), "_make", tuple)(mapped)
     return mapped
+
+
+def is_container(value: object) -> TypeGuard[Iterable[Any]]:
+    """Whether `value` may hold requests, in an order."""
+    excluded = (str, bytes, Mapping, Set, torch.Tensor)
+    return isinstance(value, Iterable) and not isinstance(value, excluded)
 
 
 def is_rereadable(nested: object) -> bool:

@@ -6,16 +6,12 @@ import pytest
 import torch
 
 from tests.architectures import build
-from tests.reference import coupled_loss, group, request, train, with_lora
+from tests.reference import allocate, coupled_loss, group, request, train, with_lora
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
 from trainer_rank.testing import cpu_memory_limit
 
 MB = 10**6
 ITEMS = [request(40 + 7 * (i % 9), i) for i in range(60)]
-
-
-def allocate(nbytes):
-    return torch.empty(int(nbytes), dtype=torch.uint8)
 
 
 def inside_budget(rank, items, body=None, **options):

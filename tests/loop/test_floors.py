@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.architectures import build
-from tests.reference import coupled_loss, request, train, with_lora
+from tests.reference import allocate, coupled_loss, request, train, with_lora
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
 from trainer_rank.memory.floors import MAX_FLOORS
 
@@ -22,10 +22,6 @@ def make_group(seed=0, lengths=(100, 100, 100, 100), **fields):
 
 
 GROUP = make_group()
-
-
-def allocate(nbytes):
-    return torch.empty(nbytes, dtype=torch.uint8)
 
 
 def spike(nbytes):

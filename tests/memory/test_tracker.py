@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from tests.architectures import build
 from tests.isolated import run_isolated, run_python
-from tests.reference import tokens
+from tests.reference import allocate, tokens
 from trainer_rank import PeakTracker, TrainerRankRuntimeSupportError
 from trainer_rank.testing import cpu_memory_limit
 
@@ -17,10 +17,6 @@ from trainer_rank.testing import cpu_memory_limit
 @pytest.fixture(autouse=True)
 def _no_older_garbage():
     gc.collect()
-
-
-def block(nbytes):
-    return torch.empty(nbytes, dtype=torch.uint8)
 
 
 def profiled_peaks(step):
@@ -45,38 +41,38 @@ def test_peak_equals_the_profilers_on_a_forward_and_backward(attention):
 
 def test_reset_child_keeps_the_global_maximum():
     with PeakTracker("cpu") as tracker:
-        kept = block(100)
-        block(1000)
+        kept = allocate(100)
+        allocate(1000)
         tracker.reset_child()
         assert tracker.child_peak_bytes == kept.nbytes
-        block(50)
+        allocate(50)
     assert (tracker.current_bytes, tracker.child_peak_bytes, tracker.peak_bytes) == (100, 150, 1100)
     assert tracker.peak_reserved_bytes is None
 
 
 def test_trackers_overlap_in_any_order_and_stay_readable():
     first = PeakTracker("cpu")
-    older = block(300)
+    older = allocate(300)
     second = PeakTracker(torch.device("cpu"))
-    block(20)
+    allocate(20)
     first.close()
     del older
-    block(310)
+    allocate(310)
     second.close()
-    block(9999)
+    allocate(9999)
     assert (first.current_bytes, first.peak_bytes) == (300, 320)
     assert (second.current_bytes, second.peak_bytes) == (-300, 20)
 
 
 def test_sizes_above_four_gibibytes():
     with PeakTracker("cpu") as tracker:
-        block(2**32 + 5)  # never touched, so only address space
+        allocate(2**32 + 5)  # never touched, so only address space
     assert (tracker.peak_bytes, tracker.current_bytes) == (2**32 + 5, 0)
 
 
 def test_a_resized_tensor_is_followed():
     with PeakTracker("cpu") as tracker:
-        tensor = block(0).resize_(100).resize_(400)
+        tensor = allocate(0).resize_(100).resize_(400)
     assert (tracker.current_bytes, tracker.peak_bytes) == (tensor.nbytes, 500)
 
 
@@ -103,7 +99,7 @@ def churn_fork_and_exit():
     kept = []
 
     def churn():
-        kept.append(block(1000))
+        kept.append(allocate(1000))
         while not stop.is_set():
             torch.empty(3000).fill_(1).add(1)  # these allocate without the GIL
 
@@ -116,7 +112,7 @@ def churn_fork_and_exit():
     for _ in range(30):
         if (child := os.fork()) == 0:
             with PeakTracker("cpu") as inner:
-                block(77)
+                allocate(77)
             tracker.close()
             os._exit(inner.peak_bytes)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 77
@@ -146,15 +142,15 @@ def test_another_cpu_allocator_is_refused_and_never_read_as_zero():
 
 def test_limit_is_exact_and_ends_with_its_block():
     with cpu_memory_limit(1000):
-        kept = block(1000)
+        kept = allocate(1000)
         with pytest.raises(torch.OutOfMemoryError, match="allocate 1 bytes with 0 bytes left"):
-            block(1)
+            allocate(1)
         del kept
         with cpu_memory_limit("1 MB"), pytest.raises(torch.OutOfMemoryError):
-            block(1001)
+            allocate(1001)
         with pytest.raises(torch.OutOfMemoryError):
-            block(2**60)
-    assert block(1001).nbytes == 1001
+            allocate(2**60)
+    assert allocate(1001).nbytes == 1001
 
 
 def test_limit_is_raised_from_backward_and_leaves_nothing_behind():

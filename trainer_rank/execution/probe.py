@@ -8,10 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainer_rank.execution.layout import pack, pad
 from trainer_rank.execution.model import Model
 from trainer_rank.execution.runner import Runner, gradient_mode
-from trainer_rank.execution.self_check import sample_tokens
 from trainer_rank.execution.settings import Setting, applied
 from trainer_rank.head.protocol import Query
 from trainer_rank.memory import ledgers
@@ -23,8 +21,7 @@ _RESTORED_BUFFER_BYTES = 2**16
 
 def probe(runner: Runner, adapter: str, grad: bool, rows: int) -> Trace:
     model = runner.model
-    tokens = sample_tokens(model, rows)
-    layout = pack([tokens], [0]) if runner.packed else pad([tokens])
+    layout = runner.sample_layout(rows)
     settings = model.snapshot(adapter, packed=runner.packed)
     gradients: dict[str, int] = {}
     drops: list[tuple[int, int]] = []

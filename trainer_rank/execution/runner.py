@@ -10,7 +10,7 @@ from torch import nn
 
 from trainer_rank.execution.attention.fused import cpu_workspace_bytes
 from trainer_rank.execution.attention.plain import TILE_KEYS, TILE_QUERIES, tile_bytes
-from trainer_rank.execution.layout import Layout, lay_out, pad
+from trainer_rank.execution.layout import Layout, lay_out, pack, pad
 from trainer_rank.execution.model import Model, call_under
 from trainer_rank.execution.replay import replayed
 from trainer_rank.execution.self_check import Findings, sample_tokens
@@ -62,13 +62,17 @@ class Runner:
             workspace_bytes += tile_bytes(self.model.config.num_attention_heads, pairs)
         return Shape(tree.rows, pairs, workspace_bytes)
 
+    def sample_layout(self, rows: int) -> Layout:
+        """One made-up sequence, laid out as this model's children are."""
+        tokens = sample_tokens(self.model, rows)
+        return pack([tokens], [0]) if self.packed else pad([tokens])
+
     def hidden(self, layout: Layout, settings: Sequence[Setting]) -> torch.Tensor:
         ropes = self.model.dynamic_ropes
         with preserved([space for rope in ropes for space in (vars(rope), rope._buffers)]):
             if ropes:  # a short forward makes them forget the caller's last long one
                 with torch.no_grad():
-                    plain = [s for s in settings if s[1] != "_attn_implementation_internal"]
-                    self.model.forward(pad([sample_tokens(self.model, 1)]), plain)
+                    self.model.forward(self.sample_layout(1), settings)
             return self.model.forward(layout, settings)[0]
 
     def head(self, settings: Sequence[Setting]) -> Head:
