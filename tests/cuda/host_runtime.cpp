@@ -2,6 +2,7 @@
 // PyTorch's real caching allocator runs on it. Kernels do not, so nothing here is a GPU result.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
+#include <dlfcn.h>
 #include <sys/mman.h>
 
 #include <atomic>
@@ -13,6 +14,7 @@ namespace {
 
 constexpr int kDevices = 2;
 constexpr size_t kDeviceBytes = size_t{16} << 30;
+constexpr int kMapFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
 struct Allocation {
   int device;
@@ -26,6 +28,7 @@ thread_local int current = 0;
 std::atomic<uintptr_t> next_handle{0x1000};
 std::atomic<bool> streams_busy{false};
 std::atomic<int> synchronizations{0};
+std::atomic<int> frees{0};
 
 template <typename T>
 cudaError_t give(T* out, T value) {
@@ -43,6 +46,8 @@ cudaError_t synchronize() {
   return cudaSuccess;
 }
 
+CUresult unsupported() { return CUDA_ERROR_NOT_SUPPORTED; }
+
 }  // namespace
 
 extern "C" {
@@ -50,12 +55,12 @@ extern "C" {
 // For the tests.
 void host_runtime_set_streams_busy(int busy) { streams_busy = busy; }
 int host_runtime_synchronizations() { return synchronizations; }
+int host_runtime_frees() { return frees; }
 
 cudaError_t cudaMalloc(void** pointer, size_t bytes) {
   const std::lock_guard lock(mutex);
   if (used[current] + bytes > kDeviceBytes) return cudaErrorMemoryAllocation;
-  constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-  *pointer = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, kFlags, -1, 0);
+  *pointer = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, kMapFlags, -1, 0);
   if (*pointer == MAP_FAILED) return cudaErrorMemoryAllocation;
   used[current] += bytes;
   allocations[*pointer] = {current, bytes};
@@ -67,6 +72,7 @@ cudaError_t cudaFree(void* pointer) {
   if (const auto node = allocations.extract(pointer)) {
     used[node.mapped().device] -= node.mapped().bytes;
     munmap(pointer, node.mapped().bytes);
+    ++frees;
   }
   return cudaSuccess;
 }
@@ -139,6 +145,55 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
 CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* active) {
   *flags = 0;
   *active = 1;
+  return CUDA_SUCCESS;
+}
+
+// Expandable segments. Pages count against the device, but nothing is mapped at their addresses.
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned,
+                                             unsigned long long,
+                                             cudaDriverEntryPointQueryResult* result) {
+  void* const ours = dlsym(RTLD_DEFAULT, name);
+  *function = ours ? ours : reinterpret_cast<void*>(unsupported);
+  return give(result, cudaDriverEntryPointSuccess);
+}
+
+CUresult cuMemAddressReserve(CUdeviceptr* address, size_t bytes, size_t, CUdeviceptr,
+                             unsigned long long) {
+  void* const range = mmap(nullptr, bytes, PROT_NONE, kMapFlags, -1, 0);
+  *address = reinterpret_cast<CUdeviceptr>(range);
+  return range == MAP_FAILED ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
+}
+
+CUresult cuMemAddressFree(CUdeviceptr address, size_t bytes) {
+  munmap(reinterpret_cast<void*>(address), bytes);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes, const CUmemAllocationProp*,
+                     unsigned long long) {
+  void* page = nullptr;
+  if (cudaMalloc(&page, bytes) != cudaSuccess) return CUDA_ERROR_OUT_OF_MEMORY;
+  *handle = reinterpret_cast<CUmemGenericAllocationHandle>(page);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+  cudaFree(reinterpret_cast<void*>(handle));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemMap(CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle, unsigned long long) {
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemUnmap(CUdeviceptr, size_t) { return CUDA_SUCCESS; }
+CUresult cuMemSetAccess(CUdeviceptr, size_t, const CUmemAccessDesc*, size_t) {
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute, CUdevice) {
+  *value = 0;
   return CUDA_SUCCESS;
 }
 

@@ -7,18 +7,11 @@ import threading
 import pytest
 import torch
 
+from tests.cuda.blocks import GIB, MIB, block
 from tests.isolated import exit_at_once, run_isolated
 from trainer_rank import PeakTracker, TrainerRankRuntimeSupportError
-from trainer_rank.memory.free import CUDA_RESERVE_BYTES, free_bytes
 
 pytestmark = pytest.mark.cuda_build
-
-MIB = 2**20
-GIB = 2**30
-
-
-def block(nbytes, device=0):
-    return torch.empty(nbytes, dtype=torch.uint8, device=f"cuda:{device}")
 
 
 def stat(name, device=0, kind="current"):
@@ -165,25 +158,6 @@ def refused(reason):
 )
 def test_an_allocator_that_reports_nothing_is_refused(stand_in, env, reason):
     run_isolated(refused, reason, env=stand_in | env)
-
-
-def free_memory():
-    device = torch.device("cuda:0")
-    PeakTracker(device)
-    room = 16 * GIB - CUDA_RESERVE_BYTES
-    assert free_bytes(device) == room
-    held = block(2 * GIB)
-    block(8 * GIB)  # cached, and so still free
-    assert free_bytes(device) == room - held.nbytes
-    block(free_bytes(device))
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(0.25, device)
-    assert free_bytes(device) == 2 * GIB
-    assert free_bytes(torch.device("cuda:1")) == room
-
-
-def test_free_memory_counts_the_cache_the_reserve_and_the_fraction(stand_in):
-    run_isolated(free_memory, env=stand_in)
 
 
 def cpu_work():

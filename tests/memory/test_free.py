@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from trainer_rank.memory.free import free_bytes, host_free_bytes
+from trainer_rank import TrainerRankRuntimeSupportError
+from trainer_rank.memory.free import free_bytes, host_free_bytes, make_room
 from trainer_rank.testing import cpu_memory_limit
 
 V2 = {
@@ -17,9 +18,18 @@ V1 = {
     "sys/fs/cgroup/memory/memory.usage_in_bytes": "1000\n",
     "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 10\n",
 }
+V1_COMBINED_WITHOUT_STAT = {
+    "proc/self/cgroup": "4:cpuset,memory:/x\n0::/\n",
+    "sys/fs/cgroup/cpuset,memory/x/memory.limit_in_bytes": "7000\n",
+    "sys/fs/cgroup/cpuset,memory/x/memory.usage_in_bytes": "1500\n",
+}
+NO_ESTIMATE = {"proc/meminfo": "total: used:\n\nMemFree: 3 kB\nInactive(file): 2 kB\n"}
 
 
-@pytest.mark.parametrize(("files", "expected"), [({}, 9 * 1024), (V2, 2400), (V1, 6010)])
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [({}, 9 * 1024), (V2, 2400), (V1, 6010), (V1_COMBINED_WITHOUT_STAT, 5500), (NO_ESTIMATE, 5120)],
+)
 def test_host_memory_is_held_to_the_cgroup(tmp_path, files, expected):
     for name, text in {"proc/meminfo": "MemTotal: 99 kB\nMemAvailable: 9 kB\n", **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -27,7 +37,13 @@ def test_host_memory_is_held_to_the_cgroup(tmp_path, files, expected):
     assert host_free_bytes(tmp_path) == expected
 
 
+def test_unknown_host_memory_is_refused(tmp_path):
+    with pytest.raises(TrainerRankRuntimeSupportError, match="meminfo is missing"):
+        host_free_bytes(tmp_path)
+
+
 def test_a_cpu_memory_limit_is_the_devices_size():
     with cpu_memory_limit(5000):
         kept = torch.empty(250)
+        make_room(torch.device("cpu"), 2**60)
         assert free_bytes(torch.device("cpu")) == 5000 - kept.nbytes
