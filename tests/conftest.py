@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 import torch
 
@@ -7,10 +9,11 @@ native.extension()  # built here if need be, and not inside whichever test is fi
 
 
 def pytest_collection_modifyitems(config, items):
-    if torch.version.cuda is None:
-        dropped = [item for item in items if item.get_closest_marker("cuda_build")]
-        config.hook.pytest_deselected(items=dropped)
-        items[:] = [item for item in items if item not in dropped]
+    for marker, needed in (("cuda_build", torch.version.cuda), ("cupy", find_spec("cupy"))):
+        if needed is None:
+            dropped = [item for item in items if item.get_closest_marker(marker)]
+            config.hook.pytest_deselected(items=dropped)
+            items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,0 +1,1 @@
+"""Ties to other libraries. Each can be imported without the library that it is for."""
