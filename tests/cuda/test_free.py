@@ -176,6 +176,14 @@ def a_release_that_gains_little_is_skipped():
     del held
 
 
+def a_cache_that_the_step_would_take_back_stays_until_the_reserve_is_gone():
+    nbytes = block(ROOM + 64 * MIB).nbytes
+    with releases(False):
+        CudaRoom(DEVICE).make_room(nbytes)
+    with outside_torch(400 * MIB), releases(True):
+        CudaRoom(DEVICE).make_room(nbytes)
+
+
 def releases_keep_to_their_share_of_the_time():
     """A step takes a second and so does a release. Each step leaves part of the reserve taken."""
     steps, start = 0, runtime().host_runtime_frees()
@@ -205,6 +213,7 @@ def test_the_cache_is_released_only_when_that_helps(stand_in):
         steady_steps_release_nothing,
         a_cache_that_served_such_a_step_stays,
         a_release_that_gains_little_is_skipped,
+        a_cache_that_the_step_would_take_back_stays_until_the_reserve_is_gone,
         releases_keep_to_their_share_of_the_time,
     )
 
