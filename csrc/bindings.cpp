@@ -37,8 +37,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::class_<Ledger>(module, "Ledger").def("headroom_bytes", &Ledger::headroom_bytes);
 
   py::class_<Window>(module, "Window")
-      .def(py::init<Ledger&, std::optional<int64_t>, bool>(), py::arg("ledger"),
-           py::arg("limit_bytes") = py::none(), py::arg("record") = false)
+      .def(py::init<Ledger&, std::optional<int64_t>, bool, bool>(), py::arg("ledger"),
+           py::arg("limit_bytes") = py::none(), py::arg("record") = false,
+           py::arg("limit_this_thread") = false)
       .def("read", &Window::read)
       .def("reset_child", &Window::reset_child)
       .def("close", &Window::close)

@@ -2,37 +2,75 @@
 
 import warnings
 from collections.abc import Set
+from pathlib import Path
+
+import torch
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError, TrainerRankWarning
 from trainer_rank.execution.model import Model
-from trainer_rank.execution.probe import probe
-from trainer_rank.execution.runner import Runner, gradient_mode
+from trainer_rank.execution.probe import Prober, unchanged
+from trainer_rank.execution.runner import Runner
 from trainer_rank.execution.self_check import Findings, self_check
+from trainer_rank.memory import ledgers
 from trainer_rank.memory.cost_model import MeasuredCost
-from trainer_rank.memory.envelope import LONG_PROBE, SHORT_PROBES, Measurement, Shape, measure
+from trainer_rank.memory.envelope import Measurement, Shape, measure
+from trainer_rank.memory.floors import digest
+from trainer_rank.memory.pricing import Pricing
 from trainer_rank.memory.profile import Kind, ModelMemory, Profile
+from trainer_rank.memory.profile_file import ProfileFile
+from trainer_rank.precision import gradient_mode
+
+# Primes, so that an allocation's size tells how it grows. Every probe is compared with the first.
+_FIRST_PROBE, _SECOND_PROBE = Shape(1, 5), Shape(1, 11)
+# Better ones, best first, wait for a call that has room for them. Padded rows need several
+# sequences, and a length that nearly fills two of the usual chunks of 64.
+_PACKED_PROBES = (Shape(1, 67),)
+_PADDED_PROBES = (Shape(3, 127), Shape(3, 61), Shape(1, 127), Shape(3, 11))
 
 
 class Calibration:
-    def __init__(self) -> None:
+    def __init__(self, profile_path: Path | None) -> None:
         self.profile = Profile()
+        self._path = profile_path
+        self._file: ProfileFile | None = None
         self._findings: dict[str, Findings] = {}
         self._said: set[str] = set()
+        self._too_large: dict[tuple[str, Shape], int] = {}  # probes, and the limit that they broke
 
     def say_once(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
             warnings.warn(message, TrainerRankWarning, stacklevel=2)
 
-    def runner(self, model: Model) -> Runner:
-        if model.max_positions is not None and model.max_positions < max(SHORT_PROBES):
+    def load(self, model: Model) -> None:
+        """At first, and again when the model has moved to another type or device."""
+        if self._path is None:
+            return
+        key = model.identity()
+        if self._file is None or self._file.key != key:
+            self.save()
+            self._file = ProfileFile(self._path, key, self.say_once)
+            self.profile = self._file.load()
+
+    def save(self) -> None:
+        if self._file is not None:
+            self._file.save(self.profile)
+
+    def reset(self) -> None:
+        self.profile = Profile()
+        self._too_large.clear()
+        if self._file is not None:
+            self._file.reset()
+
+    def runner(self, model: Model, limit_bytes: int) -> Runner:
+        if model.max_positions is not None and model.max_positions < _SECOND_PROBE.length:
             raise TrainerRankRuntimeSupportError(
                 f"{model.name} has {model.max_positions} positions, and measuring it takes "
-                f"{max(SHORT_PROBES)}."
+                f"{_SECOND_PROBE.length}."
             )
         key = repr(model.numerics())
         if key not in self._findings:
-            with gradient_mode(False):
+            with ledgers.held_to(model.device, limit_bytes), gradient_mode(False), unchanged(model):
                 self._findings[key] = self_check(model)
         findings = self._findings[key]
         if findings.why_not_packed is not None:
@@ -46,33 +84,54 @@ class Calibration:
             self.say_once("The router's auxiliary loss is in none of the outputs.")
         return Runner(model, findings)
 
-    def cost(self, runner: Runner, kinds: Set[Kind], limit_bytes: int) -> MeasuredCost:
+    def cost(
+        self, runner: Runner, kinds: Set[Kind], longest: int, limit_bytes: int
+    ) -> MeasuredCost:
         """The cost model for the model as it is now. A mode not seen before is probed first."""
-        mode = runner.model.mode()
+        window = None if runner.packed else runner.model.window
+        past_window = window is not None and _SECOND_PROBE.length <= window <= longest
+        mode = digest((runner.model.mode(), runner.packed, past_window))
         models = {}
         for kind in sorted(kinds):
-            memory = self.profile.models.get((mode, kind))
-            if memory is None:
-                memory = ModelMemory(measure(*(probe(runner, *kind, n) for n in SHORT_PROBES)))
-            if _wants_long_probe(runner.model, memory.measurement, limit_bytes):
-                trace = probe(runner, *kind, LONG_PROBE)
-                memory = ModelMemory(measure(memory.measurement.trace, trace))
-            self.profile.remember(mode, kind, memory)
-            models[kind] = memory
+            key = digest((mode, kind))
+            memory = self.profile.models.get(key)
+            known = None if memory is None else memory.measurement
+            with ledgers.held_to(runner.model.device, limit_bytes):
+                measured = self._measure(
+                    Prober(runner, *kind, past_window), key, known, limit_bytes
+                )
+            models[kind] = memory if memory and measured is known else ModelMemory(measured)
+            self.profile.remember(key, models[kind])
             adapter, grad = kind
-            if grad and not memory.measurement.trace.gradients:
+            if grad and not measured.facts.gradients:
                 self.say_once(
                     f"Gradients were asked for, but every parameter of {adapter} is frozen. Set "
                     "requires_grad on them, or pass no_grad=True."
                 )
         parameters = runner.model.parameters.items()
         absent = {name for name, p in parameters if p.requires_grad and p.grad is None}
-        return MeasuredCost(self.profile, mode, models, absent, runner.shape)
+        heads = {kind: runner.head_cost(models[kind].measurement.facts) for kind in kinds}
+        return MeasuredCost(self.profile, mode, Pricing(models, heads, absent, runner.kernel_bytes))
 
-
-def _wants_long_probe(model: Model, measured: Measurement, limit_bytes: int) -> bool:
-    lengths = (model.max_positions, model.mixable_length)
-    if measured.trace.rows >= LONG_PROBE or any(n and n < LONG_PROBE for n in lengths):
-        return False
-    shape = Shape(LONG_PROBE, LONG_PROBE**2)
-    return 2 * max(measured.forward.at(shape), measured.backward.at(shape)) <= limit_bytes
+    def _measure(
+        self, prober: Prober, key: str, best: Measurement | None, limit_bytes: int
+    ) -> Measurement:
+        """`best`, unless there is none, or there is now room for a better probe."""
+        runner = prober.runner
+        model, chunk_rows, first = runner.model, runner.findings.chunk_rows, None
+        if best is None:
+            first = prober.first(_FIRST_PROBE)
+            best = measure(first, prober.traces(_SECOND_PROBE), chunk_rows)
+        longest = min(filter(None, (model.max_positions, model.mixable_length)), default=2**62)
+        for shape in _PACKED_PROBES if runner.packed else _PADDED_PROBES:
+            if shape == best.probed:
+                break
+            needed = max(best.at(shape, [0] * len(best.kernels)))
+            needed = max(needed, self._too_large.get((key, shape), 0))
+            if shape.length <= longest and 1.25 * needed <= limit_bytes:
+                try:
+                    first = first or prober.first(_FIRST_PROBE)
+                    return measure(first, prober.traces(shape), chunk_rows)
+                except torch.OutOfMemoryError:
+                    self._too_large[key, shape] = limit_bytes
+        return best

@@ -2,6 +2,8 @@
 
 import math
 import numbers
+import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -137,3 +139,15 @@ def _one_row(name: str, array: NDArray[Any]) -> NDArray[Any]:
     if array.ndim != 1:
         raise ValueError(f"{name} must have shape [T] or [1, T]; found {list(array.shape)}")
     return array
+
+
+def file(name: str, value: object) -> Path | None:
+    """Absolute and past any link, so that a change of directory or a rename does not move it."""
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be the path of a file; found {type(value).__name__}")
+    path = Path(value).expanduser().resolve()
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{name} must be the path of a regular file; found {os.fspath(value)!r}")
+    return path

@@ -1,10 +1,27 @@
 """The memory errors: what the bytes were for, and what to do about it."""
 
+import traceback
 from collections.abc import Sequence
+
+import torch
 
 from trainer_rank.errors import TrainerRankMemoryError, TrainerRankPartialExecutionError
 from trainer_rank.planning.plan import MARGIN_PERCENT, Plan
 from trainer_rank.sizes import format_bytes
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """CUDA's libraries allocate outside PyTorch, and fail in their own words."""
+    words = ("_STATUS_ALLOC_FAILED", "CUDA error: out of memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(one in str(error) for one in words)
+
+
+def release(error: BaseException | None) -> None:
+    """Frees the tensors that a failed forward's frames hold, and keeps their trace as a note."""
+    while error is not None:
+        error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
+        error.__traceback__ = None
+        error = error.__cause__
 
 
 def refusal(
@@ -12,7 +29,7 @@ def refusal(
 ) -> TrainerRankMemoryError:
     estimate = plan.estimate
     parts = {
-        "outputs": estimate.output_bytes,
+        "outputs and their gradients": estimate.output_bytes + estimate.output_gradient_bytes,
         "parameter gradients": estimate.gradient_bytes,
         "your loss as seen before": estimate.caller_bytes,
     }
@@ -33,7 +50,8 @@ def refusal(
     suggestion = f"{room}, or {_REMEDIES[largest]}."
     if completed:
         suggestion += (
-            " Memory kept from earlier micro-batches, or a graph with no backward, counts."
+            " Memory kept from earlier micro-batches counts, and so does the last one until it is "
+            "replaced: `del batch` at the end of the loop body frees that."
         )
     return TrainerRankMemoryError(
         message,
@@ -49,8 +67,10 @@ def out_of_memory(
 ) -> TrainerRankMemoryError:
     """For a plan's forward or, without a plan, for the probes."""
     kind = TrainerRankMemoryError
+    suggestion = "Free memory on the device, or leave more room with a lower memory_budget."
     if plan is None:
         message = f"Measuring the model on a few tokens ran out of {format_bytes(limit_bytes)}."
+        suggestion = "Raise memory_budget or free memory on the device, or train fewer parameters."
     else:
         message = (
             f"The forward of items {sorted(plan.items)} ({_describe(plan)}) ran out of memory, "
@@ -64,13 +84,13 @@ def out_of_memory(
         message,
         predicted_peak_bytes=limit_bytes + 1 if plan is None else plan.required_bytes,
         usable_limit_bytes=limit_bytes,
-        suggestion="Free memory on the device, or leave more room with a lower memory_budget.",
+        suggestion=suggestion,
         completed_indices=completed,
     )
 
 
 _REMEDIES = {
-    "outputs": "ask for fewer outputs: top_k in place of logits, or an output_mask",
+    "outputs and their gradients": "ask for top_k in place of logits, or pass an output_mask",
     "parameter gradients": "train fewer parameters, as with LoRA",
     "your loss as seen before": "lighten the loop body and then call reset_profile()",
     "activations and temporaries": "use activation checkpointing or shorter requests",

@@ -1,7 +1,8 @@
 """Autocast, as code that does its own arithmetic has to see it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,6 +23,19 @@ def matmul_dtype(operand: torch.Tensor) -> torch.dtype:
 
 def no_autocast(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, enabled=False)
+
+
+@contextmanager
+def gradient_mode(grad: bool) -> Iterator[None]:
+    """Autocast's cache is off: a cast made for a child without gradients must not serve one with
+    them, and a cached copy of each weight would outlive the child that paid for it."""
+    cached = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with torch.inference_mode(False) if grad else torch.no_grad(), torch.set_grad_enabled(grad):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(cached)
 
 
 def backward_without_autocast(backward: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """`TrainerRank`: the loop that yields each micro-batch, and learns from it on resumption."""
 
+import os
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from typing import Any, Literal
@@ -12,10 +13,10 @@ from trainer_rank.calibration import Calibration
 from trainer_rank.call import Call
 from trainer_rank.execution.model import Model
 from trainer_rank.inputs import ForwardInput, Unset, UnsetType
-from trainer_rank.memory.profile import Profile
+from trainer_rank.log import Log
 from trainer_rank.outputs import MicroBatch
 from trainer_rank.planning.tree import Rules
-from trainer_rank.run import Run
+from trainer_rank.run import Options, Run
 from trainer_rank.sizes import parse_bytes
 
 
@@ -27,6 +28,8 @@ class TrainerRank:
         memory_budget: The tensor memory that one call may use above what was live when it began:
             bytes, or text such as "1.5GiB". Admission also stays inside what the device has free.
         data: Whether every process passes the same inputs or its own. One process is both.
+        profile: A file that keeps what is learned about memory. Processes may share it.
+        log: A JSON Lines file that gets one record for each micro-batch.
         share_prefixes: Compute a prefix that several requests have in common once.
         max_child_tokens: A cap on the rows of a child that has several requests.
         oom_retries: How often a micro-batch whose forward ran out of memory is planned smaller.
@@ -38,22 +41,27 @@ class TrainerRank:
         *,
         memory_budget: int | float | str | None = None,
         data: Literal["replicated", "local"] = "replicated",
+        profile: str | os.PathLike[str] | None = None,
+        log: str | os.PathLike[str] | None = None,
         share_prefixes: bool = True,
         max_child_tokens: int | None = None,
         oom_retries: int = 2,
     ) -> None:
-        Model(model)  # refuses a model that cannot work, before any data is prepared for it
+        checked = Model(model)  # refuses a model that cannot work, before any data is read
         if data not in ("replicated", "local"):
             raise ValueError(f"data must be 'replicated' or 'local'; found {data!r}")
         if max_child_tokens is not None:
             max_child_tokens = conversion.integer("max_child_tokens", max_child_tokens, 1)
         self._model = model
         self.memory_budget = memory_budget
-        self._rules = Rules(
-            True, conversion.flag("share_prefixes", share_prefixes), max_child_tokens
-        )
-        self._oom_retries = conversion.integer("oom_retries", oom_retries, 0)
-        self._calibration = Calibration()
+        rules = Rules(True, conversion.flag("share_prefixes", share_prefixes), max_child_tokens)
+        oom_retries = conversion.integer("oom_retries", oom_retries, 0)
+        profile_path, log_path = conversion.file("profile", profile), conversion.file("log", log)
+        if profile_path is not None and profile_path == log_path:
+            raise ValueError(f"profile and log must be two files; both are {log_path}")
+        self._calibration = Calibration(profile_path)
+        self._calibration.load(checked)
+        self._options = Options(rules, oom_retries, Log(log_path, self._calibration.say_once))
         self._loop: Run | None = None
 
     @property
@@ -92,7 +100,9 @@ class TrainerRank:
         """All the outputs at once, nested as `inputs` is, with room left for one backward."""
         call = Call.read(Model(self._model), inputs, adapter, no_grad, as_one_item=True)
         with closing(self._begin(call, self.memory_budget, self._loop)) as run:
-            return run.next_batch().outputs[0]
+            outputs = run.next_batch().outputs[0]
+            run.close("returned")
+            return outputs
 
     def reduce(self, tensor: torch.Tensor, op: Any = ReduceOp.SUM) -> torch.Tensor:
         """Reduces a count or a metric in place over the model's processes: here, one."""
@@ -101,11 +111,12 @@ class TrainerRank:
         return tensor
 
     def reset_profile(self) -> None:
-        """Forgets the probes, the caller's share and the floors."""
-        self._calibration.profile = Profile()
+        """Forgets the probes, the caller's share and the floors, in the profile's file too."""
+        self._calibration.reset()
 
     def _begin(self, call: Call, budget_bytes: int | None, outer: Run | None) -> Run:
-        return Run(call, self._calibration, self._rules, budget_bytes, self._oom_retries, outer)
+        self._calibration.load(call.model)
+        return Run(call, self._calibration, self._options, budget_bytes, outer)
 
     def _iterate(
         self, call: Call, budget_bytes: int | None, yield_empty: bool

@@ -1,5 +1,6 @@
 """Requests as the rest of the library sees them: checked, copied, and free of torch."""
 
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -42,16 +43,46 @@ class Wanted:
         return np.flatnonzero(self.output_mask)
 
     @cached_property
-    def kinds(self) -> tuple[bool, ...]:
+    def picks(self) -> int:
+        """The targets that are not ignored."""
+        return 0 if self.targets is None else int(np.count_nonzero(self.targets != IGNORE))
+
+    @cached_property
+    def pool(self) -> tuple[float, int] | None:
+        """Requests with the same pool are projected together. One that wants the logits of every
+        position gets all its outputs from a projection of its own."""
+        if self.logits and self.output_mask is None:
+            return None
+        wants_softmax = self.targets is not None or self.entropy or self.top_k
+        return (self.temperature, self.top_k) if wants_softmax else None
+
+    @cached_property
+    def pooled_bits(self) -> int:
+        """Bit `i` is set if position `i` is projected for a target, an entropy or a top-k."""
+        return self._bits(self.scored) | (self._bits(self.returned) if self.top_k else 0)
+
+    @cached_property
+    def projected_bits(self) -> int:
+        """The same, or for logits."""
+        return self.pooled_bits | (self._bits(self.returned) if self.logits else 0)
+
+    @cached_property
+    def kinds(self) -> str:
         """Which outputs are wanted, whatever their sizes."""
-        has_targets = self.targets is not None
-        return has_targets, self.top_k > 0, self.logits, self.hidden_states, self.entropy
+        names = "targets", "top_k", "logits", "hidden_states", "entropy"
+        flags = self.targets is not None, self.top_k, self.logits, self.hidden_states, self.entropy
+        return "+".join(itertools.compress(names, flags))
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
         """With `kinds`, all that the memory of these outputs depends on."""
         slots = 0 if self.targets is None else self.targets.size
         return self.length, slots, len(self.scored), len(self.returned), self.top_k
+
+    def _bits(self, positions: Ints) -> int:
+        mask = np.zeros(self.length, bool)
+        mask[positions] = True
+        return int.from_bytes(np.packbits(mask, bitorder="little").tobytes(), "little")
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,23 +1,48 @@
 """One call under way: plan the next micro-batch, admit it, run it, and learn from it."""
 
-import traceback
-from dataclasses import replace
-
-import torch
+import logging
+import time
+from dataclasses import asdict, dataclass, field, replace
 
 from trainer_rank import failures
+from trainer_rank.admission import Admission, admit, running_order
 from trainer_rank.calibration import Calibration
 from trainer_rank.call import Call
 from trainer_rank.execution.runner import Runner
+from trainer_rank.log import Log
 from trainer_rank.memory import ledgers
 from trainer_rank.memory.cost_model import MeasuredCost
-from trainer_rank.memory.free import free_bytes
+from trainer_rank.memory.free import free_bytes, make_room
+from trainer_rank.memory.held import HeldOutputs
 from trainer_rank.memory.watch import Watch
 from trainer_rank.outputs import ForwardOutput, MicroBatch, MicroBatchStats
-from trainer_rank.planning.choice import order_items, plan_micro_batch
 from trainer_rank.planning.plan import Estimate, Plan
 from trainer_rank.planning.tree import Forest, Rules
 from trainer_rank.requests import Request
+
+logger = logging.getLogger("trainer_rank")
+logger.addHandler(logging.NullHandler())
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a `TrainerRank` was made with."""
+
+    rules: Rules
+    oom_retries: int
+    log: Log
+
+
+@dataclass
+class _InFlight:
+    """A micro-batch, from its admission until its record is written."""
+
+    plan: Plan
+    stats: MicroBatchStats
+    cost: MeasuredCost | None = None
+    watch: Watch | None = None
+    misses: list[dict[str, object]] = field(default_factory=list)
+    started: float = field(default_factory=time.perf_counter)
 
 
 class Run:
@@ -27,107 +52,137 @@ class Run:
         self,
         call: Call,
         calibration: Calibration,
-        rules: Rules,
+        options: Options,
         budget_bytes: int | None,
-        oom_retries: int,
         outer: "Run | None",
     ) -> None:
         self.completed: list[int] = []
         self._call = call
         self._calibration = calibration
-        self._rules = replace(rules, mixable_length=call.model.mixable_length)
+        self._options = options
+        self._number = options.log.begin_call()
         self._budget_bytes = budget_bytes
-        self._oom_retries = oom_retries
         self._outer = outer
         self._device = ledgers.resolve(call.model.device)
         self._used = ledgers.open_window(self._device)
         self._kinds = {(request.adapter, request.grad) for request in call.requests}
+        self._longest = max((len(request.tokens) for request in call.requests), default=0)
         self._pending = list(range(len(call.items)))
         self._forest: Forest | None = None
+        self._held = HeldOutputs()
         self._kept_bytes = 0
         self._ceiling_bytes: int | None = None  # set by a forward that ran out of memory
-        self._in_flight: tuple[Plan, MeasuredCost, Watch] | None = None
+        self._in_flight: _InFlight | None = None
 
     def next_batch(self) -> MicroBatch:
         if not self._kinds:
-            return self._batch(
-                Plan(tuple(self._pending), (), Estimate(0)), {}, self._limit(), False
-            )
+            plan = Plan(tuple(self._pending), (), Estimate(0), limited_by="items")
+            self._in_flight = _InFlight(plan, _stats(plan, self._limit(), cold=False))
+            return self._batch(self._in_flight, {})
         runner, cost = self._prepare()
-        limit_bytes = self._limit()
-        plan, cost = self._plan(cost, min(limit_bytes, self._ceiling_bytes or limit_bytes))
-        if plan.required_bytes > limit_bytes:
-            by_budget = self._budget_left() == limit_bytes
-            raise failures.refusal(plan, limit_bytes, by_budget, self.completed)
+        admission = self._admit(cost)
+        flight = self._begin(admission, [])
+        if not admission.fits:
+            self._finish("refused")
+            by_budget = (left := self._budget_left()) is not None and left <= self._limit()
+            raise failures.refusal(
+                flight.plan, admission.available_bytes, by_budget, self.completed
+            )
 
-        for retries_left in range(self._oom_retries, -1, -1):
-            watch = Watch(self._device)
-            self._in_flight = plan, cost, watch
+        while True:
+            make_room(self._device, flight.plan.required_bytes)
+            watch = flight.watch = Watch(self._device)
             try:
-                outputs = runner.run(plan.children, watch)
+                outputs = runner.run(flight.plan.children, watch)
                 break
-            except torch.OutOfMemoryError as error:
-                watch.close()
-                _release(error)
-                failed, limit_bytes = plan, self._limit()
-                self._ceiling_bytes = plan.required_bytes // 2
-                plan, cost = self._plan(cost, min(limit_bytes, self._ceiling_bytes))
-                if not retries_left or plan.required_bytes >= failed.required_bytes:
-                    finished = len(watch.forwards)
-                    raise failures.out_of_memory(
-                        failed, finished, limit_bytes, self.completed
-                    ) from error
-                self._calibration.say_once(
-                    "A forward ran out of memory though it was predicted to fit. The rest of the "
-                    "call is planned smaller."
-                )
+            except RuntimeError as error:
+                if not failures.is_out_of_memory(error):
+                    raise
+                flight = self._after_a_miss(flight, watch, cost, error)
+        make_room(self._device, max(0, flight.plan.required_bytes - watch.live_bytes))
         watch.body_begins()
-        return self._batch(plan, outputs, limit_bytes, cost.is_cold(plan.children))
+        return self._batch(flight, outputs)
 
     def learn(self) -> None:
         """For a micro-batch whose loop body ended normally."""
-        if self._in_flight is None:
+        flight = self._in_flight
+        self._finish("completed")
+        if flight is None or flight.cost is None or flight.watch is None:
             return
-        plan, cost, watch = self._in_flight
-        watch.close()
-        if not cost.learn(plan, watch.forwards, watch.read()):
+        if not flight.cost.learn(flight.plan, flight.watch.forwards, flight.watch.read()):
             self._calibration.say_once(
-                f"The table of floors is full ({cost.profile.floors.capacity:,}), so new splits "
-                "get none; their estimates still hold. reset_profile() empties it."
+                f"The table of floors is full ({flight.cost.profile.floors.capacity:,}), so new "
+                "splits get none; their estimates still hold. reset_profile() empties it."
             )
-        self._kept_bytes = cost.kept_bytes
-        self._in_flight = None
+        self._kept_bytes = flight.cost.kept_bytes
 
-    def close(self) -> None:
+    def close(self, outcome: str = "abandoned") -> None:
+        """`outcome` is that of a micro-batch that is still in flight."""
         self._used.close()
-        if self._in_flight is not None:
-            self._in_flight[2].close()
+        self._finish(outcome)
+        self._calibration.save()
 
     def _prepare(self) -> tuple[Runner, MeasuredCost]:
         try:
-            runner = self._calibration.runner(self._call.model)
-            cost = self._calibration.cost(runner, self._kinds, self._limit())
-        except torch.OutOfMemoryError as error:
-            _release(error)
+            runner = self._calibration.runner(self._call.model, self._limit())
+            cost = self._calibration.cost(runner, self._kinds, self._longest, self._limit())
+        except RuntimeError as error:
+            if not failures.is_out_of_memory(error):
+                raise
+            failures.release(error)
             raise failures.out_of_memory(None, 0, self._limit(), self.completed) from error
         if self._forest is None or self._forest.rules.packed != runner.packed:
-            self._forest = Forest(self._call.requests, replace(self._rules, packed=runner.packed))
+            mixable = self._call.model.mixable_length
+            rules = replace(self._options.rules, packed=runner.packed, mixable_length=mixable)
+            self._forest = Forest(self._call.requests, rules)
             pending = set(self._pending)
-            self._pending = [i for i in order_items(self._call.items, self._forest) if i in pending]
+            order = running_order(self._call.items, self._forest, cost, self._limit())
+            self._pending = [item for item in order if item in pending]
         return runner, replace(cost, kept_bytes=self._kept_bytes)
 
-    def _plan(self, cost: MeasuredCost, limit_bytes: int) -> tuple[Plan, MeasuredCost]:
-        """An item that does not fit with every guess against it runs alone, with the benefit of the
-        doubt. What was really seen binds it either way."""
+    def _admit(self, cost: MeasuredCost) -> Admission:
         assert self._forest is not None
-        pending = self._pending
-        for cautious in (True, False):
-            cost = replace(cost, cautious=cautious)
-            plan = plan_micro_batch(pending, self._call.items, self._forest, cost, limit_bytes)
-            if plan.required_bytes <= limit_bytes:
-                break
-            pending = list(plan.items)
-        return plan, cost
+        limits = self._limit(), self._held.passing_bytes, self._ceiling_bytes
+        return admit(self._pending, self._call.items, self._forest, cost, *limits)
+
+    def _begin(self, admission: Admission, misses: list[dict[str, object]]) -> _InFlight:
+        plan, cost = admission.plan, admission.cost
+        stats = _stats(plan, admission.available_bytes, cold=cost.is_cold(plan.children))
+        self._in_flight = _InFlight(plan, stats, cost, misses=misses)
+        return self._in_flight
+
+    def _after_a_miss(
+        self, flight: _InFlight, watch: Watch, cost: MeasuredCost, error: RuntimeError
+    ) -> _InFlight:
+        """A smaller plan, or the typed error."""
+        watch.close()
+        failures.release(error)
+        failed, finished = flight.plan, len(watch.forwards)
+        cause = str(error).partition("\n")[0]
+        flight.misses.append(
+            {
+                "estimated_required_bytes": failed.required_bytes,
+                "packed_tokens": flight.stats.packed_tokens,
+                "finished_children": finished,
+                "error": cause,
+            }
+        )
+        self._ceiling_bytes = failed.required_bytes // 2
+        admission = self._admit(cost)
+        typed = failures.out_of_memory(failed, finished, self._limit(), self.completed)
+        logger.warning("%s (%s)", typed.args[0], cause)
+        smaller = admission.fits and admission.plan.required_bytes < failed.required_bytes
+        if len(flight.misses) > self._options.oom_retries or not smaller:
+            self._finish("out_of_memory")
+            try:
+                raise typed from error
+            finally:
+                del typed  # or this frame and the error would keep each other alive
+        self._calibration.say_once(
+            "A forward ran out of memory though it was predicted to fit. The rest of the call is "
+            "planned smaller."
+        )
+        return self._begin(admission, flight.misses)
 
     def _budget_left(self) -> int | None:
         if self._budget_bytes is None:
@@ -139,34 +194,54 @@ class Run:
         free, left = free_bytes(self._device), self._budget_left()
         return free if left is None else min(free, left)
 
-    def _batch(
-        self, plan: Plan, outputs: dict[Request, ForwardOutput], limit_bytes: int, cold: bool
-    ) -> MicroBatch:
-        indices = sorted(plan.items)
-        del self._pending[: len(indices)]
+    def _batch(self, flight: _InFlight, outputs: dict[Request, ForwardOutput]) -> MicroBatch:
+        indices = sorted(flight.plan.items)
+        start = self._pending.index(flight.plan.items[0]) if indices else 0
+        del self._pending[start : start + len(indices)]
         self.completed += indices
-        stats = MicroBatchStats(
-            logical_tokens=sum(len(request.tokens) for request in outputs),
-            packed_tokens=sum(child.tree.rows for child in plan.children),
-            subforward_count=len(plan.children),
-            replayed_count=sum(child.replayed for child in plan.children),
-            estimated_required_bytes=plan.required_bytes,
-            floor_bytes=plan.estimate.floor_bytes,
-            available_bytes=limit_bytes,
-            cold_start=cold,
-        )
-        return MicroBatch(
+        batch = MicroBatch(
             inputs=[self._call.inputs[index] for index in indices],
             outputs=self._call.nest(indices, outputs),
             indices=indices,
-            stats=stats,
+            stats=flight.stats,
             _item_count=len(self._call.items),
+        )
+        self._held.yielded(batch, outputs.values(), flight.plan.estimate.output_bytes)
+        return batch
+
+    def _finish(self, outcome: str) -> None:
+        flight, self._in_flight = self._in_flight, None
+        if flight is None:
+            return
+        if flight.watch is not None:
+            flight.watch.close()
+        self._options.log.write(
+            {
+                "call": self._number,
+                "outcome": outcome,
+                "items": len(flight.plan.items),
+                **asdict(flight.stats),
+                "predicted_bytes": flight.plan.estimate.peak_bytes,
+                "output_bytes": flight.plan.estimate.output_bytes,
+                "gradient_bytes": flight.plan.estimate.gradient_bytes,
+                "caller_bytes": flight.plan.estimate.caller_bytes,
+                "peak_bytes": flight.watch and flight.watch.peak_bytes,
+                "budget_bytes": self._budget_bytes,
+                "limited_by": flight.plan.limited_by,
+                "seconds": time.perf_counter() - flight.started,
+                "misses": flight.misses,
+            }
         )
 
 
-def _release(error: BaseException | None) -> None:
-    """Frees the tensors that a failed forward's frames hold, and keeps their trace as a note."""
-    while error is not None:
-        error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
-        error.__traceback__ = None
-        error = error.__cause__
+def _stats(plan: Plan, available_bytes: int, *, cold: bool) -> MicroBatchStats:
+    return MicroBatchStats(
+        logical_tokens=sum(int(child.tree.lengths.sum()) for child in plan.children),
+        packed_tokens=sum(child.tree.rows for child in plan.children),
+        subforward_count=len(plan.children),
+        replayed_count=sum(child.replayed for child in plan.children),
+        estimated_required_bytes=plan.required_bytes,
+        floor_bytes=plan.estimate.floor_bytes,
+        available_bytes=available_bytes,
+        cold_start=cold,
+    )

@@ -29,7 +29,7 @@ class TrackedAllocator final : public c10::Allocator {
       C10_THROW_ERROR(
           OutOfMemoryError,
           c10::str("CPU out of memory. Tried to allocate ", size, " bytes with ",
-                   ledger.headroom_bytes().value_or(0), " bytes left under cpu_memory_limit."));
+                   ledger.headroom_bytes().value_or(0), " bytes left under the limit."));
     }
     return {data, data, &release, c10::DeviceType::CPU};
   }

@@ -50,6 +50,7 @@ std::optional<int64_t> Ledger::headroom_while_locked() const {
   std::optional<int64_t> tightest;
   for (const Window* window : windows_) {
     if (!window->limit_bytes_) continue;
+    if (window->limited_thread_ && window->limited_thread_ != std::this_thread::get_id()) continue;
     const int64_t room = *window->limit_bytes_ - window->reading_.current_bytes;
     tightest = std::min(room, tightest.value_or(room));
   }
@@ -69,8 +70,10 @@ void Ledger::publish(int64_t bytes, uint64_t serial) {
   }
 }
 
-Window::Window(Ledger& ledger, std::optional<int64_t> limit_bytes, bool record)
+Window::Window(Ledger& ledger, std::optional<int64_t> limit_bytes, bool record,
+               bool limit_this_thread)
     : ledger_(ledger), limit_bytes_(limit_bytes), record_(record) {
+  if (limit_this_thread) limited_thread_ = std::this_thread::get_id();
   const std::lock_guard lock(ledger_mutex());
   first_serial_ = ledger_.next_serial_;
   ledger_.windows_.push_back(this);

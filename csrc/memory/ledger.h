@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory_resource>
 #include <optional>
+#include <thread>
 #include <unordered_map>
 #include <vector>
 
@@ -39,7 +40,7 @@ class Ledger {
   // Moves the level of a pool whose blocks have no identity.
   void shift(int64_t bytes);
 
-  // What can still be allocated under the tightest open limit, if there is one.
+  // What the calling thread can still allocate under the tightest open limit, if there is one.
   std::optional<int64_t> headroom_bytes() const;
 
  private:
@@ -64,8 +65,10 @@ class Ledger {
 // Windows are independent: they nest, overlap and close in any order. The ledger must outlive them.
 class Window {
  public:
-  // With `record`, the window also keeps the sequence of its own allocations and releases.
-  explicit Window(Ledger& ledger, std::optional<int64_t> limit_bytes = {}, bool record = false);
+  // With `record`, the window also keeps the sequence of its own allocations and releases. With
+  // `limit_this_thread`, the blocks of other threads count, but are never refused.
+  explicit Window(Ledger& ledger, std::optional<int64_t> limit_bytes = {}, bool record = false,
+                  bool limit_this_thread = false);
   ~Window();
   Window(const Window&) = delete;
   Window& operator=(const Window&) = delete;
@@ -84,6 +87,7 @@ class Window {
   Ledger& ledger_;
   const std::optional<int64_t> limit_bytes_;
   const bool record_;
+  std::optional<std::thread::id> limited_thread_;
   uint64_t first_serial_ = 0;
   bool open_ = true;
   Reading reading_;

@@ -1,9 +1,12 @@
 """A child's tokens as the rows that the model is given."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from trainer_rank.execution.attention.cost import Call
 from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Ints
 
@@ -26,11 +29,16 @@ class Layout:
     rows: list[Ints]  # for each request, the flat row of each position
     positions: Ints | None = None  # [rows], when packed
     blocks: tuple[Block, ...] = ()  # diagonal ones first; they cover each row once
+    observer: Callable[[Call], AbstractContextManager[None]] | None = None  # a probe's
 
 
 def lay_out(tree: PrefixTree) -> Layout:
     sequences = [request.tokens for request in tree.requests]
-    return pack(sequences, tree.shared.tolist()) if tree.packed else pad(sequences)
+    if not tree.packed:
+        return pad(sequences)
+    order, shared, _ = tree.branching
+    layout = pack([sequences[index] for index in order], shared)
+    return replace(layout, rows=[layout.rows[place] for place in np.argsort(order)])
 
 
 def pad(sequences: list[Ints]) -> Layout:

@@ -1,8 +1,9 @@
 """The user's model, as it is at one call: what it is made of, and its forward up to the head."""
 
-import functools
+import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.execution.adapters import Adapters
 from trainer_rank.execution.attention.interface import implementation_name, masks_from
+from trainer_rank.execution.checkpointing import reentering, unheld_embeddings
 from trainer_rank.execution.layout import Layout
 from trainer_rank.execution.settings import Setting, applied
 from trainer_rank.memory.floors import digest
@@ -24,6 +26,11 @@ _WRAPPERS = {
     "DeepSpeedEngine": "DeepSpeed",
 }
 _CHECKPOINT = "_gradient_checkpointing_func"
+# A module's attributes that change what it allocates. `p` is a dropout's.
+_SWITCHES = ("training", "gradient_checkpointing", "p", "attention_dropout")
+_SDP_BACKENDS = ("flash", "mem_efficient")
+# Entries of a config that loading, saving and trainers change.
+_INCIDENTAL = ("architectures", "dtype", "transformers_version", "use_cache")
 
 
 class Model:
@@ -52,32 +59,56 @@ class Model:
         self.max_positions = self._find_max_positions()
         self.mixable_length, self.dynamic_ropes = self._find_length_dependence()
 
-    def mode(self) -> bytes:
+    def identity(self) -> dict[str, str]:
+        """What a profile has to have been measured on."""
+        config = {
+            key: value
+            for key, value in self.module.config.to_dict().items()
+            if not (key.startswith("_") or key.endswith("_token_id") or key in _INCIDENTAL)
+        }
+        text = json.dumps(config, sort_keys=True, default=str)
+        on_cuda = self.device.type == "cuda"
+        libraries = ["torch", "transformers", *["peft"] * bool(self.adapters.methods)]
+        return {
+            "model": f"{self.name} {digest(text)[:12]}",
+            "dtype": ", ".join(self._dtypes()),
+            "device": torch.cuda.get_device_name(self.device) if on_cuda else "cpu",
+            **{name: str(sys.modules[name].__version__) for name in libraries},
+        }
+
+    def mode(self) -> str:
         """A digest of all that changes the memory of a forward and backward."""
         modules = [
-            (module.training, vars(module).get("gradient_checkpointing")) for module in self.modules
+            (type(module).__name__, *map(space.get, _SWITCHES))
+            for module, space in zip(self.modules, self._namespaces, strict=True)
         ]
         checkpointing = {
-            str(getattr(vars(module).get(_CHECKPOINT), "keywords", None))
-            for module in self.modules
-            if vars(module).get("gradient_checkpointing")
+            str(getattr(space.get(_CHECKPOINT), "keywords", None))
+            for space in self._namespaces
+            if space.get("gradient_checkpointing")
         }
-        parameters = [(p.numel(), p.dtype, p.requires_grad) for p in self.parameters.values()]
+        parameters = [
+            (name, tuple(p.shape), p.dtype, p.requires_grad) for name, p in self.parameters.items()
+        ]
         experts = getattr(self.config, "_experts_implementation", None)
-        return digest((self.numerics(), experts, modules, sorted(checkpointing), parameters))
+        # Which fused attention is allowed. These flags hold on the CPU too.
+        backends = [getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _SDP_BACKENDS]
+        return digest(
+            (self.numerics(), experts, backends, modules, sorted(checkpointing), parameters)
+        )
 
     def numerics(self) -> tuple[object, ...]:
         """All that the self-check's result depends on."""
-        dtypes = sorted({str(p.dtype) for p in self.parameters.values()})
-        attention = self.config._attn_implementation
-        autocast = autocast_dtype(self.device)
-        return self.device, dtypes, autocast, attention, self.vocabulary, self.adapters.methods
+        arithmetic = self.device.type, self._dtypes(), autocast_dtype(self.device)
+        return *arithmetic, self.config._attn_implementation, self.vocabulary, self.adapters.methods
 
     @property
     def window(self) -> int | None:
         """The shortest reach of a sliding or chunked layer, where transformers' masks read it."""
-        sizes = (getattr(self.config, n, None) for n in ("sliding_window", "attention_chunk_size"))
-        return min((size for size in sizes if isinstance(size, int) and size > 0), default=None)
+        return min(self._windows().values(), default=None)
+
+    def narrowed_window(self, size: int) -> list[Setting]:
+        return [(vars(self.config), name, size) for name in self._windows()]
 
     def snapshot(self, adapter: str, *, packed: bool) -> list[Setting]:
         """The settings of one child, which its recomputations must find in force again."""
@@ -108,6 +139,7 @@ class Model:
         arguments = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
         if layout.positions is not None:
             arguments["position_ids"] = torch.from_numpy(layout.positions).to(self.device)[None]
+        leaf = any(namespace.get("_require_grads_hooks") for namespace in self._namespaces)
         captured: list[torch.Tensor] = []
 
         def capture(_: nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor:
@@ -120,7 +152,7 @@ class Model:
         temporary = [
             (vars(self.head), "forward", skip),
             *(
-                (namespace, _CHECKPOINT, _reentering(namespace[_CHECKPOINT], settings))
+                (namespace, _CHECKPOINT, reentering(namespace[_CHECKPOINT], settings, self.device))
                 for namespace in self._namespaces
                 if _CHECKPOINT in namespace
             ),
@@ -128,6 +160,7 @@ class Model:
         with (
             applied([*settings, *temporary]),
             masks_from(layout),
+            self.embeddings.register_forward_hook(unheld_embeddings) if leaf else nullcontext(),
             self.head.register_forward_pre_hook(capture, prepend=True),
             self.head.register_forward_hook(lambda *_: head_output),
         ):
@@ -137,6 +170,15 @@ class Model:
                 f"{self.name} does not call its output embeddings once, on every position."
             )
         return captured.pop().flatten(0, 1), logits
+
+    def _windows(self) -> dict[str, int]:
+        sizes = {
+            n: getattr(self.config, n, None) for n in ("sliding_window", "attention_chunk_size")
+        }
+        return {name: size for name, size in sizes.items() if isinstance(size, int) and size > 0}
+
+    def _dtypes(self) -> list[str]:
+        return sorted({str(p.dtype).removeprefix("torch.") for p in self.parameters.values()})
 
     def _check_wrappers(self) -> None:
         for kind in {base for module in self.modules for base in type(module).__mro__}:
@@ -205,19 +247,3 @@ class Model:
 
 def _uncompiled(module: nn.Module) -> Any:
     return module._modules.get("_orig_mod", module)
-
-
-def _reentering(checkpoint: Callable[..., Any], settings: Sequence[Setting]) -> Callable[..., Any]:
-    """A layer's checkpoint function, whose recomputation runs under its own child's settings."""
-
-    def wrapped(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return checkpoint(functools.partial(call_under, settings, function), *args, **kwargs)
-
-    return wrapped
-
-
-def call_under(
-    settings: Sequence[Setting], function: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    with applied(settings):
-        return function(*args, **kwargs)

@@ -2,61 +2,112 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import nn
 
 from trainer_rank.execution.model import Model
-from trainer_rank.execution.runner import Runner, gradient_mode
+from trainer_rank.execution.random_state import RandomState
+from trainer_rank.execution.recording import Recording
+from trainer_rank.execution.replay import Replays
+from trainer_rank.execution.runner import Runner
 from trainer_rank.execution.settings import Setting, applied
 from trainer_rank.head.protocol import Query
 from trainer_rank.memory import ledgers
-from trainer_rank.memory.envelope import Trace
+from trainer_rank.memory.envelope import Facts, Shape, Trace
+from trainer_rank.precision import autocast_dtype, gradient_mode, no_autocast
 
 # Larger buffers are tables and quantised weights, which no forward changes.
 _RESTORED_BUFFER_BYTES = 2**16
+_NARROW_WINDOW = 4
 
 
-def probe(runner: Runner, adapter: str, grad: bool, rows: int) -> Trace:
-    model = runner.model
-    layout = runner.sample_layout(rows)
-    settings = model.snapshot(adapter, packed=runner.packed)
-    gradients: dict[str, int] = {}
-    drops: list[tuple[int, int]] = []
+@dataclass(frozen=True, eq=False)
+class Prober:
+    """For one kind of child."""
 
-    def drop(name: str, alias: torch.Tensor) -> None:
-        alias.grad = None
-        gradients[name] = alias.nbytes
-        drops.append((whole.event_count(), alias.nbytes))
+    runner: Runner
+    adapter: str
+    grad: bool
+    past_window: bool  # padded rows then need masks, which a probe gets from a shorter window
 
-    with (
-        gradient_mode(grad),
-        _unchanged(model),
-        applied(_aliases(model, drop) if grad else []),
-        ledgers.window(model.device, record=True) as whole,
-    ):
-        hidden = runner.hidden(layout, settings)
-        head = runner.head(settings)
-        head_cost = head.cost(hidden)
-        # One row shows when the head's gradients come and go, which tied weights change.
-        first = np.zeros(1, np.int64)
-        loss = head.project(hidden[:1], Query(first, first)).picked.sum() if grad else None
-        forward_events = whole.event_count()
-        del hidden
-        with ledgers.window(model.device, record=True) as backward:
-            if loss is not None and loss.requires_grad:
-                loss.backward()
-        events = np.array(whole.events(), np.int64)
+    def first(self, shape: Shape) -> Trace:
+        """One that others are only compared with."""
+        return self._probe(shape, replayed=False, autocast_in_backward=True)
 
-    dropped = np.zeros(len(events) + 1, np.int64)
-    for event, nbytes in drops:
-        dropped[event] += nbytes
-    backward_events = np.array(backward.events(), np.int64)
-    return Trace(
-        rows, events, forward_events, backward_events, dropped.cumsum()[:-1], gradients, head_cost
-    )
+    def traces(self, shape: Shape) -> list[Trace]:
+        """The caller's backward may run inside its autocast block, or outside."""
+        traces = [self._probe(shape, replayed=True, autocast_in_backward=True)]
+        if self.grad and autocast_dtype(self.runner.model.device) is not None:
+            traces.append(self._probe(shape, replayed=False, autocast_in_backward=False))
+        return traces
+
+    def _probe(self, shape: Shape, *, replayed: bool, autocast_in_backward: bool) -> Trace:
+        model, device = self.runner.model, self.runner.model.device
+        settings = model.snapshot(self.adapter, packed=self.runner.packed)
+        settings += model.narrowed_window(_NARROW_WINDOW) if self.past_window else []
+        gradients: dict[str, int] = {}
+        drops: list[tuple[int, int]] = []
+
+        def drop(name: str, alias: torch.Tensor) -> None:
+            alias.grad = None
+            gradients[name] = alias.nbytes
+            drops.append((whole.window.event_count(), alias.nbytes))
+
+        def forward(recording: Recording) -> torch.Tensor:
+            layout = replace(self.runner.sample_layout(shape), observer=recording.span)
+            return self.runner.hidden(layout, settings)
+
+        aliases = _aliases(model, drop) if self.grad else []
+        with gradient_mode(self.grad), unchanged(model), applied(aliases):
+            with Recording.on(device) as whole:
+                # One row shows when the head's gradients come and go, which tied weights change.
+                first = np.zeros(1, np.int64)
+                row = forward(whole).index_select(0, torch.from_numpy(first).to(device))
+                form = row.shape[1], str(row.dtype).removeprefix("torch.")
+                with ledgers.window(device) as head:
+                    loss = self.runner.head(settings).project(row, Query(first, first)).picked.sum()
+                del row
+                split = whole.window.event_count()
+                with (
+                    nullcontext() if autocast_in_backward else no_autocast(device),
+                    ledgers.window(device, record=True) as backward,
+                ):
+                    if loss.requires_grad:
+                        loss.backward()
+            del loss
+            with Recording.on(device) as again:
+                if replayed and gradients:
+                    graph = Replays(model).run(lambda: forward(again), keep=False).grad_fn
+                    again.window.close()
+                    del graph
+
+        events = whole.events()
+        dropped = np.zeros(len(events.sizes) + 1, np.int64)
+        for event, nbytes in drops:
+            dropped[event] += nbytes
+        return Trace(
+            shape=shape,
+            events=events,
+            forward_events=split,
+            own=_among(whole.window.events()[split:], backward.events()),
+            dropped=dropped.cumsum()[split:-1],
+            replayed=again.events(),
+            facts=Facts(gradients, *form, head.read().own_peak_bytes),
+        )
+
+
+def _among(events: list[int], some: list[int]) -> np.ndarray:
+    """Which of `events` make up `some`, a subsequence."""
+    found, matched = np.zeros(len(events), bool), 0
+    for index, event in enumerate(events):
+        if matched < len(some) and some[matched] == event:
+            found[index] = True
+            matched += 1
+    return found
 
 
 def _aliases(model: Model, drop: Callable[[str, torch.Tensor], None]) -> list[Setting]:
@@ -76,7 +127,7 @@ def _aliases(model: Model, drop: Callable[[str, torch.Tensor], None]) -> list[Se
 
 
 @contextmanager
-def _unchanged(model: Model) -> Iterator[None]:
+def unchanged(model: Model) -> Iterator[None]:
     """Puts back the random state, and running statistics kept in buffers."""
     buffers = [
         (buffer, buffer.clone())
@@ -84,7 +135,7 @@ def _unchanged(model: Model) -> Iterator[None]:
         if buffer.nbytes <= _RESTORED_BUFFER_BYTES and not buffer.is_inference()
     ]
     try:
-        with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
+        with RandomState(model.device).in_force():
             yield
     finally:
         for buffer, before in buffers:

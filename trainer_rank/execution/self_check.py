@@ -19,12 +19,14 @@ from trainer_rank.precision import matmul_dtype
 from trainer_rank.requests import Ints
 
 _PREFIX, _BRANCH = 3, 4
+_USUAL_CHUNK_ROWS = 64  # of fused recurrent kernels, which show no padding
 
 
 @dataclass(frozen=True)
 class Findings:
     transform: Transform
     why_not_packed: str | None
+    chunk_rows: int | None  # what padded rows are rounded up to
 
 
 def sample_tokens(model: Model, count: int) -> Ints:
@@ -48,12 +50,15 @@ def self_check(model: Model) -> Findings:
     transform = _fit_transform(model, ramp.flatten(), logits.flatten())
 
     tolerance = _tolerance(model, hidden)
-    other, _ = model.forward(pad([sibling]), plain)
+    with _Rounding(len(sibling)) as rounding:
+        other, _ = model.forward(pad([sibling]), plain)
     if not _close(other[:_PREFIX], hidden[:_PREFIX], tolerance):
         finite = bool(hidden.isfinite().all())
         fault = "is not causal: later tokens change earlier ones" if finite else "computes NaN"
         raise TrainerRankRuntimeSupportError(f"{model.name} {fault}.")
-    return Findings(transform, _why_not_packed(model, sibling, sequence, hidden, tolerance))
+    why_not_packed = _why_not_packed(model, sibling, sequence, hidden, tolerance)
+    chunk_rows = None if why_not_packed is None else rounding.chunk_rows or _USUAL_CHUNK_ROWS
+    return Findings(transform, why_not_packed, chunk_rows)
 
 
 def _in_eval_mode(model: Model, *, packed: bool) -> list[Setting]:
@@ -137,6 +142,29 @@ class _RowNumbers(TorchFunctionMode):
         if one_per_row and (func is torch.arange or any(id(a) in self._derived for a in args)):
             self._derived[id(result)] = result
             self.used_as_positions |= result.is_floating_point()
+        return result
+
+
+class _Rounding(TorchFunctionMode):
+    """Notices a sequence being padded to a power of two, as a recurrent layer fills its chunks."""
+
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self.chunk_rows = 0
+        self._rows = rows
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is torch.nn.functional.pad:
+            for before, after in zip(args[0].shape, result.shape, strict=True):
+                if before == self._rows and after.bit_count() == 1:
+                    self.chunk_rows = max(self.chunk_rows, after)
         return result
 
 

@@ -1,6 +1,6 @@
 """Changes to a model that last for one `with` block."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -39,3 +39,10 @@ def preserved(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
         for namespace, contents in before:
             namespace.clear()
             namespace.update(contents)
+
+
+def call_under(
+    settings: Iterable[Setting], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    with applied(settings):
+        return function(*args, **kwargs)

@@ -1,73 +1,194 @@
 """The head's memory. The head is ours, so this is counted and not probed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from trainer_rank.requests import Wanted
 
-# Indices and float32 temporaries for each target slot or top-k entry, and for each projected row.
-_SAVED_PER_ENTRY = 20
-_PASSING_PER_ENTRY = 36
-_SAVED_PER_ROW = 36
-_PASSING_PER_ROW = 32
+# Offsets and masks, for each target or top-k entry of a chunk's rows.
+_LOCATING_BYTES = 26
 
 
 @dataclass(frozen=True)
 class HeadBytes:
     outputs: int
-    saved: int  # kept for backward, besides the outputs
-    forward: int  # taken for a moment, above the outputs and what is saved
-    backward: int  # likewise, and above the outputs' gradients
+    forward: int  # the peak, with the outputs and what is saved
+    output_gradients: int = 0
+    saved: int = 0  # kept for backward, besides the outputs
+    backward: int = 0  # the peak above those and the outputs' gradients
+    backward_alone: int = 0  # the same, if nothing older were freed
+
+
+class Workspace(NamedTuple):
+    fixed_bytes: int = 0
+    row_bytes: int = 0  # for each row of a chunk
+
+
+class _Load(NamedTuple):
+    """A projection's work. The pools are added up as one, so that moving a request from one to
+    another, by asking for a top-k, never lowers the count."""
+
+    projections: int
+    rows: int
+    picks: int
+    slots: int  # targets, ignored ones included
+    entropies: int
+    top: int  # top-k entries that are computed
+    returned_top: int  # and those that are handed out
+    per_row: int  # the most targets for one row
+    top_k: int
+    logits_rows: int
 
 
 @dataclass(frozen=True)
 class HeadCost:
     hidden_row_bytes: int
-    gradient_row_bytes: int  # a hidden row's gradient while it is being summed
     logits_row_bytes: int
+    sum_row_bytes: int  # a hidden row's gradient while it is being summed
+    gradient_bytes: int  # of the head's own parameters
+    index_bytes: int  # an index on the device. The CPU borrows NumPy's memory
     chunk_rows: int
-    chunk_row_bytes: int
-    logits_chunk_row_bytes: int  # more in backward, when logits are returned
-    fixed_bytes: int
-    gradient_bytes: int
-    chunk_saved_bytes: int = 0
+    tile_row_bytes: int  # a tile has one size for all of a child's projections
+    forward: Workspace
+    backward: Workspace
+    passing: Workspace  # on top of `backward`, where its two parts come one at a time
+    logits_chunk_row_bytes: int = 0  # more in backward, when logits are returned
     entropy_chunk_row_bytes: int = 0
+    chunk_saved_bytes: int = 0
+    sum_bytes: int = 4
 
-    def of(self, wanted: Sequence[Wanted], packed_rows: int) -> HeadBytes:
-        """An upper bound for `read_outputs` on a child of `packed_rows` rows."""
-        outputs = picks = entries = logits = hidden_rows = own_rows = own_projections = 0
-        pooled_rows: dict[object, int] = {}
-        for one in wanted:
-            length, slots, scored, returned, top_k = one.sizes
-            picks += slots
-            entries += slots + one.entropy * length + top_k * length
-            hidden_rows += one.hidden_states * returned
-            logits += one.logits * returned * self.logits_row_bytes
-            outputs += 4 * (slots + one.entropy * length) + 12 * top_k * returned
-            own_rows += one.logits * returned
-            own_projections += one.logits
-            if rows := min(length, scored + (returned if top_k else 0)):
-                pool = one.temperature, top_k
-                pooled_rows[pool] = min(packed_rows, pooled_rows.get(pool, 0) + rows)
-        rows = own_rows + sum(pooled_rows.values())
-        projections = own_projections + len(pooled_rows)
+    def output_bytes(self, one: Wanted) -> int:
+        length, slots, _, returned, top_k = one.sizes
+        wide = one.logits * self.logits_row_bytes + one.hidden_states * self.hidden_row_bytes
+        return 4 * (slots + one.entropy * length) + returned * (12 * top_k + wide)
+
+    def of(
+        self, wanted: Sequence[Wanted], shared: Sequence[int], rows: int, grad: bool
+    ) -> HeadBytes:
+        """For `read_outputs` on a child of `rows` rows, whose requests each have `shared` leading
+        rows in common with the one before."""
+        loads = _loads(wanted, shared)
+        projected = _distinct((one.projected_bits for one in wanted), shared)
+        tile = min(projected, self.chunk_rows) * self.tile_row_bytes
+        outputs = sum(map(self.output_bytes, wanted))
+        hidden_rows = sum(len(one.returned) for one in wanted if one.hidden_states)
         hidden = hidden_rows * self.hidden_row_bytes
-        chunk_rows = min(rows, packed_rows, self.chunk_rows)
-        chunk = self.fixed_bytes + chunk_rows * self.chunk_row_bytes
-        chunk += any(one.entropy for one in wanted) * chunk_rows * self.entropy_chunk_row_bytes
-        passing = entries * _PASSING_PER_ENTRY + rows * _PASSING_PER_ROW
-        # Backward makes the projected rows' gradient, spreads it over the child's rows, and adds
-        # that to the sum of the other projections'.
-        projected = min(rows, packed_rows) * self.gradient_row_bytes
-        spread = packed_rows * self.hidden_row_bytes
-        several = projections + bool(hidden) > 1
-        chunk_back = chunk + bool(logits) * chunk_rows * self.logits_chunk_row_bytes
-        backward = projected + passing + hidden + max(chunk_back, spread) + several * spread
+
+        forward = level = 0
+        for load in loads:
+            forward = max(forward, level + self._forward(load, tile, grad))
+            level += self._outputs(load) + grad * self._saved(load)
+        forward = max(forward, level + 2 * hidden + hidden_rows * self.index_bytes)
+        if not grad:
+            return HeadBytes(outputs, forward)
+
+        # Backward takes the hidden states first, and then the projections in reverse. Each spreads
+        # its gradient over the child's rows, and adds that to the sum of those before it.
+        spread = rows * self.hidden_row_bytes
+        backward, alone = (max(hidden, spread), hidden + spread) if hidden else (0, 0)
+        freed, summed = hidden, bool(hidden) * spread
+        for load in reversed(loads):
+            gradients = self.gradient_bytes * min(2, load.projections)
+            tiles = summed + gradients + self._backward(load, tile)
+            spreading = summed + gradients + spread + load.rows * self.hidden_row_bytes
+            consumed = 4 * load.returned_top // load.projections
+            done = self._outputs(load) - 8 * load.returned_top + self._saved(load)
+            joining = summed + 4 * load.returned_top
+            backward = max(backward, max(joining, tiles - consumed, spreading - done) - freed)
+            alone = max(alone, joining + 4 * load.top, tiles, spreading)
+            freed, summed = freed + done, spread + self.gradient_bytes
         return HeadBytes(
-            outputs=outputs + logits + hidden,
-            saved=rows * (self.hidden_row_bytes + _SAVED_PER_ROW)
-            + (entries + hidden_rows) * _SAVED_PER_ENTRY
-            + (rows // self.chunk_rows + projections) * self.chunk_saved_bytes,
-            forward=max(chunk + picks * _PASSING_PER_ENTRY, passing + hidden),
-            backward=backward + self.gradient_bytes * (1 + (projections > 1)),
+            outputs=outputs,
+            forward=forward,
+            output_gradients=outputs - 8 * sum(load.returned_top for load in loads),
+            saved=sum(map(self._saved, loads)) + hidden_rows * self.index_bytes,
+            backward=backward,
+            backward_alone=alone,
         )
+
+    def _outputs(self, load: _Load) -> int:
+        logits = load.logits_rows * self.logits_row_bytes
+        return logits + 4 * (load.slots + load.entropies) + 12 * load.returned_top
+
+    def _saved(self, load: _Load) -> int:
+        indices = load.rows + load.picks + 2 * load.entropies + load.returned_top // load.top_k
+        return (
+            load.rows * (self.hidden_row_bytes + 3 * self.sum_bytes)
+            + load.picks * (self.sum_bytes + 4)
+            + load.top * (self.sum_bytes + 8)
+            + load.entropies * 4
+            + indices * self.index_bytes
+            + (load.rows // self.chunk_rows + load.projections) * self.chunk_saved_bytes
+        )
+
+    def _chunk(self, load: _Load, workspace: Workspace, tile: int) -> int:
+        row_bytes = workspace.row_bytes + bool(load.entropies) * self.entropy_chunk_row_bytes
+        chunk = workspace.fixed_bytes + min(load.rows, self.chunk_rows) * row_bytes
+        return tile + chunk + 2 * load.picks * self.index_bytes
+
+    def _forward(self, load: _Load, tile: int, grad: bool) -> int:
+        """It scans the tiles, sorts the top-k, and hands each request its part."""
+        outputs, saved = self._outputs(load), self._saved(load)
+        made = outputs if load.projections > 1 else load.logits_rows * self.logits_row_bytes
+        locating = min(load.rows, self.chunk_rows) * load.per_row * _LOCATING_BYTES
+        scan = self._chunk(load, self.forward, tile) + locating
+        sort = 16 * (load.top + load.picks + load.rows)
+        hand_out = 8 * (load.returned_top + load.slots + load.entropies) + 4 * load.top
+        kept = saved if grad else 8 * (load.top + load.picks)
+        return max(made + saved + max(scan, sort), outputs + kept + hand_out)
+
+    def _backward(self, load: _Load, tile: int) -> int:
+        rows = min(load.rows, self.chunk_rows)
+        locating = rows * max(load.per_row, load.top_k) * _LOCATING_BYTES
+        return (
+            self._chunk(load, self.backward, tile)
+            + bool(load.logits_rows) * rows * self.logits_chunk_row_bytes
+            + max(self.passing.fixed_bytes, rows * self.passing.row_bytes, locating)
+            + load.rows * (self.sum_row_bytes + 16)
+            + 16 * load.top
+            + 8 * load.picks
+        )
+
+
+def _loads(wanted: Sequence[Wanted], shared: Sequence[int]) -> list[_Load]:
+    """In the order of `read_outputs`. A row that the requests of a pool share is counted once."""
+    loads = []
+    for one in wanted:
+        if one.logits:
+            rows, alone = len(one.returned), [one] * (one.pool is None)
+            loads.append(_load(alone, 1, rows, len(alone) * rows * one.top_k, rows))
+    rows_by_pool = {
+        pool: _distinct((one.pooled_bits * (one.pool == pool) for one in wanted), shared)
+        for pool in {one.pool for one in wanted if one.pool is not None}
+    }
+    if rows_by_pool:
+        top = sum(top_k * rows for (_, top_k), rows in rows_by_pool.items())
+        pooled = [one for one in wanted if one.pool is not None]
+        loads.append(_load(pooled, len(rows_by_pool), sum(rows_by_pool.values()), top, 0))
+    return loads
+
+
+def _load(wanted: list[Wanted], projections: int, rows: int, top: int, logits_rows: int) -> _Load:
+    return _Load(
+        projections=projections,
+        rows=rows,
+        picks=sum(one.picks for one in wanted),
+        slots=sum(one.sizes[1] for one in wanted),
+        entropies=sum(one.length for one in wanted if one.entropy),
+        top=top,
+        returned_top=sum(one.top_k * len(one.returned) for one in wanted),
+        per_row=max((one.sizes[1] // one.length for one in wanted), default=0),
+        top_k=max([1, *(one.top_k for one in wanted)]),
+        logits_rows=logits_rows,
+    )
+
+
+def _distinct(positions: Iterable[int], shared: Sequence[int]) -> int:
+    """The rows of a tree that any request needs. Each request's positions are a set of bits."""
+    count = on_path = 0
+    for needed, common in zip(positions, shared, strict=True):
+        on_path &= (1 << common) - 1
+        count += (needed & ~on_path).bit_count()
+        on_path |= needed
+    return count

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainer_rank.head.cost import HeadCost
+from trainer_rank.head.cost import HeadCost, Workspace
 from trainer_rank.head.kernels import has_native_kernels, initial_state, kernels_for
 from trainer_rank.head.protocol import Answer, Query, Transform
 from trainer_rank.head.tiles import TileBuffer, Tiling, spans
@@ -27,25 +27,35 @@ class LinearHead:
         with no_autocast(hidden.device):
             return Answer(*_Projection.apply(hidden, self.weight, self.bias, *settings))
 
-    def cost(self, hidden: torch.Tensor) -> HeadCost:
+    def cost(self, hidden: torch.Tensor, one_row_bytes: int) -> HeadCost:
         tiling = self._tiling(hidden)
         vocabulary, width = self.weight.shape
         columns = min(tiling.columns, vocabulary)
-        wide_bytes = tiling.sum_dtype.itemsize
-        tiles = 1 if has_native_kernels(hidden.device, tiling.sum_dtype) else 4  # temporaries
-        converts = not (hidden.dtype == self.weight.dtype == tiling.product_dtype)
-        converts |= tiling.product_dtype != tiling.sum_dtype
-        weight_tiles = 2 * converts + self.weight.requires_grad * (1 + converts)
+        wide, product = tiling.sum_dtype.itemsize, tiling.product_dtype.itemsize
+        # The tile, the temporaries of PyTorch's kernels, and a narrow copy for the products.
+        tiles = 1 if has_native_kernels(hidden.device, tiling.sum_dtype) else 3
+        tile_row = columns * (tiles * wide + (product != wide) * product)
+        forward = Workspace(
+            (self.weight.dtype != tiling.product_dtype) * columns * width * product,
+            (hidden.dtype != tiling.product_dtype) * width * product,
+        )
+        weight_sum = self.weight.requires_grad * columns * width
+        widened = (self.weight.dtype != tiling.sum_dtype) * weight_sum * wide
         trained = [p for p in (self.weight, self.bias) if p is not None and p.requires_grad]
+        logits_dtype = matmul_dtype(hidden)
         return HeadCost(
             hidden_row_bytes=width * hidden.element_size(),
-            gradient_row_bytes=width * (wide_bytes + converts * hidden.element_size()),
-            logits_row_bytes=vocabulary * matmul_dtype(hidden).itemsize,
-            chunk_rows=tiling.rows,
-            chunk_row_bytes=(tiles * columns + (1 + converts) * width) * wide_bytes,
-            logits_chunk_row_bytes=columns * wide_bytes,  # a dense copy of their gradient
-            fixed_bytes=weight_tiles * columns * width * wide_bytes,
+            logits_row_bytes=vocabulary * logits_dtype.itemsize,
+            sum_row_bytes=width * wide,
             gradient_bytes=sum(p.nbytes for p in trained),
+            index_bytes=0 if hidden.is_cpu else 8,
+            chunk_rows=tiling.rows,
+            tile_row_bytes=tile_row,
+            forward=forward,
+            backward=Workspace(forward.fixed_bytes + widened, forward.row_bytes),
+            passing=Workspace(weight_sum * product, width * product),
+            logits_chunk_row_bytes=(logits_dtype != tiling.sum_dtype) * columns * wide,
+            sum_bytes=wide,
         )
 
     def _tiling(self, hidden: torch.Tensor) -> Tiling:
@@ -136,7 +146,7 @@ class _Projection(torch.autograd.Function):
         grad_weight = weight.new_zeros(weight.shape) if needs_weight else None
         grad_bias = state.new_zeros(vocabulary) if needs_bias else None
 
-        buffer = TileBuffer(tiling, hidden, vocabulary)
+        buffer = TileBuffer(tiling, hidden, query.child_rows, vocabulary)
         for columns in spans(vocabulary if count else 0, tiling.columns):
             weight_part = weight[columns].to(tiling.product_dtype)
             bias_part = None if bias is None else bias[columns]
@@ -156,6 +166,7 @@ class _Projection(torch.autograd.Function):
                 for entries, values in sparse:
                     span, offsets, inside = entries.within(rows, columns)
                     tile.view(-1).index_add_(0, offsets, values[span] * inside)
+                    del offsets, inside
                 if grad_bias is not None:
                     grad_bias[columns] += tile.sum(0)
                 operand = buffer.as_operand(tile)
@@ -165,8 +176,10 @@ class _Projection(torch.autograd.Function):
                     grad_hidden[rows].add_(operand @ weight_part)
                 if total is not None:
                     total.add_(operand.T @ hidden_part)
+                del hidden_part
             if grad_weight is not None and total is not None and total.dtype != weight.dtype:
                 grad_weight[columns] = total
+            del weight_part, total
         return grad_hidden, grad_weight, grad_bias, None, None, None, None
 
 
@@ -190,7 +203,7 @@ def _scan(
     top_tokens = state.new_empty(count, query.top_k, dtype=torch.int64)
     logits = state.new_empty((count, vocabulary) if query.logits else 0, dtype=logits_dtype)
 
-    buffer = TileBuffer(tiling, hidden, vocabulary)
+    buffer = TileBuffer(tiling, hidden, query.child_rows, vocabulary)
     for columns in spans(vocabulary if count else 0, tiling.columns):
         weight_part = weight[columns].to(tiling.product_dtype)
         bias_part = None if bias is None else bias[columns]
@@ -201,10 +214,13 @@ def _scan(
             if len(picked):
                 span, offsets, inside = picks.within(rows, columns)
                 picked[span] = torch.where(inside, tile.take(offsets), picked[span])
+                del offsets, inside
             if query.top_k:
                 kernels.select_top(tile, columns.start, top[rows], top_tokens[rows])
             if query.logits:
                 logits[rows, columns] = tile
+            del hidden_part
+        del weight_part
     return state, picked, top, top_tokens, logits
 
 

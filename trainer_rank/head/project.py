@@ -62,7 +62,7 @@ def project_head(
         temperature=temperature,
     )
     head = LinearHead(weight, bias, transform)
-    return read_outputs(head, hidden, [wanted], [np.arange(len(hidden))])[0]
+    return read_outputs(head, hidden, [wanted], [np.arange(len(hidden))], borrow=True)[0]
 
 
 def _check_operand(name: str, value: object, dimensions: int, hidden: torch.Tensor) -> None:

@@ -39,6 +39,8 @@ class Query:
     entropy: bool = False
     logits: bool = False
     temperature: float = 1.0
+    # Those of all the child's projections, which get tiles of one size: an allocator can reuse it.
+    child_rows: int = 0
 
 
 class Answer(NamedTuple):
@@ -52,6 +54,7 @@ class Answer(NamedTuple):
 class Head(Protocol):
     def project(self, hidden: torch.Tensor, query: Query) -> Answer: ...
 
-    def cost(self, hidden: torch.Tensor) -> HeadCost:
-        """The memory that `project` takes for rows of this width, type and device."""
+    def cost(self, hidden: torch.Tensor, one_row_bytes: int) -> HeadCost:
+        """The memory that `project` takes for rows of this width, type and device, given the peak
+        that was measured for one."""
         ...

@@ -2,14 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from trainer_rank.head.protocol import Head, Query
+from trainer_rank.head.protocol import Answer, Head, Query
 from trainer_rank.outputs import ForwardOutput, TopK
 from trainer_rank.requests import IGNORE, Ints, Wanted
 
@@ -24,38 +24,57 @@ class _Reader:
 
 
 def read_outputs(
-    head: Head, hidden: torch.Tensor, wanted: Sequence[Wanted], rows: Sequence[Ints]
+    head: Head,
+    hidden: torch.Tensor,
+    wanted: Sequence[Wanted],
+    rows: Sequence[Ints],
+    *,
+    borrow: bool = False,
 ) -> list[ForwardOutput]:
     """Requests with one temperature and top-k are pooled: a row they share is projected once.
 
-    Logits are projected for each request apart, straight into the tensor that it is given.
+    Logits are projected for each request apart, straight into the tensor that it is given. Each
+    projection copies its rows, unless it needs them all and may `borrow`. `head/cost.py` counts
+    what is allocated here.
     """
     readers = [_Reader(*pair) for pair in zip(wanted, rows, strict=True)]
+    child_rows = len(_projected_rows(readers, logits=True))
+
+    def project(rows: Ints, query: Query) -> Answer:
+        whole = borrow and len(rows) == len(hidden)
+        part = hidden if whole else hidden.index_select(0, _index(rows, hidden))
+        return head.project(part, replace(query, child_rows=child_rows))
+
     pools: dict[tuple[float, int], list[_Reader]] = defaultdict(list)
     for reader in readers:
         one = reader.wanted
         if one.logits and one.output_mask is None:
-            _project(head, hidden, [reader], logits=True)
-            continue
-        if one.logits:
-            part = _take(hidden, reader.rows[one.returned])
-            reader.found["logits"] = head.project(part, Query(_NONE, _NONE, logits=True)).logits
-        if one.targets is not None or one.entropy or one.top_k:
-            pools[one.temperature, one.top_k].append(reader)
+            _read_pool(project, [reader], logits=True)
+        elif one.logits:
+            only_logits = Query(_NONE, _NONE, logits=True)
+            reader.found["logits"] = project(reader.rows[one.returned], only_logits).logits
+        if one.pool is not None:
+            pools[one.pool].append(reader)
     for pool in pools.values():
-        _project(head, hidden, pool, logits=False)
+        _read_pool(project, pool, logits=False)
     if asking := [reader for reader in readers if reader.wanted.hidden_states]:
         parts = _gather(hidden, [reader.rows[reader.wanted.returned] for reader in asking])
         _hand_out("hidden_states", asking, parts)
     return [ForwardOutput(**reader.found) for reader in readers]
 
 
-def _project(head: Head, hidden: torch.Tensor, pool: list[_Reader], *, logits: bool) -> None:
-    first = pool[0].wanted
-    needed = [reader.rows[reader.wanted.scored] for reader in pool]
-    if first.top_k or logits:
-        needed += [reader.rows[reader.wanted.returned] for reader in pool]
-    rows = np.unique(np.concatenate(needed))
+def _projected_rows(readers: list[_Reader], *, logits: bool) -> Ints:
+    needed = [reader.rows[reader.wanted.scored] for reader in readers]
+    for reader in readers:
+        if reader.wanted.top_k or (logits and reader.wanted.logits):
+            needed.append(reader.rows[reader.wanted.returned])
+    return np.unique(np.concatenate(needed))
+
+
+def _read_pool(
+    project: Callable[[Ints, Query], Answer], pool: list[_Reader], *, logits: bool
+) -> None:
+    first, rows = pool[0].wanted, _projected_rows(pool, logits=logits)
 
     def among_projected(reader: _Reader, positions: Ints) -> Ints:
         return np.searchsorted(rows, reader.rows[positions])
@@ -76,7 +95,7 @@ def _project(head: Head, hidden: torch.Tensor, pool: list[_Reader], *, logits: b
         logits=logits,
         temperature=first.temperature,
     )
-    answer = head.project(_take(hidden, rows), query)
+    answer = project(rows, query)
 
     if logits:
         pool[0].found["logits"] = answer.logits
@@ -88,7 +107,7 @@ def _project(head: Head, hidden: torch.Tensor, pool: list[_Reader], *, logits: b
         sources = np.concatenate([among_projected(r, r.wanted.scored) for r in with_entropy])
         starts = np.cumsum([0] + [reader.wanted.length for reader in with_entropy])
         slots = np.concatenate([r.wanted.scored + starts[i] for i, r in enumerate(with_entropy)])
-        values = answer.entropy.index_select(0, _index(sources, hidden))
+        values = answer.entropy.index_select(0, _index(sources, answer.entropy))
         parts = _scatter(values, slots, [(reader.wanted.length,) for reader in with_entropy])
         _hand_out("entropy", with_entropy, parts)
     if first.top_k:
@@ -104,12 +123,6 @@ def _hand_out(name: str, readers: list[_Reader], values: Sequence[object]) -> No
 
 def _index(indices: Ints, like: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(indices).to(like.device)
-
-
-def _take(hidden: torch.Tensor, ascending_rows: Ints) -> torch.Tensor:
-    if len(ascending_rows) == len(hidden):
-        return hidden
-    return hidden.index_select(0, _index(ascending_rows, hidden))
 
 
 # Both of these end in one split, not a slice for each request: a slice's backward allocates the

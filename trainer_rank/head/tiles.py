@@ -36,8 +36,8 @@ def spans(total: int, step: int) -> Iterator[slice]:
 class TileBuffer:
     """Each tile overwrites the one before it, so only one ever exists."""
 
-    def __init__(self, tiling: Tiling, hidden: torch.Tensor, vocabulary: int) -> None:
-        size = min(tiling.rows, len(hidden)) * min(tiling.columns, vocabulary)
+    def __init__(self, tiling: Tiling, hidden: torch.Tensor, rows: int, vocabulary: int) -> None:
+        size = min(tiling.rows, max(rows, len(hidden))) * min(tiling.columns, vocabulary)
         self._wide = hidden.new_empty(size, dtype=tiling.sum_dtype)
         self._narrow = None
         if tiling.product_dtype != tiling.sum_dtype:

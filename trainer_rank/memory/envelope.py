@@ -1,122 +1,225 @@
 """Predicts a model's memory at any size from its allocations at two tiny ones.
 
 A peak is a maximum over moments, and the moment that wins changes with size, so peaks are never
-fitted. Each allocation is sorted by how it grows (not at all, with the rows, or with pairs of rows)
-and the recorded sequence is added up again in those three terms. Probes have prime lengths, so a
-size tells its kind; the two sequences need not line up, and expert routing or a loop may differ.
+fitted. Each allocation is given a law of growth (none, with the rows, with pairs of rows, ...) and
+the recorded sequence is added up again in those terms. Probes have prime lengths, so a size tells
+its law; the two sequences need not line up, and expert routing or a loop may differ.
 """
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer_rank.head.cost import HeadCost
 from trainer_rank.requests import Ints
 
-# Primes, so that an allocation's size tells how it grows. The long one passes 64, the chunk size of
-# most recurrent kernels, and waits for a call that has room for it.
-SHORT_PROBES = (5, 11)
-LONG_PROBE = 67
+# One kind of attention call, as plain data. Its temporaries are counted by whoever describes it.
+Kernel = tuple[Any, ...]
+# A row for each moment: a coefficient for each law, and then one for each kernel.
+Moments = NDArray[np.float64]
+
+
+class Laws(NamedTuple):
+    """What an allocation's size can be a multiple of. A packed child is one sequence."""
+
+    fixed: int
+    length: int  # shared by the sequences, as rotary tables are
+    length_squared: int
+    sequences: int
+    rows: int
+    pairs: int
+    chunks: int  # of all sequences
+    states: int  # one before each chunk, and one after the last
+    state_pairs: int  # a scan done as one product
+    states_squared: int
+
+
+class Shape(NamedTuple):
+    sequences: int
+    length: int
+
+    @property
+    def rows(self) -> int:
+        return self.sequences * self.length
+
+    def laws(self, chunk_rows: int) -> Laws:
+        count, length = self
+        chunks = -(-length // chunk_rows)
+        return Laws(
+            fixed=1,
+            length=length,
+            length_squared=length**2,
+            sequences=count,
+            rows=count * length,
+            pairs=count * length**2,
+            chunks=count * chunks,
+            states=count * (chunks + 1),
+            state_pairs=count * (chunks + 1) ** 2,
+            states_squared=(chunks + 1) ** 2,
+        )
+
+
+class Events(NamedTuple):
+    sizes: Ints  # positive for an allocation, negative for its release, or 0
+    kernels: dict[int, Kernel]  # by the event at which each has its results and its temporaries
 
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """One probe. Events are sizes: positive for an allocation, negative for its release."""
+    """One probe."""
 
-    rows: int
-    events: Ints  # forward, then backward
+    shape: Shape
+    events: Events  # forward, then backward
     forward_events: int  # how many of them belong to the forward
-    backward_events: Ints  # backward alone, without the release of what the forward kept
-    dropped: Ints  # at each event, the bytes of parameter gradients dropped so far
+    own: NDArray[np.bool_]  # of backward's events, those that are not releases of the forward's
+    dropped: Ints  # at each of backward's events, the bytes of parameter gradients dropped so far
+    replayed: Events  # another forward, which keeps no activations
+    facts: "Facts"
+
+
+class Facts(NamedTuple):
+    """What a probe shows that does not depend on its size."""
+
     gradients: dict[str, int]  # the bytes of each parameter's gradient
-    head: HeadCost
+    hidden_width: int
+    hidden_dtype: str
+    head_row_bytes: int  # the peak of projecting one row
 
 
-@dataclass(frozen=True)
-class Shape:
-    """A child's size, in the terms that a model's memory grows by."""
+class Peaks(NamedTuple):
+    """One child's memory above its baseline, less the head's rows."""
 
-    rows: int
-    pairs: int  # (query, key) pairs whose scores can exist at once
-    workspace_bytes: int = 0  # of kernels that do not show it at a probe's size
-    padded_sequences: int = 0
-
-
-class Envelope:
-    """The highest of some moments, each `fixed + per_row * rows + per_pair * pairs` bytes."""
-
-    def __init__(self, moments: NDArray[np.float64]) -> None:
-        moments = np.maximum(moments, 0)
-        kept = [np.zeros(3)]
-        while len(moments):  # a moment that another covers in all three terms can never win
-            kept.append(moments[moments.sum(1).argmax()])
-            moments = moments[(moments > kept[-1]).any(1)]
-        self._moments = np.array(kept)
-
-    def at(self, shape: Shape) -> int:
-        return int((self._moments @ (1, shape.rows, shape.pairs)).max())
+    forward: int
+    retained: int  # when the forward ends, without the hidden states
+    replayed_forward: int
+    replayed_retained: int  # what a graph holds without having saved it
+    backward: int  # adding to gradients that exist
+    first_backward: int  # creating them
+    backward_alone: int  # backward's own allocations
 
 
 @dataclass(frozen=True, eq=False)
 class Measurement:
-    """One child's memory above its baseline, in one mode of the model, less the head's rows."""
+    """For each of `Peaks`, the moments that can be the highest."""
 
-    trace: Trace
-    forward: Envelope
-    retained: Envelope  # when the forward ends, with the hidden states
-    backward: Envelope  # adding to gradients that exist
-    first_backward: Envelope  # creating them
-    backward_alone: Envelope  # backward's own allocations
-    # A kernel that rounds each sequence up to a chunk makes a short one cost this many more rows.
-    rounding_rows: int
+    probed: Shape
+    chunk_rows: int
+    kernels: tuple[Kernel, ...]
+    envelopes: tuple[Moments, ...]
+    facts: Facts
 
-    def rounded(self, shape: Shape) -> Shape:
-        return replace(shape, rows=shape.rows + shape.padded_sequences * self.rounding_rows)
+    def at(self, shape: Shape, kernel_bytes: Sequence[int]) -> Peaks:
+        terms = np.array([*shape.laws(self.chunk_rows), *kernel_bytes], np.float64)
+        return Peaks(*(round((moments @ terms).max()) for moments in self.envelopes))
 
 
-def measure(smaller: Trace, larger: Trace) -> Measurement:
-    terms = _terms(smaller, larger)
-
-    def levels(events: Ints) -> NDArray[np.float64]:
-        sizes = np.array([terms[abs(size)] for size in events.tolist()]).reshape(-1, 3)
-        return np.cumsum(sizes * np.sign(events)[:, None], axis=0)
-
-    moments = levels(larger.events)
-    forward, backward = np.split(moments, [larger.forward_events])
-    kept_gradients = np.outer(larger.dropped[larger.forward_events :], (1, 0, 0))
-    whole, smaller_peak = Envelope(moments), smaller.events.cumsum().max(initial=0)
-    too_few = (
-        n for n in range(smaller.rows, larger.rows) if whole.at(Shape(n, n * n)) < smaller_peak
-    )
-    return Measurement(
-        trace=larger,
-        forward=Envelope(forward),
-        retained=Envelope(forward[-1:]),
-        backward=Envelope(backward),
-        first_backward=Envelope(backward + kept_gradients),
-        backward_alone=Envelope(levels(larger.backward_events)),
-        rounding_rows=sum(1 for _ in too_few),
-    )
+def measure(smaller: Trace, larger: Sequence[Trace], chunk_rows: int | None) -> Measurement:
+    """Covers each of `larger`, which have one shape. `chunk_rows` is what a padded model rounds its
+    sequences up to; a packed one has none."""
+    recorded = [events for trace in larger for events in (trace.events, trace.replayed)]
+    kernels = tuple(dict.fromkeys(k for events in recorded for k in events.kernels.values()))
+    moments = [_moments(trace, _Growth(smaller, trace, chunk_rows), kernels) for trace in larger]
+    envelopes = tuple(_envelope(np.vstack(parts)) for parts in zip(*moments, strict=True))
+    return Measurement(larger[0].shape, chunk_rows or 1, kernels, envelopes, larger[0].facts)
 
 
-def _terms(smaller: Trace, larger: Trace) -> dict[int, tuple[float, float, float]]:
-    """Each size in the larger probe as (fixed, per row, per pair). In doubt, it is per row."""
-    before, after = _most_alive(smaller.events), _most_alive(larger.events)
-    few, rows = smaller.rows, larger.rows
-    left_over = Counter(larger.events.tolist()) - Counter((-larger.events).tolist())
+def _moments(trace: Trace, growth: "_Growth", kernels: Sequence[Kernel]) -> list[Moments]:
+    """In the order of `Peaks`."""
 
-    def term(size: int) -> tuple[float, float, float]:
-        # What outlives a probe is a library's workspace, made at its first use.
-        if after[size] <= before[size] or (left_over[size] and size % rows):
-            return size, 0, 0
-        per_pair, rest = divmod(size, rows * rows)
-        if rest == 0 and before[per_pair * few * few] and not before[size // rows * few]:
-            return 0, 0, per_pair
-        return 0, size / rows, 0
+    def levels(events: Events, counted: NDArray[np.bool_] | bool = True) -> Moments:
+        calls = np.zeros((len(events.sizes), len(kernels)))
+        for event, kernel in events.kernels.items():
+            calls[event, kernels.index(kernel)] = 1
+        return np.hstack([growth.terms(events.sizes * counted).cumsum(0), calls])
 
-    return {size: term(size) for size in after}
+    split = trace.forward_events
+    forward, backward = np.split(levels(trace.events), [split])
+    first_backward = backward.copy()
+    first_backward[:, 0] += trace.dropped
+    alone = levels(trace.events, np.append(np.zeros(split, bool), trace.own))[split:]
+    replayed = levels(trace.replayed)
+    return [forward, forward[-1:], replayed, replayed[-1:], backward, first_backward, alone]
+
+
+def _envelope(moments: Moments) -> Moments:
+    """A moment that another covers in every term can never be the highest."""
+    moments = np.maximum(moments.round(3), 0)
+    kept = []
+    while len(moments):
+        kept.append(moments[moments.sum(1).argmax()])
+        moments = moments[(moments > kept[-1]).any(1)]
+    return np.array(kept) if kept else np.zeros((1, moments.shape[1]))
+
+
+class _Growth:
+    """Gives each size in the larger probe a law. A law is believed when it also explains a size in
+    the smaller probe. In doubt, a size grows with the rows."""
+
+    def __init__(self, smaller: Trace, larger: Trace, chunk_rows: int | None) -> None:
+        events = larger.events.sizes
+        self._before, self._after = _most_alive(smaller.events.sizes), _most_alive(events)
+        self._few, self._many = (t.shape.laws(chunk_rows or 1) for t in (smaller, larger))
+        self._chunked = chunk_rows is not None
+        self._sequences = larger.shape.sequences
+        self._left_over = Counter(events.tolist()) - Counter((-events).tolist())
+        in_forward = set(events[: larger.forward_events].tolist())
+        self._gradients = set(larger.facts.gradients.values()) - in_forward
+
+    def terms(self, events: Ints) -> Moments:
+        sizes, which = np.unique(np.abs(events), return_inverse=True)
+        terms = np.zeros((len(sizes), len(Laws._fields)))
+        for row, size in zip(terms, sizes.tolist(), strict=True):
+            law = self._law(size)
+            more = self._convolution_rows(size) if law == "rows" else 0
+            unit = size / (getattr(self._many, law) + more * self._sequences)
+            row[Laws._fields.index(law)] = unit
+            row[Laws._fields.index("sequences")] = unit * more
+        signed: Moments = terms[which] * np.sign(events)[:, None]
+        return signed
+
+    def _law(self, size: int) -> str:
+        by_length = size % self._many.length == 0
+        if self._left_over[size] and not by_length:  # a library's workspace, made at its first use
+            return "fixed"
+        if self._after[size] <= self._before[size]:
+            # Within one chunk of one sequence, what grows with the chunks looks fixed too.
+            unresolved = self._chunked and self._many.chunks == self._few.chunks
+            return "chunks" if unresolved and size not in self._gradients else "fixed"
+        if by_length:
+            if size % self._sequences:
+                return "length_squared" if self._is_square(size, "length_squared") else "length"
+            return "pairs" if self._is_square(size, "pairs") else "rows"
+        if not self._chunked or self._convolution_rows(size):
+            return "rows"
+        if self._many.states_squared > self._few.states_squared and not self._explains(
+            size, "chunks"
+        ):
+            for law in ("state_pairs", "states_squared", "states"):
+                if self._explains(size, law):
+                    return law
+        # A loop over chunks makes more blocks, and not larger ones.
+        in_loop = size % self._sequences == 0 and self._before[size // self._sequences]
+        return "chunks" if in_loop or self._explains(size, "chunks") else "rows"
+
+    def _convolution_rows(self, size: int) -> int:
+        """What a causal convolution adds to each sequence."""
+        for more in range(2, 7) if self._chunked and size % self._many.length else ():
+            unit, rest = divmod(size, self._many.rows + more * self._sequences)
+            rounded = (self._many.length + more).bit_count() == 1
+            if rest == 0 and not rounded and self._before[unit * (self._few.rows + more)]:
+                return more
+        return 0
+
+    def _is_square(self, size: int, law: str) -> bool:
+        """The smaller probe need not have it: a window's mask is made only past the window."""
+        return size % getattr(self._many, law) == 0 and not self._explains(size, "rows")
+
+    def _explains(self, size: int, law: str) -> bool:
+        unit, rest = divmod(size, getattr(self._many, law))
+        return rest == 0 and self._before[unit * getattr(self._few, law)] > 0
 
 
 def _most_alive(events: Ints) -> Counter[int]:

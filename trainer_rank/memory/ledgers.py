@@ -1,7 +1,7 @@
 """The native ledgers of a device. `csrc/memory/ledger.h` has the contract of their windows."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -57,6 +57,13 @@ def ledger(device: torch.device, *, reserved: bool = False) -> Any:
         return extension.cuda_requested_ledger(device.index)
     except RuntimeError as error:
         raise TrainerRankRuntimeSupportError(f"Cannot measure {device}: {error}.") from None
+
+
+def held_to(device: torch.device, limit_bytes: int) -> AbstractContextManager[object]:
+    """On the CPU, this thread's allocations beyond the limit raise. CUDA's cannot be refused."""
+    if device.type != "cpu":
+        return nullcontext()
+    return window(device, limit_bytes=limit_bytes, limit_this_thread=True)
 
 
 def open_window(device: torch.device, *, reserved: bool = False, **options: Any) -> Window:

@@ -21,6 +21,7 @@ class BodySeen:
     previous batch, or the activations) hides nothing."""
 
     peak_bytes: int  # the whole micro-batch
+    peak_in_backward: bool
     loss_bytes: int  # the loop body's peak until backward first reached an output
     held_bytes: int  # what it held at that moment
     backward_bytes: int  # its peak from then on
@@ -35,7 +36,16 @@ class Watch:
         self._body: ledgers.Window | None = None
         self._backward: ledgers.Window | None = None
         self._at_backward: ledgers.Reading | None = None
+        self._peak_before_backward: int | None = None
         self._closed = False
+
+    @property
+    def peak_bytes(self) -> int:
+        return self._whole.read().own_peak_bytes
+
+    @property
+    def live_bytes(self) -> int:
+        return self._whole.read().own_bytes
 
     @contextmanager
     def child(self) -> Iterator[None]:
@@ -54,13 +64,15 @@ class Watch:
         """An autograd hook for the outputs. They may outlive the watch."""
         if self._body is not None and self._backward is None and not self._closed:
             self._at_backward = self._body.read()
+            self._peak_before_backward = self.peak_bytes
             self._backward = ledgers.open_window(self._device)
 
     def read(self) -> BodySeen:
         assert self._body is not None
         body = self._body.read()
         return BodySeen(
-            peak_bytes=self._whole.read().own_peak_bytes,
+            peak_bytes=self.peak_bytes,
+            peak_in_backward=self._peak_before_backward not in (None, self.peak_bytes),
             loss_bytes=(self._at_backward or body).own_peak_bytes,
             held_bytes=0 if self._at_backward is None else self._at_backward.own_bytes,
             backward_bytes=0 if self._backward is None else self._backward.read().own_peak_bytes,

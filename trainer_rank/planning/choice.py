@@ -1,5 +1,6 @@
 """The choice of items for the next micro-batch."""
 
+import functools
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
@@ -36,36 +37,44 @@ def plan_micro_batch(
     """
     empty = bisect_left(pending, True, key=lambda item: bool(items[item]))
     if empty == len(pending):
-        return Plan(tuple(pending), (), Estimate(0))
+        return Plan(tuple(pending), (), Estimate(0), limited_by="items")
     first = pending[empty]
     alone = plan_item(first, items[first], forest, cost, limit_bytes)
     if alone.split or alone.required_bytes > limit_bytes:
         return replace(alone, items=tuple(pending[: empty + 1]))
 
-    def plan(start: int, stop: int) -> Plan:
-        chosen = tuple(pending[start:stop])
+    def plan(count: int) -> Plan:
+        chosen = tuple(pending[:count])
         children = arrange(forest.trees(request for item in chosen for request in items[item]))
         return Plan(chosen, children, cost.estimate(children))
 
-    def too_many(count: int) -> bool:
-        candidate = plan(0, count)
+    @functools.cache
+    def obstacle(count: int) -> str | None:
+        """Why the first `count` items cannot go together."""
+        if count > len(pending):
+            return "items"
+        candidate = plan(count)
         trees = [child.tree for child in candidate.children]
-        if candidate.required_bytes > limit_bytes or any(map(_mostly_padding, trees)):
-            return True
+        if candidate.required_bytes > limit_bytes:
+            return "memory"
+        if any(map(_mostly_padding, trees)):
+            return "padding"
         if not all(within_cap(tree, forest.rules.max_child_tokens) for tree in trees):
-            return True
+            return "max_child_tokens"
         if count == len(pending):
-            return False
+            return None
         # A `for` loop still holds these outputs while the next item runs.
-        following = plan(count, count + 1).required_bytes
-        return following <= limit_bytes < following + candidate.estimate.output_bytes
+        following, left_bytes = pending[count], limit_bytes - candidate.estimate.output_bytes
+        beside = plan_item(following, items[following], forest, cost, left_bytes)
+        return None if beside.required_bytes <= left_bytes else "memory"
 
     # Doubling first keeps the search in proportion to the micro-batch, not to the call.
     good, step = empty + 1, 1
-    while good < len(pending) and not too_many(trial := min(good + step, len(pending))):
+    while good < len(pending) and not obstacle(trial := min(good + step, len(pending))):
         good, step = trial, 2 * step
     untried = range(good + 1, min(good + step, len(pending)))
-    return plan(0, good + bisect_left(untried, True, key=too_many))
+    good += bisect_left(untried, True, key=lambda count: bool(obstacle(count)))
+    return replace(plan(good), limited_by=obstacle(good + 1) or "memory")
 
 
 def _mostly_padding(tree: PrefixTree) -> bool:

@@ -1,7 +1,8 @@
 """The split ladder: ever smaller, ever slower ways to run one item."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 from trainer_rank.planning.plan import Child, CostModel, Plan
 from trainer_rank.planning.tree import Forest, PrefixTree
@@ -14,19 +15,23 @@ def plan_item(
     """The fastest plan that fits or, if none does, the one that comes nearest."""
     whole = forest.trees(requests)
 
-    def plan(trees: Sequence[PrefixTree], replayed: int) -> Plan:
-        children = arrange(trees, replayed)
+    def plan(
+        trees: Sequence[PrefixTree], replayed: int, heads: Collection[PrefixTree] = ()
+    ) -> Plan:
+        children = arrange(trees, replayed, heads)
         split = replayed > 0 or len(trees) > len(whole)
         return Plan((item,), children, cost.estimate(children), split)
 
     def fits(candidate: Plan) -> bool:
         return candidate.required_bytes <= limit_bytes
 
-    rungs, misses = [], []
+    rungs: list[list[PrefixTree]] = []
+    misses = []
     for trees in _rungs(whole, forest.rules.max_child_tokens):
         live = plan(trees, 0)
         if fits(live):
-            return live
+            only_capped = live.split and not rungs
+            return replace(live, limited_by="max_child_tokens") if only_capped else live
         rungs.append(trees)
         misses.append(live)
 
@@ -43,17 +48,26 @@ def plan_item(
             misses.append(smallest)
     if fitting:
         return min(fitting, key=_work)
+    if any(child.replayed for child in misses[-1].children):
+        # A replayed head makes its outputs twice, which for logits may cost more than it saves.
+        finest = rungs[-1]
+        narrow = [tree for tree in finest if not any(r.wanted.logits for r in tree.requests)]
+        misses += [plan(finest, len(finest), heads) for heads in (narrow, finest)]
     return min(misses, key=lambda miss: miss.required_bytes)
 
 
-def arrange(trees: Sequence[PrefixTree], replayed: int = 0) -> tuple[Child, ...]:
+def arrange(
+    trees: Sequence[PrefixTree], replayed: int = 0, heads: Collection[PrefixTree] = ()
+) -> tuple[Child, ...]:
     """Children in running order. Those that keep nothing go first, while memory is emptiest, and
-    the largest are the ones replayed."""
+    the largest are the ones replayed. Of the rest the largest goes last, so that its backward comes
+    before any gradient is held. The trees in `heads` have their heads replayed too."""
     by_size = sorted(trees, key=lambda tree: -tree.rows)
     with_grad = [tree for tree in by_size if tree.requests[0].grad]
     return (
         *(Child(tree) for tree in by_size if not tree.requests[0].grad),
-        *(Child(tree, index < replayed) for index, tree in enumerate(with_grad)),
+        *(Child(tree, True, tree in heads) for tree in with_grad[:replayed]),
+        *(Child(tree) for tree in sorted(with_grad[replayed:], key=lambda t: t.rows + t.longest)),
     )
 
 

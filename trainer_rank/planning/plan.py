@@ -15,6 +15,7 @@ class Child:
 
     tree: PrefixTree
     replayed: bool = False
+    head_replayed: bool = False  # too, so that it keeps nothing but its outputs
 
     @property
     def adapter(self) -> str:
@@ -24,6 +25,10 @@ class Child:
     def grad(self) -> bool:
         return self.tree.requests[0].grad
 
+    @property
+    def kind(self) -> tuple[str, bool]:
+        return self.adapter, self.grad
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -31,6 +36,7 @@ class Estimate:
     floor_bytes: int = 0
     # What the peak is for. The rest of it is activations and temporaries.
     output_bytes: int = 0
+    output_gradient_bytes: int = 0
     gradient_bytes: int = 0
     caller_bytes: int = 0
 
@@ -51,6 +57,8 @@ class Plan:
     children: tuple[Child, ...]
     estimate: Estimate
     split: bool = False  # cut finer than the mix of requests demands, or replayed
+    # Why it takes no more items: "items" (none is left), "memory", "max_child_tokens", "padding".
+    limited_by: str = "memory"
 
     @property
     def required_bytes(self) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,6 +47,26 @@ class PrefixTree:
             return int((self.lengths - self.shared).sum())
         return len(self.requests) * self.longest
 
+    @cached_property
+    def branching(self) -> "Branching":
+        """Walks up from the leaves, and joins the subtrees that part at one depth."""
+        forks = []
+        open_forks: list[tuple[int, list[_Subtree]]] = []
+        following = [*self.shared[1:].tolist(), -1]
+        for index, (length, shared) in enumerate(
+            zip(self.lengths.tolist(), following, strict=True)
+        ):
+            subtree = _Subtree(length, length, [index], [])
+            while open_forks and open_forks[-1][0] > shared:
+                depth, parts = open_forks.pop()
+                subtree = _join([*parts, subtree], depth)
+                if depth and subtree.rows > subtree.longest:
+                    forks.append((depth, subtree.rows - subtree.longest))
+            if not open_forks or open_forks[-1][0] < shared:
+                open_forks.append((shared, []))
+            open_forks[-1][1].append(subtree)
+        return Branching(subtree.order, [0, *subtree.shared], forks)
+
     def halves(self) -> tuple["PrefixTree", ...]:
         """Two balanced trees, cut where little is shared. A single request stays whole."""
         count = len(self.requests)
@@ -64,6 +85,30 @@ class PrefixTree:
         shared = self.shared[span].copy()
         shared[0] = 0
         return PrefixTree(self.requests[span], shared, self.packed)
+
+
+class Branching(NamedTuple):
+    """A tree with the longest branch first at every fork. Its longest request is then one run of
+    rows, and no attention block grows when another request takes that place."""
+
+    order: list[int]  # of the tree's requests, depth-first
+    shared: list[int]  # with the request before, in that order
+    forks: list[tuple[int, int]]  # the depth of each, and its rows off the longest branch
+
+
+class _Subtree(NamedTuple):
+    longest: int
+    rows: int  # from the root
+    order: list[int]
+    shared: list[int]  # between neighbours
+
+
+def _join(parts: list[_Subtree], depth: int) -> _Subtree:
+    first, *others = sorted(parts, key=lambda part: -part.longest)
+    for part in others:
+        first.order.extend(part.order)
+        first.shared.extend((depth, *part.shared))
+    return first._replace(rows=first.rows + sum(part.rows - depth for part in others))
 
 
 class Forest:

@@ -1,10 +1,12 @@
 """Attends step by step, and merges the steps' results by their log-sum-exp."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from trainer_rank.execution.attention.cost import Call
 from trainer_rank.execution.attention.fused import FusedAttention, fused_for
 from trainer_rank.execution.attention.mask import TreeMask
 from trainer_rank.execution.attention.plain import PlainAttention
@@ -23,6 +25,19 @@ class _Options:
     def plain(self, device: torch.device) -> PlainAttention:
         generator = torch.Generator(device).manual_seed(self.seed) if self.dropout else None
         return PlainAttention(self.scale, self.softcap, self.dropout, generator)
+
+    def observed(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, backward: bool
+    ) -> AbstractContextManager[None]:
+        if self.mask.observer is None:
+            return nullcontext()
+        call = Call.of(q, k, v, self.fused.name if self.fused else "plain")._replace(
+            backward=backward,
+            softcap=self.softcap is not None,
+            dropout=self.dropout > 0,
+            reach=self.mask.reach,
+        )
+        return self.mask.observer(call)
 
 
 def tree_attention(
@@ -69,20 +84,24 @@ class _TreeAttention(torch.autograd.Function):
         out = result.transpose(1, 2)
         log_sum = q.new_full((1, heads, rows), torch.finfo(wide).min, dtype=wide)
         plain = options.plain(q.device)
-        for step in options.mask.steps(options.fused is not None):
-            operands = q[:, :, step.queries], k[:, :, step.keys], v[:, :, step.keys]
-            causal = step.fused and step.queries == step.keys
-            if options.fused is not None and step.fused:
-                part, part_sum = options.fused.forward(*operands, causal, options.scale)
-            else:
-                part, part_sum = plain.forward(*operands, options.mask.hidden(step))
-            if causal:  # the first step for these rows
-                out[:, :, step.queries], log_sum[:, :, step.queries] = part, part_sum
-            else:
-                merged = torch.logaddexp(log_sum[:, :, step.queries], part_sum)
-                out[:, :, step.queries].lerp_(part.to(wide), (part_sum - merged).exp_()[..., None])
-                log_sum[:, :, step.queries] = merged
-            del part, part_sum
+        with options.observed(q, k, v, backward=False):
+            for step in options.mask.steps(options.fused is not None):
+                operands = q[:, :, step.queries], k[:, :, step.keys], v[:, :, step.keys]
+                causal = step.fused and step.queries == step.keys
+                if options.fused is not None and step.fused:
+                    part, part_sum = options.fused.forward(*operands, causal, options.scale)
+                else:
+                    part, part_sum = plain.forward(*operands, options.mask.hidden(step))
+                if causal:  # the first step for these rows
+                    out[:, :, step.queries], log_sum[:, :, step.queries] = part, part_sum
+                else:
+                    merged = torch.logaddexp(log_sum[:, :, step.queries], part_sum)
+                    out[:, :, step.queries].lerp_(
+                        part.to(wide), (part_sum - merged).exp_()[..., None]
+                    )
+                    log_sum[:, :, step.queries] = merged
+                    del merged
+                del part, part_sum
         if sinks is not None:
             merged = torch.logaddexp(log_sum, sinks.to(wide)[:, None])
             out.mul_((log_sum - merged).exp_()[..., None])
@@ -100,20 +119,21 @@ class _TreeAttention(torch.autograd.Function):
         out, grad = result.transpose(1, 2), grad_result.contiguous().transpose(1, 2)
         totals = [torch.zeros_like(tensor, dtype=log_sum.dtype) for tensor in (q, k, v)]
         plain = options.plain(q.device)
-        for step in options.mask.steps(options.fused is not None):
-            rows, keys = step.queries, step.keys
-            saved = (
-                *(q[:, :, rows], k[:, :, keys], v[:, :, keys]),
-                *(out[:, :, rows], log_sum[:, :, rows]),
-            )
-            if options.fused is not None and step.fused:
-                causal = rows == keys
-                parts = options.fused.backward(grad[:, :, rows], saved, causal, options.scale)
-            else:
-                parts = plain.backward(grad[:, :, rows], *saved, options.mask.hidden(step))
-            for index, span in enumerate((rows, keys, keys)):
-                totals[index][:, :, span] += parts[index]
-            del parts
+        with options.observed(q, k, v, backward=True):
+            for step in options.mask.steps(options.fused is not None):
+                rows, keys = step.queries, step.keys
+                saved = (
+                    *(q[:, :, rows], k[:, :, keys], v[:, :, keys]),
+                    *(out[:, :, rows], log_sum[:, :, rows]),
+                )
+                if options.fused is not None and step.fused:
+                    causal = rows == keys
+                    parts = options.fused.backward(grad[:, :, rows], saved, causal, options.scale)
+                else:
+                    parts = plain.backward(grad[:, :, rows], *saved, options.mask.hidden(step))
+                for index, span in enumerate((rows, keys, keys)):
+                    totals[index][:, :, span] += parts[index]
+                del parts
         grad_sinks = None
         if ctx.needs_input_grad[3]:
             weights = (sinks[:, None] - log_sum).exp_()

@@ -17,6 +17,8 @@ aten = torch.ops.aten
 class FusedAttention(Protocol):
     """`PlainAttention`'s two methods, for a block that is causal or has no mask."""
 
+    name: str
+
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float
     ) -> tuple[Tensor, Tensor]: ...
@@ -29,6 +31,8 @@ class FusedAttention(Protocol):
 
 
 class CpuFlash:
+    name = "cpu"
+
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float
     ) -> tuple[Tensor, Tensor]:
@@ -45,6 +49,8 @@ class CpuFlash:
 
 class CudaFlash:
     """For 16-bit types."""
+
+    name = "flash"
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float
@@ -65,6 +71,8 @@ class CudaFlash:
 
 class CudaEfficient:
     """For float32. It has no grouped heads, and pads the log-sum-exp to a multiple of 32 rows."""
+
+    name = "efficient"
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float
@@ -149,9 +157,3 @@ def disagreement(
             if ours.shape != theirs.shape or not (ours - theirs).norm() <= tolerance * ours.norm():
                 return "disagrees with the plain expression"
     return None
-
-
-def cpu_workspace_bytes(queries: int, keys: int) -> int:
-    """What `CpuFlash` takes beyond a probe's share: its blocks grow at 192 and 768 queries."""
-    block = 256 if queries >= 768 else 64 if queries >= 192 else 0
-    return torch.get_num_threads() * 8 * max(0, block * min(keys, 512) - 32 * queries)

@@ -1,5 +1,6 @@
 """Which keys each packed row may see: the tree's blocks, cut by the model's own mask rule."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +16,7 @@ from trainer_rank.requests import Ints
 # transformers' form: (batch, head, query position, key position) to whether the key is visible.
 MaskRule = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
+_FAR = 2**24
 _WHOLE = (slice(None), slice(0, None))
 
 
@@ -35,6 +37,7 @@ class TreeMask:
 
     def __init__(self, layout: Layout, rule: MaskRule, device: torch.device) -> None:
         assert layout.positions is not None
+        self.observer = layout.observer
         self._blocks = layout.blocks
         self._positions = layout.positions
         self._rule, self._device = rule, device
@@ -45,6 +48,18 @@ class TreeMask:
         if not all(isinstance(part, slice) and part in _WHOLE for part in index):
             raise NotPackableError("it cuts up its attention mask")
         return self
+
+    @cached_property
+    def reach(self) -> int | None:
+        """The most keys that a row can see, at any length. None if that is all of them."""
+        zero = torch.zeros(1, dtype=torch.int64, device=self._device)
+
+        def loses_the_first_key(position: int) -> bool:
+            return not self._rule(zero, zero, zero + position, zero).item()
+
+        if not loses_the_first_key(_FAR):
+            return None
+        return bisect_left(range(_FAR), True, key=loses_the_first_key)
 
     @cached_property
     def _first_keys(self) -> Ints:

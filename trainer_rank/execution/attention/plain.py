@@ -8,11 +8,6 @@ TILE_QUERIES = 256
 TILE_KEYS = 512
 
 
-def tile_bytes(heads: int, pairs: int) -> int:
-    """Two float32 tensors of scores, and the mask with its temporary."""
-    return (2 * 4 * heads + 2) * pairs
-
-
 @dataclass(frozen=True, eq=False)
 class PlainAttention:
     """Tensors are [1, heads, rows, width]. Backward must take the tiles in the forward's order,

@@ -1,0 +1,88 @@
+"""The model's own activation checkpointing, made to suit children.
+
+A layer's recomputation must find its own child's settings. And a replayed child can only let go of
+what autograd has *saved*, so its graph must hold no tensor in any other way.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from trainer_rank.execution.random_state import RandomState
+from trainer_rank.execution.settings import Setting, applied, call_under
+
+Function = Callable[..., Any]
+
+
+def reentering(checkpoint: Function, settings: Sequence[Setting], device: torch.device) -> Function:
+    """Stands in for a layer's checkpoint function."""
+
+    def of_any_kind(function: Function, *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(functools.partial(call_under, settings, function), *args, **kwargs)
+
+    def of_pytorchs(function: Function, *args: Any, **kwargs: Any) -> Any:
+        function, lifted = _lift_keywords(function)
+        preserves = getattr(checkpoint, "keywords", {}).get("preserve_rng_state", True)
+        random, calls = RandomState(device) if preserves else None, 0
+
+        def layer(*args: Any, **kwargs: Any) -> Any:
+            nonlocal calls
+            calls += 1
+            with random.in_force() if random and calls > 1 else nullcontext(), applied(settings):
+                return function(*args, **kwargs)
+
+        return checkpoint(layer, *args, *lifted, preserve_rng_state=False, **kwargs)
+
+    is_pytorchs = getattr(checkpoint, "func", None) is torch.utils.checkpoint.checkpoint
+    return of_pytorchs if is_pytorchs else of_any_kind
+
+
+def _lift_keywords(function: Function) -> tuple[Function, list[torch.Tensor]]:
+    """transformers binds masks and rotary tables into a partial. As arguments they are saved."""
+    if not isinstance(function, functools.partial):
+        return function, []
+    others, counts = {}, {}
+    lifted: list[torch.Tensor] = []
+    for name, value in function.keywords.items():
+        parts = value if type(value) is tuple else (value,)
+        if parts and all(type(part) is torch.Tensor and not part.requires_grad for part in parts):
+            counts[name] = len(parts) if parts is value else None
+            lifted += parts
+        else:
+            others[name] = value
+    unbound, total = functools.partial(function.func, *function.args, **others), len(lifted)
+
+    def bound_again(*args: Any, **kwargs: Any) -> Any:
+        own = len(args) - total
+        tensors = iter(args[own:])
+        for name, count in counts.items():
+            kwargs[name] = (
+                next(tensors) if count is None else tuple(itertools.islice(tensors, count))
+            )
+        return unbound(*args[:own], **kwargs)
+
+    return bound_again, lifted
+
+
+def unheld_embeddings(_module: object, _args: object, embedded: Any) -> torch.Tensor | None:
+    """A forward hook. For checkpointing, transformers makes frozen embeddings' output a leaf that
+    requires a gradient. The graph would hold that leaf, and then its unread gradient too."""
+    if isinstance(embedded, torch.Tensor) and embedded.is_leaf and embedded.requires_grad:
+        result: torch.Tensor = _Source.apply(embedded.new_empty(0).requires_grad_(), [embedded])
+        return result
+    return None
+
+
+class _Source(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _anchor: torch.Tensor, boxed: list[torch.Tensor]) -> torch.Tensor:
+        return boxed[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, _gradient: torch.Tensor) -> tuple[None, None]:
+        return None, None

@@ -1,0 +1,87 @@
+"""A probe's allocations, with each attention call's temporaries replaced by its description."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend
+
+from trainer_rank.execution.attention.cost import Call
+from trainer_rank.execution.settings import Setting, applied
+from trainer_rank.memory import ledgers
+from trainer_rank.memory.envelope import Events, Kernel
+from trainer_rank.memory.ledgers import Window
+from trainer_rank.precision import matmul_dtype
+
+
+class Recording:
+    def __init__(self, window: Window) -> None:
+        self.window = window
+        self._spans: list[tuple[int, int, Call]] = []
+
+    @classmethod
+    @contextmanager
+    def on(cls, device: torch.device) -> Iterator[Self]:
+        with ledgers.window(device, record=True) as window:
+            recording = cls(window)
+            with applied(recording._models_own_attention() if device.type == "cpu" else []):
+                yield recording
+
+    @contextmanager
+    def span(self, call: Call) -> Iterator[None]:
+        start = self.window.event_count()
+        yield
+        self._spans.append((start, self.window.event_count(), call))
+
+    def events(self) -> Events:
+        """Blocks that come and go inside a span become zeros, and its call goes on the last."""
+        events = np.array(self.window.events(), np.int64)
+        kernels: dict[int, Kernel] = {}
+        for start, stop, call in self._spans:
+            if any(start <= event < stop for event in kernels):
+                continue  # a checkpointed layer ran again inside this backward
+            alive = defaultdict(list)
+            for index, size in enumerate(events[start:stop].tolist(), start):
+                if size > 0:
+                    alive[size].append(index)
+                elif alive[-size]:
+                    events[[alive[-size].pop(), index]] = 0
+            if start < stop:
+                kernels[stop - 1] = tuple(call)
+        return Events(events, kernels)
+
+    def _models_own_attention(self) -> list[Setting]:
+        """The CPU's fused kernel has a workspace that jumps at lengths which no probe reaches."""
+        original = F.scaled_dot_product_attention
+
+        def attend(
+            query: torch.Tensor,
+            key: torch.Tensor,
+            value: torch.Tensor,
+            attn_mask: torch.Tensor | None = None,
+            *args: Any,
+            **options: Any,
+        ) -> torch.Tensor:
+            dtype = matmul_dtype(query)
+            query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
+            if attn_mask is not None and attn_mask.dtype == torch.bool:  # as the original does
+                attn_mask = query.new_zeros(attn_mask.shape).masked_fill_(~attn_mask, -torch.inf)
+            elif attn_mask is not None:
+                attn_mask = attn_mask.to(dtype)
+            operands: tuple[Any, ...] = query, key, value, attn_mask, *args
+            if torch._fused_sdp_choice(*operands, **options) != SDPBackend.FLASH_ATTENTION.value:
+                return original(*operands, **options)
+            call = Call.of(query, key, value, "cpu")._replace(tree=False)
+            with self.span(call):
+                out = original(*operands, **options)
+            if out.grad_fn is not None:
+                span, stack = self.span(call._replace(backward=True)), ExitStack()
+                out.grad_fn.register_prehook(lambda _: stack.enter_context(span))
+                out.grad_fn.register_hook(lambda *_: stack.close())
+            return out
+
+        return [(vars(F), "scaled_dot_product_attention", attend)]
