@@ -221,7 +221,7 @@ def _cold(workload: Workload) -> Iterator[tuple[Any, Callable[..., Outcome]]]:
 
     with warnings.catch_warnings(), tempfile.NamedTemporaryFile() as log:
         warnings.simplefilter("ignore", TrainerRankWarning)
-        warnings.simplefilter("ignore", FutureWarning)
+        warnings.filterwarnings("ignore", module="peft|transformers")
         transformers.logging.set_verbosity_error()
         torch.manual_seed(workload.seed)
         model = workload.model()

@@ -8,9 +8,10 @@ import torch
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError, TrainerRankWarning
 from trainer_rank.execution.model import Model
-from trainer_rank.execution.probe import Prober, unchanged
+from trainer_rank.execution.probe import Prober
 from trainer_rank.execution.runner import Runner
 from trainer_rank.execution.self_check import Findings, self_check
+from trainer_rank.execution.unchanged import unchanged
 from trainer_rank.memory import ledgers
 from trainer_rank.memory.cost_model import MeasuredCost
 from trainer_rank.memory.envelope import Measurement, Shape, measure

@@ -22,7 +22,7 @@ class TrainerRankMemoryError(RuntimeError):
         self.predicted_peak_bytes = predicted_peak_bytes
         self.usable_limit_bytes = usable_limit_bytes
         self.suggestion = suggestion
-        self.completed_indices = tuple(completed_indices)
+        self.completed_indices = tuple(sorted(completed_indices))
 
     def __str__(self) -> str:
         return f"{super().__str__()} {self.suggestion}".rstrip()

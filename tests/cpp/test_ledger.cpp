@@ -37,6 +37,17 @@ TEST(releasing_an_older_block_lowers_the_level_but_not_the_own_peak) {
   CHECK((window.events() == std::vector<int64_t>{100, 200, -100}));
 }
 
+TEST(a_limit_on_one_thread_counts_the_others_but_never_refuses_them) {
+  Ledger ledger;
+  Window window(ledger, 100, false, true);
+  bool allowed = false;
+  std::thread([&] { allowed = ledger.allocate(1, 500); }).join();
+  CHECK(allowed);
+  CHECK(!ledger.allocate(2, 1));
+  ledger.release(1);
+  CHECK(ledger.allocate(2, 100));
+}
+
 TEST(windows_close_in_any_order_and_stay_readable) {
   Ledger ledger;
   Window first(ledger);

@@ -59,17 +59,15 @@ def test_outputs_and_gradients_match(name, checkpointing):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_the_first_prediction_covers_a_far_longer_call(name):
+def test_the_first_prediction_is_within_5_percent_on_a_far_longer_call(name):
     model = build(name)
     rank = TrainerRank(model)
     with says_if_padded(name):
         rank.forward(request(4, 0))
     items = [group(300, [200] * 8, 1)]
-    if name == "mamba2":  # its scan grows with the square of its chunks, which has to be seen once
-        train(rank, items)
     with PeakTracker("cpu") as tracker:
         [stats] = train(rank, items)
-    assert tracker.peak_bytes <= stats.estimated_required_bytes <= 1.6 * tracker.peak_bytes
+    assert stats.estimated_required_bytes / 1.1 == pytest.approx(tracker.peak_bytes, rel=0.05)
 
 
 @pytest.mark.parametrize("name", ["mistral", "gemma2", "gpt_oss", "llama4_no_temp", "deepseek_v3"])
@@ -170,6 +168,7 @@ def test_a_mask_that_no_layer_uses_does_not_stop_packing():
 
 def test_dynamic_rope_is_left_as_the_caller_had_it():
     model, ids = build("llama_dynamic_rope"), tokens(40, 0)[None]
+    model(tokens(60, 0)[None])
     before = model(ids).logits
     TrainerRank(model).forward(request(100, 0))
     assert torch.equal(model(ids).logits, before)

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -6,15 +8,22 @@ from tests.reference import (
     assert_matches_plain_model,
     assert_same_gradients,
     coupled_loss,
+    plain_output,
     request,
     take_gradients,
     train,
     with_lora,
 )
-from trainer_rank import PeakTracker, TrainerRank
+from trainer_rank import (
+    PeakTracker,
+    TrainerRank,
+    TrainerRankMemoryError,
+    TrainerRankRuntimeSupportError,
+)
+from trainer_rank.testing import cpu_memory_limit
 
-# Longest first, so that children run in one order whether or not they are replayed.
-GROUP = [request(130 - i, i) for i in range(8)]
+# Of one length, so that children run in one order whether or not they are replayed.
+GROUP = [request(130, i) for i in range(8)]
 
 
 def where_three_fit(model, **options):
@@ -32,7 +41,7 @@ def test_a_group_of_eight_where_three_graphs_fit(lora):
     assert tracker.peak_bytes <= rank.memory_budget
     model.zero_grad()
     [stats] = assert_matches_plain_model(model, rank, [GROUP])
-    assert 5 <= stats.replayed_count < 8
+    assert stats.replayed_count == 5
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -102,7 +111,13 @@ def test_switching_adapters_before_backward_does_not_reach_the_replay():
 def test_probes_leave_gradients_hooks_buffers_and_random_state_alone():
     model = build("qwen2", attention_dropout=0.5).train()
     model.register_buffer("calls", torch.zeros(()))
-    model.register_forward_pre_hook(lambda m, _: m.calls.add_(m.training).is_meta or None)
+    model.register_buffer("history", torch.zeros(100_000))
+
+    def count(module, _):
+        module.calls = module.calls + 1
+        module.history.add_(1)
+
+    model.register_forward_pre_hook(count)
     fired = []
     for parameter in model.parameters():
         parameter.register_hook(fired.append)
@@ -112,6 +127,139 @@ def test_probes_leave_gradients_hooks_buffers_and_random_state_alone():
         torch.manual_seed(0)
         outputs.append(rank.forward(GROUP[0]).target_logprobs)
     assert torch.equal(*outputs)
-    assert model.calls == 2
+    assert model.calls == model.history[-1] == 2
     assert not fired
     assert not take_gradients(model)
+
+
+def smallest_budget(model, item):
+    gc.collect()
+    with pytest.raises(TrainerRankMemoryError, match="does not fit") as caught:
+        TrainerRank(model, memory_budget=400_000).forward(item)
+    return caught.value.predicted_peak_bytes
+
+
+def scores(outputs):
+    return torch.stack([output.target_logprobs.mean() for output in outputs])
+
+
+def contrastive(outputs):
+    pooled = torch.stack([output.hidden_states.mean(0) for output in outputs])
+    return (pooled[:4] @ pooled[4:].T).log_softmax(1).diag().sum()
+
+
+LOSSES = {
+    "dpo": lambda outputs: torch.nn.functional.logsigmoid(scores(outputs).diff()[::2]).sum(),
+    "listwise": lambda outputs: scores(outputs).logcumsumexp(0).sum(),
+    "contrastive": contrastive,
+    "ignores most": lambda outputs: scores(outputs[::7]).prod(),
+}
+
+
+@pytest.mark.parametrize("checkpointing", [None, "reentrant", "not reentrant"])
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+def test_coupled_losses_are_exact_on_the_last_rung(loss, checkpointing):
+    model = with_lora(build("qwen2")).train()
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
+    item = [request(200, i, hidden_states=True, top_k=8) for i in range(8)]
+    loss([plain_output(model, one) for one in item]).backward()
+    expected = take_gradients(model)
+    budget = smallest_budget(model, item)
+    with cpu_memory_limit(budget):
+        for batch in TrainerRank(model).forward_micro_batches([item]):
+            loss(batch.outputs[0]).backward()
+    assert batch.stats.replayed_count == 8
+    assert_same_gradients(take_gradients(model), expected)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_on_the_last_rung_a_child_keeps_nothing_but_its_outputs(checkpointing):
+    model = with_lora(build("llama")).train()
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    rank = TrainerRank(model, memory_budget=smallest_budget(model, GROUP))
+    with PeakTracker("cpu") as tracker:
+        outputs = rank.forward(GROUP)
+    assert tracker.current_bytes < 1.3 * sum(one.target_logprobs.nbytes for one in outputs)
+
+
+def twice(outputs):
+    coupled_loss(outputs).backward(retain_graph=True)
+    coupled_loss(outputs).backward()
+
+
+UNTIDY = {
+    "one backward for each": lambda outputs: [
+        output.target_logprobs.sum().backward() for output in outputs
+    ],
+    "retains its graph": twice,
+}
+
+
+@pytest.mark.parametrize("body", UNTIDY.values(), ids=UNTIDY)
+def test_a_replay_has_its_room_though_backward_has_not_freed_the_other_children(body):
+    model = with_lora(build("llama"))
+    body([plain_output(model, one) for one in GROUP])
+    expected = take_gradients(model)
+    rank = where_three_fit(model, max_child_tokens=1)
+    with cpu_memory_limit(rank.memory_budget):
+        for batch in rank.forward_micro_batches([GROUP]):
+            body(batch.outputs[0])
+    assert batch.stats.replayed_count == 5
+    assert_same_gradients(take_gradients(model), expected)
+
+
+def test_a_kept_child_still_notices_a_weight_that_changed_in_place():
+    model = build("llama")
+    outputs = where_three_fit(model).forward(GROUP)
+    with torch.no_grad():
+        model.model.norm.weight.add_(1)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        coupled_loss(outputs).backward()
+
+
+def test_a_forward_that_does_not_repeat_itself_raises():
+    model = build("llama")
+    outputs = where_three_fit(model).forward(GROUP)
+    with (
+        model.model.norm.register_forward_hook(lambda _m, _a, out: out.tanh()),
+        pytest.raises(TrainerRankRuntimeSupportError, match="did not repeat its forward"),
+    ):
+        coupled_loss(outputs).backward()
+
+
+def test_an_adapter_that_is_a_parametrization_is_not_taken_for_a_changed_weight():
+    model = with_lora(build("qwen3_moe"), target_parameters=["mlp.experts.down_proj"])
+    [stats] = assert_matches_plain_model(model, where_three_fit(model), [GROUP])
+    assert stats.replayed_count
+
+
+def test_the_callers_saved_tensor_hooks_also_hold_what_a_replay_saves():
+    model = with_lora(build("llama"))
+    coupled_loss(TrainerRank(model).forward(GROUP)).backward()
+    expected, packed = take_gradients(model), []
+    rank = where_three_fit(model)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: packed.append(1) or [tensor.detach()], lambda box: box[0]
+    ):
+        outputs = rank.forward(GROUP)
+    in_forward = len(packed)
+    coupled_loss(outputs).backward()
+    assert len(packed) > in_forward
+    assert_same_gradients(take_gradients(model), expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_layer_draws_its_dropout_again(reentrant):
+    model = with_lora(build("llama", attention_dropout=0.2), lora_dropout=0.3).train()
+    results = []
+    for _ in ("plain", "checkpointed"):
+        torch.manual_seed(0)
+        loss = coupled_loss(TrainerRank(model).forward(GROUP))
+        random_state = torch.get_rng_state()
+        loss.backward()
+        assert torch.equal(random_state, torch.get_rng_state())
+        results.append(take_gradients(model))
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same_gradients(*results, 1e-6)

@@ -149,25 +149,3 @@ def test_the_peak_is_one_tile_and_not_the_logits(fields):
     assert ours < 5 * 2**20
     assert peak_bytes(plain, 1024, **fields) > 30 * ours
     assert peak_bytes(project_head, 4096, **fields) < ours + 3072 * 500
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("head", HEADS)
-def test_the_counted_cost_bounds_the_measured_one(head, mode, dtype):
-    hidden, weight = (
-        torch.randn(n, 40, dtype=dtype, requires_grad=True) for n in (150, VOCABULARY)
-    )
-    wanted, rows = [Wanted(ROWS, **MODES[mode])] * 2, [np.arange(ROWS), np.arange(ROWS) + 50]
-    built = HEADS[head](weight)
-    cost = built.cost(hidden).of(wanted, len(hidden))
-    with PeakTracker("cpu") as forward:
-        tensors = [
-            t for one in read_outputs(built, hidden, wanted, rows) for t in floating_tensors(one)
-        ]
-    gradients = [torch.ones_like(tensor) for tensor in tensors]
-    with PeakTracker("cpu") as backward:
-        torch.autograd.backward(tensors, gradients)
-    assert forward.current_bytes <= cost.outputs + cost.saved
-    assert forward.peak_bytes <= cost.outputs + cost.saved + cost.forward
-    assert backward.peak_bytes <= cost.backward

@@ -28,7 +28,7 @@ def test_the_very_first_call_stays_inside_and_fills_most_of_it(fields, no_grad):
     items = [request(40 + 7 * (i % 9), i, **fields) for i in range(120)]
     stats, peak_bytes = inside_budget(rank, items, no_grad=no_grad)
     assert [s.cold_start for s in stats[:2]] == [True, False]
-    assert peak_bytes > 0.5 * rank.memory_budget
+    assert peak_bytes > 0.8 * rank.memory_budget
 
 
 def test_without_a_budget_admission_stays_inside_what_is_free():
@@ -154,11 +154,43 @@ def test_a_window_longer_than_the_probes_is_priced():
     model = build("mistral", sliding_window=600, num_attention_heads=16).train()
     model.gradient_checkpointing_enable()
     peak_bytes, required_bytes = first_peak_and_requirement(model, [request(1500, 0)])
-    assert peak_bytes <= required_bytes < 1.5 * peak_bytes
+    assert required_bytes / 1.1 == pytest.approx(peak_bytes, rel=0.05)
 
 
 def test_short_rows_that_a_recurrent_kernel_rounds_up_are_priced():
     items = [[request(12, i) for i in range(40)]]
     with pytest.warns(TrainerRankWarning, match="padded rows"):
         peak_bytes, required_bytes = first_peak_and_requirement(build("qwen3_5_text"), items)
-    assert peak_bytes <= required_bytes < 1.5 * peak_bytes
+    assert required_bytes / 1.1 == pytest.approx(peak_bytes, rel=0.05)
+
+
+def test_room_is_made_before_the_forward_and_again_before_the_loss(monkeypatch):
+    """What making room does on CUDA is tested on the stand-in, where no model can run."""
+    model, events = build("llama"), []
+    rank = TrainerRank(model)
+    rank.forward(ITEMS[0])
+    monkeypatch.setattr("trainer_rank.run.make_room", lambda _, nbytes: events.append(nbytes))
+    model.register_forward_pre_hook(lambda *_: events.append("forward"))
+    with PeakTracker("cpu") as tracker:
+        batch = next(rank.forward_micro_batches(ITEMS))
+    required_bytes = batch.stats.estimated_required_bytes
+    assert events == [required_bytes, "forward", required_bytes - tracker.current_bytes]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama4_text", "qwen3_moe"])
+@pytest.mark.filterwarnings("ignore:.*padded rows")
+def test_a_change_of_kernel_or_type_between_calls_is_noticed(name):
+    model = build(name)
+    rank = TrainerRank(model)
+    changes = {
+        "gpt2": model.double,
+        "llama4_text": lambda: model.set_attn_implementation("sdpa"),
+        "qwen3_moe": lambda: model.set_experts_implementation("batched_mm"),
+    }
+    rank.forward(request(4, 0))
+    [before] = train(rank, [request(500, 0)])
+    changes[name]()
+    with PeakTracker("cpu") as tracker:
+        [after] = train(rank, [request(500, 0)])
+    assert after.estimated_required_bytes / 1.1 == pytest.approx(tracker.peak_bytes, rel=0.05)
+    assert before.estimated_required_bytes / 1.1 != pytest.approx(tracker.peak_bytes, rel=0.2)

@@ -1,31 +1,58 @@
 import numpy as np
 
-from trainer_rank.memory.envelope import Shape, Trace, measure
+from trainer_rank.memory.envelope import Events, Facts, Shape, Trace, measure
 
 
-def trace(rows, forward, backward=()):
-    events = np.array([*forward, *backward])
-    return Trace(rows, events, len(forward), np.arange(0), np.zeros_like(events), {}, None)
+def trace(shape, forward, backward=(), kernels=None):
+    nothing = np.zeros(len(backward), int)
+    events = Events(np.array([*forward, *backward]), kernels or {})
+    replayed, facts = Events(np.arange(0), {}), Facts({}, 1, "float32", 0)
+    return Trace(shape, events, len(forward), nothing == 0, nothing, replayed, facts)
 
 
 def test_the_moment_that_wins_changes_with_the_size():
     def probe(n):
         forward = [40 * n, 4 * n * n, -4 * n * n, 8 * n]
-        return trace(n, forward, [-8 * n, 90_000, -90_000, -40 * n])
+        return trace(Shape(1, n), forward, [-8 * n, 90_000, -90_000, -40 * n])
 
-    measured = measure(probe(11), probe(67))
+    measured = measure(probe(11), [probe(67)], None)
     for n in (1, 100, 5000):
-        shape = Shape(n, n * n)
-        assert measured.forward.at(shape) == max(40 * n + 4 * n * n, 48 * n)
-        assert measured.retained.at(shape) == 48 * n
-        assert measured.backward.at(shape) == 40 * n + 90_000
+        peaks = measured.at(Shape(1, n), [])
+        assert peaks.forward == max(40 * n + 4 * n * n, 48 * n)
+        assert peaks.retained == 48 * n
+        assert peaks.backward == 40 * n + 90_000
 
 
-def test_a_loop_over_chunks_grows_with_the_rows():
-    measured = measure(trace(11, [512] * 2, [-512] * 2), trace(67, [512] * 9, [-512] * 9))
-    assert measured.retained.at(Shape(670, 0)) >= 512 * 84
+def test_a_recurrent_layers_chunks_states_and_convolution_are_extended_exactly():
+    def sizes(count, length):
+        chunks = -(-length // 64)
+        return [
+            *[count * 1024] * chunks,  # a loop
+            count * chunks * 40_000,
+            count * (chunks + 1) ** 2 * 28,
+            count * (length + 3) * 44,
+            count * length**2 * 4,
+            length * 52,
+            77_777,
+        ]
+
+    def probe(*shape):
+        return trace(Shape(*shape), sizes(*shape), [-size for size in sizes(*shape)])
+
+    measured = measure(probe(1, 5), [probe(3, 127)], 64)
+    for shape in ((1, 1), (40, 12), (2, 64), (2, 65), (7, 5000)):
+        assert measured.at(Shape(*shape), []).retained == sum(sizes(*shape))
+
+
+def test_a_kernels_temporaries_count_only_at_its_moment():
+    def probe(n):
+        return trace(Shape(1, n), [8 * n, 0, 100 * n], [-100 * n, -8 * n], {1: ("attention",)})
+
+    measured = measure(probe(5), [probe(67)], None)
+    assert measured.at(Shape(1, 100), [5000]).forward == 10_800
+    assert measured.at(Shape(1, 100), [50_000]).forward == 50_800
 
 
 def test_a_workspace_made_during_a_probe_is_not_priced_per_row():
-    measured = measure(trace(11, [44], [-44]), trace(67, [2**25, 268], [-268]))
-    assert measured.forward.at(Shape(10_000, 0)) == 2**25 + 40_000
+    smaller, larger = trace(Shape(1, 11), [44], [-44]), trace(Shape(1, 67), [2**25, 268], [-268])
+    assert measure(smaller, [larger], None).at(Shape(1, 10_000), []).forward == 2**25 + 40_000

@@ -109,7 +109,7 @@ def test_a_split_is_cut_between_subtrees():
 def test_the_cap_binds_only_children_with_several_requests():
     items = make_items([[9] * 500, *distinct(4)], *([one] for one in distinct(5, first=10)))
     found = [[c.tree.rows for c in p.children] for p in plans(items, 10**6, max_child_tokens=250)]
-    assert found == [[500, 200, 200], [200], [200], [100]]
+    assert found == [[200, 200, 500], [200], [200], [100]]
 
 
 def test_room_is_left_for_the_next_item_beside_the_outputs_that_the_loop_holds():
@@ -124,3 +124,22 @@ def test_padded_items_of_very_different_lengths_go_apart():
 
 def test_empty_items_ride_with_one_that_has_requests():
     assert [p.items for p in plans(make_items(distinct(8), [], []), 300)] == [(1, 2, 0)]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_longest_request_is_one_block_and_the_forks_bound_the_others(seed):
+    [requests] = make_items(random_sequences(random.Random(seed), 14))
+    [tree] = Forest(requests, Rules(packed=True)).trees(requests)
+    first, *others = lay_out(tree).blocks
+    assert first.queries == first.keys == slice(0, tree.longest)
+    for block in others:
+        queries, keys = (span.stop - span.start for span in (block.queries, block.keys))
+        assert block.is_diagonal or any(keys <= d and queries <= n for d, n in tree.branching.forks)
+
+
+def test_a_plan_says_what_kept_it_from_taking_more():
+    items = make_items(*([one] for one in distinct(3)))
+    assert [plan.limited_by for plan in plans(items, 220)] == ["memory", "items"]
+    assert plans(items, 10**6, max_child_tokens=200)[0].limited_by == "max_child_tokens"
+    uneven = make_items([[1] * 10], [[1] * 2000])
+    assert plans(uneven, 10**6, packed=False)[0].limited_by == "padding"

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -91,10 +91,19 @@ class Model:
             (name, tuple(p.shape), p.dtype, p.requires_grad) for name, p in self.parameters.items()
         ]
         experts = getattr(self.config, "_experts_implementation", None)
+        offloads = callers_saved_tensor_hooks() is not None
         # Which fused attention is allowed. These flags hold on the CPU too.
         backends = [getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _SDP_BACKENDS]
         return digest(
-            (self.numerics(), experts, backends, modules, sorted(checkpointing), parameters)
+            (
+                self.numerics(),
+                experts,
+                backends,
+                offloads,
+                modules,
+                sorted(checkpointing),
+                parameters,
+            )
         )
 
     def numerics(self) -> tuple[object, ...]:
@@ -243,6 +252,12 @@ class Model:
                     lengths.append(rope["original_max_seq_len"])
                     dynamic.append(module)
         return min(lengths, default=None), dynamic
+
+
+def callers_saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., torch.Tensor]] | None:
+    """The pack and unpack hooks in force, as `save_on_cpu` sets them."""
+    hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks if hooks else None
 
 
 def _uncompiled(module: nn.Module) -> Any:

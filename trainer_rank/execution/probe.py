@@ -1,8 +1,8 @@
 """Records a tiny forward and backward's allocations, and leaves no mark on the model."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,18 +10,16 @@ import torch
 from torch import nn
 
 from trainer_rank.execution.model import Model
-from trainer_rank.execution.random_state import RandomState
 from trainer_rank.execution.recording import Recording
 from trainer_rank.execution.replay import Replays
 from trainer_rank.execution.runner import Runner
 from trainer_rank.execution.settings import Setting, applied
+from trainer_rank.execution.unchanged import unchanged
 from trainer_rank.head.protocol import Query
 from trainer_rank.memory import ledgers
 from trainer_rank.memory.envelope import Facts, Shape, Trace
 from trainer_rank.precision import autocast_dtype, gradient_mode, no_autocast
 
-# Larger buffers are tables and quantised weights, which no forward changes.
-_RESTORED_BUFFER_BYTES = 2**16
 _NARROW_WINDOW = 4
 
 
@@ -124,20 +122,3 @@ def _aliases(model: Model, drop: Callable[[str, torch.Tensor], None]) -> list[Se
         for name, parameter in module._parameters.items()
         if id(parameter) in aliases
     ]
-
-
-@contextmanager
-def unchanged(model: Model) -> Iterator[None]:
-    """Puts back the random state, and running statistics kept in buffers."""
-    buffers = [
-        (buffer, buffer.clone())
-        for buffer in model.module.buffers()
-        if buffer.nbytes <= _RESTORED_BUFFER_BYTES and not buffer.is_inference()
-    ]
-    try:
-        with RandomState(model.device).in_force():
-            yield
-    finally:
-        for buffer, before in buffers:
-            if not torch.equal(buffer, before):
-                buffer.data.copy_(before)

@@ -2,11 +2,11 @@
 
 This is not `torch.utils.checkpoint`, because a plan counts on backward having freed one child
 before it replays the next. A loss that ignores a child, or `retain_graph`, frees nothing. So every
-child of such a micro-batch can let go of what it saved, and a replay makes the others do so.
+child of such a micro-batch can let go of what it saved, and a replay makes them all do so.
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -14,11 +14,13 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.execution.fingerprints import Fingerprints
-from trainer_rank.execution.model import Model
+from trainer_rank.execution.model import Model, callers_saved_tensor_hooks
 from trainer_rank.execution.random_state import RandomState
 from trainer_rank.precision import autocast_dtype, gradient_mode
 
 T = TypeVar("T")
+
+_STEP_LATER = "Run backward before the optimizer's step."
 
 
 class Replays:
@@ -38,28 +40,22 @@ class Replays:
         return result
 
     def before_replay(self) -> None:
-        for child in self._children:
-            for saved in child.living():
-                saved.tensor = None
         if (name := self._weights.first_changed()) is not None:
             raise RuntimeError(
-                f"{name} changed between a replayed child's forward and its backward. Run "
-                "backward before the optimizer's step."
+                f"{name} changed between a replayed child's forward and its backward. {_STEP_LATER}"
             )
+        for child in self._children:
+            child.let_go()
 
 
 class _Saved:
     """Stands for one saved tensor in the graph, and dies when autograd releases that."""
 
-    __slots__ = ("__weakref__", "form", "tensor", "version")
+    __slots__ = ("__weakref__", "form", "held")
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.form = tensor.shape, tensor.dtype
-        self.tensor: torch.Tensor | None = None
-        self.version = 0
-
-    def hold(self, tensor: torch.Tensor) -> None:
-        self.tensor, self.version = tensor.detach(), tensor._version
+        self.held: tuple[Any] | None = None
 
 
 class _Child:
@@ -69,56 +65,75 @@ class _Child:
         self._device = replays.model.device
         self._random = RandomState(self._device)
         self._autocast = autocast_dtype(self._device)
-
-    def living(self) -> Iterator[_Saved]:
-        return (saved for reference in self._saved if (saved := reference()) is not None)
+        hooks = callers_saved_tensor_hooks() or (_with_version, _unless_changed)
+        self._hold: Callable[[torch.Tensor], Any] = hooks[0]
+        self._take: Callable[[Any], torch.Tensor] = hooks[1]
 
     def pack(self, tensor: torch.Tensor) -> _Saved:
         saved = _Saved(tensor)
         if self._keep:
-            saved.hold(tensor)
+            saved.held = (self._hold(tensor.detach()),)
         self._saved.append(weakref.ref(saved))
         return saved
 
     def unpack(self, saved: _Saved) -> torch.Tensor:
-        if saved.tensor is None:
-            self._replay()
-        assert saved.tensor is not None
-        if saved.tensor._version != saved.version:  # autograd does not check under hooks
-            raise RuntimeError(
-                f"A tensor of shape {list(saved.form[0])} changed in place between a child's "
-                "forward and its backward. Run backward before the optimizer's step."
-            )
-        return saved.tensor
+        if saved.held is None:
+            self._replays.before_replay()
+            try:
+                self._replay()
+            except BaseException:
+                self.let_go()
+                raise
+        assert saved.held is not None
+        return self._take(*saved.held)
+
+    def let_go(self) -> None:
+        for reference in self._saved:
+            if (saved := reference()) is not None:
+                saved.held = None
 
     def _replay(self) -> None:
-        self._replays.before_replay()
         references = iter(self._saved)
 
-        def refill(tensor: torch.Tensor) -> Any:
+        def refill(tensor: torch.Tensor) -> None:
             reference = next(references, None)
             saved = None if reference is None else reference()
             if reference is None or (saved and saved.form != (tensor.shape, tensor.dtype)):
                 raise self._unrepeatable()
             if saved is not None:
-                saved.hold(tensor)
-            return tensor.detach()
+                saved.held = (self._hold(tensor.detach()),)
 
-        enabled = self._autocast is not None
         with (
             self._random.in_force(),
-            torch.autocast(self._device.type, self._autocast, enabled),
+            torch.autocast(self._device.type, self._autocast, self._autocast is not None),
             gradient_mode(True),
-            saved_tensors_hooks(refill, lambda tensor: tensor),
+            saved_tensors_hooks(refill, _never_unpacked),
         ):
             self._forward()
         if next(references, None) is not None:
             raise self._unrepeatable()
 
     def _unrepeatable(self) -> TrainerRankRuntimeSupportError:
-        for saved in self.living():
-            saved.tensor = None
         return TrainerRankRuntimeSupportError(
             f"{self._replays.model.name} did not repeat its forward when a child was replayed. Do "
             "not change the model, or its requires_grad flags, before backward."
         )
+
+
+def _with_version(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    return tensor, tensor._version
+
+
+def _unless_changed(held: tuple[torch.Tensor, int]) -> torch.Tensor:
+    """Autograd's own check, which it does not make under hooks."""
+    tensor, version = held
+    if tensor._version != version:
+        raise RuntimeError(
+            f"A tensor of shape {list(tensor.shape)} changed in place between a child's forward "
+            f"and its backward. {_STEP_LATER}"
+        )
+    return tensor
+
+
+def _never_unpacked(_: None) -> torch.Tensor:
+    raise TrainerRankRuntimeSupportError("A forward that runs a backward cannot be replayed.")

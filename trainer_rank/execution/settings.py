@@ -37,7 +37,8 @@ def preserved(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
         yield
     finally:
         for namespace, contents in before:
-            namespace.clear()
+            for name in namespace.keys() - contents.keys():
+                del namespace[name]
             namespace.update(contents)
 
 

@@ -133,8 +133,8 @@ def _mix(children: Sequence[Child]) -> Mix:
 def _callers_share(model: PlanBytes, body: BodySeen) -> Share:
     """The loss is seen apart from the model, so its share is exact. During backward the two are
     mixed: what the model does not explain is the caller's, and may come at any moment."""
-    loss_bytes = max(0, body.loss_bytes - model.output_gradients)
-    held = max(0, body.held_bytes - model.output_gradients)
+    output_gradients = min(model.output_gradients, body.held_bytes)  # a sum's take no memory
+    loss_bytes, held = body.loss_bytes - output_gradients, body.held_bytes - output_gradients
     unexplained = body.backward_bytes - model.backward_alone
     share = Share(loss_bytes, held)
     if unexplained > model.backward_alone // 4:  # more than an error of the probes could be

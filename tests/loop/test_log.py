@@ -1,0 +1,100 @@
+import json
+import logging
+from dataclasses import asdict
+
+import pytest
+import torch
+
+from tests.architectures import build
+from tests.loop.test_failures import GROUP, unpredictable
+from tests.loop.test_profile import SAMPLES
+from tests.reference import request, train
+from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "runs" / "log.jsonl"
+
+
+def records(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_each_micro_batch_has_one_record_with_its_stats_and_measured_peak(path):
+    rank = TrainerRank(build("llama"), log=path, memory_budget="2MB")
+    stats = train(rank, GROUP)
+    with PeakTracker("cpu") as tracker:
+        stats += train(rank, GROUP[:1])
+    found = records(path)
+    assert all(asdict(s).items() <= one.items() for s, one in zip(stats, found, strict=True))
+    assert [(one["call"], one["limited_by"]) for one in found] == [
+        (0, "memory"),
+        (0, "items"),
+        (1, "items"),
+    ]
+    assert found[-1]["peak_bytes"] == tracker.peak_bytes
+    assert {(one["outcome"], one["budget_bytes"]) for one in found} == {("completed", 2 * 10**6)}
+
+
+def test_a_micro_batch_that_does_not_complete_says_how_it_ended(path):
+    rank = TrainerRank(build("llama"), log=path, memory_budget="2MB")
+    rank.forward(GROUP[0])
+    with pytest.raises(ZeroDivisionError):
+        train(rank, GROUP, lambda _: 1 / 0)
+    with pytest.raises(TrainerRankMemoryError):
+        train(rank, [request(3000, 0)])
+    assert [one["outcome"] for one in records(path)] == ["returned", "abandoned", "refused"]
+
+
+def test_a_miss_is_logged_with_the_micro_batch_that_replaced_it(path, caplog):
+    model = build("llama")
+    with (
+        unpredictable(model, lambda rows: rows > 250),
+        pytest.warns(TrainerRankWarning, match="ran out"),
+    ):
+        train(TrainerRank(model, log=path), GROUP)
+    first, *others = records(path)
+    [miss] = first["misses"]
+    assert miss["packed_tokens"] == 400 > first["packed_tokens"]
+    assert not any(one["misses"] for one in others)
+    [message] = caplog.records
+    assert (message.name, message.levelno) == ("trainer_rank", logging.WARNING)
+    assert "ran out of memory, though it was predicted" in message.getMessage()
+
+
+def test_a_cuda_librarys_own_allocation_failure_is_a_miss_too(path):
+    def hook(_, args):
+        if args[0].shape[1] >= 100:
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate")
+
+    model = build("llama")
+    with model.model.norm.register_forward_pre_hook(hook), pytest.raises(TrainerRankMemoryError):
+        train(TrainerRank(model, log=path, oom_retries=0), GROUP)
+    [record] = records(path)
+    assert (record["outcome"], len(record["misses"])) == ("out_of_memory", 1)
+
+
+def test_a_restart_appends_after_a_line_that_a_crash_cut_short(tmp_path):
+    path = tmp_path / "log.jsonl"
+    path.write_text('{"version": 1, "wri')
+    with torch.no_grad():
+        train(TrainerRank(build("llama"), log=path), GROUP)
+    cut, new = path.read_text().splitlines()
+    assert (cut, json.loads(new)["items"]) == ('{"version": 1, "wri', 4)
+
+
+def test_a_log_that_cannot_be_written_raises_at_first_and_only_warns_later(path):
+    rank = TrainerRank(build("llama"), log=path)
+    with pytest.raises(FileExistsError):
+        TrainerRank(build("llama"), log=path / "under a file")
+    path.unlink()
+    path.parent.rmdir()
+    with pytest.warns(TrainerRankWarning, match="cannot be written"):
+        assert len(train(rank, GROUP)) == 1
+
+
+def test_a_record_still_has_every_field_of_version_1(path):
+    train(TrainerRank(build("llama"), log=path, memory_budget="9MB"), GROUP)
+    [record], sample = records(path), records(SAMPLES / "log-v1.jsonl")[0]
+    assert {name: type(record[name]) for name in sample} == {n: type(v) for n, v in sample.items()}
