@@ -56,7 +56,12 @@ def main() -> None:
     # Bytes do not depend on what else runs, so each core takes workloads of its own.
     context = multiprocessing.get_context("spawn")
     with context.Pool(torch.get_num_threads(), torch.set_num_threads, [1]) as pool:
-        cold, warm = zip(*pool.map(partial(run, calls=2), workloads, 1), strict=True)
+        pairs = []
+        for pair in pool.imap_unordered(partial(run, calls=2), workloads):
+            pairs.append(pair)
+            faults = sum(one.ran_out or one.wrongly_refused for done in pairs for one in done)
+            print(f"{len(pairs)} workloads, {faults} faults", end="\r", file=sys.stderr)
+        cold, warm = zip(*pairs, strict=True)
         fills = pool.map(fill, workloads[: max(1, args.count // 5)], 1)
 
     for name, outcomes in (("From cold", cold), ("A second call, with other lengths", warm)):

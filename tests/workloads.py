@@ -52,6 +52,7 @@ class Workload:
     mix: str  # one of MIXES, or "varied": another for each request
     longest: int
     budget_ratio: float  # to what the largest request needs
+    head_adapter: bool  # with LoRA
     heavy_loss: bool = False
 
     @classmethod
@@ -74,6 +75,7 @@ class Workload:
             budget_ratio=rng.choice(
                 [rng.uniform(4 / 3, 1.4), _log_uniform(rng, 0.7, 3), _log_uniform(rng, 1.4, 10)]
             ),
+            head_adapter=rng.random() < 0.2,
         )
 
     def model(self) -> Any:
@@ -86,9 +88,11 @@ class Workload:
             model = model.to(torch.bfloat16)
         if self.training == "lora":
             linear = {n.rpartition(".")[2] for n, m in model.named_modules() if _adaptable(m)}
-            targets = sorted(linear - {"lm_head", "embed_out", "out_proj", "router"})
-            # PEFT adapts DeepSeek's fused experts too, which take no dropout.
-            dropout = 0.1 * (self.dropout and self.architecture != "deepseek_v3")
+            heads = set() if self.head_adapter else {"lm_head", "embed_out"}
+            targets = sorted(linear - heads - {"out_proj", "router"})
+            # PEFT may adapt fused experts too, which take no dropout.
+            fused = any(parameter.ndim == 3 for parameter in model.parameters())
+            dropout = 0.1 * (self.dropout and not fused)
             model = with_lora(model, target_modules=targets, lora_dropout=dropout)
         model.train(self.dropout or self.checkpointing)
         if self.checkpointing:

@@ -52,7 +52,7 @@ def admit(
         return Admission(plan_micro_batch(pending, items, forest, cost, target), cost, available)
 
     best = attempt(pending, cost)
-    if not best.fits and held_bytes:
+    if not best.fits and held_bytes > cost.held_bytes:
         best = attempt(best.plan.items, replace(cost, held_bytes=held_bytes))
     if best.fits:
         return best

@@ -127,8 +127,8 @@ class Calibration:
         for shape in _PACKED_PROBES if runner.packed else _PADDED_PROBES:
             if shape == best.probed:
                 break
-            needed = max(best.at(shape, [0] * len(best.kernels)))
-            needed = max(needed, self._too_large.get((key, shape), 0))
+            peaks = best.at(shape, [0] * len(best.kernels))  # a probe keeps no gradients
+            needed = max(peaks.forward, peaks.backward, self._too_large.get((key, shape), 0))
             if shape.length <= longest and 1.25 * needed <= limit_bytes:
                 try:
                     first = first or prober.first(_FIRST_PROBE)

@@ -83,6 +83,7 @@ class Run:
         admission = self._admit(cost)
         flight = self._begin(admission, [])
         if not admission.fits:
+            admission.cost.refused(admission.plan, admission.available_bytes)
             self._finish("refused")
             by_budget = (left := self._budget_left()) is not None and left <= self._limit()
             raise failures.refusal(
@@ -91,7 +92,7 @@ class Run:
 
         while True:
             make_room(self._device, flight.plan.required_bytes)
-            watch = flight.watch = Watch(self._device)
+            watch = flight.watch = Watch(self._device, self._held.backward_begins)
             try:
                 outputs = runner.run(flight.plan.children, watch)
                 break
@@ -142,7 +143,9 @@ class Run:
 
     def _admit(self, cost: MeasuredCost) -> Admission:
         assert self._forest is not None
-        limits = self._limit(), self._held.passing_bytes, self._ceiling_bytes
+        held_bytes = self._held.passing_bytes
+        cost = replace(cost, held_bytes=held_bytes * self._held.seen_to_pass)
+        limits = self._limit(), held_bytes, self._ceiling_bytes
         return admit(self._pending, self._call.items, self._forest, cost, *limits)
 
     def _begin(self, admission: Admission, misses: list[dict[str, object]]) -> _InFlight:

@@ -7,6 +7,7 @@ import torch
 from tests.head.test_release import HEADS, MODES, ROWS, VOCABULARY
 from trainer_rank import PeakTracker
 from trainer_rank.head.readout import read_outputs
+from trainer_rank.memory.head_probe import measure_chunk
 from trainer_rank.outputs import floating_tensors
 from trainer_rank.requests import Wanted
 
@@ -28,7 +29,10 @@ def test_the_counted_cost_is_near_the_measured_one(head, fields, dtype, grad):
         torch.randn(n, 40, dtype=dtype, requires_grad=grad) for n in (2 * ROWS - SHARED, VOCABULARY)
     )
     wanted, built = [Wanted(ROWS, **fields)] * 2, HEADS[head](weight)
-    cost = built.cost(hidden, 0).of(wanted, [0, SHARED], len(hidden), grad)
+    with torch.set_grad_enabled(grad):
+        measured = measure_chunk(built, hidden) if head == "module" else {}
+    weight.grad = None
+    cost = built.cost(hidden, measured).of(wanted, [0, SHARED], len(hidden), grad)
     with PeakTracker("cpu") as forward:
         outputs = read_outputs(built, hidden, wanted, ROWS_OF)
     pairs = [(forward.current_bytes, cost.outputs + cost.saved), (forward.peak_bytes, cost.forward)]
@@ -43,5 +47,5 @@ def test_the_counted_cost_is_near_the_measured_one(head, fields, dtype, grad):
         pairs.append((backward.child_peak_bytes, cost.output_gradients + cost.backward))
     for measured, counted in pairs:
         assert measured <= 1.02 * counted
-        if head == "native":  # the others are bounds
-            assert counted <= 1.1 * measured
+        if head != "pytorch":  # whose count is for a GPU's types
+            assert counted <= 1.1 * measured + 4000

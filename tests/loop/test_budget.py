@@ -84,7 +84,7 @@ def test_a_heavy_loss_shrinks_later_micro_batches_but_not_what_a_child_retains()
     model = build("llama")
     rank = TrainerRank(model, memory_budget=12 * MB)
     light, _ = inside_budget(rank, ITEMS)
-    other_outputs = [request(200, 0, entropy=True)]
+    other_outputs = [request(200, 0, target_tokens=None, entropy=True)]
     before = next(rank.forward_micro_batches(other_outputs)).stats.estimated_required_bytes
 
     def three_times_the_forward(batch):

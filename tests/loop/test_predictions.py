@@ -83,6 +83,7 @@ def test_a_loss_seen_with_some_outputs_counts_when_others_join_them():
     rank = TrainerRank(build("llama"))
     train(rank, [request(50, 0)], lambda _: allocate(20 * MB))
     assert estimate(rank, [request(50, 0), request(9, 1, entropy=True)]) > 20 * MB
+    assert 20 * MB < estimate(rank, [request(50, 0, logits=True)]) < 25 * MB
 
 
 def test_the_first_micro_batch_with_logits_leaves_room_for_a_loss_that_copies_them():
@@ -182,3 +183,75 @@ def test_a_chunk_longer_than_the_probes_is_priced():
     with PeakTracker("cpu") as tracker:
         [stats] = train(rank, [request(900, 0)])
     assert stats.estimated_required_bytes / 1.1 == pytest.approx(tracker.peak_bytes, rel=0.05)
+
+
+def prediction_ratio(rank, items, **options):
+    next(rank.forward_micro_batches([request(4, 0)], **options))
+    with PeakTracker("cpu") as tracker:
+        [stats] = train(rank, items, **options)
+    return stats.estimated_required_bytes / 1.1 / tracker.peak_bytes
+
+
+@pytest.mark.parametrize("no_grad", [False, True])
+@pytest.mark.parametrize("fields", [{}, {"entropy": True}, {"top_k": 2}], ids=str)
+@pytest.mark.parametrize("option", ["target_modules", "modules_to_save"])
+def test_a_head_with_an_adapter_is_measured(option, fields, no_grad):
+    model = with_lora(build("llama", vocab_size=32_000), **{option: ["lm_head"]})
+    ratio = prediction_ratio(TrainerRank(model), [request(300, 0, **fields)], no_grad=no_grad)
+    assert ratio == pytest.approx(1, abs=0.05)
+
+
+def test_many_targets_for_each_row_are_counted():
+    for item in (
+        [request(300, 0)] * 200,
+        request(300, 0, target_tokens=tokens(30_000, 1).view(300, -1)),
+    ):
+        assert prediction_ratio(TrainerRank(build("llama")), [item]) == pytest.approx(1, abs=0.05)
+
+
+def test_unmerging_an_adapter_or_asking_for_input_gradients_is_noticed():
+    model = with_lora(build("llama", num_hidden_layers=6), target_modules=r".*\.5\..*_proj")
+    rank, items = TrainerRank(model), [request(300, 0)]
+    model.merge_adapter()
+    with pytest.warns(TrainerRankWarning, match="frozen"):
+        train(rank, items)
+    for change in (model.unmerge_adapter, model.enable_input_require_grads):
+        change()
+        assert prediction_ratio(rank, items) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("where", ["loss", "forward"])
+def test_one_heavy_call_refuses_its_repeats_but_not_for_ever(where):
+    model, items = build("llama"), [request(100, 0)]
+    rank, spikes = TrainerRank(model, memory_budget=8 * MB), [9 * MB]
+
+    def spike(*_):
+        allocate(spikes.pop() if spikes else 0)
+
+    rank.forward(items)
+    with model.register_forward_pre_hook(spike if where == "forward" else lambda *_: None):
+        train(rank, items, spike)
+    for _ in range(10):  # which was not the heavy call's doing, and does not age it
+        with pytest.raises(TrainerRankMemoryError):
+            train(rank, [request(5000, 0)])
+    for _ in range(4):
+        with pytest.raises(TrainerRankMemoryError):
+            train(rank, items)
+    assert train(rank, items)[0].estimated_required_bytes < MB
+
+
+def test_wide_outputs_fill_the_budget_once_the_loop_is_seen_to_let_them_go():
+    rank, peaks = TrainerRank(with_lora(build("llama", vocab_size=8000))), []
+    items = wide_items([10] * 200)
+    with cpu_memory_limit(30 * MB), PeakTracker("cpu") as tracker:
+        for batch in rank.forward_micro_batches(items):
+            sum(output.logits.mean() for output in batch.outputs).backward()
+            peaks.append(tracker.child_peak_bytes)
+            tracker.reset_child()
+    assert max(peaks) > 0.8 * 30 * MB
+
+
+def test_a_huge_item_is_replayed_in_few_children():
+    item = [request(8, i) for i in range(1000)]
+    [stats] = train(TrainerRank(build("llama"), memory_budget=1.2 * MB), [item])
+    assert stats.subforward_count <= 128

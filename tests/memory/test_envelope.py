@@ -6,7 +6,7 @@ from trainer_rank.memory.envelope import Events, Facts, Shape, Trace, measure
 def trace(shape, forward, backward=(), kernels=None):
     nothing = np.zeros(len(backward), int)
     events = Events(np.array([*forward, *backward]), kernels or {})
-    replayed, facts = Events(np.arange(0), {}), Facts({}, 1, "float32", 0)
+    replayed, facts = Events(np.arange(0), {}), Facts({}, 1, "float32", {})
     return Trace(shape, events, len(forward), nothing == 0, nothing, replayed, facts)
 
 

@@ -27,7 +27,13 @@ _WRAPPERS = {
 }
 _CHECKPOINT = "_gradient_checkpointing_func"
 # A module's attributes that change what it allocates. `p` is a dropout's.
-_SWITCHES = ("training", "gradient_checkpointing", "p", "attention_dropout")
+_SWITCHES = ("training", "gradient_checkpointing", "p", "attention_dropout", "merged_adapters")
+_OPTIONS = (
+    "_experts_implementation",
+    "output_hidden_states",
+    "output_attentions",
+    "output_router_logits",
+)
 _SDP_BACKENDS = ("flash", "mem_efficient")
 # Entries of a config that loading, saving and trainers change.
 _INCIDENTAL = ("architectures", "dtype", "transformers_version", "use_cache")
@@ -79,7 +85,7 @@ class Model:
     def mode(self) -> str:
         """A digest of all that changes the memory of a forward and backward."""
         modules = [
-            (type(module).__name__, *map(space.get, _SWITCHES))
+            (type(module).__name__, *(space.get(name) or None for name in _SWITCHES))
             for module, space in zip(self.modules, self._namespaces, strict=True)
         ]
         checkpointing = {
@@ -90,21 +96,11 @@ class Model:
         parameters = [
             (name, tuple(p.shape), p.dtype, p.requires_grad) for name, p in self.parameters.items()
         ]
-        experts = getattr(self.config, "_experts_implementation", None)
-        offloads = callers_saved_tensor_hooks() is not None
+        options = [getattr(self.config, name, None) for name in _OPTIONS]
+        options += [self._input_requires_grad(), callers_saved_tensor_hooks() is not None]
         # Which fused attention is allowed. These flags hold on the CPU too.
-        backends = [getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _SDP_BACKENDS]
-        return digest(
-            (
-                self.numerics(),
-                experts,
-                backends,
-                offloads,
-                modules,
-                sorted(checkpointing),
-                parameters,
-            )
-        )
+        options += [getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _SDP_BACKENDS]
+        return digest((self.numerics(), options, modules, sorted(checkpointing), parameters))
 
     def numerics(self) -> tuple[object, ...]:
         """All that the self-check's result depends on."""
@@ -148,7 +144,7 @@ class Model:
         arguments = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
         if layout.positions is not None:
             arguments["position_ids"] = torch.from_numpy(layout.positions).to(self.device)[None]
-        leaf = any(namespace.get("_require_grads_hooks") for namespace in self._namespaces)
+        leaf = self._input_requires_grad()
         captured: list[torch.Tensor] = []
 
         def capture(_: nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor:
@@ -179,6 +175,9 @@ class Model:
                 f"{self.name} does not call its output embeddings once, on every position."
             )
         return captured.pop().flatten(0, 1), logits
+
+    def _input_requires_grad(self) -> bool:
+        return any(namespace.get("_require_grads_hooks") for namespace in self._namespaces)
 
     def _windows(self) -> dict[str, int]:
         sizes = {

@@ -15,9 +15,11 @@ from trainer_rank.execution.replay import Replays
 from trainer_rank.execution.runner import Runner
 from trainer_rank.execution.settings import Setting, applied
 from trainer_rank.execution.unchanged import unchanged
+from trainer_rank.head.module import ModuleHead
 from trainer_rank.head.protocol import Query
 from trainer_rank.memory import ledgers
 from trainer_rank.memory.envelope import Facts, Shape, Trace
+from trainer_rank.memory.head_probe import measure_chunk
 from trainer_rank.precision import autocast_dtype, gradient_mode, no_autocast
 
 _NARROW_WINDOW = 4
@@ -34,16 +36,16 @@ class Prober:
 
     def first(self, shape: Shape) -> Trace:
         """One that others are only compared with."""
-        return self._probe(shape, replayed=False, autocast_in_backward=True)
+        return self._probe(shape, complete=False, autocast_in_backward=True)
 
     def traces(self, shape: Shape) -> list[Trace]:
         """The caller's backward may run inside its autocast block, or outside."""
-        traces = [self._probe(shape, replayed=True, autocast_in_backward=True)]
+        traces = [self._probe(shape, complete=True, autocast_in_backward=True)]
         if self.grad and autocast_dtype(self.runner.model.device) is not None:
-            traces.append(self._probe(shape, replayed=False, autocast_in_backward=False))
+            traces.append(self._probe(shape, complete=False, autocast_in_backward=False))
         return traces
 
-    def _probe(self, shape: Shape, *, replayed: bool, autocast_in_backward: bool) -> Trace:
+    def _probe(self, shape: Shape, *, complete: bool, autocast_in_backward: bool) -> Trace:
         model, device = self.runner.model, self.runner.model.device
         settings = model.snapshot(self.adapter, packed=self.runner.packed)
         settings += model.narrowed_window(_NARROW_WINDOW) if self.past_window else []
@@ -61,13 +63,13 @@ class Prober:
 
         aliases = _aliases(model, drop) if self.grad else []
         with gradient_mode(self.grad), unchanged(model), applied(aliases):
+            head = self.runner.head(settings)
             with Recording.on(device) as whole:
                 # One row shows when the head's gradients come and go, which tied weights change.
                 first = np.zeros(1, np.int64)
                 row = forward(whole).index_select(0, torch.from_numpy(first).to(device))
-                form = row.shape[1], str(row.dtype).removeprefix("torch.")
-                with ledgers.window(device) as head:
-                    loss = self.runner.head(settings).project(row, Query(first, first)).picked.sum()
+                form = row.new_empty(0, row.shape[1])
+                loss = head.project(row, Query(first, first)).picked.sum()
                 del row
                 split = whole.window.event_count()
                 with (
@@ -77,15 +79,17 @@ class Prober:
                     if loss.requires_grad:
                         loss.backward()
             del loss
+            in_backward = list(drops)
+            chunk = measure_chunk(head, form) if complete and isinstance(head, ModuleHead) else {}
             with Recording.on(device) as again:
-                if replayed and gradients:
+                if complete and gradients:
                     graph = Replays(model).run(lambda: forward(again), keep=False).grad_fn
                     again.window.close()
                     del graph
 
         events = whole.events()
         dropped = np.zeros(len(events.sizes) + 1, np.int64)
-        for event, nbytes in drops:
+        for event, nbytes in in_backward:
             dropped[event] += nbytes
         return Trace(
             shape=shape,
@@ -94,7 +98,7 @@ class Prober:
             own=_among(whole.window.events()[split:], backward.events()),
             dropped=dropped.cumsum()[split:-1],
             replayed=again.events(),
-            facts=Facts(gradients, *form, head.read().own_peak_bytes),
+            facts=Facts(gradients, form.shape[1], str(form.dtype).removeprefix("torch."), chunk),
         )
 
 

@@ -28,24 +28,26 @@ class Replays:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self._children: weakref.WeakSet[_Child] = weakref.WeakSet()
+        self._holding: weakref.WeakSet[_Child] = weakref.WeakSet()
         self._weights = Fingerprints(model.parameters)
 
     def run(self, forward: Callable[[], T], *, keep: bool) -> T:
         child = _Child(self, forward, keep)
-        self._children.add(child)
+        if keep:
+            self._holding.add(child)
         with saved_tensors_hooks(child.pack, child.unpack):
             result = forward()
         self._weights.excuse_writes_so_far()
         return result
 
-    def before_replay(self) -> None:
+    def before_replay(self, replayed: "_Child") -> None:
         if (name := self._weights.first_changed()) is not None:
             raise RuntimeError(
                 f"{name} changed between a replayed child's forward and its backward. {_STEP_LATER}"
             )
-        for child in self._children:
+        for child in self._holding:
             child.let_go()
+        self._holding = weakref.WeakSet([replayed])
 
 
 class _Saved:
@@ -78,7 +80,7 @@ class _Child:
 
     def unpack(self, saved: _Saved) -> torch.Tensor:
         if saved.held is None:
-            self._replays.before_replay()
+            self._replays.before_replay(self)
             try:
                 self._replay()
             except BaseException:

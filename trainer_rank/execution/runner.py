@@ -59,7 +59,7 @@ class Runner:
     def head_cost(self, facts: Facts) -> HeadCost:
         dtype = getattr(torch, facts.hidden_dtype)
         no_rows = torch.empty(0, facts.hidden_width, dtype=dtype, device=self.model.device)
-        return self.head([]).cost(no_rows, facts.head_row_bytes)
+        return self.head([]).cost(no_rows, facts.head_chunk)
 
     def sample_layout(self, shape: Shape) -> Layout:
         """Made-up sequences, laid out as this model's children are."""

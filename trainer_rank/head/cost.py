@@ -1,13 +1,13 @@
 """The head's memory. The head is ours, so this is counted and not probed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from trainer_rank.requests import Wanted
 
 # Offsets and masks, for each target or top-k entry of a chunk's rows.
-_LOCATING_BYTES = 26
+_LOCATING_BYTES = 19
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,12 @@ class HeadBytes:
     backward_alone: int = 0  # the same, if nothing older were freed
 
 
-class Workspace(NamedTuple):
-    fixed_bytes: int = 0
-    row_bytes: int = 0  # for each row of a chunk
+# For each `variant`, the moments that can be a chunk's peak: fixed bytes, and bytes for each row.
+Workspaces = Mapping[str, Sequence[Sequence[int]]]
+
+
+def variant(backward: bool, entropy: bool, top_k: bool) -> str:
+    return ("backward" if backward else "forward") + "+entropy" * entropy + "+top_k" * top_k
 
 
 class _Load(NamedTuple):
@@ -50,18 +53,28 @@ class HeadCost:
     index_bytes: int  # an index on the device. The CPU borrows NumPy's memory
     chunk_rows: int
     tile_row_bytes: int  # a tile has one size for all of a child's projections
-    forward: Workspace
-    backward: Workspace
-    passing: Workspace  # on top of `backward`, where its two parts come one at a time
+    workspaces: Workspaces
+    # A product in backward before it joins its sum: the weight's, or that of each row.
+    weight_product_bytes: int = 0
+    product_row_bytes: int = 0
+    workspace_has_gradient: bool = (
+        False  # each chunk makes one of the parameters, to add to the sum
+    )
     logits_chunk_row_bytes: int = 0  # more in backward, when logits are returned
-    entropy_chunk_row_bytes: int = 0
     chunk_saved_bytes: int = 0
     sum_bytes: int = 4
 
-    def output_bytes(self, one: Wanted) -> int:
+    def output_bytes(self, one: Wanted, only: str | None = None) -> int:
+        """`only` names some of the outputs, as `Wanted.kinds` does."""
         length, slots, _, returned, top_k = one.sizes
-        wide = one.logits * self.logits_row_bytes + one.hidden_states * self.hidden_row_bytes
-        return 4 * (slots + one.entropy * length) + returned * (12 * top_k + wide)
+        kinds = one.kinds if only is None else only
+        return (
+            ("targets" in kinds) * 4 * slots
+            + ("entropy" in kinds) * 4 * length
+            + ("top_k" in kinds) * 12 * top_k * returned
+            + ("logits" in kinds) * returned * self.logits_row_bytes
+            + ("hidden_states" in kinds) * returned * self.hidden_row_bytes
+        )
 
     def of(
         self, wanted: Sequence[Wanted], shared: Sequence[int], rows: int, grad: bool
@@ -92,7 +105,7 @@ class HeadCost:
             gradients = self.gradient_bytes * min(2, load.projections)
             tiles = summed + gradients + self._backward(load, tile)
             spreading = summed + gradients + spread + load.rows * self.hidden_row_bytes
-            consumed = 4 * load.returned_top // load.projections
+            consumed = 4 * (load.returned_top + load.slots + load.picks) // load.projections
             done = self._outputs(load) - 8 * load.returned_top + self._saved(load)
             joining = summed + 4 * load.returned_top
             backward = max(backward, max(joining, tiles - consumed, spreading - done) - freed)
@@ -122,29 +135,38 @@ class HeadCost:
             + (load.rows // self.chunk_rows + load.projections) * self.chunk_saved_bytes
         )
 
-    def _chunk(self, load: _Load, workspace: Workspace, tile: int) -> int:
-        row_bytes = workspace.row_bytes + bool(load.entropies) * self.entropy_chunk_row_bytes
-        chunk = workspace.fixed_bytes + min(load.rows, self.chunk_rows) * row_bytes
+    def _chunk(self, load: _Load, tile: int, *, backward: bool) -> int:
+        rows = min(load.rows, self.chunk_rows)
+        moments = self.workspaces[variant(backward, load.entropies > 0, load.top > 0)]
+        chunk = max(fixed_bytes + rows * row_bytes for fixed_bytes, row_bytes in moments)
         return tile + chunk + 2 * load.picks * self.index_bytes
+
+    def _chunk_picks(self, load: _Load) -> int:
+        """A row that several requests score has more than its own, and may be in any chunk."""
+        elsewhere = max(0, load.rows - self.chunk_rows)
+        return max(0, load.picks - elsewhere * min(load.per_row, load.picks // max(1, load.rows)))
 
     def _forward(self, load: _Load, tile: int, grad: bool) -> int:
         """It scans the tiles, sorts the top-k, and hands each request its part."""
         outputs, saved = self._outputs(load), self._saved(load)
         made = outputs if load.projections > 1 else load.logits_rows * self.logits_row_bytes
-        locating = min(load.rows, self.chunk_rows) * load.per_row * _LOCATING_BYTES
-        scan = self._chunk(load, self.forward, tile) + locating
-        sort = 16 * (load.top + load.picks + load.rows)
+        locating = self._chunk_picks(load) * _LOCATING_BYTES
+        scan = self._chunk(load, tile, backward=False) + locating - 4 * load.picks
+        sort = 16 * (load.top + load.rows) + 8 * load.picks
         hand_out = 8 * (load.returned_top + load.slots + load.entropies) + 4 * load.top
         kept = saved if grad else 8 * (load.top + load.picks)
         return max(made + saved + max(scan, sort), outputs + kept + hand_out)
 
     def _backward(self, load: _Load, tile: int) -> int:
         rows = min(load.rows, self.chunk_rows)
-        locating = rows * max(load.per_row, load.top_k) * _LOCATING_BYTES
+        locating = (
+            max(self._chunk_picks(load), bool(load.top) * rows * load.top_k) * _LOCATING_BYTES
+        )
         return (
-            self._chunk(load, self.backward, tile)
+            self._chunk(load, tile, backward=True)
+            - (self.workspace_has_gradient and load.rows == rows) * self.gradient_bytes
             + bool(load.logits_rows) * rows * self.logits_chunk_row_bytes
-            + max(self.passing.fixed_bytes, rows * self.passing.row_bytes, locating)
+            + max(self.weight_product_bytes, rows * self.product_row_bytes, locating)
             + load.rows * (self.sum_row_bytes + 16)
             + 16 * load.top
             + 8 * load.picks

@@ -1,12 +1,13 @@
 """A linear head, tiled over rows and vocabulary. Backward projects each tile again."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from trainer_rank.head.cost import HeadCost, Workspace
+from trainer_rank.head.cost import HeadCost, Workspaces, variant
 from trainer_rank.head.kernels import has_native_kernels, initial_state, kernels_for
 from trainer_rank.head.protocol import Answer, Query, Transform
 from trainer_rank.head.tiles import TileBuffer, Tiling, spans
@@ -27,7 +28,7 @@ class LinearHead:
         with no_autocast(hidden.device):
             return Answer(*_Projection.apply(hidden, self.weight, self.bias, *settings))
 
-    def cost(self, hidden: torch.Tensor, one_row_bytes: int) -> HeadCost:
+    def cost(self, hidden: torch.Tensor, measured: Workspaces) -> HeadCost:
         tiling = self._tiling(hidden)
         vocabulary, width = self.weight.shape
         columns = min(tiling.columns, vocabulary)
@@ -35,10 +36,8 @@ class LinearHead:
         # The tile, the temporaries of PyTorch's kernels, and a narrow copy for the products.
         tiles = 1 if has_native_kernels(hidden.device, tiling.sum_dtype) else 3
         tile_row = columns * (tiles * wide + (product != wide) * product)
-        forward = Workspace(
-            (self.weight.dtype != tiling.product_dtype) * columns * width * product,
-            (hidden.dtype != tiling.product_dtype) * width * product,
-        )
+        weight_copy = (self.weight.dtype != tiling.product_dtype) * columns * width * product
+        row_copy = (hidden.dtype != tiling.product_dtype) * width * product
         weight_sum = self.weight.requires_grad * columns * width
         widened = (self.weight.dtype != tiling.sum_dtype) * weight_sum * wide
         trained = [p for p in (self.weight, self.bias) if p is not None and p.requires_grad]
@@ -51,9 +50,12 @@ class LinearHead:
             index_bytes=0 if hidden.is_cpu else 8,
             chunk_rows=tiling.rows,
             tile_row_bytes=tile_row,
-            forward=forward,
-            backward=Workspace(forward.fixed_bytes + widened, forward.row_bytes),
-            passing=Workspace(weight_sum * product, width * product),
+            workspaces={
+                variant(backward, *outputs): [(weight_copy + backward * widened, row_copy)]
+                for backward, *outputs in itertools.product((False, True), repeat=3)
+            },
+            weight_product_bytes=weight_sum * product,
+            product_row_bytes=width * product,
             logits_chunk_row_bytes=(logits_dtype != tiling.sum_dtype) * columns * wide,
             sum_bytes=wide,
         )

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from trainer_rank.head.cost import HeadCost, Workspace
+from trainer_rank.head.cost import HeadCost, Workspaces
 from trainer_rank.head.protocol import Answer, Query, Transform
 from trainer_rank.head.tiles import spans
 from trainer_rank.precision import matmul_dtype
@@ -42,12 +42,8 @@ class ModuleHead:
             del chunk
         return Answer(*fields)
 
-    def cost(self, hidden: torch.Tensor, one_row_bytes: int) -> HeadCost:
-        """A bound. One row shows what the layer does to its weight: a cast, or dequantising."""
+    def cost(self, hidden: torch.Tensor, measured: Workspaces) -> HeadCost:
         row_bytes = hidden.shape[1] * hidden.element_size()
-        wide_row = 4 * self.vocabulary
-        # Float32 temporaries of `_chunk`'s backward, and of the layer.
-        chunk = Workspace(one_row_bytes, (4 + (self.transform.softcap is not None)) * wide_row)
         return HeadCost(
             hidden_row_bytes=row_bytes,
             logits_row_bytes=self.vocabulary * matmul_dtype(hidden).itemsize,
@@ -56,11 +52,9 @@ class ModuleHead:
             index_bytes=0 if hidden.is_cpu else 8,
             chunk_rows=self.chunk_rows,
             tile_row_bytes=0,
-            forward=chunk,
-            backward=chunk,
-            passing=Workspace(self.gradient_bytes),  # each chunk's, before it joins the sum
-            logits_chunk_row_bytes=wide_row,
-            entropy_chunk_row_bytes=4 * wide_row,
+            workspaces=measured,
+            workspace_has_gradient=True,
+            logits_chunk_row_bytes=(matmul_dtype(hidden) != torch.float32) * 4 * self.vocabulary,
             chunk_saved_bytes=_RANDOM_STATE_BYTES,
         )
 

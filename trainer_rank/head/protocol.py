@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from trainer_rank.head.cost import HeadCost
+from trainer_rank.head.cost import HeadCost, Workspaces
 from trainer_rank.requests import Ints
 
 
@@ -54,7 +54,7 @@ class Answer(NamedTuple):
 class Head(Protocol):
     def project(self, hidden: torch.Tensor, query: Query) -> Answer: ...
 
-    def cost(self, hidden: torch.Tensor, one_row_bytes: int) -> HeadCost:
-        """The memory that `project` takes for rows of this width, type and device, given the peak
-        that was measured for one."""
+    def cost(self, hidden: torch.Tensor, measured: Workspaces) -> HeadCost:
+        """The memory that `project` takes for rows of this width, type and device. A head that
+        cannot count its own workspaces takes the `measured` ones."""
         ...

@@ -2,12 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainer_rank.memory.curve import Curve
 from trainer_rank.memory.floors import Share
 from trainer_rank.memory.pricing import PlanBytes, Pricing
-from trainer_rank.memory.profile import CallerMemory, Mix, Profile, mix_entry
+from trainer_rank.memory.profile import (
+    CallerMemory,
+    Mix,
+    ModelMemory,
+    Profile,
+    is_part_of,
+    mix_entry,
+)
 from trainer_rank.memory.watch import BodySeen, ForwardSeen
 from trainer_rank.planning.plan import Child, Estimate, Plan
 from trainer_rank.requests import Request
@@ -16,6 +23,7 @@ from trainer_rank.requests import Request
 _UNSEEN_LOSS_COPIES = 4
 # A prediction that is this little too low is left to the margin. Learned, it would be multiplied.
 _NOISE = 0.03
+_AGE_OF_A_REFUSAL = 8  # in micro-batches
 
 
 @dataclass(eq=False)
@@ -45,7 +53,8 @@ class MeasuredCost:
         loss = model.retained + model.output_gradients + share.loss_bytes
         backward = model.retained + model.backward + share.backward_bytes
         return Estimate(
-            peak_bytes=max(self.held_bytes + model.forward, loss, backward),
+            peak_bytes=max(model.forward, loss, backward),
+            with_held_bytes=self.held_bytes + model.forward,
             floor_bytes=floor_bytes,
             output_bytes=model.outputs,
             output_gradient_bytes=model.output_gradients,
@@ -81,17 +90,32 @@ class MeasuredCost:
             children, self._floor_mode(children), body.peak_bytes, share
         )
 
+    def refused(self, plan: Plan, available_bytes: int) -> None:
+        """A refusal brings no observation, so one heavy call could refuse all others for ever. What
+        refused this plan, if it was no floor and not the probes, therefore grows older."""
+        children = plan.children
+        models = {kind: ModelMemory(one.measurement) for kind, one in self.pricing.models.items()}
+        unlearned = replace(
+            self, profile=Profile(self.profile.floors), pricing=replace(self.pricing, models=models)
+        )
+        if unlearned.estimate(children).required_bytes <= available_bytes:
+            for kind in {child.kind for child in children}:
+                for curve in self.pricing.models[kind].curves:
+                    curve.age(_AGE_OF_A_REFUSAL)
+            for curve in self.profile.callers.get(_mix(children), ()):
+                curve.age(_AGE_OF_A_REFUSAL)
+
     def _share(self, children: Sequence[Child]) -> Share:
         mix = _mix(children)
         if mix in self.profile.callers:
             return self._seen_share(self.profile.callers[mix], self._output_sizes(children, mix))
         if not self.cautious:
             return Share()
-        # Requests that were seen in other company are taken to cost what they did there.
+        # Outputs that were seen in other company are taken to cost what they did there.
         share, unseen = Share(), mix
         for other, caller in self.profile.callers.items():
-            if other & mix:
-                share = share.union(self._seen_share(caller, self._output_sizes(children, other)))
+            if any(sizes := self._output_sizes(children, other)):
+                share = share.union(self._seen_share(caller, sizes))
                 unseen -= other
         floating_bytes = sum(
             self.pricing.output_bytes(r) - 8 * r.wanted.top_k * len(r.wanted.returned)
@@ -105,14 +129,15 @@ class MeasuredCost:
         return Share(*(max(0, self._read(curve, output_sizes) - credit) for curve in caller))
 
     def _output_sizes(self, children: Sequence[Child], mix: Mix) -> tuple[int, int, int]:
-        """Of the requests in `mix`: all, the largest item and the largest request."""
+        """Of the outputs that `mix` has: all, the largest item's and the largest request's."""
         by_item: Counter[int] = Counter()
         largest = 0
         for request in _requests(children):
-            if mix_entry(request) in mix:
-                nbytes = self.pricing.output_bytes(request)
-                by_item[request.item] += nbytes
-                largest = max(largest, nbytes)
+            entry = mix_entry(request)
+            parts = [entry] if entry in mix else [one for one in mix if is_part_of(one, entry)]
+            nbytes = max((self.pricing.output_bytes(request, part) for part in parts), default=0)
+            by_item[request.item] += nbytes
+            largest = max(largest, nbytes)
         return by_item.total(), max(by_item.values()), largest
 
     def _read(self, curve: Curve, sizes: Sequence[int]) -> int:

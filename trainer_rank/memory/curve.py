@@ -29,6 +29,11 @@ class Curve:
         self.unsaved = min(MEMORY, self.unsaved + 1)
         self._fitted = None
 
+    def age(self, count: int) -> None:
+        """By that many observations that say nothing."""
+        for _ in range(count if self.seen else 0):
+            self.add([1] * (len(self.seen[-1]) - 1), 0)
+
     def add_unsaved_to(self, other: "Curve") -> None:
         for *sizes, nbytes in list(self.seen)[len(self.seen) - self.unsaved :]:
             other.add(sizes, nbytes)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from trainer_rank.head.cost import Workspaces
 from trainer_rank.requests import Ints
 
 # One kind of attention call, as plain data. Its temporaries are counted by whoever describes it.
@@ -86,7 +87,7 @@ class Facts(NamedTuple):
     gradients: dict[str, int]  # the bytes of each parameter's gradient
     hidden_width: int
     hidden_dtype: str
-    head_row_bytes: int  # the peak of projecting one row
+    head_chunk: Workspaces  # of a head that is more than a weight
 
 
 class Peaks(NamedTuple):
@@ -122,7 +123,7 @@ def measure(smaller: Trace, larger: Sequence[Trace], chunk_rows: int | None) -> 
     recorded = [events for trace in larger for events in (trace.events, trace.replayed)]
     kernels = tuple(dict.fromkeys(k for events in recorded for k in events.kernels.values()))
     moments = [_moments(trace, _Growth(smaller, trace, chunk_rows), kernels) for trace in larger]
-    envelopes = tuple(_envelope(np.vstack(parts)) for parts in zip(*moments, strict=True))
+    envelopes = tuple(upper_envelope(np.vstack(parts)) for parts in zip(*moments, strict=True))
     return Measurement(larger[0].shape, chunk_rows or 1, kernels, envelopes, larger[0].facts)
 
 
@@ -144,7 +145,7 @@ def _moments(trace: Trace, growth: "_Growth", kernels: Sequence[Kernel]) -> list
     return [forward, forward[-1:], replayed, replayed[-1:], backward, first_backward, alone]
 
 
-def _envelope(moments: Moments) -> Moments:
+def upper_envelope(moments: Moments) -> Moments:
     """A moment that another covers in every term can never be the highest."""
     moments = np.maximum(moments.round(3), 0)
     kept = []

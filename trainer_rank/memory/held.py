@@ -14,6 +14,7 @@ class HeldOutputs:
     def __init__(self) -> None:
         self._batch: weakref.ref[MicroBatch] | None = None
         self._bytes = 0
+        self.seen_to_pass = False  # the last time, they were gone before backward
         self._largest: list[StorageWeakRef] = []  # one output of each of the last two batches
 
     def yielded(self, batch: MicroBatch, outputs: Iterable[ForwardOutput], nbytes: int) -> None:
@@ -22,6 +23,9 @@ class HeldOutputs:
         if tensors:
             largest = max(tensors, key=lambda tensor: tensor.nbytes)
             self._largest = [*self._largest[-1:], StorageWeakRef(largest.untyped_storage())]
+
+    def backward_begins(self) -> None:
+        self.seen_to_pass = len(self._largest) == 2 and self._largest[0].expired()
 
     @property
     def passing_bytes(self) -> int:

@@ -90,8 +90,8 @@ class Pricing:
             backward_alone=alone,
         )
 
-    def output_bytes(self, request: Request) -> int:
-        return self.heads[request.adapter, request.grad].output_bytes(request.wanted)
+    def output_bytes(self, request: Request, only: str | None = None) -> int:
+        return self.heads[request.adapter, request.grad].output_bytes(request.wanted, only)
 
     def new_gradients(self, children: Sequence[Child]) -> int:
         return self._held_gradients(frozenset(child.kind for child in children), frozenset())

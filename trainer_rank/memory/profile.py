@@ -20,7 +20,13 @@ Mix = frozenset[str]  # of `mix_entry`s
 
 
 def mix_entry(request: Request) -> str:
-    return request.wanted.kinds + ("" if request.grad else " no_grad")
+    return request.wanted.kinds + ("" if request.grad else "+no_grad")
+
+
+def is_part_of(entry: str, other: str) -> bool:
+    """Whether `other` has all the outputs of `entry`, in the same gradient mode."""
+    few, many = set(entry.split("+")), set(other.split("+"))
+    return few <= many and "no_grad" not in many - few
 
 
 @dataclass(eq=False)

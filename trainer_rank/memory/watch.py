@@ -1,6 +1,6 @@
 """Watches one micro-batch, from its first child's baseline to the loop's resumption."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -29,7 +29,8 @@ class BodySeen:
 
 
 class Watch:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, on_backward: Callable[[], None]) -> None:
+        self._on_backward = on_backward
         self.forwards: list[ForwardSeen] = []
         self._device = device
         self._whole = ledgers.open_window(device)
@@ -63,6 +64,7 @@ class Watch:
     def backward_begins(self, _gradients: object) -> None:
         """An autograd hook for the outputs. They may outlive the watch."""
         if self._body is not None and self._backward is None and not self._closed:
+            self._on_backward()
             self._at_backward = self._body.read()
             self._peak_before_backward = self.peak_bytes
             self._backward = ledgers.open_window(self._device)

@@ -1,12 +1,24 @@
 """The split ladder: ever smaller, ever slower ways to run one item."""
 
+import functools
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from trainer_rank.planning.plan import Child, CostModel, Plan
 from trainer_rank.planning.tree import Forest, PrefixTree
 from trainer_rank.requests import Request
+
+Heads = Callable[[PrefixTree], bool]
+
+# In turn. A replayed head makes its outputs twice, which for logits can cost more than it saves.
+_HEADS_TO_REPLAY: tuple[Heads, ...] = (
+    lambda _: False,
+    lambda tree: not any(request.wanted.logits for request in tree.requests),
+    lambda _: True,
+)
+# However short a child is, it reads every weight: at least the work of this many rows.
+_CHILD_ROWS = 16
 
 
 def plan_item(
@@ -16,7 +28,7 @@ def plan_item(
     whole = forest.trees(requests)
 
     def plan(
-        trees: Sequence[PrefixTree], replayed: int, heads: Collection[PrefixTree] = ()
+        trees: Sequence[PrefixTree], replayed: int, heads: Heads = _HEADS_TO_REPLAY[0]
     ) -> Plan:
         children = arrange(trees, replayed, heads)
         split = replayed > 0 or len(trees) > len(whole)
@@ -35,38 +47,34 @@ def plan_item(
         rungs.append(trees)
         misses.append(live)
 
-    fitting = []
-    for trees in rungs:
-        replayable = sum(tree.requests[0].grad for tree in trees)
-        if replayable == 0 or len(trees) == 1:
-            continue
-        smallest = plan(trees, replayable)
-        if fits(smallest):
-            fewest = bisect_left(range(replayable), True, 1, key=lambda n: fits(plan(trees, n)))
-            fitting.append(plan(trees, fewest))
-        else:
-            misses.append(smallest)
-    if fitting:
-        return min(fitting, key=_work)
-    if any(child.replayed for child in misses[-1].children):
-        # A replayed head makes its outputs twice, which for logits may cost more than it saves.
-        finest = rungs[-1]
-        narrow = [tree for tree in finest if not any(r.wanted.logits for r in tree.requests)]
-        misses += [plan(finest, len(finest), heads) for heads in (narrow, finest)]
+    for heads in _HEADS_TO_REPLAY:
+        fitting = []
+        for trees in rungs:
+            replayable = sum(tree.requests[0].grad for tree in trees)
+            if replayable == 0 or len(trees) == 1:
+                continue
+            replaying = functools.partial(plan, trees, heads=heads)
+            if fits(smallest := replaying(replayable)):
+                fewest = bisect_left(range(replayable), True, 1, key=lambda n: fits(replaying(n)))
+                fitting.append(replaying(fewest))
+            else:
+                misses.append(smallest)
+        if fitting:
+            return min(fitting, key=_work)
     return min(misses, key=lambda miss: miss.required_bytes)
 
 
 def arrange(
-    trees: Sequence[PrefixTree], replayed: int = 0, heads: Collection[PrefixTree] = ()
+    trees: Sequence[PrefixTree], replayed: int = 0, heads: Heads = _HEADS_TO_REPLAY[0]
 ) -> tuple[Child, ...]:
     """Children in running order. Those that keep nothing go first, while memory is emptiest, and
     the largest are the ones replayed. Of the rest the largest goes last, so that its backward comes
-    before any gradient is held. The trees in `heads` have their heads replayed too."""
+    before any gradient is held. `heads` says which have their heads replayed too."""
     by_size = sorted(trees, key=lambda tree: -tree.rows)
     with_grad = [tree for tree in by_size if tree.requests[0].grad]
     return (
         *(Child(tree) for tree in by_size if not tree.requests[0].grad),
-        *(Child(tree, True, tree in heads) for tree in with_grad[:replayed]),
+        *(Child(tree, True, heads(tree)) for tree in with_grad[:replayed]),
         *(Child(tree) for tree in sorted(with_grad[replayed:], key=lambda t: t.rows + t.longest)),
     )
 
@@ -90,4 +98,7 @@ def _rungs(trees: list[PrefixTree], max_child_tokens: int | None) -> Iterator[li
 
 def _work(plan: Plan) -> int:
     """In forwards of one row. A backward takes about two, and a replay one more."""
-    return sum(child.tree.rows * (1 + 2 * child.grad + child.replayed) for child in plan.children)
+    return sum(
+        (child.tree.rows + _CHILD_ROWS) * (1 + 2 * child.grad + child.replayed)
+        for child in plan.children
+    )

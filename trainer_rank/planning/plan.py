@@ -39,10 +39,13 @@ class Estimate:
     output_gradient_bytes: int = 0
     gradient_bytes: int = 0
     caller_bytes: int = 0
+    # The forward's peak, with older outputs that are let go after it.
+    with_held_bytes: int = 0
 
     @property
     def required_bytes(self) -> int:
-        return -(-max(self.peak_bytes, self.floor_bytes) * (100 + MARGIN_PERCENT) // 100)
+        most = max(self.peak_bytes, self.floor_bytes, self.with_held_bytes)
+        return -(-most * (100 + MARGIN_PERCENT) // 100)
 
 
 class CostModel(Protocol):
