@@ -46,6 +46,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def("events", &Window::events)
       .def("event_count", &Window::event_count);
 
+  py::class_<HugePages>(module, "HugePages").def(py::init<>());
+
   constexpr auto borrowed = py::return_value_policy::reference;
   module.def("cpu_ledger", &cpu_ledger, borrowed);
 #ifdef TRAINER_RANK_CUDA

@@ -42,6 +42,7 @@ def admit(
     limit_bytes: int,
     held_bytes: int,
     ceiling_bytes: int | None,
+    guess: int = 1,
 ) -> Admission:
     """`limit_bytes` has been charged `held_bytes`, which the caller is expected to free before the
     loss. A plan stays under `ceiling_bytes` if it can."""
@@ -49,7 +50,8 @@ def admit(
     def attempt(pending: Sequence[int], cost: MeasuredCost) -> Admission:
         available = limit_bytes + cost.held_bytes
         target = available if ceiling_bytes is None else min(available, ceiling_bytes)
-        return Admission(plan_micro_batch(pending, items, forest, cost, target), cost, available)
+        plan = plan_micro_batch(pending, items, forest, cost, target, guess)
+        return Admission(plan, cost, available)
 
     best = attempt(pending, cost)
     if not best.fits and held_bytes > cost.held_bytes:

@@ -4,7 +4,7 @@ import logging
 import time
 from dataclasses import asdict, dataclass, field, replace
 
-from trainer_rank import failures
+from trainer_rank import failures, native
 from trainer_rank.admission import Admission, admit, running_order
 from trainer_rank.calibration import Calibration
 from trainer_rank.call import Call
@@ -65,12 +65,14 @@ class Run:
         self._outer = outer
         self._device = ledgers.resolve(call.model.device)
         self._used = ledgers.open_window(self._device)
+        self._huge_pages = native.extension().HugePages() if self._device.type == "cpu" else None
         self._kinds = {(request.adapter, request.grad) for request in call.requests}
         self._longest = max((len(request.tokens) for request in call.requests), default=0)
         self._pending = list(range(len(call.items)))
         self._forest: Forest | None = None
         self._held = HeldOutputs()
         self._kept_bytes = 0
+        self._last_count = 1
         self._ceiling_bytes: int | None = None  # set by a forward that ran out of memory
         self._in_flight: _InFlight | None = None
 
@@ -79,8 +81,11 @@ class Run:
             plan = Plan(tuple(self._pending), (), Estimate(0), limited_by="items")
             self._in_flight = _InFlight(plan, _stats(plan, self._limit(), cold=False))
             return self._batch(self._in_flight, {})
-        runner, cost = self._prepare()
-        admission = self._admit(cost)
+        limit_bytes, level = self._limit(), self._used.read().current_bytes
+        runner, cost = self._prepare(limit_bytes)
+        if self._used.read().current_bytes != level:  # a probe has left a library's workspace
+            limit_bytes = self._limit()
+        admission = self._admit(cost, limit_bytes)
         flight = self._begin(admission, [])
         if not admission.fits:
             admission.cost.refused(admission.plan, admission.available_bytes)
@@ -120,13 +125,14 @@ class Run:
     def close(self, outcome: str = "abandoned") -> None:
         """`outcome` is that of a micro-batch that is still in flight."""
         self._used.close()
+        self._huge_pages = None
         self._finish(outcome)
         self._calibration.save()
 
-    def _prepare(self) -> tuple[Runner, MeasuredCost]:
+    def _prepare(self, limit_bytes: int) -> tuple[Runner, MeasuredCost]:
         try:
-            runner = self._calibration.runner(self._call.model, self._limit())
-            cost = self._calibration.cost(runner, self._kinds, self._longest, self._limit())
+            runner = self._calibration.runner(self._call.model, limit_bytes)
+            cost = self._calibration.cost(runner, self._kinds, self._longest, limit_bytes)
         except RuntimeError as error:
             if not failures.is_out_of_memory(error):
                 raise
@@ -137,16 +143,16 @@ class Run:
             rules = replace(self._options.rules, packed=runner.packed, mixable_length=mixable)
             self._forest = Forest(self._call.requests, rules)
             pending = set(self._pending)
-            order = running_order(self._call.items, self._forest, cost, self._limit())
+            order = running_order(self._call.items, self._forest, cost, limit_bytes)
             self._pending = [item for item in order if item in pending]
         return runner, replace(cost, kept_bytes=self._kept_bytes)
 
-    def _admit(self, cost: MeasuredCost) -> Admission:
+    def _admit(self, cost: MeasuredCost, limit_bytes: int) -> Admission:
         assert self._forest is not None
         held_bytes = self._held.passing_bytes
         cost = replace(cost, held_bytes=held_bytes * self._held.seen_to_pass)
-        limits = self._limit(), held_bytes, self._ceiling_bytes
-        return admit(self._pending, self._call.items, self._forest, cost, *limits)
+        limits = limit_bytes, held_bytes, self._ceiling_bytes
+        return admit(self._pending, self._call.items, self._forest, cost, *limits, self._last_count)
 
     def _begin(self, admission: Admission, misses: list[dict[str, object]]) -> _InFlight:
         plan, cost = admission.plan, admission.cost
@@ -171,7 +177,7 @@ class Run:
             }
         )
         self._ceiling_bytes = failed.required_bytes // 2
-        admission = self._admit(cost)
+        admission = self._admit(cost, self._limit())
         typed = failures.out_of_memory(failed, finished, self._limit(), self.completed)
         logger.warning("%s (%s)", typed.args[0], cause)
         smaller = admission.fits and admission.plan.required_bytes < failed.required_bytes
@@ -202,6 +208,7 @@ class Run:
         start = self._pending.index(flight.plan.items[0]) if indices else 0
         del self._pending[start : start + len(indices)]
         self.completed += indices
+        self._last_count = len(indices)
         batch = MicroBatch(
             inputs=[self._call.inputs[index] for index in indices],
             outputs=self._call.nest(indices, outputs),

@@ -2,9 +2,22 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/Exception.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
 
 namespace trainer_rank {
 namespace {
+
+std::atomic<int> huge_page_requests{0};
+
+// Only advice: where it is refused or switched off, the block has ordinary pages.
+void advise_huge_pages(void* data, size_t size) {
+  if (size < (size_t{2} << 20) || huge_page_requests.load(std::memory_order_relaxed) == 0) return;
+  const size_t into_page = reinterpret_cast<uintptr_t>(data) % getpagesize();
+  madvise(static_cast<char*>(data) - into_page, size + into_page, MADV_HUGEPAGE);
+}
 
 // Sizes live in the ledger rather than in a header before each block. The wrapped allocator, and
 // so the profiler, then sees the true size, and `raw_allocate` keeps working for oneDNN.
@@ -31,6 +44,7 @@ class TrackedAllocator final : public c10::Allocator {
           c10::str("CPU out of memory. Tried to allocate ", size, " bytes with ",
                    ledger.headroom_bytes().value_or(0), " bytes left under the limit."));
     }
+    advise_huge_pages(data, size);
     return {data, data, &release, c10::DeviceType::CPU};
   }
 
@@ -56,6 +70,10 @@ class TrackedAllocator final : public c10::Allocator {
 };
 
 }  // namespace
+
+HugePages::HugePages() { ++huge_page_requests; }
+
+HugePages::~HugePages() { --huge_page_requests; }
 
 void install_cpu_hook() {
   if (c10::GetCPUAllocator()->raw_deleter() == nullptr) return;  // it cannot be wrapped

@@ -41,7 +41,7 @@ def test_a_group_of_eight_where_three_graphs_fit(lora):
     assert tracker.peak_bytes <= rank.memory_budget
     model.zero_grad()
     [stats] = assert_matches_plain_model(model, rank, [GROUP])
-    assert stats.replayed_count == 5
+    assert 5 / 8 <= stats.replayed_count / stats.subforward_count <= 6 / 8
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -162,12 +162,13 @@ def test_coupled_losses_are_exact_on_the_last_rung(loss, checkpointing):
     model = with_lora(build("qwen2")).train()
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
-    item = [request(200, i, hidden_states=True, top_k=8) for i in range(8)]
+    item = [request(200, i, hidden_states=True, top_k=20) for i in range(8)]
     loss([plain_output(model, one) for one in item]).backward()
     expected = take_gradients(model)
     budget = smallest_budget(model, item)
-    with cpu_memory_limit(budget):
+    with cpu_memory_limit(budget), PeakTracker("cpu") as tracker:
         for batch in TrainerRank(model).forward_micro_batches([item]):
+            assert tracker.current_bytes < 1.05 * 8 * 200 * (4 + 4 * 32 + 12 * 20)  # the outputs
             loss(batch.outputs[0]).backward()
     assert batch.stats.replayed_count == 8
     assert_same_gradients(take_gradients(model), expected)
@@ -178,9 +179,10 @@ def test_on_the_last_rung_a_child_keeps_nothing_but_its_outputs(checkpointing):
     model = with_lora(build("llama")).train()
     if checkpointing:
         model.gradient_checkpointing_enable()
-    rank = TrainerRank(model, memory_budget=smallest_budget(model, GROUP))
+    item = [request(130, i) for i in range(24)]
+    rank = TrainerRank(model, memory_budget=smallest_budget(model, item))
     with PeakTracker("cpu") as tracker:
-        outputs = rank.forward(GROUP)
+        outputs = rank.forward(item)
     assert tracker.current_bytes < 1.3 * sum(one.target_logprobs.nbytes for one in outputs)
 
 

@@ -20,14 +20,16 @@ FIELDS = {
 }
 
 
-@pytest.mark.parametrize("grad", [False, True], ids=["no_grad", "grad"])
+@pytest.mark.parametrize("trained", ["nothing", "rows", "rows and head"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("fields", FIELDS.values(), ids=FIELDS)
 @pytest.mark.parametrize("head", HEADS)
-def test_the_counted_cost_is_near_the_measured_one(head, fields, dtype, grad):
+def test_the_counted_cost_is_near_the_measured_one(head, fields, dtype, trained):
+    grad = trained != "nothing"
     hidden, weight = (
         torch.randn(n, 40, dtype=dtype, requires_grad=grad) for n in (2 * ROWS - SHARED, VOCABULARY)
     )
+    weight.requires_grad_("head" in trained)
     wanted, built = [Wanted(ROWS, **fields)] * 2, HEADS[head](weight)
     with torch.set_grad_enabled(grad):
         measured = measure_chunk(built, hidden) if head == "module" else {}

@@ -43,7 +43,13 @@ def linear(dtype):
 
 
 def module(weight):
-    return ModuleHead(lambda x: x @ weight.T, Transform(), len(weight), weight.nbytes, CHUNK_ROWS)
+    return ModuleHead(
+        lambda x: x @ weight.T,
+        Transform(),
+        len(weight),
+        weight.nbytes * weight.requires_grad,
+        CHUNK_ROWS,
+    )
 
 
 HEADS = {"native": linear(torch.float32), "pytorch": linear(torch.float64), "module": module}

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.reference import assert_same_outputs, from_logits, weighted_sum
 from trainer_rank import ForwardOutput, conversion, project_head
@@ -98,6 +99,33 @@ def test_values_and_gradients(project, fields):
     assert max(gradient_errors) < 1e-5
 
 
+@pytest.mark.parametrize("fields", [*FIELDS, "targets and top-k"])
+@pytest.mark.parametrize("project", ["public", "native tiles", "pytorch tiles"])
+def test_a_frozen_head(project, fields):
+    both = {"target_tokens": targets(ROWS, 2), "top_k": 3, "scale": 1.7, "temperature": 0.6}
+    hidden, *others = operands(torch.float64 if project == "pytorch tiles" else torch.float32)
+    weight, bias = (tensor.detach() for tensor in others)
+    bias[:200] = -torch.inf if fields == "targets and top-k" else 0
+    both["target_tokens"].masked_fill_(both["target_tokens"].abs() < 200, -100)
+    wide, fields = hidden.detach().double().requires_grad_(), FIELDS.get(fields, both)
+    found = HEADS[project](hidden, weight, bias, **fields)
+    expected = plain(wide, weight.double(), bias.double(), **fields)
+    (weighted_sum(found) + weighted_sum(expected)).backward()
+    assert_same_outputs(found, expected, 1e-5)
+    assert (hidden.grad - wide.grad).norm() < 1e-5 * wide.grad.norm()
+
+
+@pytest.mark.parametrize(("trained", "products"), [(False, 2), (True, 4)])
+def test_a_frozen_head_takes_two_products_though_its_entropy_is_read(trained, products):
+    hidden, weight, _ = operands()
+    with FlopCounterMode(display=False) as counter:
+        output = public(
+            hidden, weight.requires_grad_(trained), target_tokens=[1] * ROWS, entropy=True
+        )
+        output.target_logprobs.sum().backward()
+    assert counter.get_total_flops() == products * 2 * ROWS * WIDTH * VOCABULARY
+
+
 def test_more_rows_and_columns_than_a_default_tile():
     ids = targets(2100, vocabulary=2050)
     tensors = operands(rows=2100, vocabulary=2050)
@@ -108,11 +136,13 @@ def test_more_rows_and_columns_than_a_default_tile():
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 8])
 @pytest.mark.parametrize("autocast", [False, True], ids=["plain", "backward under autocast"])
-def test_few_rows_keep_the_tail_of_a_large_vocabulary(rows, autocast):
+@pytest.mark.parametrize("frozen", [False, True], ids=["trained", "frozen"])
+def test_few_rows_keep_the_tail_of_a_large_vocabulary(rows, autocast, frozen):
     hidden, weight, bias = operands(rows=rows, vocabulary=50_000)
     with torch.no_grad():
         weight += 3  # real heads have a large common component, which the gradient cancels
         hidden -= hidden.mean(1, keepdim=True)
+    weight.requires_grad_(not frozen), bias.requires_grad_(not frozen)
     wide = hidden.detach().double().requires_grad_()
     expected = plain(wide, weight.double(), bias.double(), target_tokens=[0] * rows)
     found = public(hidden, weight, bias, target_tokens=[0] * rows)

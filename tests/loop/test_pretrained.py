@@ -43,6 +43,9 @@ def test_loose_tight_and_split(lora):
     [loose] = check(rank, groups)
     split = check(TrainerRank(model, max_child_tokens=14), groups)
     assert max(stats.subforward_count for stats in split) > 1
+    model.train().gradient_checkpointing_enable()
+    check(rank, groups[:1])
+    model.eval()
     if lora:  # in full training, these few tokens are nothing beside the gradients
         rank.memory_budget = 0.6 * loose.estimated_required_bytes
         assert len(check(rank, groups)) > 1

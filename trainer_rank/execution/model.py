@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,6 +14,7 @@ from trainer_rank.execution.adapters import Adapters
 from trainer_rank.execution.attention.interface import implementation_name, masks_from
 from trainer_rank.execution.checkpointing import reentering, unheld_embeddings
 from trainer_rank.execution.layout import Layout
+from trainer_rank.execution.mode import CHECKPOINT, Mode
 from trainer_rank.execution.settings import Setting, applied
 from trainer_rank.memory.floors import digest
 from trainer_rank.precision import autocast_dtype, matmul_dtype
@@ -25,16 +26,6 @@ _WRAPPERS = {
     "FullyShardedDataParallel": "FSDP1",
     "DeepSpeedEngine": "DeepSpeed",
 }
-_CHECKPOINT = "_gradient_checkpointing_func"
-# A module's attributes that change what it allocates. `p` is a dropout's.
-_SWITCHES = ("training", "gradient_checkpointing", "p", "attention_dropout", "merged_adapters")
-_OPTIONS = (
-    "_experts_implementation",
-    "output_hidden_states",
-    "output_attentions",
-    "output_router_logits",
-)
-_SDP_BACKENDS = ("flash", "mem_efficient")
 # Entries of a config that loading, saving and trainers change.
 _INCIDENTAL = ("architectures", "dtype", "transformers_version", "use_cache")
 
@@ -55,6 +46,7 @@ class Model:
         self._check_wrappers()
         self.head: Any = self._find_head()
         self.config = self.module.config.get_text_config()
+        self._mode = Mode(self.modules, self.parameters, self.config)
         self.device = self._find_device()
         self.adapters = Adapters(self.modules)
         self.embeddings = self.module.get_input_embeddings()
@@ -77,34 +69,17 @@ class Model:
         libraries = ["torch", "transformers", *["peft"] * bool(self.adapters.methods)]
         return {
             "model": f"{self.name} {digest(text)[:12]}",
-            "dtype": ", ".join(self._dtypes()),
+            "dtype": ", ".join(self._mode.dtypes),
             "device": torch.cuda.get_device_name(self.device) if on_cuda else "cpu",
             **{name: str(sys.modules[name].__version__) for name in libraries},
         }
 
     def mode(self) -> str:
-        """A digest of all that changes the memory of a forward and backward."""
-        modules = [
-            (type(module).__name__, *(space.get(name) or None for name in _SWITCHES))
-            for module, space in zip(self.modules, self._namespaces, strict=True)
-        ]
-        checkpointing = {
-            str(getattr(space.get(_CHECKPOINT), "keywords", None))
-            for space in self._namespaces
-            if space.get("gradient_checkpointing")
-        }
-        parameters = [
-            (name, tuple(p.shape), p.dtype, p.requires_grad) for name, p in self.parameters.items()
-        ]
-        options = [getattr(self.config, name, None) for name in _OPTIONS]
-        options += [self._input_requires_grad(), callers_saved_tensor_hooks() is not None]
-        # Which fused attention is allowed. These flags hold on the CPU too.
-        options += [getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _SDP_BACKENDS]
-        return digest((self.numerics(), options, modules, sorted(checkpointing), parameters))
+        return self._mode.digest(self.numerics())
 
     def numerics(self) -> tuple[object, ...]:
         """All that the self-check's result depends on."""
-        arithmetic = self.device.type, self._dtypes(), autocast_dtype(self.device)
+        arithmetic = self.device.type, self._mode.dtypes, autocast_dtype(self.device)
         return *arithmetic, self.config._attn_implementation, self.vocabulary, self.adapters.methods
 
     @property
@@ -144,7 +119,7 @@ class Model:
         arguments = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
         if layout.positions is not None:
             arguments["position_ids"] = torch.from_numpy(layout.positions).to(self.device)[None]
-        leaf = self._input_requires_grad()
+        leaf = self._mode.input_requires_grad
         captured: list[torch.Tensor] = []
 
         def capture(_: nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor:
@@ -157,9 +132,9 @@ class Model:
         temporary = [
             (vars(self.head), "forward", skip),
             *(
-                (namespace, _CHECKPOINT, reentering(namespace[_CHECKPOINT], settings, self.device))
+                (namespace, CHECKPOINT, reentering(namespace[CHECKPOINT], settings, self.device))
                 for namespace in self._namespaces
-                if _CHECKPOINT in namespace
+                if CHECKPOINT in namespace
             ),
         ]
         with (
@@ -176,17 +151,11 @@ class Model:
             )
         return captured.pop().flatten(0, 1), logits
 
-    def _input_requires_grad(self) -> bool:
-        return any(namespace.get("_require_grads_hooks") for namespace in self._namespaces)
-
     def _windows(self) -> dict[str, int]:
         sizes = {
             n: getattr(self.config, n, None) for n in ("sliding_window", "attention_chunk_size")
         }
         return {name: size for name, size in sizes.items() if isinstance(size, int) and size > 0}
-
-    def _dtypes(self) -> list[str]:
-        return sorted({str(p.dtype).removeprefix("torch.") for p in self.parameters.values()})
 
     def _check_wrappers(self) -> None:
         for kind in {base for module in self.modules for base in type(module).__mro__}:
@@ -251,12 +220,6 @@ class Model:
                     lengths.append(rope["original_max_seq_len"])
                     dynamic.append(module)
         return min(lengths, default=None), dynamic
-
-
-def callers_saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., torch.Tensor]] | None:
-    """The pack and unpack hooks in force, as `save_on_cpu` sets them."""
-    hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks if hooks else None
 
 
 def _uncompiled(module: nn.Module) -> Any:

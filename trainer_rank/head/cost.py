@@ -61,8 +61,10 @@ class HeadCost:
         False  # each chunk makes one of the parameters, to add to the sum
     )
     logits_chunk_row_bytes: int = 0  # more in backward, when logits are returned
+    logits_alone_are_linear: bool = False  # and then need none of that
     chunk_saved_bytes: int = 0
     sum_bytes: int = 4
+    averages: bool = False  # the forward saves a mean of the weight, and backward needs no tile
 
     def output_bytes(self, one: Wanted, only: str | None = None) -> int:
         """`only` names some of the outputs, as `Wanted.kinds` does."""
@@ -91,7 +93,7 @@ class HeadCost:
         forward = level = 0
         for load in loads:
             forward = max(forward, level + self._forward(load, tile, grad))
-            level += self._outputs(load) + grad * self._saved(load)
+            level += self._outputs(load) + grad * self._saved(load, grad)
         forward = max(forward, level + 2 * hidden + hidden_rows * self.index_bytes)
         if not grad:
             return HeadBytes(outputs, forward)
@@ -106,7 +108,7 @@ class HeadCost:
             tiles = summed + gradients + self._backward(load, tile)
             spreading = summed + gradients + spread + load.rows * self.hidden_row_bytes
             consumed = 4 * (load.returned_top + load.slots + load.picks) // load.projections
-            done = self._outputs(load) - 8 * load.returned_top + self._saved(load)
+            done = self._outputs(load) - 8 * load.returned_top + self._saved(load, grad)
             joining = summed + 4 * load.returned_top
             backward = max(backward, max(joining, tiles - consumed, spreading - done) - freed)
             alone = max(alone, joining + 4 * load.top, tiles, spreading)
@@ -115,7 +117,7 @@ class HeadCost:
             outputs=outputs,
             forward=forward,
             output_gradients=outputs - 8 * sum(load.returned_top for load in loads),
-            saved=sum(map(self._saved, loads)) + hidden_rows * self.index_bytes,
+            saved=sum(self._saved(load, grad) for load in loads) + hidden_rows * self.index_bytes,
             backward=backward,
             backward_alone=alone,
         )
@@ -124,10 +126,16 @@ class HeadCost:
         logits = load.logits_rows * self.logits_row_bytes
         return logits + 4 * (load.slots + load.entropies) + 12 * load.returned_top
 
-    def _saved(self, load: _Load) -> int:
+    def _averages(self, load: _Load, grad: bool) -> bool:
+        return self.averages and grad and not load.logits_rows
+
+    def _saved(self, load: _Load, grad: bool) -> int:
+        row = self.hidden_row_bytes
+        if self._averages(load, grad):
+            row = self.sum_row_bytes + bool(load.entropies) * row
         indices = load.rows + load.picks + 2 * load.entropies + load.returned_top // load.top_k
         return (
-            load.rows * (self.hidden_row_bytes + 3 * self.sum_bytes)
+            load.rows * (row + 3 * self.sum_bytes)
             + load.picks * (self.sum_bytes + 4)
             + load.top * (self.sum_bytes + 8)
             + load.entropies * 4
@@ -148,24 +156,32 @@ class HeadCost:
 
     def _forward(self, load: _Load, tile: int, grad: bool) -> int:
         """It scans the tiles, sorts the top-k, and hands each request its part."""
-        outputs, saved = self._outputs(load), self._saved(load)
+        outputs, saved = self._outputs(load), self._saved(load, grad)
         made = outputs if load.projections > 1 else load.logits_rows * self.logits_row_bytes
         locating = self._chunk_picks(load) * _LOCATING_BYTES
+        taken = 0  # the projected rows, where they are not saved
+        if self._averages(load, grad):
+            rows = min(load.rows, self.chunk_rows)
+            locating = max(locating, rows * self.product_row_bytes) + 20 * rows
+            taken = (not load.entropies) * load.rows * self.hidden_row_bytes
         scan = self._chunk(load, tile, backward=False) + locating - 4 * load.picks
         sort = 16 * (load.top + load.rows) + 8 * load.picks
         hand_out = 8 * (load.returned_top + load.slots + load.entropies) + 4 * load.top
         kept = saved if grad else 8 * (load.top + load.picks)
-        return max(made + saved + max(scan, sort), outputs + kept + hand_out)
+        return max(made + saved + taken + max(scan, sort), outputs + kept + hand_out)
 
     def _backward(self, load: _Load, tile: int) -> int:
+        if self._averages(load, True) and not load.entropies:
+            return load.rows * (2 * self.sum_row_bytes + 32) + 16 * (load.top + load.picks)
         rows = min(load.rows, self.chunk_rows)
+        linear = self.logits_alone_are_linear and not (load.picks or load.top or load.entropies)
         locating = (
             max(self._chunk_picks(load), bool(load.top) * rows * load.top_k) * _LOCATING_BYTES
         )
         return (
             self._chunk(load, tile, backward=True)
             - (self.workspace_has_gradient and load.rows == rows) * self.gradient_bytes
-            + bool(load.logits_rows) * rows * self.logits_chunk_row_bytes
+            + (load.logits_rows > 0 and not linear) * rows * self.logits_chunk_row_bytes
             + max(self.weight_product_bytes, rows * self.product_row_bytes, locating)
             + load.rows * (self.sum_row_bytes + 16)
             + 16 * load.top

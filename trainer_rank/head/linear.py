@@ -1,4 +1,8 @@
-"""A linear head, tiled over rows and vocabulary. Backward projects each tile again."""
+"""A linear head, tiled over rows and vocabulary.
+
+Backward projects each tile again, unless the head is frozen. A row's gradient is then made of a few
+rows of the weight and of their mean under the row's softmax, which the forward can add up.
+"""
 
 import itertools
 from dataclasses import dataclass
@@ -6,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from trainer_rank.head.cost import HeadCost, Workspaces, variant
 from trainer_rank.head.kernels import has_native_kernels, initial_state, kernels_for
@@ -24,7 +29,9 @@ class LinearHead:
     tiling: Tiling | None = None  # None suits the device
 
     def project(self, hidden: torch.Tensor, query: Query) -> Answer:
-        settings = (query, self.transform, self._tiling(hidden), matmul_dtype(hidden))
+        averages = torch.is_grad_enabled() and hidden.requires_grad and not query.logits
+        averages = averages and self._can_average(hidden)
+        settings = (query, self.transform, self._tiling(hidden), matmul_dtype(hidden), averages)
         with no_autocast(hidden.device):
             return Answer(*_Projection.apply(hidden, self.weight, self.bias, *settings))
 
@@ -57,8 +64,17 @@ class LinearHead:
             weight_product_bytes=weight_sum * product,
             product_row_bytes=width * product,
             logits_chunk_row_bytes=(logits_dtype != tiling.sum_dtype) * columns * wide,
+            logits_alone_are_linear=self.transform.softcap is None,
             sum_bytes=wide,
+            averages=self._can_average(hidden),
         )
+
+    def _can_average(self, hidden: torch.Tensor) -> bool:
+        """A confident row's gradient is a small difference from the mean: 16 bits would lose it."""
+        tiling = self._tiling(hidden)
+        frozen = not any(p is not None and p.requires_grad for p in (self.weight, self.bias))
+        wide = self.weight.dtype == tiling.product_dtype == tiling.sum_dtype
+        return frozen and wide and self.transform.softcap is None
 
     def _tiling(self, hidden: torch.Tensor) -> Tiling:
         return self.tiling or Tiling.for_device(hidden.device, matmul_dtype(hidden))
@@ -78,6 +94,11 @@ class _Entries:
         inside = (column >= 0) & (column < width)
         offsets = column.clamp_(0, width - 1).add_(self.rows[span] - rows.start, alpha=width)
         return span, offsets, inside
+
+    def weighted_sums(self, weight: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        """For each row, the sum over its entries of `value * weight[token]`."""
+        starts = torch.from_numpy(self._row_starts[:-1]).to(weight.device)
+        return F.embedding_bag(self.tokens, weight, starts, mode="sum", per_sample_weights=values)
 
 
 def _picks(query: Query, row_count: int, device: torch.device) -> _Entries:
@@ -99,14 +120,18 @@ class _Projection(torch.autograd.Function):
         transform: Transform,
         tiling: Tiling,
         logits_dtype: torch.dtype,
+        averages: bool,
     ) -> tuple[torch.Tensor, ...]:
         picks = _picks(query, len(hidden), hidden.device)
+        mean = weight.new_zeros(hidden.shape) if averages else None
         state, picked, top, top_tokens, logits = _scan(
-            hidden, weight, bias, picks, query, transform, tiling, logits_dtype
+            hidden, weight, bias, picks, query, transform, tiling, logits_dtype, mean
         )
         top, order = top.sort(descending=True)
         top_tokens = top_tokens.gather(1, order)
-        ctx.save_for_backward(hidden, weight, bias, state, picked, top, top_tokens)
+        # An entropy is mostly only logged. If it gets a gradient, the tiles are needed after all.
+        kept = hidden if query.entropy or not averages else None
+        ctx.save_for_backward(kept, weight, bias, state, picked, top, top_tokens, mean)
         ctx.settings, ctx.device = (query, transform, tiling), hidden.device
         ctx.mark_non_differentiable(top_tokens)
         ctx.set_materialize_grads(False)
@@ -128,19 +153,24 @@ class _Projection(torch.autograd.Function):
         grad_entropy: torch.Tensor | None,
         grad_logits: torch.Tensor | None,
     ) -> tuple[torch.Tensor | None, ...]:
-        hidden, weight, bias, state, picked, top, top_tokens = ctx.saved_tensors
+        hidden, weight, bias, state, picked, top, top_tokens, mean = ctx.saved_tensors
         query, transform, tiling = ctx.settings
-        count, vocabulary = len(hidden), len(weight)
-        kernels = kernels_for(hidden.device, tiling.sum_dtype)
+        count, vocabulary, device = len(state), len(weight), ctx.device
+        kernels = kernels_for(device, tiling.sum_dtype)
 
         chosen = []  # entries, their logits, and their logprobs' gradients
         if grad_picked is not None:
-            chosen.append((_picks(query, count, hidden.device), picked, grad_picked))
+            chosen.append((_picks(query, count, device), picked, grad_picked))
         if grad_top is not None:
-            top_rows = torch.arange(count, device=hidden.device).repeat_interleave(query.top_k)
+            top_rows = torch.arange(count, device=device).repeat_interleave(query.top_k)
             entries = _Entries(top_rows, top_tokens.flatten(), np.arange(count + 1) * query.top_k)
             chosen.append((entries, top.flatten(), grad_top.flatten()))
         coefficients, sparse = _softmax_gradient(state, chosen, grad_entropy, query, transform)
+        if mean is not None and grad_entropy is None:
+            through_rows = mean * coefficients[:, 2:3]
+            for entries, values in sparse if count else ():
+                through_rows += entries.weighted_sums(weight, values)
+            return through_rows, *[None] * 7
         reprojects = bool(chosen) or grad_entropy is not None or transform.softcap is not None
 
         needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad[:3]
@@ -182,7 +212,7 @@ class _Projection(torch.autograd.Function):
             if grad_weight is not None and total is not None and total.dtype != weight.dtype:
                 grad_weight[columns] = total
             del weight_part, total
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None
+        return grad_hidden, grad_weight, grad_bias, *[None] * 5
 
 
 def _scan(
@@ -194,8 +224,10 @@ def _scan(
     transform: Transform,
     tiling: Tiling,
     logits_dtype: torch.dtype,
+    mean: torch.Tensor | None,
 ) -> tuple[torch.Tensor, ...]:
-    """Each row's softmax state, the picked and top logits, the top tokens, and all logits."""
+    """Each row's softmax state, the picked and top logits, the top tokens, and all logits. It fills
+    `mean` with `scale * softmax @ weight`."""
     count, vocabulary = len(hidden), len(weight)
     device, dtype = hidden.device, tiling.sum_dtype
     kernels = kernels_for(device, dtype)
@@ -212,6 +244,7 @@ def _scan(
         for rows in spans(count, tiling.rows):
             hidden_part = hidden[rows].to(tiling.product_dtype)
             tile = buffer.logits(hidden_part, weight_part, bias_part, transform)
+            old_max = None if mean is None else state[rows, :1].clone()
             kernels.accumulate(tile, state[rows], query.temperature)
             if len(picked):
                 span, offsets, inside = picks.within(rows, columns)
@@ -221,8 +254,19 @@ def _scan(
                 kernels.select_top(tile, columns.start, top[rows], top_tokens[rows])
             if query.logits:
                 logits[rows, columns] = tile
+            if mean is not None and old_max is not None:
+                new_max = state[rows, :1]
+                unnormalised = F.pad(new_max, (0, 3))
+                unnormalised[:, 2] = 1
+                kernels.differentiate(
+                    tile, unnormalised, None, query.temperature, transform.scale, None
+                )
+                shrink = old_max.sub_(new_max).div_(query.temperature).exp_()
+                torch.addcmul(tile @ weight_part, mean[rows], shrink, out=mean[rows])
             del hidden_part
         del weight_part
+    if mean is not None:
+        mean /= state[:, 1:2]
     return state, picked, top, top_tokens, logits
 
 

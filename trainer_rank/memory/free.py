@@ -1,6 +1,7 @@
 """What a device could really give to new tensors now."""
 
 import functools
+import re
 from pathlib import Path
 
 import torch
@@ -35,36 +36,47 @@ def _cuda_room(device: torch.device) -> CudaRoom:
 
 def host_free_bytes(root: Path) -> int:
     """Available memory, held to what this process's cgroup and each of its ancestors allow."""
-    system = _fields(root / "proc/meminfo")
-    if not system.keys() & {"MemAvailable:", "MemFree:"}:
+    meminfo = _text(root / "proc/meminfo")
+    available, unused = _field(meminfo, "MemAvailable:"), _field(meminfo, "MemFree:")
+    if available is None and unused is None:
         raise TrainerRankRuntimeSupportError(
             f"Cannot tell how much memory is free: {root / 'proc/meminfo'} is missing, or has "
             "neither MemAvailable nor MemFree."
         )
-    # Old kernels and some sandboxes give no estimate of their own.
-    fallback = system.get("MemFree:", 0) + system.get("Inactive(file):", 0)
-    free = system.get("MemAvailable:", fallback) * 1024
-    for line in _lines(root / "proc/self/cgroup"):
-        _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        limit_file, usage_file, cache_field = _CGROUP_V1 if controllers else _CGROUP_V2
-        for level in (Path(group), *Path(group).parents):
-            folder = root / "sys/fs/cgroup" / controllers / level.relative_to("/")
-            try:
-                limit = int((folder / limit_file).read_text())
-                usage = int((folder / usage_file).read_text())
-            except (OSError, ValueError):  # not mounted here, or "max"
-                continue
-            cache = _fields(folder / "memory.stat").get(cache_field, 0)
-            free = min(free, limit - max(0, usage - cache))
+    if available is None:  # old kernels and some sandboxes give no estimate of their own
+        available = (unused or 0) + (_field(meminfo, "Inactive(file):") or 0)
+    free = available * 1024
+    for limit_file, usage_file, stat_file, cache_field in _cgroups(root):
+        limit = _text(limit_file).strip()
+        # Version 2 says "max" for no limit, and version 1 a number near 2^63.
+        if limit.isdigit() and int(limit) < 2**60 and (usage := _text(usage_file)):
+            cache = _field(_text(stat_file), cache_field) or 0
+            free = min(free, int(limit) - max(0, int(usage) - cache))
     return free
 
 
-def _fields(path: Path) -> dict[str, int]:
-    rows = map(str.split, _lines(path))
-    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+@functools.cache
+def _cgroups(root: Path) -> list[tuple[Path, Path, Path, str]]:
+    found = []
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        limit, usage, cache_field = _CGROUP_V1 if controllers else _CGROUP_V2
+        for level in (Path(group), *Path(group).parents):
+            folder = root / "sys/fs/cgroup" / controllers / level.relative_to("/")
+            found.append((folder / limit, folder / usage, folder / "memory.stat", cache_field))
+    return found
 
 
-def _lines(path: Path) -> list[str]:
-    return path.read_text().splitlines() if path.exists() else []
+def _field(text: str, name: str) -> int | None:
+    match = re.search(rf"^{re.escape(name)}\s+(\d+)", text, re.MULTILINE)
+    return int(match[1]) if match else None
+
+
+def _text(path: Path) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode()
+    except OSError:  # not mounted here
+        return ""

@@ -28,9 +28,14 @@ def order_items(items: Items, forest: Forest) -> list[int]:
 
 
 def plan_micro_batch(
-    pending: Sequence[int], items: Items, forest: Forest, cost: CostModel, limit_bytes: int
+    pending: Sequence[int],
+    items: Items,
+    forest: Forest,
+    cost: CostModel,
+    limit_bytes: int,
+    guess: int = 1,
 ) -> Plan:
-    """A plan for the first items of `pending`: as many as fit.
+    """A plan for the first items of `pending`: as many as fit. The search starts at `guess`.
 
     When not even the first fits, this is its nearest plan, which requires more than the limit.
     Empty items ride along with one that has requests, so that the caller has a loss to take.
@@ -38,11 +43,8 @@ def plan_micro_batch(
     empty = bisect_left(pending, True, key=lambda item: bool(items[item]))
     if empty == len(pending):
         return Plan(tuple(pending), (), Estimate(0), limited_by="items")
-    first = pending[empty]
-    alone = plan_item(first, items[first], forest, cost, limit_bytes)
-    if alone.split or alone.required_bytes > limit_bytes:
-        return replace(alone, items=tuple(pending[: empty + 1]))
 
+    @functools.cache
     def plan(count: int) -> Plan:
         chosen = tuple(pending[:count])
         children = arrange(forest.trees(request for item in chosen for request in items[item]))
@@ -68,12 +70,18 @@ def plan_micro_batch(
         beside = plan_item(following, items[following], forest, cost, left_bytes)
         return None if beside.required_bytes <= left_bytes else "memory"
 
+    good = min(guess, len(pending))
+    if good <= empty + 1 or obstacle(good):
+        first, good = pending[empty], empty + 1
+        alone = plan_item(first, items[first], forest, cost, limit_bytes)
+        if alone.split or alone.required_bytes > limit_bytes:
+            return replace(alone, items=tuple(pending[:good]))
+
     # Doubling first keeps the search in proportion to the micro-batch, not to the call.
-    good, step = empty + 1, 1
-    while good < len(pending) and not obstacle(trial := min(good + step, len(pending))):
-        good, step = trial, 2 * step
-    untried = range(good + 1, min(good + step, len(pending)))
-    good += bisect_left(untried, True, key=lambda count: bool(obstacle(count)))
+    step = 1
+    while not obstacle(good + step):
+        good, step = good + step, 2 * step
+    good += bisect_left(range(good + 1, good + step), True, key=lambda n: bool(obstacle(n)))
     return replace(plan(good), limited_by=obstacle(good + 1) or "memory")
 
 
