@@ -57,7 +57,7 @@ def compare(model: Any, prompt_length: int, completion_length: int, rounds: int)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     print(describe_machine())
     model = load_lora_model()

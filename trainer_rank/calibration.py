@@ -120,10 +120,17 @@ class Calibration:
         """`best`, unless there is none, or there is now room for a better probe."""
         runner = prober.runner
         model, chunk_rows, first = runner.model, runner.findings.chunk_rows, None
+        longest = min(filter(None, (model.max_positions, model.mixable_length)), default=2**62)
         if best is None:
             first = prober.first(_FIRST_PROBE)
-            best = measure(first, prober.traces(_SECOND_PROBE), chunk_rows)
-        longest = min(filter(None, (model.max_positions, model.mixable_length)), default=2**62)
+            shape = _SECOND_PROBE
+            # Nothing in a packed child grows faster than its rows.
+            bound = (
+                int(first.events.sizes.cumsum().max()) * _PACKED_PROBES[0].rows // first.shape.rows
+            )
+            if runner.packed and _PACKED_PROBES[0].length <= longest and 2 * bound <= limit_bytes:
+                shape = _PACKED_PROBES[0]
+            best = measure(first, prober.traces(shape), chunk_rows)
         for shape in _PACKED_PROBES if runner.packed else _PADDED_PROBES:
             if shape == best.probed:
                 break

@@ -143,3 +143,20 @@ def test_a_plan_says_what_kept_it_from_taking_more():
     assert plans(items, 10**6, max_child_tokens=200)[0].limited_by == "max_child_tokens"
     uneven = make_items([[1] * 10], [[1] * 2000])
     assert plans(uneven, 10**6, packed=False)[0].limited_by == "padding"
+
+
+def test_replayed_children_are_as_large_as_fit_so_that_a_prompt_is_seldom_computed_again():
+    items = make_items([[1] * 100 + [2 + i] * 20 for i in range(16)])
+    [plan] = plans(items, 1.1 * 240)
+    assert sorted(len(child.tree.requests) for child in plan.children) == [2, 7, 7]
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_pieces_keep_every_request_and_stay_under_the_size(packed):
+    [requests] = make_items(random_sequences(random.Random(0), 40))
+    [tree] = Forest(requests, Rules(packed)).trees(requests)
+    for max_rows in range(1, tree.rows + 1):
+        pieces = tree.pieces(max_rows)
+        assert [one for piece in pieces for one in piece.requests] == list(tree.requests)
+        assert all(piece.rows <= max_rows or len(piece.requests) == 1 for piece in pieces)
+    assert len(pieces) == 1

@@ -1,15 +1,15 @@
 """The split ladder: ever smaller, ever slower ways to run one item."""
 
-import functools
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from trainer_rank.planning.plan import Child, CostModel, Plan
 from trainer_rank.planning.tree import Forest, PrefixTree
 from trainer_rank.requests import Request
 
-Heads = Callable[[PrefixTree], bool]
+Trees = list[PrefixTree]
+Heads = Callable[[PrefixTree], bool]  # whether a replayed child's head is replayed too
 
 # In turn. A replayed head makes its outputs twice, which for logits can cost more than it saves.
 _HEADS_TO_REPLAY: tuple[Heads, ...] = (
@@ -26,51 +26,73 @@ def plan_item(
 ) -> Plan:
     """The fastest plan that fits or, if none does, the one that comes nearest."""
     whole = forest.trees(requests)
-
-    def plan(
-        trees: Sequence[PrefixTree], replayed: int, heads: Heads = _HEADS_TO_REPLAY[0]
-    ) -> Plan:
-        children = arrange(trees, replayed, heads)
-        split = replayed > 0 or len(trees) > len(whole)
-        return Plan((item,), children, cost.estimate(children), split)
-
-    def fits(candidate: Plan) -> bool:
-        return candidate.required_bytes <= limit_bytes
-
-    rungs: list[list[PrefixTree]] = []
-    misses = []
+    search = _Search(item, len(whole), cost, limit_bytes, [])
+    rungs: list[Trees] = []
     for trees in _rungs(whole, forest.rules.max_child_tokens):
-        live = plan(trees, 0)
-        if fits(live):
+        if live := search.fitting(arrange(trees)):
             only_capped = live.split and not rungs
             return replace(live, limited_by="max_child_tokens") if only_capped else live
         rungs.append(trees)
-        misses.append(live)
-
     for heads in _HEADS_TO_REPLAY:
-        fitting = []
-        for trees in rungs:
-            replayable = sum(tree.requests[0].grad for tree in trees)
-            if replayable == 0 or len(trees) == 1:
-                continue
-            replaying = functools.partial(plan, trees, heads=heads)
-            if fits(smallest := replaying(replayable)):
-                fewest = bisect_left(range(replayable), True, 1, key=lambda n: fits(replaying(n)))
-                fitting.append(replaying(fewest))
-            else:
-                misses.append(smallest)
-        if fitting:
-            return min(fitting, key=_work)
-    return min(misses, key=lambda miss: miss.required_bytes)
+        if plans := list(search.replaying(rungs, heads)):
+            return min(plans, key=_work)
+    return min(search.misses, key=lambda miss: miss.required_bytes)
+
+
+@dataclass(frozen=True)
+class _Search:
+    item: int
+    unsplit_count: int
+    cost: CostModel
+    limit_bytes: int
+    misses: list[Plan]
+
+    def fitting(self, children: tuple[Child, ...]) -> Plan | None:
+        split = len(children) > self.unsplit_count or any(child.replayed for child in children)
+        plan = Plan((self.item,), children, self.cost.estimate(children), split)
+        if plan.required_bytes <= self.limit_bytes:
+            return plan
+        self.misses.append(plan)
+        return None
+
+    def replaying(self, rungs: Sequence[Trees], heads: Heads) -> Iterator[Plan]:
+        """For each rung that can fit, and for the largest children that can, the fewest replays."""
+
+        def can_fit(trees: Trees) -> bool:
+            return len(trees) > 1 and bool(self.fitting(arrange(trees, len(trees), heads)))
+
+        def cut(max_rows: int) -> Trees:
+            return [piece for tree in rungs[0] for piece in tree.pieces(max_rows)]
+
+        if not any(tree.requests[0].grad for tree in rungs[0]):
+            return
+        cuts = [trees for trees in rungs if can_fit(trees)]
+        if cuts:  # halving may leave half the room unused, and each child computes its prefix again
+            low, high = (max(tree.rows for tree in trees) for trees in (cuts[0], rungs[0]))
+            more = bisect_left(range(low + 1, high), True, key=lambda n: not can_fit(cut(n)))
+            cuts += [cut(low + more)] * bool(more)
+        for trees in cuts:
+            yield from (self._fewest_replays(trees, heads, largest) for largest in (True, False))
+
+    def _fewest_replays(self, trees: Trees, heads: Heads, largest: bool) -> Plan:
+        def plan(count: int) -> Plan | None:
+            return self.fitting(arrange(trees, count, heads, largest))
+
+        fewest = bisect_left(range(len(trees)), True, 1, key=lambda count: bool(plan(count)))
+        found = plan(fewest) or self.fitting(arrange(trees, len(trees), heads))
+        assert found is not None
+        return found
 
 
 def arrange(
-    trees: Sequence[PrefixTree], replayed: int = 0, heads: Heads = _HEADS_TO_REPLAY[0]
+    trees: Sequence[PrefixTree],
+    replayed: int = 0,
+    heads: Heads = _HEADS_TO_REPLAY[0],
+    replay_largest: bool = True,
 ) -> tuple[Child, ...]:
-    """Children in running order. Those that keep nothing go first, while memory is emptiest, and
-    the largest are the ones replayed. Of the rest the largest goes last, so that its backward comes
-    before any gradient is held. `heads` says which have their heads replayed too."""
-    by_size = sorted(trees, key=lambda tree: -tree.rows)
+    """Children in running order. Those that keep nothing go first, while memory is emptiest. Of the
+    rest the largest goes last, so that its backward comes before any gradient is held."""
+    by_size = sorted(trees, key=lambda tree: tree.rows, reverse=replay_largest)
     with_grad = [tree for tree in by_size if tree.requests[0].grad]
     return (
         *(Child(tree) for tree in by_size if not tree.requests[0].grad),

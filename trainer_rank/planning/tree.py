@@ -81,6 +81,19 @@ class PrefixTree:
         cut = 1 + int(np.argmin(np.maximum(left, right) + self.shared[1:]))
         return self._part(slice(cut)), self._part(slice(cut, None))
 
+    def pieces(self, max_rows: int) -> list["PrefixTree"]:
+        """The fewest runs of neighbours with at most `max_rows` each, or with one request."""
+        starts, rows = [0], 0
+        for index, (length, shared) in enumerate(
+            zip(self.lengths.tolist(), self.shared.tolist(), strict=True)
+        ):
+            # Padded requests are in order of length.
+            rows = rows + length - shared if self.packed else (index + 1 - starts[-1]) * length
+            if rows > max_rows and index > starts[-1]:
+                starts.append(index)
+                rows = length
+        return [self._part(slice(*span)) for span in pairwise([*starts, len(self.requests)])]
+
     def _part(self, span: slice) -> "PrefixTree":
         shared = self.shared[span].copy()
         shared[0] = 0
