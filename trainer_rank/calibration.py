@@ -1,12 +1,12 @@
 """Keeps what is known of the model up to date: the self-check, and the probes behind each price."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Set
 from pathlib import Path
 
-import torch
-
 from trainer_rank.errors import TrainerRankRuntimeSupportError, TrainerRankWarning
+from trainer_rank.execution.measuring import SECOND_PROBE, best_measurement
 from trainer_rank.execution.model import Model
 from trainer_rank.execution.probe import Prober
 from trainer_rank.execution.runner import Runner
@@ -14,19 +14,12 @@ from trainer_rank.execution.self_check import Findings, self_check
 from trainer_rank.execution.unchanged import unchanged
 from trainer_rank.memory import ledgers
 from trainer_rank.memory.cost_model import MeasuredCost
-from trainer_rank.memory.envelope import Measurement, Shape, measure
+from trainer_rank.memory.envelope import Shape
 from trainer_rank.memory.floors import digest
 from trainer_rank.memory.pricing import Pricing
 from trainer_rank.memory.profile import Kind, ModelMemory, Profile
 from trainer_rank.memory.profile_file import ProfileFile
 from trainer_rank.precision import gradient_mode
-
-# Primes, so that an allocation's size tells how it grows. Every probe is compared with the first.
-_FIRST_PROBE, _SECOND_PROBE = Shape(1, 5), Shape(1, 11)
-# Better ones, best first, wait for a call that has room for them. Padded rows need several
-# sequences, and a length that nearly fills two of the usual chunks of 64.
-_PACKED_PROBES = (Shape(1, 67),)
-_PADDED_PROBES = (Shape(3, 127), Shape(3, 61), Shape(1, 127), Shape(3, 11))
 
 
 class Calibration:
@@ -36,7 +29,7 @@ class Calibration:
         self._file: ProfileFile | None = None
         self._findings: dict[str, Findings] = {}
         self._said: set[str] = set()
-        self._too_large: dict[tuple[str, Shape], int] = {}  # probes, and the limit that they broke
+        self._too_large: defaultdict[str, dict[Shape, int]] = defaultdict(dict)
 
     def say_once(self, message: str) -> None:
         if message not in self._said:
@@ -64,10 +57,10 @@ class Calibration:
             self._file.reset()
 
     def runner(self, model: Model, limit_bytes: int) -> Runner:
-        if model.max_positions is not None and model.max_positions < _SECOND_PROBE.length:
+        if model.max_positions is not None and model.max_positions < SECOND_PROBE.length:
             raise TrainerRankRuntimeSupportError(
                 f"{model.name} has {model.max_positions} positions, and measuring it takes "
-                f"{_SECOND_PROBE.length}."
+                f"{SECOND_PROBE.length}."
             )
         key = repr(model.numerics())
         if key not in self._findings:
@@ -90,17 +83,16 @@ class Calibration:
     ) -> MeasuredCost:
         """The cost model for the model as it is now. A mode not seen before is probed first."""
         window = None if runner.packed else runner.model.window
-        past_window = window is not None and _SECOND_PROBE.length <= window <= longest
-        mode = digest((runner.model.mode(), runner.packed, past_window))
+        past_window = window is not None and SECOND_PROBE.length <= window <= longest
+        mode = digest((runner.model.mode(), runner.packed, runner.plain_head, past_window))
         models = {}
         for kind in sorted(kinds):
             key = digest((mode, kind))
             memory = self.profile.models.get(key)
             known = None if memory is None else memory.measurement
             with ledgers.held_to(runner.model.device, limit_bytes):
-                measured = self._measure(
-                    Prober(runner, *kind, past_window), key, known, limit_bytes
-                )
+                prober, too_large = Prober(runner, *kind, past_window), self._too_large[key]
+                measured = best_measurement(prober, known, limit_bytes, too_large)
             models[kind] = memory if memory and measured is known else ModelMemory(measured)
             self.profile.remember(key, models[kind])
             adapter, grad = kind
@@ -113,33 +105,3 @@ class Calibration:
         absent = {name for name, p in parameters if p.requires_grad and p.grad is None}
         heads = {kind: runner.head_cost(models[kind].measurement.facts) for kind in kinds}
         return MeasuredCost(self.profile, mode, Pricing(models, heads, absent, runner.kernel_bytes))
-
-    def _measure(
-        self, prober: Prober, key: str, best: Measurement | None, limit_bytes: int
-    ) -> Measurement:
-        """`best`, unless there is none, or there is now room for a better probe."""
-        runner = prober.runner
-        model, chunk_rows, first = runner.model, runner.findings.chunk_rows, None
-        longest = min(filter(None, (model.max_positions, model.mixable_length)), default=2**62)
-        if best is None:
-            first = prober.first(_FIRST_PROBE)
-            shape = _SECOND_PROBE
-            # Nothing in a packed child grows faster than its rows.
-            bound = (
-                int(first.events.sizes.cumsum().max()) * _PACKED_PROBES[0].rows // first.shape.rows
-            )
-            if runner.packed and _PACKED_PROBES[0].length <= longest and 2 * bound <= limit_bytes:
-                shape = _PACKED_PROBES[0]
-            best = measure(first, prober.traces(shape), chunk_rows)
-        for shape in _PACKED_PROBES if runner.packed else _PADDED_PROBES:
-            if shape == best.probed:
-                break
-            peaks = best.at(shape, [0] * len(best.kernels))  # a probe keeps no gradients
-            needed = max(peaks.forward, peaks.backward, self._too_large.get((key, shape), 0))
-            if shape.length <= longest and 1.25 * needed <= limit_bytes:
-                try:
-                    first = first or prober.first(_FIRST_PROBE)
-                    return measure(first, prober.traces(shape), chunk_rows)
-                except torch.OutOfMemoryError:
-                    self._too_large[key, shape] = limit_bytes
-        return best

@@ -1,21 +1,21 @@
 """One call under way: plan the next micro-batch, admit it, run it, and learn from it."""
 
 import logging
-import time
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from trainer_rank import failures, native
 from trainer_rank.admission import Admission, admit, running_order
 from trainer_rank.calibration import Calibration
 from trainer_rank.call import Call
 from trainer_rank.execution.runner import Runner
+from trainer_rank.flight import Flight
 from trainer_rank.log import Log
 from trainer_rank.memory import ledgers
 from trainer_rank.memory.cost_model import MeasuredCost
 from trainer_rank.memory.free import free_bytes, make_room
 from trainer_rank.memory.held import HeldOutputs
 from trainer_rank.memory.watch import Watch
-from trainer_rank.outputs import ForwardOutput, MicroBatch, MicroBatchStats
+from trainer_rank.outputs import ForwardOutput, MicroBatch
 from trainer_rank.planning.plan import Estimate, Plan
 from trainer_rank.planning.tree import Forest, Rules
 from trainer_rank.requests import Request
@@ -31,18 +31,6 @@ class Options:
     rules: Rules
     oom_retries: int
     log: Log
-
-
-@dataclass
-class _InFlight:
-    """A micro-batch, from its admission until its record is written."""
-
-    plan: Plan
-    stats: MicroBatchStats
-    cost: MeasuredCost | None = None
-    watch: Watch | None = None
-    misses: list[dict[str, object]] = field(default_factory=list)
-    started: float = field(default_factory=time.perf_counter)
 
 
 class Run:
@@ -74,19 +62,19 @@ class Run:
         self._kept_bytes = 0
         self._last_count = 1
         self._ceiling_bytes: int | None = None  # set by a forward that ran out of memory
-        self._in_flight: _InFlight | None = None
+        self._in_flight: Flight | None = None
 
     def next_batch(self) -> MicroBatch:
         if not self._kinds:
             plan = Plan(tuple(self._pending), (), Estimate(0), limited_by="items")
-            self._in_flight = _InFlight(plan, _stats(plan, self._limit(), cold=False))
+            self._in_flight = Flight(plan, self._limit())
             return self._batch(self._in_flight, {})
         limit_bytes, level = self._limit(), self._used.read().current_bytes
         runner, cost = self._prepare(limit_bytes)
         if self._used.read().current_bytes != level:  # a probe has left a library's workspace
             limit_bytes = self._limit()
         admission = self._admit(cost, limit_bytes)
-        flight = self._begin(admission, [])
+        flight = self._begin(admission)
         if not admission.fits:
             admission.cost.refused(admission.plan, admission.available_bytes)
             self._finish("refused")
@@ -154,28 +142,19 @@ class Run:
         limits = limit_bytes, held_bytes, self._ceiling_bytes
         return admit(self._pending, self._call.items, self._forest, cost, *limits, self._last_count)
 
-    def _begin(self, admission: Admission, misses: list[dict[str, object]]) -> _InFlight:
-        plan, cost = admission.plan, admission.cost
-        stats = _stats(plan, admission.available_bytes, cold=cost.is_cold(plan.children))
-        self._in_flight = _InFlight(plan, stats, cost, misses=misses)
+    def _begin(self, admission: Admission) -> Flight:
+        self._in_flight = Flight(admission.plan, admission.available_bytes, admission.cost)
         return self._in_flight
 
     def _after_a_miss(
-        self, flight: _InFlight, watch: Watch, cost: MeasuredCost, error: RuntimeError
-    ) -> _InFlight:
+        self, flight: Flight, watch: Watch, cost: MeasuredCost, error: RuntimeError
+    ) -> Flight:
         """A smaller plan, or the typed error."""
         watch.close()
         failures.release(error)
         failed, finished = flight.plan, len(watch.forwards)
         cause = str(error).partition("\n")[0]
-        flight.misses.append(
-            {
-                "estimated_required_bytes": failed.required_bytes,
-                "packed_tokens": flight.stats.packed_tokens,
-                "finished_children": finished,
-                "error": cause,
-            }
-        )
+        flight.missed(finished, cause)
         self._ceiling_bytes = failed.required_bytes // 2
         admission = self._admit(cost, self._limit())
         typed = failures.out_of_memory(failed, finished, self._limit(), self.completed)
@@ -191,7 +170,9 @@ class Run:
             "A forward ran out of memory though it was predicted to fit. The rest of the call is "
             "planned smaller."
         )
-        return self._begin(admission, flight.misses)
+        retry = self._begin(admission)
+        retry.misses = flight.misses
+        return retry
 
     def _budget_left(self) -> int | None:
         if self._budget_bytes is None:
@@ -203,7 +184,7 @@ class Run:
         free, left = free_bytes(self._device), self._budget_left()
         return free if left is None else min(free, left)
 
-    def _batch(self, flight: _InFlight, outputs: dict[Request, ForwardOutput]) -> MicroBatch:
+    def _batch(self, flight: Flight, outputs: dict[Request, ForwardOutput]) -> MicroBatch:
         indices = sorted(flight.plan.items)
         start = self._pending.index(flight.plan.items[0]) if indices else 0
         del self._pending[start : start + len(indices)]
@@ -225,33 +206,5 @@ class Run:
             return
         if flight.watch is not None:
             flight.watch.close()
-        self._options.log.write(
-            {
-                "call": self._number,
-                "outcome": outcome,
-                "items": len(flight.plan.items),
-                **asdict(flight.stats),
-                "predicted_bytes": flight.plan.estimate.peak_bytes,
-                "output_bytes": flight.plan.estimate.output_bytes,
-                "gradient_bytes": flight.plan.estimate.gradient_bytes,
-                "caller_bytes": flight.plan.estimate.caller_bytes,
-                "peak_bytes": flight.watch and flight.watch.peak_bytes,
-                "budget_bytes": self._budget_bytes,
-                "limited_by": flight.plan.limited_by,
-                "seconds": time.perf_counter() - flight.started,
-                "misses": flight.misses,
-            }
-        )
-
-
-def _stats(plan: Plan, available_bytes: int, *, cold: bool) -> MicroBatchStats:
-    return MicroBatchStats(
-        logical_tokens=sum(int(child.tree.lengths.sum()) for child in plan.children),
-        packed_tokens=sum(child.tree.rows for child in plan.children),
-        subforward_count=len(plan.children),
-        replayed_count=sum(child.replayed for child in plan.children),
-        estimated_required_bytes=plan.required_bytes,
-        floor_bytes=plan.estimate.floor_bytes,
-        available_bytes=available_bytes,
-        cold_start=cold,
-    )
+        call = {"call": self._number, "outcome": outcome, "budget_bytes": self._budget_bytes}
+        self._options.log.write(call | flight.record())

@@ -172,3 +172,10 @@ def test_dynamic_rope_is_left_as_the_caller_had_it():
     before = model(ids).logits
     TrainerRank(model).forward(request(100, 0))
     assert torch.equal(model(ids).logits, before)
+
+
+def test_a_routers_auxiliary_loss_is_said_to_be_left_out():
+    model = build("mixtral", output_router_logits=True)
+    with pytest.warns(TrainerRankWarning, match="auxiliary loss") as caught:
+        assert_matches_plain_model(model, TrainerRank(model), [group(9, [5, 7], 1)])
+    assert len(caught) == 1

@@ -255,3 +255,11 @@ def test_a_huge_item_is_replayed_in_few_children():
     item = [request(8, i) for i in range(1000)]
     [stats] = train(TrainerRank(build("llama"), memory_budget=1.2 * MB), [item])
     assert stats.subforward_count <= 128
+
+
+def test_a_hook_put_on_the_head_between_calls_is_noticed():
+    model = build("llama", vocab_size=8000)
+    rank = TrainerRank(model)
+    train(rank, [request(9, 0)])
+    with model.lm_head.register_forward_hook(lambda *_: None):
+        assert prediction_ratio(rank, [request(600, 0)]) == pytest.approx(1, abs=0.05)

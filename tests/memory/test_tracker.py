@@ -1,7 +1,9 @@
 import ctypes
 import gc
 import os
+import re
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,8 +11,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from tests.architectures import build
 from tests.isolated import run_isolated, run_python
-from tests.reference import allocate, tokens
-from trainer_rank import PeakTracker, TrainerRankRuntimeSupportError
+from tests.reference import allocate, request, tokens
+from trainer_rank import PeakTracker, TrainerRank, TrainerRankRuntimeSupportError
 from trainer_rank.testing import cpu_memory_limit
 
 
@@ -166,3 +168,22 @@ def test_limit_is_raised_from_backward_and_leaves_nothing_behind():
 def test_an_unreadable_limit_is_refused(limit):
     with pytest.raises((TypeError, ValueError), match="nbytes"), cpu_memory_limit(limit):
         pass
+
+
+def huge_pages_only_inside_a_call():
+    def is_advised():
+        tensor = torch.empty(2**26, dtype=torch.uint8)  # large enough for a mapping of its own
+        for mapping in re.split(r"\n(?=[0-9a-f]+-)", Path("/proc/self/smaps").read_text()):
+            start, stop = (int(end, 16) for end in mapping.split()[0].split("-"))
+            if start <= tensor.data_ptr() < stop:
+                return "hg" in mapping.rpartition("VmFlags:")[2].split()
+
+    supported = Path("/sys/kernel/mm/transparent_hugepage").exists()
+    inside = [
+        is_advised() for _ in TrainerRank(build("llama")).forward_micro_batches([request(5, 0)])
+    ]
+    assert (inside, is_advised()) == ([supported], False)
+
+
+def test_large_tensors_ask_for_huge_pages_only_inside_a_call():
+    run_isolated(huge_pages_only_inside_a_call)

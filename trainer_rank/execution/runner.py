@@ -39,6 +39,10 @@ class Runner:
     def packed(self) -> bool:
         return self.findings.why_not_packed is None
 
+    @property
+    def plain_head(self) -> bool:
+        return _is_plain_linear(self.model.head)
+
     def run(self, children: Sequence[Child], watch: Watch) -> dict[Request, ForwardOutput]:
         outputs: dict[Request, ForwardOutput] = {}
         replays = Replays(self.model) if any(child.replayed for child in children) else None
@@ -76,7 +80,7 @@ class Runner:
 
     def head(self, settings: Sequence[Setting]) -> Head:
         layer, transform = self.model.head, self.findings.transform
-        if _is_plain_linear(layer):
+        if self.plain_head:
             return LinearHead(layer.weight, layer.bias, transform)
         logits = _MODULE_HEAD_CHUNK_LOGITS[self.model.device.type]
         return ModuleHead(

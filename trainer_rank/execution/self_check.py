@@ -120,52 +120,53 @@ def _why_not_packed(
     return None
 
 
-class _RowNumbers(TorchFunctionMode):
+class _Observer(TorchFunctionMode):
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self._rows = rows
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.saw(func, args, result)
+        return result
+
+    def saw(self, func: object, args: tuple[Any, ...], result: torch.Tensor) -> None:
+        raise NotImplementedError
+
+
+class _RowNumbers(_Observer):
     """Notices `arange(rows)` being made into real numbers. A scale that changes every 8,192 rows is
     invisible to a short numeric check, but it is made this way."""
 
     def __init__(self, rows: int) -> None:
-        super().__init__()
+        super().__init__(rows)
         self.used_as_positions = False
-        self._rows = rows
         self._derived: dict[int, torch.Tensor] = {}
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        one_per_row = isinstance(result, torch.Tensor) and result.numel() == self._rows
+    def saw(self, func: object, args: tuple[Any, ...], result: torch.Tensor) -> None:
+        one_per_row = result.numel() == self._rows
         if one_per_row and (func is torch.arange or any(id(a) in self._derived for a in args)):
             self._derived[id(result)] = result
             self.used_as_positions |= result.is_floating_point()
-        return result
 
 
-class _Rounding(TorchFunctionMode):
+class _Rounding(_Observer):
     """Notices a sequence being padded to a power of two, as a recurrent layer fills its chunks."""
 
-    def __init__(self, rows: int) -> None:
-        super().__init__()
-        self.chunk_rows = 0
-        self._rows = rows
+    chunk_rows = 0
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def saw(self, func: object, args: tuple[Any, ...], result: torch.Tensor) -> None:
         if func is torch.nn.functional.pad:
             for before, after in zip(args[0].shape, result.shape, strict=True):
                 if before == self._rows and after.bit_count() == 1:
                     self.chunk_rows = max(self.chunk_rows, after)
-        return result
 
 
 def _tolerance(model: Model, hidden: torch.Tensor) -> float:
