@@ -9,8 +9,15 @@ native.extension()  # built here if need be, and not inside whichever test is fi
 
 
 def pytest_collection_modifyitems(config, items):
-    for marker, needed in (("cuda_build", torch.version.cuda), ("cupy", find_spec("cupy"))):
-        if needed is None:
+    gpus = torch.cuda.device_count()
+    available = {
+        "cuda_build": torch.version.cuda,
+        "cupy": find_spec("cupy"),
+        "gpu": gpus,
+        "two_gpus": gpus > 1,
+    }
+    for marker, present in available.items():
+        if not present:
             dropped = [item for item in items if item.get_closest_marker(marker)]
             config.hook.pytest_deselected(items=dropped)
             items[:] = [item for item in items if item not in dropped]
