@@ -19,6 +19,13 @@ def has_native_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cpu" and dtype == torch.float32
 
 
+def status(device: torch.device | str) -> str:
+    """One line for a person: which kernels the head uses on `device`, and why."""
+    if has_native_kernels(torch.device(device), torch.float32):
+        return "C++ kernels"
+    return "PyTorch's operators, since there are no kernels for this device"
+
+
 def kernels_for(device: torch.device, dtype: torch.dtype) -> Any:
     if not has_native_kernels(device, dtype):
         return sys.modules[__name__]
