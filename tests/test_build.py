@@ -1,21 +1,15 @@
-"""The ways to get the extension: CMake, and a build at first use from an installed package."""
+"""The ways to get the extension: CMake, and a build at first use. installs.py has real installs."""
 
-import shutil
+import dataclasses
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import uuid
 
 import pytest
 
 from tests.isolated import ROOT, run_python
+from trainer_rank.native import cache
 from trainer_rank.native.recipe import BuildError, find_cuda_headers, module_name, recipe
-
-MEASURE = """
-import torch, trainer_rank
-with trainer_rank.PeakTracker("cpu") as tracker:
-    torch.empty(25)
-print(tracker.peak_bytes, trainer_rank.__file__)
-"""
 
 
 def cuda_home(path, version, headers=("cuda.h", "cuda_runtime.h", "crt/host_config.h")):
@@ -41,26 +35,49 @@ def test_a_missing_compiler_is_named(monkeypatch):
         recipe()
 
 
-@pytest.mark.build
-def test_two_processes_build_an_installed_package_once(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    source.mkdir()
-    for name in ("setup.py", "pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, source)
-    for name in ("csrc", "trainer_rank"):
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("*.so"))
-    # As in pip's isolated build, where there is no torch.
-    without_torch = "import runpy, sys; sys.modules['torch'] = None; runpy.run_path('setup.py')"
-    run_python(["-c", without_torch, "build", "--build-lib", str(site)], cwd=source)
+@pytest.fixture
+def tiny(tmp_path, monkeypatch):
+    """The recipe of a module that compiles in a moment, and an empty cache."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    name = f"tiny_{uuid.uuid4().hex}"
+    (tmp_path / "tiny.cpp").write_text(
+        f"""
+        #include <Python.h>
+        static PyModuleDef module = {{PyModuleDef_HEAD_INIT, "{name}", "tiny"}};
+        PyMODINIT_FUNC PyInit_{name}() {{ return PyModuleDef_Init(&module); }}
+        """
+    )
+    return dataclasses.replace(recipe(), name=name, sources=[str(tmp_path / "tiny.cpp")])
 
-    env = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
-    left_by_a_killed_build = tmp_path / "cache/trainer_rank" / module_name() / "lock"
-    left_by_a_killed_build.parent.mkdir(parents=True)
-    left_by_a_killed_build.touch()
-    with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(lambda _: run_python(["-c", MEASURE], env, site), range(3)))
-    assert {r.stdout.strip() for r in results} == {f"100 {site}/trainer_rank/__init__.py"}
-    assert sum("building its extension" in result.stderr for result in results) == 1
+
+def test_a_compiler_that_fails_is_quoted_and_the_same_process_can_try_again(tiny):
+    broken = dataclasses.replace(tiny, compile_flags=["-fno-such-option"])
+    with pytest.raises(BuildError, match=r"-fno-such-option.*C\+\+20.*build\.log$") as caught:
+        cache.build(broken, "")
+    assert "\n" not in str(caught.value)
+    folder = cache.binary(tiny.name).parent
+    assert "tiny.cpp" in (folder / "build.log").read_text()
+
+    assert cache.build(tiny, "").__doc__ == "tiny"
+    assert {path.name for path in folder.iterdir()} - {"build.lock"} == {f"{tiny.name}.so"}
+
+
+def test_a_binary_that_does_not_load_is_built_again_and_then_found(tiny, capsys):
+    path = cache.binary(tiny.name)
+    path.parent.mkdir(parents=True)
+    path.write_text("for another machine")
+    assert cache.load(tiny.name, [path]) is None
+    cache.build(tiny, "again")
+    del sys.modules[tiny.name]
+    assert cache.build(tiny, "a third time").__doc__ == "tiny"
+    said = capsys.readouterr().err
+    assert said == f"trainer_rank: building its extension again, in {path.parent}\n"
+
+
+def test_a_cache_that_cannot_be_written_is_named(tiny, tmp_path):
+    (tmp_path / "cache").touch()  # permissions would not stop root
+    with pytest.raises(BuildError, match=r"cache/trainer_rank/.*Not a directory.*XDG_CACHE_HOME"):
+        cache.build(tiny, "")
 
 
 @pytest.mark.build
