@@ -201,6 +201,13 @@ def test_a_head_with_an_adapter_is_measured(option, fields, no_grad):
     assert ratio == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.parametrize("top_k", [20, 257])
+def test_an_adapted_head_is_not_charged_for_what_only_a_plain_one_saves(top_k):
+    model = with_lora(build("llama"), target_modules=["lm_head"])
+    ratio = prediction_ratio(TrainerRank(model), [request(300, 0, top_k=top_k)])
+    assert ratio == pytest.approx(1, abs=0.05)
+
+
 def test_many_targets_for_each_row_are_counted():
     for item in (
         [request(300, 0)] * 200,

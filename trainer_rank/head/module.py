@@ -1,6 +1,8 @@
 """A head that is more than a weight (LoRA, quantised, hooked): its own forward, on row chunks."""
 
+import itertools
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +11,11 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from trainer_rank.head.cost import HeadCost, Workspaces
+from trainer_rank.head.module_cost import ModuleHeadCost
 from trainer_rank.head.protocol import Answer, Query, Transform
 from trainer_rank.head.tiles import spans
 from trainer_rank.precision import matmul_dtype
-
-_RANDOM_STATE_BYTES = 5200  # which `checkpoint` keeps for each chunk
+from trainer_rank.random_state import RandomState
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +35,7 @@ class ModuleHead:
         chunks = list(spans(count, self.chunk_rows)) or [slice(0, 0)]
         for rows, part in zip(chunks, hidden.split(self.chunk_rows), strict=True):
             picks = slice(*np.searchsorted(query.pick_rows, [rows.start, rows.stop]))
-            chunk = checkpoint(self._chunk, part, rows, picks, query, use_reentrant=False)
+            chunk = _checkpointed(self._chunk, part, rows, picks, query)
             fields = fields or [
                 values.new_empty(length, *values.shape[1:])
                 for length, values in zip(lengths, chunk, strict=True)
@@ -44,7 +46,7 @@ class ModuleHead:
 
     def cost(self, hidden: torch.Tensor, measured: Workspaces) -> HeadCost:
         row_bytes = hidden.shape[1] * hidden.element_size()
-        return HeadCost(
+        return ModuleHeadCost(
             hidden_row_bytes=row_bytes,
             logits_row_bytes=self.vocabulary * matmul_dtype(hidden).itemsize,
             sum_row_bytes=2 * row_bytes,
@@ -55,7 +57,6 @@ class ModuleHead:
             workspaces=measured,
             workspace_has_gradient=True,
             logits_chunk_row_bytes=(matmul_dtype(hidden) != torch.float32) * 4 * self.vocabulary,
-            chunk_saved_bytes=_RANDOM_STATE_BYTES,
         )
 
     def _chunk(self, hidden: torch.Tensor, rows: slice, picks: slice, query: Query) -> Answer:
@@ -70,6 +71,20 @@ class ModuleHead:
             entropy = -(logprobs.exp() * logprobs.clamp(min=-1e30)).sum(1)
         returned = logits.to(products.dtype) if query.logits else products.new_empty(0)
         return Answer(picked, top_logprobs, top_tokens, entropy, returned)
+
+
+def _checkpointed(function: Callable[..., Answer], hidden: torch.Tensor, *args: object) -> Answer:
+    """`checkpoint` would keep the random state of every chunk as a tensor."""
+    if not torch.is_grad_enabled():
+        return function(hidden, *args)
+    random, calls = RandomState(hidden.device), itertools.count()
+
+    def repeatable(hidden: torch.Tensor) -> Answer:
+        with random.in_force() if next(calls) else nullcontext():
+            return function(hidden, *args)
+
+    answer: Answer = checkpoint(repeatable, hidden, use_reentrant=False, preserve_rng_state=False)
+    return answer
 
 
 class _Write(torch.autograd.Function):

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from trainer_rank.head.cost import HeadCost
+from trainer_rank.head.cost import HeadBytes, HeadCost
 from trainer_rank.memory.curve import Curve
-from trainer_rank.memory.envelope import Kernel, Shape
+from trainer_rank.memory.envelope import Kernel, Peaks, Shape
 from trainer_rank.memory.profile import Kind, ModelMemory
 from trainer_rank.planning.plan import Child
 from trainer_rank.planning.tree import PrefixTree
@@ -127,36 +127,37 @@ class Pricing:
         forward = max(model.forward, model.retained + hidden + head.forward)
         if not grad:
             return ChildBytes(head.outputs, forward, head.outputs)
+        if not child.replayed:
+            return _trained(model, head, forward, model.retained + head.saved)
 
-        # From here on, levels are without the outputs and their gradients.
-        kept = model.retained + head.saved
-        backward, first_backward = (
-            max(kept + head.backward, peak - head.output_gradients)
-            for peak in (model.backward, model.first_backward)
-        )
-        alone = max(head.backward_alone, model.backward_alone)
-        if child.replayed:
-            kept = model.replayed_retained
-            if child.head_replayed:  # which makes the outputs again, and then drops them
-                again = model.replayed_retained + forward + head.output_gradients
-                backward, first_backward = max(again, backward), max(again, first_backward)
-            else:  # the head's backward runs first, and its gradients wait through the replay
-                kept += head.saved
-                again = model.replayed_retained + model.forward + hidden + head_cost.gradient_bytes
-                backward, first_backward = (
-                    max(kept + head.backward, max(again, peak) - head.output_gradients)
-                    for peak in (model.backward, model.first_backward)
-                )
-            alone = max(alone, backward + head.output_gradients)
-            in_head = model.replayed_retained + hidden + head.forward
-            forward = max(model.replayed_forward, in_head)
-        return ChildBytes(
-            outputs=head.outputs,
-            forward=forward,
-            retained=kept + head.outputs,
-            output_gradients=head.output_gradients,
-            released=kept - model.replayed_retained + head.output_gradients,
-            backward=backward - kept,
-            first_backward=first_backward - kept,
-            backward_alone=alone,
-        )
+        held = model.replayed_retained
+        first_forward = max(model.replayed_forward, held + hidden + head.forward)
+        if child.head_replayed:  # which makes the outputs again, and then drops them
+            again = held + forward + head.output_gradients
+            replay = max(again, model.retained + head.saved + head.backward)
+            return _trained(model, head, first_forward, held, replay)
+        # The head's backward runs first, and its gradients wait through the replay.
+        again = held + model.forward + hidden + head_cost.gradient_bytes - head.output_gradients
+        return _trained(model, head, first_forward, held + head.saved, again)
+
+
+def _trained(
+    model: Peaks, head: HeadBytes, forward: int, kept: int, replay: int | None = None
+) -> ChildBytes:
+    """What it has `kept` and its `replay`'s peak are without the outputs and their gradients."""
+    before_the_model = max(kept + head.backward, replay or 0)
+    backward, first_backward = (
+        max(before_the_model, peak - head.output_gradients)
+        for peak in (model.backward, model.first_backward)
+    )
+    alone = max(head.backward_alone, model.backward_alone)
+    return ChildBytes(
+        outputs=head.outputs,
+        forward=forward,
+        retained=kept + head.outputs,
+        output_gradients=head.output_gradients,
+        released=kept - model.replayed_retained + head.output_gradients,
+        backward=backward - kept,
+        first_backward=first_backward - kept,
+        backward_alone=alone if replay is None else max(alone, backward + head.output_gradients),
+    )
