@@ -33,12 +33,20 @@ def target_ids(value: object, length: int) -> Ints:
 
 
 def mask(name: str, value: object, length: int) -> NDArray[np.bool_]:
-    array = _one_row(name, _array(name, value))
-    if array.dtype.kind not in "biuf" or not np.isin(array, (0, 1)).all():
-        raise ValueError(f"{name} must hold booleans, or 0 and 1; found other {array.dtype} values")
+    array = _one_row(name, _booleans(name, value))
     if len(array) != length:
         raise ValueError(f"{name} must have shape [{length}]; found {list(array.shape)}")
-    return array.astype(np.bool_)
+    return array
+
+
+def padded_ids(name: str, value: object, shape: tuple[int, ...] | None = None) -> Ints:
+    return _rows(name, _integers(name, value), shape)
+
+
+def padded_mask(
+    name: str, value: object, shape: tuple[int, ...] | None = None
+) -> NDArray[np.bool_]:
+    return _rows(name, _booleans(name, value), shape)
 
 
 def check_range(name: str, ids: Ints, vocabulary: int, *, ignorable: bool = False) -> None:
@@ -131,6 +139,20 @@ def _integers(name: str, value: object) -> Ints:
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"{name} must hold integer token ids; found {array.dtype}")
     return array.astype(np.int64)  # always a copy, so later changes by the caller do not reach it
+
+
+def _booleans(name: str, value: object) -> NDArray[np.bool_]:
+    array = _array(name, value)
+    if array.dtype.kind not in "biuf" or not np.isin(array, (0, 1)).all():
+        raise ValueError(f"{name} must hold booleans, or 0 and 1; found other {array.dtype} values")
+    return array.astype(np.bool_)
+
+
+def _rows(name: str, array: NDArray[Any], shape: tuple[int, ...] | None) -> NDArray[Any]:
+    if array.ndim != 2 or shape not in (None, array.shape):
+        expected = "[B, T]" if shape is None else f"{list(shape)}, as input_ids has"
+        raise ValueError(f"{name} must have shape {expected}; found {list(array.shape)}")
+    return array
 
 
 def _one_row(name: str, array: NDArray[Any]) -> NDArray[Any]:

@@ -1,0 +1,311 @@
+import json
+
+import pytest
+import torch
+from transformers import (
+    DataCollatorForLanguageModeling,
+    DataCollatorWithFlattening,
+    Trainer,
+    default_data_collator,
+)
+
+from tests.architectures import build
+from tests.integrations.trainers import (
+    BudgetedTrainer,
+    assert_matches_stock,
+    assert_same_training,
+    examples,
+    make,
+    padding,
+    tokenizer,
+    train,
+)
+from tests.isolated import run_python
+from tests.reference import with_lora
+from trainer_rank import PeakTracker, TrainerRankRuntimeSupportError, TrainerRankWarning
+from trainer_rank.integrations import TrainerRankMixin
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return build("llama", attention="sdpa")
+
+
+def edited(collator, **changes):
+    def collate(rows):
+        batch = dict(collator(rows))
+        return batch | {key: change(batch) for key, change in changes.items()}
+
+    return collate
+
+
+def positions_from_mask(batch):
+    return (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
+
+
+def shifted_with_gaps(batch):
+    """Not what `labels` would give, so that it shows which of the two was read."""
+    targets = torch.nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=-100)
+    targets[:, ::4] = -100
+    return targets
+
+
+def first_pad_labelled(batch):
+    mask = batch["attention_mask"]
+    return batch["labels"].masked_fill((mask == 0) & ((1 - mask).cumsum(1) == 1), 2)
+
+
+def zeros(batch):
+    return torch.zeros_like(batch["input_ids"])
+
+
+FLATTEN = DataCollatorWithFlattening()
+BATCHES = {
+    "left": padding("left"),
+    "right, to a multiple": padding(pad_to_multiple_of=16),
+    "left, with positions": edited(padding("left"), position_ids=positions_from_mask),
+    "flattened": FLATTEN,
+    "flattened, with boundaries": DataCollatorWithFlattening(
+        return_flash_attn_kwargs=True, return_seq_idx=True
+    ),
+    "flattened, with a separator": DataCollatorWithFlattening(separator_id=2),
+    "shift_labels": edited(FLATTEN, shift_labels=shifted_with_gaps),
+    "a label on the first pad": edited(padding(), labels=first_pad_labelled),
+    "unused token types": edited(padding(), token_type_ids=zeros),
+}
+
+
+def test_right_padding_with_accumulation_under_a_budget(llama):
+    assert len(assert_matches_stock(llama).gradients) == 2
+
+
+@pytest.mark.parametrize("collator", BATCHES.values(), ids=BATCHES)
+def test_batches_as_collators_make_them(llama, collator):
+    assert_matches_stock(llama, collator, share=None)
+
+
+def test_blocks_of_one_length_need_no_mask(llama):
+    assert_matches_stock(llama, default_data_collator, examples([24] * 5), share=None)
+
+
+def test_a_first_label_after_left_padding_is_left_out_and_said(llama):
+    def run(kind, side):
+        collator = DataCollatorForLanguageModeling(tokenizer(side), mlm=False)
+        return train(make(kind, llama, collator, examples(labelled=False)))
+
+    expected = run(Trainer, "right")
+    assert_same_training(run(BudgetedTrainer, "right"), expected)
+    with pytest.warns(TrainerRankWarning, match="first token after left padding") as said:
+        assert_same_training(run(BudgetedTrainer, "left"), expected)
+    assert [one.category for one in said].count(TrainerRankWarning) == 1
+
+
+def without_a_count(trainer):
+    trainer.model_accepts_loss_kwargs = False
+
+
+def with_a_model_that_drops_the_count(trainer):
+    loss = trainer.model.loss_function
+    trainer.model.loss_function = lambda *a, num_items_in_batch=None, **k: loss(*a, **k)
+
+
+def said_to_be_unscaled(trainer):
+    if hasattr(Trainer, "loss_is_scaled_for_ga"):
+        trainer.loss_is_scaled_for_ga = False
+
+
+@pytest.mark.parametrize(
+    "prepare", [without_a_count, with_a_model_that_drops_the_count, said_to_be_unscaled]
+)
+def test_each_way_of_dividing_the_loss(llama, prepare):
+    assert_matches_stock(llama, prepare=prepare, share=None)
+
+
+@pytest.mark.parametrize("prepare", [None, without_a_count])
+def test_label_smoothing(llama, prepare):
+    assert_matches_stock(llama, arguments={"label_smoothing_factor": 0.2}, prepare=prepare)
+
+
+@pytest.mark.parametrize("prepare", [None, without_a_count])
+def test_a_batch_without_targets_adds_nothing(llama, prepare):
+    data = examples([20, 9, 14])
+    data[1]["labels"] = [-100] * 9
+    arguments = {"per_device_train_batch_size": 1}
+    assert_matches_stock(llama, None, data, arguments, prepare=prepare, share=None)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_lora_with_activation_checkpointing(llama, reentrant):
+    arguments = {
+        "gradient_checkpointing": True,
+        "gradient_checkpointing_kwargs": {"use_reentrant": reentrant},
+    }
+    assert_matches_stock(with_lora(build("llama")), padding("left"), arguments=arguments)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_mixed_precision_is_as_near_to_float32_as_the_stock_trainers(llama, lora):
+    model = with_lora(build("llama")) if lora else llama
+
+    def first_gradient(trained):
+        return torch.cat([gradient.flatten() for gradient in trained.gradients[0].values()])
+
+    exact = first_gradient(train(make(Trainer, model)))
+    stock = train(make(Trainer, model, arguments={"bf16": True}))
+    found = assert_matches_stock(model, arguments={"bf16": True}, tolerance=0.05)
+    errors = [(first_gradient(trained) - exact).norm() for trained in (found, stock)]
+    assert 0.3 * errors[1] < errors[0] < 1.5 * errors[1]
+
+
+def test_a_gradient_scaler_is_used(llama):
+    def scaled(trainer):
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+
+    found = assert_matches_stock(llama, prepare=scaled)
+    assert found.gradients[0]["lm_head.weight"].norm() > 100
+
+
+@pytest.mark.filterwarnings("ignore:.*runs as padded rows")
+@pytest.mark.parametrize(
+    ("name", "collator", "options"),
+    [
+        (
+            "gpt2",
+            BATCHES["left, with positions"],
+            {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0},
+        ),
+        ("gemma2", BATCHES["left"], {}),
+        ("qwen3_moe", FLATTEN, {}),
+        ("lfm2", padding(), {}),
+        ("bloom", BATCHES["left"], {}),
+    ],
+)
+def test_other_architectures(name, collator, options):
+    assert_matches_stock(build(name, **options), collator, share=None)
+
+
+def test_the_batch_size_does_not_set_the_memory(llama):
+    def peak_bytes(kind, size, **options):
+        arguments = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 1}
+        trainer = make(kind, llama, None, examples([60] * size), arguments, **options)
+        with PeakTracker("cpu") as tracker:
+            [log] = train(trainer).logs
+        return tracker.peak_bytes, log
+
+    budget, _ = peak_bytes(Trainer, 4)
+    assert peak_bytes(Trainer, 48)[0] > 8 * budget
+    found, log = peak_bytes(BudgetedTrainer, 48, memory_budget=budget)
+    assert 0.8 * found < log["memory_peak_mib"] * 2**20 <= budget  # the batch itself is the rest
+    assert log["memory_peak_mib"] <= log["memory_predicted_mib"] <= budget / 2**20
+
+
+def test_figures_are_logged_with_the_loss_and_options_reach_the_rank(llama, tmp_path):
+    options = {"log": tmp_path / "log.jsonl", "max_child_tokens": 1}
+    trainer = make(BudgetedTrainer, llama, rank_options=options, eval_dataset=examples())
+    logs = train(trainer).logs
+    trainer.evaluate()
+    assert [log for log in trainer.state.log_history if "micro_batches" in log] == logs
+    records = [json.loads(line) for line in options["log"].read_text().splitlines()]
+    assert [log["micro_batches"] for log in logs] == [3, 3]
+    assert len(records) == len(examples())
+    assert json.dumps(trainer.state.log_history)  # checkpoints hold it
+
+
+def test_a_resumed_run_ends_where_the_stock_one_does(llama, tmp_path):
+    expected = make(Trainer, llama)
+    expected.train()
+    arguments = {"output_dir": tmp_path, "save_strategy": "steps", "save_steps": 1}
+    make(BudgetedTrainer, llama, arguments=arguments).train()
+    resumed = make(BudgetedTrainer, llama, arguments=arguments)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    torch.testing.assert_close(resumed.model.state_dict(), expected.model.state_dict())
+
+
+def with_a_hole(batch):
+    return batch["attention_mask"].index_fill(1, torch.tensor([1]), 0)
+
+
+@pytest.mark.parametrize(
+    ("collator", "message"),
+    [
+        (edited(padding(), labels=lambda b: b["input_ids"]), r"labels\[.*predicted from padding"),
+        (edited(padding(), attention_mask=with_a_hole), "padding between its tokens"),
+        (edited(padding(), attention_mask=lambda b: torch.ones(3, 1, 9, 9)), "for each query"),
+        (edited(padding(), pixel_values=zeros), "has pixel_values"),
+        (edited(padding(), token_type_ids=lambda b: zeros(b) + 1), "token_type_ids are not all"),
+        (edited(FLATTEN, attention_mask=lambda b: zeros(b) + 1), "attends across"),
+        (edited(FLATTEN, position_ids=lambda b: b["position_ids"] + 2), "begin at 2"),
+        (edited(FLATTEN, seq_idx=zeros), "seq_idx marks"),
+        (edited(FLATTEN, cu_seq_lens_q=lambda b: torch.tensor([0, 4])), "cu_seq_lens_q marks"),
+        (DataCollatorWithFlattening(return_position_ids=False, return_seq_idx=True), "seq_idx"),
+    ],
+)
+def test_a_batch_that_cannot_be_reproduced_is_refused_by_name(llama, collator, message):
+    with pytest.raises(TrainerRankRuntimeSupportError, match=message):
+        make(BudgetedTrainer, llama, collator).train()
+
+
+def with_a_z_loss():
+    model = build("llama")
+    loss = model.loss_function
+    model.loss_function = lambda logits, *a, **k: (
+        loss(logits, *a, **k) + 1e-5 * logits.logsumexp(-1).square().mean()
+    )
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "collator", "message"),
+    [
+        (lambda: build("gpt2"), BATCHES["left"], "left padding changes what GPT2"),
+        (lambda: build("gpt2"), BATCHES["unused token types"], "computes with .* token_type_ids"),
+        (lambda: build("lfm2"), FLATTEN, "a flattened batch changes what Lfm2"),
+        (lambda: build("phi3_longrope"), padding(), "Past 32 positions, the RoPE"),
+        (lambda: build("mixtral", output_router_logits=True), padding(), "router's auxiliary"),
+        (with_a_z_loss, padding(), "not the plain cross-entropy"),
+    ],
+)
+def test_a_model_that_would_differ_is_refused_by_name(model, collator, message):
+    with pytest.raises(TrainerRankRuntimeSupportError, match=message):
+        make(BudgetedTrainer, model(), collator).train()
+
+
+class Weighted(Trainer):
+    def compute_loss(self, *args, **kwargs):
+        return 2 * super().compute_loss(*args, **kwargs)
+
+
+class Stepped(Trainer):
+    def training_step(self, *args, **kwargs):
+        return 2 * super().training_step(*args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("base", "options", "message"),
+    [
+        (Weighted, {}, "the compute_loss of Weighted"),
+        (Stepped, {}, "the training_step of Stepped"),
+        (Trainer, {"compute_loss_func": lambda *_, **__: 0}, "compute_loss_func"),
+        (Trainer, {"arguments": {"neftune_noise_alpha": 5}}, "neftune_noise_alpha"),
+        (Trainer, {"arguments": {"optim": "lomo"}}, "LOMO"),
+    ],
+)
+def test_a_step_that_cannot_be_reproduced_is_refused_at_once(llama, base, options, message):
+    with pytest.raises(TrainerRankRuntimeSupportError, match=message):
+        make(type("Mine", (TrainerRankMixin, base), {}), llama, **options)
+
+
+def test_mistakes_in_setting_it_up_are_named(llama):
+    with pytest.raises(TypeError, match="Put TrainerRankMixin first"):
+        type("Backwards", (Trainer, TrainerRankMixin), {})
+    with pytest.raises(ValueError, match="memory_budget must be"):
+        make(BudgetedTrainer, llama, memory_budget="lots")
+    with pytest.raises(TypeError, match=r"rank_options may have .* found 'data'"):
+        make(BudgetedTrainer, llama, rank_options={"data": "replicated"})
+    with pytest.raises(ValueError, match="The batch has no labels"):
+        make(BudgetedTrainer, llama, data=examples(labelled=False)).train()
+
+
+def test_the_integrations_import_without_their_libraries():
+    absent = "import sys; sys.modules.update(transformers=None, accelerate=None, peft=None)"
+    run_python(["-c", f"{absent}; from trainer_rank.integrations import *"])

@@ -1,0 +1,106 @@
+"""From the padded tensors that training code holds to requests, and from outputs back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from trainer_rank import conversion
+from trainer_rank.inputs import ForwardInput, Values
+from trainer_rank.outputs import ForwardOutput, TopK
+from trainer_rank.requests import IGNORE
+
+
+def from_padded(
+    input_ids: Values,
+    attention_mask: Values | None = None,
+    labels: Values | None = None,
+    **fields: Any,
+) -> list[ForwardInput]:
+    """One request for each row of `[B, T]` tensors, without its padding, wherever that is.
+
+    `labels` are as transformers takes them: not shifted, and -100 is ignored. So are the labels of
+    padding and of a row's first token, so `labels=input_ids` scores all that can be scored.
+    `fields` go to every `ForwardInput`.
+    """
+    for name in fields.keys() & {"input_tokens", "target_tokens", "output_mask"}:
+        raise TypeError(f"from_padded() does not take {name}, which differs from row to row")
+    ids = conversion.padded_ids("input_ids", input_ids)
+    real = np.ones(ids.shape, np.bool_)
+    if attention_mask is not None:
+        real = conversion.padded_mask("attention_mask", attention_mask, ids.shape)
+    if not (filled := real.any(axis=1)).all():
+        raise ValueError(f"input_ids[{filled.argmin()}] has no token that is not padding")
+    label_ids = None if labels is None else conversion.padded_ids("labels", labels, ids.shape)
+
+    requests = []
+    for row, kept in enumerate(real):
+        tokens, targets = torch.from_numpy(ids[row, kept]), None
+        if label_ids is not None:
+            targets = torch.from_numpy(np.append(label_ids[row, kept][1:], IGNORE))
+        requests.append(ForwardInput(input_tokens=tokens, target_tokens=targets, **fields))
+    return requests
+
+
+def to_padded(outputs: Sequence[ForwardOutput], attention_mask: Values) -> ForwardOutput:
+    """The outputs of `from_padded`'s requests as `[B, T, ...]` tensors, with zeros for padding.
+
+    `attention_mask` has these outputs' rows: `batch.select(attention_mask)` in a loop.
+    `target_logprobs` and `entropy` line up with `labels`: column t is about `labels[:, t]`.
+    `logits`, `hidden_states` and `top_k` line up with `input_ids`, as the model's own do.
+    """
+    for output in outputs:
+        if not isinstance(output, ForwardOutput):
+            raise TypeError(
+                f"outputs must be a flat list of ForwardOutput; found a {type(output).__name__} "
+                "in it"
+            )
+    if len(outputs) != len(attention_mask):
+        raise ValueError(
+            f"attention_mask must have one row for each of the {len(outputs)} outputs; found "
+            f"{len(attention_mask)}. In a loop, pass batch.select(attention_mask)."
+        )
+    if not outputs:
+        return ForwardOutput()
+    real = conversion.padded_mask("attention_mask", attention_mask)
+
+    def field(name: str, *, shifted: bool = False) -> torch.Tensor | None:
+        rows = _of_all(outputs, name)
+        return None if rows is None else _place(name, rows, real, shifted)
+
+    top_k = None
+    if tops := _of_all(outputs, "top_k"):
+        top_k = TopK(*(_place("top_k", part, real, False) for part in zip(*tops, strict=True)))
+    return ForwardOutput(
+        target_logprobs=field("target_logprobs", shifted=True),
+        entropy=field("entropy", shifted=True),
+        top_k=top_k,
+        logits=field("logits"),
+        hidden_states=field("hidden_states"),
+    )
+
+
+def _of_all(outputs: Sequence[ForwardOutput], name: str) -> list[Any] | None:
+    values = [getattr(output, name) for output in outputs]
+    absent = [value is None for value in values]
+    if any(absent) and not all(absent):
+        raise ValueError(f"outputs[{absent.index(True)}] has no {name}, but others have")
+    return None if all(absent) else values
+
+
+def _place(
+    name: str, rows: Sequence[torch.Tensor], real: NDArray[np.bool_], shifted: bool
+) -> torch.Tensor:
+    for index, (row, length) in enumerate(zip(rows, real.sum(axis=1), strict=True)):
+        if len(row) != length:
+            raise ValueError(
+                f"outputs[{index}].{name} has {len(row)} positions; expected {length}, the tokens "
+                f"of attention_mask[{index}]"
+            )
+    if shifted:  # each position's result belongs to the token after it
+        rows, real = [row[:-1] for row in rows], real & (real.cumsum(axis=1) > 1)
+    values = torch.cat(list(rows))
+    where = tuple(torch.from_numpy(axis).to(values.device) for axis in real.nonzero())
+    return values.new_zeros(*real.shape, *values.shape[1:]).index_put_(where, values)

@@ -1,0 +1,47 @@
+"""The settings of a `Trainer` whose step the mixin cannot reproduce."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from trainer_rank.errors import TrainerRankRuntimeSupportError
+
+_OWN_LOOP = "Write the loop with forward_micro_batches() and from_padded()"
+
+
+def check_trainer(trainer: Any, mixin: type) -> None:
+    for found, cure in _unsupported(trainer, mixin):
+        raise TrainerRankRuntimeSupportError(f"TrainerRankMixin does not support {found}. {cure}.")
+
+
+def _unsupported(trainer: Any, mixin: type) -> Iterator[tuple[str, str]]:
+    from transformers import Trainer
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    bases = type(trainer).__mro__
+    for name, skipped in (("compute_loss", bases), ("training_step", bases[bases.index(mixin) :])):
+        for base in skipped:
+            if name in vars(base) and base not in (Trainer, mixin):
+                yield f"the {name} of {base.__name__}, which it would not call", _OWN_LOOP
+    if "compute_loss" in vars(trainer):
+        yield "a replaced compute_loss, which it would not call", _OWN_LOOP
+    if trainer.compute_loss_func is not None:
+        yield "compute_loss_func, which needs the logits of the whole batch", _OWN_LOOP
+
+    model = getattr(trainer.model, "get_base_model", lambda: trainer.model)()
+    name = type(model).__name__.removeprefix("FSDP")
+    if trainer.label_smoother and name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+        yield f"label smoothing for {name}, whose labels the Trainer does not shift", "Turn it off"
+    if trainer.neftune_noise_alpha is not None:
+        yield "neftune_noise_alpha, whose noise depends on the padded width", "Turn it off"
+    if trainer.args.optim in ("lomo", "adalomo"):
+        yield "LOMO, which steps during each backward", "Choose another optim"
+
+    if trainer.args.n_gpu > 1:
+        yield "DataParallel", "Start one process for each GPU with torchrun"
+    if trainer.is_deepspeed_enabled:
+        yield "DeepSpeed", "Use DDP"
+    if trainer.is_fsdp_enabled:
+        yield "FSDP", "Use DDP"
+    parallelism = trainer.accelerator.parallelism_config
+    if parallelism is not None and parallelism.non_data_parallel_size > 1:
+        yield "tensor, context or sequence parallelism", "Use DDP"
