@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -122,11 +123,21 @@ def wanted(
 
 def _array(name: str, value: Any) -> NDArray[Any]:
     if isinstance(value, torch.Tensor):
-        host = value.detach().cpu()
-        return (host.float() if host.dtype == torch.bfloat16 else host).numpy()
-    if not isinstance(value, np.ndarray | list | tuple | range):
+        if value.is_meta or value.is_nested:
+            raise TypeError(f"{name} must be an ordinary tensor; found a meta or nested one")
+        host = value.detach().cpu().to_dense()
+        return (host.float() if host.is_floating_point() else host).numpy()
+    if np.ma.is_masked(value):
+        raise TypeError(f"{name} is a masked array; expected its compressed() or filled() values")
+    if hasattr(value, "__array__"):  # pandas and Arrow columns too
+        array = np.asarray(value)
+        if array.dtype != object or array.ndim == 0:
+            return array
+        value = array
+    elif isinstance(value, str | bytes) or not isinstance(value, Sequence | Iterator):
         raise TypeError(f"{name} must be a tensor, array or list; found {type(value).__name__}")
-    if len(value) and isinstance(value[0], torch.Tensor):
+    value = list(value)
+    if value and isinstance(value[0], torch.Tensor):
         value = [element.tolist() if torch.is_tensor(element) else element for element in value]
     try:
         return np.asarray(value)
@@ -137,7 +148,10 @@ def _array(name: str, value: Any) -> NDArray[Any]:
 def _integers(name: str, value: object) -> Ints:
     array = _array(name, value)
     if array.size and array.dtype.kind not in "iu":
-        raise TypeError(f"{name} must hold integer token ids; found {array.dtype}")
+        found = value.dtype if isinstance(value, torch.Tensor) else array.dtype
+        raise TypeError(f"{name} must hold integer token ids; found {found}")
+    if array.dtype == np.uint64 and array.max(initial=0) >= 2**63:  # it would wrap around
+        raise ValueError(f"{name} must hold token ids; found {array.max()}")
     return array.astype(np.int64)  # always a copy, so later changes by the caller do not reach it
 
 

@@ -1,6 +1,7 @@
 """`ForwardInput`, and the nesting that requests arrive in."""
 
 import enum
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, Final, Self, TypeGuard
@@ -13,7 +14,7 @@ from trainer_rank.requests import IGNORE
 
 MAX_NESTING: Final = 32
 
-Values = torch.Tensor | np.ndarray | Sequence[Any]
+Values = torch.Tensor | np.ndarray | Iterable[Any]
 Place = tuple[int, ...]
 
 
@@ -46,6 +47,14 @@ class ForwardInput:
     no_grad: bool | None = None
     adapter: str | UnsetType | None = Unset
     output_mask: Values | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("input_tokens", "target_tokens", "output_mask"):
+            if isinstance(values := getattr(self, name), Iterator):  # it is read more than once
+                object.__setattr__(self, name, list(values))
+        targets: Any = self.target_tokens
+        if _is_one_by_one(self.input_tokens) and _is_one_by_one(targets):
+            object.__setattr__(self, "target_tokens", targets[0])  # [1, T], and not [T, K]
 
     @classmethod
     def from_completion(
@@ -82,7 +91,7 @@ class ForwardInput:
 
 
 def count_targets(inputs: ForwardInput | Iterable[Any]) -> int:
-    """The number of targets that are not ignored, over any nesting of requests."""
+    """The number of targets that are not ignored, over any nesting. It uses up generators."""
     masks: list[torch.Tensor] = []
     map_requests(inputs, lambda request, _: masks.append(request.target_mask))
     return sum(int(mask.sum()) for mask in masks)
@@ -113,16 +122,28 @@ def map_requests(
 
 
 def is_container(value: object) -> TypeGuard[Iterable[Any]]:
-    """Whether `value` may hold requests, in an order."""
-    excluded = (str, bytes, Mapping, Set, torch.Tensor)
+    """Whether `value` may hold requests, in an order. A spent generator raises, because it would
+    pass for an empty list, and nothing would be trained."""
+    if inspect.isgenerator(value) and inspect.getgeneratorstate(value) == inspect.GEN_CLOSED:
+        raise ValueError(
+            f"The generator {value.__name__} in inputs is used up, perhaps by count_targets(); "
+            "expected a list, which can be read twice"
+        )
+    excluded = (str, bytes, bytearray, Mapping, Set, torch.Tensor)
     return isinstance(value, Iterable) and not isinstance(value, excluded)
 
 
 def is_rereadable(nested: object) -> bool:
     """False if reading `nested` uses up a generator somewhere inside it."""
-    if isinstance(nested, list | tuple):
+    if isinstance(nested, Sequence):
         return all(is_rereadable(part) for part in nested)
     return not isinstance(nested, Iterator)
+
+
+def _is_one_by_one(values: object) -> bool:
+    if isinstance(values, list | tuple):
+        return len(values) == 1 and isinstance(values[0], list | tuple) and len(values[0]) == 1
+    return getattr(values, "shape", None) == (1, 1)
 
 
 def describe(place: Place) -> str:

@@ -1,6 +1,6 @@
 """What the caller gets back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set, Sized
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar, overload
 
@@ -63,6 +63,12 @@ class MicroBatch:
 
     def select(self, values: torch.Tensor | Sequence[T]) -> torch.Tensor | list[T]:
         """This micro-batch's part of `values`, which has one entry for each item of the call."""
+        unordered = isinstance(values, str | Mapping | Set) or not isinstance(values, Sized)
+        if unordered or getattr(values, "ndim", 1) == 0:
+            raise TypeError(
+                "select() expects a list, array or tensor with one value for each item; found "
+                f"{type(values).__name__}"
+            )
         if len(values) != self._item_count:
             raise ValueError(
                 f"select() expects one value for each of the call's {self._item_count} items; "
@@ -70,4 +76,5 @@ class MicroBatch:
             )
         if isinstance(values, torch.Tensor):
             return values[self.indices]
-        return [values[index] for index in self.indices]
+        by_position = getattr(values, "iloc", values)  # a pandas column goes by its labels
+        return [by_position[index] for index in self.indices]

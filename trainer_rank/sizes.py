@@ -5,7 +5,8 @@ import numbers
 import re
 
 _PREFIXES = "kmgt"
-_TEXT = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b|b?)\s*", re.IGNORECASE)
+_NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"
+_TEXT = re.compile(rf"\s*({_NUMBER})\s*(?:([kmgt])(i?)b|b|bytes?|)\s*", re.IGNORECASE)
 
 
 def parse_bytes(name: str, value: int | float | str) -> int:

@@ -57,14 +57,14 @@ def to_padded(outputs: Sequence[ForwardOutput], attention_mask: Values) -> Forwa
                 f"outputs must be a flat list of ForwardOutput; found a {type(output).__name__} "
                 "in it"
             )
-    if len(outputs) != len(attention_mask):
-        raise ValueError(
-            f"attention_mask must have one row for each of the {len(outputs)} outputs; found "
-            f"{len(attention_mask)}. In a loop, pass batch.select(attention_mask)."
-        )
     if not outputs:
         return ForwardOutput()
     real = conversion.padded_mask("attention_mask", attention_mask)
+    if len(outputs) != len(real):
+        raise ValueError(
+            f"attention_mask must have one row for each of the {len(outputs)} outputs; found "
+            f"{len(real)}. In a loop, pass batch.select(attention_mask)."
+        )
 
     def field(name: str, *, shifted: bool = False) -> torch.Tensor | None:
         rows = _of_all(outputs, name)

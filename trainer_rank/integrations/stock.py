@@ -58,6 +58,7 @@ def measure(model: Model, keys: Set[str], passes_items: bool) -> Stock:
 
     def run(training: bool, **batch: Any) -> Any:
         modes = [(vars(module), "training", training) for module in model.modules]
+        modes += [(vars(module), "gradient_checkpointing", False) for module in model.modules]
         with unchanged(model), applied(modes):
             return model.module(**batch, return_dict=True)
 
