@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Generator, Iterable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any, Literal
 
 import torch
@@ -11,11 +11,14 @@ from torch.distributed import ReduceOp
 from trainer_rank import conversion
 from trainer_rank.calibration import Calibration
 from trainer_rank.call import Call
+from trainer_rank.distributed import engines
+from trainer_rank.distributed.coordinator import Coordinator
 from trainer_rank.execution.model import Model
 from trainer_rank.inputs import ForwardInput, Unset, UnsetType
 from trainer_rank.log import Log
 from trainer_rank.outputs import MicroBatch
 from trainer_rank.planning.tree import Rules
+from trainer_rank.progress import token_bar
 from trainer_rank.run import Options, Run
 from trainer_rank.sizes import parse_bytes
 
@@ -24,12 +27,13 @@ class TrainerRank:
     """Runs requests through a Hugging Face causal LM in micro-batches that fit.
 
     Args:
-        model: The model, with or without PEFT, on one CPU or CUDA device.
+        model: The model, with or without PEFT: on one CPU or CUDA device, or under DDP or FSDP2.
         memory_budget: The tensor memory that one call may use above what was live when it began:
             bytes, or text such as "1.5GiB". Admission also stays inside what the device has free.
-        data: Whether every process passes the same inputs or its own. One process is both.
+        data: Whether every rank passes the same inputs and gets its share, or passes its own.
         profile: A file that keeps what is learned about memory. Processes may share it.
         log: A JSON Lines file that gets one record for each micro-batch.
+        progress: Show a bar of the tokens done, on the first rank.
         share_prefixes: Compute a prefix that several requests have in common once.
         max_child_tokens: A cap on the rows of a child that has several requests.
         oom_retries: How often a micro-batch whose forward ran out of memory is planned smaller.
@@ -43,6 +47,7 @@ class TrainerRank:
         data: Literal["replicated", "local"] = "replicated",
         profile: str | os.PathLike[str] | None = None,
         log: str | os.PathLike[str] | None = None,
+        progress: bool = False,
         share_prefixes: bool = True,
         max_child_tokens: int | None = None,
         oom_retries: int = 2,
@@ -52,7 +57,8 @@ class TrainerRank:
             raise ValueError(f"data must be 'replicated' or 'local'; found {data!r}")
         if max_child_tokens is not None:
             max_child_tokens = conversion.integer("max_child_tokens", max_child_tokens, 1)
-        self._model = model
+        self._model, self._data = model, data
+        self._progress = conversion.flag("progress", progress)
         self.memory_budget = memory_budget
         rules = Rules(True, conversion.flag("share_prefixes", share_prefixes), max_child_tokens)
         oom_retries = conversion.integer("oom_retries", oom_retries, 0)
@@ -85,10 +91,16 @@ class TrainerRank:
 
         An item is a `ForwardInput`, or nested lists and tuples of them. This call checks them all,
         and takes the gradient mode and the active adapter. With `yield_empty`, a call without items
-        yields one empty micro-batch.
+        yields one empty micro-batch, and every rank is yielded the same number.
         """
-        call = Call.read(Model(self._model), inputs, adapter, no_grad)
-        return self._iterate(call, self.memory_budget, conversion.flag("yield_empty", yield_empty))
+        coordinator = engines.for_loop(self._model, self._data == "replicated")
+        if coordinator.rank is not None:  # the ranks meet in this call, and not inside that loop
+            self._end_loop(self._loop)
+        with coordinator.together():
+            call = Call.read(Model(self._model), inputs, adapter, no_grad)
+            yield_empty = conversion.flag("yield_empty", yield_empty)
+        coordinator.read(call.model, call.items, {"data": self._data, "yield_empty": yield_empty})
+        return self._iterate(call, coordinator, self.memory_budget, yield_empty)
 
     def forward(
         self,
@@ -98,44 +110,62 @@ class TrainerRank:
         no_grad: bool | None = None,
     ) -> Any:
         """All the outputs at once, nested as `inputs` is, with room left for one backward."""
-        call = Call.read(Model(self._model), inputs, adapter, no_grad, as_one_item=True)
-        with closing(self._begin(call, self.memory_budget, self._loop)) as run:
-            outputs = run.next_batch().outputs[0]
-            run.close("returned")
-            return outputs
+        grad = torch.is_grad_enabled() if no_grad is None else no_grad is not True
+        coordinator = engines.for_forward(self._model, self._data == "replicated", grad)
+        with coordinator.together():
+            call = Call.read(Model(self._model), inputs, adapter, no_grad, as_one_item=True)
+            coordinator.read(call.model, call.items, {})
+            with closing(self._begin(call, coordinator, self.memory_budget, self._loop)) as run:
+                outputs = run.next_batch().outputs[0]
+                run.close("returned")
+                return outputs
 
     def reduce(self, tensor: torch.Tensor, op: Any = ReduceOp.SUM) -> torch.Tensor:
-        """Reduces a count or a metric in place over the model's processes: here, one."""
+        """Reduces a count or a metric in place over the model's ranks, which must all call it."""
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"reduce() expects a tensor; found {type(tensor).__name__}")
+        engines.for_loop(self._model, self._data == "replicated").reduce(tensor, op)
         return tensor
 
     def reset_profile(self) -> None:
         """Forgets the probes, the caller's share and the floors, in the profile's file too."""
         self._calibration.reset()
 
-    def _begin(self, call: Call, budget_bytes: int | None, outer: Run | None) -> Run:
+    def _begin(
+        self, call: Call, coordinator: Coordinator, budget_bytes: int | None, outer: Run | None
+    ) -> Run:
         self._calibration.load(call.model)
-        return Run(call, self._calibration, self._options, budget_bytes, outer)
+        return Run(call, coordinator, self._calibration, self._options, budget_bytes, outer)
+
+    def _end_loop(self, run: Run | None) -> None:
+        if run is not None and run is self._loop:
+            self._loop = None
+            run.close()
 
     def _iterate(
-        self, call: Call, budget_bytes: int | None, yield_empty: bool
+        self, call: Call, coordinator: Coordinator, budget_bytes: int | None, yield_empty: bool
     ) -> Generator[MicroBatch, None, None]:
-        if self._loop is not None:
-            self._loop.close()
-        run = self._loop = self._begin(call, budget_bytes, None)
-        try:
-            for _ in range(max(len(call.items), yield_empty)):
-                yield run.next_batch()  # never named, so that this frame does not keep its outputs
+        self._end_loop(self._loop)
+        with ExitStack() as stack:
+            with coordinator.together():
+                run = self._loop = self._begin(call, coordinator, budget_bytes, None)
+            stack.callback(self._end_loop, run)
+            stack.enter_context(coordinator.together())
+            run.take_share()
+            advance = stack.enter_context(
+                token_bar(run.tokens, self._progress and coordinator.is_first)
+            )
+            owes_a_batch = yield_empty
+            while coordinator.another_round(run.has_items) or owes_a_batch:
+                owes_a_batch = False
+                if run.has_items or yield_empty:
+                    yield run.next_batch()  # never named, so this frame does not keep its outputs
+                else:
+                    run.next_batch()  # under FSDP2, the other ranks' children need this one
                 if self._loop is not run:
                     raise RuntimeError(
                         "This loop was ended by a later forward_micro_batches() on the same "
                         "TrainerRank. Inside a loop body, use forward()."
                     )
-                run.learn()
-                if len(run.completed) == len(call.items):
-                    break
-        finally:
-            run.close()
-            if self._loop is run:
-                self._loop = None
+                advance(run.learn())
+            coordinator.finish()

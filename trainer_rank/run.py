@@ -1,12 +1,15 @@
 """One call under way: plan the next micro-batch, admit it, run it, and learn from it."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from trainer_rank import failures, native
 from trainer_rank.admission import Admission, admit, running_order
 from trainer_rank.calibration import Calibration
 from trainer_rank.call import Call
+from trainer_rank.distributed.coordinator import Coordinator, Outputs
 from trainer_rank.execution.runner import Runner
 from trainer_rank.flight import Flight
 from trainer_rank.log import Log
@@ -15,10 +18,9 @@ from trainer_rank.memory.cost_model import MeasuredCost
 from trainer_rank.memory.free import free_bytes, make_room
 from trainer_rank.memory.held import HeldOutputs
 from trainer_rank.memory.watch import Watch
-from trainer_rank.outputs import ForwardOutput, MicroBatch
+from trainer_rank.outputs import MicroBatch
 from trainer_rank.planning.plan import Estimate, Plan
 from trainer_rank.planning.tree import Forest, Rules
-from trainer_rank.requests import Request
 
 logger = logging.getLogger("trainer_rank")
 logger.addHandler(logging.NullHandler())
@@ -39,6 +41,7 @@ class Run:
     def __init__(
         self,
         call: Call,
+        coordinator: Coordinator,
         calibration: Calibration,
         options: Options,
         budget_bytes: int | None,
@@ -46,6 +49,7 @@ class Run:
     ) -> None:
         self.completed: list[int] = []
         self._call = call
+        self._coordinator = coordinator
         self._calibration = calibration
         self._options = options
         self._number = options.log.begin_call()
@@ -54,15 +58,31 @@ class Run:
         self._device = ledgers.resolve(call.model.device)
         self._used = ledgers.open_window(self._device)
         self._huge_pages = native.extension().HugePages() if self._device.type == "cpu" else None
-        self._kinds = {(request.adapter, request.grad) for request in call.requests}
-        self._longest = max((len(request.tokens) for request in call.requests), default=0)
-        self._pending = list(range(len(call.items)))
+        self._take(list(range(len(call.items))))
         self._forest: Forest | None = None
         self._held = HeldOutputs()
         self._kept_bytes = 0
         self._last_count = 1
         self._ceiling_bytes: int | None = None  # set by a forward that ran out of memory
         self._in_flight: Flight | None = None
+
+    @property
+    def has_items(self) -> bool:
+        return bool(self._pending)
+
+    @property
+    def tokens(self) -> int:
+        """Of this rank's items."""
+        return sum(len(request.tokens) for request in self._requests)
+
+    def take_share(self) -> None:
+        def shares_prefixes() -> bool:
+            with self._measuring():
+                runner = self._calibration.runner(self._call.model, self._limit())
+            return runner.packed and self._options.rules.share_prefixes
+
+        items, room = self._call.items, self._limit
+        self._take(self._coordinator.begin(items, shares_prefixes, self.completed, room))
 
     def next_batch(self) -> MicroBatch:
         if not self._kinds:
@@ -87,7 +107,7 @@ class Run:
             make_room(self._device, flight.plan.required_bytes)
             watch = flight.watch = Watch(self._device, self._held.backward_begins)
             try:
-                outputs = runner.run(flight.plan.children, watch)
+                outputs = self._coordinator.run(runner, flight.plan.children, watch)
                 break
             except RuntimeError as error:
                 if not failures.is_out_of_memory(error):
@@ -97,41 +117,56 @@ class Run:
         watch.body_begins()
         return self._batch(flight, outputs)
 
-    def learn(self) -> None:
-        """For a micro-batch whose loop body ended normally."""
+    def learn(self) -> int:
+        """For a micro-batch whose loop body ended normally. Returns its tokens."""
         flight = self._in_flight
         self._finish("completed")
         if flight is None or flight.cost is None or flight.watch is None:
-            return
+            return 0
         if not flight.cost.learn(flight.plan, flight.watch.forwards, flight.watch.read()):
             self._calibration.say_once(
                 f"The table of floors is full ({flight.cost.profile.floors.capacity:,}), so new "
                 "splits get none; their estimates still hold. reset_profile() empties it."
             )
         self._kept_bytes = flight.cost.kept_bytes
+        return flight.stats.logical_tokens
 
     def close(self, outcome: str = "abandoned") -> None:
         """`outcome` is that of a micro-batch that is still in flight."""
+        self._coordinator.close()
         self._used.close()
         self._huge_pages = None
         self._finish(outcome)
         self._calibration.save()
 
-    def _prepare(self, limit_bytes: int) -> tuple[Runner, MeasuredCost]:
+    def _take(self, indices: list[int]) -> None:
+        """The other ranks' items stay in their places, empty."""
+        self._pending, mine = indices, set(indices)
+        self._items = [item if i in mine else [] for i, item in enumerate(self._call.items)]
+        self._requests = [request for item in self._items for request in item]
+        self._kinds = self._coordinator.kinds({(one.adapter, one.grad) for one in self._requests})
+        self._longest = max((len(request.tokens) for request in self._requests), default=0)
+
+    @contextmanager
+    def _measuring(self) -> Iterator[None]:
         try:
-            runner = self._calibration.runner(self._call.model, limit_bytes)
-            cost = self._calibration.cost(runner, self._kinds, self._longest, limit_bytes)
+            yield
         except RuntimeError as error:
             if not failures.is_out_of_memory(error):
                 raise
             failures.release(error)
             raise failures.out_of_memory(None, 0, self._limit(), self.completed) from error
+
+    def _prepare(self, limit_bytes: int) -> tuple[Runner, MeasuredCost]:
+        with self._measuring():
+            runner = self._calibration.runner(self._call.model, limit_bytes)
+            cost = self._calibration.cost(runner, self._kinds, self._longest, limit_bytes)
         if self._forest is None or self._forest.rules.packed != runner.packed:
             mixable = self._call.model.mixable_length
             rules = replace(self._options.rules, packed=runner.packed, mixable_length=mixable)
-            self._forest = Forest(self._call.requests, rules)
+            self._forest = Forest(self._requests, rules)
             pending = set(self._pending)
-            order = running_order(self._call.items, self._forest, cost, limit_bytes)
+            order = running_order(self._items, self._forest, cost, limit_bytes)
             self._pending = [item for item in order if item in pending]
         return runner, replace(cost, kept_bytes=self._kept_bytes)
 
@@ -140,7 +175,7 @@ class Run:
         held_bytes = self._held.passing_bytes
         cost = replace(cost, held_bytes=held_bytes * self._held.seen_to_pass)
         limits = limit_bytes, held_bytes, self._ceiling_bytes
-        return admit(self._pending, self._call.items, self._forest, cost, *limits, self._last_count)
+        return admit(self._pending, self._items, self._forest, cost, *limits, self._last_count)
 
     def _begin(self, admission: Admission) -> Flight:
         self._in_flight = Flight(admission.plan, admission.available_bytes, admission.cost)
@@ -184,12 +219,13 @@ class Run:
         free, left = free_bytes(self._device), self._budget_left()
         return free if left is None else min(free, left)
 
-    def _batch(self, flight: Flight, outputs: dict[Request, ForwardOutput]) -> MicroBatch:
+    def _batch(self, flight: Flight, outputs: Outputs) -> MicroBatch:
+        self._coordinator.forwards_done(outputs)
         indices = sorted(flight.plan.items)
         start = self._pending.index(flight.plan.items[0]) if indices else 0
         del self._pending[start : start + len(indices)]
         self.completed += indices
-        self._last_count = len(indices)
+        self._last_count = len(indices) or self._last_count
         batch = MicroBatch(
             inputs=[self._call.inputs[index] for index in indices],
             outputs=self._call.nest(indices, outputs),
@@ -207,4 +243,5 @@ class Run:
         if flight.watch is not None:
             flight.watch.close()
         call = {"call": self._number, "outcome": outcome, "budget_bytes": self._budget_bytes}
-        self._options.log.write(call | flight.record())
+        rank = {} if self._coordinator.rank is None else {"rank": self._coordinator.rank}
+        self._options.log.write(call | rank | flight.record())

@@ -16,16 +16,10 @@ from trainer_rank.execution.checkpointing import reentering, unheld_embeddings
 from trainer_rank.execution.layout import Layout
 from trainer_rank.execution.mode import CHECKPOINT, Mode
 from trainer_rank.execution.settings import Setting, applied
+from trainer_rank.execution.wrappers import check_wrappers, unwrap
 from trainer_rank.memory.floors import digest
 from trainer_rank.precision import autocast_dtype, matmul_dtype
 
-_WRAPPERS = {
-    "DistributedDataParallel": "DDP",
-    "DataParallel": "DataParallel",
-    "FSDPModule": "FSDP2",
-    "FullyShardedDataParallel": "FSDP1",
-    "DeepSpeedEngine": "DeepSpeed",
-}
 # Entries of a config that loading, saving and trainers change.
 _INCIDENTAL = ("architectures", "dtype", "transformers_version", "use_cache")
 
@@ -33,17 +27,16 @@ _INCIDENTAL = ("architectures", "dtype", "transformers_version", "use_cache")
 class Model:
     def __init__(self, module: Any) -> None:
         if not isinstance(module, nn.Module):
+            check_wrappers([module])
             raise TypeError(
                 f"model must be a Hugging Face causal LM; found {type(module).__name__}"
             )
-        # Children change shape from one to the next, so a compiled model would compile for each.
-        self.module: Any = _uncompiled(module)
-        self.was_compiled = self.module is not module
+        self.module, _, self.was_compiled = unwrap(module)
         self.modules = list(self.module.modules())
         self._namespaces: list[dict[str, Any]] = [vars(one) for one in self.modules]
         self.parameters: dict[str, nn.Parameter] = dict(self.module.named_parameters())
         self.name = type(getattr(self.module, "get_base_model", lambda: self.module)()).__name__
-        self._check_wrappers()
+        check_wrappers(self.modules)
         self.head: Any = self._find_head()
         self.config = self.module.config.get_text_config()
         self._mode = Mode(self.modules, self.parameters, self.config)
@@ -157,14 +150,6 @@ class Model:
         }
         return {name: size for name, size in sizes.items() if isinstance(size, int) and size > 0}
 
-    def _check_wrappers(self) -> None:
-        for kind in {base for module in self.modules for base in type(module).__mro__}:
-            if kind.__name__ in _WRAPPERS:
-                raise TrainerRankRuntimeSupportError(
-                    f"A model under {_WRAPPERS[kind.__name__]} is not supported: this release "
-                    "trains in one process."
-                )
-
     def _find_head(self) -> nn.Module:
         transformers = sys.modules.get("transformers")
         if not transformers or not any(
@@ -220,7 +205,3 @@ class Model:
                     lengths.append(rope["original_max_seq_len"])
                     dynamic.append(module)
         return min(lengths, default=None), dynamic
-
-
-def _uncompiled(module: nn.Module) -> Any:
-    return module._modules.get("_orig_mod", module)

@@ -1,0 +1,143 @@
+"""Tiny models under each engine, and the one-process result that they must give."""
+
+import copy
+import functools
+import inspect
+from contextlib import contextmanager
+from unittest import mock
+
+import peft  # noqa: F401  (these three are imported once, for all the ranks)
+import torch
+import torch.distributed as dist
+import transformers.models.llama.modeling_llama  # noqa: F401
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.architectures import build
+from tests.reference import (
+    assert_same_gradients,
+    assert_same_outputs,
+    coupled_loss,
+    flatten,
+    group,
+    plain_output,
+    take_gradients,
+    with_lora,
+)
+
+
+def device():
+    on_gpu = dist.get_backend() == "nccl"
+    return torch.device("cuda", dist.get_rank()) if on_gpu else torch.device("cpu")
+
+
+@functools.cache
+def mesh(*shape):
+    names = ("replicate", "shard")[-len(shape) :]
+    return init_device_mesh(device().type, shape, mesh_dim_names=names)
+
+
+def under(engine, model, head="root", **options):
+    """`head` says which of FSDP2's units has the head."""
+    model = model.to(device())
+    if engine == "ddp":
+        return DistributedDataParallel(model, **options)
+    size = dist.get_world_size()
+    options["mesh"] = mesh(2, size // 2) if engine == "hybrid" else mesh(size)
+    for module in list(model.modules()):
+        if type(module).__name__.endswith("DecoderLayer"):
+            fully_shard(module, **options)
+    output, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    tied = [embeddings] * (output.weight is embeddings.weight)
+    if head == "own":
+        fully_shard([*tied, output] if tied else output, **options)
+    elif head == "tail":  # as accelerate does it
+        norm = next(m for name, m in model.named_modules() if name.endswith("model.norm"))
+        fully_shard([norm, *tied, output], **options | {"reshard_after_forward": False})
+        if not tied:
+            fully_shard(embeddings, **options)
+    return fully_shard(model, **options)
+
+
+def pair(engine, name="llama", *, lora=None, checkpointing=None, config=None, **options):
+    """A model under the engine, and its twin in one process."""
+    twin = build(name, **config or {})
+    if lora is not None:
+        twin = with_lora(twin, **lora)
+    model = copy.deepcopy(twin)
+    if checkpointing is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
+        model.train()
+    return under(engine, model, **options), twin
+
+
+def ragged(count, seed=1, **fields):
+    return [
+        group(6 + 5 * (i % 3), [3 + i % 4, 9, 2 + 3 * (i % 5)], seed + i, **fields)
+        for i in range(count)
+    ]
+
+
+def own(values):
+    return values[dist.get_rank()]
+
+
+def inner(model):
+    return model.module if isinstance(model, DistributedDataParallel) else model
+
+
+def whole_gradients(model):
+    found = take_gradients(inner(model)).items()
+    return {name: (g.full_tensor() if isinstance(g, DTensor) else g).cpu() for name, g in found}
+
+
+def loss_of(outputs):
+    return sum(map(coupled_loss, outputs))
+
+
+def one_process(twin, items):
+    """Adds to the twin's gradients, and returns each item's outputs."""
+    expected = [[plain_output(twin, one) for one in flatten(item)] for item in items]
+    if torch.is_tensor(loss := loss_of(expected)) and loss.requires_grad:
+        loss.backward()
+    return expected
+
+
+def assert_one_process_gradients(model, twin, tolerance=1e-4):
+    assert_same_gradients(whole_gradients(model), take_gradients(twin), tolerance)
+
+
+def train(rank, items, expected=None, **options):
+    """The plain loop, which writes nothing for a rank without items. Returns indices and stats."""
+    seen = []
+    for batch in rank.forward_micro_batches(items, **options):
+        loss_of(batch.outputs).backward()
+        if expected is not None:
+            for both in zip(flatten(batch.outputs), flatten(batch.select(expected)), strict=True):
+                assert_same_outputs(*both)
+        seen.append((batch.indices, batch.stats))
+    return seen
+
+
+@contextmanager
+def recorded_collectives():
+    """The name and size of each, as it reaches the process group."""
+    calls = []
+
+    def recording(name, original):
+        def method(self, first, *args, **kwargs):
+            calls.append((name, (first[0] if isinstance(first, list) else first).numel()))
+            return original(self, first, *args, **kwargs)
+
+        return method
+
+    kinds = ("allreduce", "allgather", "all_gather", "reduce_scatter", "broadcast")
+    methods = {
+        name: recording(name, method)
+        for name, method in inspect.getmembers(dist.ProcessGroup, callable)
+        if any(kind in name for kind in kinds)
+    }
+    with mock.patch.multiple(dist.ProcessGroup, **methods):
+        yield calls

@@ -1,0 +1,69 @@
+"""What one call asks of the other ranks. For one process, that is nothing."""
+
+from collections.abc import Callable, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from trainer_rank.execution.model import Model
+from trainer_rank.execution.runner import Runner
+from trainer_rank.memory.profile import Kind
+from trainer_rank.memory.watch import Watch
+from trainer_rank.outputs import ForwardOutput
+from trainer_rank.planning.choice import Items
+from trainer_rank.planning.plan import Child
+from trainer_rank.requests import Request
+
+Outputs = dict[Request, ForwardOutput]
+
+
+class Coordinator:
+    """Made for each call. A loop goes through `read` and `begin`; then `another_round`, `run` and
+    `forwards_done` for each micro-batch; and `finish`. `forward()` has no rounds."""
+
+    rank: int | None = None  # global
+
+    @property
+    def is_first(self) -> bool:
+        return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+
+    def together(self) -> AbstractContextManager[None]:
+        """An error inside is raised on every rank."""
+        return nullcontext()
+
+    def read(self, model: Model, items: Items, terms: Mapping[str, Any]) -> None:
+        """The call's inputs were found good. `terms` are settings that the ranks must share."""
+
+    def begin(
+        self,
+        items: Items,
+        shares_prefixes: Callable[[], bool],
+        completed: Sequence[int],
+        room_bytes: Callable[[], int],
+    ) -> list[int]:
+        """This rank's items. `completed` will grow, and `room_bytes` is what may be allocated."""
+        return list(range(len(items)))
+
+    def another_round(self, has_items: bool) -> bool:
+        return has_items
+
+    def kinds(self, own: Set[Kind]) -> Set[Kind]:
+        """The kinds of child that this rank may have to run."""
+        return own
+
+    def run(self, runner: Runner, children: Sequence[Child], watch: Watch) -> Outputs:
+        return runner.run(children, watch)
+
+    def forwards_done(self, outputs: Outputs) -> None:
+        """The micro-batch is about to be handed over."""
+
+    def finish(self) -> None:
+        """The generator is exhausted."""
+
+    def close(self) -> None:
+        """However the call ended."""
+
+    def reduce(self, tensor: torch.Tensor, op: Any) -> None:
+        pass
