@@ -9,8 +9,8 @@ from trainer_rank import ForwardInput, ForwardOutput, TopK, Unset
 from trainer_rank.outputs import floating_tensors
 
 
-def allocate(nbytes):
-    return torch.empty(int(nbytes), dtype=torch.uint8)
+def allocate(nbytes, device="cpu"):
+    return torch.empty(int(nbytes), dtype=torch.uint8, device=device)
 
 
 def tokens(length, seed, vocabulary=VOCAB):
@@ -56,9 +56,9 @@ def flatten(nested):
 def from_logits(logits, *, target_tokens=None, top_k=None, entropy=False, temperature=1.0):
     # In float32, log_softmax over a real vocabulary is itself off by 1e-4 in some gradients.
     logprobs = (logits.double() / temperature).log_softmax(-1)
-    fields, scored = {}, torch.ones(len(logits), dtype=torch.bool)
+    fields, scored = {}, logits.new_ones(len(logits), dtype=torch.bool)
     if target_tokens is not None:
-        targets = torch.as_tensor(target_tokens)
+        targets = torch.as_tensor(target_tokens, device=logits.device)
         columns = targets if targets.ndim == 2 else targets[:, None]
         picked = torch.where(columns != -100, logprobs.gather(1, columns.clamp(min=0)), 0)
         fields["target_logprobs"] = picked.view(targets.shape)
@@ -96,7 +96,8 @@ def plain_output(model, one):
         torch.no_grad() if one.no_grad else nullcontext(),
         model.get_output_embeddings().register_forward_pre_hook(lambda _, x: hidden.append(x[0])),
     ):
-        logits = model(torch.as_tensor(one.input_tokens)[None], use_cache=False).logits[0]
+        ids = torch.as_tensor(one.input_tokens, device=next(model.parameters()).device)
+        logits = model(ids[None], use_cache=False).logits[0]
     fields = from_logits(
         logits,
         target_tokens=one.target_tokens,
@@ -119,7 +120,7 @@ def weighted_sum(output):
     total = 0
     for tensor in floating_tensors(output):
         weights = torch.arange(tensor.numel()).view(tensor.shape).mul(1.7).sin()
-        total = total + (tensor * weights).sum()
+        total = total + (tensor * weights.to(tensor.device)).sum()
     return total
 
 

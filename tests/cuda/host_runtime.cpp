@@ -90,7 +90,13 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   properties->totalGlobalMem = kDeviceBytes;
   properties->multiProcessorCount = 1;
   properties->warpSize = 32;
+  properties->memoryBusWidth = 5120;
   return cudaSuccess;
+}
+
+// transformers chooses how to run experts by the memory's bandwidth.
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  return give(value, attribute == cudaDevAttrMemoryClockRate ? 1'500'000 : 0);
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t n, cudaMemcpyKind, cudaStream_t) {

@@ -39,14 +39,14 @@ class Expected:
         assert tracker.peak_reserved_bytes == self.peak["reserved"]
 
 
-def random_sequence(seed, cuda_starts_first):
+def random_sequence(seed, cuda_starts_first, devices=2):
     rng = random.Random(seed)
-    live = [block(rng.randint(1, 30 * MIB), i % 2) for i in range(20 * cuda_starts_first)]
+    live = [block(rng.randint(1, 30 * MIB), i % devices) for i in range(20 * cuda_starts_first)]
     assert torch.cuda.is_initialized() == cuda_starts_first
-    trackers = [PeakTracker("cuda:0"), PeakTracker(1)]
-    expected = [Expected(0), Expected(1)]
+    trackers = [PeakTracker("cuda:0"), *map(PeakTracker, range(1, devices))]
+    expected = [Expected(device) for device in range(devices)]
     for _ in range(2000):
-        device, action = rng.randrange(2), rng.random()
+        device, action = rng.randrange(devices), rng.random()
         if action < 0.45:
             live.append(block(int(2 ** rng.uniform(0, 26)), device))
         elif action < 0.9 and live:

@@ -39,7 +39,7 @@ def awkward_tree():
 def with_fresh_rope(model, one):
     """Dynamic RoPE remembers the longest sequence that it has seen, until it sees a short one."""
     with torch.no_grad():
-        model(tokens(2, 0)[None])
+        model(tokens(2, 0)[None].to(model.device))
     return plain_output(model, one)
 
 

@@ -1,0 +1,22 @@
+"""Some of `tests/gpu` on the stand-in, with values: the library's CUDA branches, but no kernel."""
+
+import pytest
+
+from tests.isolated import run_python
+
+pytestmark = pytest.mark.cuda_build
+
+CHOSEN = [
+    "test_packing.py::test_every_architecture_matches[cuda-gemma2]",
+    "test_packing.py::test_in_16_bits_a_tree_errs_little_more_than_the_plain_model"
+    "[torch.bfloat16-cuda]",
+    "test_packing.py::test_a_replay_draws_the_forwards_dropout[cuda]",
+    "test_admission.py::test_a_floor_is_the_peak_through_backward[cuda]",
+    "test_admission.py::test_a_group_trains_in_a_quarter_of_its_memory[cuda]",
+]
+
+
+def test_the_loop_trains_on_cuda_tensors(stand_in):
+    pytest_ = ["-m", "pytest", "-q", "-p", "tests.cuda.host_operators"]
+    result = run_python([*pytest_, *(f"tests/gpu/{one}" for one in CHOSEN)], env=stand_in)
+    assert f"{len(CHOSEN)} passed" in result.stdout
