@@ -1,0 +1,162 @@
+"""What `plan` says of a stand-in is then done with a real model, under a real limit."""
+
+import json
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig
+
+from tests.architectures import VOCAB, build
+from trainer_rank import ForwardInput, PeakTracker, TrainerRank, TrainerRankMemoryError
+from trainer_rank.execution.stand_in import read_config, stand_in
+from trainer_rank.testing import cpu_memory_limit
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*runs as padded rows", "ignore:fan_in_fan_out")
+
+
+@pytest.fixture
+def plan(command, tmp_path):
+    def run(model, budget, *options):
+        model.config.save_pretrained(tmp_path)
+        status, out, err = command(
+            "plan", tmp_path, "--budget", budget, "--device", "cpu", "--json", *options
+        )
+        assert (status, err) == (0, "")
+        return json.loads(out)
+
+    return run
+
+
+def step(model, count, length, budget=None):
+    """The sizes of its micro-batches, and its peak."""
+    model.zero_grad()
+    tokens = torch.randint(VOCAB, (count, length), generator=torch.Generator().manual_seed(0))
+    tokens[:, 0] = torch.arange(count)  # no shared prefix
+    requests = [ForwardInput(input_tokens=row, target_tokens=row) for row in tokens]
+    rank, sizes = TrainerRank(model, memory_budget=budget), []
+    with cpu_memory_limit(budget or 2**40), PeakTracker("cpu") as tracker:
+        for batch in rank.forward_micro_batches(requests):
+            (-sum(output.target_logprobs.sum() for output in batch.outputs) / count).backward()
+            sizes.append(len(batch.outputs))
+    return sizes, tracker.peak_bytes
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "budget"),
+    [
+        ("llama", [], 6_000_000),
+        ("llama", ["--lora", "4"], 4_000_000),
+        ("qwen2", ["--checkpointing", "--dtype", "bfloat16"], 2_000_000),
+        ("mistral", ["--lora", "4", "--checkpointing"], 3_000_000),
+        ("gpt2", [], 6_000_000),  # with dropout
+        ("qwen3_next", [], 12_000_000),  # as padded rows
+    ],
+)
+def test_what_is_said_to_fit_does_and_half_as_much_again_does_not(plan, name, options, budget):
+    model = build(name, attention="sdpa").train()
+    found = plan(model, budget, *options)
+    if "bfloat16" in options:
+        model.bfloat16()
+    if "--checkpointing" in options:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if "--lora" in options:
+        model = get_peft_model(model, LoraConfig(r=4, target_modules="all-linear"))
+    assert found["limited_by"] == "memory"
+    assert 0.8 * budget < sum(found["inside_budget"].values()) <= budget
+
+    for batch in found["micro_batches"]:
+        sizes, _ = step(model, 2 * batch["sequences"] + 1, batch["length"], budget)
+        assert min(sizes[:2]) >= batch["sequences"]
+    assert batch["length"] == found["longest_sequence"]
+    step(model, 1, found["longest_sequence_alone"], budget)
+
+    longer = found["longest_sequence_alone"] * 3 // 2
+    with pytest.raises(TrainerRankMemoryError):
+        step(model, 1, longer, budget)
+    assert step(model, 1, longer)[1] > budget
+
+
+def test_gradients_are_inside_the_budget_and_weights_and_optimizer_state_outside(plan):
+    model = build("qwen2", attention="sdpa", hidden_size=128, intermediate_size=512).train()
+    found = plan(model, "4MiB")
+    step(model, 2, found["longest_sequence"], 4 * 2**20)
+    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer.step()
+    moments = [s[name] for s in optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
+    assert found["inside_budget"]["gradient_bytes"] == sum(
+        p.grad.nbytes for p in model.parameters()
+    )
+    assert found["outside_budget"] == {
+        "weight_bytes": sum(t.nbytes for t in (*model.parameters(), *model.buffers())),
+        "optimizer_bytes": sum(moment.nbytes for moment in moments),
+    }
+    # Here gradients matter: what fits before they exist does not fit beside them.
+    with pytest.raises(TrainerRankMemoryError):
+        step(model, 2, found["longest_sequence_alone"], 4 * 2**20)
+
+
+def test_learned_positions_limit_a_sequence_but_not_a_micro_batch(plan, command, tmp_path):
+    found = plan(build("gpt2"), "64MiB")
+    assert (found["longest_sequence"], found["limited_by"]) == (512, "positions")
+    assert found["most_tokens"] > 2048
+    out = command("plan", tmp_path, "--budget", "64MiB", "--device", "cpu").out
+    words = " ".join(out.split())
+    assert "Longest sequence 512 tokens" in words and "has 512 positions" in words
+    assert f"Most tokens in a micro-batch {found['most_tokens']:,} tokens" in words
+    assert words.index("Outside the budget") < words.index("optimizer state")
+
+
+def test_a_stand_in_holds_one_matrix_and_keeps_ties():
+    config = build("qwen2", num_hidden_layers=8, hidden_size=128, intermediate_size=512).config
+    with PeakTracker("cpu") as tracker:
+        model = stand_in(config, torch.device("cpu"))
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+    assert tracker.peak_bytes < 1.2 * max(p.nbytes for p in model.parameters())
+
+
+@pytest.mark.pretrained
+def test_a_name_on_the_hub_gives_the_models_size_and_type():
+    model = stand_in(read_config("HuggingFaceTB/SmolLM2-135M-Instruct"), torch.device("cpu"))
+    assert sum(p.numel() for p in model.parameters()) == 134_515_008
+    assert model.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ([], "required: --budget"),
+        (["--budget", "lots"], "--budget must be a positive number of bytes"),
+        (["--budget", "1GiB", "--lora", "0"], "--lora must be a rank of at least 1"),
+        (["--budget", "1GiB", "--device", "gpu"], "--device must be cpu, cuda or cuda:N"),
+        (["--budget", "1GiB", "--device", "meta"], "'cpu' and 'cuda' only"),
+        (["--budget", "20", "--device", "cpu"], "20 B is too small"),
+        (["--budget", "150kB", "--device", "cpu"], "136.9 KiB is parameter gradients"),
+    ],
+)
+def test_a_bad_option_is_one_line(refusal, tmp_path, options, said):
+    build("llama").config.save_pretrained(tmp_path)
+    assert said in refusal("plan", tmp_path, *options)
+
+
+def test_a_bad_model_is_one_line(refusal, tmp_path):
+    def said(model=tmp_path):
+        return refusal("plan", model, "--budget", "1GiB")
+
+    assert "does not exist" in said(tmp_path / "absent")
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert "name its base model" in said()
+    (tmp_path / "config.json").write_text("{")
+    assert "Cannot read the configuration" in said()
+    AutoConfig.for_model("t5").save_pretrained(tmp_path)
+    assert "'t5' is not a causal LM" in said()
+    AutoConfig.for_model("llama", quantization_config={"bits": 4}).save_pretrained(tmp_path)
+    assert "quantised" in said()
+
+
+def test_a_models_own_code_is_not_run(refusal, tmp_path):
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    assert "code" in refusal("plan", tmp_path, "--budget", "1GiB")
+    assert not (tmp_path / "ran").exists()

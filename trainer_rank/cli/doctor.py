@@ -1,0 +1,114 @@
+"""`trainer-rank doctor`: what is installed, which native parts are loaded, and whether it works."""
+
+import functools
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+import trainer_rank
+from trainer_rank import native
+from trainer_rank.cli import self_test
+from trainer_rank.head.kernels import has_native_kernels
+from trainer_rank.memory import ledgers
+from trainer_rank.memory.free import free_bytes
+from trainer_rank.sizes import format_bytes
+
+_CPU = torch.device("cpu")
+
+
+class Finding(NamedTuple):
+    subject: str
+    text: str
+    failed: bool = False
+
+
+def examine() -> Iterator[Finding]:
+    """One at a time, so that whatever takes long or crashes comes after what is known."""
+    folder = Path(trainer_rank.__file__).parent
+    yield Finding("trainer_rank", f"{_version('trainer-rank') or 'not installed'}, in {folder}")
+    system = f"{platform.system()} {platform.machine()}"
+    yield Finding("Python", f"{platform.python_version()}, on {system}")
+    yield Finding("torch", torch.__version__)
+    for package in ("transformers", "peft", "accelerate"):
+        yield Finding(package, _version(package) or "not installed")
+    yield _attempt("CUDA", _cuda)
+    yield Finding("C++ compiler", _compiler())
+
+    extension = _attempt("Extension", lambda: f"loaded from {native.extension().__file__}")
+    yield extension
+    if extension.failed:
+        yield Finding("Self-test", "not run: it needs the extension")
+        return
+    gpu = torch.device("cuda") if torch.cuda.is_available() else None
+    for name, device in (("CPU", _CPU), ("CUDA", gpu)):
+        for part, state in (("allocator hook", _hook), ("head kernels", _kernels)):
+            if device is None:
+                yield Finding(f"{name} {part}", _without_a_gpu())
+            else:
+                yield _attempt(f"{name} {part}", functools.partial(state, device))
+    for device in filter(None, (_CPU, gpu)):
+        for test in (self_test.tracker, self_test.head, self_test.loop):
+            yield _attempt(f"Self-test, {device.type}", functools.partial(test, device))
+
+
+def _attempt(subject: str, look: Callable[[], str]) -> Finding:
+    try:
+        return Finding(subject, look())
+    except Exception as error:  # a broken installation can raise anything, and that is the finding
+        return Finding(subject, f"FAILED: {error or type(error).__name__}", failed=True)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _cuda() -> str:
+    if torch.version.cuda is None:
+        return "none: this torch was built without it"
+    if not torch.cuda.is_available():
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
+        why = "" if hidden is None else f" (CUDA_VISIBLE_DEVICES is {hidden!r})"
+        return f"{torch.version.cuda}, but torch sees no GPU{why}"
+    names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    gpus = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
+    return f"{torch.version.cuda}, {gpus}, {torch.cuda.get_allocator_backend()} allocator"
+
+
+def _compiler() -> str:
+    """A missing one is no failure while there is a binary."""
+    name = os.environ.get("CXX", "c++")
+    try:
+        command = shlex.split(name)
+        result = subprocess.run([*command, "--version"], capture_output=True, timeout=30)
+    except (OSError, ValueError, subprocess.TimeoutExpired):
+        return f"{name!r} was not found, or does not run"
+    version = result.stdout.decode(errors="replace").partition("\n")[0]
+    return f"{version or 'no version'}, at {shutil.which(command[0])}"
+
+
+def _without_a_gpu() -> str:
+    if torch.version.cuda is None:
+        return "not built: this torch has no CUDA"
+    return "not in use: torch sees no GPU"
+
+
+def _hook(device: torch.device) -> str:
+    ledgers.ledger(ledgers.resolve(device))
+    return f"loaded; {format_bytes(free_bytes(device))} is free"
+
+
+def _kernels(device: torch.device) -> str:
+    dtypes = (torch.float32, torch.bfloat16, torch.float16)
+    served = [str(d).removeprefix("torch.") for d in dtypes if has_native_kernels(device, d)]
+    return f"loaded, for {', '.join(served)}" if served else "none: PyTorch's operators are used"

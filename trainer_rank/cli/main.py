@@ -1,0 +1,116 @@
+"""The arguments, and the one place where an error becomes a line and an exit status."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from trainer_rank.cli import doctor, plan
+from trainer_rank.cli.report.page import render
+from trainer_rank.cli.report.records import read_log
+from trainer_rank.sizes import parse_bytes
+
+_NAME = "trainer-rank"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        status: int = arguments.run(arguments)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except OSError as error:
+        _say("error", f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except (ValueError, RuntimeError) as error:
+        _say("error", str(error))
+    return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog=_NAME, description="Micro-batches that fit, for fine-tuning.")
+    commands = parser.add_subparsers(required=True, metavar="{doctor,plan,report}")
+
+    def command(name: str, run: object, about: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        added.set_defaults(run=run)
+        return added
+
+    command("doctor", _doctor, "Show what is installed and loaded, and run a quick self-test.")
+
+    add = command("plan", _plan, "Show what fits in a budget. No weights are read.").add_argument
+    add("model", metavar="MODEL", help="a Hugging Face name, or a folder with a config.json")
+    add(
+        "--budget",
+        required=True,
+        metavar="SIZE",
+        help="such as 20GiB. As with memory_budget, it holds activations and gradients; the "
+        "weights and the optimizer's state are outside it",
+    )
+    add("--lora", type=int, metavar="R", help="train a LoRA of this rank on every linear layer")
+    add("--checkpointing", action="store_true", help="with activation checkpointing")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="the model's own by default")
+    add("--device", help="where to measure: cpu, cuda or cuda:N; a GPU by default, if there is one")
+    add("--json", action="store_true", help="print one JSON object")
+
+    add = command("report", _report, "Make one HTML page from a log.").add_argument
+    add("log", metavar="LOG", type=Path, help="the file given to TrainerRank(log=...)")
+    add("-o", "--output", metavar="FILE", type=Path, help="LOG with .html by default")
+    return parser
+
+
+def _doctor(_: argparse.Namespace) -> int:
+    failed = False
+    for finding in doctor.examine():
+        print(f"{finding.subject:20}{_one_line(finding.text)}", flush=True)
+        failed |= finding.failed
+    return int(failed)
+
+
+def _plan(arguments: argparse.Namespace) -> int:
+    if arguments.lora is not None and arguments.lora < 1:
+        raise ValueError(f"--lora must be a rank of at least 1; found {arguments.lora}")
+    found = plan.make(
+        arguments.model,
+        parse_bytes("--budget", arguments.budget),
+        lora_rank=arguments.lora,
+        checkpointing=arguments.checkpointing,
+        dtype=arguments.dtype,
+        device=arguments.device,
+    )
+    print(json.dumps(found, indent=2) if arguments.json else plan.describe(found))
+    return 0
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    log: Path = arguments.log
+    records, warnings = read_log(log)
+    output: Path = arguments.output or log.with_suffix(".html")
+    if output.exists() and output.samefile(log):
+        raise ValueError(f"the page would overwrite the log {log}; name another with --output")
+    for warning in warnings:
+        _say("warning", warning)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_text(render(log.name, records, warnings), "utf-8", errors="replace")
+    print(output)
+    return 0
+
+
+def _say(kind: str, message: str) -> None:
+    print(f"{_NAME}: {kind}: {_one_line(message)}", file=sys.stderr)
+
+
+def _one_line(message: str) -> str:
+    return " ".join(filter(None, map(str.strip, message.splitlines())))

@@ -1,0 +1,159 @@
+"""`trainer-rank plan`: measures a stand-in for the model, and says what fits. docs/cli.md has the
+fields of its result."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from trainer_rank.cli.capacity import MOST_TOKENS, Capacity
+from trainer_rank.errors import TrainerRankMemoryError
+from trainer_rank.execution.stand_in import read_config, stand_in
+from trainer_rank.memory import ledgers
+from trainer_rank.memory.free import free_bytes
+from trainer_rank.planning.plan import MARGIN_PERCENT
+from trainer_rank.sizes import format_bytes
+
+_LENGTHS = (128, 512, 2048, 8192, 32768)
+_USES = {
+    "activation_bytes": "activations and temporaries",
+    "gradient_bytes": "parameter gradients",
+    "output_bytes": "outputs and the loss",
+    "margin_bytes": f"the {MARGIN_PERCENT}% margin",
+}
+
+
+def make(
+    name: str,
+    budget_bytes: int,
+    *,
+    lora_rank: int | None,
+    checkpointing: bool,
+    dtype: str | None,
+    device: str | None,
+) -> dict[str, Any]:
+    place = _device(device)
+    module = stand_in(
+        read_config(name),
+        place,
+        getattr(torch, dtype) if dtype else None,
+        lora_rank=lora_rank,
+        checkpointing=checkpointing,
+    )
+    with warnings.catch_warnings(action="ignore"):  # that rows are padded is part of the result
+        capacity = _measure(module, budget_bytes, place)
+    longest, alone = capacity.longest(), capacity.longest(alone=True)
+    lengths = [*(length for length in _LENGTHS if length < longest), longest]
+    batches = [{"length": n, "sequences": capacity.sequences(n)} for n in lengths]
+    model = capacity.model
+    parameters = model.parameters.values()
+    return {
+        "model": name,
+        "architecture": model.name,
+        "dtype": str(model.embeddings.weight.dtype).removeprefix("torch."),
+        "device": torch.cuda.get_device_name(place) if place.type == "cuda" else "cpu",
+        "lora_rank": lora_rank,
+        "checkpointing": checkpointing,
+        "parameters": sum(p.numel() for p in parameters),
+        "trained_parameters": sum(p.numel() for p in parameters if p.requires_grad),
+        "shares_prefixes": capacity.packed,
+        "context_length": getattr(model.config, "max_position_embeddings", None),
+        "budget_bytes": budget_bytes,
+        "longest_sequence": longest,
+        "longest_sequence_alone": alone,
+        "limited_by": {model.max_positions: "positions", MOST_TOKENS: "search"}.get(
+            longest, "memory"
+        ),
+        "most_tokens": max(batch["length"] * batch["sequences"] for batch in batches),
+        "micro_batches": batches,
+        "inside_budget": capacity.uses(1, longest),
+        "outside_budget": {
+            "weight_bytes": sum(t.nbytes for t in (*parameters, *module.buffers())),
+            "optimizer_bytes": 2 * capacity.gradient_bytes,
+        },
+    }
+
+
+def describe(plan: dict[str, Any]) -> str:
+    trained = f"LoRA of rank {plan['lora_rank']}" if plan["lora_rank"] else "All weights trained"
+    inside, outside = plan["inside_budget"], plan["outside_budget"]
+    longest, budget = plan["longest_sequence"], plan["budget_bytes"]
+    lines = [
+        f"{plan['model']}: {plan['architecture']}, {plan['dtype']}, measured on {plan['device']}",
+        f"{trained}: {plan['trained_parameters']:,} of {plan['parameters']:,} parameters, "
+        f"{'with' if plan['checkpointing'] else 'without'} activation checkpointing",
+        "",
+        f"{'Longest sequence':32}{longest:>12,} tokens",
+        f"{'Most tokens in a micro-batch':32}{plan['most_tokens']:>12,} tokens",
+        *(
+            f"  of {batch['length']:,} tokens each".ljust(32) + f"{batch['sequences']:>12,} at once"
+            for batch in plan["micro_batches"]
+        ),
+        "",
+        _row("Inside the budget", budget) + ", with the longest sequence",
+        *(_row(f"  {_USES[use]}", nbytes) for use, nbytes in inside.items()),
+        _row("  unused", budget - sum(inside.values())),
+        _row("Outside the budget", sum(outside.values())),
+        _row("  weights", outside["weight_bytes"]),
+        _row("  optimizer state, for AdamW", outside["optimizer_bytes"]),
+        _row("Tensors in all", budget + sum(outside.values())),
+    ]
+    notes = _notes(plan)
+    return "\n".join([*lines, *[""] * bool(notes), *notes])
+
+
+def _notes(plan: dict[str, Any]) -> list[str]:
+    longest, alone = plan["longest_sequence"], plan["longest_sequence_alone"]
+    notes = []
+    if plan["limited_by"] == "positions":
+        notes.append(f"The model has {longest:,} positions: memory is not what limits a sequence.")
+    elif plan["limited_by"] == "search":
+        notes.append(f"The search ends at {MOST_TOKENS:,} tokens: more would fit.")
+    elif longest > (plan["context_length"] or longest):
+        notes.append(
+            f"The model was made for sequences of up to {plan['context_length']:,} tokens."
+        )
+    if alone > 1.05 * longest:
+        notes.append(
+            f"As a step's only micro-batch, before gradients exist, {alone:,} tokens would fit."
+        )
+    if not plan["shares_prefixes"]:
+        notes.append("This model runs as padded rows: padding counts, and no prefix is shared.")
+    if plan["device"] == "cpu":
+        notes.append("A GPU's kernels take other temporaries: for a GPU, run this on it.")
+    return notes
+
+
+def _row(label: str, nbytes: int) -> str:
+    number, unit = format_bytes(nbytes).split()
+    return f"{label:32}{number:>12} {unit}"
+
+
+def _device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        raise ValueError(f"--device must be cpu, cuda or cuda:N; found {name!r}") from None
+    device = ledgers.resolve(device)
+    if device.type == "cuda" and device.index >= (count := torch.cuda.device_count()):
+        raise ValueError(f"--device must be one of the {count} that torch sees; found {name!r}")
+    return device
+
+
+def _measure(module: torch.nn.Module, budget_bytes: int, device: torch.device) -> Capacity:
+    """Under the budget, as a run would: how much room there is decides which probes it gets."""
+    try:
+        capacity = Capacity(module, budget_bytes)
+        if capacity.longest():
+            return capacity
+    except torch.OutOfMemoryError:
+        capacity = Capacity(module, free_bytes(device))
+    length = min(_LENGTHS[0], capacity.model.max_positions or MOST_TOKENS)
+    uses = capacity.uses(1, length)
+    trains_all = all(parameter.requires_grad for parameter in module.parameters())
+    raise TrainerRankMemoryError(
+        f"A budget of {format_bytes(budget_bytes)} is too small for this model. A sequence of "
+        f"{length} tokens needs {format_bytes(sum(uses.values()))}, of which "
+        f"{format_bytes(uses['gradient_bytes'])} is parameter gradients.",
+        suggestion="Raise --budget, or pass --lora." if trains_all else "Raise --budget.",
+    )

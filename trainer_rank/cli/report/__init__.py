@@ -1,0 +1,1 @@
+"""`trainer-rank report`: a log is read, summed up, drawn, and written as one page."""

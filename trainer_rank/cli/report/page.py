@@ -1,0 +1,253 @@
+"""The page: one file, with no script, and a policy that forbids it to load anything."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+
+from trainer_rank.cli.report.charts import Timeline, limit_class
+from trainer_rank.cli.report.markup import (
+    NOTHING,
+    Markup,
+    clipped,
+    counted,
+    duration,
+    join,
+    number,
+    size,
+    table,
+    tag,
+)
+from trainer_rank.cli.report.records import Record
+from trainer_rank.cli.report.style import STYLE
+from trainer_rank.cli.report.summary import CLOSE, Summary, trouble
+
+_HEAD = Markup(
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    '<meta http-equiv="Content-Security-Policy" '
+    "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+)
+_LIMITS = {
+    "memory": "No further item would have fitted.",
+    "items": "The call had no item left: more items in a call would fill it.",
+    "max_child_tokens": "A child had reached the cap that you set.",
+    "padding": "A further item would have made it mostly padding.",
+}
+# The page stays small however long the log is. Each cut is said where it is made.
+_MOST_ROWS, _MOST_TROUBLES, _MOST_WRITERS, _MOST_WRITER_CHARTS = 500, 50, 256, 16
+
+
+def render(name: str, records: Sequence[Record], warnings: Sequence[str]) -> str:
+    whole = Summary.of(records)
+    by_writer = defaultdict(list)
+    for record in records:
+        by_writer[_writer(record)].append(record)
+    writers = {writer: Summary.of(own) for writer, own in by_writer.items()}
+    body = tag(
+        "main",
+        _header(name, records, len(writers)),
+        (tag("p", f"Warning: {warning}.", class_="warning") for warning in warnings),
+        tag("div", _tiles(whole), class_="tiles"),
+        _charts(whole),
+        _troubles(whole),
+        _limits(whole),
+        _writers(writers) if len(writers) > 1 else (),
+        _micro_batches(records),
+    )
+    head = tag("head", _HEAD, tag("title", f"{name}: memory report"), tag("style", Markup(STYLE)))
+    return "<!doctype html>\n" + tag("html", head, tag("body", body), lang="en") + "\n"
+
+
+def _header(name: str, records: Sequence[Record], writer_count: int) -> Markup:
+    began = max(0, records[0].time - records[0].seconds)
+    facts = [
+        f"{datetime.fromtimestamp(began, UTC):%Y-%m-%d %H:%M} UTC",
+        duration(records[-1].time - began),
+        counted(len({(record.writer, record.rank, record.call) for record in records}), "call"),
+        *[counted(writer_count, "writer")] * (writer_count > 1),
+    ]
+    title = tag("h1", "Memory report ", tag("span", name))
+    return tag("header", title, tag("p", " \N{MIDDLE DOT} ".join(facts)))
+
+
+def _tiles(whole: Summary) -> Iterator[Markup]:
+    def tile(label: str, value: str, note: str, bad: bool = False) -> Markup:
+        parts = tag("h2", label), tag("b", value), tag("p", note)
+        return tag("div", parts, class_="tile alarm" if bad else "tile")
+
+    kinds = Counter(str(trouble(record)).lower() for record in whole.troubles)
+    note = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())
+    yield tile("Micro-batches", f"{len(whole.records):,}", note or "all fitted", bool(kinds))
+    if fullest := whole.fullest:
+        note = f"{size(fullest.peak_bytes)} of {size(fullest.available_bytes)}"
+        yield tile("Fullest", f"{fullest.fullness:.0%}", note, fullest.fullness > 1)
+    yield tile("Predictions", number(whole.close_share, ".0%"), f"within {CLOSE:.0%} of the peak")
+    yield tile("Split", f"{whole.split_count:,}", f"{whole.replay_count:,} with replays")
+    times = "\N{MULTIPLICATION SIGN}" if whole.sharing else ""
+    yield tile("Sharing", number(whole.sharing, ".2f") + times, "tokens for a row computed")
+    yield tile("Speed", number(whole.tokens_per_second), "tokens/s in each process")
+
+
+def _heading(title: str, keys: dict[str, str]) -> Markup:
+    legend = (_key(kind, label) for kind, label in keys.items())
+    return tag("div", tag("h2", title), tag("p", legend), class_="heading")
+
+
+def _key(kind: str, label: str) -> Markup:
+    return tag("span", tag("i", class_=kind), label, class_="key")
+
+
+def _memory(summary: Summary, timeline: Timeline, title: str, height: int) -> Markup:
+    keys = {"measured": "measured", "predicted": "predicted"}
+    if timeline.limit_is_off_scale:
+        least = min(record.available_bytes for record in summary.records)
+        title += f" (far below the limit, {size(least)} or more)"
+    else:
+        keys["available"] = "available"
+        if budgets := {record.budget_bytes for record in summary.records} - {None}:
+            keys["budget"] = f"budget {size(budgets.pop())}" if len(budgets) == 1 else "budget"
+    kinds = {trouble(record) for record in summary.troubles}
+    if "Retried" in kinds:
+        keys["marker retried"] = "retried"
+    if kinds - {"Retried"}:
+        keys["marker bad"] = "did not fit"
+    return join(_heading(title, keys), timeline.memory(height))
+
+
+def _charts(whole: Summary) -> Markup:
+    timeline = Timeline(whole.records)
+    limits = {f"by-{limit_class(why)}": limit_class(why) for why, _ in whole.limits.most_common()}
+    note = (
+        "Available is what was left of the budget, or of the device, when the micro-batch began: "
+        "new gradients and kept outputs lower it. Children also multiply where adapters are mixed."
+    )
+    if timeline.per_column > 1:
+        note += (
+            f" A column holds {timeline.per_column:,} micro-batches, and shows the memory of the "
+            "fullest and the mean of the rest."
+        )
+    return tag(
+        "section",
+        _memory(whole, timeline, "Peak memory", 210),
+        _heading("Limited by", limits),
+        timeline.limits(),
+        _heading("Splits and replays", {"children": "children kept", "replayed": "replayed"}),
+        timeline.children(),
+        _heading("Sharing", {"asked": "tokens asked for", "computed": "rows computed"}),
+        timeline.tokens(),
+        _heading("Speed", {"speed": "tokens/s"}),
+        timeline.speed(),
+        tag("p", note, class_="note"),
+    )
+
+
+def _section(title: str, *content: Markup, shown: int = 0, of: int = 0, which: str = "") -> Markup:
+    cut = [tag("p", f"The {which} {shown:,} of {of:,}.", class_="note")] * (of > shown)
+    return tag("section", tag("h2", title), content, cut)
+
+
+def _troubles(whole: Summary) -> Markup:
+    troubles = whole.troubles
+    if not troubles:
+        return join()
+    rows = (
+        [
+            tag("b", str(trouble(r))),
+            _writer(r),
+            *map(number, (r.line, r.call, r.logical_tokens)),
+            *map(size, (r.estimated_required_bytes, r.available_bytes, r.peak_bytes)),
+            _explanation(r),
+        ]
+        for r in troubles[-_MOST_TROUBLES:]
+    )
+    headings = ["", "Writer", "Line", "Call", "Tokens", "Required", "Available", "Measured", ""]
+    listed = table(headings, rows, range(2, 8))
+    return _section(
+        "What did not fit", listed, shown=_MOST_TROUBLES, of=len(troubles), which="last"
+    )
+
+
+def _explanation(record: Record) -> str:
+    if record.misses:
+        misses = counted(len(record.misses), "forward")
+        return clipped(f"{misses} ran out of memory: {record.misses[-1]}")
+    if record.outcome != "refused":
+        return f"{size(record.predicted_bytes)} was predicted."
+    if record.floor_bytes > record.predicted_bytes:
+        return f"A floor decided: this split was seen to peak at {size(record.floor_bytes)}."
+    return f"Its cheapest plan was predicted at {size(record.predicted_bytes)}, before the margin."
+
+
+def _limits(whole: Summary) -> Markup:
+    rows = (
+        [
+            _key(f"by-{limit_class(why)}", clipped(why)),
+            number(count),
+            f"{count / len(whole.ran):.0%}",
+            _LIMITS.get(why, NOTHING),
+        ]
+        for why, count in whole.limits.most_common(_MOST_TROUBLES)
+    )
+    listed = table(["Limited by", "Micro-batches", "Share", ""], rows, range(1, 3))
+    return _section("Why a micro-batch took no more", listed) if whole.ran else join()
+
+
+def _writers(writers: dict[str, Summary]) -> Markup:
+    def fullness(writer: str) -> float:
+        fullest = writers[writer].fullest
+        return fullest.fullness if fullest else 0
+
+    ranked = sorted(writers, key=lambda w: (bool(writers[w].troubles), fullness(w)), reverse=True)
+    listed, drawn = set(ranked[:_MOST_WRITERS]), set(ranked[:_MOST_WRITER_CHARTS])
+    ordered = sorted(writers.items(), key=lambda pair: pair[1].records[0].rank or 0)
+    rows = (
+        [
+            writer,
+            *map(number, (len(one.records), len(one.troubles), one.split_count, one.replay_count)),
+            number(fullness(writer) if one.fullest else None, ".0%"),
+            number(one.sharing, ".2f"),
+            number(one.tokens_per_second),
+        ]
+        for writer, one in ordered
+        if writer in listed
+    )
+    charts = (_memory(one, Timeline(one.records), w, 90) for w, one in ordered if w in drawn)
+    label = "each" if len(drawn) == len(writers) else f"the {len(drawn)} fullest"
+    headings = ["Writer", "Micro-batches", "Did not fit", "Split", "With replays", "Fullest"]
+    return _section(
+        "Writers: one for each process and each restart",
+        table([*headings, "Sharing", "Tokens/s"], rows, range(1, 8)),
+        tag("details", tag("summary", f"Peak memory of {label}"), charts),
+        shown=_MOST_WRITERS,
+        of=len(writers),
+        which="fullest",
+    )
+
+
+def _micro_batches(records: Sequence[Record]) -> Markup:
+    fullest = heapq.nlargest(_MOST_ROWS, records, key=lambda record: record.fullness)
+    rows = (
+        [
+            _writer(r),
+            clipped(r.outcome),
+            clipped(r.limited_by),
+            *map(number, (r.line, r.call, r.items, r.logical_tokens, r.packed_tokens)),
+            *map(number, (r.subforward_count, r.replayed_count)),
+            *map(size, (r.predicted_bytes, r.peak_bytes, r.available_bytes)),
+            number(r.seconds, ",.3f"),
+        ]
+        for r in sorted(fullest, key=lambda record: record.time)
+    )
+    headings = ["Writer", "Outcome", "Limited by", "Line", "Call", "Items", "Tokens", "Rows"]
+    headings += ["Children", "Replayed", "Predicted", "Measured", "Available", "Seconds"]
+    title = "Every micro-batch"
+    if len(records) > _MOST_ROWS:
+        title = f"The {_MOST_ROWS} fullest micro-batches"
+    return tag(
+        "section", tag("details", tag("summary", title), table(headings, rows, range(3, 14)))
+    )
+
+
+def _writer(record: Record) -> str:
+    name = clipped(record.writer)
+    return name if record.rank is None else f"rank {record.rank}, {name}"

@@ -1,0 +1,121 @@
+"""Reads the file that `log=` writes. docs/files.md has its fields."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from trainer_rank.log import VERSION
+
+_LAST_TIME = 2**37  # past this, a time has no date
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One micro-batch. The counts have their names from the log."""
+
+    line: int
+    writer: str
+    outcome: str
+    limited_by: str
+    misses: tuple[str, ...]  # each one's error
+    time: float
+    seconds: float
+    rank: int | None
+    budget_bytes: int | None
+    peak_bytes: int | None
+    call: int
+    items: int
+    logical_tokens: int
+    packed_tokens: int
+    subforward_count: int
+    replayed_count: int
+    available_bytes: int
+    predicted_bytes: int
+    estimated_required_bytes: int
+    floor_bytes: int
+
+    @property
+    def finished(self) -> bool:
+        return self.outcome in ("completed", "returned")
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome in ("refused", "out_of_memory")
+
+    @property
+    def fullness(self) -> float:
+        """Its peak, as a share of what it was allowed."""
+        return (self.peak_bytes or 0) / max(1, self.available_bytes)
+
+
+_NAMES = {kind: [f.name for f in fields(Record) if f.type == kind] for kind in (str, float, int)}
+_OPTIONAL = [field.name for field in fields(Record) if field.type == int | None]
+
+
+def read_log(path: Path) -> tuple[list[Record], list[str]]:
+    """The records in order of time, and a warning for each kind of line that was not as expected.
+
+    A line cut short need not be the last: a restart goes on below it.
+    """
+    records = []
+    skipped: defaultdict[str, list[int]] = defaultdict(list)
+    newest = VERSION
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for number, line in enumerate(file, 1):
+            if not line.strip():
+                continue
+            try:
+                found = json.loads(line)
+            except (ValueError, RecursionError):
+                skipped["cut short, or not JSON"].append(number)
+                continue
+            try:
+                if not isinstance(found, dict) or not {"version", "writer"} <= found.keys():
+                    raise ValueError("not a micro-batch's record")
+                newest = max(newest, int(_number(found, "version")))
+                records.append(_record(found, number))
+            except ValueError as error:
+                skipped[str(error)].append(number)
+
+    warnings = [f"skipped {_lines(numbers)}: {why}" for why, numbers in skipped.items()]
+    if newest > VERSION:
+        warnings.append(
+            f"the log has version {newest}, and was read as version {VERSION}: if a field has "
+            "changed its meaning, only a newer trainer_rank shows it rightly"
+        )
+    if not records:
+        why = "; ".join(warnings) or "it is empty"
+        raise ValueError(f"{path} has no record of TrainerRank(log=...), one to a line: {why}")
+    return sorted(records, key=lambda record: record.time), warnings
+
+
+def _record(found: dict[str, Any], line: int) -> Record:
+    values: dict[str, Any] = {"line": line}
+    for name in _NAMES[str]:
+        values[name] = found.get(name)
+        if not isinstance(values[name], str):
+            raise ValueError(f"{name} is missing, or is not text")
+    values |= {name: _number(found, name) for name in _NAMES[float]}
+    values |= {name: int(_number(found, name)) for name in _NAMES[int] if name != "line"}
+    for name in _OPTIONAL:
+        values[name] = None if found.get(name) is None else int(_number(found, name))
+    if values["time"] > _LAST_TIME:
+        raise ValueError("time is not in seconds")
+    misses = found.get("misses") or []
+    if not isinstance(misses, list) or not all(isinstance(miss, dict) for miss in misses):
+        raise ValueError("misses is not a list of objects")
+    return Record(**values, misses=tuple(str(miss.get("error", "")) for miss in misses))
+
+
+def _number(found: dict[str, Any], name: str) -> float:
+    value: Any = found.get(name)
+    if type(value) not in (int, float) or not 0 <= value < 2**63:
+        raise ValueError(f"{name} is missing, negative or not a number")
+    return value  # type: ignore[no-any-return]
+
+
+def _lines(numbers: list[int]) -> str:
+    more = f" and {len(numbers) - 5:,} more" if len(numbers) > 5 else ""
+    return f"line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:5]))}{more}"

@@ -1,0 +1,77 @@
+"""The doctor's three tests. Each says what it found, or raises."""
+
+import importlib.util
+
+import torch
+
+from trainer_rank.execution.stand_in import stand_in, tiny_config
+from trainer_rank.head.project import project_head
+from trainer_rank.inputs import ForwardInput
+from trainer_rank.memory.tracker import PeakTracker
+from trainer_rank.rank import TrainerRank
+from trainer_rank.sizes import format_bytes
+
+_TOLERANCE = 1e-4
+_BUDGET_BYTES = 2 * 2**20  # a few of the loop's sequences
+
+
+def tracker(device: torch.device) -> str:
+    with PeakTracker(device) as measured:
+        torch.empty(1000, dtype=torch.uint8, device=device)
+    if (measured.peak_bytes, measured.current_bytes) != (1000, 0):
+        raise RuntimeError(f"1000 bytes that came and went were measured as {measured}")
+    return "ok: the tracker counts to the byte"
+
+
+def head(device: torch.device) -> str:
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight = (
+        torch.randn(rows, 16, generator=generator).to(device).requires_grad_() for rows in (9, 3001)
+    )
+    targets = torch.randint(len(weight), (len(hidden),), generator=generator).to(device)
+    found = project_head(hidden, weight, target_tokens=targets).target_logprobs
+    assert found is not None
+    expected = _picked(hidden @ weight.T, targets)
+    for name, a, b in zip(
+        ("logprobs", "hidden gradient", "weight gradient"),
+        (found, *torch.autograd.grad(found.sum(), (hidden, weight))),
+        (expected, *torch.autograd.grad(expected.sum(), (hidden, weight))),
+        strict=True,
+    ):
+        _compare(f"the head's {name}", a, b)
+    return "ok: the head gives the values and gradients of full logits"
+
+
+def loop(device: torch.device) -> str:
+    if importlib.util.find_spec("transformers") is None:
+        return "not run: the loop needs transformers"
+    config = tiny_config()
+    model = stand_in(config, device)
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(config.vocab_size, (12, 61), generator=generator).to(device)
+    tokens[:, :20] = tokens[0, :20].clone()
+    loss = _picked(model(input_ids=tokens[:, :-1]).logits, tokens[:, 1:]).sum()
+    expected = torch.autograd.grad(loss, list(model.parameters()))
+
+    requests = [ForwardInput(input_tokens=row[:-1], target_tokens=row[1:]) for row in tokens]
+    rank, count = TrainerRank(model, memory_budget=_BUDGET_BYTES), 0
+    with PeakTracker(device) as measured:
+        for batch in rank.forward_micro_batches(requests):
+            torch.cat([output.target_logprobs for output in batch.outputs]).sum().backward()
+            count += 1
+    found = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
+    _compare("the loop's gradient", torch.cat(found), torch.cat([g.flatten() for g in expected]))
+    used = f"{format_bytes(measured.peak_bytes)} of {format_bytes(_BUDGET_BYTES)}"
+    if measured.peak_bytes > _BUDGET_BYTES:
+        raise RuntimeError(f"the loop took {used}")
+    return f"ok: {count} micro-batches give the plain model's gradient, in {used}"
+
+
+def _picked(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return logits.log_softmax(-1).gather(-1, targets[..., None]).squeeze(-1)
+
+
+def _compare(name: str, found: torch.Tensor, expected: torch.Tensor) -> None:
+    error = float(((found - expected).norm() / expected.norm()).detach())
+    if not error <= _TOLERANCE:
+        raise RuntimeError(f"{name} is off by {error:.1e} of its size")
