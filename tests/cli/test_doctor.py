@@ -20,7 +20,7 @@ def test_a_working_installation_is_described_and_passes(command):
     assert len(re.findall(r"^Self-test, cpu +ok", out, re.MULTILINE)) == 3
     assert int(re.search(r"(\d+) micro-batches", out)[1]) > 1
     if not torch.cuda.is_available():
-        assert re.search(r"^CUDA allocator hook +not .*: .*no (CUDA|GPU)", out, re.MULTILINE)
+        assert re.search(r"^CUDA allocator hook +.*not .*: .*no (CUDA|GPU)", out, re.MULTILINE)
         assert not torch.cuda.is_initialized()
 
 

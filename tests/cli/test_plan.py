@@ -48,8 +48,8 @@ def step(model, count, length, budget=None):
         ("llama", [], 6_000_000),
         ("llama", ["--lora", "4"], 4_000_000),
         ("qwen2", ["--checkpointing", "--dtype", "bfloat16"], 2_000_000),
-        ("mistral", ["--lora", "4", "--checkpointing"], 3_000_000),
-        ("gpt2", [], 6_000_000),  # with dropout
+        ("mistral", ["--lora", "4", "--checkpointing"], 6_000_000),
+        ("gpt2", [], 4_000_000),  # with dropout
         ("qwen3_next", [], 12_000_000),  # as padded rows
     ],
 )

@@ -16,12 +16,13 @@ import torch
 import trainer_rank
 from trainer_rank import native
 from trainer_rank.cli import self_test
-from trainer_rank.head.kernels import has_native_kernels
+from trainer_rank.head import kernels
 from trainer_rank.memory import ledgers
 from trainer_rank.memory.free import free_bytes
 from trainer_rank.sizes import format_bytes
 
-_CPU = torch.device("cpu")
+_CPU, _CUDA = torch.device("cpu"), torch.device("cuda")
+_NO_CUDA = "not built: this torch has no CUDA"
 
 
 class Finding(NamedTuple):
@@ -47,14 +48,11 @@ def examine() -> Iterator[Finding]:
     if extension.failed:
         yield Finding("Self-test", "not run: it needs the extension")
         return
-    gpu = torch.device("cuda") if torch.cuda.is_available() else None
-    for name, device in (("CPU", _CPU), ("CUDA", gpu)):
-        for part, state in (("allocator hook", _hook), ("head kernels", _kernels)):
-            if device is None:
-                yield Finding(f"{name} {part}", _without_a_gpu())
-            else:
-                yield _attempt(f"{name} {part}", functools.partial(state, device))
-    for device in filter(None, (_CPU, gpu)):
+    for device in (_CPU, _CUDA):
+        name = device.type.upper()
+        yield _attempt(f"{name} allocator hook", functools.partial(_hook, device))
+        yield _attempt(f"{name} head", functools.partial(_head, device))
+    for device in (_CPU, _CUDA) if torch.cuda.is_available() else (_CPU,):
         for test in (self_test.tracker, self_test.head, self_test.loop):
             yield _attempt(f"Self-test, {device.type}", functools.partial(test, device))
 
@@ -97,18 +95,12 @@ def _compiler() -> str:
     return f"{version or 'no version'}, at {shutil.which(command[0])}"
 
 
-def _without_a_gpu() -> str:
-    if torch.version.cuda is None:
-        return "not built: this torch has no CUDA"
-    return "not in use: torch sees no GPU"
-
-
 def _hook(device: torch.device) -> str:
+    if device == _CUDA and not torch.cuda.is_available():
+        return _NO_CUDA if torch.version.cuda is None else "built, but not in use: there is no GPU"
     ledgers.ledger(ledgers.resolve(device))
     return f"loaded; {format_bytes(free_bytes(device))} is free"
 
 
-def _kernels(device: torch.device) -> str:
-    dtypes = (torch.float32, torch.bfloat16, torch.float16)
-    served = [str(d).removeprefix("torch.") for d in dtypes if has_native_kernels(device, d)]
-    return f"loaded, for {', '.join(served)}" if served else "none: PyTorch's operators are used"
+def _head(device: torch.device) -> str:
+    return _NO_CUDA if device == _CUDA and torch.version.cuda is None else kernels.status(device)

@@ -74,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
 def _doctor(_: argparse.Namespace) -> int:
     failed = False
     for finding in doctor.examine():
-        print(f"{finding.subject:20}{_one_line(finding.text)}", flush=True)
+        print(f"{finding.subject:21}{_one_line(finding.text)}", flush=True)
         failed |= finding.failed
     return int(failed)
 

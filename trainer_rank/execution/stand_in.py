@@ -72,7 +72,8 @@ def stand_in(
         _share_one_block(model, device)
         model.to(device)
         if checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            newer = getattr(model, "activation_checkpointing_enable", None)
+            (newer or model.gradient_checkpointing_enable)()
         if lora_rank is not None:
             from peft import LoraConfig, get_peft_model
 

@@ -79,6 +79,10 @@ def _compile(recipe: Recipe, folder: str, log: Path) -> ModuleType:
     # ninja is not on the path in a virtual environment that was never activated.
     if shutil.which("ninja") is None:
         os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), ninja.BIN_DIR])
+    # torch hands its own folder to the shell unquoted, which fails for a path with a space.
+    libraries = cpp_extension.TORCH_LIB_PATH
+    Path(folder, "torch_lib").symlink_to(libraries)
+    cpp_extension.TORCH_LIB_PATH = "torch_lib"
     try:
         module: ModuleType = cpp_extension.load(
             recipe.name,
@@ -95,13 +99,15 @@ def _compile(recipe: Recipe, folder: str, log: Path) -> ModuleType:
             f"trainer_rank could not build its extension: {_cause(str(error))}. {_cure(str(error))}"
             f" The whole output is in {log}"
         ) from None
+    finally:
+        cpp_extension.TORCH_LIB_PATH = libraries
     log.unlink(missing_ok=True)
     return module
 
 
 def _cause(output: str) -> str:
     """The compiler's first complaint, out of pages of commands."""
-    found = re.search(r"\berror: (.+)", output)
+    found = re.search(r"\b(?:error|ld): (.+)", output)
     return (found[1] if found else output.strip().rpartition("\n")[2])[:300].rstrip(".")
 
 
