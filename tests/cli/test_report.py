@@ -165,6 +165,7 @@ def test_a_long_log_of_many_ranks_stays_small_and_hides_no_peak(report):
         f"Over its limit rank 57, w57 12,346 0 400 2.6 MiB 2.7 MiB {format_bytes(4 * 10**6)}"
         in (page.text)
     )
+    assert "Predictions 0%" in page.text
     assert "rank 57, w57 312 1 0 0 140%" in page.text
     heights = page.heights("measured")
     assert heights.index(max(heights)) == 123 and max(heights) == pytest.approx(4 * min(heights))

@@ -16,6 +16,8 @@ from trainer_rank.planning.tree import Forest, Rules
 from trainer_rank.requests import Request, Wanted
 
 MOST_TOKENS = 2**22  # where the search ends
+# A run corrects its estimates by what it sees, which would refuse a length that only just fitted.
+RESERVE_PERCENT = 5
 
 
 class Capacity:
@@ -47,7 +49,7 @@ class Capacity:
         return self._largest(lambda count: self.uses(count, length), MOST_TOKENS // length)
 
     def uses(self, count: int, length: int, *, alone: bool = False) -> dict[str, int]:
-        """What the budget goes to at the peak. Their sum is the least budget that admits it."""
+        """What a budget goes to at the peak. It fits if their sum does."""
         cost, children = self._cost(length), self._children(count, length)
         first = cost.estimate(children)
         uses = [_uses(first, 0, 0)]
@@ -81,9 +83,10 @@ class Capacity:
 def _uses(estimate: Estimate, gradient_bytes: int, held_bytes: int) -> dict[str, int]:
     outputs = estimate.output_bytes + estimate.output_gradient_bytes + estimate.caller_bytes
     gradients = min(estimate.gradient_bytes, max(0, estimate.peak_bytes - outputs))
+    reserve = estimate.peak_bytes * RESERVE_PERCENT // 100
     return {
         "activation_bytes": estimate.peak_bytes - outputs - gradients,
         "gradient_bytes": gradients + gradient_bytes,
         "output_bytes": outputs + held_bytes,
-        "margin_bytes": estimate.required_bytes - estimate.peak_bytes,
+        "margin_bytes": estimate.required_bytes - estimate.peak_bytes + reserve,
     }

@@ -1,12 +1,14 @@
 """`trainer-rank plan`: measures a stand-in for the model, and says what fits. docs/cli.md has the
 fields of its result."""
 
+import math
+import sys
 import warnings
 from typing import Any
 
 import torch
 
-from trainer_rank.cli.capacity import MOST_TOKENS, Capacity
+from trainer_rank.cli.capacity import MOST_TOKENS, RESERVE_PERCENT, Capacity
 from trainer_rank.errors import TrainerRankMemoryError
 from trainer_rank.execution.stand_in import read_config, stand_in
 from trainer_rank.memory import ledgers
@@ -15,11 +17,12 @@ from trainer_rank.planning.plan import MARGIN_PERCENT
 from trainer_rank.sizes import format_bytes
 
 _LENGTHS = (128, 512, 2048, 8192, 32768)
+_SLOW_PARAMETERS = 4 * 10**8
 _USES = {
     "activation_bytes": "activations and temporaries",
     "gradient_bytes": "parameter gradients",
     "output_bytes": "outputs and the loss",
-    "margin_bytes": f"the {MARGIN_PERCENT}% margin",
+    "margin_bytes": f"a margin of {MARGIN_PERCENT + RESERVE_PERCENT}%",
 }
 
 
@@ -40,6 +43,9 @@ def make(
         lora_rank=lora_rank,
         checkpointing=checkpointing,
     )
+    count = sum(parameter.numel() for parameter in module.parameters())
+    if place.type == "cpu" and count > _SLOW_PARAMETERS:
+        print(f"Running {count:,} parameters on the CPU, which can take minutes.", file=sys.stderr)
     with warnings.catch_warnings(action="ignore"):  # that rows are padded is part of the result
         capacity = _measure(module, budget_bytes, place)
     longest, alone = capacity.longest(), capacity.longest(alone=True)
@@ -54,7 +60,7 @@ def make(
         "device": torch.cuda.get_device_name(place) if place.type == "cuda" else "cpu",
         "lora_rank": lora_rank,
         "checkpointing": checkpointing,
-        "parameters": sum(p.numel() for p in parameters),
+        "parameters": count,
         "trained_parameters": sum(p.numel() for p in parameters if p.requires_grad),
         "shares_prefixes": capacity.packed,
         "context_length": getattr(model.config, "max_position_embeddings", None),
@@ -64,7 +70,7 @@ def make(
         "limited_by": {model.max_positions: "positions", MOST_TOKENS: "search"}.get(
             longest, "memory"
         ),
-        "most_tokens": max(batch["length"] * batch["sequences"] for batch in batches),
+        "most_tokens": max(math.prod(batch.values()) for batch in batches),
         "micro_batches": batches,
         "inside_budget": capacity.uses(1, longest),
         "outside_budget": {
@@ -83,11 +89,11 @@ def describe(plan: dict[str, Any]) -> str:
         f"{trained}: {plan['trained_parameters']:,} of {plan['parameters']:,} parameters, "
         f"{'with' if plan['checkpointing'] else 'without'} activation checkpointing",
         "",
-        f"{'Longest sequence':32}{longest:>12,} tokens",
-        f"{'Most tokens in a micro-batch':32}{plan['most_tokens']:>12,} tokens",
+        _tokens("Longest sequence", longest),
+        _tokens("Most tokens in a micro-batch", plan["most_tokens"]),
         *(
-            f"  of {batch['length']:,} tokens each".ljust(32) + f"{batch['sequences']:>12,} at once"
-            for batch in plan["micro_batches"]
+            _tokens(f"  as {one['sequences']:,} x {one['length']:,}", math.prod(one.values()))
+            for one in plan["micro_batches"]
         ),
         "",
         _row("Inside the budget", budget) + ", with the longest sequence",
@@ -122,6 +128,10 @@ def _notes(plan: dict[str, Any]) -> list[str]:
     if plan["device"] == "cpu":
         notes.append("A GPU's kernels take other temporaries: for a GPU, run this on it.")
     return notes
+
+
+def _tokens(label: str, count: int) -> str:
+    return f"{label:32}{count:>12,} tokens"
 
 
 def _row(label: str, nbytes: int) -> str:

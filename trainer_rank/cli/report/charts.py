@@ -183,7 +183,8 @@ class Timeline:
 
     def _spans(self, values: Values, share: float = 1) -> Iterator[tuple[float, float, float]]:
         """The left edge, the width and the value of each bar."""
-        width = share * min(0.76 * self._step, 56)
+        # Gaps between thin bars only shimmer.
+        width = share * (self._step + 0.4 if self._step < 7 else min(0.76 * self._step, 56))
         for index, value in enumerate(values):
             if value is not None and value > 1e-9:
                 yield self._x(index + 0.5) - width / 2, width, value

@@ -81,10 +81,11 @@ def _tiles(whole: Summary) -> Iterator[Markup]:
     if fullest := whole.fullest:
         note = f"{size(fullest.peak_bytes)} of {size(fullest.available_bytes)}"
         yield tile("Fullest", f"{fullest.fullness:.0%}", note, fullest.fullness > 1)
-    yield tile("Predictions", number(whole.close_share, ".0%"), f"within {CLOSE:.0%} of the peak")
+    close = NOTHING if whole.close_percent is None else f"{whole.close_percent}%"
+    yield tile("Predictions", close, f"within {CLOSE:.0%} of the peak")
     yield tile("Split", f"{whole.split_count:,}", f"{whole.replay_count:,} with replays")
     times = "\N{MULTIPLICATION SIGN}" if whole.sharing else ""
-    yield tile("Sharing", number(whole.sharing, ".2f") + times, "tokens for a row computed")
+    yield tile("Sharing", number(whole.sharing, ".2f") + times, "tokens per row run")
     yield tile("Speed", number(whole.tokens_per_second), "tokens/s in each process")
 
 

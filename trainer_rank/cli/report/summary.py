@@ -18,7 +18,8 @@ class Summary:
     logical_tokens: int
     packed_tokens: int
     tokens_per_second: float | None  # of one process, over those that finished
-    close_share: float | None  # of those that completed: forward() ends before its backward
+    # Of those that completed, since forward() ends before its backward. 100 means every one.
+    close_percent: int | None
     limits: Counter[str]
 
     @classmethod
@@ -43,7 +44,7 @@ class Summary:
                 if seconds > 1e-9
                 else None
             ),
-            close_share=sum(close) / len(close) if close else None,
+            close_percent=100 * sum(close) // len(close) if close else None,
             limits=Counter(record.limited_by for record in ran),
         )
 
