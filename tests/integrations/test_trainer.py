@@ -302,6 +302,9 @@ def test_mistakes_in_setting_it_up_are_named(llama):
         make(BudgetedTrainer, llama, memory_budget="lots")
     with pytest.raises(TypeError, match=r"rank_options may have .* found 'data'"):
         make(BudgetedTrainer, llama, rank_options={"data": "replicated"})
+    smoothed = {"label_smoothing_factor": 0.1}
+    with pytest.raises(TrainerRankRuntimeSupportError, match="does not read shift_labels"):
+        make(BudgetedTrainer, llama, BATCHES["shift_labels"], arguments=smoothed).train()
     with pytest.raises(ValueError, match="The batch has no labels"):
         make(BudgetedTrainer, llama, data=examples(labelled=False)).train()
 

@@ -28,7 +28,7 @@ class Collated:
 
     @classmethod
     def read(cls, batch: Mapping[str, Any]) -> Self:
-        batch = {key: value for key, value in batch.items() if value is not None}
+        batch = {key: batch[key] for key in keys_of(batch)}
         _check_keys(batch)
         ids = conversion.padded_ids("input_ids", batch["input_ids"])
         real = np.ones(ids.shape, np.bool_)
@@ -41,9 +41,9 @@ class Collated:
             )
         reach = ids.shape[1]
         if "position_ids" in batch:
-            positions = conversion.padded_ids("position_ids", batch["position_ids"])
-            if positions.shape not in (ids.shape, (1, reach)):
-                conversion.padded_ids("position_ids", positions, ids.shape)
+            given = batch["position_ids"]
+            shape = (1, reach) if len(given) == 1 else ids.shape  # one row serves for all
+            positions = conversion.padded_ids("position_ids", given, shape)
             starts = _starts(np.broadcast_to(positions, ids.shape), real, batch)
             reach = int(positions.max()) + 1
 
@@ -55,6 +55,10 @@ class Collated:
     @property
     def target_count(self) -> int:
         return sum(int(np.count_nonzero(targets != IGNORE)) for targets in self.targets)
+
+
+def keys_of(batch: Mapping[str, Any]) -> frozenset[str]:
+    return frozenset(key for key, value in batch.items() if value is not None)
 
 
 def without_first_labels(batch: Any) -> Any:

@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +15,7 @@ from trainer_rank.execution.model import Model
 from trainer_rank.execution.settings import applied
 from trainer_rank.inputs import ForwardInput
 from trainer_rank.integrations import stock
-from trainer_rank.integrations.collated import Collated, without_first_labels
+from trainer_rank.integrations.collated import Collated, keys_of, without_first_labels
 from trainer_rank.integrations.unsupported import check_trainer
 from trainer_rank.memory.tracker import PeakTracker
 from trainer_rank.outputs import MicroBatch
@@ -91,15 +91,20 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
         if self.__rank is None or self.__rank[0] is not model:
             self.__rank = model, TrainerRank(model, data="local", **self.__options)
             self.__stock.clear()
-        batch = Collated.read(self._prepare_inputs(self.__scorable(inputs)))
+        rank, has_items = self.__rank[1], num_items_in_batch is not None
+        inputs = self._prepare_inputs(self.__scorable(inputs))
 
         with _without_accelerates_autocast(model):
-            by_items = self.__divides_by_items(model, batch, num_items_in_batch is not None)
+            with _raising_on_every_rank(rank):
+                measured = self.__measured(keys_of(inputs), has_items)
+                batch = Collated.read(inputs)
+                measured.check(batch)
+            by_items = measured.divides_by_items if self.label_smoother is None else has_items
             count = float(num_items_in_batch or 0) if by_items else batch.target_count
-            weight = self.__weight(num_items_in_batch is not None)
+            weight = self.__weight(has_items)
             # The stock gradient is the mean over processes, and a TrainerRank gives their sum.
             scale = weight / (count or 1) / self.accelerator.num_processes
-            total = self.__accumulate(self.__rank[1], self.__requests(batch), scale)
+            total = self.__accumulate(rank, self.__requests(batch), scale)
 
         every = self.args.torch_empty_cache_steps
         if every is not None and self.state.global_step % every == 0:
@@ -125,20 +130,17 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
             )
         return scorable
 
-    def __divides_by_items(self, model: nn.Module, batch: Collated, has_items: bool) -> bool:
-        """Refuses a batch whose stock loss is not that of its sequences alone."""
-        key = batch.keys, has_items and self.model_accepts_loss_kwargs
-        if key not in self.__stock:
-            with self.accelerator.autocast():
-                self.__stock[key] = stock.measure(Model(self.model), *key)
-        self.__stock[key].check(batch)
-        if self.label_smoother is None:
-            return self.__stock[key].divides_by_items
-        if "shift_labels" in batch.keys:
+    def __measured(self, keys: frozenset[str], has_items: bool) -> stock.Stock:
+        """It depends on no batch's values, so all ranks measure in the same step."""
+        if self.label_smoother is not None and "shift_labels" in keys:
             raise TrainerRankRuntimeSupportError(
-                "Label smoothing does not read shift_labels. Leave one of them out."
+                "The Trainer's label smoothing does not read shift_labels. Leave one of them out."
             )
-        return has_items
+        kind = keys, has_items and self.model_accepts_loss_kwargs
+        if kind not in self.__stock:
+            with self.accelerator.autocast():
+                self.__stock[kind] = stock.measure(Model(self.model), *kind)
+        return self.__stock[kind]
 
     def __weight(self, has_items: bool) -> float:
         """What the stock `compute_loss` and `training_step` multiply the model's loss by."""
@@ -195,6 +197,21 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
         for name, value in zip(_FIGURES, rank.reduce(figures, ReduceOp.MAX).tolist(), strict=True):
             self.__figures[name] = max(value, self.__figures.get(name, 0))
         return total
+
+
+@contextmanager
+def _raising_on_every_rank(rank: TrainerRank) -> Iterator[None]:
+    """The other ranks wait in their call, and are told of an error in this one's inputs."""
+
+    def failing(error: Exception) -> Iterator[ForwardInput]:
+        yield from ()
+        raise error
+
+    try:
+        yield
+    except (TypeError, ValueError, TrainerRankRuntimeSupportError) as error:
+        rank.forward_micro_batches(failing(error))
+        raise
 
 
 def _without_accelerates_autocast(model: nn.Module) -> AbstractContextManager[None]:
