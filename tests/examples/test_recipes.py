@@ -1,0 +1,192 @@
+import importlib
+import json
+import re
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from tests.architectures import build
+from tests.distributed.world import World
+from tests.isolated import ROOT, run_python
+from tests.reference import assert_same_gradients, group, plain_output, take_gradients, with_lora
+from trainer_rank import TrainerRank
+
+with pytest.MonkeyPatch.context() as patch:
+    patch.syspath_prepend(ROOT / "examples")
+    common, distill, dpo, grpo, sft = map(
+        importlib.import_module, ("common", "distill", "dpo", "grpo", "sft")
+    )
+
+# Sequences with 3 targets and with 100: a mean over a micro-batch would weigh them by the budget.
+GROUPS = [group(10, [3, 100 - 30 * seed], seed) for seed in range(4)]
+REQUESTS = [request for pair in GROUPS for request in pair]
+REWARDS = torch.tensor([[1.0, 0.0], [0.2, 0.7], [0.5, 0.5], [0.0, 0.9]])
+TOKENS = sum(int(request.target_mask.sum()) for request in REQUESTS)
+
+
+def scores(model, pair):
+    return torch.stack([plain_output(model, one).target_logprobs.sum() for one in pair])
+
+
+def sft_case(model):
+    loss = -scores(model, REQUESTS).sum() / TOKENS
+    return loss, loss.item(), lambda rank: sft.accumulate_gradients(rank, REQUESTS)
+
+
+def dpo_case(model):
+    with torch.no_grad(), model.disable_adapter():
+        reference = torch.stack([scores(model, pair) for pair in GROUPS])
+    gains = torch.stack([scores(model, pair) for pair in GROUPS]) - reference
+    loss = -(0.3 * (gains[:, 0] - gains[:, 1])).sigmoid().log().mean()
+    return loss, loss.item(), lambda rank: dpo.accumulate_gradients(rank, GROUPS, 0.3)
+
+
+def grpo_case(model):
+    advantages = (REWARDS - REWARDS.mean(1, True)) / (REWARDS.std(1, keepdim=True) + 1e-4)
+    loss = -(advantages.flatten() * scores(model, REQUESTS)).sum() / TOKENS
+    mine = slice(common.PROCESS, None, common.PROCESSES)
+    share = GROUPS[mine], REWARDS[mine]
+    return loss, REWARDS.mean().item(), lambda rank: grpo.accumulate_gradients(rank, *share)
+
+
+def distill_case(model):
+    teacher, loss = build("qwen2", seed=1).requires_grad_(False), 0
+    for request in REQUESTS:
+        ids, rows = request.input_tokens[None], request.target_mask
+        top = teacher(ids).logits[0, rows].topk(5)
+        student = model(ids).logits[0, rows].log_softmax(-1).gather(1, top.indices)
+        loss += torch.kl_div(student, top.values.softmax(-1)).sum() / TOKENS
+    lessons = distill.teach(TrainerRank(teacher, max_child_tokens=100), REQUESTS, 5)
+    return loss, loss.item(), lambda rank: distill.accumulate_gradients(rank, lessons)
+
+
+CASES = [sft_case, dpo_case, grpo_case, distill_case]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_recipe_gives_the_plain_models_gradient_under_three_budgets(case):
+    model = with_lora(build("llama"))
+    loss, expected_metric, accumulate = case(model)
+    loss.backward()
+    expected, budget, counts = take_gradients(model), None, []
+    for _ in range(3):
+        metric, stats = accumulate(TrainerRank(model, memory_budget=budget))
+        assert_same_gradients(take_gradients(model), expected)
+        assert metric == pytest.approx(expected_metric, rel=1e-4)
+        counts.append(len(stats))
+        budget = 0.7 * max(one.estimated_required_bytes for one in stats)
+    assert 1 == counts[0] < counts[1] < counts[2]
+
+
+def each_recipe_under_ddp():
+    for case in CASES:
+        model = with_lora(build("llama"))
+        loss, expected_metric, accumulate = case(model)
+        loss.backward()
+        expected, data = take_gradients(model), "local" if case is grpo_case else "replicated"
+        metric, stats = accumulate(TrainerRank(common.distributed(model), data=data))
+        assert_same_gradients(take_gradients(model), expected)
+        assert metric == pytest.approx(expected_metric, rel=1e-4)
+    return sum(one.logical_tokens for one in stats)
+
+
+def test_each_recipe_gives_that_gradient_in_two_processes():
+    world = World(2)
+    try:
+        assert all(world.run(each_recipe_under_ddp))
+    finally:
+        world.stop()
+
+
+def test_the_reward_prefers_right_to_brief_and_both_to_either():
+    rewards = [grpo.reward(text, 12) for text in ("12", "7 + 5 is 12", "13", "12 or maybe 120")]
+    assert rewards == sorted(set(rewards), reverse=True)
+    assert grpo.reward("3-15 is -12", -12) > 0.75 > grpo.reward("-12", 12)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A tiny model, with a tokenizer that has a token for each byte."""
+    folder = tmp_path_factory.mktemp("model")
+    alphabet = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<end>"]
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    build("llama").save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def command(folder, monkeypatch):
+    def run(recipe, *flags):
+        monkeypatch.setattr(sys, "argv", ["recipe", *map(str, ("--model", folder, *flags))])
+        common.run(recipe.main)
+
+    return run
+
+
+def rows(output):
+    lines = [line.split() for line in output.splitlines() if re.match(r" +\d+ ", line)]
+    return [[float(value) for value in line] for line in lines]
+
+
+@pytest.mark.parametrize("recipe", [sft, dpo, distill])
+def test_each_recipe_learns_from_its_own_data(recipe, command, folder, capsys):
+    flags = ["--steps", 2, "--per-step", 100, "--learning-rate", 0.001]
+    command(recipe, *flags, *(["--teacher", folder] if recipe is distill else []))
+    first, second = rows(capsys.readouterr().out)
+    assert second[1] < first[1]
+
+
+def test_grpo_runs_under_torchrun(folder, tmp_path):
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
+    launch += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    flags = ["--model", folder, "--steps", "2", "--per-step", "3", "--output", tmp_path]
+    result = run_python(
+        [*launch, "examples/grpo.py", *flags, "--budget", "4MB"],
+        env={"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
+    )
+    printed = rows(result.stdout)
+    assert [row[0] for row in printed] == [1, 2]  # by one process
+    assert all(row[1] > 0 and row[4] <= 4 / 1.048576 for row in printed)
+    adapter = load_file(tmp_path / "adapter_model.safetensors")
+    assert all(weight.any() for name, weight in adapter.items() if "lora_B" in name)
+
+
+def test_a_data_file_from_windows_is_read(tmp_path):
+    record = {"prompt": "Caf\u00e9?\u2028", "completion": "Oui", "id": 7}
+    line = json.dumps(record, ensure_ascii=False)
+    (path := tmp_path / "data.jsonl").write_text(f"{line}\r\n \r\n{line}", "utf-8-sig")
+    assert common.read_records(path, prompt=str, completion=str) == [record, record]
+
+
+def test_whole_numbers_are_read_however_they_were_exported(tmp_path):
+    (path := tmp_path / "data.jsonl").write_text('{"n": 16}\n{"n": 16.0}\n{"n": "-16"}\n')
+    assert common.read_records(path, n=int) == [{"n": 16}, {"n": 16}, {"n": -16}]
+    path.write_text('{"n": 16.5}')
+    with pytest.raises(ValueError, match=r"found 16\.5"):
+        common.read_records(path, n=int)
+
+
+@pytest.mark.parametrize(
+    ("contents", "flags", "message"),
+    [
+        ('\n{"prompt": "a", "completion": "b"', [], "data.jsonl:2: expected one JSON object"),
+        ('[{"prompt": "a", "completion": "b"}]', [], "one JSON object a line; found"),
+        ('{"prompt": "a", "response": "b"}', [], ':1: expected "completion": str; found none'),
+        ('{"prompt": ["a"], "completion": "b"}', [], r"found \['a'\]"),
+        ("", [], "has no records"),
+        (None, [], "No such file"),
+        ('{"prompt": "a", "completion": "b"}', ["--budget", "lots"], "memory_budget must be"),
+        ('{"prompt": "a", "completion": "b"}', ["--budget", "1kB"], "memory"),
+    ],
+)
+def test_a_mistake_ends_in_one_line(command, tmp_path, contents, flags, message):
+    if contents is not None:
+        (tmp_path / "data.jsonl").write_text(contents)
+    with pytest.raises(SystemExit, match=message):
+        command(sft, "--data", tmp_path / "data.jsonl", *flags)
