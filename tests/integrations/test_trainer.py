@@ -134,8 +134,9 @@ def test_a_batch_without_targets_adds_nothing(llama, prepare):
     assert_matches_stock(llama, None, data, arguments, prepare=prepare, share=None)
 
 
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing.*is deprecated")
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_lora_with_activation_checkpointing(llama, reentrant):
+def test_lora_with_activation_checkpointing(reentrant):
     arguments = {
         "gradient_checkpointing": True,
         "gradient_checkpointing_kwargs": {"use_reentrant": reentrant},
@@ -206,7 +207,7 @@ def test_figures_are_logged_with_the_loss_and_options_reach_the_rank(llama, tmp_
     trainer.evaluate()
     assert [log for log in trainer.state.log_history if "micro_batches" in log] == logs
     records = [json.loads(line) for line in options["log"].read_text().splitlines()]
-    assert [log["micro_batches"] for log in logs] == [3, 3]
+    assert [log["micro_batches"] for log in logs] == [3, 2]
     assert len(records) == len(examples())
     assert json.dumps(trainer.state.log_history)  # checkpoints hold it
 
@@ -260,6 +261,7 @@ def with_a_z_loss():
         (lambda: build("gpt2"), BATCHES["left"], "left padding changes what GPT2"),
         (lambda: build("gpt2"), BATCHES["unused token types"], "computes with .* token_type_ids"),
         (lambda: build("lfm2"), FLATTEN, "a flattened batch changes what Lfm2"),
+        (lambda: build("llama4_text", floor_scale=8192), BATCHES["left"], "left padding changes"),
         (lambda: build("phi3_longrope"), padding(), "Past 32 positions, the RoPE"),
         (lambda: build("mixtral", output_router_logits=True), padding(), "router's auxiliary"),
         (with_a_z_loss, padding(), "not the plain cross-entropy"),
@@ -268,6 +270,15 @@ def with_a_z_loss():
 def test_a_model_that_would_differ_is_refused_by_name(model, collator, message):
     with pytest.raises(TrainerRankRuntimeSupportError, match=message):
         make(BudgetedTrainer, model(), collator).train()
+
+
+def test_chunks_longer_than_the_sample_are_exact_or_refused():
+    """Only in some releases of transformers do they begin again with each flattened sequence."""
+    try:
+        assert_matches_stock(build("llama4_no_temp", attention_chunk_size=20), FLATTEN, share=None)
+    except TrainerRankRuntimeSupportError as error:
+        refusal = str(error)
+        assert "a flattened batch changes" in refusal
 
 
 class Weighted(Trainer):

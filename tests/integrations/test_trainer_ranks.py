@@ -7,8 +7,10 @@ from torch.nn.parallel import DistributedDataParallel
 from tests.architectures import build
 from tests.distributed.world import World
 from tests.integrations.trainers import (
+    LENGTHS,
     BudgetedTrainer,
     assert_matches_stock,
+    examples,
     make,
     padding,
     train,
@@ -32,8 +34,8 @@ def matches_stock(counted, arguments, lora):
         trainers.append(trainer)
 
     model = with_lora(build("llama")) if lora else build("llama")
-    arguments = {"gradient_accumulation_steps": 2, **arguments}
-    found = assert_matches_stock(model, padding("left"), arguments=arguments, prepare=prepare)
+    data = examples([*LENGTHS, 9, 33, 47, 21, 15, 38])
+    found = assert_matches_stock(model, padding("left"), data, arguments, prepare=prepare)
     assert all(isinstance(one.model_wrapped, DistributedDataParallel) for one in trainers)
     return found.logs
 

@@ -13,7 +13,7 @@ from tests.architectures import VOCAB
 from tests.reference import assert_same_gradients, tokens
 from trainer_rank.integrations import TrainerRankMixin
 
-LENGTHS = [31, 7, 52, 18, 40, 12, 25, 60, 9, 33, 47, 21, 15, 38]
+LENGTHS = [31, 7, 52, 18, 40, 12, 25, 60]
 
 
 class BudgetedTrainer(TrainerRankMixin, Trainer):
@@ -59,11 +59,11 @@ def padding(side="right", **options):
 
 
 def make(kind, model, collator=None, data=None, arguments=None, **options):
-    """Two steps, of which the second has fewer batches and a short one."""
+    """Two steps, of which the second has one short batch."""
     arguments = {
         "output_dir": tempfile.gettempdir(),  # nothing is saved
         "per_device_train_batch_size": 3,
-        "gradient_accumulation_steps": 3,
+        "gradient_accumulation_steps": 2,
         "num_train_epochs": 1,
         "optim": "sgd",
         "learning_rate": 0.05,

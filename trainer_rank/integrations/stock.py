@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.execution.model import Model
-from trainer_rank.execution.self_check import sample_tokens
+from trainer_rank.execution.self_check import sample_tokens, self_check
 from trainer_rank.execution.settings import applied
 from trainer_rank.execution.unchanged import unchanged
 from trainer_rank.integrations.collated import BOUNDARY_KEYS, TYPE_KEYS, Collated
@@ -21,6 +21,7 @@ from trainer_rank.precision import autocast_dtype
 from trainer_rank.requests import IGNORE
 
 _BEFORE, _LENGTH = 9, 6  # tokens of padding or of a neighbour, and of the sequence
+_WINDOW = 4  # in place of the model's, whose edge the sample would not reach
 _ITEMS = 37  # a `num_items_in_batch` that is not the sample's own count
 
 
@@ -59,7 +60,7 @@ def measure(model: Model, keys: Set[str], passes_items: bool) -> Stock:
     def run(training: bool, **batch: Any) -> Any:
         modes = [(vars(module), "training", training) for module in model.modules]
         modes += [(vars(module), "gradient_checkpointing", False) for module in model.modules]
-        with unchanged(model), applied(modes):
+        with unchanged(model), applied([*modes, *model.narrowed_window(_WINDOW)]):
             return model.module(**batch, return_dict=True)
 
     def changes_the_sequence(**batch: Any) -> bool:
@@ -75,7 +76,9 @@ def measure(model: Model, keys: Set[str], passes_items: bool) -> Stock:
                 "on. Leave them out in the collator."
             )
     displaced = _displaced(tokens, keys)
-    minds_displacement = displaced is not None and changes_the_sequence(**displaced)
+    minds_displacement = displaced is not None and (
+        changes_the_sequence(**displaced) or _counts_columns(model)
+    )
 
     batch: dict[str, Any] = {key: torch.zeros_like(sequence) for key in keys & set(TYPE_KEYS)}
     batch |= {"input_ids": sequence, "labels": sequence}
@@ -123,6 +126,12 @@ def _displaced(tokens: torch.Tensor, keys: Set[str]) -> dict[str, Any] | None:
     else:
         return None
     return {"input_ids": tokens} | {key: value for key, value in offered.items() if key in keys}
+
+
+def _counts_columns(model: Model) -> bool:
+    """A scale that changes every 8,192 columns shows in no short sample."""
+    with unchanged(model):
+        return "depend on a token's row" in (self_check(model).why_not_packed or "")
 
 
 def _tolerance(model: Model) -> float:
