@@ -63,7 +63,7 @@ class Calibration:
                 f"{SECOND_PROBE.length}."
             )
         key = repr(model.numerics())
-        if key not in self._findings:
+        if model.sharding.on_any_rank("the self-check", key not in self._findings):
             with ledgers.held_to(model.device, limit_bytes), gradient_mode(False), unchanged(model):
                 self._findings[key] = self_check(model)
         findings = self._findings[key]
@@ -104,4 +104,7 @@ class Calibration:
         parameters = runner.model.parameters.items()
         absent = {name for name, p in parameters if p.requires_grad and p.grad is None}
         heads = {kind: runner.head_cost(models[kind].measurement.facts) for kind in kinds}
-        return MeasuredCost(self.profile, mode, Pricing(models, heads, absent, runner.kernel_bytes))
+        pricing = Pricing(
+            models, heads, absent, runner.kernel_bytes, runner.model.sharding.gathered
+        )
+        return MeasuredCost(self.profile, mode, pricing)

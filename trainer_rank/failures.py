@@ -35,8 +35,11 @@ def refusal(
     }
     parts["activations and temporaries"] = max(0, estimate.peak_bytes - sum(parts.values()))
     uses = ", ".join(f"{format_bytes(size)} for {use}" for use, size in parts.items() if size)
+    subject = "Joining the other ranks' forwards"
+    if plan.children:
+        subject = f"Item {plan.items[-1]} does not fit. Its cheapest plan ({_describe(plan)})"
     message = (
-        f"Item {plan.items[-1]} does not fit. Its cheapest plan ({_describe(plan)}) needs "
+        f"{subject} needs "
         f"{format_bytes(plan.required_bytes)} with the {MARGIN_PERCENT}% margin, and "
         f"{format_bytes(limit_bytes)} is {'left of memory_budget' if by_budget else 'free'}. "
         f"The estimate is {uses}."
@@ -99,6 +102,8 @@ _REMEDIES = {
 
 def _describe(plan: Plan) -> str:
     count = len(plan.children)
+    if not count:
+        return "only joining the other ranks'"
     replayed = sum(child.replayed for child in plan.children)
     return (
         f"{count} {'child' if count == 1 else 'children'}"

@@ -8,6 +8,8 @@ from trainer_rank.memory.watch import Watch
 from trainer_rank.outputs import MicroBatchStats
 from trainer_rank.planning.plan import Plan
 
+Miss = dict[str, object]
+
 
 class Flight:
     """A micro-batch of empty items has no `cost`, and gets no `watch`."""
@@ -15,7 +17,7 @@ class Flight:
     def __init__(self, plan: Plan, available_bytes: int, cost: MeasuredCost | None = None) -> None:
         self.plan, self.cost = plan, cost
         self.watch: Watch | None = None
-        self.misses: list[dict[str, object]] = []  # its own, and those of the plans it replaces
+        self.misses: list[Miss] = []  # its own, and those of the plans it replaces
         self.stats = MicroBatchStats(
             logical_tokens=sum(int(child.tree.lengths.sum()) for child in plan.children),
             packed_tokens=sum(child.tree.rows for child in plan.children),

@@ -93,7 +93,7 @@ class TrainerRank:
         and takes the gradient mode and the active adapter. With `yield_empty`, a call without items
         yields one empty micro-batch, and every rank is yielded the same number.
         """
-        coordinator = engines.for_loop(self._model, self._data == "replicated")
+        coordinator = engines.for_loop(self._model, self._data == "replicated", self._forward)
         if coordinator.rank is not None:  # the ranks meet in this call, and not inside that loop
             self._end_loop(self._loop)
         with coordinator.together():
@@ -112,19 +112,13 @@ class TrainerRank:
         """All the outputs at once, nested as `inputs` is, with room left for one backward."""
         grad = torch.is_grad_enabled() if no_grad is None else no_grad is not True
         coordinator = engines.for_forward(self._model, self._data == "replicated", grad)
-        with coordinator.together():
-            call = Call.read(Model(self._model), inputs, adapter, no_grad, as_one_item=True)
-            coordinator.read(call.model, call.items, {})
-            with closing(self._begin(call, coordinator, self.memory_budget, self._loop)) as run:
-                outputs = run.next_batch().outputs[0]
-                run.close("returned")
-                return outputs
+        return self._forward(coordinator, inputs, adapter, no_grad)
 
     def reduce(self, tensor: torch.Tensor, op: Any = ReduceOp.SUM) -> torch.Tensor:
         """Reduces a count or a metric in place over the model's ranks, which must all call it."""
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"reduce() expects a tensor; found {type(tensor).__name__}")
-        engines.for_loop(self._model, self._data == "replicated").reduce(tensor, op)
+        engines.for_forward(self._model, False, False).reduce(tensor, op)
         return tensor
 
     def reset_profile(self) -> None:
@@ -136,6 +130,21 @@ class TrainerRank:
     ) -> Run:
         self._calibration.load(call.model)
         return Run(call, coordinator, self._calibration, self._options, budget_bytes, outer)
+
+    def _forward(
+        self,
+        coordinator: Coordinator,
+        inputs: object = (),
+        adapter: str | UnsetType | None = Unset,
+        no_grad: bool | None = None,
+    ) -> Any:
+        with coordinator.together():
+            call = Call.read(Model(self._model), inputs, adapter, no_grad, as_one_item=True)
+            coordinator.read(call.model, call.items, {})
+            with closing(self._begin(call, coordinator, self.memory_budget, self._loop)) as run:
+                outputs = run.next_batch().outputs[0]
+                run.close("returned")
+                return outputs
 
     def _end_loop(self, run: Run | None) -> None:
         if run is not None and run is self._loop:

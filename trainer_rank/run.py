@@ -11,9 +11,10 @@ from trainer_rank.calibration import Calibration
 from trainer_rank.call import Call
 from trainer_rank.distributed.coordinator import Coordinator, Outputs
 from trainer_rank.execution.runner import Runner
-from trainer_rank.flight import Flight
+from trainer_rank.flight import Flight, Miss
 from trainer_rank.log import Log
 from trainer_rank.memory import ledgers
+from trainer_rank.memory.company import in_company
 from trainer_rank.memory.cost_model import MeasuredCost
 from trainer_rank.memory.free import free_bytes, make_room
 from trainer_rank.memory.held import HeldOutputs
@@ -77,14 +78,18 @@ class Run:
 
     def take_share(self) -> None:
         def shares_prefixes() -> bool:
-            with self._measuring():
-                runner = self._calibration.runner(self._call.model, self._limit())
+            runner = self._calibration.runner(self._call.model, self._limit())
             return runner.packed and self._options.rules.share_prefixes
 
         items, room = self._call.items, self._limit
-        self._take(self._coordinator.begin(items, shares_prefixes, self.completed, room))
+        with self._measuring(), self._call.model.precision():
+            self._take(self._coordinator.begin(items, shares_prefixes, self.completed, room))
 
     def next_batch(self) -> MicroBatch:
+        with self._call.model.precision():
+            return self._next_batch()
+
+    def _next_batch(self) -> MicroBatch:
         if not self._kinds:
             plan = Plan(tuple(self._pending), (), Estimate(0), limited_by="items")
             self._in_flight = Flight(plan, self._limit())
@@ -94,25 +99,19 @@ class Run:
         if self._used.read().current_bytes != level:  # a probe has left a library's workspace
             limit_bytes = self._limit()
         admission = self._admit(cost, limit_bytes)
-        flight = self._begin(admission)
-        if not admission.fits:
-            admission.cost.refused(admission.plan, admission.available_bytes)
-            self._finish("refused")
-            by_budget = (left := self._budget_left()) is not None and left <= self._limit()
-            raise failures.refusal(
-                flight.plan, admission.available_bytes, by_budget, self.completed
-            )
-
-        while True:
+        misses: list[Miss] = []
+        outputs = None
+        while outputs is None:
+            flight = self._begin(self._line_up(admission, runner, cost), misses)
             make_room(self._device, flight.plan.required_bytes)
             watch = flight.watch = Watch(self._device, self._held.backward_begins)
             try:
-                outputs = self._coordinator.run(runner, flight.plan.children, watch)
-                break
+                if (outputs := self._coordinator.run(runner, flight.plan.children, watch)) is None:
+                    watch.close()
             except RuntimeError as error:
                 if not failures.is_out_of_memory(error):
                     raise
-                flight = self._after_a_miss(flight, watch, cost, error)
+                admission = self._after_a_miss(flight, watch, cost, error)
         make_room(self._device, max(0, flight.plan.required_bytes - watch.live_bytes))
         watch.body_begins()
         return self._batch(flight, outputs)
@@ -170,23 +169,45 @@ class Run:
             self._pending = [item for item in order if item in pending]
         return runner, replace(cost, kept_bytes=self._kept_bytes)
 
-    def _admit(self, cost: MeasuredCost, limit_bytes: int) -> Admission:
+    def _admit(self, cost: MeasuredCost, limit_bytes: int, most: int | None = None) -> Admission:
         assert self._forest is not None
         held_bytes = self._held.passing_bytes
         cost = replace(cost, held_bytes=held_bytes * self._held.seen_to_pass)
-        limits = limit_bytes, held_bytes, self._ceiling_bytes
+        limits = limit_bytes, held_bytes, self._ceiling_bytes if most is None else most
         return admit(self._pending, self._items, self._forest, cost, *limits, self._last_count)
 
-    def _begin(self, admission: Admission) -> Flight:
+    def _line_up(self, own: Admission, runner: Runner, cost: MeasuredCost) -> Admission:
+        """With room for what the other ranks' plans ask of this one, or the refusal."""
+        admission = own
+        while own.fits:
+            slots = self._coordinator.line_up(runner, own.plan.children)
+            admission = replace(own, plan=in_company(own.plan, slots, own.cost)) if slots else own
+            if self._coordinator.all_can(admission.fits):
+                return admission
+            if (excess := admission.plan.required_bytes - own.available_bytes) > 0:
+                before = own.plan.required_bytes
+                own = self._admit(cost, self._limit(), before - excess)
+                if own.plan.required_bytes >= before:
+                    break
+        self._begin(admission, [])
+        if admission.plan.children:
+            admission.cost.refused(admission.plan, admission.available_bytes)
+        self._finish("refused")
+        by_budget = (left := self._budget_left()) is not None and left <= self._limit()
+        raise failures.refusal(admission.plan, admission.available_bytes, by_budget, self.completed)
+
+    def _begin(self, admission: Admission, misses: list[Miss]) -> Flight:
         self._in_flight = Flight(admission.plan, admission.available_bytes, admission.cost)
+        self._in_flight.misses = misses
         return self._in_flight
 
     def _after_a_miss(
         self, flight: Flight, watch: Watch, cost: MeasuredCost, error: RuntimeError
-    ) -> Flight:
+    ) -> Admission:
         """A smaller plan, or the typed error."""
         watch.close()
         failures.release(error)
+        self._coordinator.ran_out_of_memory()
         failed, finished = flight.plan, len(watch.forwards)
         cause = str(error).partition("\n")[0]
         flight.missed(finished, cause)
@@ -205,9 +226,7 @@ class Run:
             "A forward ran out of memory though it was predicted to fit. The rest of the call is "
             "planned smaller."
         )
-        retry = self._begin(admission)
-        retry.misses = flight.misses
-        return retry
+        return admission
 
     def _budget_left(self) -> int | None:
         if self._budget_bytes is None:

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 
 from tests.architectures import build
 from tests.reference import (
@@ -26,6 +27,7 @@ from tests.reference import (
     take_gradients,
     with_lora,
 )
+from trainer_rank import ForwardOutput
 
 
 def device():
@@ -93,8 +95,19 @@ def whole_gradients(model):
     return {name: (g.full_tensor() if isinstance(g, DTensor) else g).cpu() for name, g in found}
 
 
+def on_host(outputs):
+    """Flat. The reference runs on the CPU, wherever the ranks do."""
+    moved = (tree_map_only(torch.Tensor, torch.Tensor.cpu, vars(one)) for one in flatten(outputs))
+    return [ForwardOutput(**fields) for fields in moved]
+
+
 def loss_of(outputs):
-    return sum(map(coupled_loss, outputs))
+    return sum(coupled_loss(on_host(item)) for item in outputs)
+
+
+def assert_all_same_outputs(found, expected):
+    for both in zip(on_host(found), flatten(expected), strict=True):
+        assert_same_outputs(*both)
 
 
 def one_process(twin, items):
@@ -115,8 +128,7 @@ def train(rank, items, expected=None, **options):
     for batch in rank.forward_micro_batches(items, **options):
         loss_of(batch.outputs).backward()
         if expected is not None:
-            for both in zip(flatten(batch.outputs), flatten(batch.select(expected)), strict=True):
-                assert_same_outputs(*both)
+            assert_all_same_outputs(batch.outputs, batch.select(expected))
         seen.append((batch.indices, batch.stats))
     return seen
 

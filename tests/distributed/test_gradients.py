@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from tests.architectures import build
 from tests.distributed.engines import (
+    assert_all_same_outputs,
     assert_one_process_gradients,
     loss_of,
     one_process,
@@ -16,10 +17,10 @@ from tests.distributed.engines import (
     train,
     under,
 )
-from tests.reference import assert_same_outputs, flatten, group, request, tokens, with_lora
+from tests.reference import group, request, tokens, with_lora
 from trainer_rank import ForwardInput, TrainerRank, count_targets
 
-engines = pytest.mark.parametrize("engine", ["ddp"])
+engines = pytest.mark.parametrize("engine", ["ddp", "fsdp"])
 
 
 def replicated(engine, count=7, **options):
@@ -196,8 +197,7 @@ def forward(engine, data):
     for _ in range(2):
         expected = [one_process(twin, items) for items in everyone][mine]
         outputs = rank.forward(everyone[mine])
-        for both in zip(flatten(outputs), flatten(expected), strict=True):
-            assert_same_outputs(*both)
+        assert_all_same_outputs(outputs, expected)
         loss_of(outputs).backward()
     assert_one_process_gradients(model, twin)
 
@@ -218,8 +218,7 @@ def forward_in_the_body(engine):
         reference = rank.forward(batch.inputs, adapter=None, no_grad=True)
         with twin.disable_adapter(), torch.no_grad():
             expected = one_process(twin, batch.inputs)
-        for both in zip(flatten(reference), flatten(expected), strict=True):
-            assert_same_outputs(*both)
+        assert_all_same_outputs(reference, expected)
         (loss_of(batch.outputs) + loss_of(rank.forward(batch.inputs))).backward()
     assert_one_process_gradients(model, twin)
 
@@ -235,8 +234,7 @@ def without_gradients(engine):
     with torch.no_grad():
         expected = one_process(twin, items)
     for batch in TrainerRank(model, max_child_tokens=40).forward_micro_batches(items, no_grad=True):
-        for both in zip(flatten(batch.outputs), flatten(batch.select(expected)), strict=True):
-            assert_same_outputs(*both)
+        assert_all_same_outputs(batch.outputs, batch.select(expected))
         indices += batch.indices
     assert all(parameter.grad is None for parameter in model.parameters())
     return indices

@@ -30,6 +30,7 @@ class Message(NamedTuple):
     rank: int  # global
     step: str
     value: Any
+    loops: int  # that it has open
 
 
 class OpenLoop(Protocol):
@@ -47,7 +48,7 @@ class Channel:
         store = c10d._get_default_store()
         self._store: Any = c10d.PrefixStore(f"trainer_rank/{digest(ranks)}", store)
         self._timeout = store.timeout.total_seconds()
-        self._round = self._oldest = self._endings = 0
+        self.round = self._oldest = self._endings = 0
 
     @classmethod
     def of(cls, ranks: Sequence[int]) -> "Channel":
@@ -75,13 +76,13 @@ class Channel:
 
     def expect_one_step(self, messages: Sequence[Message]) -> None:
         if any(message.step != messages[0].step for message in messages):
-            self._wait_for_readers(self._round - 1)
+            self._wait_for_readers(self.round - 1)
             steps = {message.step: message.rank for message in reversed(messages)}
             raise self._ended(reports.out_of_step(steps), messages)
 
     def check(self) -> None:
         """Raises if a rank has failed or left. It waits for nobody otherwise."""
-        if self._store.add(f"{self._round}/count", 0) >= _HAS_FAILED:
+        if self._store.add(f"{self.round}/count", 0) >= _HAS_FAILED:
             self.gather("working")
 
     @contextmanager
@@ -107,18 +108,19 @@ class Channel:
     def _ended(self, error: Exception, messages: Sequence[Message]) -> Exception:
         self._endings += 1
         loops, self.loops = self.loops, []
-        if all(message.step != _LEFT for message in messages):
+        if all(one.step != _LEFT and one.loops == len(loops) for one in messages):
             for loop in loops:
                 loop.settle(error)
         return error
 
     def _post(self, step: str, value: Any, weight: int) -> int:
-        number, self._round = self._round, self._round + 1
-        self._store.append(f"{number}/messages", json.dumps([self.rank, step, value]) + "\n")
+        number, self.round = self.round, self.round + 1
+        message = Message(self.rank, step, value, len(self.loops))
+        self._store.append(f"{number}/messages", json.dumps(message) + "\n")
         return int(self._store.add(f"{number}/count", weight))
 
     def _meet(self, step: str, value: Any, weight: int, last: bool) -> list[Message]:
-        number = self._round
+        number = self.round
         try:
             count = self._post(step, value, weight)
             if count == len(self.ranks):  # the last to come: nobody reads older rounds any more

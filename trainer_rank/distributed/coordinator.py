@@ -13,6 +13,7 @@ from trainer_rank.memory.profile import Kind
 from trainer_rank.memory.watch import Watch
 from trainer_rank.outputs import ForwardOutput
 from trainer_rank.planning.choice import Items
+from trainer_rank.planning.lineup import Slot
 from trainer_rank.planning.plan import Child
 from trainer_rank.requests import Request
 
@@ -53,8 +54,19 @@ class Coordinator:
         """The kinds of child that this rank may have to run."""
         return own
 
-    def run(self, runner: Runner, children: Sequence[Child], watch: Watch) -> Outputs:
+    def line_up(self, runner: Runner, children: Sequence[Child]) -> Sequence[Slot]:
+        """The forwards that all the ranks must make together, if any."""
+        return ()
+
+    def all_can(self, fits: bool) -> bool:
+        return fits
+
+    def run(self, runner: Runner, children: Sequence[Child], watch: Watch) -> Outputs | None:
+        """None if another rank ran out of memory, and all must line up again."""
         return runner.run(children, watch)
+
+    def ran_out_of_memory(self) -> None:
+        """In `run`."""
 
     def forwards_done(self, outputs: Outputs) -> None:
         """The micro-batch is about to be handed over."""

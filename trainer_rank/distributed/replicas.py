@@ -91,10 +91,10 @@ class ReplicatedLoop(Replicas):
             self._sum()
 
     def _sum(self) -> None:
-        gradients, self._gradients = self._gradients, None
-        if gradients is not None:
+        if self._gradients is not None:
             self._check_weights(self._weights.first_changed() is not None)
-            gradients.sum(self._room_bytes())
+            self._gradients.sum(self._room_bytes())
+            self._gradients = None
             _unsummed.discard(self._ddp)
 
     def _check_weights(self, in_doubt: bool) -> None:

@@ -49,11 +49,19 @@ class Adapters:
             raise ValueError(
                 f"adapter {adapter!r} is unknown; expected one of {[*self._configs, None]}"
             )
-        label = BASE if adapter is None else f"adapter {adapter!r}"
+        label = _label(adapter)
         if label not in self._settings:
             self._check_switchable(label)
             self._settings[label] = self._choose(adapter)
         return label
+
+    def learn(self, label: str) -> None:
+        """One that another rank handed out."""
+        if label not in self._settings:
+            names = {_label(name): name for name in (*self._configs, None)}
+            if label not in names:
+                raise ValueError(f"Another rank uses {label}, which this one does not have.")
+            self.label(names[label])
 
     def settings(self, label: str) -> list[Setting]:
         return self._settings[label]
@@ -64,7 +72,7 @@ class Adapters:
         if all(disabled for _, disabled in states) and not self._wrappers_in_use():
             label = BASE
         elif len(states) == 1 and len(self._layers[0].active_adapters) == 1:
-            label = f"adapter {self._layers[0].active_adapters[0]!r}"
+            label = _label(self._layers[0].active_adapters[0])
         else:
             label = f"the active adapters {sorted(states)}"
         self._settings[label] = [
@@ -96,6 +104,10 @@ class Adapters:
             raise TrainerRankRuntimeSupportError(
                 f"Cannot switch to {label}: an adapter trains the base model's own biases."
             )
+
+
+def _label(adapter: str | None) -> str:
+    return BASE if adapter is None else f"adapter {adapter!r}"
 
 
 def _check_supported(name: str, config: Any) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 import torch
 
+from trainer_rank.execution.units import local
+
 _SAMPLES = 64
 
 
@@ -30,11 +32,11 @@ class Fingerprints:
         if not self._sampled:
             return []
         # An odd stride does not stay in one column.
-        weights = (self._parameters[name] for name in self._sampled)
+        weights = (local(self._parameters[name]) for name in self._sampled)
         parts = [weight.view(-1)[:: weight.numel() // _SAMPLES | 1] for weight in weights]
         values = torch.cat(parts).cpu().split([len(part) for part in parts])
         return [part.view(torch.uint8).numpy().tobytes() for part in values]
 
 
 def _counter(parameter: torch.Tensor) -> tuple[int, int]:
-    return parameter._version, parameter.data_ptr()
+    return parameter._version, local(parameter).data_ptr()

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -16,7 +16,14 @@ from trainer_rank.execution.checkpointing import reentering, unheld_embeddings
 from trainer_rank.execution.layout import Layout
 from trainer_rank.execution.mode import CHECKPOINT, Mode
 from trainer_rank.execution.settings import Setting, applied
-from trainer_rank.execution.wrappers import check_wrappers, unwrap
+from trainer_rank.execution.sharding import Sharding, Unsharded
+from trainer_rank.execution.units import is_unit
+from trainer_rank.execution.wrappers import (
+    accelerates_autocast,
+    check_wrappers,
+    unsupported,
+    unwrap,
+)
 from trainer_rank.memory.floors import digest
 from trainer_rank.precision import autocast_dtype, matmul_dtype
 
@@ -31,18 +38,24 @@ class Model:
             raise TypeError(
                 f"model must be a Hugging Face causal LM; found {type(module).__name__}"
             )
-        self.module, _, self.was_compiled = unwrap(module)
+        self.module, ddp, self.was_compiled = unwrap(module)
         self.modules = list(self.module.modules())
         self._namespaces: list[dict[str, Any]] = [vars(one) for one in self.modules]
-        self.parameters: dict[str, nn.Parameter] = dict(self.module.named_parameters())
         self.name = type(getattr(self.module, "get_base_model", lambda: self.module)()).__name__
         check_wrappers(self.modules)
         self.head: Any = self._find_head()
+        self.embeddings = self.module.get_input_embeddings()
+        self.sharding = Unsharded()
+        if any(map(is_unit, self.modules)):
+            if ddp is not None:
+                raise unsupported("both DDP and FSDP2")
+            self.sharding = Sharding(self.modules, self.head, self.embeddings)
+        self.parameters: dict[str, nn.Parameter] = dict(self.module.named_parameters())
         self.config = self.module.config.get_text_config()
         self._mode = Mode(self.modules, self.parameters, self.config)
         self.device = self._find_device()
+        self._autocast = accelerates_autocast(self.module)
         self.adapters = Adapters(self.modules)
-        self.embeddings = self.module.get_input_embeddings()
         self.input_vocabulary: int = getattr(
             self.embeddings, "num_embeddings", self.config.vocab_size
         )
@@ -67,13 +80,19 @@ class Model:
             **{name: str(sys.modules[name].__version__) for name in libraries},
         }
 
+    def precision(self) -> AbstractContextManager[object]:
+        """The autocast that belongs to the model, in force for the head and the probes too."""
+        dtype = self._autocast
+        return nullcontext() if dtype is None else torch.autocast(self.device.type, dtype)
+
     def mode(self) -> str:
         return self._mode.digest(self.numerics())
 
     def numerics(self) -> tuple[object, ...]:
         """All that the self-check's result depends on."""
         arithmetic = self.device.type, self._mode.dtypes, autocast_dtype(self.device)
-        return *arithmetic, self.config._attn_implementation, self.vocabulary, self.adapters.methods
+        choices = self.config._attn_implementation, self.vocabulary, self.adapters.methods
+        return *arithmetic, *choices, *self.sharding.signature
 
     @property
     def window(self) -> int | None:
@@ -106,6 +125,7 @@ class Model:
 
         This calls the model's own forward, because its backbone alone misses what wrappers add. The
         head's work is skipped: it is handed one row, and answers with `head_output` or zeros.
+        Call it inside `sharding.forward()`.
         """
         tokens = torch.from_numpy(layout.tokens).to(self.device)
         # A mask of ones keeps transformers from reading the positions as its own kind of packing.
@@ -130,6 +150,8 @@ class Model:
                 if CHECKPOINT in namespace
             ),
         ]
+        if self._autocast is not None:  # its own would cache the weights' casts between children
+            temporary.append((vars(self.module), "forward", self.module._original_forward))
         with (
             applied([*settings, *temporary]),
             masks_from(layout),
@@ -142,7 +164,7 @@ class Model:
             raise TrainerRankRuntimeSupportError(
                 f"{self.name} does not call its output embeddings once, on every position."
             )
-        return captured.pop().flatten(0, 1), logits
+        return self.sharding.enter_head(captured.pop().flatten(0, 1)), logits
 
     def _windows(self) -> dict[str, int]:
         sizes = {
@@ -165,8 +187,9 @@ class Model:
         return head
 
     def _find_device(self) -> torch.device:
-        if any(hasattr(p, "device_mesh") for p in self.parameters.values()):
-            raise TrainerRankRuntimeSupportError("Sharded (DTensor) weights are not supported.")
+        sharded = any(hasattr(p, "device_mesh") for p in self.parameters.values())
+        if sharded and not isinstance(self.sharding, Sharding):
+            raise unsupported("tensor parallelism (DTensor weights)")
         devices = {p.device for p in self.parameters.values()}
         if len(devices) != 1 or next(iter(devices)).type not in ("cpu", "cuda"):
             raise TrainerRankRuntimeSupportError(

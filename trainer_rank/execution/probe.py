@@ -15,6 +15,7 @@ from trainer_rank.execution.replay import Replays
 from trainer_rank.execution.runner import Runner
 from trainer_rank.execution.settings import Setting, applied
 from trainer_rank.execution.unchanged import unchanged
+from trainer_rank.head.cost import Workspaces
 from trainer_rank.head.module import ModuleHead
 from trainer_rank.head.protocol import Query
 from trainer_rank.memory import ledgers
@@ -54,36 +55,45 @@ class Prober:
 
         def drop(name: str, alias: torch.Tensor) -> None:
             alias.grad = None
-            gradients[name] = alias.nbytes
-            drops.append((whole.window.event_count(), alias.nbytes))
+            gradients[name] = model.sharding.gradient_bytes(alias)
+            drops.append((whole.window.event_count(), gradients[name]))
 
         def forward(recording: Recording) -> torch.Tensor:
             layout = replace(self.runner.sample_layout(shape), observer=recording.span)
             return self.runner.hidden(layout, settings)
 
-        aliases = _aliases(model, drop) if self.grad else []
-        with gradient_mode(self.grad), unchanged(model), applied(aliases):
-            head = self.runner.head(settings)
+        sharding, aliases = model.sharding, _aliases(model, drop) if self.grad else {}
+        with (
+            gradient_mode(self.grad),
+            unchanged(model),
+            applied(_in_place_of_parameters(model, aliases)),
+            sharding.probing(aliases),
+        ):
             with Recording.on(device) as whole:
-                # One row shows when the head's gradients come and go, which tied weights change.
-                first = np.zeros(1, np.int64)
-                row = forward(whole).index_select(0, torch.from_numpy(first).to(device))
-                form = row.new_empty(0, row.shape[1])
-                loss = head.project(row, Query(first, first)).picked.sum()
-                del row
+                with sharding.forward() as order:
+                    # One row shows when the head's gradients come and go, which ties change.
+                    first = np.zeros(1, np.int64)
+                    row = forward(whole).index_select(0, torch.from_numpy(first).to(device))
+                    form, head = row.new_empty(0, row.shape[1]), self.runner.head(settings)
+                    loss = head.project(row, Query(first, first)).picked.sum()
+                    del row
                 split = whole.window.event_count()
                 with (
                     nullcontext() if autocast_in_backward else no_autocast(device),
                     ledgers.window(device, record=True) as backward,
                 ):
                     if loss.requires_grad:
-                        loss.backward()
+                        sharding.backward(loss, order)
             del loss
             in_backward = list(drops)
-            chunk = measure_chunk(head, form) if complete and isinstance(head, ModuleHead) else {}
+            chunk: Workspaces = {}
+            if complete and isinstance(head, ModuleHead):
+                with sharding.forward():
+                    chunk = measure_chunk(head, sharding.enter_head(form))
             with Recording.on(device) as again:
                 if complete and gradients:
-                    graph = Replays(model).run(lambda: forward(again), keep=False).grad_fn
+                    with sharding.forward():
+                        graph = Replays(model).run(lambda: forward(again), keep=False).grad_fn
                     again.window.close()
                     del graph
 
@@ -112,7 +122,7 @@ def _among(events: list[int], some: list[int]) -> np.ndarray:
     return found
 
 
-def _aliases(model: Model, drop: Callable[[str, torch.Tensor], None]) -> list[Setting]:
+def _aliases(model: Model, drop: Callable[[str, torch.Tensor], None]) -> dict[int, nn.Parameter]:
     """Stand-ins for the trained parameters, ties kept. They share the weights' memory but not their
     gradients or hooks, and drop each gradient as an accumulating backward would."""
     aliases = {}
@@ -120,6 +130,10 @@ def _aliases(model: Model, drop: Callable[[str, torch.Tensor], None]) -> list[Se
         if parameter.requires_grad:
             alias = aliases[id(parameter)] = nn.Parameter(parameter.detach())
             alias.register_post_accumulate_grad_hook(functools.partial(drop, name))
+    return aliases
+
+
+def _in_place_of_parameters(model: Model, aliases: dict[int, nn.Parameter]) -> list[Setting]:
     return [
         (module._parameters, name, aliases[id(parameter)])
         for module in model.modules

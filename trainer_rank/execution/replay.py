@@ -31,15 +31,21 @@ class Replays:
         self.model = model
         self._holding: weakref.WeakSet[_Child] = weakref.WeakSet()
         self._weights = Fingerprints(model.parameters)
+        self._latest: Callable[[], _Child | None] = lambda: None
 
     def run(self, forward: Callable[[], T], *, keep: bool) -> T:
         child = _Child(self, forward, keep)
+        self._latest = weakref.ref(child)
         if keep:
             self._holding.add(child)
         with saved_tensors_hooks(child.pack, child.unpack):
             result = forward()
         self._weights.excuse_writes_so_far()
         return result
+
+    def latest(self) -> Callable[[], None] | None:
+        """Replays the child that ran last, ahead of its backward. None if it saved nothing."""
+        return None if (child := self._latest()) is None else child.refill
 
     def before_replay(self, replayed: "_Child") -> None:
         if (name := self._weights.first_changed()) is not None:
@@ -81,14 +87,17 @@ class _Child:
 
     def unpack(self, saved: _Saved) -> torch.Tensor:
         if saved.held is None:
-            self._replays.before_replay(self)
-            try:
-                self._replay()
-            except BaseException:
-                self.let_go()
-                raise
+            self.refill()
         assert saved.held is not None
         return self._take(*saved.held)
+
+    def refill(self) -> None:
+        self._replays.before_replay(self)
+        try:
+            self._replay()
+        except BaseException:
+            self.let_go()
+            raise
 
     def let_go(self) -> None:
         for reference in self._saved:

@@ -13,7 +13,7 @@ from trainer_rank.execution.layout import Layout, lay_out, pack, pad
 from trainer_rank.execution.model import Model
 from trainer_rank.execution.replay import Replays
 from trainer_rank.execution.self_check import Findings, sample_tokens
-from trainer_rank.execution.settings import Setting, call_under, preserved
+from trainer_rank.execution.settings import Setting, applied, call_under, preserved
 from trainer_rank.head.cost import HeadCost
 from trainer_rank.head.linear import LinearHead
 from trainer_rank.head.module import ModuleHead
@@ -41,14 +41,15 @@ class Runner:
 
     @property
     def plain_head(self) -> bool:
-        return _is_plain_linear(self.model.head)
+        with applied(self.model.sharding.head_outline):
+            return _is_plain_linear(self.model.head)
 
     def run(self, children: Sequence[Child], watch: Watch) -> dict[Request, ForwardOutput]:
         outputs: dict[Request, ForwardOutput] = {}
         replays = Replays(self.model) if any(child.replayed for child in children) else None
         for child in children:
             with watch.child(), gradient_mode(child.grad):
-                found = self._run_child(child, replays)
+                found = self.run_child(child, replays)[1]
             outputs.update(zip(child.tree.requests, found, strict=True))
         nodes = {tensor.grad_fn for one in outputs.values() for tensor in floating_tensors(one)}
         for node in nodes:
@@ -63,7 +64,8 @@ class Runner:
     def head_cost(self, facts: Facts) -> HeadCost:
         dtype = getattr(torch, facts.hidden_dtype)
         no_rows = torch.empty(0, facts.hidden_width, dtype=dtype, device=self.model.device)
-        return self.head([]).cost(no_rows, facts.head_chunk)
+        with applied(self.model.sharding.head_outline):
+            return self.head([]).cost(no_rows, facts.head_chunk)
 
     def sample_layout(self, shape: Shape) -> Layout:
         """Made-up sequences, laid out as this model's children are."""
@@ -84,26 +86,31 @@ class Runner:
             return LinearHead(layer.weight, layer.bias, transform)
         logits = _MODULE_HEAD_CHUNK_LOGITS[self.model.device.type]
         return ModuleHead(
-            functools.partial(call_under, settings, layer),
+            functools.partial(call_under, [*settings, *self.model.sharding.head_unhooked], layer),
             transform,
             self.model.vocabulary,
             gradient_bytes=sum(p.nbytes for p in layer.parameters() if p.requires_grad),
             chunk_rows=min(1024, max(1, logits // self.model.vocabulary)),
         )
 
-    def _run_child(self, child: Child, replays: Replays | None) -> list[ForwardOutput]:
+    def run_child(
+        self, child: Child, replays: Replays | None
+    ) -> tuple[torch.Tensor, list[ForwardOutput]]:
+        """The head's input, and each request's outputs."""
         layout = lay_out(child.tree)
         settings = self.model.snapshot(child.adapter, packed=child.tree.packed)
-        head, wanted = self.head(settings), [request.wanted for request in child.tree.requests]
+        wanted = [request.wanted for request in child.tree.requests]
         forward = functools.partial(self.hidden, layout, settings)
+        head = functools.cache(lambda: self.head(settings))  # once FSDP2 has gathered its weights
+
+        def read(hidden: torch.Tensor) -> tuple[torch.Tensor, list[ForwardOutput]]:
+            return hidden, read_outputs(head(), hidden, wanted, layout.rows)
+
         if replays is not None and child.head_replayed:
-            return replays.run(
-                lambda: read_outputs(head, forward(), wanted, layout.rows), keep=False
-            )
-        hidden = (
+            return replays.run(lambda: read(forward()), keep=False)
+        return read(
             replays.run(forward, keep=not child.replayed) if replays and child.grad else forward()
         )
-        return read_outputs(head, hidden, wanted, layout.rows)
 
 
 def _is_plain_linear(layer: nn.Module) -> bool:

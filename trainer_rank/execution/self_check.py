@@ -41,16 +41,18 @@ def self_check(model: Model) -> Findings:
     sequence, sibling = tokens[:-_BRANCH], np.delete(tokens, np.s_[_PREFIX:-_BRANCH])
     plain = _in_eval_mode(model, packed=False)
     ramp = _ramp(model)
-    hidden, logits = model.forward(pad([sequence]), plain, ramp)
-    with applied(plain):
-        if (found := model.head(hidden[:1]).shape[-1]) != model.vocabulary:
-            raise TrainerRankRuntimeSupportError(
-                f"The head of {model.name} gives {found} logits, but declares {model.vocabulary}."
-            )
+    with model.sharding.forward():
+        hidden, logits = model.forward(pad([sequence]), plain, ramp)
+        with applied([*plain, *model.sharding.head_unhooked]):
+            found = model.head(hidden[:1]).shape[-1]
+    if found != model.vocabulary:
+        raise TrainerRankRuntimeSupportError(
+            f"The head of {model.name} gives {found} logits, but declares {model.vocabulary}."
+        )
     transform = _fit_transform(model, ramp.flatten(), logits.flatten())
 
     tolerance = _tolerance(model, hidden)
-    with _Rounding(len(sibling)) as rounding:
+    with model.sharding.forward(), _Rounding(len(sibling)) as rounding:
         other, _ = model.forward(pad([sibling]), plain)
     if not _close(other[:_PREFIX], hidden[:_PREFIX], tolerance):
         finite = bool(hidden.isfinite().all())
@@ -102,6 +104,7 @@ def _why_not_packed(
     settings = _in_eval_mode(model, packed=True)
     try:
         with (
+            model.sharding.forward(),
             model.embeddings.register_forward_hook(poison),
             _RowNumbers(layout.tokens.size) as rows,
         ):
@@ -111,6 +114,8 @@ def _why_not_packed(
     except NotPackableError as error:
         return str(error)
     except Exception as error:  # the padded forward worked, so the model just cannot take a tree
+        if model.sharding.interrupted:
+            raise
         return f"it does not run on transformers' attention interface ({type(error).__name__})"
     found = hidden[layout.rows[2]]
     if found.isnan().any():

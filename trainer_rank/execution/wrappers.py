@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import torch
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
@@ -12,7 +14,6 @@ _REFUSED = {
     "DataParallel": "DataParallel",
     "DistributedDataParallel": "DDP around only a part of it",
     "DDP": "the composable replicate()",
-    "FSDPModule": "FSDP2",
     "FullyShardedDataParallel": "FSDP1",
     "PipelineEngine": "DeepSpeed's pipeline parallelism",
     "DeepSpeedEngine": "DeepSpeed",
@@ -38,6 +39,17 @@ def unwrap(module: Any) -> Unwrapped:
             ddp, module = module, module.module
         else:
             return Unwrapped(module, ddp, was_compiled)
+
+
+def accelerates_autocast(module: nn.Module) -> torch.dtype | None:
+    """For mixed precision, accelerate wraps `forward` in an autocast, which our head is outside."""
+    function = vars(module).get("forward") if "_original_forward" in vars(module) else None
+    while function is not None:
+        for cell in getattr(function, "__closure__", None) or ():
+            if isinstance(found := cell.cell_contents, torch.autocast) and found._enabled:
+                return found.fast_dtype
+        function = getattr(function, "__wrapped__", None)
+    return None
 
 
 def check_wrappers(parts: Iterable[object]) -> None:

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from trainer_rank.head.cost import HeadBytes, HeadCost
 from trainer_rank.memory.curve import Curve
@@ -37,12 +38,21 @@ class PlanBytes:
     backward_alone: int
 
 
+class Gathered(NamedTuple):
+    """Under FSDP2, the whole weights that are alive at moments which no probe shows."""
+
+    head_forward: int
+    head_backward: int
+    opening: int  # the peak of gathering them for a backward
+
+
 @dataclass(eq=False)
 class Pricing:
     models: Mapping[Kind, ModelMemory]
     heads: Mapping[Kind, HeadCost]
     without_gradient: Set[str]  # trained parameters whose `.grad` is None
     kernel_bytes: Callable[[Kernel, PrefixTree], int]
+    gathered: Gathered | None = None  # and then each child has a backward of its own
     _children: dict[object, ChildBytes] = field(default_factory=dict, init=False)
     _held: dict[tuple[frozenset[Kind], frozenset[Kind]], int] = field(
         default_factory=dict, init=False
@@ -106,7 +116,7 @@ class Pricing:
         """Those that did not exist, and those that autograd holds until the last child has added
         to them."""
         if (done, waiting) not in self._held:
-            made, to_come = (self._gradients(kinds) for kinds in (done, waiting))
+            made, to_come = self._gradients(done), {} if self.gathered else self._gradients(waiting)
             held = made.keys() & (to_come.keys() | self.without_gradient)
             self._held[done, waiting] = sum(made[name] for name in held)
         return self._held[done, waiting]
@@ -123,6 +133,8 @@ class Pricing:
         wanted = [request.wanted for request in tree.requests]
         grad = bool(measured.facts.gradients)
         head = head_cost.of(wanted, tree.shared.tolist(), tree.rows, grad)
+        if self.gathered:
+            head = _beside(head, self.gathered)
         hidden = tree.rows * head_cost.hidden_row_bytes
         forward = max(model.forward, model.retained + hidden + head.forward)
         if not grad:
@@ -136,9 +148,21 @@ class Pricing:
             again = held + forward + head.output_gradients
             replay = max(again, model.retained + head.saved + head.backward)
             return _trained(model, head, first_forward, held, replay)
+        if self.gathered:  # the replay comes before all of the child's backward
+            replay = head.saved + max(held + model.forward, model.retained + head.backward)
+            return _trained(model, head, first_forward, held + head.saved, replay)
         # The head's backward runs first, and its gradients wait through the replay.
         again = held + model.forward + hidden + head_cost.gradient_bytes - head.output_gradients
         return _trained(model, head, first_forward, held + head.saved, again)
+
+
+def _beside(head: HeadBytes, gathered: Gathered) -> HeadBytes:
+    backward, alone = (
+        max(peak + gathered.head_backward, gathered.opening)
+        for peak in (head.backward, head.backward_alone)
+    )
+    forward = head.forward + gathered.head_forward
+    return replace(head, forward=forward, backward=backward, backward_alone=alone)
 
 
 def _trained(

@@ -1,0 +1,139 @@
+"""Ranks with different memory, held to it by real allocation failures."""
+
+import json
+
+import pytest
+import torch.distributed as dist
+
+from tests.distributed.engines import (
+    assert_one_process_gradients,
+    one_process,
+    own,
+    pair,
+    recorded_collectives,
+    train,
+)
+from tests.reference import group, request
+from trainer_rank import TrainerRank, TrainerRankMemoryError
+from trainer_rank.testing import cpu_memory_limit
+
+# Weights that matter beside the activations: a unit is 0.3 MB, and the head 0.5 MB.
+WIDE = dict(hidden_size=64, intermediate_size=320, num_hidden_layers=3, vocab_size=2001)
+GROUP, SMALL = [group(20, [50] * 6, 1)], [group(6, [9, 4], 2)]
+
+
+def required_bytes(rank, model, items):
+    [(_, stats)] = train(rank, items)
+    model.zero_grad()
+    return stats.estimated_required_bytes
+
+
+def one_rank_replays(engine, share, log, **options):
+    model, twin = pair(engine, config=WIDE, **options)
+    expected = own([one_process(twin, items) for items in (GROUP, SMALL)])
+    rank, items = TrainerRank(model, data="local", oom_retries=0, log=log), own([GROUP, SMALL])
+    limit_bytes = int(required_bytes(rank, model, items) * own([share, 1.5]))
+    with cpu_memory_limit(limit_bytes), recorded_collectives() as calls:
+        [(_, stats)] = train(rank, items)
+    assert_one_process_gradients(model, twin)
+    with cpu_memory_limit(limit_bytes):
+        [(_, again)] = train(rank, items, expected)
+    return stats.replayed_count, again.floor_bytes, calls
+
+
+@pytest.mark.parametrize(
+    ("engine", "share", "options"),
+    [
+        ("ddp", 0.6, {}),
+        ("fsdp", 0.6, {}),
+        ("fsdp", 0.6, dict(head="tail", lora={})),
+        ("fsdp", 0.6, dict(head="own", lora={"target_modules": ["q_proj", "lm_head"]})),
+        ("fsdp", 0.9, dict(checkpointing="plain", lora={})),
+    ],
+    ids=str,
+)
+def test_only_one_rank_splits_and_both_stay_inside_their_memory(
+    two, tmp_path, engine, share, options
+):
+    log = tmp_path / "log.jsonl"
+    first, second = two.run(one_rank_replays, engine, share, log, **options)
+    assert first[1] > 0  # its floor was recorded,
+    assert first[2] == second[2]  # and by no collective
+    assert first[0] > 0 or "checkpointing" in options
+    assert second[:2] == (0, 0)
+    records = [json.loads(line) for line in log.read_text().splitlines()]
+    assert sorted(record["rank"] for record in records) == [0, 0, 0, 1, 1, 1]
+    for record in records:
+        assert 0.7 < record["peak_bytes"] / record["predicted_bytes"] < 1.03
+
+
+def tightest(engine, items):
+    """The last rank gets what it says that it needs, and nothing more."""
+    model, twin = pair(engine, config=WIDE)
+    everyone = [SMALL, items]
+    rank = TrainerRank(model, data="local", oom_retries=0)
+    required_bytes(rank, model, SMALL)
+    rank.memory_budget, refusals = own([None, 1000]), []
+    while len(refusals) < 3:
+        try:
+            with cpu_memory_limit(own([2**30, (rank.memory_budget or 0) + 20_000])):
+                train(rank, own(everyone))
+            break
+        except TrainerRankMemoryError as error:
+            refusals.append(str(error))
+            rank.memory_budget = own([None, error.predicted_peak_bytes])
+            model.zero_grad()
+    one_process(twin, SMALL + items)
+    assert_one_process_gradients(model, twin)
+    return refusals[0]
+
+
+@pytest.mark.parametrize(
+    ("engine", "items", "text"),
+    [
+        ("ddp", [], "The other ranks' gradients need"),
+        ("fsdp", [], "Joining the other ranks' forwards needs"),
+        ("fsdp", [request(3, 1)], "Item 0 does not fit"),
+    ],
+    ids=["ddp without items", "fsdp without items", "fsdp"],
+)
+def test_gathered_weights_and_the_others_gradients_are_admitted_too(two, engine, items, text):
+    assert two.run(tightest, engine, items)[1].startswith(text)
+
+
+def unequal_budgets(engine):
+    model, twin = pair(engine, config=WIDE)
+    items = [request(120, seed) for seed in range(8)]
+    rank = TrainerRank(model, oom_retries=0)
+    rank.memory_budget = own([None, int(0.55 * required_bytes(rank, model, items))])
+    seen = train(rank, items, one_process(twin, items))
+    assert_one_process_gradients(model, twin)
+    return len(seen)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+def test_a_rank_with_less_memory_takes_more_micro_batches(two, engine):
+    roomy, tight = two.run(unequal_budgets, engine)
+    assert roomy == 1 < tight
+
+
+def one_rank_probes(engine, folder):
+    model, twin = pair(engine)
+    profile = folder / f"{dist.get_rank()}.json"
+    train(TrainerRank(model, data="local", profile=profile), SMALL)
+    model.zero_grad()
+    rank = TrainerRank(model, data="local", profile=profile)
+    if dist.get_rank() == 1:
+        rank.reset_profile()
+    with recorded_collectives() as calls:
+        [(_, stats)] = train(rank, SMALL)
+    one_process(twin, SMALL * 2)
+    assert_one_process_gradients(model, twin)
+    return stats.cold_start, calls
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+def test_one_rank_may_probe_while_another_has_its_profile(two, tmp_path, engine):
+    (first_cold, first), (second_cold, second) = two.run(one_rank_probes, engine, tmp_path)
+    assert (first_cold, second_cold) == (False, True)
+    assert first == second

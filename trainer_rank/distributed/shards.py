@@ -1,0 +1,183 @@
+"""FSDP2. Every rank joins every forward and backward, with a filler if it has nothing of its own.
+
+A rank whose loop body is over, or that had none, waits for the next micro-batch in `exchange`. From
+there it joins whatever the others' bodies still do: a `forward()`, or a backward.
+"""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any
+
+from torch import nn
+
+from trainer_rank.distributed.channel import Channel
+from trainer_rank.distributed.coordinator import Coordinator, Outputs
+from trainer_rank.distributed.graphs import Graphs
+from trainer_rank.distributed.group import Group
+from trainer_rank.execution.model import Model
+from trainer_rank.execution.runner import Runner
+from trainer_rank.execution.self_check import sample_tokens
+from trainer_rank.execution.sharding import Sharding
+from trainer_rank.execution.units import mesh_of
+from trainer_rank.memory.profile import Kind
+from trainer_rank.memory.watch import Watch
+from trainer_rank.planning.choice import Items
+from trainer_rank.planning.lineup import Slot, line_up, outline
+from trainer_rank.planning.plan import Child
+
+_FORWARD, _BACKWARD = "forward() in a loop's body", "a backward"
+_OUT_OF_MEMORY = "a forward that ran out of memory"
+_FILLER_TOKENS = 2  # one would take some models' path for decoding
+
+# By a number that the ranks share. Their outputs own them, and so does the loop's current round.
+_graphs: weakref.WeakKeyDictionary[Channel, weakref.WeakValueDictionary[int, Graphs]]
+_graphs = weakref.WeakKeyDictionary()
+
+
+class _Again(Exception):
+    """Another rank's forward ran out of memory."""
+
+
+class Shards(Group):
+    def __init__(self, module: Any, replicated: bool) -> None:
+        mesh, device = mesh_of(module), module._get_fsdp_state()._device
+        super().__init__(mesh.mesh.flatten().tolist(), mesh.get_all_groups(), device, replicated)
+        self._module = module
+        self._graphs = _graphs.setdefault(self.channel, weakref.WeakValueDictionary())
+        self._kinds: set[Kind] = set()
+        self._slots: Sequence[Slot] = ()
+        self._share = 1.0
+
+    def exchange(self, step: str, value: Any = None, *, last: bool = False) -> list[Any]:
+        """In a loop's body, a forward or a backward gets the values of the ranks that want it."""
+        while True:
+            messages, loop = self.channel.gather(step, value, last=last), self._loop()
+            steps = {message.step for message in messages}
+            joined = next((one for one in (_FORWARD, _BACKWARD) if one in steps), None)
+            if loop is None or joined is None:
+                self.channel.expect_one_step(messages)
+                return [message.value for message in messages]
+            values = [message.value for message in messages if message.step == joined]
+            if joined == step:
+                return values
+            with self.together():
+                if joined == _BACKWARD:
+                    self._backward(values)
+                else:
+                    loop.join_forward(ShardedForward(loop._module, self._replicated, values))
+
+    def kinds(self, own: Set[Kind]) -> Set[Kind]:
+        return self._kinds
+
+    def line_up(self, runner: Runner, children: Sequence[Child]) -> Sequence[Slot]:
+        everyone = self.channel.exchange("the plans", outline(children))
+        tokens = sample_tokens(runner.model, _FILLER_TOKENS)
+        self._slots = line_up(children, everyone, tokens, runner.packed)
+        return self._slots
+
+    def all_can(self, fits: bool) -> bool:
+        return all(self.channel.exchange("admission", fits))
+
+    def run(self, runner: Runner, children: Sequence[Child], watch: Watch) -> Outputs | None:
+        graphs, number = Graphs(runner, self._after_the_callers_backward), self.channel.round
+        try:
+            outputs = graphs.forward(self._slots, watch)
+            _meet(self.channel, "the end of the forwards", None, last=self._loop() is None)
+        except _Again:
+            return None
+        graphs.share, self._graphs[number] = self._share, graphs
+        if loop := self._loop():
+            loop.held.append(graphs)
+        return outputs
+
+    def ran_out_of_memory(self) -> None:
+        self.channel.gather(_OUT_OF_MEMORY)
+
+    def _adopt(self, model: Model, everyone: Sequence[Sequence[Kind]]) -> None:
+        assert isinstance(model.sharding, Sharding)
+        channel = self.channel
+        model.sharding.meet = lambda step, value: _meet(channel, step, value)
+        self._kinds = {(adapter, grad) for theirs in everyone for adapter, grad in theirs}
+        with self.together():
+            for adapter, _ in self._kinds:
+                model.adapters.learn(adapter)
+
+    def _loop(self) -> "ShardedLoop | None":
+        loops = (loop for loop in reversed(self.channel.loops) if isinstance(loop, ShardedLoop))
+        return next(loops, None)
+
+    def _after_the_callers_backward(self) -> None:
+        wanted = {number: one.wanted() for number, one in self._graphs.items() if one.reached}
+        if wanted:  # or an earlier callback of this backward has seen to them
+            with self.together():
+                self._backward(self.exchange(_BACKWARD, wanted))
+
+    def _backward(self, everyone: Sequence[Mapping[str, list[bool]]]) -> None:
+        for number in sorted({key for theirs in everyone for key in theirs}, key=int, reverse=True):
+            if (graphs := self._graphs.get(int(number))) is None:
+                raise RuntimeError(
+                    "Another rank runs a backward through outputs that this one has let go. Under "
+                    "FSDP2, every rank must take the backward of a forward() outside a loop."
+                )
+            flags = (theirs[number] for theirs in everyone if number in theirs)
+            graphs.backward([any(slot) for slot in zip(*flags, strict=True)])
+        self.channel.exchange("the end of a backward", last=self._loop() is None)
+
+
+class ShardedLoop(Shards):
+    """`join_forward` runs a `forward()` without inputs under the coordinator that it is given."""
+
+    def __init__(
+        self, module: nn.Module, replicated: bool, join_forward: Callable[[Coordinator], object]
+    ) -> None:
+        super().__init__(module, replicated)
+        self.join_forward = join_forward
+        self.held: list[Graphs] = []
+
+    def read(self, model: Model, items: Items, terms: Mapping[str, Any]) -> None:
+        super().read(model, items, terms)
+        self._adopt(model, self.exchange("the adapters", _kinds(items)))
+
+    def another_round(self, has_items: bool) -> bool:
+        self._check_still_open()
+        more = any(self.exchange("the next micro-batch", has_items))
+        self._drop_held()
+        return more
+
+    def close(self) -> None:
+        self._drop_held()
+        super().close()
+
+    def _drop_held(self) -> None:
+        while self.held:
+            self.held.pop().drop()
+
+
+class ShardedForward(Shards):
+    """`asked` has the other ranks' kinds, when this one is only joining them."""
+
+    def __init__(self, module: nn.Module, replicated: bool, asked: list[Any] | None = None) -> None:
+        super().__init__(module, replicated)
+        self._asked = asked
+
+    def read(self, model: Model, items: Items, terms: Mapping[str, Any]) -> None:
+        loop = self._loop()
+        if loop is not None and loop._module is self._module:
+            self._adopt(model, self._asked or self.exchange(_FORWARD, _kinds(items)))
+            return
+        everyone = self.exchange("forward()", [_kinds(items), self._describe(items)], last=True)
+        kinds, descriptions = zip(*everyone, strict=True)
+        self._share = self._weight(descriptions) if loop is None else 1.0
+        self._adopt(model, kinds)
+
+
+def _kinds(items: Items) -> list[Kind]:
+    return sorted({(one.adapter, one.grad) for item in items for one in item})
+
+
+def _meet(channel: Channel, step: str, value: Any, *, last: bool = False) -> list[Any]:
+    messages = channel.gather(step, value, last=last)
+    if any(message.step == _OUT_OF_MEMORY for message in messages):
+        raise _Again
+    channel.expect_one_step(messages)
+    return [message.value for message in messages]
