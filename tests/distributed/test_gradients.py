@@ -66,6 +66,26 @@ def test_ddp_reduces_once_a_call(two):
     assert few == many == [("allreduce", sum(p.numel() for p in build("llama").parameters()))]
 
 
+def one_rank_replays(engine):
+    model, twin = pair(engine)
+    everyone = [[group(20, [150] * 8, 1)], ragged(1)]
+    rank = TrainerRank(model, data="local")
+    for _ in range(2):  # a library may make its workspace in the first
+        [(_, stats)] = train(rank, own(everyone))
+    rank.memory_budget = own([stats.estimated_required_bytes // 2, None])
+    model.zero_grad()
+    expected = own([one_process(twin, items) for items in everyone])
+    [(_, stats)] = train(rank, own(everyone), expected)
+    assert_one_process_gradients(model, twin)
+    return stats.replayed_count
+
+
+@engines
+def test_a_rank_may_replay_while_another_keeps_its_child(two, engine):
+    first, second = two.run(one_rank_replays, engine)
+    assert first > second == 0
+
+
 def two_calls(engine):
     model, twin = pair(engine)
     rank = TrainerRank(model)

@@ -47,7 +47,8 @@ class Graphs:
         self._backwards: list[_Backward] | None = []
 
     def forward(self, slots: Sequence[Slot], watch: Watch) -> Outputs:
-        runner, outputs = self._runner, {}
+        runner = self._runner
+        outputs: Outputs = {}
         replays = Replays(runner.model) if any(slot.child.replayed for slot in slots) else None
         for slot in slots:
             child = slot.child

@@ -46,7 +46,7 @@ def line_up(
             flags, from_end = replayed[grad, adapter], seen[grad, adapter]
             flags[from_end] = flags.get(from_end, False) or is_replayed
             seen[grad, adapter] += 1
-    slots = []
+    slots: list[Slot] = []
     for (grad, adapter), flags in sorted(replayed.items()):
         request = Request(0, (), filler_tokens, Wanted(len(filler_tokens)), adapter, grad)
         filler = Child(PrefixTree((request,), np.zeros(1, np.int64), packed))
