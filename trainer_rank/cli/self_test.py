@@ -12,7 +12,6 @@ from trainer_rank.rank import TrainerRank
 from trainer_rank.sizes import format_bytes
 
 _TOLERANCE = 1e-4
-_BUDGET_BYTES = 2 * 2**20  # a few of the loop's sequences
 
 
 def tracker(device: torch.device) -> str:
@@ -54,17 +53,28 @@ def loop(device: torch.device) -> str:
     expected = torch.autograd.grad(loss, list(model.parameters()))
 
     requests = [ForwardInput(input_tokens=row[:-1], target_tokens=row[1:]) for row in tokens]
-    rank, count = TrainerRank(model, memory_budget=_BUDGET_BYTES), 0
+    # Halfway between what one request and all of them need, whatever the device's fixed costs.
+    rank = TrainerRank(model)
+    budget_bytes = (max(_step(rank, requests[:1])) + max(_step(rank, requests))) // 2
+    rank.memory_budget = budget_bytes
+    model.zero_grad()
     with PeakTracker(device) as measured:
-        for batch in rank.forward_micro_batches(requests):
-            torch.cat([output.target_logprobs for output in batch.outputs]).sum().backward()
-            count += 1
+        count = len(_step(rank, requests))
     found = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
     _compare("the loop's gradient", torch.cat(found), torch.cat([g.flatten() for g in expected]))
-    used = f"{format_bytes(measured.peak_bytes)} of {format_bytes(_BUDGET_BYTES)}"
-    if measured.peak_bytes > _BUDGET_BYTES:
+    used = f"{format_bytes(measured.peak_bytes)} of {format_bytes(budget_bytes)}"
+    if measured.peak_bytes > budget_bytes:
         raise RuntimeError(f"the loop took {used}")
     return f"ok: {count} micro-batches give the plain model's gradient, in {used}"
+
+
+def _step(rank: TrainerRank, requests: list[ForwardInput]) -> list[int]:
+    """What each micro-batch required."""
+    required = []
+    for batch in rank.forward_micro_batches(requests):
+        torch.cat([output.target_logprobs for output in batch.outputs]).sum().backward()
+        required.append(batch.stats.estimated_required_bytes)
+    return required
 
 
 def _picked(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
