@@ -31,6 +31,13 @@ endfunction()
 add_native_test(test_ledger memory/ledger.cpp)
 add_native_test(test_cpu_rows head/cpu_rows.cpp)
 
+# The CUDA kernels' own source, as C++, against a CUDA made of threads.
+add_native_test(test_cuda_kernels head/cuda_kernels.cu)
+set_source_files_properties(csrc/head/cuda_kernels.cu PROPERTIES LANGUAGE CXX)
+target_include_directories(test_cuda_kernels PRIVATE tests/cpp/host_cuda)
+target_compile_options(test_cuda_kernels PRIVATE -O1 -Wno-unknown-pragmas -ffp-contract=off
+                                                 -fno-strict-aliasing)
+
 if(TRAINER_RANK_EXTENSION)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   set(recipe ${PROJECT_SOURCE_DIR}/trainer_rank/native/recipe.py)

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "head/cuda_library.h"
 #include "memory/cpu_hook.h"
 #include "memory/cuda_hook.h"
 
@@ -51,6 +52,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   constexpr auto borrowed = py::return_value_policy::reference;
   module.def("cpu_ledger", &cpu_ledger, borrowed);
 #ifdef TRAINER_RANK_CUDA
+  module.def("open_cuda_kernels", &open_cuda_kernels);
   module.def(
       "cuda_requested_ledger", [](int device) { return &cuda_ledgers(device).requested; },
       borrowed);

@@ -29,43 +29,162 @@ void run([[maybe_unused]] InstructionSet set, const Kernel& kernel) {
   kernel();
 }
 
-inline float largest(const float* logits, int64_t count, float max) {
+// The steps take numbers by value, so that no store to the row can seem to change them.
+
+void make_logits(float* row, int count, const float* bias, const Transform transform) {
+  if (bias != nullptr) {
+#pragma omp simd
+    for (int i = 0; i < count; ++i) row[i] += bias[i];
+  }
+  if (transform.softcap != 0) {
+#pragma omp simd
+    for (int i = 0; i < count; ++i) row[i] = transform.capped(row[i]);
+  } else if (transform.scale != 1) {
+#pragma omp simd
+    for (int i = 0; i < count; ++i) row[i] = transform.scaled(row[i]);
+  }
+}
+
+float largest(const float* logits, int count, float max) {
 #pragma omp simd reduction(max : max)
-  for (int64_t i = 0; i < count; ++i) max = logits[i] > max ? logits[i] : max;
+  for (int i = 0; i < count; ++i) max = logits[i] > max ? logits[i] : max;
   return max;
 }
 
-// A binary heap with the smallest value at the root.
-struct MinHeap {
-  float* values;
-  int64_t* tokens;
-
-  void place(int64_t slot, float value, int64_t token) const {
-    values[slot] = value;
-    tokens[slot] = token;
+void select_top(const float* logits, int count, int64_t first_token, const TopHeap heap) {
+  int i = 0;
+  for (; i < count && first_token + i < heap.k; ++i) heap.offer(logits[i], first_token + i);
+  // Few logits beat the root, so a vector pass rules out most blocks.
+  constexpr int kBlock = 32;
+  for (; i + kBlock <= count; i += kBlock) {
+    const float root = heap.values[0];
+    int beating = 0;
+#pragma omp simd reduction(| : beating)
+    for (int j = 0; j < kBlock; ++j) beating |= logits[i + j] > root;
+    if (beating == 0) continue;
+    for (int j = i; j < i + kBlock; ++j) heap.offer(logits[j], first_token + j);
   }
+  for (; i < count; ++i) heap.offer(logits[i], first_token + i);
+}
 
-  void push(int64_t size, float value, int64_t token) const {
-    int64_t slot = size;
-    while (slot > 0 && value < values[(slot - 1) / 2]) {
-      const int64_t parent = (slot - 1) / 2;
-      place(slot, values[parent], tokens[parent]);
-      slot = parent;
+// To the nearest number without the `dropped` lowest bits.
+float rounded(float x, int dropped) {
+  uint32_t bits;
+  memcpy(&bits, &x, sizeof bits);
+  bits = (bits + (1u << dropped) / 2) >> dropped << dropped;
+  memcpy(&x, &bits, sizeof x);
+  return x;
+}
+
+// Adds the row's terms to a `state` that has their maximum. `leave` sees each logit and its term.
+template <typename Leave>
+void add_terms(float* logits, int count, float inverse_temperature, Softmax& state, Leave leave) {
+  const float max = state.max;
+  float sum = 0;
+  float weighted = 0;
+#pragma omp simd reduction(+ : sum, weighted)
+  for (int i = 0; i < count; ++i) {
+    const float exponent = clamp_exponent((logits[i] - max) * inverse_temperature);
+    const float term = exp_clamped(exponent);
+    sum += term;
+    weighted += term * exponent;
+    leave(logits[i], term);
+  }
+  state.sum += sum;
+  state.weighted += weighted;
+}
+
+void accumulate(const Accumulation& pass, int64_t row) {
+  const Tile& tile = pass.tile;
+  const Transform transform = tile.transform;
+  float* const logits = tile.products.row<float>(row);
+  make_logits(logits, tile.columns, tile.bias, transform);
+
+  const Picks& picks = pass.picks;
+  for (int64_t i = picks.start(row), end = picks.start(row + 1); i < end; ++i) {
+    const int column = tile.column_of(picks.tokens[i]);
+    if (column >= 0) picks.values[i] = logits[column];
+  }
+  const float max = largest(logits, tile.columns, -FLT_MAX);
+  if (pass.top.k > 0) {
+    const TopHeap heap = pass.top.heap(row);
+    if (tile.first_token < heap.k || max > heap.values[0]) {
+      select_top(logits, tile.columns, tile.first_token, heap);
     }
-    place(slot, value, token);
   }
 
-  void replace_root(int64_t size, float value, int64_t token) const {
-    int64_t slot = 0;
-    for (int64_t child = 1; child < size; child = 2 * slot + 1) {
-      if (child + 1 < size && values[child + 1] < values[child]) ++child;
-      if (!(values[child] < value)) break;
-      place(slot, values[child], tokens[child]);
-      slot = child;
-    }
-    place(slot, value, token);
+  float* const stored = pass.state.row(row);
+  Softmax state{stored[0], stored[1], stored[2]};
+  const float shrink = raise_max(state, std::max(state.max, max), transform.inverse_temperature);
+  const auto add = [&](auto leave) {
+    add_terms(logits, tile.columns, transform.inverse_temperature, state, leave);
+  };
+  const float gain = pass.gain;
+  if (pass.mean.data == nullptr) {
+    add([](float&, float) {});
+  } else if (transform.softcap == 0) {
+    add([gain](float& logit, float term) { logit = gain * term; });
+  } else {
+    // Rounded first, as backward rounds it: the largest logit's weight is then exact.
+    const int dropped = tile.element == Element::kBFloat16  ? 16
+                        : tile.element == Element::kFloat16 ? 13
+                                                            : 0;
+    add([=](float& logit, float term) {
+      logit = gain * term * rounded(transform.cap_derivative(logit), dropped);
+    });
   }
-};
+  stored[0] = state.max;
+  stored[1] = state.sum;
+  stored[2] = state.weighted;
+
+  if (pass.mean.data != nullptr && shrink != 1) {
+    float* const mean = pass.mean.row(row);
+    for (int64_t i = 0, width = pass.width; i < width; ++i) mean[i] *= shrink;
+  }
+}
+
+template <typename Direct, typename Derivative>
+void make_gradients(float* row, int count, const SoftmaxGradient softmax, const Transform transform,
+                    Direct direct, Derivative derivative) {
+#pragma omp simd
+  for (int i = 0; i < count; ++i) {
+    const float through_softmax = logit_gradient(row[i], softmax, transform.inverse_temperature);
+    row[i] = (through_softmax + direct(i)) * transform.scale * derivative(row[i]);
+  }
+}
+
+void differentiate(const Differentiation& pass, int64_t row) {
+  const Tile& tile = pass.tile;
+  const Transform transform = tile.transform;
+  float* const values = tile.products.row<float>(row);
+  make_logits(values, tile.columns, tile.bias, transform);
+
+  const float* const stored = pass.coefficients.row(row);
+  const SoftmaxGradient softmax{stored[0], stored[1], stored[2], stored[3]};
+  const auto with = [&](auto direct) {
+    if (transform.softcap == 0) {
+      make_gradients(values, tile.columns, softmax, transform, direct, [](float) { return 1.0f; });
+    } else {
+      make_gradients(values, tile.columns, softmax, transform, direct,
+                     [transform](float logit) { return transform.cap_derivative(logit); });
+    }
+  };
+  if (pass.direct.data == nullptr) {
+    with([](int) { return 0.0f; });
+  } else {
+    with([direct = pass.direct.row<float>(row)](int i) { return direct[i]; });
+  }
+
+  const auto add = [&](int64_t token, float value) {
+    if (const int column = tile.column_of(token); column >= 0) values[column] += value;
+  };
+  for (int64_t i = pass.picks.start(row), end = pass.picks.start(row + 1); i < end; ++i) {
+    add(pass.picks.tokens[i], pass.picks.values[i]);
+  }
+  for (int64_t i = 0; i < pass.top.k; ++i) {
+    add(pass.top.tokens.row(row)[i], pass.top.values.row(row)[i]);
+  }
+}
 
 }  // namespace
 
@@ -79,70 +198,12 @@ InstructionSet widest_instruction_set() {
   return InstructionSet::kBaseline;
 }
 
-void accumulate_row(InstructionSet set, const float* logits, int64_t count,
-                    float inverse_temperature, Softmax& state) {
-  run(set, [=, &state] {
-    const float max = largest(logits, count, state.max);
-    float sum = 0;
-    float weighted = 0;
-#pragma omp simd reduction(+ : sum, weighted)
-    for (int64_t i = 0; i < count; ++i) {
-      const float exponent = clamp_exponent((logits[i] - max) * inverse_temperature);
-      const float term = exp_clamped(exponent);
-      sum += term;
-      weighted += term * exponent;
-    }
-    raise_max(state, max, inverse_temperature);
-    state.sum += sum;
-    state.weighted += weighted;
-  });
+void run_row(InstructionSet set, const Accumulation& pass, int64_t row) {
+  run(set, [&] { accumulate(pass, row); });
 }
 
-void select_row(InstructionSet set, const float* logits, int64_t count, int64_t first_token,
-                int64_t k, float* values, int64_t* tokens) {
-  run(set, [=] {
-    const MinHeap heap{values, tokens};
-    int64_t i = 0;
-    for (; i < count && first_token + i < k; ++i) {
-      heap.push(first_token + i, logits[i], first_token + i);
-    }
-    // Few logits beat the root, so a vector pass rules out most blocks.
-    constexpr int64_t kBlock = 64;
-    for (; i < count; i += kBlock) {
-      const int64_t end = std::min(i + kBlock, count);
-      const float root = values[0];
-      int beating = 0;
-#pragma omp simd reduction(+ : beating)
-      for (int64_t j = i; j < end; ++j) beating += logits[j] > root;
-      if (beating == 0) continue;
-      for (int64_t j = i; j < end; ++j) {
-        if (logits[j] > values[0]) heap.replace_root(k, logits[j], first_token + j);
-      }
-    }
-  });
-}
-
-void differentiate_row(InstructionSet set, float* logits, int64_t count, SoftmaxGradient row,
-                       const float* direct, Transform transform) {
-  const auto pass = [=](auto direct_at, auto derivative_at) {
-    run(set, [=] {
-      float* const out = logits;
-      const SoftmaxGradient coefficients = row;
-      const Transform by = transform;
-#pragma omp simd
-      for (int64_t i = 0; i < count; ++i) {
-        const float through_softmax = logit_gradient(out[i], coefficients, by.inverse_temperature);
-        out[i] = (through_softmax + direct_at(i)) * by.scale * derivative_at(out[i]);
-      }
-    });
-  };
-  const auto with_softcap = [=](auto direct_at) {
-    if (transform.softcap == 0) return pass(direct_at, [](float) { return 1.0f; });
-    const float inverse = 1 / transform.softcap;
-    pass(direct_at, [inverse](float logit) { return softcap_derivative(logit, inverse); });
-  };
-  if (direct == nullptr) return with_softcap([](int64_t) { return 0.0f; });
-  with_softcap([direct](int64_t i) { return direct[i]; });
+void run_row(InstructionSet set, const Differentiation& pass, int64_t row) {
+  run(set, [&] { differentiate(pass, row); });
 }
 
 }  // namespace trainer_rank

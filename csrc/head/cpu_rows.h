@@ -1,9 +1,10 @@
-// CPU kernels for one row of a tile of logits. Raw pointers, no torch, no threads.
+// CPU kernels for one row of a tile, which they are given as floats. Raw pointers, no torch, no
+// threads.
 #pragma once
 
 #include <cstdint>
 
-#include "head/row_math.h"
+#include "head/passes.h"
 
 namespace trainer_rank {
 
@@ -12,24 +13,8 @@ enum class InstructionSet { kBaseline, kAvx2, kAvx512 };
 
 InstructionSet widest_instruction_set();
 
-// Folds `count` more logits into `state`.
-void accumulate_row(InstructionSet set, const float* logits, int64_t count,
-                    float inverse_temperature, Softmax& state);
-
-// Keeps the k largest logits of a row, unordered, in `values` and `tokens`. The logits are those of
-// tokens `first_token` onwards, and a row must be fed from token 0 upwards without gaps.
-void select_row(InstructionSet set, const float* logits, int64_t count, int64_t first_token,
-                int64_t k, float* values, int64_t* tokens);
-
-struct Transform {
-  float inverse_temperature;
-  float scale;
-  float softcap;  // 0 for none
-};
-
-// Replaces each logit by the gradient of the matrix product that it was made from. `direct` is the
-// gradient that reaches the logits other than through the softmax, or null.
-void differentiate_row(InstructionSet set, float* logits, int64_t count, SoftmaxGradient row,
-                       const float* direct, Transform transform);
+// A row is read from memory once: every step after the first finds it in the nearest cache.
+void run_row(InstructionSet set, const Accumulation& pass, int64_t row);
+void run_row(InstructionSet set, const Differentiation& pass, int64_t row);
 
 }  // namespace trainer_rank

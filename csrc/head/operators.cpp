@@ -1,115 +1,194 @@
-// The head's operators: check the tensors, then spread a tile's rows over PyTorch's threads.
-// trainer_rank/head/kernels.py gives the PyTorch expression that each one equals.
+// The head's operators: check the tensors, and hand their pointers to the device's kernels.
+// trainer_rank/head/plain_kernels.py gives the PyTorch expression that each one equals.
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <torch/library.h>
 
+#include <algorithm>
+#include <vector>
+
 #include "head/cpu_rows.h"
+#include "head/cuda_library.h"
 
 namespace trainer_rank {
 namespace {
 
 using at::Tensor;
+using Optional = std::optional<Tensor>;
 
-void check_matrix(const char* name, const Tensor& matrix, at::ScalarType dtype) {
-  TORCH_CHECK(matrix.dim() == 2 && matrix.scalar_type() == dtype &&
-                  (matrix.size(1) <= 1 || matrix.stride(1) == 1),
-              name, " must be a ", dtype, " matrix with contiguous rows; found ",
-              matrix.scalar_type(), " of shape ", matrix.sizes(), " and strides ",
-              matrix.strides());
-}
+// A kernel's columns are ints, and CUDA's grids are bounded. Offsets between rows have 64 bits.
+constexpr int64_t kLargestSide = int64_t{1} << 28;
 
-void check_shape(const char* name, const Tensor& matrix, at::ScalarType dtype, int64_t rows,
-                 int64_t columns) {
-  check_matrix(name, matrix, dtype);
-  TORCH_CHECK(matrix.size(0) == rows && matrix.size(1) == columns, name, " must have shape [", rows,
-              ", ", columns, "]; found ", matrix.sizes());
-}
+// Takes pointers from the tensors that go with one tile.
+class Operands {
+ public:
+  explicit Operands(const Tensor& tile) : tile_(tile) {
+    TORCH_CHECK(tile.dim() == 2 && tile.size(0) <= kLargestSide && tile.size(1) <= kLargestSide,
+                "tile must be a matrix with sides up to ", kLargestSide, "; found ", tile.sizes());
+  }
 
-template <typename T>
-struct Rows {
-  explicit Rows(const Tensor& matrix) : data(matrix.data_ptr<T>()), stride(matrix.stride(0)) {}
-  T* operator[](int64_t row) const { return data + row * stride; }
+  template <typename T>
+  Rows<T> matrix(const char* name, const Tensor& tensor, at::ScalarType dtype,
+                 int64_t columns) const {
+    check(name, tensor, dtype, {tile_.size(0), columns});
+    return {static_cast<T*>(tensor.data_ptr()), tensor.stride(0)};
+  }
 
-  T* data;
-  int64_t stride;
+  template <typename T>
+  T* vector(const char* name, const Tensor& tensor, int64_t length) const {
+    check(name, tensor, c10::CppTypeToScalarType<T>::value, {length});
+    return tensor.data_ptr<T>();
+  }
+
+  Tile tile(double temperature, double scale, std::optional<double> softcap, const Optional& bias,
+            int64_t first_token) const {
+    TORCH_CHECK(temperature > 0 && softcap.value_or(1) > 0 && first_token >= 0,
+                "temperature and softcap must be positive, and first_token not negative");
+    const int columns = tile_.size(1);
+    return {matrix<void>("tile", tile_, tile_.scalar_type(), columns),
+            element(),
+            tile_.size(0),
+            columns,
+            first_token,
+            bias ? vector<float>("bias", *bias, columns) : nullptr,
+            Transform(temperature, scale, softcap.value_or(0))};
+  }
+
+  Picks picks(const Optional& starts, const Optional& tokens, const Optional& values) const {
+    if (!starts && !tokens && !values) return {};
+    TORCH_CHECK(starts && tokens && values, "picks need starts, tokens and values");
+    const int64_t count = tokens->numel();
+    return {vector<int64_t>("pick_starts", *starts, tile_.size(0) + 1),
+            vector<int64_t>("pick_tokens", *tokens, count),
+            vector<float>("pick_values", *values, count), count};
+  }
+
+  Top top(const Optional& tokens, const Optional& values) const {
+    if (!tokens && !values) return {};
+    TORCH_CHECK(tokens && values, "a top needs tokens and values");
+    const int64_t k = tokens->size(-1);
+    return {matrix<int64_t>("top_tokens", *tokens, at::kLong, k),
+            matrix<float>("top_values", *values, at::kFloat, k), k};
+  }
+
+ private:
+  void check(const char* name, const Tensor& tensor, at::ScalarType dtype,
+             at::IntArrayRef shape) const {
+    TORCH_CHECK(tensor.scalar_type() == dtype && tensor.device() == tile_.device(), name,
+                " must be ", dtype, " on ", tile_.device(), "; found ", tensor.scalar_type(),
+                " on ", tensor.device());
+    TORCH_CHECK(tensor.sizes() == shape, name, " must have shape ", shape, "; found ",
+                tensor.sizes());
+    TORCH_CHECK(shape.back() <= 1 || tensor.stride(-1) == 1, name,
+                " must have contiguous rows; found strides ", tensor.strides());
+  }
+
+  Element element() const {
+    const at::ScalarType dtype = tile_.scalar_type();
+    if (dtype == at::kBFloat16) return Element::kBFloat16;
+    if (dtype == at::kHalf) return Element::kFloat16;
+    TORCH_CHECK(dtype == at::kFloat, "there is no kernel for ", dtype);
+    return Element::kFloat32;
+  }
+
+  const Tensor& tile_;
 };
 
-template <typename Kernel>
-void for_each_row(const Tensor& tile, const Kernel& kernel) {
-  constexpr int64_t kLogitsPerTask = 1 << 14;
-  const int64_t columns = tile.size(1);
-  const Rows<float> logits(tile);
-  const InstructionSet set = widest_instruction_set();
-  const int64_t grain = 1 + kLogitsPerTask / std::max<int64_t>(columns, 1);
-  at::parallel_for(0, tile.size(0), grain, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) kernel(set, row, logits[row], columns);
-  });
-}
-
-void accumulate(const Tensor& tile, const Tensor& state, double temperature) {
-  check_matrix("tile", tile, at::kFloat);
-  check_shape("state", state, at::kFloat, tile.size(0), 3);
-  const Rows<float> states(state);
-  for_each_row(tile, [&](InstructionSet set, int64_t row, const float* logits, int64_t count) {
-    float* const stored = states[row];
-    Softmax softmax{stored[0], stored[1], stored[2]};
-    accumulate_row(set, logits, count, static_cast<float>(1 / temperature), softmax);
-    stored[0] = softmax.max;
-    stored[1] = softmax.sum;
-    stored[2] = softmax.weighted;
-  });
-}
-
-void select_top(const Tensor& tile, int64_t first_token, const Tensor& values,
-                const Tensor& tokens) {
-  check_matrix("tile", tile, at::kFloat);
-  const int64_t k = values.size(-1);
-  TORCH_CHECK(k > 0 && first_token >= 0, "k must be positive, and first_token not negative");
-  check_shape("values", values, at::kFloat, tile.size(0), k);
-  check_shape("tokens", tokens, at::kLong, tile.size(0), k);
-  const Rows<float> best_values(values);
-  const Rows<int64_t> best_tokens(tokens);
-  for_each_row(tile, [&](InstructionSet set, int64_t row, const float* logits, int64_t count) {
-    select_row(set, logits, count, first_token, k, best_values[row], best_tokens[row]);
-  });
-}
-
-void differentiate(const Tensor& tile, const Tensor& coefficients,
-                   const std::optional<Tensor>& direct, double temperature, double scale,
-                   std::optional<double> softcap) {
-  check_matrix("tile", tile, at::kFloat);
-  check_shape("coefficients", coefficients, at::kFloat, tile.size(0), 4);
-  std::optional<Rows<float>> direct_rows;
-  if (direct) {
-    check_shape("direct", *direct, at::kFloat, tile.size(0), tile.size(1));
-    direct_rows.emplace(*direct);
+// The CPU's kernels work on floats. A 16-bit row goes through a buffer, and is rounded once.
+template <typename T, typename Pass>
+void run_widened(InstructionSet set, const Pass& pass, int64_t begin, int64_t end) {
+  const int columns = pass.tile.columns;
+  std::vector<float> products(columns), direct(columns);
+  Pass wide = pass;
+  wide.tile.products = {products.data(), 0};
+  for (int64_t row = begin; row < end; ++row) {
+    T* const narrow = pass.tile.products.template row<T>(row);
+    std::copy_n(narrow, columns, products.begin());
+    if constexpr (std::is_same_v<Pass, Differentiation>) {
+      if (pass.direct.data != nullptr) {
+        std::copy_n(pass.direct.template row<T>(row), columns, direct.begin());
+        wide.direct = {direct.data(), 0};
+      }
+    }
+    run_row(set, wide, row);
+    std::copy_n(products.begin(), columns, narrow);
   }
-  const Rows<float> rows(coefficients);
-  const Transform transform{static_cast<float>(1 / temperature), static_cast<float>(scale),
-                            static_cast<float>(softcap.value_or(0))};
-  for_each_row(tile, [&](InstructionSet set, int64_t row, float* logits, int64_t count) {
-    const float* const c = rows[row];
-    differentiate_row(set, logits, count, {c[0], c[1], c[2], c[3]},
-                      direct_rows ? (*direct_rows)[row] : nullptr, transform);
+}
+
+template <typename Pass>
+void run(const Pass& pass, [[maybe_unused]] c10::Device device) {
+  if (pass.tile.rows == 0 || pass.tile.columns == 0) return;
+#ifdef TRAINER_RANK_CUDA
+  if (device.is_cuda()) return run_on_cuda(pass, device);
+#endif
+  constexpr int64_t kLogitsPerTask = 1 << 14;
+  const InstructionSet set = widest_instruction_set();
+  const Element element = pass.tile.element;
+  const int64_t grain = 1 + kLogitsPerTask / pass.tile.columns;
+  at::parallel_for(0, pass.tile.rows, grain, [&](int64_t begin, int64_t end) {
+    if (element == Element::kBFloat16) return run_widened<at::BFloat16>(set, pass, begin, end);
+    if (element == Element::kFloat16) return run_widened<at::Half>(set, pass, begin, end);
+    for (int64_t row = begin; row < end; ++row) run_row(set, pass, row);
   });
+}
+
+void accumulate(const Tensor& tile, const Tensor& state, double temperature, double scale,
+                std::optional<double> softcap, const Optional& bias, int64_t first_token,
+                const Optional& pick_starts, const Optional& pick_tokens,
+                const Optional& pick_values, const Optional& top_tokens, const Optional& top_values,
+                const Optional& mean, double gain) {
+  const Operands operands(tile);
+  const int64_t width = mean ? mean->size(-1) : 0;
+  TORCH_CHECK(width <= kLargestSide, "mean must have at most ", kLargestSide, " columns");
+  run(Accumulation{operands.tile(temperature, scale, softcap, bias, first_token),
+                   operands.matrix<float>("state", state, at::kFloat, 3),
+                   operands.picks(pick_starts, pick_tokens, pick_values),
+                   operands.top(top_tokens, top_values),
+                   mean ? operands.matrix<float>("mean", *mean, at::kFloat, width) : Rows<float>{},
+                   width, static_cast<float>(gain)},
+      tile.device());
+}
+
+void differentiate(const Tensor& tile, const Tensor& coefficients, double temperature, double scale,
+                   std::optional<double> softcap, const Optional& bias, int64_t first_token,
+                   const Optional& pick_starts, const Optional& pick_tokens,
+                   const Optional& pick_values, const Optional& top_tokens,
+                   const Optional& top_values, const Optional& direct) {
+  const Operands operands(tile);
+  run(Differentiation{operands.tile(temperature, scale, softcap, bias, first_token),
+                      operands.matrix<float>("coefficients", coefficients, at::kFloat, 4),
+                      direct ? operands.matrix<void>("direct", *direct, tile.scalar_type(),
+                                                     tile.size(1))
+                             : Rows<void>{},
+                      operands.picks(pick_starts, pick_tokens, pick_values),
+                      operands.top(top_tokens, top_values)},
+      tile.device());
+}
+
+void implement(torch::Library& library) {
+  library.impl("accumulate", &accumulate);
+  library.impl("differentiate", &differentiate);
 }
 
 }  // namespace
 
 TORCH_LIBRARY(trainer_rank, library) {
-  library.def("accumulate(Tensor tile, Tensor(a!) state, float temperature) -> ()");
   library.def(
-      "select_top(Tensor tile, int first_token, Tensor(a!) values, Tensor(b!) tokens) -> ()");
+      "accumulate(Tensor(a!) tile, Tensor(b!) state, float temperature, float scale=1., "
+      "float? softcap=None, Tensor? bias=None, int first_token=0, Tensor? pick_starts=None, "
+      "Tensor? pick_tokens=None, Tensor(c!)? pick_values=None, Tensor(d!)? top_tokens=None, "
+      "Tensor(e!)? top_values=None, Tensor(f!)? mean=None, float gain=1.) -> ()");
   library.def(
-      "differentiate(Tensor(a!) tile, Tensor coefficients, Tensor? direct, float temperature, "
-      "float scale, float? softcap) -> ()");
+      "differentiate(Tensor(a!) tile, Tensor coefficients, float temperature, float scale=1., "
+      "float? softcap=None, Tensor? bias=None, int first_token=0, Tensor? pick_starts=None, "
+      "Tensor? pick_tokens=None, Tensor? pick_values=None, Tensor? top_tokens=None, "
+      "Tensor? top_values=None, Tensor? direct=None) -> ()");
 }
 
-TORCH_LIBRARY_IMPL(trainer_rank, CPU, library) {
-  library.impl("accumulate", &accumulate);
-  library.impl("select_top", &select_top);
-  library.impl("differentiate", &differentiate);
-}
+TORCH_LIBRARY_IMPL(trainer_rank, CPU, library) { implement(library); }
+
+#ifdef TRAINER_RANK_CUDA
+TORCH_LIBRARY_IMPL(trainer_rank, CUDA, library) { implement(library); }
+#endif
 
 }  // namespace trainer_rank

@@ -1,4 +1,4 @@
-// All the test framework that two small programs need.
+// All the test framework that a few small programs need.
 #pragma once
 
 #include <cstdio>

@@ -1,19 +1,40 @@
 """The CUDA paths on fake tensors: operator signatures, shapes, types and devices, but no values."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from tests.head.as_cuda import KERNELS
 from tests.isolated import exit_at_once, run_isolated
+from trainer_rank import native
 from trainer_rank.execution.attention.fused import CudaEfficient, CudaFlash
 from trainer_rank.head.linear import LinearHead
 from trainer_rank.head.protocol import Query, Transform
+from trainer_rank.head.tiles import Tiling
 
 pytestmark = pytest.mark.cuda_build
 
 
+def fake_head(kernels, trained):
+    """Reading a value of a fake tensor raises, so nothing here waits for the device either."""
+    hidden, weight = (
+        torch.empty(rows, 64, device="cuda", dtype=torch.bfloat16) for rows in (3000, 9001)
+    )
+    hidden.requires_grad_(), weight.requires_grad_(trained)
+    query = Query(np.arange(3000), np.arange(3000), top_k=2, entropy=trained, logits=trained)
+    tiling = Tiling.for_gpu(24 << 30, torch.bfloat16, kernels)
+    answer = LinearHead(weight, None, Transform(0.5, 30.0), tiling).project(hidden, query)
+    assert all(part.device == hidden.device for part in answer)
+    sum(part.sum() for part in answer if part.is_floating_point()).backward()
+    for leaf in (hidden, weight)[: 1 + trained]:
+        assert (leaf.grad.shape, leaf.grad.dtype) == (leaf.shape, torch.bfloat16)
+
+
 def fake_cuda():
+    native.extension()
     with FakeTensorMode(allow_non_fake_inputs=True):
         for fused, dtype in ((CudaFlash(), torch.bfloat16), (CudaEfficient(), torch.float32)):
             q = torch.empty(1, 37, 4, 64, device="cuda", dtype=dtype).transpose(1, 2)
@@ -22,16 +43,8 @@ def fake_cuda():
             assert (out.shape, log_sum.shape) == (q.shape, q.shape[:3])
             gradients = fused.backward(out, (q, k, k, out, log_sum), False, 0.1)
             assert [gradient.shape for gradient in gradients] == [q.shape, k.shape, k.shape]
-
-        hidden, weight = (
-            torch.empty(rows, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-            for rows in (3000, 20_000)
-        )
-        query = Query(np.arange(3000), np.arange(3000), top_k=5, entropy=True, logits=True)
-        answer = LinearHead(weight, None, Transform(0.5, 30.0)).project(hidden, query)
-        assert all(part.device == hidden.device for part in answer)
-        sum(part.sum() for part in answer if part.is_floating_point()).backward()
-        assert (weight.grad.shape, weight.grad.dtype) == (weight.shape, torch.bfloat16)
+        for kernels, trained in itertools.product(KERNELS.values(), (False, True)):
+            fake_head(kernels, trained)
     exit_at_once()
 
 

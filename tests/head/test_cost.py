@@ -1,12 +1,19 @@
 """The head's counted memory against its real allocations."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
 
+from tests.head.as_cuda import KERNELS, AsCuda
 from tests.head.test_release import HEADS, MODES, ROWS, VOCABULARY
 from trainer_rank import PeakTracker
+from trainer_rank.head.linear import LinearHead
+from trainer_rank.head.module import ModuleHead
+from trainer_rank.head.protocol import Transform
 from trainer_rank.head.readout import read_outputs
+from trainer_rank.head.tiles import Tiling
 from trainer_rank.memory.head_probe import measure_chunk
 from trainer_rank.outputs import floating_tensors
 from trainer_rank.requests import Wanted
@@ -25,14 +32,54 @@ FIELDS = {
 @pytest.mark.parametrize("fields", FIELDS.values(), ids=FIELDS)
 @pytest.mark.parametrize("head", HEADS)
 def test_the_counted_cost_is_near_the_measured_one(head, fields, dtype, trained):
+    compare(HEADS[head], fields, dtype, trained, plain=head == "pytorch")
+
+
+@pytest.mark.parametrize(
+    ("fields", "trained"),  # under a mode, autograd would sum two projections' gradients in a third
+    [*itertools.product(["targets", "top-k"], ["rows", "rows and head"]), ("masked", "rows")],
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["16 bits", "autocast"])
+@pytest.mark.parametrize("chunk_rows", [32, 256])
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_so_is_that_of_a_gpus_path(kernels, chunk_rows, fields, dtype, trained):
+    def head(weight):
+        bias = torch.zeros(VOCABULARY, dtype=dtype, requires_grad=weight.requires_grad)
+        tiling = Tiling(chunk_rows, 1001, torch.bfloat16, KERNELS[kernels])
+        return LinearHead(weight, bias, Transform(0.5, 30.0), tiling)
+
+    with AsCuda(), torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        compare(head, FIELDS[fields], dtype, trained, plain=kernels == "plain")
+
+
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_the_count_of_a_gpus_path_never_falls_when_work_is_added(kernels, trained):
+    hidden = torch.empty(0, 64, dtype=torch.bfloat16)
+    weight = torch.empty(200, 64, dtype=torch.bfloat16, requires_grad=trained)
+    tiling = Tiling(48, 64, torch.bfloat16, KERNELS[kernels])
+    cost = LinearHead(weight, None, Transform(), tiling).cost(hidden, {})
+
+    def peaks(rows, targets, top_k, entropy, logits):
+        ids = np.zeros((rows, targets), np.int64)
+        one = cost.of([Wanted(rows, ids, top_k, logits, entropy=entropy)], [0], rows, True)
+        return one.forward, one.outputs + one.saved + one.output_gradients + one.backward
+
+    axes = [1, 2, 12, 13, 32, 33, 48, 49, 200], [1, 30], [0, 1, 50], [False, True], [False, True]
+    grid = np.reshape([peaks(*point) for point in itertools.product(*axes)], [*map(len, axes), 2])
+    assert [axis for axis in range(5) if (np.diff(grid, axis=axis) < 0).any()] == []
+
+
+def compare(make_head, fields, dtype, trained, plain):
+    """The `plain` kernels' temporaries are counted even at moments that do not have them."""
     grad = trained != "nothing"
     hidden, weight = (
         torch.randn(n, 40, dtype=dtype, requires_grad=grad) for n in (2 * ROWS - SHARED, VOCABULARY)
     )
     weight.requires_grad_("head" in trained)
-    wanted, built = [Wanted(ROWS, **fields)] * 2, HEADS[head](weight)
+    wanted, built = [Wanted(ROWS, **fields)] * 2, make_head(weight)
     with torch.set_grad_enabled(grad):
-        measured = measure_chunk(built, hidden) if head == "module" else {}
+        measured = measure_chunk(built, hidden) if isinstance(built, ModuleHead) else {}
     weight.grad = None
     cost = built.cost(hidden, measured).of(wanted, [0, SHARED], len(hidden), grad)
     with PeakTracker("cpu") as forward:
@@ -48,6 +95,5 @@ def test_the_counted_cost_is_near_the_measured_one(head, fields, dtype, trained)
             loss.backward()
         pairs.append((backward.child_peak_bytes, cost.output_gradients + cost.backward))
     for measured, counted in pairs:
-        assert measured <= 1.02 * counted
-        if head != "pytorch":  # whose count is for a GPU's types
-            assert counted <= 1.1 * measured + 4000
+        assert measured <= 1.02 * counted, pairs
+        assert counted <= (1.5 if plain else 1.1) * measured + 4000, pairs

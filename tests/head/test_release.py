@@ -151,7 +151,7 @@ def peak_bytes(project, rows, **fields):
 
 @pytest.mark.parametrize("fields", [{}, {"top_k": 5, "entropy": True}])
 def test_the_peak_is_one_tile_and_not_the_logits(fields):
-    ours = peak_bytes(project_head, 1024, **fields)
+    ours = peak_bytes(project_head, 2048, **fields)
     assert ours < 5 * 2**20
-    assert peak_bytes(plain, 1024, **fields) > 30 * ours
-    assert peak_bytes(project_head, 4096, **fields) < ours + 3072 * 500
+    assert peak_bytes(plain, 1024, **fields) > 25 * ours
+    assert peak_bytes(project_head, 4096, **fields) < ours + 2048 * 500

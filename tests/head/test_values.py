@@ -7,6 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.reference import assert_same_outputs, from_logits, weighted_sum
 from trainer_rank import ForwardOutput, conversion, project_head
+from trainer_rank.head.cost import FEW_ROWS
 from trainer_rank.head.linear import LinearHead
 from trainer_rank.head.module import ModuleHead
 from trainer_rank.head.protocol import Transform
@@ -52,8 +53,8 @@ def through(make_head):
     return project
 
 
-def tiled(rows, columns, dtype):
-    return through(lambda *parts: LinearHead(*parts, Tiling(rows, columns, dtype)))
+def tiled(*tiling):
+    return through(lambda *parts: LinearHead(*parts, Tiling(*tiling)))
 
 
 def module_head(weight, bias, transform):
@@ -63,7 +64,7 @@ def module_head(weight, bias, transform):
 HEADS = {
     "public": public,
     "native tiles": tiled(8, 100, torch.float32),
-    "pytorch tiles": tiled(8, 100, torch.float64),  # float64 takes the kernels that CUDA takes
+    "pytorch tiles": tiled(8, 100, torch.float64),  # float64 takes the plain kernels
     "module": through(module_head),
 }
 EVERYTHING = {"target_tokens": targets(ROWS, 3), "top_k": 7, "entropy": True, "logits": True}
@@ -99,10 +100,11 @@ def test_values_and_gradients(project, fields):
     assert max(gradient_errors) < 1e-5
 
 
-@pytest.mark.parametrize("fields", [*FIELDS, "targets and top-k"])
+@pytest.mark.parametrize("fields", [*FIELDS, "targets and top-k", "capped"])
 @pytest.mark.parametrize("project", ["public", "native tiles", "pytorch tiles"])
 def test_a_frozen_head(project, fields):
     both = {"target_tokens": targets(ROWS, 2), "top_k": 3, "scale": 1.7, "temperature": 0.6}
+    both["softcap"] = 6.0 if fields == "capped" else None
     hidden, *others = operands(torch.float64 if project == "pytorch tiles" else torch.float32)
     weight, bias = (tensor.detach() for tensor in others)
     bias[:200] = -torch.inf if fields == "targets and top-k" else 0
@@ -115,15 +117,45 @@ def test_a_frozen_head(project, fields):
     assert (hidden.grad - wide.grad).norm() < 1e-5 * wide.grad.norm()
 
 
+@pytest.mark.parametrize("softcap", [None, 9.0])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("trained", "products"), [(False, 2), (True, 4)])
-def test_a_frozen_head_takes_two_products_though_its_entropy_is_read(trained, products):
-    hidden, weight, _ = operands()
+def test_a_frozen_head_takes_two_products_though_its_entropy_is_read(
+    trained, products, dtype, softcap
+):
+    hidden, weight, _ = operands(dtype)
+    fields = {"target_tokens": [1] * ROWS, "entropy": True, "softcap": softcap}
     with FlopCounterMode(display=False) as counter:
-        output = public(
-            hidden, weight.requires_grad_(trained), target_tokens=[1] * ROWS, entropy=True
-        )
-        output.target_logprobs.sum().backward()
+        public(hidden, weight.requires_grad_(trained), **fields).target_logprobs.sum().backward()
     assert counter.get_total_flops() == products * 2 * ROWS * WIDTH * VOCABULARY
+
+
+@pytest.mark.parametrize("project", HEADS.values(), ids=HEADS)
+@pytest.mark.parametrize("frozen", [False, True], ids=["trained", "frozen"])
+def test_signed_upstream_gradients_of_which_the_first_is_zero(project, frozen):
+    tensors = operands()
+    wide = [tensor.detach().double().requires_grad_() for tensor in tensors]
+    leaves = 1 if frozen else 3
+    tensors[leaves:] = [tensor.detach() for tensor in tensors[leaves:]]
+    upstream = torch.randn(ROWS, generator=torch.Generator().manual_seed(3))
+    upstream[0] = 0
+    found, expected = (
+        torch.autograd.grad(
+            f(*t, target_tokens=targets(ROWS)).target_logprobs, t[:leaves], upstream
+        )
+        for f, t in ((project, tensors), (plain, wide))
+    )
+    assert not found[0][0].any()
+    assert all((a - b).norm() < 1e-5 * b.norm() for a, b in zip(found, expected, strict=True))
+
+
+def test_a_backward_can_be_repeated():
+    hidden, weight, _ = operands()
+    for leaves in ([hidden], [hidden, weight]):
+        output = public(hidden, weight.requires_grad_(len(leaves) == 2), top_k=2, softcap=4.0)
+        loss = weighted_sum(output)
+        first, second = (torch.autograd.grad(loss, leaves, retain_graph=True) for _ in range(2))
+        assert all(map(torch.equal, first, second))
 
 
 def test_more_rows_and_columns_than_a_default_tile():
@@ -134,7 +166,7 @@ def test_more_rows_and_columns_than_a_default_tile():
     assert max(gradient_errors) < 1e-5
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 8])
+@pytest.mark.parametrize("rows", [1, 2, 3, 8, FEW_ROWS + 1])
 @pytest.mark.parametrize("autocast", [False, True], ids=["plain", "backward under autocast"])
 @pytest.mark.parametrize("frozen", [False, True], ids=["trained", "frozen"])
 def test_few_rows_keep_the_tail_of_a_large_vocabulary(rows, autocast, frozen):
@@ -185,17 +217,6 @@ def test_nan_stays_in_its_row_and_is_not_hidden(project):
         assert values.isnan().nonzero().tolist() == [[3]]
 
 
-@pytest.mark.parametrize("product_dtype", [torch.float32, torch.bfloat16], ids=["cpu", "as cuda"])
-@pytest.mark.parametrize("chunks", [1, 16, 1024])
-def test_bfloat16_error_does_not_grow_with_the_chunks(chunks, product_dtype):
-    tensors = operands(torch.bfloat16, 1024, 130)
-    ids = torch.randint(130, (1024,), generator=torch.Generator().manual_seed(2))
-    *_, theirs = errors(plain, tensors, target_tokens=ids)
-    found, _, ours = errors(tiled(1024 // chunks, 64, product_dtype), tensors, target_tokens=ids)
-    assert found.target_logprobs.dtype == torch.float32
-    assert all(mine <= 1.2 * limit for mine, limit in zip(ours, theirs, strict=True))
-
-
 def test_autocast_sets_the_type_of_the_logits():
     hidden, weight, bias = operands()
     with torch.autocast("cpu", torch.bfloat16):
@@ -239,18 +260,3 @@ def test_bad_input_is_named(change, message):
     hidden, weight, _ = operands()
     with pytest.raises((TypeError, ValueError), match=message):
         project_head(**{"hidden": hidden, "weight": weight, **change})
-
-
-def test_operators_keep_to_their_schemas_and_check_their_tensors():
-    tile, operators = torch.randn(4, 9), torch.ops.trainer_rank
-    calls = {
-        operators.accumulate: (tile, torch.zeros(4, 3), 1.0),
-        operators.select_top: (tile, 0, torch.zeros(4, 2), torch.zeros(4, 2, dtype=torch.int64)),
-        operators.differentiate: (tile, torch.ones(4, 4) * 3, tile.clone(), 1.0, 1.0, None),
-    }
-    for operator, arguments in calls.items():
-        torch.library.opcheck(operator, arguments)
-        with pytest.raises(RuntimeError, match="must have shape"):
-            operator(tile[:3], *arguments[1:])
-        with pytest.raises(RuntimeError, match="contiguous rows"):
-            operator(tile.T, *arguments[1:])

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from trainer_rank.requests import Wanted
 
-# Offsets and masks, for each target or top-k entry of a chunk's rows.
-_LOCATING_BYTES = 19
+# On the CPU, a product of up to this many rows is made apart from the sum that it joins.
+FEW_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -54,17 +54,21 @@ class HeadCost:
     chunk_rows: int
     tile_row_bytes: int  # a tile has one size for all of a child's projections
     workspaces: Workspaces
-    # A product in backward before it joins its sum: the weight's, or that of each row.
+    # A product before it joins its sum: the weight's, or that of each of a few rows.
     weight_product_bytes: int = 0
     product_row_bytes: int = 0
-    workspace_has_gradient: bool = (
-        False  # each chunk makes one of the parameters, to add to the sum
-    )
+    workspace_has_gradient: bool = False  # each chunk makes one, to add to the parameters' sum
     logits_chunk_row_bytes: int = 0  # more in backward, when logits are returned
     logits_alone_are_linear: bool = False  # and then need none of that
     chunk_saved_bytes: int = 0
     sum_bytes: int = 4
     averages: bool = False  # the forward saves a mean of the weight, and backward needs no tile
+    gathered_rows: int = 0  # of the weight, which that backward takes at a time
+    gathered_row_bytes: int = 0
+    locating_bytes: int = 19  # offsets and masks, for each target or top-k entry of a chunk's rows
+    selecting_bytes: int = 0  # candidates, for each top-k entry of a chunk's rows
+    later_chunks_bytes: int = 0  # more in backward, when there are several chunks of rows
+    rounded_row_bytes: int = 0  # a row's gradient in its own type, if its sum has another
 
     def output_bytes(self, one: Wanted, only: str | None = None) -> int:
         """`only` names some of the outputs, as `Wanted.kinds` does."""
@@ -147,7 +151,10 @@ class HeadCost:
         rows = min(load.rows, self.chunk_rows)
         moments = self.workspaces[variant(backward, load.entropies > 0, load.top > 0)]
         chunk = max(fixed_bytes + rows * row_bytes for fixed_bytes, row_bytes in moments)
-        return tile + chunk + 2 * load.picks * self.index_bytes
+        return tile + chunk + self._indices(load)
+
+    def _indices(self, load: _Load) -> int:
+        return (2 * load.picks + load.rows + 1) * self.index_bytes
 
     def _chunk_picks(self, load: _Load) -> int:
         """A row that several requests score has more than its own, and may be in any chunk."""
@@ -158,34 +165,47 @@ class HeadCost:
         """It scans the tiles, sorts the top-k, and hands each request its part."""
         outputs, saved = self._outputs(load), self._saved(load, grad)
         made = outputs if load.projections > 1 else load.logits_rows * self.logits_row_bytes
-        locating = self._chunk_picks(load) * _LOCATING_BYTES
+        rows = min(load.rows, self.chunk_rows)
+        passing = max(
+            self._chunk_picks(load) * self.locating_bytes,
+            bool(load.top) * rows * load.top_k * self.selecting_bytes,
+            (self.averages and grad) * min(rows, FEW_ROWS) * self.product_row_bytes,
+        )
         taken = 0  # the projected rows, where they are not saved
         if self._averages(load, grad):
-            rows = min(load.rows, self.chunk_rows)
-            locating = max(locating, rows * self.product_row_bytes) + 20 * rows
+            passing += 2 * load.rows * self.sum_bytes
             taken = (not load.entropies) * load.rows * self.hidden_row_bytes
-        scan = self._chunk(load, tile, backward=False) + locating - 4 * load.picks
+        scan = self._chunk(load, tile, backward=False) + passing - 4 * load.picks
         sort = 16 * (load.top + load.rows) + 8 * load.picks
         hand_out = 8 * (load.returned_top + load.slots + load.entropies) + 4 * load.top
         kept = saved if grad else 8 * (load.top + load.picks)
         return max(made + saved + taken + max(scan, sort), outputs + kept + hand_out)
 
     def _backward(self, load: _Load, tile: int) -> int:
-        if self._averages(load, True) and not load.entropies:
-            return load.rows * (2 * self.sum_row_bytes + 32) + 16 * (load.top + load.picks)
+        """A row's gradient is summed from the tiles or from its mean, and then rounded."""
+        entries = max(load.picks, load.top)
+        gathering = self.averages * min(entries, self.gathered_rows) * self.gathered_row_bytes
+        passing = gathering + self._indices(load)
+        if load.entropies or not self._averages(load, True):
+            passing = max(passing, self._backward_tiles(load, tile))
+        values = (4 * load.rows + load.top + load.picks) * self.sum_bytes
+        peak = max(passing + values, load.rows * self.rounded_row_bytes)
+        upstream = 4 * (load.top + load.picks)
+        derivatives = (not self.logits_alone_are_linear) * entries * (self.sum_bytes + 2)
+        preparing = values + 5 * load.rows * self.sum_bytes + derivatives + self._indices(load)
+        return upstream + max(preparing, load.rows * self.sum_row_bytes + peak)
+
+    def _backward_tiles(self, load: _Load, tile: int) -> int:
         rows = min(load.rows, self.chunk_rows)
         linear = self.logits_alone_are_linear and not (load.picks or load.top or load.entropies)
-        locating = (
-            max(self._chunk_picks(load), bool(load.top) * rows * load.top_k) * _LOCATING_BYTES
-        )
+        entries = max(self._chunk_picks(load), bool(load.top) * rows * load.top_k)
+        product = max(self.weight_product_bytes, min(rows, FEW_ROWS) * self.product_row_bytes)
         return (
             self._chunk(load, tile, backward=True)
+            + (load.rows > rows) * self.later_chunks_bytes
             - (self.workspace_has_gradient and load.rows == rows) * self.gradient_bytes
             + (load.logits_rows > 0 and not linear) * rows * self.logits_chunk_row_bytes
-            + max(self.weight_product_bytes, rows * self.product_row_bytes, locating)
-            + load.rows * (self.sum_row_bytes + 16)
-            + 16 * load.top
-            + 8 * load.picks
+            + max(product, entries * self.locating_bytes)
         )
 
 

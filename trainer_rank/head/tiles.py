@@ -1,70 +1,142 @@
-"""Walks `hidden @ weight.T` one tile at a time, in one reused buffer."""
+"""Walks `hidden @ weight.T` one tile at a time, in reused buffers."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
+from torch import Tensor
 
-from trainer_rank.head.protocol import Transform
+from trainer_rank.head import plain_kernels
+from trainer_rank.head.kernels import kernels_for
+from trainer_rank.head.products import product_dtype
+
+_ALIGNMENT = 8  # of a tile's rows, in elements: cuBLAS and the kernels then move 16 bytes at once
+_GPU_SIDE = 8192
+_TILES_IN_A_GPU = 512
 
 
 @dataclass(frozen=True)
 class Tiling:
     rows: int
     columns: int
-    product_dtype: torch.dtype  # of the matrix products
+    product_dtype: torch.dtype  # of the matrix products' operands, and of the tile
+    kernels: Any = None  # None suits the device
+    fewest_columns: int | None = None  # what a tile that does not fit may be narrowed to
 
     @classmethod
     def for_device(cls, device: torch.device, dtype: torch.dtype) -> Self:
-        """On the CPU, a tile stays in cache between its passes, and 16-bit products are widened:
-        most processors have no fast ones. On a GPU, a tile is big enough to hide the launches."""
-        if device.type == "cpu":
-            return cls(1024, 1024, torch.promote_types(dtype, torch.float32))
-        return cls(2048, 8192, dtype)
+        """On the CPU, a tile stays in cache between its passes."""
+        dtype = product_dtype(device, dtype)
+        kernels = kernels_for(device, dtype)
+        if device.type != "cuda":
+            return cls(2048, 512, dtype, kernels)
+        total_bytes = torch.cuda.get_device_properties(device).total_memory
+        return cls.for_gpu(total_bytes, dtype, kernels)
+
+    @classmethod
+    def for_gpu(cls, total_bytes: int, dtype: torch.dtype, kernels: Any) -> Self:
+        """As tall as a small share of the card allows: the weight is read once for each chunk of
+        rows, and a gradient that one chunk makes needs no wide sum."""
+        row_bytes = _GPU_SIDE * bytes_per_logit(dtype, kernels)
+        rows = _GPU_SIDE
+        while rows > 512 and rows * row_bytes * _TILES_IN_A_GPU > total_bytes:
+            rows //= 2
+        return cls(rows, _GPU_SIDE, dtype, kernels, fewest_columns=256)
 
     @property
     def sum_dtype(self) -> torch.dtype:
-        """Of everything but the matrix products."""
+        """Of everything but the matrix products' operands."""
         return torch.promote_types(self.product_dtype, torch.float32)
+
+    @property
+    def gathered_rows(self) -> int:
+        """The rows of the weight that a frozen head's backward takes at a time."""
+        return max(1, self.rows // 4)
+
+    def kernels_on(self, device: torch.device) -> Any:
+        return self.kernels or kernels_for(device, self.product_dtype)
+
+    def sums_apart(self, weight: Tensor, rows: int) -> bool:
+        """Whether the weight's gradient is summed in a buffer, and not where it belongs."""
+        in_one_product = weight.dtype == self.product_dtype and rows <= self.rows
+        return weight.dtype != self.sum_dtype and not in_one_product
+
+
+def bytes_per_logit(dtype: torch.dtype, kernels: Any) -> int:
+    """A tile's own, and the temporaries of the plain kernels."""
+    wide = max(dtype.itemsize, 4)
+    return dtype.itemsize + (kernels is plain_kernels) * wide * (2 + (dtype.itemsize < wide))
+
+
+def padded(columns: int) -> int:
+    return columns + -columns % _ALIGNMENT
 
 
 def spans(total: int, step: int) -> Iterator[slice]:
     return (slice(start, min(start + step, total)) for start in range(0, total, step))
 
 
-class TileBuffer:
-    """Each tile overwrites the one before it, so only one ever exists."""
+class Tiles:
+    """Each tile overwrites the one before it, and so does each converted part of an operand."""
 
-    def __init__(self, tiling: Tiling, hidden: torch.Tensor, rows: int, vocabulary: int) -> None:
-        size = min(tiling.rows, max(rows, len(hidden))) * min(tiling.columns, vocabulary)
-        self._wide = hidden.new_empty(size, dtype=tiling.sum_dtype)
-        self._narrow = None
-        if tiling.product_dtype != tiling.sum_dtype:
-            self._narrow = hidden.new_empty(size, dtype=tiling.product_dtype)
-
-    def tile(self, rows: int, columns: int) -> torch.Tensor:
-        return self._wide[: rows * columns].view(rows, columns)
-
-    def logits(
+    def __init__(
         self,
-        hidden: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        transform: Transform,
-    ) -> torch.Tensor:
-        tile = self.tile(len(hidden), len(weight))
-        if self._narrow is None:
-            torch.mm(hidden, weight.T, out=tile)
-        else:
-            tile.copy_(torch.mm(hidden, weight.T, out=self._narrow[: tile.numel()].view_as(tile)))
-        if bias is not None:
-            tile.add_(bias)
-        transform.apply_(tile)
-        return tile
+        tiling: Tiling,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        child_rows: int,
+        *,
+        weight_sum: bool = False,
+    ) -> None:
+        self._tiling, self._hidden, self._weight, self._bias = tiling, hidden, weight, bias
+        self._rows = self._copy_buffer(hidden, min(tiling.rows, len(hidden)))
+        rows = min(tiling.rows, max(child_rows, len(hidden)))
+        self._columns = min(tiling.columns, len(weight))
+        while True:
+            try:
+                self._allocate(rows, weight_sum)
+                return
+            except torch.OutOfMemoryError:
+                if self._columns <= (tiling.fewest_columns or self._columns):
+                    raise
+            self._columns = padded(self._columns) // 2
 
-    def as_operand(self, tile: torch.Tensor) -> torch.Tensor:
-        """`tile` in the type of the matrix products."""
-        if self._narrow is None:
-            return tile
-        return self._narrow[: tile.numel()].view_as(tile).copy_(tile)
+    def weight_parts(self) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
+        """Spans of the vocabulary, each with its weight and bias as the kernels take them."""
+        for columns in spans(len(self._weight) if len(self._hidden) else 0, self._columns):
+            bias = None if self._bias is None else _through(self._biases, self._bias[columns])
+            yield columns, _through(self._weights, self._weight[columns]), bias
+
+    def hidden_parts(self) -> Iterator[tuple[slice, Tensor]]:
+        for rows in spans(len(self._hidden), self._tiling.rows):
+            yield rows, _through(self._rows, self._hidden[rows])
+
+    def blank(self, rows: int, columns: int) -> Tensor:
+        return self._tile.as_strided((rows, columns), (padded(columns), 1))
+
+    def products(self, hidden_part: Tensor, weight_part: Tensor) -> Tensor:
+        tile = self.blank(len(hidden_part), len(weight_part))
+        return torch.mm(hidden_part, weight_part.T, out=tile)
+
+    def _allocate(self, rows: int, weight_sum: bool) -> None:
+        """All of these or none, so that a narrower attempt has the room that this one had."""
+        tiling, weight, columns = self._tiling, self._weight, self._columns
+        wide = tiling.sum_dtype
+        self._tile, self._weights, self._biases, self.weight_sum = (
+            weight.new_empty(rows * padded(columns), dtype=tiling.product_dtype),
+            self._copy_buffer(weight, columns),
+            None if self._bias is None else weight.new_empty(columns, dtype=wide),
+            weight.new_empty(columns, weight.shape[1], dtype=wide) if weight_sum else None,
+        )
+
+    def _copy_buffer(self, operand: Tensor, rows: int) -> Tensor | None:
+        dtype = self._tiling.product_dtype
+        if operand.dtype == dtype:
+            return None
+        return operand.new_empty(rows, operand.shape[1], dtype=dtype)
+
+
+def _through(buffer: Tensor | None, part: Tensor) -> Tensor:
+    return part if buffer is None else buffer[: len(part)].copy_(part)

@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sysconfig
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,11 +23,24 @@ SOURCES = (
     "head/cpu_rows.cpp",
     "head/operators.cpp",
 )
-CUDA_SOURCES = ("memory/cuda_hook.cpp",)
+CUDA_SOURCES = ("memory/cuda_hook.cpp", "head/cuda_library.cpp")
+# nvcc makes a library of this alone. It has no torch, and the extension opens it at run time.
+KERNEL_SOURCE = "head/cuda_kernels.cu"
 
 # Without -fopenmp, at::parallel_for is silently serial. Without -fno-trapping-math, GCC does not
 # vectorise a loop that has a conditional in it.
 _COMPILE_FLAGS = ("-O3", "-g0", "-fopenmp", "-fno-trapping-math", "-fvisibility=hidden")
+# Machine code for Ampere, Ada and Hopper. Turing and newer cards compile the PTX when it is loaded.
+_NVCC_FLAGS = (
+    "-std=c++17",
+    "-O3",
+    "-shared",
+    "-Xcompiler=-fPIC,-fvisibility=hidden",
+    "--threads=0",
+    "-gencode=arch=compute_75,code=compute_75",
+    "-gencode=arch=compute_80,code=sm_80",
+    "-gencode=arch=compute_90,code=[sm_90,compute_90]",
+)
 _CUDA_HEADERS = ("cuda.h", "cuda_runtime.h", "crt/host_config.h")
 
 
@@ -59,11 +73,21 @@ def module_name() -> str:
         sysconfig.get_config_var("SOABI"),
         _COMPILE_FLAGS,
     )
+    return f"_C_{_digest(tied_to, source_dir(), ('.h', '.cpp'))}"
+
+
+def kernels_name() -> str:
+    """The file of the CUDA kernels, with a digest like the extension's."""
+    tied_to = torch.version.cuda, sysconfig.get_platform(), _NVCC_FLAGS
+    return f"cuda_kernels_{_digest(tied_to, source_dir() / 'head', ('.h', '.cuh', '.cu'))}.so"
+
+
+def _digest(tied_to: object, folder: Path, suffixes: tuple[str, ...]) -> str:
     digest = hashlib.sha256(repr(tied_to).encode())
-    for path in sorted(source_dir().rglob("*")):
-        if path.suffix in (".h", ".cpp"):
+    for path in sorted(folder.rglob("*")):
+        if path.suffix in suffixes:
             digest.update(path.read_bytes())
-    return f"_C_{digest.hexdigest()[:12]}"
+    return digest.hexdigest()[:12]
 
 
 def recipe() -> Recipe:
@@ -82,7 +106,7 @@ def recipe() -> Recipe:
         sources += CUDA_SOURCES
         include_dirs.append(find_cuda_headers(torch.version.cuda, list(_cuda_homes())))
         compile_flags.append("-DTRAINER_RANK_CUDA")
-        link_flags.append("-lc10_cuda")
+        link_flags += ["-lc10_cuda", "-ldl"]
     return Recipe(
         module_name(),
         [str(source_dir() / source) for source in sources],
@@ -98,6 +122,38 @@ def check() -> None:
         recipe()
     except BuildError as error:
         raise SystemExit(str(error)) from None
+
+
+def compile_kernels(target: Path) -> None:
+    """`target` appears whole or not at all."""
+    assert torch.version.cuda is not None
+    nvcc = find_nvcc(torch.version.cuda, list(_cuda_homes()))
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        output = Path(folder) / target.name
+        command = [nvcc, *_NVCC_FLAGS, f"-I{source_dir()}", source_dir() / KERNEL_SOURCE]
+        command += [f"-L{nvcc.parents[1] / 'lib'}", "-o", output]  # where NVIDIA's wheels have it
+        result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+        if result.returncode != 0:
+            lines = (result.stderr + result.stdout).splitlines() or ["it gave no reason"]
+            reason = next((line for line in lines if "error" in line), lines[0])
+            raise BuildError(f"{nvcc} could not compile the CUDA kernels: {reason.strip()}")
+        output.replace(target)
+
+
+def find_nvcc(cuda_version: str, homes: list[Path]) -> Path:
+    """The first of the same major version as torch's CUDA, which the driver is known to run."""
+    major = cuda_version.split(".")[0]
+    others = ""
+    for nvcc in dict.fromkeys(home / "bin/nvcc" for home in homes):
+        if os.access(nvcc, os.X_OK):
+            about = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+            if f"release {major}." in about:
+                return nvcc
+            others += f" {nvcc} is of another version."
+    raise BuildError(
+        f"no nvcc for CUDA {major} was found to compile the CUDA kernels.{others} Install the "
+        f"CUDA {major} toolkit, or set CUDA_HOME to one."
+    )
 
 
 def find_cuda_headers(cuda_version: str, homes: list[Path]) -> Path:
