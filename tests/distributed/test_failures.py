@@ -1,7 +1,9 @@
 """Trouble on one rank is raised on all of them, and the next call works."""
 
+import os
 import time
 from contextlib import contextmanager, nullcontext
+from datetime import timedelta
 
 import pytest
 import torch
@@ -317,3 +319,20 @@ def second_backward():
 
 def test_under_fsdp2_a_second_or_late_backward_is_refused(two):
     two.run(second_backward)
+
+
+def absent(path):
+    dist.destroy_process_group()
+    size, rank = (int(os.environ[name]) for name in ("WORLD_SIZE", "RANK"))
+    dist.init_process_group("gloo", f"file://{path}", timedelta(seconds=5), size, rank)
+    model, twin = pair("ddp")
+    trainer = TrainerRank(model, data="local")
+    assert_usable(model, twin, trainer)
+    if not is_last():
+        with pytest.raises(RuntimeError, match=r"did not come to forward_micro_batches.* in 5 s"):
+            trainer.forward_micro_batches([])
+
+
+def test_a_rank_that_never_comes_costs_the_process_groups_timeout(two, tmp_path):
+    two.run(absent, tmp_path / "store")
+    two.stop()

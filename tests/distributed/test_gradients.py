@@ -103,8 +103,8 @@ def test_two_calls_before_one_step_accumulate(three, engine):
     three.run(two_calls, engine)
 
 
-def after_the_engines_own_steps(engine):
-    model, twin = pair(engine)
+def after_the_engines_own_steps(engine, options):
+    model, twin = pair(engine, **options)
     ids = [tokens(7, seed)[None] for seed in range(dist.get_world_size())]
 
     def plain_step():
@@ -122,9 +122,18 @@ def after_the_engines_own_steps(engine):
     assert_one_process_gradients(model, twin)
 
 
-@engines
-def test_the_engine_averages_as_ever_before_and_after_a_call(two, engine):
-    two.run(after_the_engines_own_steps, engine)
+@pytest.mark.parametrize(
+    ("engine", "options"),
+    [
+        ("ddp", {}),
+        ("ddp", dict(find_unused_parameters=True, gradient_as_bucket_view=True)),
+        ("ddp", dict(static_graph=True)),
+        ("fsdp", {}),
+    ],
+    ids=str,
+)
+def test_the_engine_averages_as_ever_before_and_after_a_call(two, engine, options):
+    two.run(after_the_engines_own_steps, engine, options)
 
 
 def ignored_targets(engine):

@@ -153,6 +153,22 @@ def test_the_model_is_sharded_and_unchanged_whenever_the_caller_runs(two):
     two.run(left_as_it_was)
 
 
+def beside_a_plain_forward():
+    model, twin = pair("fsdp")
+    items, ids = ragged(2), tokens(6, 1)[None]
+    one_process(twin, items)
+    twin(ids).logits.square().mean().backward()
+    batches = TrainerRank(model).forward_micro_batches(items)
+    plain = model(ids).logits.square().mean()  # older, so that backward reaches it last
+    for batch in batches:
+        (loss_of(batch.outputs) + plain).backward()
+    assert_one_process_gradients(model, twin)
+
+
+def test_a_loss_may_include_a_plain_forward_which_fsdp2_averages(two):
+    two.run(beside_a_plain_forward)
+
+
 def mixed_precision():
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     (model, _), (reference, _) = (pair("fsdp", head="own", mp_policy=policy) for _ in range(2))

@@ -45,9 +45,10 @@ class Channel:
         self.ranks, self.rank = ranks, dist.get_rank()
         self.loops: list[OpenLoop] = []
         c10d: Any = dist.distributed_c10d  # whose stubs lack half of a store
-        store = c10d._get_default_store()
+        store, world = c10d._get_default_store(), c10d._get_default_group()
         self._store: Any = c10d.PrefixStore(f"trainer_rank/{digest(ranks)}", store)
-        self._timeout = store.timeout.total_seconds()
+        options = getattr(world._get_backend(world._device_types[0]), "options", None)
+        self._timeout = getattr(options, "_timeout", store.timeout).total_seconds()
         self.round = self._oldest = self._endings = 0
 
     @classmethod
@@ -93,7 +94,8 @@ class Channel:
             yield
         except Exception as error:
             if self._endings == endings:
-                with suppress(RuntimeError):  # the others are gone, and this error says more
+                # If the others are gone, this error says more than that one.
+                with suppress(RuntimeError), reports.shown_if_slow(self.rank, error):
                     report = reports.describe(error)
                     self._ended(error, self._meet(_FAILED, report, 1 + _HAS_FAILED, True))
             raise

@@ -88,7 +88,9 @@ class Graphs:
         for one in self._unspent():
             one.gradients[:] = [next(scaled) for _ in one.gradients]
         self.reached = True
-        torch.autograd.Variable._execution_engine.queue_callback(self._on_backward)
+        # Last of all: FSDP2 has a callback too, if the loss has a plain forward of the model in it.
+        queue = torch.autograd.Variable._execution_engine.queue_callback
+        queue(lambda: queue(self._on_backward))
 
     def _unspent(self) -> list[_Backward]:
         if self._backwards is None:

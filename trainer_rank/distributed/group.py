@@ -40,7 +40,7 @@ class Group(Coordinator):
 
     def read(self, model: Model, items: Items, terms: Mapping[str, Any]) -> None:
         mine = {**terms, "inputs": self._describe(items)}
-        first, *others = self.exchange("forward_micro_batches()", mine)
+        first, *others = self.exchange("forward_micro_batches()", mine, last=True)
         for rank, theirs in zip(self.channel.ranks[1:], others, strict=True):
             for name in (name for name in mine if theirs[name] != first[name]):
                 found = f"rank {self.channel.ranks[0]} has {first[name]!r}"

@@ -1,6 +1,9 @@
-"""What a rank raises when the trouble is another's."""
+"""What the ranks say of one another's trouble."""
 
-from collections.abc import Mapping
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from trainer_rank.errors import (
@@ -19,6 +22,7 @@ _KINDS: tuple[type[Exception], ...] = (
     RuntimeError,
 )
 _FIELDS = ("predicted_peak_bytes", "usable_limit_bytes", "suggestion")
+_PATIENCE = 10  # seconds
 
 
 def describe(error: Exception) -> dict[str, Any]:
@@ -29,6 +33,18 @@ def describe(error: Exception) -> dict[str, Any]:
         text, fields = error.args[0], {name: getattr(error, name) for name in _FIELDS}
     text = text if type(error) is kind else f"{type(error).__name__}: {text}"
     return {"kind": _KINDS.index(kind), "text": text, "fields": fields}
+
+
+@contextmanager
+def shown_if_slow(rank: int, error: Exception) -> Iterator[None]:
+    """Ranks in a collective of the caller's never come, and the wait would hide `error`."""
+    text = f"trainer_rank: rank {rank} is waiting for the others, to raise {error!r}\n"
+    timer = threading.Timer(_PATIENCE, sys.stderr.write, [text])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def rebuilt(rank: int, report: Mapping[str, Any]) -> Exception:

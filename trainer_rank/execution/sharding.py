@@ -8,6 +8,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -93,8 +94,7 @@ class Sharding(Unsharded):
             order: list[Setting] = [(vars(units.states[0]._comm_ctx), "post_forward_order", [])]
             order += [(vars(group), "_post_forward_indices", []) for group in units.groups]
             # It would take a replay for a layer's recomputation, and leave every unit gathered.
-            library = vars(sys.modules[type(units.groups[0]).__module__])
-            with self._in_force([*order, (library, "is_bw", lambda: False)], True):
+            with self._in_force([*order, (_library("param_group"), "is_bw", lambda: False)], True):
                 yield order
 
     def enter_head(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -114,9 +114,11 @@ class Sharding(Unsharded):
     @contextmanager
     def probing(self, aliases: Mapping[int, nn.Parameter]) -> Iterator[None]:
         """Collectives only allocate here, so each rank probes when and what it likes."""
+        # Among a hybrid mesh's replicas, FSDP2 calls `dist.all_reduce` itself.
+        silent = SimpleNamespace(**vars(dist) | {"all_reduce": lambda *_, **__: None})
         settings: list[Setting] = [
             (vars(self), "meet", None),
-            (vars(dist), "all_reduce", lambda *_, **__: None),  # among a hybrid mesh's replicas
+            (_library("collectives"), "dist", silent),
         ]
         settings += [(vars(group), "_all_reduce_hook", None) for group in self._units.groups]
         for p in self._units.parameters:
@@ -183,3 +185,7 @@ class Sharding(Unsharded):
                     if any(theirs[index] == "1" for theirs in everyone):
                         p.grad = torch.zeros_like(p)
         type(group).post_backward(group)
+
+
+def _library(part: str) -> dict[str, Any]:
+    return vars(sys.modules[f"torch.distributed.fsdp._fully_shard._fsdp_{part}"])
