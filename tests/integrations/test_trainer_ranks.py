@@ -1,7 +1,9 @@
-"""The mixin against the stock `Trainer`, both under the DDP that accelerate sets up."""
+"""The mixin against the stock `Trainer`, both under the DDP or FSDP2 that accelerate sets up."""
 
 import pytest
 import torch.distributed as dist
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.architectures import build
@@ -54,14 +56,64 @@ def test_every_rank_gets_the_stock_gradient_and_the_same_figures(world, counted,
     assert first == second
 
 
-def one_rank_has_a_bad_batch():
+def use_fsdp(trainer, **options):
+    """What `fsdp=True` does on GPUs. accelerate passes over it on the CPU."""
+    state = trainer.accelerator.state
+    state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+    state.fsdp_plugin = FullyShardedDataParallelPlugin(
+        **{"fsdp_version": 2, "auto_wrap_policy": "transformer_based_wrap", **options}
+    )
+    if state.mixed_precision != "no":
+        state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
+    trainer.is_fsdp_enabled = True
+
+
+def matches_stock_under_fsdp2(name, lora, arguments, tolerance):
+    trainers = []
+
+    def prepare(trainer):
+        use_fsdp(trainer)
+        trainers.append(trainer)
+
+    model = with_lora(build(name)) if lora else build(name)
+    setup = padding("left"), examples([*LENGTHS, 9, 33, 47, 21, 15, 38]), arguments
+    found = assert_matches_stock(model, *setup, prepare=prepare, tolerance=tolerance)
+    assert all(isinstance(one.model, FSDPModule) for one in trainers)
+    return found.logs
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("qwen2", False, {"bf16": True}, 0.05),
+        ("llama", True, {"gradient_checkpointing": True}, 1e-4),
+    ],
+    ids=["tied, mixed precision", "lora, checkpointed"],
+)
+def test_fsdp2_gives_the_stock_gradient(world, case):
+    first, second = world.run(matches_stock_under_fsdp2, *case)
+    assert first == second
+
+
+def one_rank_has_a_bad_batch(sharded):
     def collate(rows):
         batch = padding()(rows)
         return {**batch, "labels": batch["input_ids"]} if dist.get_rank() else batch
 
+    trainer = make(BudgetedTrainer, build("llama"), collate)
+    if sharded:
+        for option, name in (
+            ("fsdp_version", "FSDP1"),
+            ("activation_checkpointing", "fsdp_config"),
+        ):
+            use_fsdp(trainer, **{option: 1})
+            with pytest.raises(TrainerRankRuntimeSupportError, match=f"not support {name}"):
+                trainer.training_step(trainer.model, {})
+        use_fsdp(trainer)
     with pytest.raises(TrainerRankRuntimeSupportError, match="predicted from padding"):
-        train(make(BudgetedTrainer, build("llama"), collate))
+        train(trainer)
 
 
-def test_one_ranks_refusal_is_raised_on_all(world):
-    world.run(one_rank_has_a_bad_batch)
+@pytest.mark.parametrize("sharded", [False, True])
+def test_one_ranks_refusal_is_raised_on_all(world, sharded):
+    world.run(one_rank_has_a_bad_batch, sharded)

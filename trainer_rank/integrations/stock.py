@@ -17,7 +17,7 @@ from trainer_rank.execution.self_check import sample_tokens, self_check
 from trainer_rank.execution.settings import applied
 from trainer_rank.execution.unchanged import unchanged
 from trainer_rank.integrations.collated import BOUNDARY_KEYS, TYPE_KEYS, Collated
-from trainer_rank.precision import autocast_dtype
+from trainer_rank.precision import matmul_dtype
 from trainer_rank.requests import IGNORE
 
 _BEFORE, _LENGTH = 9, 6  # tokens of padding or of a neighbour, and of the sequence
@@ -60,15 +60,23 @@ def measure(model: Model, keys: Set[str], passes_items: bool) -> Stock:
     def run(training: bool, **batch: Any) -> Any:
         modes = [(vars(module), "training", training) for module in model.modules]
         modes += [(vars(module), "gradient_checkpointing", False) for module in model.modules]
-        with unchanged(model), applied([*modes, *model.narrowed_window(_WINDOW)]):
-            return model.module(**batch, return_dict=True)
+        outputs: list[Any] = []
+        with (
+            unchanged(model),
+            applied([*modes, *model.narrowed_window(_WINDOW)]),
+            # As the model made it: FSDP2's hook may round the loss to 16 bits.
+            model.module.register_forward_hook(lambda *a: outputs.append(a[2]), prepend=True),
+        ):
+            model.module(**batch, return_dict=True)
+        return outputs[0]
 
     def changes_the_sequence(**batch: Any) -> bool:
         found = run(False, **batch).logits[0, -_LENGTH:].float().log_softmax(-1)
         spread = (alone - alone.mean(-1, keepdim=True)).norm()
-        return not (found - alone).norm() <= _tolerance(model) * spread
+        return not (found - alone).norm() <= _tolerance(model, logits) * spread
 
-    alone = run(False, input_ids=sequence).logits[0].float().log_softmax(-1)
+    logits = run(False, input_ids=sequence).logits
+    alone = logits[0].float().log_softmax(-1)
     for key in keys & set(TYPE_KEYS):
         if changes_the_sequence(input_ids=sequence, **{key: torch.zeros_like(sequence)}):
             raise TrainerRankRuntimeSupportError(
@@ -134,8 +142,9 @@ def _counts_columns(model: Model) -> bool:
         return "depend on a token's row" in (self_check(model).why_not_packed or "")
 
 
-def _tolerance(model: Model) -> float:
-    dtypes = {autocast_dtype(model.device), *(p.dtype for p in model.parameters.values())}
-    if any(dtype is not None and dtype.itemsize < 4 for dtype in dtypes):
+def _tolerance(model: Model, logits: torch.Tensor) -> float:
+    dtypes = {p.dtype for p in model.parameters.values()}
+    dtypes |= {logits.dtype, matmul_dtype(logits)}
+    if any(dtype.itemsize < 4 for dtype in dtypes):
         return 0.1
     return 0.02 if model.device.type == "cuda" else 1e-3  # CUDA may use TF32

@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,7 +12,6 @@ from torch.distributed import ReduceOp
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError, TrainerRankWarning
 from trainer_rank.execution.model import Model
-from trainer_rank.execution.settings import applied
 from trainer_rank.inputs import ForwardInput
 from trainer_rank.integrations import stock
 from trainer_rank.integrations.collated import Collated, keys_of, without_first_labels
@@ -94,17 +93,16 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
         rank, has_items = self.__rank[1], num_items_in_batch is not None
         inputs = self._prepare_inputs(self.__scorable(inputs))
 
-        with _without_accelerates_autocast(model):
-            with _raising_on_every_rank(rank):
-                measured = self.__measured(keys_of(inputs), has_items)
-                batch = Collated.read(inputs)
-                measured.check(batch)
-            by_items = measured.divides_by_items if self.label_smoother is None else has_items
-            count = float(num_items_in_batch or 0) if by_items else batch.target_count
-            weight = self.__weight(has_items)
-            # The stock gradient is the mean over processes, and a TrainerRank gives their sum.
-            scale = weight / (count or 1) / self.accelerator.num_processes
-            total = self.__accumulate(rank, self.__requests(batch), scale)
+        with _raising_on_every_rank(rank):
+            measured = self.__measured(keys_of(inputs), has_items)
+            batch = Collated.read(inputs)
+            measured.check(batch)
+        by_items = measured.divides_by_items if self.label_smoother is None else has_items
+        count = float(num_items_in_batch or 0) if by_items else batch.target_count
+        weight = self.__weight(has_items)
+        # The stock gradient is the mean over processes, and a TrainerRank gives their sum.
+        scale = weight / (count or 1) / self.accelerator.num_processes
+        total = self.__accumulate(rank, self.__requests(batch), scale)
 
         every = self.args.torch_empty_cache_steps
         if every is not None and self.state.global_step % every == 0:
@@ -138,8 +136,9 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
             )
         kind = keys, has_items and self.model_accepts_loss_kwargs
         if kind not in self.__stock:
-            with self.accelerator.autocast():
-                self.__stock[kind] = stock.measure(Model(self.model), *kind)
+            model = Model(self.model)
+            with self.compute_loss_context_manager(), model.precision():
+                self.__stock[kind] = stock.measure(model, *kind)
         return self.__stock[kind]
 
     def __weight(self, has_items: bool) -> float:
@@ -183,7 +182,7 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
         ):
             while True:
                 level = tracker.current_bytes
-                with self.compute_loss_context_manager(), self.accelerator.autocast():
+                with self.compute_loss_context_manager():
                     batch = next(batches, None)
                 if batch is None:
                     break
@@ -212,12 +211,3 @@ def _raising_on_every_rank(rank: TrainerRank) -> Iterator[None]:
     except (TypeError, ValueError, TrainerRankRuntimeSupportError) as error:
         rank.forward_micro_batches(failing(error))
         raise
-
-
-def _without_accelerates_autocast(model: nn.Module) -> AbstractContextManager[None]:
-    """accelerate wraps `forward` in an autocast of its own, which the head would be outside of, and
-    whose cache would keep a copy of each weight from one child to the next."""
-    spaces = (vars(module) for module in model.modules())
-    return applied(
-        [(s, "forward", s["_original_forward"]) for s in spaces if "_original_forward" in s]
-    )
