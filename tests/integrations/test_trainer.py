@@ -123,7 +123,8 @@ def test_each_way_of_dividing_the_loss(llama, prepare):
 
 @pytest.mark.parametrize("prepare", [None, without_a_count])
 def test_label_smoothing(llama, prepare):
-    assert_matches_stock(llama, arguments={"label_smoothing_factor": 0.2}, prepare=prepare)
+    arguments, share = {"label_smoothing_factor": 0.2}, None if prepare else 0.75
+    assert_matches_stock(llama, arguments=arguments, prepare=prepare, share=share)
 
 
 @pytest.mark.parametrize("prepare", [None, without_a_count])
@@ -153,7 +154,8 @@ def test_mixed_precision_is_as_near_to_float32_as_the_stock_trainers(llama, lora
 
     exact = first_gradient(train(make(Trainer, model)))
     stock = train(make(Trainer, model, arguments={"bf16": True}))
-    found = assert_matches_stock(model, arguments={"bf16": True}, tolerance=0.05)
+    found = train(make(BudgetedTrainer, model, arguments={"bf16": True}))
+    assert_same_training(found, stock, tolerance=0.05)
     errors = [(first_gradient(trained) - exact).norm() for trained in (found, stock)]
     assert 0.3 * errors[1] < errors[0] < 1.5 * errors[1]
 

@@ -20,6 +20,8 @@ from tests.integrations.trainers import (
 from tests.reference import with_lora
 from trainer_rank import TrainerRankRuntimeSupportError
 
+DATA = examples([*LENGTHS, 9, 33, 47, 21, 15, 38])
+
 
 @pytest.fixture(scope="module")
 def world():
@@ -36,8 +38,8 @@ def matches_stock(counted, arguments, lora):
         trainers.append(trainer)
 
     model = with_lora(build("llama")) if lora else build("llama")
-    data = examples([*LENGTHS, 9, 33, 47, 21, 15, 38])
-    found = assert_matches_stock(model, padding("left"), data, arguments, prepare=prepare)
+    setup, share = (padding("left"), DATA, arguments), None if arguments else 0.75
+    found = assert_matches_stock(model, *setup, prepare=prepare, share=share)
     assert all(isinstance(one.model_wrapped, DistributedDataParallel) for one in trainers)
     return found.logs
 
@@ -76,7 +78,7 @@ def matches_stock_under_fsdp2(name, lora, arguments, tolerance):
         trainers.append(trainer)
 
     model = with_lora(build(name)) if lora else build(name)
-    setup = padding("left"), examples([*LENGTHS, 9, 33, 47, 21, 15, 38]), arguments
+    setup = padding("left"), DATA, arguments
     found = assert_matches_stock(model, *setup, prepare=prepare, tolerance=tolerance)
     assert all(isinstance(one.model, FSDPModule) for one in trainers)
     return found.logs
