@@ -105,10 +105,15 @@ def against_peers(case: Case, peers: list[str], *, trained: bool) -> dict[str, A
     expected, left_out = runs[OURS](), {}
     for name in peers:
         try:
-            run = partial(step, PEERS[name](), operands)
-            # These compile or tune at their first call. Some ignore the upstream gradient.
-            warms = case.device.type == "cuda" or name.startswith(("compiled", "liger"))
-            if warms and not all(error < 0.1 for error in relative_errors(run(), expected)):
+            method = PEERS[name]()
+            run = partial(step, method, operands)
+            # A first call compiles or imports, and shows a peer that ignores the upstream gradient.
+            if case.device.type == "cuda" or name == "compiled":
+                errors = relative_errors(run(), expected)
+            else:
+                small = replace(case, rows=16, vocabulary=256).operands(trained=trained)
+                errors = relative_errors(step(method, small), step(ours, small))
+            if not all(error < 0.1 for error in errors):
                 raise ValueError("its results differ")
             runs[name] = run
         except Exception as error:

@@ -115,11 +115,11 @@ def test_a_side_stream_and_a_repeat_give_the_same_bits(frozen):
     hidden, weight, ids = sized(64 * scale("cuda"), 128, 20_011, frozen=frozen)
     expected = results(hidden, weight, target_tokens=ids, entropy=not frozen)
     stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
+    torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         leaves = [t.detach().clone().requires_grad_(t.requires_grad) for t in (hidden, weight)]
         found = results(*leaves, target_tokens=ids, entropy=not frozen)
-    stream.synchronize()
+    torch.cuda.synchronize()
     assert all(map(torch.equal, found, expected))
 
 

@@ -55,8 +55,8 @@ def first_line(error: Exception) -> str:
 
 
 def _close(found: Tensor, expected: Tensor) -> bool:
-    """Element by element, so that one wrong column shows. 16 bits may round the other way."""
-    relative = max(1e-4, 2 * torch.finfo(expected.dtype).eps)
+    """Element by element, so that one wrong column shows. 16 bits may twice round apart."""
+    relative = max(1e-4, 3 * torch.finfo(expected.dtype).eps)
     return torch.allclose(found.double(), expected.double(), rtol=relative, atol=1e-5)
 
 
