@@ -5,6 +5,7 @@ neither a build that was killed nor a compiler that outlived it can spoil the ne
 """
 
 import importlib.util
+import logging
 import os
 import re
 import shutil
@@ -72,7 +73,14 @@ def build(recipe: Recipe, why: str) -> ModuleType:
 
 def _compile(recipe: Recipe, folder: str, log: Path) -> ModuleType:
     import ninja
-    from torch.utils import cpp_extension
+
+    # With no GPU in sight, this import warns about a CUDA home that the build does not use.
+    logger = logging.getLogger("torch.utils.cpp_extension")
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        from torch.utils import cpp_extension
+    finally:
+        logger.disabled = disabled
 
     # Or torch would give a second attempt in this process another module name.
     cpp_extension.JIT_EXTENSION_VERSIONER.entries.pop(recipe.name, None)
