@@ -118,7 +118,7 @@ class TrainerRank:
         """Reduces a count or a metric in place over the model's ranks, which must all call it."""
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"reduce() expects a tensor; found {type(tensor).__name__}")
-        engines.for_forward(self._model, False, False).reduce(tensor, op)
+        engines.for_forward(self._model, replicated=False, grad=False).reduce(tensor, op)
         return tensor
 
     def reset_profile(self) -> None:

@@ -37,7 +37,10 @@ class World:
         self._processes, self._pipes = [], []
 
     def _start(self):
-        context = multiprocessing.get_context("forkserver")
+        # Some imports start the GPU's driver, which does not survive a fork.
+        context = multiprocessing.get_context(
+            "spawn" if torch.cuda.device_count() else "forkserver"
+        )
         context.set_forkserver_preload(["tests.distributed.engines"])
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         for rank in range(self.size):
