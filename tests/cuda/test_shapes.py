@@ -20,17 +20,17 @@ pytestmark = pytest.mark.cuda_build
 
 def fake_head(kernels, trained):
     """Reading a value of a fake tensor raises, so nothing here waits for the device either."""
-    hidden, weight = (
-        torch.empty(rows, 64, device="cuda", dtype=torch.bfloat16) for rows in (3000, 9001)
-    )
+    # Older fake tensors have no `addmm(out_dtype=)`, though real ones do.
+    dtype = torch.bfloat16 if torch.__version__ >= "2.14" else torch.float32
+    hidden, weight = (torch.empty(rows, 64, device="cuda", dtype=dtype) for rows in (3000, 9001))
     hidden.requires_grad_(), weight.requires_grad_(trained)
     query = Query(np.arange(3000), np.arange(3000), top_k=2, entropy=trained, logits=trained)
-    tiling = Tiling.for_gpu(24 << 30, torch.bfloat16, kernels)
+    tiling = Tiling.for_gpu(24 << 30, dtype, kernels)
     answer = LinearHead(weight, None, Transform(0.5, 30.0), tiling).project(hidden, query)
     assert all(part.device == hidden.device for part in answer)
     sum(part.sum() for part in answer if part.is_floating_point()).backward()
     for leaf in (hidden, weight)[: 1 + trained]:
-        assert (leaf.grad.shape, leaf.grad.dtype) == (leaf.shape, torch.bfloat16)
+        assert (leaf.grad.shape, leaf.grad.dtype) == (leaf.shape, dtype)
 
 
 def fake_cuda():

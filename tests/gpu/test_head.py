@@ -69,6 +69,7 @@ def test_operators_pass_opcheck(name):
 def test_values_and_gradients(head, fields, frozen, dtype):
     kernels = plain_kernels if head == "plain kernels" else None
     project = public if head == "public" else tiled(16, 101, dtype, kernels)
+    fields = fields | ({"entropy": True} if "top_k" in fields else {})
     assert_as_good_as_plain(project, operands(dtype), frozen, **fields)
 
 

@@ -17,12 +17,15 @@ FROZEN = pytest.mark.parametrize("frozen", [False, True], ids=["trained", "froze
 
 
 def errors(project, tensors, frozen=False, mode=nullcontext, device="cpu", **fields):
-    """Of each output and gradient. Top-k gets no gradient: rounding may choose other tokens."""
+    """Of each output and gradient. In 16 bits top-k gets none: rounding chooses other tokens."""
+    exact = tensors[0].dtype == torch.float32
 
     def run(project, tensors):
         leaves = tensors[: 1 if frozen else None]
         output = project(*leaves, *(t.detach() for t in tensors[len(leaves) :]), **fields)
         loss = weighted_sum(ForwardOutput(**{**vars(output), "top_k": None}))
+        if exact and output.top_k:
+            loss = loss + output.top_k.logprobs.sum()
         return *(t.detach() for t in floating_tensors(output)), *torch.autograd.grad(loss, leaves)
 
     expected = run(plain, [tensor.detach().double().requires_grad_() for tensor in tensors])
