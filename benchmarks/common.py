@@ -18,21 +18,50 @@ def describe_machine() -> str:
 
 
 def load_lora_model() -> Any:
-    from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM
     from transformers.utils import logging
 
     logging.disable_progress_bar()
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    return _with_lora(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32))
+
+
+def random_lora_model(device: str) -> Any:
+    """Qwen3-0.6B's sizes, in bfloat16. It needs no network."""
+    from transformers import AutoModelForCausalLM, Qwen3Config
+
+    torch.manual_seed(0)
+    config = Qwen3Config(
+        hidden_size=1024,
+        intermediate_size=3072,
+        num_hidden_layers=28,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        head_dim=128,
+        vocab_size=151_936,
+        tie_word_embeddings=True,
+    )
+    with torch.device(device):
+        return _with_lora(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
+
+
+def _with_lora(model: Any) -> Any:
+    from peft import LoraConfig, get_peft_model
+
     config = LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False, lora_alpha=0.1)
     return get_peft_model(model, config)
 
 
 def seconds(function: Callable[[], object]) -> float:
-    start = time.perf_counter()
+    start = _now()
     function()
-    return time.perf_counter() - start
+    return _now() - start
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def median_seconds(methods: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:

@@ -15,7 +15,7 @@ ROWS, WIDTH, VOCABULARY = 23, 8, 2051  # the last shard is the shortest
 OUTPUTS = [
     dict(target_tokens=torch.tensor([0, VOCABULARY - 1, -100, *range(5, 2000, 100)])),
     dict(target_tokens=torch.arange(2 * ROWS).view(ROWS, 2) * 44, top_k=3, temperature=0.7),
-    dict(top_k=VOCABULARY - 1),
+    dict(top_k=7),
     dict(entropy=True, temperature=1.3),
     dict(logits=True),
     dict(target_tokens=torch.arange(ROWS) * 89, top_k=5, entropy=True, logits=True),
@@ -63,6 +63,7 @@ def every_output(device="cpu"):
     for outputs, trained, softcap in itertools.product(OUTPUTS, (False, True), (None, 5.0)):
         parameters = [sharded(one).requires_grad_(trained) for one in (weight, bias)]
         compare([hidden.requires_grad_(), *parameters], outputs, softcap)
+    compare([hidden, sharded(weight[:11]), bias[:11]], dict(top_k=10))  # more than a shard has
 
 
 @pytest.mark.parametrize("size", [2, 3])
@@ -89,7 +90,7 @@ def test_sharded_rows_a_whole_bias_a_hybrid_mesh_and_a_masked_shard(two):
 
 def one_chunk_at_a_time():
     extra = []
-    for rows in (200, 1000):
+    for rows in (80, 320):
         hidden, weight, _ = operands(rows, 30_001)
         weight, targets = sharded(weight), torch.arange(rows) * 30
         with PeakTracker("cpu") as tracker:

@@ -33,12 +33,15 @@ class LinearHead:
             self._tiling(self.weight)
 
     def project(self, hidden: Tensor, query: Query) -> Answer:
+        projection = self.projection(hidden, query)
+        with no_autocast(hidden.device):
+            return Answer(*_Project.apply(hidden, self.weight, self.bias, projection))
+
+    def projection(self, hidden: Tensor, query: Query) -> Projection:
         tiling, dtype = self._tiling(hidden), matmul_dtype(hidden)
         averages = torch.is_grad_enabled() and hidden.requires_grad and not query.logits
         averages = averages and self._can_average(tiling, dtype)
-        projection = Projection(query, self.transform, tiling, dtype, averages)
-        with no_autocast(hidden.device):
-            return Answer(*_Project.apply(hidden, self.weight, self.bias, projection))
+        return Projection(query, self.transform, tiling, dtype, averages)
 
     def cost(self, hidden: Tensor, measured: Workspaces) -> HeadCost:
         tiling, logits_dtype = self._tiling(hidden), matmul_dtype(hidden)
@@ -115,13 +118,7 @@ class _Project(torch.autograd.Function):
         ctx.projection, ctx.device = projection, hidden.device
         ctx.mark_non_differentiable(kept.top_tokens)
         ctx.set_materialize_grads(False)
-
-        # The maximum is taken off first: a logprob is then precise, and never above zero.
-        row_max, log_sum, entropy = kept.statistics()
-        logprobs = (kept.picked - row_max[picks.rows]) / query.temperature - log_sum[picks.rows]
-        top_logprobs = (top - row_max[:, None]) / query.temperature - log_sum[:, None]
-        entropy = entropy if query.entropy else entropy.new_empty(0)
-        return logprobs.float(), top_logprobs.float(), kept.top_tokens, entropy.float(), logits
+        return *kept.outputs(picks, query), logits
 
     @staticmethod
     @backward_without_autocast

@@ -51,9 +51,11 @@ class Answer(NamedTuple):
     logits: torch.Tensor  # [rows, V], or empty
 
 
-class Head(Protocol):
+class Projects(Protocol):
     def project(self, hidden: torch.Tensor, query: Query) -> Answer: ...
 
+
+class Head(Projects, Protocol):
     def cost(self, hidden: torch.Tensor, measured: Workspaces) -> HeadCost:
         """The memory that `project` takes for rows of this width, type and device. A head that
         cannot count its own workspaces takes the `measured` ones."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainer_rank.head.protocol import Answer, Head, Query
+from trainer_rank.head.protocol import Answer, Projects, Query
 from trainer_rank.outputs import ForwardOutput, TopK
 from trainer_rank.requests import IGNORE, Ints, Wanted
 
@@ -24,7 +24,7 @@ class _Reader:
 
 
 def read_outputs(
-    head: Head,
+    head: Projects,
     hidden: torch.Tensor,
     wanted: Sequence[Wanted],
     rows: Sequence[Ints],

@@ -42,6 +42,15 @@ class Scan(NamedTuple):
         log_sum = total.log()
         return row_max, log_sum, log_sum - weighted / total
 
+    def outputs(self, picks: "Picks", query: Query) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """An `Answer` but for its logits. The maximum is taken off first: a logprob is then
+        precise, and never above zero."""
+        row_max, log_sum, entropy = self.statistics()
+        logprobs = (self.picked - row_max[picks.rows]) / query.temperature - log_sum[picks.rows]
+        top_logprobs = (self.top - row_max[:, None]) / query.temperature - log_sum[:, None]
+        entropy = entropy if query.entropy else entropy.new_empty(0)
+        return logprobs.float(), top_logprobs.float(), self.top_tokens, entropy.float()
+
 
 class Picks:
     """A query's picks on the device. The host knows which of them a chunk of rows has."""

@@ -28,12 +28,11 @@ _GATHERED_VALUES = {"cpu": 2**21, "cuda": 2**26}
 class ShardedHead:
     local: LinearHead  # this rank's columns
     shards: Shards
-    chunk_rows: int | None = None  # None suits the device and the outputs
 
     def project(self, hidden: Tensor, query: Query) -> Answer:
         local, shards = self.local, self.shards
         gathered = shards.count * (3 + 3 * query.top_k + query.logits * shards.widest)
-        rows = self.chunk_rows or max(1, _GATHERED_VALUES[hidden.device.type] // gathered)
+        rows = max(1, _GATHERED_VALUES[hidden.device.type] // gathered)
         # A token of another shard then lies outside every tile.
         query = replace(query, pick_tokens=query.pick_tokens - shards.columns.start)
         settings = local.projection(hidden, query), shards, rows
