@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "head/cpu_product.h"
 #include "head/cuda_library.h"
 #include "memory/cpu_hook.h"
 #include "memory/cuda_hook.h"
@@ -48,6 +49,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def("event_count", &Window::event_count);
 
   py::class_<HugePages>(module, "HugePages").def(py::init<>());
+
+  module.def("product_beats_blas", &product_beats_blas);
 
   constexpr auto borrowed = py::return_value_policy::reference;
   module.def("cpu_ledger", &cpu_ledger, borrowed);

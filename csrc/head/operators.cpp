@@ -1,5 +1,6 @@
 // The head's operators: check the tensors, and hand their pointers to the device's kernels.
 // trainer_rank/head/plain_kernels.py gives the PyTorch expression that each one equals.
+#include <ATen/MemoryOverlap.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <torch/library.h>
@@ -7,6 +8,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "head/cpu_product.h"
 #include "head/cpu_rows.h"
 #include "head/cuda_library.h"
 
@@ -165,6 +167,31 @@ void differentiate(const Tensor& tile, const Tensor& coefficients, double temper
       tile.device());
 }
 
+// Equals `total.addmm_(left, right, beta=adds)`.
+void multiply(const Tensor& total, const Tensor& left, const Tensor& right, bool adds) {
+  for (const Tensor& tensor : {total, left, right}) {
+    TORCH_CHECK(tensor.dim() == 2 && tensor.scalar_type() == at::kFloat && tensor.is_cpu(),
+                "operands must be float32 matrices on the CPU; found ", tensor.toString(), " ",
+                tensor.sizes());
+  }
+  const int64_t depth = left.size(1);
+  TORCH_CHECK(depth > 0 && right.size(0) == depth && left.size(0) == total.size(0),
+              "cannot multiply ", left.sizes(), " by ", right.sizes(), " into ", total.sizes());
+  const Rows<float> rows = Operands(total).matrix<float>("total", total, at::kFloat, right.size(1));
+  at::assert_no_internal_overlap(total);
+  at::assert_no_overlap(total, left);
+  at::assert_no_overlap(total, right);
+  const auto strided = [](const Tensor& tensor) {
+    return Strided{tensor.const_data_ptr<float>(), tensor.stride(0), tensor.stride(1)};
+  };
+  const Product product{strided(left), strided(right), rows.row(0), total.stride(0),
+                        total.size(0), total.size(1),  depth,       adds};
+  const int parts = at::get_num_threads();
+  at::parallel_for(0, parts, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t part = begin; part < end; ++part) multiply_part(product, part, parts);
+  });
+}
+
 void implement(torch::Library& library) {
   library.impl("accumulate", &accumulate);
   library.impl("differentiate", &differentiate);
@@ -183,9 +210,13 @@ TORCH_LIBRARY(trainer_rank, library) {
       "float? softcap=None, Tensor? bias=None, int first_token=0, Tensor? pick_starts=None, "
       "Tensor? pick_tokens=None, Tensor? pick_values=None, Tensor? top_tokens=None, "
       "Tensor? top_values=None, Tensor? direct=None) -> ()");
+  library.def("multiply(Tensor(a!) total, Tensor left, Tensor right, bool adds) -> ()");
 }
 
-TORCH_LIBRARY_IMPL(trainer_rank, CPU, library) { implement(library); }
+TORCH_LIBRARY_IMPL(trainer_rank, CPU, library) {
+  implement(library);
+  library.impl("multiply", &multiply);
+}
 
 #ifdef TRAINER_RANK_CUDA
 TORCH_LIBRARY_IMPL(trainer_rank, CUDA, library) { implement(library); }

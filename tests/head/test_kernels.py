@@ -79,7 +79,7 @@ def test_the_check_passes_sound_kernels_and_leaves_no_trace(dtype):
     random = torch.get_rng_state()
     assert disagreement(torch.ops.trainer_rank, CPU, dtype) is None
     assert torch.equal(torch.get_rng_state(), random)
-    assert status("cpu") == "C++ kernels"
+    assert status("cpu").startswith("C++ kernels")
 
 
 def changed(index, change):

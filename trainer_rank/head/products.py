@@ -6,15 +6,26 @@ import warnings
 import torch
 from torch import Tensor
 
+from trainer_rank import native
 from trainer_rank.errors import TrainerRankWarning
 from trainer_rank.head.cost import FEW_ROWS
 from trainer_rank.head.kernel_check import first_line
 
 
+def set_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """`total[:] = left @ right`, all in one type."""
+    if not _suits_own_product(left, right):
+        return torch.mm(left, right, out=total)
+    torch.ops.trainer_rank.multiply(total, left, right, False)
+    return total
+
+
 def add_product(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:
     """`total += left @ right`. The `first` overwrites whatever `total` holds."""
     beta = 0 if first else 1
-    if total.dtype == left.dtype:
+    if _suits_own_product(left, right):
+        torch.ops.trainer_rank.multiply(total, left, right, not first)
+    elif total.dtype == left.dtype:
         torch.addmm(total, left, right, beta=beta, out=total)
     else:
         torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
@@ -26,6 +37,16 @@ def add_over_vocabulary(total: Tensor, tile: Tensor, weight: Tensor, *, first: b
         total.add_(tile @ weight)
     else:
         add_product(total, tile, weight, first=first)
+
+
+def _suits_own_product(left: Tensor, right: Tensor) -> bool:
+    """A thin product is not worth packing an operand for."""
+    return (
+        left.is_cpu
+        and left.dtype == torch.float32
+        and min(*left.shape, right.shape[1]) > FEW_ROWS
+        and native.extension().product_beats_blas()
+    )
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainer_rank.head import plain_kernels
 from trainer_rank.head.kernels import kernels_for
-from trainer_rank.head.products import product_dtype
+from trainer_rank.head.products import product_dtype, set_product
 
 _ALIGNMENT = 8  # of a tile's rows, in elements: cuBLAS and the kernels then move 16 bytes at once
 _GPU_SIDE = 8192
@@ -118,7 +118,7 @@ class Tiles:
 
     def products(self, hidden_part: Tensor, weight_part: Tensor) -> Tensor:
         tile = self.blank(len(hidden_part), len(weight_part))
-        return torch.mm(hidden_part, weight_part.T, out=tile)
+        return set_product(tile, hidden_part, weight_part.T)
 
     def _allocate(self, rows: int, weight_sum: bool) -> None:
         """All of these or none, so that a narrower attempt has the room that this one had."""

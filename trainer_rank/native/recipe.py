@@ -20,6 +20,7 @@ SOURCES = (
     "bindings.cpp",
     "memory/ledger.cpp",
     "memory/cpu_hook.cpp",
+    "head/cpu_product.cpp",
     "head/cpu_rows.cpp",
     "head/operators.cpp",
 )

@@ -1,0 +1,55 @@
+"""The CPU's own matrix product. It is right on every CPU, though only some use it."""
+
+import pytest
+import torch
+
+from tests.head.test_values import plain, targets
+from tests.reference import assert_same_outputs, weighted_sum
+from trainer_rank import native, project_head
+
+
+@pytest.fixture
+def multiply():
+    native.extension()
+    return torch.ops.trainer_rank.multiply
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_it_equals_addmm_for_any_strides(multiply, adds):
+    generator = torch.Generator().manual_seed(0)
+    left, right, total = torch.randn(3, 700, 700, generator=generator)
+    left, right, total = left.T[:150], right[:, ::3], total[:150, :234]
+    expected = left.double() @ right.double() + adds * total
+    multiply(total, left, right, adds)
+    torch.testing.assert_close(total.double(), expected, atol=2e-4, rtol=0)
+
+
+def test_it_passes_opcheck(multiply):
+    torch.library.opcheck(multiply, (torch.ones(3, 5), torch.ones(3, 4), torch.ones(4, 5), True))
+
+
+def test_it_checks_its_operands(multiply):
+    total, left, right = torch.ones(3, 4, 4)
+    for message, operands in {
+        "float32 matrices": (total, left.double(), right),
+        "cannot multiply": (total, left, right[1:]),
+        "must have shape": (total, left, right[:, 1:]),
+        "contiguous rows": (total.T, left, right),
+        "single memory location": (total, total, right),
+    }.items():
+        with pytest.raises(RuntimeError, match=message):
+            multiply(*operands, False)
+
+
+@pytest.mark.parametrize("trained", [False, True], ids=["frozen", "trained"])
+def test_a_head_wide_enough_for_it_matches(trained):
+    generator = torch.Generator().manual_seed(0)
+    hidden = torch.randn(2101, 70, generator=generator).requires_grad_()
+    weight = (0.3 * torch.randn(1303, 70, generator=generator)).requires_grad_(trained)
+    leaves, ids = [hidden, weight][: 1 + trained], targets(2101)
+    found = project_head(hidden, weight, target_tokens=ids)
+    expected = plain(hidden.double(), weight.double(), target_tokens=ids)
+    assert_same_outputs(found, expected)
+    gradients = (torch.autograd.grad(weighted_sum(one), leaves) for one in (found, expected))
+    for ours, theirs in zip(*gradients, strict=True):
+        assert (ours - theirs).norm() <= 1e-5 * theirs.norm()
