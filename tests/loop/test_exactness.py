@@ -101,7 +101,7 @@ def test_select_follows_the_indices():
     values = torch.arange(10).view(5, 2)
     for batch in rank.forward_micro_batches([request(9, i) for i in range(5)]):
         assert batch.select(values).tolist() == [[2 * i, 2 * i + 1] for i in batch.indices]
-        assert batch.select("abcde") == ["abcde"[i] for i in batch.indices]
+        assert batch.select(list("abcde")) == ["abcde"[i] for i in batch.indices]
     with pytest.raises(ValueError, match="call's 5 items; found 10"):
         batch.select(values.flatten())
 

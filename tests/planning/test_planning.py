@@ -134,7 +134,8 @@ def test_the_longest_request_is_one_block_and_the_forks_bound_the_others(seed):
     assert first.queries == first.keys == slice(0, tree.longest)
     for block in others:
         queries, keys = (span.stop - span.start for span in (block.queries, block.keys))
-        assert block.is_diagonal or any(keys <= d and queries <= n for d, n in tree.branching.forks)
+        bounded = any(keys <= d and queries <= n for d, n in tree.branching.forks)
+        assert bounded or block.queries == block.keys
 
 
 def test_a_plan_says_what_kept_it_from_taking_more():

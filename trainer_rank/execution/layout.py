@@ -18,10 +18,6 @@ class Block:
     queries: slice
     keys: slice
 
-    @property
-    def is_diagonal(self) -> bool:
-        return self.queries == self.keys
-
 
 @dataclass(frozen=True, eq=False)
 class Layout:

@@ -16,8 +16,8 @@ from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.execution.fingerprints import Fingerprints
 from trainer_rank.execution.mode import callers_saved_tensor_hooks
 from trainer_rank.execution.model import Model
-from trainer_rank.execution.random_state import RandomState
 from trainer_rank.precision import autocast_dtype, gradient_mode
+from trainer_rank.random_state import RandomState
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 
 from trainer_rank.execution.model import Model
-from trainer_rank.execution.random_state import RandomState
 from trainer_rank.execution.settings import preserved
+from trainer_rank.random_state import RandomState
 
 # Buffers are copied to the host, smallest first. Past this they are tables or quantised weights.
 _COPIED_BYTES = 2**26

@@ -28,7 +28,7 @@ def variant(backward: bool, entropy: bool, top_k: bool) -> str:
     return ("backward" if backward else "forward") + "+entropy" * entropy + "+top_k" * top_k
 
 
-class _Load(NamedTuple):
+class Load(NamedTuple):
     """A projection's work. The pools are added up as one, so that moving a request from one to
     another, by asking for a top-k, never lowers the count."""
 
@@ -57,10 +57,8 @@ class HeadCost:
     # A product before it joins its sum: the weight's, or that of each of a few rows.
     weight_product_bytes: int = 0
     product_row_bytes: int = 0
-    workspace_has_gradient: bool = False  # each chunk makes one, to add to the parameters' sum
     logits_chunk_row_bytes: int = 0  # more in backward, when logits are returned
     logits_alone_are_linear: bool = False  # and then need none of that
-    chunk_saved_bytes: int = 0
     sum_bytes: int = 4
     averages: bool = False  # the forward saves a mean of the weight, and backward needs no tile
     gathered_rows: int = 0  # of the weight, which that backward takes at a time
@@ -126,14 +124,14 @@ class HeadCost:
             backward_alone=alone,
         )
 
-    def _outputs(self, load: _Load) -> int:
+    def _outputs(self, load: Load) -> int:
         logits = load.logits_rows * self.logits_row_bytes
         return logits + 4 * (load.slots + load.entropies) + 12 * load.returned_top
 
-    def _averages(self, load: _Load, grad: bool) -> bool:
+    def _averages(self, load: Load, grad: bool) -> bool:
         return self.averages and grad and not load.logits_rows
 
-    def _saved(self, load: _Load, grad: bool) -> int:
+    def _saved(self, load: Load, grad: bool) -> int:
         row = self.hidden_row_bytes
         if self._averages(load, grad):
             row = self.sum_row_bytes + bool(load.entropies) * row
@@ -144,24 +142,23 @@ class HeadCost:
             + load.top * (self.sum_bytes + 8)
             + load.entropies * 4
             + indices * self.index_bytes
-            + (load.rows // self.chunk_rows + load.projections) * self.chunk_saved_bytes
         )
 
-    def _chunk(self, load: _Load, tile: int, *, backward: bool) -> int:
+    def _chunk(self, load: Load, tile: int, *, backward: bool) -> int:
         rows = min(load.rows, self.chunk_rows)
         moments = self.workspaces[variant(backward, load.entropies > 0, load.top > 0)]
         chunk = max(fixed_bytes + rows * row_bytes for fixed_bytes, row_bytes in moments)
         return tile + chunk + self._indices(load)
 
-    def _indices(self, load: _Load) -> int:
+    def _indices(self, load: Load) -> int:
         return (2 * load.picks + load.rows + 1) * self.index_bytes
 
-    def _chunk_picks(self, load: _Load) -> int:
+    def _chunk_picks(self, load: Load) -> int:
         """A row that several requests score has more than its own, and may be in any chunk."""
         elsewhere = max(0, load.rows - self.chunk_rows)
         return max(0, load.picks - elsewhere * min(load.per_row, load.picks // max(1, load.rows)))
 
-    def _forward(self, load: _Load, tile: int, grad: bool) -> int:
+    def _forward(self, load: Load, tile: int, grad: bool) -> int:
         """It scans the tiles, sorts the top-k, and hands each request its part."""
         outputs, saved = self._outputs(load), self._saved(load, grad)
         made = outputs if load.projections > 1 else load.logits_rows * self.logits_row_bytes
@@ -181,7 +178,7 @@ class HeadCost:
         kept = saved if grad else 8 * (load.top + load.picks)
         return max(made + saved + taken + max(scan, sort), outputs + kept + hand_out)
 
-    def _backward(self, load: _Load, tile: int) -> int:
+    def _backward(self, load: Load, tile: int) -> int:
         """A row's gradient is summed from the tiles or from its mean, and then rounded."""
         entries = max(load.picks, load.top)
         gathering = self.averages * min(entries, self.gathered_rows) * self.gathered_row_bytes
@@ -195,7 +192,7 @@ class HeadCost:
         preparing = values + 5 * load.rows * self.sum_bytes + derivatives + self._indices(load)
         return upstream + max(preparing, load.rows * self.sum_row_bytes + peak)
 
-    def _backward_tiles(self, load: _Load, tile: int) -> int:
+    def _backward_tiles(self, load: Load, tile: int) -> int:
         rows = min(load.rows, self.chunk_rows)
         linear = self.logits_alone_are_linear and not (load.picks or load.top or load.entropies)
         entries = max(self._chunk_picks(load), bool(load.top) * rows * load.top_k)
@@ -203,13 +200,12 @@ class HeadCost:
         return (
             self._chunk(load, tile, backward=True)
             + (load.rows > rows) * self.later_chunks_bytes
-            - (self.workspace_has_gradient and load.rows == rows) * self.gradient_bytes
             + (load.logits_rows > 0 and not linear) * rows * self.logits_chunk_row_bytes
             + max(product, entries * self.locating_bytes)
         )
 
 
-def _loads(wanted: Sequence[Wanted], shared: Sequence[int]) -> list[_Load]:
+def _loads(wanted: Sequence[Wanted], shared: Sequence[int]) -> list[Load]:
     """In the order of `read_outputs`. A row that the requests of a pool share is counted once."""
     loads = []
     for one in wanted:
@@ -227,8 +223,8 @@ def _loads(wanted: Sequence[Wanted], shared: Sequence[int]) -> list[_Load]:
     return loads
 
 
-def _load(wanted: list[Wanted], projections: int, rows: int, top: int, logits_rows: int) -> _Load:
-    return _Load(
+def _load(wanted: list[Wanted], projections: int, rows: int, top: int, logits_rows: int) -> Load:
+    return Load(
         projections=projections,
         rows=rows,
         picks=sum(one.picks for one in wanted),

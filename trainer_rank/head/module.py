@@ -55,7 +55,6 @@ class ModuleHead:
             chunk_rows=self.chunk_rows,
             tile_row_bytes=0,
             workspaces=measured,
-            workspace_has_gradient=True,
             logits_chunk_row_bytes=(matmul_dtype(hidden) != torch.float32) * 4 * self.vocabulary,
         )
 

@@ -1,17 +1,17 @@
 """The memory of a head that is somebody else's module. Its chunks' workspaces are measured."""
 
-from trainer_rank.head.cost import HeadCost, _Load
+from trainer_rank.head.cost import HeadCost, Load
 
 
 class ModuleHeadCost(HeadCost):
     """It saves its rows alone, and a chunk has whole rows, so nothing has to be located."""
 
-    def _saved(self, load: _Load, grad: bool) -> int:
+    def _saved(self, load: Load, grad: bool) -> int:
         indices = load.rows + load.picks + 2 * load.entropies + load.returned_top // load.top_k
         scattered = 4 * (load.picks + load.entropies)
         return load.rows * self.hidden_row_bytes + scattered + indices * self.index_bytes
 
-    def _forward(self, load: _Load, tile: int, grad: bool) -> int:
+    def _forward(self, load: Load, tile: int, grad: bool) -> int:
         outputs, saved = self._outputs(load), self._saved(load, grad)
         logits = load.logits_rows * self.logits_row_bytes
         made = outputs if load.projections > 1 else logits
@@ -22,18 +22,18 @@ class ModuleHeadCost(HeadCost):
         hand_out = 8 * (load.returned_top + load.slots + load.entropies) + answer
         return max(saved + earlier + chunk, outputs + grad * saved + hand_out)
 
-    def _backward(self, load: _Load, tile: int) -> int:
+    def _backward(self, load: Load, tile: int) -> int:
         rows = min(load.rows, self.chunk_rows)
         return (
             self._chunk(load, tile, backward=True)
-            - (load.rows == rows) * self.gradient_bytes
+            - (load.rows == rows) * self.gradient_bytes  # a lone chunk's gradient is the sum
             + (load.logits_rows > 0) * rows * self.logits_chunk_row_bytes
             + (load.rows - rows) * self.hidden_row_bytes
             + self._chunk_top_bytes(load)
             + 4 * (load.top + load.picks + load.entropies)
         )
 
-    def _chunk_top_bytes(self, load: _Load) -> int:
+    def _chunk_top_bytes(self, load: Load) -> int:
         """Top-k is chosen after a copy of the logits is freed, and before an entropy's peak."""
         rows = min(load.rows, self.chunk_rows)
         freed = (not load.entropies) * rows * self.logits_row_bytes
