@@ -11,6 +11,7 @@ CHOSEN = [
     "test_packing.py::test_in_16_bits_a_tree_errs_little_more_than_the_plain_model"
     "[torch.bfloat16-cuda]",
     "test_packing.py::test_a_replay_draws_the_forwards_dropout[cuda]",
+    "test_admission.py::test_experts_without_gradients_are_predicted_as_they_run_at_length[cuda]",
     "test_admission.py::test_a_floor_is_the_peak_through_backward[cuda]",
     "test_admission.py::test_a_group_trains_in_a_quarter_of_its_memory[cuda]",
 ]

@@ -1,5 +1,12 @@
+from functools import partial
+
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    CheckpointImpl,
+    checkpoint_wrapper,
+)
+from torch.utils.checkpoint import checkpoint
 
 from tests.architectures import build
 from tests.reference import (
@@ -31,11 +38,20 @@ def visible_state(model):
     return layers, flags, model.config._attn_implementation, [set(vars(m)) for m in model.modules()]
 
 
+def wrap_layers(model, reentrant):
+    layers = model.get_base_model().model.layers
+    kind = CheckpointImpl.REENTRANT if reentrant else CheckpointImpl.NO_REENTRANT
+    for index, layer in enumerate(layers):
+        layers[index] = checkpoint_wrapper(layer, kind)
+
+
 @pytest.mark.parametrize("replay", [False, True], ids=["live", "replayed"])
 @pytest.mark.parametrize(
-    "reentrant", [None, False, True], ids=["plain", "checkpointed", "reentrant"]
+    ("reentrant", "wrapped"),
+    [(None, False), (False, False), (True, False), (False, True), (True, True)],
+    ids=["plain", "checkpointed", "reentrant", "wrapped", "wrapped, reentrant"],
 )
-def test_each_adapter_in_one_item_gets_its_own_gradient(reentrant, replay):
+def test_each_adapter_in_one_item_gets_its_own_gradient(reentrant, wrapped, replay):
     model = two_adapters()
     item = [
         *(request(150, i, adapter=("default", "other")[i % 2]) for i in range(10)),
@@ -43,8 +59,11 @@ def test_each_adapter_in_one_item_gets_its_own_gradient(reentrant, replay):
     ]
     coupled_loss([plain_output(model, one) for one in item]).backward()
     expected = take_gradients(model)
-    if reentrant is not None:
+    if wrapped:
+        wrap_layers(model, reentrant)
+    elif reentrant is not None:
         model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+    if reentrant is not None:
         model.enable_input_require_grads()
     rank = TrainerRank(model)
     if replay:
@@ -57,7 +76,18 @@ def test_each_adapter_in_one_item_gets_its_own_gradient(reentrant, replay):
         coupled_loss(batch.outputs).backward()
     assert (batch.stats.replayed_count > 0) == replay
     assert visible_state(model) == before
-    assert_same_gradients(take_gradients(model), expected)
+    found = take_gradients(model).items()
+    assert_same_gradients(
+        {n.replace("._checkpoint_wrapped_module", ""): g for n, g in found}, expected
+    )
+
+
+def test_checkpointing_that_would_run_under_the_wrong_adapter_is_refused():
+    model = two_adapters()
+    mlp = model.get_base_model().model.layers[1].mlp
+    mlp.forward = partial(checkpoint, mlp.forward, use_reentrant=False)
+    with pytest.raises(TrainerRankRuntimeSupportError, match="Linear runs again in backward"):
+        TrainerRank(model).forward(request(9, 0, adapter="other"))
 
 
 @pytest.mark.parametrize(

@@ -150,6 +150,15 @@ def test_models_that_cannot_be_right_are_refused():
         TrainerRank(torch.nn.Linear(2, 2))
 
 
+def test_a_fixed_table_of_positions_is_a_limit():
+    from transformers import GPTJConfig, GPTJForCausalLM
+
+    sizes = dict(n_embd=32, n_layer=1, n_head=2, rotary_dim=8, bos_token_id=1, eos_token_id=2)
+    model = GPTJForCausalLM(GPTJConfig(vocab_size=257, n_positions=40, **sizes))
+    with pytest.raises(ValueError, match="41 tokens; expected at most 40"):
+        TrainerRank(model).forward(request(41, 0))
+
+
 def test_a_compiled_model_runs_uncompiled_and_says_so():
     model = build("llama")
     with pytest.warns(TrainerRankWarning, match="uncompiled"):

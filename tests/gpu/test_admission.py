@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.architectures import build
 from tests.gpu.devices import on_each_device, scale, wide_model
 from tests.reference import allocate, group, request, train
 from trainer_rank import PeakTracker, TrainerRank
@@ -23,6 +24,16 @@ def test_the_first_prediction_is_within_5_percent(device, dtype, lora):
     with PeakTracker(device) as tracker:
         [stats] = train(rank, [group(100 * scale(device), [100 * scale(device)] * 8, 1)])
     assert stats.estimated_required_bytes / 1.1 == pytest.approx(tracker.peak_bytes, rel=0.05)
+
+
+@on_each_device
+def test_experts_without_gradients_are_predicted_as_they_run_at_length(device):
+    model = build("mixtral", intermediate_size=512).to(device)
+    rank = TrainerRank(model, oom_retries=0)
+    train(rank, [request(5, 0)], no_grad=True)
+    with PeakTracker(device) as tracker:
+        [stats] = train(rank, [group(50, [50] * 8 * scale(device), 1)], no_grad=True)
+    assert stats.estimated_required_bytes / 1.1 == pytest.approx(tracker.peak_bytes, rel=0.25)
 
 
 @on_each_device

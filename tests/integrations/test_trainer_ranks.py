@@ -70,17 +70,18 @@ def use_fsdp(trainer, **options):
     trainer.is_fsdp_enabled = True
 
 
-def matches_stock_under_fsdp2(name, lora, arguments, tolerance):
+def matches_stock_under_fsdp2(name, lora, arguments, tolerance, wrapped=False):
     trainers = []
 
     def prepare(trainer):
-        use_fsdp(trainer)
+        use_fsdp(trainer, activation_checkpointing=wrapped)
         trainers.append(trainer)
 
     model = with_lora(build(name)) if lora else build(name)
     setup = padding("left"), DATA, arguments
     found = assert_matches_stock(model, *setup, prepare=prepare, tolerance=tolerance)
     assert all(isinstance(one.model, FSDPModule) for one in trainers)
+    assert ("CheckpointWrapper" in repr(trainers[-1].model)) == wrapped
     return found.logs
 
 
@@ -89,8 +90,9 @@ def matches_stock_under_fsdp2(name, lora, arguments, tolerance):
     [
         ("qwen2", False, {"bf16": True}, 0.05),
         ("llama", True, {"gradient_checkpointing": True}, 1e-4),
+        ("llama", False, {}, 1e-4, True),
     ],
-    ids=["tied, mixed precision", "lora, checkpointed"],
+    ids=["tied, mixed precision", "lora, checkpointed", "FSDP's own checkpointing"],
 )
 def test_fsdp2_gives_the_stock_gradient(world, case):
     first, second = world.run(matches_stock_under_fsdp2, *case)
@@ -104,13 +106,9 @@ def one_rank_has_a_bad_batch(sharded):
 
     trainer = make(BudgetedTrainer, build("llama"), collate)
     if sharded:
-        for option, name in (
-            ("fsdp_version", "FSDP1"),
-            ("activation_checkpointing", "fsdp_config"),
-        ):
-            use_fsdp(trainer, **{option: 1})
-            with pytest.raises(TrainerRankRuntimeSupportError, match=f"not support {name}"):
-                trainer.training_step(trainer.model, {})
+        use_fsdp(trainer, fsdp_version=1)
+        with pytest.raises(TrainerRankRuntimeSupportError, match="not support FSDP1"):
+            trainer.training_step(trainer.model, {})
         use_fsdp(trainer)
     with pytest.raises(TrainerRankRuntimeSupportError, match="predicted from padding"):
         train(trainer)

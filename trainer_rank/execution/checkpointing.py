@@ -6,22 +6,64 @@ what autograd has *saved*, so its graph must hold no tensor in any other way.
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch import nn
 
-from trainer_rank.execution.random_state import RandomState
+from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.execution.mode import CHECKPOINT
 from trainer_rank.execution.settings import Setting, applied, call_under
+from trainer_rank.random_state import RandomState
 
 Function = Callable[..., Any]
 
+_WRAPPERS_CHECKPOINT = "checkpoint_fn"  # of PyTorch's `checkpoint_wrapper`
 
-def reentering(checkpoint: Function, settings: Sequence[Setting], device: torch.device) -> Function:
-    """Stands in for a layer's checkpoint function."""
 
+def reentering(
+    namespaces: Iterable[dict[str, Any]], settings: Sequence[Setting], device: torch.device
+) -> Iterator[Setting]:
+    """Stand-ins for the checkpoint functions of these modules."""
+    for namespace in namespaces:
+        if CHECKPOINT in namespace:
+            yield namespace, CHECKPOINT, _reentering(namespace[CHECKPOINT], settings, device)
+        if _WRAPPERS_CHECKPOINT in namespace and "checkpoint_impl" in namespace:
+            checkpoint = _reentering(namespace[_WRAPPERS_CHECKPOINT], settings, device)
+            yield namespace, _WRAPPERS_CHECKPOINT, functools.partial(_with_bound, checkpoint)
+
+
+class RecomputationGuard:
+    """Finds checkpointing that `reentering` cannot reach. A child's settings get `mark` added."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._modules = set(map(id, modules))
+        self._state: dict[str, Any] = {}
+        self.mark: Setting = self._state, "in_force", True
+
+    def watching(self) -> AbstractContextManager[object]:
+        """For that child's backward."""
+        return nn.modules.module.register_module_forward_pre_hook(self._check)
+
+    def _check(self, module: nn.Module, _args: object) -> None:
+        if id(module) in self._modules and not self._state:
+            raise TrainerRankRuntimeSupportError(
+                f"{type(module).__name__} runs again in backward, under activation checkpointing "
+                "that cannot be given a child's attention and adapter. Use "
+                "gradient_checkpointing_enable() or PyTorch's checkpoint_wrapper()."
+            )
+
+
+def _with_bound(checkpoint: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(functools.partial(function, **kwargs), *args)
+
+
+def _reentering(
+    checkpoint: Function, settings: Sequence[Setting], device: torch.device
+) -> Function:
     def of_any_kind(function: Function, *args: Any, **kwargs: Any) -> Any:
         return checkpoint(functools.partial(call_under, settings, function), *args, **kwargs)
 

@@ -14,7 +14,7 @@ from trainer_rank.execution.adapters import Adapters
 from trainer_rank.execution.attention.interface import implementation_name, masks_from
 from trainer_rank.execution.checkpointing import reentering, unheld_embeddings
 from trainer_rank.execution.layout import Layout
-from trainer_rank.execution.mode import CHECKPOINT, Mode
+from trainer_rank.execution.mode import Mode
 from trainer_rank.execution.settings import Setting, applied
 from trainer_rank.execution.sharding import Sharding, Unsharded
 from trainer_rank.execution.units import is_unit
@@ -29,6 +29,7 @@ from trainer_rank.precision import autocast_dtype, matmul_dtype
 
 # Entries of a config that loading, saving and trainers change.
 _INCIDENTAL = ("architectures", "dtype", "transformers_version", "use_cache")
+_ATTENTION, _EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"
 
 
 class Model:
@@ -110,9 +111,12 @@ class Model:
             if "gradient_checkpointing" in namespace:
                 enabled = namespace["gradient_checkpointing"]
                 settings.append((namespace, "gradient_checkpointing", enabled))
-            if packed and hasattr(namespace.get("config"), "_attn_implementation_internal"):
-                config = vars(namespace["config"])
-                settings.append((config, "_attn_implementation_internal", implementation_name()))
+            config = getattr(namespace.get("config"), "__dict__", {})
+            if packed and _ATTENTION in config:
+                settings.append((config, _ATTENTION, implementation_name()))
+            # On a GPU, "auto" copies an expert for each token when there are few, as in a probe.
+            if config.get(_EXPERTS) == "auto":
+                settings.append((config, _EXPERTS, "grouped_mm"))
         return settings
 
     def forward(
@@ -144,11 +148,7 @@ class Model:
 
         temporary = [
             (vars(self.head), "forward", skip),
-            *(
-                (namespace, CHECKPOINT, reentering(namespace[CHECKPOINT], settings, self.device))
-                for namespace in self._namespaces
-                if CHECKPOINT in namespace
-            ),
+            *reentering(self._namespaces, settings, self.device),
         ]
         if self._autocast is not None:  # its own would cache the weights' casts between children
             temporary.append((vars(self.module), "forward", self.module._original_forward))
@@ -205,13 +205,15 @@ class Model:
         return int(getattr(self.head, "out_features", self.config.vocab_size))
 
     def _find_max_positions(self) -> int | None:
-        """The configured length is a limit only where a learned table has that many rows."""
+        """The configured length is a limit only where a table has that many rows."""
         limit = getattr(self.config, "max_position_embeddings", None)
         token_tables = set(self.embeddings.modules())
         tables = [m for m in self.modules if isinstance(m, nn.Embedding) and m not in token_tables]
         offset = 2  # some tables keep their first rows for padding
         learned = limit and any(0 <= table.num_embeddings - limit <= offset for table in tables)
-        return limit if learned else None
+        buffers = (one for module in self.modules for one in module._buffers.values())
+        fixed = any(one is not None and one.ndim == 2 and len(one) == limit for one in buffers)
+        return limit if learned or fixed else None
 
     def _find_length_dependence(self) -> tuple[int | None, list[nn.Module]]:
         """Past what length RoPE follows the longest row, and the modules that remember it."""

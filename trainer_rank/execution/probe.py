@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from trainer_rank.execution.checkpointing import RecomputationGuard
 from trainer_rank.execution.model import Model
 from trainer_rank.execution.recording import Recording
 from trainer_rank.execution.replay import Replays
@@ -48,7 +49,8 @@ class Prober:
 
     def _probe(self, shape: Shape, *, complete: bool, autocast_in_backward: bool) -> Trace:
         model, device = self.runner.model, self.runner.model.device
-        settings = model.snapshot(self.adapter, packed=self.runner.packed)
+        guard = RecomputationGuard(model.modules)
+        settings = [*model.snapshot(self.adapter, packed=self.runner.packed), guard.mark]
         settings += model.narrowed_window(_NARROW_WINDOW) if self.past_window else []
         gradients: dict[str, int] = {}
         drops: list[tuple[int, int]] = []
@@ -81,6 +83,7 @@ class Prober:
                 with (
                     nullcontext() if autocast_in_backward else no_autocast(device),
                     ledgers.window(device, record=True) as backward,
+                    guard.watching(),
                 ):
                     if loss.requires_grad:
                         sharding.backward(loss, order)

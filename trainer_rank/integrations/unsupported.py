@@ -42,8 +42,6 @@ def _unsupported(trainer: Any, mixin: type) -> Iterator[tuple[str, str]]:
         yield "DeepSpeed", "Use DDP or FSDP2"
     if trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2:
         yield "FSDP1", "Set the version in fsdp_config to 2"
-    if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.activation_checkpointing:
-        yield "fsdp_config's activation_checkpointing", "Use that of TrainingArguments"
     parallelism = trainer.accelerator.parallelism_config
     if parallelism is not None and parallelism.non_data_parallel_size > 1:
         yield "tensor, context or sequence parallelism", "Use DDP or FSDP2"
