@@ -17,6 +17,9 @@ MAX_NESTING: Final = 32
 Values = torch.Tensor | np.ndarray | Iterable[Any]
 Place = tuple[int, ...]
 
+# The `map`, `filter` or `zip` that was counted last. Unlike a generator, it cannot say it is spent.
+_counted: list[object] = []
+
 
 class UnsetType(enum.Enum):
     UNSET = enum.auto()
@@ -93,7 +96,18 @@ class ForwardInput:
 def count_targets(inputs: ForwardInput | Iterable[Any]) -> int:
     """The number of targets that are not ignored, over any nesting. It uses up generators."""
     masks: list[torch.Tensor] = []
-    map_requests(inputs, lambda request, _: masks.append(request.target_mask))
+
+    def read(request: ForwardInput, place: Place) -> None:
+        try:
+            masks.append(request.target_mask)
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"{describe(place)}: {error}") from None
+
+    map_requests(inputs, read)
+    # Another library's iterator may start again.
+    spent = isinstance(inputs, Iterator) and type(inputs).__module__ in ("builtins", "itertools")
+    _counted[:] = [inputs] if spent and masks else []
     return sum(int(mask.sum()) for mask in masks)
 
 
@@ -122,11 +136,12 @@ def map_requests(
 
 
 def is_container(value: object) -> TypeGuard[Iterable[Any]]:
-    """Whether `value` may hold requests, in an order. A spent generator raises, because it would
+    """Whether `value` may hold requests, in an order. A spent iterator raises, because it would
     pass for an empty list, and nothing would be trained."""
-    if inspect.isgenerator(value) and inspect.getgeneratorstate(value) == inspect.GEN_CLOSED:
+    closed = inspect.isgenerator(value) and inspect.getgeneratorstate(value) == inspect.GEN_CLOSED
+    if closed or any(value is counted for counted in _counted):
         raise ValueError(
-            f"The generator {value.__name__} in inputs is used up, perhaps by count_targets(); "
+            f"The {type(value).__name__} in inputs is used up, perhaps by count_targets(); "
             "expected a list, which can be read twice"
         )
     excluded = (str, bytes, bytearray, Mapping, Set, torch.Tensor)
