@@ -154,6 +154,17 @@ def test_a_bad_model_is_one_line(refusal, tmp_path):
     assert "quantised" in said()
 
 
+def test_a_model_that_fails_in_its_forward_is_one_line(refusal, tmp_path):
+    build("llama").config.save_pretrained(tmp_path)
+
+    def fail(*_):
+        raise AttributeError("no dtype")  # as PEFT does on Llama 4's router
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(fail):
+        said = refusal("plan", tmp_path, "--budget", "1GiB", "--lora", "2")
+    assert "does not run with a LoRA on every linear layer: AttributeError('no dtype')" in said
+
+
 def test_a_models_own_code_is_not_run(refusal, tmp_path):
     config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
     (tmp_path / "config.json").write_text(json.dumps(config))

@@ -9,6 +9,7 @@ from tests.architectures import VOCAB, build
 from tests.isolated import ROOT
 from trainer_rank import ForwardInput, TrainerRank
 from trainer_rank.sizes import format_bytes
+from trainer_rank.testing import cpu_memory_limit
 
 SAMPLE = ROOT / "tests/samples/log-v1.jsonl"
 RECORDS = [json.loads(line) for line in SAMPLE.read_text().splitlines()]
@@ -94,6 +95,20 @@ def test_a_real_run_shows_its_splits_and_replays(report, tmp_path):
     split = max(stats, key=lambda one: one.subforward_count)
     share = max(page.heights("replayed")) / max(page.heights("children"))
     assert share == pytest.approx(split.replayed_count / split.subforward_count, abs=0.01)
+
+
+def test_a_run_whose_loss_ran_out_of_memory_is_not_said_to_have_fitted(report, tmp_path):
+    rank = TrainerRank(build("llama"), log=tmp_path / "real.jsonl")
+    requests = [ForwardInput(input_tokens=[1], target_tokens=[2])]
+
+    def step():
+        for _ in rank.forward_micro_batches(requests):
+            torch.empty(10**7)
+
+    with cpu_memory_limit(10**7), pytest.raises(torch.OutOfMemoryError):
+        step()
+    page, _ = report((tmp_path / "real.jsonl").read_text())
+    assert "Micro-batches 1 1 abandoned" in page.text and "Left by a break or an error" in page.text
 
 
 def test_names_stay_text_and_nothing_is_fetched(report):

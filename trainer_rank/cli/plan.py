@@ -47,7 +47,11 @@ def make(
     if place.type == "cpu" and count > _SLOW_PARAMETERS:
         print(f"Running {count:,} parameters on the CPU, which can take minutes.", file=sys.stderr)
     with warnings.catch_warnings(action="ignore"):  # that rows are padded is part of the result
-        capacity = _measure(module, budget_bytes, place)
+        try:
+            capacity = _measure(module, budget_bytes, place)
+        except (AttributeError, LookupError, TypeError) as error:  # from the model's own code
+            how = " with a LoRA on every linear layer" * (lora_rank is not None)
+            raise ValueError(f"{name} does not run{how}: {error!r}") from error
     longest, alone = capacity.longest(), capacity.longest(alone=True)
     lengths = [*(length for length in _LENGTHS if length < longest), longest]
     batches = [{"length": n, "sequences": capacity.sequences(n)} for n in lengths]

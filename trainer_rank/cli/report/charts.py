@@ -7,7 +7,7 @@ from statistics import fmean
 
 from trainer_rank.cli.report.markup import Markup, counted, duration, number, size, tag
 from trainer_rank.cli.report.records import Record
-from trainer_rank.cli.report.summary import Summary, trouble
+from trainer_rank.cli.report.summary import MILD, Summary, trouble
 
 LIMITS = ("memory", "items", "max_child_tokens", "padding")
 
@@ -168,7 +168,7 @@ class Timeline:
     def _markers(self) -> Iterator[Markup]:
         for index, column in enumerate(self._columns):
             if troubles := column.troubles:
-                grave = any(trouble(record) != "Retried" for record in troubles)
+                grave = any(trouble(record) not in MILD for record in troubles)
                 shape = f"M{self._x(index + 0.5) - 5:.1f} 1h10l-5 9z"
                 yield tag("path", d=shape, class_="bad" if grave else "retried")
 

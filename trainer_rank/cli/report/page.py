@@ -20,7 +20,7 @@ from trainer_rank.cli.report.markup import (
 )
 from trainer_rank.cli.report.records import Record
 from trainer_rank.cli.report.style import STYLE
-from trainer_rank.cli.report.summary import CLOSE, Summary, trouble
+from trainer_rank.cli.report.summary import CLOSE, MILD, Summary, trouble
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -107,10 +107,10 @@ def _memory(summary: Summary, timeline: Timeline, title: str, height: int) -> Ma
         keys["available"] = "available"
         if budgets := {record.budget_bytes for record in summary.records} - {None}:
             keys["budget"] = f"budget {size(budgets.pop())}" if len(budgets) == 1 else "budget"
-    kinds = {trouble(record) for record in summary.troubles}
-    if "Retried" in kinds:
-        keys["marker retried"] = "retried"
-    if kinds - {"Retried"}:
+    kinds = {str(trouble(record)) for record in summary.troubles}
+    if mild := kinds & MILD:
+        keys["marker retried"] = " or ".join(sorted(mild)).lower()
+    if kinds - MILD:
         keys["marker bad"] = "did not fit"
     return join(_heading(title, keys), timeline.memory(height))
 
@@ -164,11 +164,13 @@ def _troubles(whole: Summary) -> Markup:
     headings = ["", "Writer", "Line", "Call", "Tokens", "Required", "Available", "Measured", ""]
     listed = table(headings, rows, range(2, 8))
     return _section(
-        "What did not fit", listed, shown=_MOST_TROUBLES, of=len(troubles), which="last"
+        "What did not fit or finish", listed, shown=_MOST_TROUBLES, of=len(troubles), which="last"
     )
 
 
 def _explanation(record: Record) -> str:
+    if trouble(record) == "Abandoned":
+        return "Left by a break or an error, such as your loss or backward running out of memory."
     if record.misses:
         misses = counted(len(record.misses), "forward")
         return clipped(f"{misses} ran out of memory: {record.misses[-1]}")
@@ -214,7 +216,7 @@ def _writers(writers: dict[str, Summary]) -> Markup:
     )
     charts = (_memory(one, Timeline(one.records), w, 90) for w, one in ordered if w in drawn)
     label = "each" if len(drawn) == len(writers) else f"the {len(drawn)} fullest"
-    headings = ["Writer", "Micro-batches", "Did not fit", "Split", "With replays", "Fullest"]
+    headings = ["Writer", "Micro-batches", "Troubles", "Split", "With replays", "Fullest"]
     return _section(
         "Writers: one for each process and each restart",
         table([*headings, "Sharing", "Tokens/s"], rows, range(1, 8)),

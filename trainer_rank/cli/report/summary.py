@@ -8,6 +8,7 @@ from typing import Self
 from trainer_rank.cli.report.records import Record
 
 CLOSE = 0.05  # a prediction within this share of the measured peak
+MILD = frozenset({"Retried", "Abandoned"})  # troubles that need not have ended a run
 
 
 @dataclass(frozen=True)
@@ -71,4 +72,6 @@ def trouble(record: Record) -> str | None:
         return "Refused" if record.outcome == "refused" else "Out of memory"
     if record.fullness > 1:
         return "Over its limit"
+    if record.outcome == "abandoned":  # all that the log shows of a backward that ran out of memory
+        return "Abandoned"
     return "Retried" if record.misses else None
