@@ -15,12 +15,18 @@ import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 from torch.nn.parallel import DistributedDataParallel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from trainer_rank import ForwardInput, MicroBatchStats, PeakTracker, TrainerRankMemoryError
+from trainer_rank import (
+    ForwardInput,
+    MicroBatchStats,
+    PeakTracker,
+    TrainerRankMemoryError,
+    TrainerRankRuntimeSupportError,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_BUDGET = "192MiB"  # small enough to force several micro-batches on the default model
+DEFAULT_BUDGET = "192MiB"  # small enough to force several micro-batches on the default data
 # torchrun sets these.
 PROCESS, PROCESSES = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
@@ -32,7 +38,7 @@ def flags(description: str, data: str, per_step: int) -> argparse.ArgumentParser
     add = parser.add_argument
     add("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder")
     add("--data", type=Path, default=Path(__file__).with_name(data), help="a JSON Lines file")
-    add("--budget", help=f"such as 2GiB; {DEFAULT_BUDGET} for the default model, else what is free")
+    add("--budget", help=f"such as 2GiB; {DEFAULT_BUDGET}, or with --model or --data what is free")
     add("--steps", type=int, default=12)
     add("--per-step", type=int, default=per_step, help="records for each step of the optimizer")
     add("--learning-rate", type=float, default=5e-4)
@@ -46,8 +52,11 @@ def start(parser: argparse.ArgumentParser) -> argparse.Namespace:
     args = parser.parse_args()
     if args.per_step < 1:
         parser.error(f"--per-step must be at least 1; found {args.per_step}")
-    if args.budget is None and args.model == DEFAULT_MODEL:
+    as_shipped = all(getattr(args, name) == parser.get_default(name) for name in ("model", "data"))
+    if args.budget is None and as_shipped:
         args.budget = DEFAULT_BUDGET
+    if args.output:  # a bad folder fails now, and not after the last step
+        args.output.mkdir(parents=True, exist_ok=True)
     random.seed(args.seed)
     torch.manual_seed(args.seed + PROCESS)
     args.device = torch.device("cpu")
@@ -90,7 +99,10 @@ def load(name: str, device: torch.device) -> tuple[Any, Any]:
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     dtype = torch.bfloat16 if half else torch.float32
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device), tokenizer
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
+    # Under a checkpoint's repetition penalty or min-p, samples would not be the policy's own.
+    model.generation_config = GenerationConfig()
+    return model, tokenizer
 
 
 def load_with_lora(args: argparse.Namespace) -> tuple[Any, Any]:
@@ -157,10 +169,10 @@ class Steps:
 
 
 def run(main: Callable[[], None]) -> None:
-    """A bad flag, file or budget ends in one line."""
+    """A bad flag, file, model or budget ends in one line."""
     try:
         main()
-    except (OSError, ValueError, TrainerRankMemoryError) as error:
+    except (OSError, ValueError, TrainerRankMemoryError, TrainerRankRuntimeSupportError) as error:
         sys.exit(str(error))
     finally:
         if dist.is_initialized():

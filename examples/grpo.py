@@ -37,8 +37,8 @@ def accumulate_gradients(
 
 def reward(text: str, answer: int) -> float:
     """Three quarters for ending on the right number, and a quarter for brevity."""
-    numbers = re.findall(r"(?<!\d)-?\d+", text)
-    correct = bool(numbers) and int(numbers[-1]) == answer
+    numbers = re.findall(r"(?<!\d)-?\d+(?:,\d{3}\b)*(?:\.\d+)?", text)
+    correct = bool(numbers) and float(numbers[-1].replace(",", "")) == answer
     return 0.75 * correct + 0.25 * max(0.0, 1 - len(text) / 40)
 
 

@@ -1,13 +1,14 @@
 import importlib
 import json
 import re
+import shutil
 import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from tests.architectures import build
 from tests.distributed.world import World
@@ -106,6 +107,7 @@ def test_the_reward_prefers_right_to_brief_and_both_to_either():
     rewards = [grpo.reward(text, 12) for text in ("12", "7 + 5 is 12", "13", "12 or maybe 120")]
     assert rewards == sorted(set(rewards), reverse=True)
     assert grpo.reward("3-15 is -12", -12) > 0.75 > grpo.reward("-12", 12)
+    assert grpo.reward("It is 1,200.0.", 1200) > 0.75 > grpo.reward("3.12", 12)
 
 
 @pytest.fixture(scope="module")
@@ -140,6 +142,27 @@ def test_each_recipe_learns_from_its_own_data(recipe, command, folder, capsys):
     command(recipe, *flags, *(["--teacher", folder] if recipe is distill else []))
     first, second = rows(capsys.readouterr().out)
     assert second[1] < first[1]
+
+
+def test_grpo_samples_from_the_policy_whatever_the_checkpoint_advises(folder, tmp_path):
+    def sample(name):
+        model, tokenizer = common.load(name, torch.device("cpu"))
+        torch.manual_seed(0)
+        [group], _ = grpo.sample_groups(model, tokenizer, [{"question": "1?", "answer": 1}])
+        return [request.target_tokens.tolist() for request in group]
+
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    GenerationConfig(do_sample=True, repetition_penalty=1.5, min_p=0.2).save_pretrained(tmp_path)
+    assert sample(tmp_path) == sample(folder)
+
+
+@pytest.mark.parametrize(
+    ("flags", "budget"),
+    [([], "192MiB"), (["--data", "mine.jsonl"], None), (["--model", "m"], None)],
+)
+def test_the_small_budget_is_only_for_the_default_model_and_data(monkeypatch, flags, budget):
+    monkeypatch.setattr(sys, "argv", ["recipe", *flags])
+    assert common.start(common.flags("", "answers.jsonl", 1)).budget == budget
 
 
 def test_grpo_runs_under_torchrun(folder, tmp_path):
@@ -183,6 +206,7 @@ def test_whole_numbers_are_read_however_they_were_exported(tmp_path):
         (None, [], "No such file"),
         ('{"prompt": "a", "completion": "b"}', ["--budget", "lots"], "memory_budget must be"),
         ('{"prompt": "a", "completion": "b"}', ["--budget", "1kB"], "memory"),
+        ('{"prompt": "a", "completion": "b"}', ["--steps", 0, "--output", __file__], "File exists"),
     ],
 )
 def test_a_mistake_ends_in_one_line(command, tmp_path, contents, flags, message):
