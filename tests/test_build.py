@@ -29,9 +29,10 @@ def test_cuda_headers_are_found_or_what_is_missing_is_said(tmp_path):
     assert find_cuda_headers("13.0", homes) == tmp_path / "new/include"
 
 
-def test_a_missing_compiler_is_named(monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(BuildError, match="'no-such-compiler' was not found"):
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "env sh", ""])
+def test_a_missing_compiler_is_named(monkeypatch, compiler):
+    monkeypatch.setenv("CXX", compiler)
+    with pytest.raises(BuildError, match=f"{compiler!r} was not found"):
         recipe()
 
 

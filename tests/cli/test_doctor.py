@@ -33,6 +33,14 @@ def test_a_wrong_number_fails_the_self_test(command, monkeypatch):
     assert status == 1 and "FAILED: the head's logprobs is off by" in out
 
 
+def test_an_error_without_a_message_is_named(command, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(self_test, "loop", fail)
+    assert "FAILED: MemoryError" in command("doctor").out
+
+
 def test_without_a_binary_or_a_compiler_it_says_why(tmp_path):
     for name in ("trainer_rank", "csrc"):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so"))

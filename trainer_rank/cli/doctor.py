@@ -3,7 +3,6 @@
 import functools
 import os
 import platform
-import shlex
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
@@ -61,7 +60,7 @@ def _attempt(subject: str, look: Callable[[], str]) -> Finding:
     try:
         return Finding(subject, look())
     except Exception as error:  # a broken installation can raise anything, and that is the finding
-        return Finding(subject, f"FAILED: {error or type(error).__name__}", failed=True)
+        return Finding(subject, f"FAILED: {str(error) or type(error).__name__}", failed=True)
 
 
 def _version(package: str) -> str | None:
@@ -87,12 +86,11 @@ def _compiler() -> str:
     """A missing one is no failure while there is a binary."""
     name = os.environ.get("CXX", "c++")
     try:
-        command = shlex.split(name)
-        result = subprocess.run([*command, "--version"], capture_output=True, timeout=30)
-    except (OSError, ValueError, subprocess.TimeoutExpired):
+        result = subprocess.run([name, "--version"], capture_output=True, timeout=30)
+    except (OSError, subprocess.TimeoutExpired):
         return f"{name!r} was not found, or does not run"
     version = result.stdout.decode(errors="replace").partition("\n")[0]
-    return f"{version or 'no version'}, at {shutil.which(command[0])}"
+    return f"{version or 'no version'}, at {shutil.which(name)}"
 
 
 def _hook(device: torch.device) -> str:

@@ -94,10 +94,10 @@ def _digest(tied_to: object, folder: Path, suffixes: tuple[str, ...]) -> str:
 def recipe() -> Recipe:
     """The build for the torch that is installed. A GPU need not be visible."""
     compiler = os.environ.get("CXX", "c++")
-    if shutil.which(compiler.split()[0]) is None:
+    if shutil.which(compiler) is None:  # torch runs all of CXX as one program
         raise BuildError(
             f"trainer_rank needs a C++ compiler to build its extension, and {compiler!r} was not "
-            "found. Install g++, or set CXX."
+            "found. Install g++, or set CXX to one program, without arguments."
         )
     sources = list(SOURCES)
     include_dirs = [source_dir()]
