@@ -4,6 +4,7 @@ import pytest
 
 from tests.distributed import test_failures as failures
 from tests.distributed import test_gradients as gradients
+from tests.distributed import test_sharded_head as sharded_head
 from tests.distributed.world import World
 
 pytestmark = pytest.mark.two_gpus
@@ -56,3 +57,7 @@ def test_forward_and_its_backward(ranks, engine):
 @engines
 def test_a_forward_that_fails_halfway_on_one_rank_raises_on_both(ranks, engine):
     ranks.run(failures.failed_forward, engine, 33)
+
+
+def test_a_head_that_is_sharded_by_vocabulary(ranks):
+    ranks.run(sharded_head.every_output, "cuda")
