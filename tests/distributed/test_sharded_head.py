@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
@@ -113,6 +114,7 @@ def refusals():
     rank, cut = dist.get_rank(), sharded(weight)
     for arguments in (
         dict(hidden=hidden.roll(rank, 0)),
+        dict(hidden=F.layer_norm(hidden, [WIDTH], eps=0).roll(rank, 0)),  # one sum, one norm
         dict(hidden=hidden[rank:]),
         dict(hidden=hidden, target_tokens=[rank] * ROWS),
         dict(hidden=hidden, top_k=1 + rank),

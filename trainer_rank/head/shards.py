@@ -67,9 +67,11 @@ class Shards:
         if (refusing := digests.eq(0).nonzero().flatten().tolist()) != []:
             raise ValueError(f"project_head refused its arguments on mesh ranks {refusing}")
         rows = hidden.detach()
-        marks = torch.stack([rows.sum(1, dtype=torch.float32), rows.norm(dim=1).float()])
+        # By halves, because a layer norm gives every row the same sum.
+        halves = [half.sum(1, dtype=torch.float32) for half in rows.tensor_split(2, 1)]
+        marks = torch.stack([*halves, rows.norm(dim=1).float()])
         if digests.eq(digest).all():
-            sums, norms = self._over_the_mesh(marks).unbind(1)
+            sums, norms = self._over_the_mesh(marks).split([2, 1], 1)
             # Kernels that are not deterministic may leave replicas a few roundings apart.
             tolerance = max(1e-4, 4 * torch.finfo(hidden.dtype).eps)
             if not ((sums - sums[0]).abs() > tolerance * norms[0]).any():
