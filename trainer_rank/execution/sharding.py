@@ -175,7 +175,9 @@ class Sharding(Unsharded):
     def _reduce(self, group: Any, name: str, counts: bool) -> None:
         """FSDP2 packs whichever gradients a rank has, and those may differ: an expert without
         tokens, or a head whose outputs were ignored. Each rank adds zeros for the others'."""
-        trained = [p._unsharded_param for p in group.fsdp_params if p.sharded_param.requires_grad]
+        # A unit that has never run, such as a vision tower, has no gathered parameters.
+        gathered = (p for p in group.fsdp_params if hasattr(p, "_unsharded_param"))
+        trained = [p._unsharded_param for p in gathered if p.sharded_param.requires_grad]
         if trained:
             own = [counts and p.grad is not None for p in trained]
             everyone = self._meet(f"the gradients of {name}", "".join("01"[one] for one in own))
