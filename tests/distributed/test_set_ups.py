@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -28,6 +29,7 @@ from tests.distributed.engines import (
 )
 from tests.reference import assert_same_outputs, plain_output, request, tokens, with_lora
 from trainer_rank import TrainerRank, TrainerRankRuntimeSupportError
+from trainer_rank.distributed.channel import Channel
 
 
 def accelerated_ddp(precision, lora):
@@ -163,3 +165,17 @@ def store_keys():
 
 def test_the_store_does_not_grow(two):
     assert len(set(two.run(store_keys)[0])) == 1
+
+
+def restarted():
+    """torchrun keeps its store when it restarts the workers."""
+    for attempt in range(3):
+        channel = Channel((0, 1))
+        time.sleep(0.05 * (dist.get_rank() == attempt % 2))
+        for _ in range(2 + attempt):
+            assert channel.exchange("a step", attempt) == [attempt] * 2
+        dist.barrier()
+
+
+def test_restarted_ranks_read_nothing_that_the_earlier_ones_left_in_the_store(two):
+    two.run(restarted)

@@ -17,6 +17,7 @@ from tests.distributed.engines import (
     ragged,
     recorded_collectives,
     train,
+    under,
     whole_gradients,
 )
 from tests.distributed.test_gradients import local, replicated
@@ -209,10 +210,22 @@ def test_units_may_be_anywhere_even_inside_the_head(two):
     two.run(units_inside_the_head)
 
 
+def unit_that_never_runs():
+    model, twin = (build("llama") for _ in range(2))
+    model.vision_tower = fully_shard(torch.nn.Linear(4, 4), mesh=mesh(2))
+    model, items = under("fsdp", model), ragged(2)
+    train(TrainerRank(model), items, one_process(twin, items))
+    assert_one_process_gradients(model, twin)
+
+
+def test_a_trained_unit_that_never_runs_gets_no_gradient(two):
+    two.run(unit_that_never_runs)
+
+
 def teacher():
     (model, twin), (other, others_twin) = pair("fsdp"), pair("fsdp", name="qwen2")
-    everyone = [ragged(2), []]
-    one_process(twin, everyone[0])
+    everyone = [[], ragged(2)]
+    one_process(twin, everyone[1])
     rank, second = TrainerRank(model, data="local"), TrainerRank(other, data="local")
     for batch in rank.forward_micro_batches(own(everyone), yield_empty=True):
         taught = second.forward(batch.inputs, no_grad=True)
@@ -221,6 +234,7 @@ def teacher():
                 expected = one_process(others_twin, batch.inputs)
             torch.testing.assert_close(loss_of(taught), loss_of(expected).float())
             loss_of(batch.outputs).backward()
+        second.forward(batch.inputs, no_grad=True)  # from here, rank 0 joins that backward
     assert_one_process_gradients(model, twin)
 
 

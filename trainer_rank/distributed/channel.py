@@ -5,10 +5,11 @@ that it has gone without waiting, a busy one can ask whether another has failed,
 at different steps find that out. A collective runs only after a round has shown that all will come.
 """
 
+import functools
 import json
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Protocol
 
@@ -31,6 +32,7 @@ class Message(NamedTuple):
     step: str
     value: Any
     loops: int  # that it has open
+    last: bool  # its process may exit after this round
 
 
 class OpenLoop(Protocol):
@@ -46,7 +48,7 @@ class Channel:
         self.loops: list[OpenLoop] = []
         c10d: Any = dist.distributed_c10d  # whose stubs lack half of a store
         store, world = c10d._get_default_store(), c10d._get_default_group()
-        self._store: Any = c10d.PrefixStore(f"trainer_rank/{digest(ranks)}", store)
+        self._shared: Any = c10d.PrefixStore(f"trainer_rank/{digest(ranks)}", store)
         options = getattr(world._get_backend(world._device_types[0]), "options", None)
         self._timeout = getattr(options, "_timeout", store.timeout).total_seconds()
         self.round = self._oldest = self._endings = 0
@@ -105,7 +107,22 @@ class Channel:
         self._endings += 1
         self.loops.clear()
         with suppress(RuntimeError):
-            self._post(_LEFT, None, 1 + _HAS_LEFT)
+            self._post(_LEFT, None, 1 + _HAS_LEFT, False)
+
+    @functools.cached_property
+    def _store(self) -> Any:
+        """Keys that no earlier processes have used: torchrun keeps its store over a restart. The
+        first rank picks their number, and its pulse shows that the number is not an old one."""
+        store, others = self._shared, len(self.ranks) - 1
+        if self.rank == self.ranks[0]:
+            number = store.add("number", 1)
+            self._poll(lambda: store.add("pulse", 1) and store.add(f"{number}", 0) == others)
+        else:
+            pulse = store.add("pulse", 0)
+            self._poll(lambda: store.add("pulse", 0) != pulse)
+            number = store.add("number", 0)
+            store.add(f"{number}", 1)
+        return type(store)(f"{number}", store)
 
     def _ended(self, error: Exception, messages: Sequence[Message]) -> Exception:
         self._endings += 1
@@ -115,16 +132,16 @@ class Channel:
                 loop.settle(error)
         return error
 
-    def _post(self, step: str, value: Any, weight: int) -> int:
+    def _post(self, step: str, value: Any, weight: int, last: bool) -> int:
         number, self.round = self.round, self.round + 1
-        message = Message(self.rank, step, value, len(self.loops))
+        message = Message(self.rank, step, value, len(self.loops), last)
         self._store.append(f"{number}/messages", json.dumps(message) + "\n")
         return int(self._store.add(f"{number}/count", weight))
 
     def _meet(self, step: str, value: Any, weight: int, last: bool) -> list[Message]:
         number = self.round
         try:
-            count = self._post(step, value, weight)
+            count = self._post(step, value, weight, last)
             if count == len(self.ranks):  # the last to come: nobody reads older rounds any more
                 self._forget(range(self._oldest, number))
             count = self._wait(f"{number}/count", count)
@@ -135,9 +152,10 @@ class Channel:
             raise reports.out_of_reach(step, error) from error
         if count == len(self.ranks):
             self._oldest = number
-        if count < _HAS_LEFT and (last or count >= _HAS_FAILED):
+        messages = sorted((Message(*json.loads(line)) for line in lines), key=lambda one: one.rank)
+        if count < _HAS_LEFT and (count >= _HAS_FAILED or all(one.last for one in messages)):
             self._wait_for_readers(number)
-        return sorted((Message(*json.loads(line)) for line in lines), key=lambda one: one.rank)
+        return messages
 
     def _wait_for_readers(self, number: int) -> None:
         """Rank 0 may be the store's host, so it must not exit while the others still read."""
@@ -147,15 +165,26 @@ class Channel:
                 self._wait(f"{number}/read", count)
 
     def _wait(self, key: str, count: int) -> int:
-        """Polls, because the store's own wait locks other threads out and ignores signals."""
+        def is_final(count: int) -> bool:
+            return count % _HAS_FAILED >= len(self.ranks) or count >= _HAS_LEFT
+
+        def read_again() -> bool:
+            nonlocal count
+            count = self._store.add(key, 0)
+            return is_final(count)
+
+        if not is_final(count):
+            self._poll(read_again)
+        return count
+
+    def _poll(self, is_done: Callable[[], bool]) -> None:
+        """The store's own wait locks other threads out and ignores signals."""
         started = time.monotonic()
-        while count % _HAS_FAILED < len(self.ranks) and count < _HAS_LEFT:
+        while not is_done():
             waited = time.monotonic() - started
             if waited > self._timeout:
                 raise TimeoutError(f"no answer in {self._timeout:.0f} s")
             time.sleep(min(waited / 8, _LONGEST_SLEEP))
-            count = self._store.add(key, 0)
-        return count
 
     def _forget(self, rounds: range) -> None:
         for number in rounds:
