@@ -136,6 +136,21 @@ def test_the_engine_averages_as_ever_before_and_after_a_call(two, engine, option
     two.run(after_the_engines_own_steps, engine, options)
 
 
+def after_no_sync():
+    model, twin = pair("ddp")
+    rank, items, ids = TrainerRank(model), ragged(2), [tokens(7, seed)[None] for seed in range(2)]
+    train(rank, items, one_process(twin, items))
+    with model.no_sync():
+        model(own(ids)).logits.square().mean().backward()
+    twin(torch.cat(ids)).logits.square().mean().backward()
+    train(rank, items, one_process(twin, items))
+    assert_one_process_gradients(model, twin)
+
+
+def test_a_backward_under_no_sync_is_averaged_and_earlier_gradients_count_once(two):
+    two.run(after_no_sync)
+
+
 def ignored_targets(engine):
     model, twin = pair(engine)
     ignored = ForwardInput(input_tokens=tokens(8, 1), target_tokens=[-100] * 8)

@@ -31,14 +31,18 @@ class Gradients:
         self._parameters, self._channel, self._group = parameters, channel, group
 
     @torch.no_grad()
-    def keep_earlier_ones_once(self) -> None:
+    def keep_earlier_ones_once(self, unsummed: bool) -> None:
         """Gradients that are the same everywhere have been summed: one rank carries them into the
-        next sum. Ones that differ, as after a loop that was left early, are still its terms."""
+        next sum. Ones that differ are still its terms if they are `unsummed` ones of ours. The
+        caller's own, from `no_sync`, are averaged as DDP's next backward would average them."""
         earlier = {name: p.grad for name, p in self._parameters.items() if p.grad is not None}
         checksums = self._channel.exchange("the start of the gradients", checksum(earlier))
-        if len(set(checksums)) == 1 and self._channel.rank != self._channel.ranks[0]:
-            for gradient in earlier.values():
+        same, ranks = len(set(checksums)) == 1, self._channel.ranks
+        for gradient in earlier.values():
+            if same and self._channel.rank != ranks[0]:
                 gradient.zero_()
+            elif not same and not unsummed:
+                gradient.div_(len(ranks))
 
     @torch.no_grad()
     def sum(self, room_bytes: int) -> None:

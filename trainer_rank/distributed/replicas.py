@@ -20,7 +20,7 @@ from trainer_rank.memory.free import free_bytes
 from trainer_rank.outputs import floating_tensors
 from trainer_rank.planning.choice import Items
 
-# Models whose last loop did not sum its gradients, and the backward that will sum each one's next.
+# Models whose gradients still await their sum, and the backward that will sum each one's next.
 _unsummed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _summing: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
@@ -37,11 +37,23 @@ class Replicas(Group):
         return {name: p for name, p in named if p.requires_grad and name not in ignored}
 
     def _begin_gradients(self) -> Gradients:
+        unsummed = self._ddp in _unsummed
+        self._check_weights(unsummed)
         # After a forward of the caller's that had no backward, the reducer would average ours.
         self._ddp.reducer._reset_state()
         gradients = Gradients(self._trained, self.channel, self._ddp.process_group)
-        gradients.keep_earlier_ones_once()
+        gradients.keep_earlier_ones_once(unsummed)
+        _unsummed.add(self._ddp)
         return gradients
+
+    def _check_weights(self, in_doubt: bool) -> None:
+        if not any(self.exchange("the start or end of a loop or backward", in_doubt)):
+            return
+        if len(set(self.exchange("the weights", checksum(self._trained)))) > 1:
+            raise RuntimeError(
+                "The ranks' weights differ. Under DDP, gradients are summed when the loop ends, so "
+                "the optimizer must not step inside it, or after a loop that was left early."
+            )
 
 
 class ReplicatedLoop(Replicas):
@@ -60,10 +72,8 @@ class ReplicatedLoop(Replicas):
         self._room_bytes = room_bytes
         mine = super().begin(items, shares_prefixes, completed, room_bytes)
         if any(self.exchange("the loop", any(one.grad for item in items for one in item))):
-            self._check_weights(self._ddp in _unsummed)
             self._weights = Fingerprints(self._trained)
             self._gradients = self._begin_gradients()
-            _unsummed.add(self._ddp)
         return mine
 
     @property
@@ -92,19 +102,15 @@ class ReplicatedLoop(Replicas):
 
     def _sum(self) -> None:
         if self._gradients is not None:
+            if self._ddp not in _unsummed:
+                raise RuntimeError(
+                    "Another loop's gradients were summed inside this loop, and would count once "
+                    "for each rank. Zero the gradients, and use forward() in a loop's body."
+                )
             self._check_weights(self._weights.first_changed() is not None)
             self._gradients.sum(self._room_bytes())
             self._gradients = None
             _unsummed.discard(self._ddp)
-
-    def _check_weights(self, in_doubt: bool) -> None:
-        if not any(self.exchange("the end or start of a loop", in_doubt)):
-            return
-        if len(set(self.exchange("the weights", checksum(self._trained)))) > 1:
-            raise RuntimeError(
-                "The ranks' weights differ. Under DDP, gradients are summed when the loop ends, so "
-                "the optimizer must not step inside it, or after a loop that was left early."
-            )
 
 
 class ReplicatedForward(Replicas):
@@ -148,3 +154,4 @@ class ReplicatedForward(Replicas):
     def _sum(self, gradients: Gradients) -> None:
         with self.channel.together():
             gradients.sum(free_bytes(self._device))
+        _unsummed.discard(self._ddp)
