@@ -179,6 +179,26 @@ def test_running_out_of_memory_on_one_rank_is_retried_or_raised_on_all(two, engi
     two.run(out_of_memory, engine, retries)
 
 
+def out_of_memory_after_the_last_gather():
+    model, twin = pair("fsdp")
+    rank = TrainerRank(model, data="local")
+
+    def greedy(rows, _):
+        allocate(2**30 * (rows == 33))
+
+    with (
+        in_second_layer(model, greedy),
+        cpu_memory_limit("100MB"),
+        pytest.raises(TrainerRankMemoryError, match="ran out"),
+    ):
+        rank.forward(request(33, 1))
+    assert_usable(model, twin, rank)
+
+
+def test_forward_raises_on_a_rank_that_had_finished_when_another_ran_out_of_memory(two):
+    two.run(out_of_memory_after_the_last_gather)
+
+
 def failed_backward(engine):
     model, twin = pair(engine)
     rank = TrainerRank(model, data="local")
@@ -302,6 +322,42 @@ def early_step(leaves):
 @pytest.mark.parametrize("leaves", [False, True])
 def test_a_ddp_step_on_gradients_that_were_not_summed_is_noticed(two, leaves):
     two.run(early_step, leaves)
+
+
+def nested_loops():
+    model, twin = pair("ddp")
+    outer, inside = (TrainerRank(model, data="local") for _ in range(2))
+
+    def loop():
+        for batch in outer.forward_micro_batches(ragged(1)):
+            train(inside, batch.inputs)
+            loss_of(batch.outputs).backward()
+
+    with pytest.raises(RuntimeError, match="summed inside this loop"):
+        loop()
+    assert_usable(model, twin, outer)
+
+
+def test_ddp_refuses_to_sum_again_what_a_loop_in_the_body_has_summed(two):
+    two.run(nested_loops)
+
+
+def step_on_some_shards():
+    model, _ = pair("fsdp")
+    rank, optimizer = TrainerRank(model), torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def steps(items):
+        for batch in rank.forward_micro_batches(items):
+            loss_of(batch.outputs).backward()
+            optimizer.step()
+
+    steps(ragged(2))  # one micro-batch each
+    with pytest.raises(RuntimeError, match="must not step inside"):
+        steps(ragged(1))
+
+
+def test_an_fsdp2_step_that_a_rank_without_items_missed_is_noticed(two):
+    two.run(step_on_some_shards)
 
 
 def second_backward():

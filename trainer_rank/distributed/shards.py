@@ -14,6 +14,7 @@ from trainer_rank.distributed.channel import Channel
 from trainer_rank.distributed.coordinator import Coordinator, Outputs
 from trainer_rank.distributed.graphs import Graphs
 from trainer_rank.distributed.group import Group
+from trainer_rank.execution.fingerprints import Fingerprints
 from trainer_rank.execution.model import Model
 from trainer_rank.execution.runner import Runner
 from trainer_rank.execution.self_check import sample_tokens
@@ -62,6 +63,7 @@ class Shards(Group):
                 return values
             with self.together():
                 if joined == _BACKWARD:
+                    loop.joined_a_backward = True
                     self._backward(values)
                 else:
                     loop.join_forward(ShardedForward(loop._module, self._replicated, values))
@@ -133,6 +135,8 @@ class ShardedLoop(Shards):
         super().__init__(module, replicated)
         self.join_forward = join_forward
         self.held: list[Graphs] = []
+        self.joined_a_backward = False
+        self._weights: Fingerprints | None = None
 
     def read(self, model: Model, items: Items, terms: Mapping[str, Any]) -> None:
         super().read(model, items, terms)
@@ -143,6 +147,22 @@ class ShardedLoop(Shards):
         more = any(self.exchange("the next micro-batch", has_items))
         self._drop_held()
         return more
+
+    def line_up(self, runner: Runner, children: Sequence[Child]) -> Sequence[Slot]:
+        if self._weights is None:  # no sooner: FSDP2 may move the shards at its first forward
+            parameters = runner.model.parameters.items()
+            self._weights = Fingerprints({name: p for name, p in parameters if p.requires_grad})
+        return super().line_up(runner, children)
+
+    def finish(self) -> None:
+        stepped = self._weights is not None and self._weights.first_changed() is not None
+        everyone = self.exchange("the weights", [stepped, self.joined_a_backward])
+        if all(map(any, zip(*everyone, strict=True))):
+            raise RuntimeError(
+                "The weights changed while some rank had no backward of its own, so its shards "
+                "missed that step. Under FSDP2, the optimizer must not step inside the loop."
+            )
+        super().finish()
 
     def close(self) -> None:
         self._drop_held()
