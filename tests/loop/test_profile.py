@@ -76,7 +76,7 @@ SPOILED = {
     "cut short": lambda data: data[: len(data) // 2],
     "is not JSON": lambda _: bytes(range(256)),
     "not written by trainer_rank": lambda _: b"[1, 2]",
-    "format version 2": edit(version=2),
+    "format version 3": edit(version=3),
     "damaged": lambda data: data.replace(b'"probed":[1,', b'"probed":[2,'),
     r"stale: it was measured with torch 1\.0": other_torch,
 }
@@ -190,11 +190,12 @@ def test_bad_paths_are_refused_at_once(tmp_path):
         start(tmp_path / "one", log=tmp_path / "one")
 
 
-def test_a_version_1_profile_opens_whole(path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_profile_of_each_version_opens_whole(path, version):
     """The sample is what `learn` wrote. Only its key is replaced, by that of the libraries here."""
     learn(path)
     key = json.loads(path.read_text())["key"]
-    shutil.copy(SAMPLES / "profile-v1.json", path)
+    shutil.copy(SAMPLES / f"profile-v{version}.json", path)
     path.write_bytes(edit(key=key)(path.read_bytes()))
     sample = stored(path)
     [(*_, peak_bytes, _)] = sample["floors"]
@@ -202,4 +203,9 @@ def test_a_version_1_profile_opens_whole(path):
     stats = next(start(path).forward_micro_batches([GROUP])).stats
     assert (stats.cold_start, stats.floor_bytes) == (False, peak_bytes)
     assert stats.estimated_required_bytes == pytest.approx(1.1 * peak_bytes, rel=0.01)
-    assert stored(path) == sample  # written again, because the floor was used
+    again = stored(path)  # written again, because the floor was used
+    assert json.loads(path.read_text())["version"] == 2
+    if version == 1:
+        [model] = again["models"].values()
+        assert {one.pop(10) for moments in model["envelopes"].values() for one in moments} == {0}
+    assert again == sample

@@ -3,9 +3,9 @@ import numpy as np
 from trainer_rank.memory.envelope import Events, Facts, Shape, Trace, measure
 
 
-def trace(shape, forward, backward=(), kernels=None):
+def trace(shape, forward, backward=(), kernels=None, scratch=frozenset()):
     nothing = np.zeros(len(backward), int)
-    events = Events(np.array([*forward, *backward]), kernels or {})
+    events = Events(np.array([*forward, *backward]), kernels or {}, scratch)
     replayed, facts = Events(np.arange(0), {}), Facts({}, 1, "float32", {})
     return Trace(shape, events, len(forward), nothing == 0, nothing, replayed, facts)
 
@@ -51,6 +51,16 @@ def test_a_kernels_temporaries_count_only_at_its_moment():
     measured = measure(probe(5), [probe(67)], None)
     assert measured.at(Shape(1, 100), [5000]).forward == 10_800
     assert measured.at(Shape(1, 100), [50_000]).forward == 50_800
+
+
+def test_a_librarys_scratch_space_stops_growing():
+    def probe(n):
+        size = 256 * (n + 20)
+        return trace(Shape(1, n), [4 * n, size, -size], [-4 * n], scratch={size})
+
+    measured = measure(probe(5), [probe(67)], None)
+    assert measured.at(Shape(1, 67), []).forward == 4 * 67 + 256 * 87
+    assert 4 * 10**6 + 256 * 87 < measured.at(Shape(1, 10**6), []).forward < 4.2 * 10**6
 
 
 def test_a_workspace_made_during_a_probe_is_not_priced_per_row():

@@ -16,18 +16,20 @@ from trainer_rank.memory import ledgers
 from trainer_rank.memory.envelope import Events, Kernel
 from trainer_rank.memory.ledgers import Window
 from trainer_rank.precision import matmul_dtype
+from trainer_rank.requests import Ints
 
 
 class Recording:
-    def __init__(self, window: Window) -> None:
+    def __init__(self, window: Window, device: torch.device) -> None:
         self.window = window
+        self._on_cpu = device.type == "cpu"
         self._spans: list[tuple[int, int, Call]] = []
 
     @classmethod
     @contextmanager
     def on(cls, device: torch.device) -> Iterator[Self]:
         with ledgers.window(device, record=True) as window:
-            recording = cls(window)
+            recording = cls(window, device)
             with applied(recording._models_own_attention() if device.type == "cpu" else []):
                 yield recording
 
@@ -52,7 +54,7 @@ class Recording:
                     events[[alive[-size].pop(), index]] = 0
             if start < stop:
                 kernels[stop - 1] = tuple(call)
-        return Events(events, kernels)
+        return Events(events, kernels, _scratch(events) if self._on_cpu else frozenset())
 
     def _models_own_attention(self) -> list[Setting]:
         """The CPU's fused kernel has a workspace that jumps at lengths which no probe reaches."""
@@ -85,3 +87,11 @@ class Recording:
             return out
 
         return [(vars(F), "scaled_dot_product_attention", attend)]
+
+
+def _scratch(events: Ints) -> set[int]:
+    """Sizes that are always released at the next event: nothing was made from such a block. On CPUs
+    with 16-bit instructions, oneDNN takes one from PyTorch for each product."""
+    starts = np.flatnonzero(events > 0)
+    lasting = events[starts] != -np.append(events, 0)[starts + 1]
+    return set(events[starts].tolist()) - set(events[starts[lasting]].tolist())

@@ -7,7 +7,7 @@ its law; the two sequences need not line up, and expert routing or a loop may di
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ from trainer_rank.requests import Ints
 Kernel = tuple[Any, ...]
 # A row for each moment: a coefficient for each law, and then one for each kernel.
 Moments = NDArray[np.float64]
+# Where oneDNN's scratch space for a 16-bit product was seen to grow, roughly.
+_BLOCKED_ROWS = range(48, 288)
 
 
 class Laws(NamedTuple):
@@ -36,6 +38,7 @@ class Laws(NamedTuple):
     states: int  # one before each chunk, and one after the last
     state_pairs: int  # a scan done as one product
     states_squared: int
+    blocked_rows: int  # a library's scratch space stops growing at the size of its blocks
 
 
 class Shape(NamedTuple):
@@ -60,12 +63,14 @@ class Shape(NamedTuple):
             states=count * (chunks + 1),
             state_pairs=count * (chunks + 1) ** 2,
             states_squared=(chunks + 1) ** 2,
+            blocked_rows=min(max(count * length, _BLOCKED_ROWS.start), _BLOCKED_ROWS.stop),
         )
 
 
 class Events(NamedTuple):
     sizes: Ints  # positive for an allocation, negative for its release, or 0
     kernels: dict[int, Kernel]  # by the event at which each has its results and its temporaries
+    scratch: Set[int] = frozenset()  # sizes that may be a library's scratch space
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,6 +169,7 @@ class _Growth:
         self._before, self._after = _most_alive(smaller.events.sizes), _most_alive(events)
         self._few, self._many = (t.shape.laws(chunk_rows or 1) for t in (smaller, larger))
         self._chunked = chunk_rows is not None
+        self._scratch = larger.events.scratch
         self._sequences = larger.shape.sequences
         self._left_over = Counter(events.tolist()) - Counter((-events).tolist())
         in_forward = set(events[: larger.forward_events].tolist())
@@ -193,6 +199,8 @@ class _Growth:
             if size % self._sequences:
                 return "length_squared" if self._is_square(size, "length_squared") else "length"
             return "pairs" if self._is_square(size, "pairs") else "rows"
+        if size in self._scratch and not self._convolution_rows(size):
+            return "blocked_rows"
         if not self._chunked or self._convolution_rows(size):
             return "rows"
         if self._many.states_squared > self._few.states_squared and not self._explains(

@@ -12,7 +12,8 @@ from trainer_rank.memory.floors import Floor, Floors, Share, digest
 from trainer_rank.memory.profile import CallerMemory, ModelMemory, Profile
 
 FORMAT = "trainer_rank profile"
-VERSION = 1
+VERSION = 2
+_LAWS_IN_VERSION_1 = 10
 
 
 class UnusableProfileError(Exception):
@@ -40,7 +41,7 @@ def decode(data: bytes, key: Mapping[str, str], max_floors: int) -> Profile:
         raise UnusableProfileError("is cut short, or is not JSON") from None
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
         raise UnusableProfileError("was not written by trainer_rank")
-    if stored.get("version") != VERSION:
+    if stored.get("version") not in range(1, VERSION + 1):
         raise UnusableProfileError(
             f"has format version {stored.get('version')!r}, and the newest that this release of "
             f"trainer_rank reads is {VERSION}"
@@ -54,6 +55,8 @@ def decode(data: bytes, key: Mapping[str, str], max_floors: int) -> Profile:
         raise UnusableProfileError(f"is stale: it was measured with {', '.join(changes)}")
 
     assert learned is not None
+    if stored["version"] == 1:
+        _add_blocked_rows(learned)
     floors = learned["floors"][-max_floors:]
     return Profile(
         floors=Floors(Floor(name, item, peak, Share(*share)) for name, item, peak, share in floors),
@@ -63,6 +66,14 @@ def decode(data: bytes, key: Mapping[str, str], max_floors: int) -> Profile:
             for one in learned["callers"]
         },
     )
+
+
+def _add_blocked_rows(learned: dict[str, Any]) -> None:
+    """Version 1 has no coefficient for that law."""
+    for model in learned["models"].values():
+        for moments in model["envelopes"].values():
+            for moment in moments:
+                moment.insert(_LAWS_IN_VERSION_1, 0.0)
 
 
 def _checksum(learned: object) -> str:
