@@ -301,6 +301,7 @@ class Stepped(Trainer):
         (Trainer, {"compute_loss_func": lambda *_, **__: 0}, "compute_loss_func"),
         (Trainer, {"arguments": {"neftune_noise_alpha": 5}}, "neftune_noise_alpha"),
         (Trainer, {"arguments": {"optim": "lomo"}}, "LOMO"),
+        (Trainer, {"arguments": {"debug": "underflow_overflow"}}, "underflow_overflow"),
     ],
 )
 def test_a_step_that_cannot_be_reproduced_is_refused_at_once(llama, base, options, message):

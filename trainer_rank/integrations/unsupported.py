@@ -35,6 +35,11 @@ def _unsupported(trainer: Any, mixin: type) -> Iterator[tuple[str, str]]:
         yield "neftune_noise_alpha, whose noise depends on the padded width", "Turn it off"
     if trainer.args.optim in ("lomo", "adalomo"):
         yield "LOMO, which steps during each backward", "Choose another optim"
+    if "underflow_overflow" in trainer.args.debug:
+        yield (
+            "debug=underflow_overflow, which the self-check's NaNs would set off",
+            "Turn it off",
+        )
 
     if trainer.args.n_gpu > 1:
         yield "DataParallel", "Start one process for each GPU with torchrun"
