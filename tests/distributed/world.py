@@ -1,5 +1,6 @@
 """Real processes on loopback, which run one case after another: starting them is the slow part."""
 
+import gc
 import multiprocessing
 import os
 import time
@@ -86,6 +87,7 @@ def _serve(pipe, rank, size, port, backend):
     pipe.send((None, None))
     while True:
         case, args, kwargs = pipe.recv()
+        gc.collect()  # an earlier case's tensors must not be freed inside this one's limit
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("error", TrainerRankWarning)

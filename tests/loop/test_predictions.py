@@ -1,5 +1,6 @@
 """The promise, on real allocations: a quick part of what benchmarks/admission.py measures."""
 
+import json
 import random
 import threading
 from dataclasses import replace
@@ -208,12 +209,16 @@ def test_an_adapted_head_is_not_charged_for_what_only_a_plain_one_saves(top_k):
     assert ratio == pytest.approx(1, abs=0.05)
 
 
-def test_many_targets_for_each_row_are_counted():
+def test_many_targets_for_each_row_are_counted(tmp_path):
     for item in (
         [request(300, 0)] * 200,
         request(300, 0, target_tokens=tokens(30_000, 1).view(300, -1)),
     ):
-        assert prediction_ratio(TrainerRank(build("llama")), [item]) == pytest.approx(1, abs=0.05)
+        rank = TrainerRank(build("llama"), log=tmp_path / "log")
+        assert prediction_ratio(rank, [item]) > 0.95  # with room for a loss not yet seen
+        assert prediction_ratio(rank, [item]) == pytest.approx(1, abs=0.05)
+        last = json.loads((tmp_path / "log").read_text().splitlines()[-1])
+        assert last["caller_bytes"] < 0.01 * last["peak_bytes"]
 
 
 def test_unmerging_an_adapter_or_asking_for_input_gradients_is_noticed():

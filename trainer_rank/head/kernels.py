@@ -31,7 +31,8 @@ def status(device: torch.device | str) -> str:
     it builds them if need be, and checks them if there is a GPU."""
     device = torch.device(device)
     if device.type == "cpu":
-        return "C++ kernels" + ", with AVX-512 products" * native.extension().product_beats_blas()
+        own = native.extension().product_beats_blas()
+        return "C++ kernels, with AVX-512 products" if own else "C++ kernels"
     if device.type != "cuda":
         return "PyTorch's operators: there are no kernels for this device"
     problem = cuda_kernels.load()

@@ -191,6 +191,8 @@ class _Growth:
         by_length = size % self._many.length == 0
         if self._left_over[size] and not by_length:  # a library's workspace, made at its first use
             return "fixed"
+        if self._is_scratch(size):
+            return "fixed" if self._before[size] else "blocked_rows"
         if self._after[size] <= self._before[size]:
             # Within one chunk of one sequence, what grows with the chunks looks fixed too.
             unresolved = self._chunked and self._many.chunks == self._few.chunks
@@ -199,8 +201,6 @@ class _Growth:
             if size % self._sequences:
                 return "length_squared" if self._is_square(size, "length_squared") else "length"
             return "pairs" if self._is_square(size, "pairs") else "rows"
-        if size in self._scratch and not self._convolution_rows(size):
-            return "blocked_rows"
         if not self._chunked or self._convolution_rows(size):
             return "rows"
         if self._many.states_squared > self._few.states_squared and not self._explains(
@@ -212,6 +212,12 @@ class _Growth:
         # A loop over chunks makes more blocks, and not larger ones.
         in_loop = size % self._sequences == 0 and self._before[size // self._sequences]
         return "chunks" if in_loop or self._explains(size, "chunks") else "rows"
+
+    def _is_scratch(self, size: int) -> bool:
+        laws = ("length", "length_squared", "rows", "pairs")
+        return size in self._scratch and not (
+            any(self._explains(size, law) for law in laws) or self._convolution_rows(size)
+        )
 
     def _convolution_rows(self, size: int) -> int:
         """What a causal convolution adds to each sequence."""

@@ -80,5 +80,16 @@ def _cpu_workspace(call: Call, queries: int, keys: int) -> int:
     columns = min(keys, 512)
     wide, narrow = max(4, call.itemsize), call.itemsize * (call.itemsize < 4)
     if call.backward:
-        return torch.get_num_threads() * rows * 2 * columns * (wide + narrow)
+        scores = torch.get_num_threads() * rows * 2 * columns * (wide + narrow)
+        return scores + (_onednn_scratch(call, rows, columns) if narrow else 0)
     return torch.get_num_threads() * rows * (columns * (wide + narrow) + (2 + call.width) * wide)
+
+
+def _onednn_scratch(call: Call, rows: int, columns: int) -> int:
+    """Fitted to backward's 16-bit products on AVX-512. Each busy thread takes room for them all."""
+    if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        return 0
+    threads = torch.get_num_threads()
+    busy = min(threads, call.key_heads) if call.tree else threads
+    one = 150 * columns + 250 * rows + 3 * rows * columns // 4
+    return busy * threads * one * (128 + min(call.width, 64)) // 192
