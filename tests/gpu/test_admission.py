@@ -28,11 +28,11 @@ def test_the_first_prediction_is_within_5_percent(device, dtype, lora):
 
 @on_each_device
 def test_experts_without_gradients_are_predicted_as_they_run_at_length(device):
-    model = build("mixtral", intermediate_size=512).to(device)
+    model = build("mixtral", intermediate_size=2048).to(device)
     rank = TrainerRank(model, oom_retries=0)
     train(rank, [request(5, 0)], no_grad=True)
     with PeakTracker(device) as tracker:
-        [stats] = train(rank, [group(50, [50] * 8 * scale(device), 1)], no_grad=True)
+        [stats] = train(rank, [group(50, [50] * 20 * scale(device), 1)], no_grad=True)
     assert stats.estimated_required_bytes / 1.1 == pytest.approx(tracker.peak_bytes, rel=0.25)
 
 

@@ -22,7 +22,7 @@ from trainer_rank.requests import Request
 # Until a loss has been seen, it is taken to make this many copies of the outputs.
 _UNSEEN_LOSS_COPIES = 4
 # A prediction that is this little too low is left to the margin. Learned, it would be multiplied.
-_NOISE = 0.03
+_NOISE = 0.05
 _AGE_OF_A_REFUSAL = 8  # in micro-batches
 
 
