@@ -100,16 +100,18 @@ def test_the_first_micro_batch_with_logits_leaves_room_for_a_loss_that_copies_th
 
 
 def test_a_backward_that_retains_its_graph_is_learned():
-    model = build("llama", num_hidden_layers=1, intermediate_size=8)
+    model = build("llama", num_hidden_layers=1, intermediate_size=512)
     rank, items = TrainerRank(model), [request(300, 0)]
+    ratios = []
     for _ in range(2):
         with PeakTracker("cpu") as tracker:
             for batch in rank.forward_micro_batches(items):
                 batch.outputs[0].target_logprobs.sum().backward(retain_graph=True)
         model.zero_grad()
-        required_bytes = batch.stats.estimated_required_bytes
+        ratios.append(tracker.peak_bytes / batch.stats.estimated_required_bytes)
         del batch
-    assert tracker.peak_bytes <= required_bytes / 1.09
+    assert ratios[0] > 1
+    assert ratios[1] <= 1 / 1.09
 
 
 def wide_items(lengths):
