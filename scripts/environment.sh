@@ -7,9 +7,13 @@
 CPU_TORCH="torch==2.13.0"
 CUDA_TORCH="torch==2.14.1"
 
-# use_environment FOLDER TORCH EXTRAS: makes it, installs, builds and activates, as far as needed.
-use_environment() {
-  local folder=$1 torch=$2 extras=$3
+# Most of these packages' modules are never imported, and Python compiles the rest when they are.
+unset PYTHONDONTWRITEBYTECODE
+pip_install() { python -m pip install --quiet --no-compile "$@"; }
+
+# enter_environment FOLDER: makes it if needed, and activates it.
+enter_environment() {
+  local folder=$1
   if [ ! -x "$folder/bin/python" ]; then
     local python=${PYTHON:-python3}
     "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
@@ -19,16 +23,24 @@ use_environment() {
     "$python" -m venv "$folder" || { rm -f "$folder"/bin/python*; exit 1; }
   fi
   PATH="$(cd "$folder" && pwd)/bin:$PATH"
+}
+
+install_torch() { python -c 'import torch' 2>/dev/null || pip_install "$1" numpy; }
+
+# use_environment FOLDER TORCH EXTRAS: makes it, installs, builds and activates, as far as needed.
+use_environment() {
+  local folder=$1 torch=$2 extras=$3
+  enter_environment "$folder"
 
   # An editable install points at one checkout, so the stamp names it.
   local stamp="$folder/.trainer-rank-$extras" wanted
   wanted=$(pwd -P; cat pyproject.toml setup.py | cksum)
   if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
     echo "Installing into $folder ..." >&2
-    python -c 'import torch' 2>/dev/null || python -m pip install --quiet "$torch" numpy
-    python -m pip install --quiet "setuptools>=77" ninja
+    install_torch "$torch"
+    pip_install "setuptools>=77" ninja
     python -c 'import runpy; runpy.run_path("trainer_rank/native/recipe.py")["check"]()'
-    python -m pip install --quiet --no-build-isolation --editable ".[$extras]"
+    pip_install --no-build-isolation --editable ".[$extras]"
     echo "$wanted" >"$stamp"
   fi
   python -c 'import sys, trainer_rank.native as n; sys.exit(not n.is_built())' ||
