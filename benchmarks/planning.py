@@ -17,9 +17,9 @@ from trainer_rank import ForwardInput, ForwardOutput, TrainerRank
 from trainer_rank.execution.runner import Runner
 
 
-def run_nothing(_: Runner, children: Sequence[Any], watch: Any) -> dict[Any, ForwardOutput]:
+def run_nothing(_: Runner, children: Sequence[Any], monitor: Any) -> dict[Any, ForwardOutput]:
     for _child in children:
-        with watch.child():
+        with monitor.child():
             pass
     return {request: ForwardOutput() for child in children for request in child.tree.requests}
 

@@ -11,8 +11,8 @@ import time
 
 import numpy as np
 
-from trainer_rank.planning.shares import share_out
-from trainer_rank.requests import Request, Wanted
+from trainer_rank.planning.balance import assign_to_ranks
+from trainer_rank.requests import OutputSpec, Request
 
 Items = list[list[Request]]
 
@@ -32,7 +32,10 @@ def rollouts(rng: np.random.Generator, prompts: int, grouped: bool) -> Items:
         groups.append([np.concatenate([system, prompt, one]) for one in completions])
     items = groups if grouped else [[one] for group in groups for one in group]
     return [
-        [Request(i, (j,), one, Wanted(len(one)), "", True) for j, one in enumerate(items[index])]
+        [
+            Request(i, (j,), one, OutputSpec(len(one)), "", True)
+            for j, one in enumerate(items[index])
+        ]
         for i, index in enumerate(rng.permutation(len(items)).tolist())
     ]
 
@@ -51,7 +54,7 @@ def flops(items: Items, share: list[int]) -> float:
 
 def measure(items: Items, ranks: int) -> tuple[float, float, float, float, float]:
     started = time.perf_counter()
-    shares = share_out(items, ranks, True)
+    shares = assign_to_ranks(items, ranks, True)
     took = time.perf_counter() - started
     ours = [flops(items, share) for share in shares]
     dealt = [flops(items, list(range(rank, len(items), ranks))) for rank in range(ranks)]

@@ -38,15 +38,15 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
 
   py::class_<Ledger>(module, "Ledger").def("headroom_bytes", &Ledger::headroom_bytes);
 
-  py::class_<Window>(module, "Window")
+  py::class_<Meter>(module, "Meter")
       .def(py::init<Ledger&, std::optional<int64_t>, bool, bool>(), py::arg("ledger"),
            py::arg("limit_bytes") = py::none(), py::arg("record") = false,
            py::arg("limit_this_thread") = false)
-      .def("read", &Window::read)
-      .def("reset_child", &Window::reset_child)
-      .def("close", &Window::close)
-      .def("events", &Window::events)
-      .def("event_count", &Window::event_count);
+      .def("read", &Meter::read)
+      .def("reset_child", &Meter::reset_child)
+      .def("close", &Meter::close)
+      .def("events", &Meter::events)
+      .def("event_count", &Meter::event_count);
 
   py::class_<HugePages>(module, "HugePages").def(py::init<>());
 

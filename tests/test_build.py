@@ -89,8 +89,8 @@ def test_cmake_builds_the_same_extension(tmp_path):
     subprocess.run([*cmake, "--build", tmp_path, "--target", "extension", "-j2"], check=True)
     code = f"""
 import torch, {module_name()} as native
-window = native.Window(native.cpu_ledger())
+meter = native.Meter(native.cpu_ledger())
 torch.ops.trainer_rank.accumulate(torch.empty(1, 22), torch.empty(1, 3), 1.0)
-print(window.read().peak_bytes)
+print(meter.read().peak_bytes)
 """
     assert run_python(["-c", code], cwd=tmp_path).stdout.strip() == "100"

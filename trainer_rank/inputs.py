@@ -9,8 +9,8 @@ from typing import Any, Final, Self, TypeGuard
 import numpy as np
 import torch
 
-from trainer_rank import conversion
 from trainer_rank.requests import IGNORE
+from trainer_rank.utils import validation
 
 MAX_NESTING: Final = 32
 
@@ -69,13 +69,13 @@ class ForwardInput:
         **fields: Any,
     ) -> Self:
         """A request that scores `completion` after `prompt`, where `completion_mask` is true."""
-        prompt_ids = conversion.token_ids("prompt", prompt)
-        scored = conversion.token_ids("completion", completion)
+        prompt_ids = validation.token_ids("prompt", prompt)
+        scored = validation.token_ids("completion", completion)
         if len(prompt_ids) == 0:
             raise ValueError("prompt is empty; expected at least one token for the first target")
         tokens = np.concatenate([prompt_ids, scored[:-1]])
         if completion_mask is not None:
-            scored[~conversion.mask("completion_mask", completion_mask, len(scored))] = IGNORE
+            scored[~validation.mask("completion_mask", completion_mask, len(scored))] = IGNORE
         targets = np.full_like(tokens, IGNORE)
         targets[len(tokens) - len(scored) :] = scored
         return cls(
@@ -85,11 +85,11 @@ class ForwardInput:
     @property
     def target_mask(self) -> torch.Tensor:
         """True where a target is not ignored, in the shape of `target_logprobs`."""
-        length = len(conversion.token_ids("input_tokens", self.input_tokens))
+        length = len(validation.token_ids("input_tokens", self.input_tokens))
         targets = self.target_tokens
         if targets is None:
             return torch.from_numpy(np.zeros(length, np.bool_))
-        present = torch.from_numpy(conversion.target_ids(targets, length) != IGNORE)
+        present = torch.from_numpy(validation.target_ids(targets, length) != IGNORE)
         return present.to(targets.device) if isinstance(targets, torch.Tensor) else present
 
 

@@ -8,19 +8,19 @@ from typing import Any, Literal
 import torch
 from torch.distributed import ReduceOp
 
-from trainer_rank import conversion
-from trainer_rank.calibration import Calibration
-from trainer_rank.call import Call
-from trainer_rank.distributed import engines
+from trainer_rank.distributed import factory
 from trainer_rank.distributed.coordinator import Coordinator
-from trainer_rank.execution.model import Model
 from trainer_rank.inputs import ForwardInput, Unset, UnsetType
-from trainer_rank.log import Log
+from trainer_rank.loop.log import Log
+from trainer_rank.loop.progress import token_bar
+from trainer_rank.loop.request_batch import RequestBatch
+from trainer_rank.loop.scheduler import Options, Scheduler
+from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.outputs import MicroBatch
-from trainer_rank.planning.tree import Rules
-from trainer_rank.progress import token_bar
-from trainer_rank.run import Options, Run
-from trainer_rank.sizes import parse_bytes
+from trainer_rank.planning.tree import PackingOptions
+from trainer_rank.profiling.profiler import Profiler
+from trainer_rank.utils import validation
+from trainer_rank.utils.sizes import parse_bytes
 
 
 class TrainerRank:
@@ -52,23 +52,25 @@ class TrainerRank:
         max_child_tokens: int | None = None,
         oom_retries: int = 2,
     ) -> None:
-        checked = Model(model)  # refuses a model that cannot work, before any data is read
+        checked = CausalLM(model)  # refuses a model that cannot work, before any data is read
         if data not in ("replicated", "local"):
             raise ValueError(f"data must be 'replicated' or 'local'; found {data!r}")
         if max_child_tokens is not None:
-            max_child_tokens = conversion.integer("max_child_tokens", max_child_tokens, 1)
+            max_child_tokens = validation.integer("max_child_tokens", max_child_tokens, 1)
         self._model, self._data = model, data
-        self._progress = conversion.flag("progress", progress)
+        self._progress = validation.flag("progress", progress)
         self.memory_budget = memory_budget
-        rules = Rules(True, conversion.flag("share_prefixes", share_prefixes), max_child_tokens)
-        oom_retries = conversion.integer("oom_retries", oom_retries, 0)
-        profile_path, log_path = conversion.file("profile", profile), conversion.file("log", log)
+        packing = PackingOptions(
+            True, validation.flag("share_prefixes", share_prefixes), max_child_tokens
+        )
+        oom_retries = validation.integer("oom_retries", oom_retries, 0)
+        profile_path, log_path = validation.file("profile", profile), validation.file("log", log)
         if profile_path is not None and profile_path == log_path:
             raise ValueError(f"profile and log must be two files; both are {log_path}")
-        self._calibration = Calibration(profile_path)
-        self._calibration.load(checked)
-        self._options = Options(rules, oom_retries, Log(log_path, self._calibration.say_once))
-        self._loop: Run | None = None
+        self._profiler = Profiler(profile_path)
+        self._profiler.load(checked)
+        self._options = Options(packing, oom_retries, Log(log_path, self._profiler.say_once))
+        self._loop: Scheduler | None = None
 
     @property
     def memory_budget(self) -> int | None:
@@ -93,12 +95,12 @@ class TrainerRank:
         and takes the gradient mode and the active adapter. With `yield_empty`, a call without items
         yields one empty micro-batch, and every rank is yielded the same number.
         """
-        coordinator = engines.for_loop(self._model, self._data == "replicated", self._forward)
+        coordinator = factory.for_loop(self._model, self._data == "replicated", self._forward)
         if coordinator.rank is not None:  # the ranks meet in this call, and not inside that loop
             self._end_loop(self._loop)
-        with coordinator.together():
-            call = Call.read(Model(self._model), inputs, adapter, no_grad)
-            yield_empty = conversion.flag("yield_empty", yield_empty)
+        with coordinator.propagating_errors():
+            call = RequestBatch.read(CausalLM(self._model), inputs, adapter, no_grad)
+            yield_empty = validation.flag("yield_empty", yield_empty)
         coordinator.read(call.model, call.items, {"data": self._data, "yield_empty": yield_empty})
         return self._iterate(call, coordinator, self.memory_budget, yield_empty)
 
@@ -111,25 +113,29 @@ class TrainerRank:
     ) -> Any:
         """All the outputs at once, nested as `inputs` is, with room left for one backward."""
         grad = torch.is_grad_enabled() if no_grad is None else no_grad is not True
-        coordinator = engines.for_forward(self._model, self._data == "replicated", grad)
+        coordinator = factory.for_forward(self._model, self._data == "replicated", grad)
         return self._forward(coordinator, inputs, adapter, no_grad)
 
     def reduce(self, tensor: torch.Tensor, op: Any = ReduceOp.SUM) -> torch.Tensor:
         """Reduces a count or a metric in place over the model's ranks, which must all call it."""
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"reduce() expects a tensor; found {type(tensor).__name__}")
-        engines.for_forward(self._model, replicated=False, grad=False).reduce(tensor, op)
+        factory.for_forward(self._model, replicated=False, grad=False).reduce(tensor, op)
         return tensor
 
     def reset_profile(self) -> None:
         """Forgets the probes, the caller's share and the floors, in the profile's file too."""
-        self._calibration.reset()
+        self._profiler.reset()
 
     def _begin(
-        self, call: Call, coordinator: Coordinator, budget_bytes: int | None, outer: Run | None
-    ) -> Run:
-        self._calibration.load(call.model)
-        return Run(call, coordinator, self._calibration, self._options, budget_bytes, outer)
+        self,
+        call: RequestBatch,
+        coordinator: Coordinator,
+        budget_bytes: int | None,
+        outer: Scheduler | None,
+    ) -> Scheduler:
+        self._profiler.load(call.model)
+        return Scheduler(call, coordinator, self._profiler, self._options, budget_bytes, outer)
 
     def _forward(
         self,
@@ -138,28 +144,34 @@ class TrainerRank:
         adapter: str | UnsetType | None = Unset,
         no_grad: bool | None = None,
     ) -> Any:
-        with coordinator.together():
-            call = Call.read(Model(self._model), inputs, adapter, no_grad, as_one_item=True)
+        with coordinator.propagating_errors():
+            call = RequestBatch.read(
+                CausalLM(self._model), inputs, adapter, no_grad, as_one_item=True
+            )
             coordinator.read(call.model, call.items, {})
             with closing(self._begin(call, coordinator, self.memory_budget, self._loop)) as run:
                 outputs = run.next_batch().outputs[0]
                 run.close("returned")
                 return outputs
 
-    def _end_loop(self, run: Run | None) -> None:
+    def _end_loop(self, run: Scheduler | None) -> None:
         if run is not None and run is self._loop:
             self._loop = None
             run.close()
 
     def _iterate(
-        self, call: Call, coordinator: Coordinator, budget_bytes: int | None, yield_empty: bool
+        self,
+        call: RequestBatch,
+        coordinator: Coordinator,
+        budget_bytes: int | None,
+        yield_empty: bool,
     ) -> Generator[MicroBatch, None, None]:
         self._end_loop(self._loop)
         with ExitStack() as stack:
-            with coordinator.together():
+            with coordinator.propagating_errors():
                 run = self._loop = self._begin(call, coordinator, budget_bytes, None)
             stack.callback(self._end_loop, run)
-            stack.enter_context(coordinator.together())
+            stack.enter_context(coordinator.propagating_errors())
             run.take_share()
             advance = stack.enter_context(
                 token_bar(run.tokens, self._progress and coordinator.is_first)

@@ -13,7 +13,7 @@ Ints = NDArray[np.int64]
 
 
 @dataclass(frozen=True, eq=False)
-class Wanted:
+class OutputSpec:
     """The outputs wanted for `length` positions."""
 
     length: int
@@ -90,6 +90,6 @@ class Request:
     item: int  # its item's position in the call
     place: tuple[int, ...]  # its path inside that item
     tokens: Ints
-    wanted: Wanted
+    spec: OutputSpec
     adapter: str  # a label that `execution` hands out
     grad: bool

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import torch
 
-from trainer_rank import conversion
 from trainer_rank.memory import ledgers
-from trainer_rank.sizes import parse_bytes
+from trainer_rank.utils import validation
+from trainer_rank.utils.sizes import parse_bytes
 
 __all__ = ["cpu_memory_limit"]
 
@@ -21,6 +21,6 @@ def cpu_memory_limit(nbytes: int | str) -> Iterator[None]:
     """
     if isinstance(nbytes, str | float):
         nbytes = parse_bytes("nbytes", nbytes)
-    limit_bytes = conversion.integer("nbytes", nbytes, 0, 2**62)
-    with ledgers.window(torch.device("cpu"), limit_bytes=limit_bytes):
+    limit_bytes = validation.integer("nbytes", nbytes, 0, 2**62)
+    with ledgers.meter(torch.device("cpu"), limit_bytes=limit_bytes):
         yield

@@ -48,63 +48,63 @@ std::optional<int64_t> Ledger::headroom_bytes() const {
 
 std::optional<int64_t> Ledger::headroom_while_locked() const {
   std::optional<int64_t> tightest;
-  for (const Window* window : windows_) {
-    if (!window->limit_bytes_) continue;
-    if (window->limited_thread_ && window->limited_thread_ != std::this_thread::get_id()) continue;
-    const int64_t room = *window->limit_bytes_ - window->reading_.current_bytes;
+  for (const Meter* meter : meters_) {
+    if (!meter->limit_bytes_) continue;
+    if (meter->limited_thread_ && meter->limited_thread_ != std::this_thread::get_id()) continue;
+    const int64_t room = *meter->limit_bytes_ - meter->reading_.current_bytes;
     tightest = std::min(room, tightest.value_or(room));
   }
   return tightest;
 }
 
 void Ledger::publish(int64_t bytes, uint64_t serial) {
-  for (Window* window : windows_) {
-    Reading& reading = window->reading_;
+  for (Meter* meter : meters_) {
+    Reading& reading = meter->reading_;
     reading.current_bytes += bytes;
     reading.peak_bytes = std::max(reading.peak_bytes, reading.current_bytes);
     reading.child_peak_bytes = std::max(reading.child_peak_bytes, reading.current_bytes);
-    if (serial < window->first_serial_) continue;
+    if (serial < meter->first_serial_) continue;
     reading.own_bytes += bytes;
     reading.own_peak_bytes = std::max(reading.own_peak_bytes, reading.own_bytes);
-    if (window->record_) window->events_.push_back(bytes);
+    if (meter->record_) meter->events_.push_back(bytes);
   }
 }
 
-Window::Window(Ledger& ledger, std::optional<int64_t> limit_bytes, bool record,
-               bool limit_this_thread)
+Meter::Meter(Ledger& ledger, std::optional<int64_t> limit_bytes, bool record,
+             bool limit_this_thread)
     : ledger_(ledger), limit_bytes_(limit_bytes), record_(record) {
   if (limit_this_thread) limited_thread_ = std::this_thread::get_id();
   const std::lock_guard lock(ledger_mutex());
   first_serial_ = ledger_.next_serial_;
-  ledger_.windows_.push_back(this);
+  ledger_.meters_.push_back(this);
 }
 
-Window::~Window() { close(); }
+Meter::~Meter() { close(); }
 
-Reading Window::read() const {
+Reading Meter::read() const {
   const std::lock_guard lock(ledger_mutex());
   return reading_;
 }
 
-void Window::reset_child() {
+void Meter::reset_child() {
   const std::lock_guard lock(ledger_mutex());
   if (open_) reading_.child_peak_bytes = reading_.current_bytes;
 }
 
-void Window::close() {
+void Meter::close() {
   const std::lock_guard lock(ledger_mutex());
   if (!open_) return;
   open_ = false;
-  auto& windows = ledger_.windows_;
-  windows.erase(std::find(windows.begin(), windows.end(), this));
+  auto& meters = ledger_.meters_;
+  meters.erase(std::find(meters.begin(), meters.end(), this));
 }
 
-std::vector<int64_t> Window::events() const {
+std::vector<int64_t> Meter::events() const {
   const std::lock_guard lock(ledger_mutex());
   return events_;
 }
 
-int64_t Window::event_count() const {
+int64_t Meter::event_count() const {
   const std::lock_guard lock(ledger_mutex());
   return static_cast<int64_t>(events_.size());
 }

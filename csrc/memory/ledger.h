@@ -1,4 +1,4 @@
-// Byte accounting for one pool of memory, and windows that measure it. No torch in here.
+// Byte accounting for one pool of memory, and meters that measure it. No torch in here.
 #pragma once
 
 #include <cstdint>
@@ -10,20 +10,20 @@
 
 namespace trainer_rank {
 
-class Window;
+class Meter;
 
-// What a window has seen. Every figure is relative to the level at which it opened.
+// What a meter has seen. Every figure is relative to the level at which it opened.
 struct Reading {
   int64_t current_bytes = 0;
   int64_t peak_bytes = 0;
   // The highest `current_bytes` since the last `reset_child`.
   int64_t child_peak_bytes = 0;
-  // Only blocks allocated inside the window: releasing an older block does not lower these.
+  // Only blocks allocated inside the meter: releasing an older block does not lower these.
   int64_t own_bytes = 0;
   int64_t own_peak_bytes = 0;
 };
 
-// Every method of Ledger and Window may be called from any thread, and in a forked child. They
+// Every method of Ledger and Meter may be called from any thread, and in a forked child. They
 // take one lock and call nothing but malloc under it, so an allocator may call them under its own.
 class Ledger {
  public:
@@ -31,7 +31,7 @@ class Ledger {
   Ledger(const Ledger&) = delete;
   Ledger& operator=(const Ledger&) = delete;
 
-  // Returns false, and records nothing, if the block would take a window past its limit.
+  // Returns false, and records nothing, if the block would take a meter past its limit.
   bool allocate(uintptr_t address, int64_t bytes);
 
   // `bytes_if_unknown` is the size to use for a block that predates the ledger.
@@ -44,7 +44,7 @@ class Ledger {
   std::optional<int64_t> headroom_bytes() const;
 
  private:
-  friend class Window;
+  friend class Meter;
 
   struct Block {
     int64_t bytes;
@@ -57,21 +57,21 @@ class Ledger {
   // Pooled, so that small nodes do not break up the heap that CPU tensors come from.
   std::pmr::unsynchronized_pool_resource nodes_;
   std::pmr::unordered_map<uintptr_t, Block> blocks_{&nodes_};
-  std::vector<Window*> windows_;
-  uint64_t next_serial_ = 1;  // 0 marks a block older than every window
+  std::vector<Meter*> meters_;
+  uint64_t next_serial_ = 1;  // 0 marks a block older than every meter
 };
 
 // Measures a ledger from construction until `close` or destruction, and stays readable afterwards.
-// Windows are independent: they nest, overlap and close in any order. The ledger must outlive them.
-class Window {
+// Meters are independent: they nest, overlap and close in any order. The ledger must outlive them.
+class Meter {
  public:
-  // With `record`, the window also keeps the sequence of its own allocations and releases. With
+  // With `record`, the meter also keeps the sequence of its own allocations and releases. With
   // `limit_this_thread`, the blocks of other threads count, but are never refused.
-  explicit Window(Ledger& ledger, std::optional<int64_t> limit_bytes = {}, bool record = false,
-                  bool limit_this_thread = false);
-  ~Window();
-  Window(const Window&) = delete;
-  Window& operator=(const Window&) = delete;
+  explicit Meter(Ledger& ledger, std::optional<int64_t> limit_bytes = {}, bool record = false,
+                 bool limit_this_thread = false);
+  ~Meter();
+  Meter(const Meter&) = delete;
+  Meter& operator=(const Meter&) = delete;
 
   Reading read() const;
   void reset_child();

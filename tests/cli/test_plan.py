@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from tests.architectures import VOCAB, build
 from trainer_rank import ForwardInput, PeakTracker, TrainerRank, TrainerRankMemoryError
-from trainer_rank.execution.stand_in import read_config, stand_in
+from trainer_rank.model.from_config import read_config, with_dummy_weights
 from trainer_rank.testing import cpu_memory_limit
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs as padded rows", "ignore:fan_in_fan_out")
@@ -110,14 +110,16 @@ def test_learned_positions_limit_a_sequence_but_not_a_micro_batch(plan, command,
 def test_a_stand_in_holds_one_matrix_and_keeps_ties():
     config = build("qwen2", num_hidden_layers=8, hidden_size=128, intermediate_size=512).config
     with PeakTracker("cpu") as tracker:
-        model = stand_in(config, torch.device("cpu"))
+        model = with_dummy_weights(config, torch.device("cpu"))
     assert model.lm_head.weight is model.get_input_embeddings().weight
     assert tracker.peak_bytes < 1.2 * max(p.nbytes for p in model.parameters())
 
 
 @pytest.mark.pretrained
 def test_a_name_on_the_hub_gives_the_models_size_and_type():
-    model = stand_in(read_config("HuggingFaceTB/SmolLM2-135M-Instruct"), torch.device("cpu"))
+    model = with_dummy_weights(
+        read_config("HuggingFaceTB/SmolLM2-135M-Instruct"), torch.device("cpu")
+    )
     assert sum(p.numel() for p in model.parameters()) == 134_515_008
     assert model.dtype == torch.bfloat16
 

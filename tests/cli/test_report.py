@@ -8,8 +8,8 @@ import torch
 from tests.architectures import VOCAB, build
 from tests.isolated import ROOT
 from trainer_rank import ForwardInput, TrainerRank
-from trainer_rank.sizes import format_bytes
 from trainer_rank.testing import cpu_memory_limit
+from trainer_rank.utils.sizes import format_bytes
 
 SAMPLE = ROOT / "tests/samples/log-v1.jsonl"
 RECORDS = [json.loads(line) for line in SAMPLE.read_text().splitlines()]

@@ -6,40 +6,40 @@
 #include "memory/ledger.h"
 
 using trainer_rank::Ledger;
-using trainer_rank::Window;
+using trainer_rank::Meter;
 
 TEST(reset_child_keeps_the_global_maximum) {
   Ledger ledger;
-  Window window(ledger);
+  Meter meter(ledger);
   ledger.allocate(1, 100);
   ledger.allocate(2, 900);
   ledger.release(2);
-  window.reset_child();
-  CHECK(window.read().child_peak_bytes == 100);
+  meter.reset_child();
+  CHECK(meter.read().child_peak_bytes == 100);
   ledger.allocate(3, 50);
-  CHECK(window.read().child_peak_bytes == 150);
-  CHECK(window.read().peak_bytes == 1000);
+  CHECK(meter.read().child_peak_bytes == 150);
+  CHECK(meter.read().peak_bytes == 1000);
 }
 
 TEST(releasing_an_older_block_lowers_the_level_but_not_the_own_peak) {
   Ledger ledger;
   ledger.allocate(1, 500);
-  Window window(ledger, {}, true);
+  Meter meter(ledger, {}, true);
   ledger.allocate(2, 100);
   ledger.release(1);
   ledger.release(77, 40);
   ledger.allocate(1, 200);
   ledger.release(2);
-  CHECK(window.read().current_bytes == -340);
-  CHECK(window.read().peak_bytes == 100);
-  CHECK(window.read().own_bytes == 200);
-  CHECK(window.read().own_peak_bytes == 300);
-  CHECK((window.events() == std::vector<int64_t>{100, 200, -100}));
+  CHECK(meter.read().current_bytes == -340);
+  CHECK(meter.read().peak_bytes == 100);
+  CHECK(meter.read().own_bytes == 200);
+  CHECK(meter.read().own_peak_bytes == 300);
+  CHECK((meter.events() == std::vector<int64_t>{100, 200, -100}));
 }
 
 TEST(a_limit_on_one_thread_counts_the_others_but_never_refuses_them) {
   Ledger ledger;
-  Window window(ledger, 100, false, true);
+  Meter meter(ledger, 100, false, true);
   bool allowed = false;
   std::thread([&] { allowed = ledger.allocate(1, 500); }).join();
   CHECK(allowed);
@@ -48,12 +48,12 @@ TEST(a_limit_on_one_thread_counts_the_others_but_never_refuses_them) {
   CHECK(ledger.allocate(2, 100));
 }
 
-TEST(windows_close_in_any_order_and_stay_readable) {
+TEST(meters_close_in_any_order_and_stay_readable) {
   Ledger ledger;
-  Window first(ledger);
+  Meter first(ledger);
   ledger.allocate(1, 10);
-  Window second(ledger);
-  auto third = std::make_unique<Window>(ledger);
+  Meter second(ledger);
+  auto third = std::make_unique<Meter>(ledger);
   ledger.allocate(2, 20);
   first.close();
   first.close();
@@ -66,8 +66,8 @@ TEST(windows_close_in_any_order_and_stay_readable) {
 TEST(the_tightest_limit_refuses_and_records_nothing) {
   Ledger ledger;
   CHECK(!ledger.headroom_bytes());
-  Window loose(ledger, 1000);
-  Window tight(ledger, 100);
+  Meter loose(ledger, 1000);
+  Meter tight(ledger, 100);
   CHECK(ledger.allocate(1, 100));
   CHECK(!ledger.allocate(2, 1));
   CHECK(loose.read().peak_bytes == 100);
@@ -77,15 +77,15 @@ TEST(the_tightest_limit_refuses_and_records_nothing) {
 
 TEST(counters_are_64_bit) {
   Ledger ledger;
-  Window window(ledger);
+  Meter meter(ledger);
   ledger.allocate(1, int64_t{5} << 32);
   ledger.shift(int64_t{1} << 33);
-  CHECK(window.read().peak_bytes == int64_t{7} << 32);
+  CHECK(meter.read().peak_bytes == int64_t{7} << 32);
 }
 
-TEST(threads_lose_no_bytes_while_windows_come_and_go) {
+TEST(threads_lose_no_bytes_while_meters_come_and_go) {
   Ledger ledger;
-  Window window(ledger);
+  Meter meter(ledger);
   std::vector<std::thread> threads;
   for (uintptr_t thread = 0; thread < 4; ++thread) {
     threads.emplace_back([&ledger, thread] {
@@ -95,7 +95,7 @@ TEST(threads_lose_no_bytes_while_windows_come_and_go) {
       }
     });
   }
-  for (int i = 0; i < 20000; ++i) Window(ledger).reset_child();
+  for (int i = 0; i < 20000; ++i) Meter(ledger).reset_child();
   for (auto& thread : threads) thread.join();
-  CHECK(window.read().current_bytes == 4 * 10000 * 8);
+  CHECK(meter.read().current_bytes == 4 * 10000 * 8);
 }

@@ -8,7 +8,7 @@ import torch
 
 from tests.cuda.blocks import GIB, MIB, block, outside_torch, physical_bytes, runtime
 from tests.isolated import run_isolated
-from trainer_rank.memory.cuda_room import RELEASE_TIME_SHARE, RESERVE_BYTES, CudaRoom
+from trainer_rank.memory.cuda_free import RELEASE_TIME_SHARE, RESERVE_BYTES, CudaFreeMemory
 from trainer_rank.memory.free import free_bytes, make_room
 
 pytestmark = pytest.mark.cuda_build
@@ -131,8 +131,8 @@ def a_cache_that_cannot_serve_goes_before_growth_takes_the_reserve():
     for fill in (on_another_stream, lambda: blocks(768, 16 * MIB)):
         fill()
         with releases(False):
-            CudaRoom(DEVICE).make_room(3 * GIB)
-        CudaRoom(DEVICE).make_room(4 * GIB)
+            CudaFreeMemory(DEVICE).make_room(3 * GIB)
+        CudaFreeMemory(DEVICE).make_room(4 * GIB)
         blocks(4, GIB)
         assert physical_bytes() == 12 * GIB
         torch.cuda.empty_cache()
@@ -141,11 +141,11 @@ def a_cache_that_cannot_serve_goes_before_growth_takes_the_reserve():
 def a_cache_that_serves_stays():
     block(ROOM)
     with releases(False):
-        CudaRoom(DEVICE).make_room(ROOM)
+        CudaFreeMemory(DEVICE).make_room(ROOM)
 
 
 def steady_steps_release_nothing():
-    room, side = CudaRoom(DEVICE), torch.cuda.Stream()
+    room, side = CudaFreeMemory(DEVICE), torch.cuda.Stream()
     with releases(False):
         for _ in range(5):
             room.make_room(room.free_bytes())
@@ -159,7 +159,7 @@ def steady_steps_release_nothing():
 
 
 def a_cache_that_served_such_a_step_stays():
-    room, side = CudaRoom(DEVICE), torch.cuda.Stream()
+    room, side = CudaFreeMemory(DEVICE), torch.cuda.Stream()
     with releases(False):
         for estimate in (14 * GIB, 15 * GIB):
             room.make_room(estimate)
@@ -172,16 +172,16 @@ def a_release_that_gains_little_is_skipped():
     held = block(16 * GIB - 64 * MIB)
     block(20 * MIB)
     with releases(False):
-        CudaRoom(DEVICE).make_room(GIB)
+        CudaFreeMemory(DEVICE).make_room(GIB)
     del held
 
 
 def a_cache_that_the_step_would_take_back_stays_until_the_reserve_is_gone():
     nbytes = block(ROOM + 64 * MIB).nbytes
     with releases(False):
-        CudaRoom(DEVICE).make_room(nbytes)
+        CudaFreeMemory(DEVICE).make_room(nbytes)
     with outside_torch(400 * MIB), releases(True):
-        CudaRoom(DEVICE).make_room(nbytes)
+        CudaFreeMemory(DEVICE).make_room(nbytes)
 
 
 def releases_keep_to_their_share_of_the_time():
@@ -191,7 +191,7 @@ def releases_keep_to_their_share_of_the_time():
     def seconds_releasing():
         return runtime().host_runtime_frees() - start
 
-    room = CudaRoom(DEVICE, clock=lambda: steps + seconds_releasing())
+    room = CudaFreeMemory(DEVICE, clock=lambda: steps + seconds_releasing())
     while steps < 490:
         block(ROOM + 64 * MIB)
         room.make_room(GIB)

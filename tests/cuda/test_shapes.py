@@ -10,9 +10,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from tests.head.as_cuda import KERNELS
 from tests.isolated import exit_at_once, run_isolated
 from trainer_rank import native
-from trainer_rank.execution.attention.fused import CudaEfficient, CudaFlash
+from trainer_rank.attention.sdpa import CudaEfficient, CudaFlash
 from trainer_rank.head.linear import LinearHead
-from trainer_rank.head.protocol import Query, Transform
+from trainer_rank.head.protocol import HeadRequest, Transform
 from trainer_rank.head.tiles import Tiling
 
 pytestmark = pytest.mark.cuda_build
@@ -24,7 +24,7 @@ def fake_head(kernels, trained):
     dtype = torch.bfloat16 if torch.__version__ >= "2.14" else torch.float32
     hidden, weight = (torch.empty(rows, 64, device="cuda", dtype=dtype) for rows in (3000, 9001))
     hidden.requires_grad_(), weight.requires_grad_(trained)
-    query = Query(np.arange(3000), np.arange(3000), top_k=2, entropy=trained, logits=trained)
+    query = HeadRequest(np.arange(3000), np.arange(3000), top_k=2, entropy=trained, logits=trained)
     tiling = Tiling.for_gpu(24 << 30, dtype, kernels)
     answer = LinearHead(weight, None, Transform(0.5, 30.0), tiling).project(hidden, query)
     assert all(part.device == hidden.device for part in answer)

@@ -138,7 +138,7 @@ def recorded_collectives():
     """The name and size of each, as it reaches the process group."""
     calls = []
 
-    def recording(name, original):
+    def allocations(name, original):
         def method(self, first, *args, **kwargs):
             calls.append((name, (first[0] if isinstance(first, list) else first).numel()))
             return original(self, first, *args, **kwargs)
@@ -147,7 +147,7 @@ def recorded_collectives():
 
     kinds = ("allreduce", "allgather", "all_gather", "reduce_scatter", "broadcast")
     methods = {
-        name: recording(name, method)
+        name: allocations(name, method)
         for name, method in inspect.getmembers(dist.ProcessGroup, callable)
         if any(kind in name for kind in kinds)
     }

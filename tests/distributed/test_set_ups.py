@@ -29,7 +29,7 @@ from tests.distributed.engines import (
 )
 from tests.reference import assert_same_outputs, plain_output, request, tokens, with_lora
 from trainer_rank import TrainerRank, TrainerRankRuntimeSupportError
-from trainer_rank.distributed.channel import Channel
+from trainer_rank.distributed.rendezvous import Rendezvous
 
 
 def accelerated_ddp(precision, lora):
@@ -170,10 +170,10 @@ def test_the_store_does_not_grow(two):
 def restarted():
     """torchrun keeps its store when it restarts the workers."""
     for attempt in range(3):
-        channel = Channel((0, 1))
+        rendezvous = Rendezvous((0, 1))
         time.sleep(0.05 * (dist.get_rank() == attempt % 2))
         for _ in range(2 + attempt):
-            assert channel.exchange("a step", attempt) == [attempt] * 2
+            assert rendezvous.exchange("a step", attempt) == [attempt] * 2
         dist.barrier()
 
 

@@ -9,15 +9,15 @@ from tests.head.test_kernels import calls
 from tests.head.test_sixteen_bits import confident, errors
 from tests.head.test_values import FIELDS, operands, plain, public, targets, tiled
 from trainer_rank import PeakTracker, project_head
-from trainer_rank.head import plain_kernels
+from trainer_rank.head.kernels import reference as reference_kernels
 from trainer_rank.head.kernels import status
 from trainer_rank.head.linear import LinearHead
-from trainer_rank.head.products import product_dtype
-from trainer_rank.head.protocol import Query, Transform
+from trainer_rank.head.matmul import product_dtype
+from trainer_rank.head.protocol import HeadRequest, Transform
 from trainer_rank.head.readout import read_outputs
 from trainer_rank.head.tiles import Tiling
 from trainer_rank.outputs import floating_tensors
-from trainer_rank.requests import Wanted
+from trainer_rank.requests import OutputSpec
 
 pytestmark = pytest.mark.gpu
 
@@ -67,7 +67,7 @@ def test_operators_pass_opcheck(name):
 @pytest.mark.parametrize("fields", FIELDS.values(), ids=FIELDS)
 @pytest.mark.parametrize("head", ["public", "small tiles", "plain kernels"])
 def test_values_and_gradients(head, fields, frozen, dtype):
-    kernels = plain_kernels if head == "plain kernels" else None
+    kernels = reference_kernels if head == "plain kernels" else None
     project = public if head == "public" else tiled(16, 101, dtype, kernels)
     fields = fields | ({"entropy": True} if "top_k" in fields else {})
     assert_as_good_as_plain(project, operands(dtype), frozen, **fields)
@@ -127,7 +127,7 @@ def test_a_side_stream_and_a_repeat_give_the_same_bits(frozen):
 @FROZEN
 def test_a_projection_never_waits_for_the_device(frozen):
     hidden, weight, ids = sized(100, 64, 20_011, frozen=frozen)
-    head, query = LinearHead(weight, None, Transform()), Query(np.arange(100), ids.numpy(), 3)
+    head, query = LinearHead(weight, None, Transform()), HeadRequest(np.arange(100), ids.numpy(), 3)
     torch.cuda.set_sync_debug_mode("error")
     try:
         answer = head.project(hidden, query)
@@ -143,7 +143,7 @@ def test_a_projection_never_waits_for_the_device(frozen):
 def test_the_counted_cost_is_near_the_measured_one(rows, fields, frozen):
     rows *= scale("cuda")
     hidden, weight, ids = sized(rows, 256, 20_011, frozen=frozen)
-    head, wanted = LinearHead(weight, None, Transform()), [Wanted(rows, ids.numpy(), **fields)]
+    head, wanted = LinearHead(weight, None, Transform()), [OutputSpec(rows, ids.numpy(), **fields)]
     cost = head.cost(hidden, {}).of(wanted, [0], rows, True)
     for _ in range(2):  # the first makes cuBLAS's workspaces
         hidden.grad = weight.grad = None
@@ -163,7 +163,7 @@ def test_offsets_past_2_to_the_31_logits_in_one_tile():
     rows, vocabulary = 2**13 + 3, 2**18 + 5
     hidden, weight, ids = sized(rows, 16, vocabulary, frozen=True)
     head = LinearHead(weight, None, Transform(), Tiling(rows, vocabulary, torch.bfloat16))
-    answer = head.project(hidden, Query(np.arange(rows), ids.numpy(), top_k=1, entropy=True))
+    answer = head.project(hidden, HeadRequest(np.arange(rows), ids.numpy(), top_k=1, entropy=True))
     (answer.picked.sum() + answer.entropy.sum()).backward()
     last = hidden.detach()[-8:].requires_grad_()
     expected = results(last, weight, target_tokens=ids[-8:], entropy=True)

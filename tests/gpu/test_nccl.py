@@ -4,7 +4,7 @@ import pytest
 
 from tests.distributed import test_failures as failures
 from tests.distributed import test_gradients as gradients
-from tests.distributed import test_sharded_head as sharded_head
+from tests.distributed import test_vocab_parallel_head as sharded_head
 from tests.distributed.world import World
 
 pytestmark = pytest.mark.two_gpus

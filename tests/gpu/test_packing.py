@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.architectures import ARCHITECTURES, build
-from tests.execution.test_architectures import awkward_tree, says_if_padded, with_fresh_rope
 from tests.gpu.devices import on_each_device, scale, wide_model
+from tests.model.test_architectures import awkward_tree, says_if_padded, with_fresh_rope
 from tests.reference import (
     assert_matches_plain_model,
     assert_same_gradients,

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainer_rank.head import plain_kernels
+from trainer_rank.head.kernels import reference as reference_kernels
 
-KERNELS = {"compiled": torch.ops.trainer_rank, "plain": plain_kernels}
+KERNELS = {"compiled": torch.ops.trainer_rank, "plain": reference_kernels}
 aten = torch.ops.aten
 
 

@@ -14,9 +14,9 @@ from trainer_rank.head.module import ModuleHead
 from trainer_rank.head.protocol import Transform
 from trainer_rank.head.readout import read_outputs
 from trainer_rank.head.tiles import Tiling
-from trainer_rank.memory.head_probe import measure_chunk
 from trainer_rank.outputs import floating_tensors
-from trainer_rank.requests import Wanted
+from trainer_rank.profiling.head_probe import measure_chunk
+from trainer_rank.requests import OutputSpec
 
 SHARED = 40
 ROWS_OF = [np.arange(ROWS), np.append(np.arange(SHARED), np.arange(ROWS, 2 * ROWS - SHARED))]
@@ -62,7 +62,7 @@ def test_the_count_of_a_gpus_path_never_falls_when_work_is_added(kernels, traine
 
     def peaks(rows, targets, top_k, entropy, logits):
         ids = np.zeros((rows, targets), np.int64)
-        one = cost.of([Wanted(rows, ids, top_k, logits, entropy=entropy)], [0], rows, True)
+        one = cost.of([OutputSpec(rows, ids, top_k, logits, entropy=entropy)], [0], rows, True)
         return one.forward, one.outputs + one.saved + one.output_gradients + one.backward
 
     axes = [1, 2, 12, 13, 32, 33, 48, 49, 200], [1, 30], [0, 1, 50], [False, True], [False, True]
@@ -77,7 +77,7 @@ def compare(make_head, fields, dtype, trained, plain):
         torch.randn(n, 40, dtype=dtype, requires_grad=grad) for n in (2 * ROWS - SHARED, VOCABULARY)
     )
     weight.requires_grad_("head" in trained)
-    wanted, built = [Wanted(ROWS, **fields)] * 2, make_head(weight)
+    wanted, built = [OutputSpec(ROWS, **fields)] * 2, make_head(weight)
     with torch.set_grad_enabled(grad):
         measured = measure_chunk(built, hidden) if isinstance(built, ModuleHead) else {}
     weight.grad = None

@@ -9,15 +9,15 @@ import torch
 from tests.head.as_cuda import KERNELS, AsCuda
 from tests.head.test_values import operands, targets, tiled
 from trainer_rank import PeakTracker
-from trainer_rank.head import plain_kernels
-from trainer_rank.head.kernel_check import disagreement
+from trainer_rank.head.kernels import reference as reference_kernels
 from trainer_rank.head.kernels import status
+from trainer_rank.head.kernels.check import disagreement
 from trainer_rank.head.linear import LinearHead
-from trainer_rank.head.products import wide_sum_problem
-from trainer_rank.head.protocol import Query, Transform
+from trainer_rank.head.matmul import wide_sum_problem
+from trainer_rank.head.protocol import HeadRequest, Transform
 from trainer_rank.head.tiles import Tiling
 from trainer_rank.native.recipe import BuildError, find_nvcc
-from trainer_rank.requests import Wanted
+from trainer_rank.requests import OutputSpec
 from trainer_rank.testing import cpu_memory_limit
 
 CPU, GIB = torch.device("cpu"), 2**30
@@ -38,7 +38,7 @@ def calls(device="cpu", dtype=torch.float32):
         "top_values": torch.ones(4, 2),
     }
     tile = torch.randn(4, 9, dtype=dtype)
-    state = plain_kernels.initial_state(4, CPU, torch.float32)
+    state = reference_kernels.initial_state(4, CPU, torch.float32)
     both = {
         "accumulate": {"tile": tile, "state": state, **common, "mean": torch.ones(4, 5), "gain": 2},
         "differentiate": {"tile": tile, "coefficients": torch.ones(4, 4), **common, "direct": tile},
@@ -131,8 +131,8 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 @pytest.mark.parametrize("name", ["accumulate", "differentiate"])
 def test_the_check_finds_a_fault(name, fault):
-    kernels = SimpleNamespace(**vars(plain_kernels))
-    setattr(kernels, name, lambda *arguments: fault(getattr(plain_kernels, name), *arguments))
+    kernels = SimpleNamespace(**vars(reference_kernels))
+    setattr(kernels, name, lambda *arguments: fault(getattr(reference_kernels, name), *arguments))
     problem = disagreement(kernels, CPU, torch.bfloat16)
     expected = "failed (no kernel image is available)" if fault is fails else "disagree with"
     assert problem.startswith(expected)
@@ -203,6 +203,8 @@ def test_more_than_2_to_the_31_logits_are_computed_and_counted():
     head = LinearHead(weight, None, Transform())
     last = np.array([rows - 1]), np.array([vocabulary - 1])
     expected = (hidden[-1].double() * weight[:, 0]).log_softmax(0)[-1].item()
-    assert head.project(hidden, Query(*last)).picked.item() == pytest.approx(expected, abs=1e-5)
-    counted = head.cost(hidden, {}).of([Wanted(rows, logits=True)], [0], rows, False)
+    assert head.project(hidden, HeadRequest(*last)).picked.item() == pytest.approx(
+        expected, abs=1e-5
+    )
+    counted = head.cost(hidden, {}).of([OutputSpec(rows, logits=True)], [0], rows, False)
     assert counted.forward > counted.outputs == 4 * rows * vocabulary > 2**33

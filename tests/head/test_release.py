@@ -15,7 +15,7 @@ from trainer_rank.head.protocol import Transform
 from trainer_rank.head.readout import read_outputs
 from trainer_rank.head.tiles import Tiling
 from trainer_rank.outputs import floating_tensors
-from trainer_rank.requests import Wanted
+from trainer_rank.requests import OutputSpec
 
 ROWS, WIDTH, VOCABULARY = 96, 4, 3000
 CHUNK_ROWS, CHUNK_COLUMNS = 32, 1000
@@ -93,7 +93,7 @@ def run_head(fields, grad, make_head=HEADS["native"]):
         Chunks() as forward,
     ):
         [output] = read_outputs(
-            make_head(weight), hidden, [Wanted(ROWS, **fields)], [np.arange(ROWS)]
+            make_head(weight), hidden, [OutputSpec(ROWS, **fields)], [np.arange(ROWS)]
         )
     with Chunks() as backward:
         if grad:
@@ -131,10 +131,10 @@ def test_only_rows_that_need_it_are_projected_and_shared_ones_once():
     hidden, weight = torch.randn(ROWS, WIDTH), torch.randn(VOCABULARY, WIDTH)
     targets = np.where(np.arange(ROWS) < 10, TARGETS, -100)
     wanted = [
-        Wanted(ROWS, targets, entropy=True),
-        Wanted(ROWS, np.stack([targets, targets], 1)),
-        Wanted(ROWS, logits=True, output_mask=np.arange(ROWS) >= 93),
-        Wanted(ROWS, hidden_states=True),
+        OutputSpec(ROWS, targets, entropy=True),
+        OutputSpec(ROWS, np.stack([targets, targets], 1)),
+        OutputSpec(ROWS, logits=True, output_mask=np.arange(ROWS) >= 93),
+        OutputSpec(ROWS, hidden_states=True),
     ]
     with Chunks() as chunks:
         read_outputs(HEADS["native"](weight), hidden, wanted, [np.arange(ROWS)] * 4)

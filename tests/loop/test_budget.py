@@ -169,7 +169,9 @@ def test_room_is_made_before_the_forward_and_again_before_the_loss(monkeypatch):
     model, events = build("llama"), []
     rank = TrainerRank(model)
     rank.forward(ITEMS[0])
-    monkeypatch.setattr("trainer_rank.run.make_room", lambda _, nbytes: events.append(nbytes))
+    monkeypatch.setattr(
+        "trainer_rank.loop.scheduler.make_room", lambda _, nbytes: events.append(nbytes)
+    )
     model.register_forward_pre_hook(lambda *_: events.append("forward"))
     with PeakTracker("cpu") as tracker:
         batch = next(rank.forward_micro_batches(ITEMS))

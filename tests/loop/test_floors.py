@@ -8,7 +8,7 @@ import torch
 from tests.architectures import build
 from tests.reference import allocate, coupled_loss, request, train, with_lora
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
-from trainer_rank.memory.floors import MAX_FLOORS
+from trainer_rank.cost.floors import MAX_FLOORS
 
 MB = 10**6
 

@@ -5,11 +5,11 @@ import random
 import numpy as np
 import pytest
 
-from trainer_rank.execution.layout import lay_out
-from trainer_rank.planning.choice import order_items, plan_micro_batch
+from trainer_rank.attention.layout import lay_out
+from trainer_rank.planning.batching import order_items, plan_micro_batch
 from trainer_rank.planning.plan import Estimate
-from trainer_rank.planning.tree import Forest, Rules
-from trainer_rank.requests import Request, Wanted
+from trainer_rank.planning.tree import PackingOptions, PrefixIndex
+from trainer_rank.requests import OutputSpec, Request
 
 
 class RowCost:
@@ -27,7 +27,7 @@ class RowCost:
 
 def make_items(*items, grad=True):
     return [
-        [Request(i, (j,), np.array(t), Wanted(len(t)), "", grad) for j, t in enumerate(item)]
+        [Request(i, (j,), np.array(t), OutputSpec(len(t)), "", grad) for j, t in enumerate(item)]
         for i, item in enumerate(items)
     ]
 
@@ -36,11 +36,13 @@ def distinct(count, length=100, first=0):
     return [[first + i] * length for i in range(count)]
 
 
-def plans(items, limit, cost=None, **rules):
-    forest = Forest([r for item in items for r in item], Rules(**{"packed": True, **rules}))
-    pending, result = order_items(items, forest), []
+def plans(items, limit, cost=None, **packing):
+    prefixes = PrefixIndex(
+        [r for item in items for r in item], PackingOptions(**{"packed": True, **packing})
+    )
+    pending, result = order_items(items, prefixes), []
     while pending:
-        result.append(plan_micro_batch(pending, items, forest, cost or RowCost(), limit))
+        result.append(plan_micro_batch(pending, items, prefixes, cost or RowCost(), limit))
         pending = pending[len(result[-1].items) :]
     return result
 
@@ -53,7 +55,9 @@ def random_sequences(rng, count):
 def test_any_subset_packs_each_prefix_once_and_attends_to_exactly_its_ancestors(seed):
     rng = random.Random(seed)
     [requests] = make_items(random_sequences(rng, 14))
-    [whole] = Forest(requests, Rules(packed=True)).trees(rng.sample(requests, rng.randint(1, 14)))
+    [whole] = PrefixIndex(requests, PackingOptions(packed=True)).trees(
+        rng.sample(requests, rng.randint(1, 14))
+    )
     for tree in (whole, *whole.halves()):
         prefixes = {tuple(r.tokens[: i + 1]) for r in tree.requests for i in range(len(r.tokens))}
         layout = lay_out(tree)
@@ -129,7 +133,7 @@ def test_empty_items_ride_with_one_that_has_requests():
 @pytest.mark.parametrize("seed", range(30))
 def test_the_longest_request_is_one_block_and_the_forks_bound_the_others(seed):
     [requests] = make_items(random_sequences(random.Random(seed), 14))
-    [tree] = Forest(requests, Rules(packed=True)).trees(requests)
+    [tree] = PrefixIndex(requests, PackingOptions(packed=True)).trees(requests)
     first, *others = lay_out(tree).blocks
     assert first.queries == first.keys == slice(0, tree.longest)
     for block in others:
@@ -155,7 +159,7 @@ def test_replayed_children_are_as_large_as_fit_so_that_a_prompt_is_seldom_comput
 @pytest.mark.parametrize("packed", [True, False])
 def test_pieces_keep_every_request_and_stay_under_the_size(packed):
     [requests] = make_items(random_sequences(random.Random(0), 40))
-    [tree] = Forest(requests, Rules(packed)).trees(requests)
+    [tree] = PrefixIndex(requests, PackingOptions(packed)).trees(requests)
     for max_rows in range(1, tree.rows + 1):
         pieces = tree.pieces(max_rows)
         assert [one for piece in pieces for one in piece.requests] == list(tree.requests)

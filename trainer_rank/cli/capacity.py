@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 from torch import nn
 
-from trainer_rank.calibration import Calibration
-from trainer_rank.execution.model import Model
+from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.inputs import Unset
-from trainer_rank.memory.cost_model import MeasuredCost
+from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.planning.plan import Child, Estimate
-from trainer_rank.planning.tree import Forest, Rules
-from trainer_rank.requests import Request, Wanted
+from trainer_rank.planning.tree import PackingOptions, PrefixIndex
+from trainer_rank.profiling.profiler import Profiler
+from trainer_rank.requests import OutputSpec, Request
 
 MOST_TOKENS = 2**22  # where the search ends
 # A run corrects its estimates by what it sees, which would refuse a length that only just fitted.
@@ -28,12 +28,12 @@ class Capacity:
     """
 
     def __init__(self, module: nn.Module, budget_bytes: int) -> None:
-        self.model = Model(module)
+        self.model = CausalLM(module)
         self._budget_bytes = budget_bytes
-        self._calibration = Calibration(None)
-        self._runner = self._calibration.runner(self.model, budget_bytes)
+        self._profiler = Profiler(None)
+        self._runner = self._profiler.runner(self.model, budget_bytes)
         self._adapter = self.model.adapters.label(Unset)
-        self.gradient_bytes = self._cost(1).pricing.new_gradients(self._children(1, 1))
+        self.gradient_bytes = self._cost(1).plan_memory.new_gradients(self._children(1, 1))
 
     @property
     def packed(self) -> bool:
@@ -54,8 +54,8 @@ class Capacity:
         first = cost.estimate(children)
         uses = [_uses(first, 0, 0)]
         if not alone:
-            pricing = replace(cost.pricing, without_gradient=frozenset())
-            later = replace(cost, pricing=pricing).estimate(children)
+            plan_memory = replace(cost.plan_memory, without_gradient=frozenset())
+            later = replace(cost, plan_memory=plan_memory).estimate(children)
             uses.append(_uses(later, self.gradient_bytes, later.output_bytes))
         return max(uses, key=lambda one: sum(one.values()))
 
@@ -69,15 +69,18 @@ class Capacity:
         known = above // 2
         return known + bisect_left(range(known + 1, min(above, most + 1)), True, key=too_many)
 
-    def _cost(self, length: int) -> MeasuredCost:
+    def _cost(self, length: int) -> MemoryModel:
         kinds = {(self._adapter, True)}
-        return self._calibration.cost(self._runner, kinds, length, self._budget_bytes)
+        return self._profiler.cost(self._runner, kinds, length, self._budget_bytes)
 
     def _children(self, count: int, length: int) -> list[Child]:
         tokens = np.zeros(length, np.int64)
-        wanted, rules = Wanted(length, tokens), Rules(self.packed, share_prefixes=False)
-        requests = [Request(item, (), tokens, wanted, self._adapter, True) for item in range(count)]
-        return [Child(tree) for tree in Forest(requests, rules).trees(requests)]
+        spec, packing = (
+            OutputSpec(length, tokens),
+            PackingOptions(self.packed, share_prefixes=False),
+        )
+        requests = [Request(item, (), tokens, spec, self._adapter, True) for item in range(count)]
+        return [Child(tree) for tree in PrefixIndex(requests, packing).trees(requests)]
 
 
 def _uses(estimate: Estimate, gradient_bytes: int, held_bytes: int) -> dict[str, int]:

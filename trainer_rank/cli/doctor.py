@@ -18,7 +18,7 @@ from trainer_rank.cli import self_test
 from trainer_rank.head import kernels
 from trainer_rank.memory import ledgers
 from trainer_rank.memory.free import free_bytes
-from trainer_rank.sizes import format_bytes
+from trainer_rank.utils.sizes import format_bytes
 
 _CPU, _CUDA = torch.device("cpu"), torch.device("cuda")
 _NO_CUDA = "not built: this torch has no CUDA"

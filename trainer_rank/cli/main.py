@@ -11,7 +11,7 @@ from typing import NoReturn
 from trainer_rank.cli import doctor, plan
 from trainer_rank.cli.report.page import render
 from trainer_rank.cli.report.records import read_log
-from trainer_rank.sizes import parse_bytes
+from trainer_rank.utils.sizes import parse_bytes
 
 _NAME = "trainer-rank"
 

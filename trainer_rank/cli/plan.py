@@ -10,11 +10,11 @@ import torch
 
 from trainer_rank.cli.capacity import MOST_TOKENS, RESERVE_PERCENT, Capacity
 from trainer_rank.errors import TrainerRankMemoryError
-from trainer_rank.execution.stand_in import read_config, stand_in
 from trainer_rank.memory import ledgers
 from trainer_rank.memory.free import free_bytes
+from trainer_rank.model.from_config import read_config, with_dummy_weights
 from trainer_rank.planning.plan import MARGIN_PERCENT
-from trainer_rank.sizes import format_bytes
+from trainer_rank.utils.sizes import format_bytes
 
 _LENGTHS = (128, 512, 2048, 8192, 32768)
 _SLOW_PARAMETERS = 4 * 10**8
@@ -36,7 +36,7 @@ def make(
     device: str | None,
 ) -> dict[str, Any]:
     place = _device(device)
-    module = stand_in(
+    module = with_dummy_weights(
         read_config(name),
         place,
         getattr(torch, dtype) if dtype else None,

@@ -4,12 +4,12 @@ import importlib.util
 
 import torch
 
-from trainer_rank.execution.stand_in import stand_in, tiny_config
 from trainer_rank.head.project import project_head
 from trainer_rank.inputs import ForwardInput
 from trainer_rank.memory.tracker import PeakTracker
+from trainer_rank.model.from_config import tiny_config, with_dummy_weights
 from trainer_rank.rank import TrainerRank
-from trainer_rank.sizes import format_bytes
+from trainer_rank.utils.sizes import format_bytes
 
 _TOLERANCE = 1e-4
 
@@ -45,7 +45,7 @@ def loop(device: torch.device) -> str:
     if importlib.util.find_spec("transformers") is None:
         return "not run: the loop needs transformers"
     config = tiny_config()
-    model = stand_in(config, device)
+    model = with_dummy_weights(config, device)
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(config.vocab_size, (12, 61), generator=generator).to(device)
     tokens[:, :20] = tokens[0, :20].clone()

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainer_rank.execution.model import Model
+from trainer_rank.cost.profile import ForwardKey
 from trainer_rank.execution.runner import Runner
-from trainer_rank.memory.profile import Kind
-from trainer_rank.memory.watch import Watch
+from trainer_rank.memory.monitor import MemoryMonitor
+from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.outputs import ForwardOutput
-from trainer_rank.planning.choice import Items
-from trainer_rank.planning.lineup import Slot
+from trainer_rank.planning.batching import Items
+from trainer_rank.planning.lockstep import AlignedForward
 from trainer_rank.planning.plan import Child
 from trainer_rank.requests import Request
 
@@ -30,11 +30,11 @@ class Coordinator:
     def is_first(self) -> bool:
         return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
 
-    def together(self) -> AbstractContextManager[None]:
+    def propagating_errors(self) -> AbstractContextManager[None]:
         """An error inside is raised on every rank."""
         return nullcontext()
 
-    def read(self, model: Model, items: Items, terms: Mapping[str, Any]) -> None:
+    def read(self, model: CausalLM, items: Items, terms: Mapping[str, Any]) -> None:
         """The call's inputs were found good. `terms` are settings that the ranks must share."""
 
     def begin(
@@ -50,20 +50,22 @@ class Coordinator:
     def another_round(self, has_items: bool) -> bool:
         return has_items
 
-    def kinds(self, own: Set[Kind]) -> Set[Kind]:
+    def kinds(self, own: Set[ForwardKey]) -> Set[ForwardKey]:
         """The kinds of child that this rank may have to run."""
         return own
 
-    def line_up(self, runner: Runner, children: Sequence[Child]) -> Sequence[Slot]:
+    def align_forwards(self, runner: Runner, children: Sequence[Child]) -> Sequence[AlignedForward]:
         """The forwards that all the ranks must make together, if any."""
         return ()
 
     def all_can(self, fits: bool) -> bool:
         return fits
 
-    def run(self, runner: Runner, children: Sequence[Child], watch: Watch) -> Outputs | None:
+    def run(
+        self, runner: Runner, children: Sequence[Child], monitor: MemoryMonitor
+    ) -> Outputs | None:
         """None if another rank ran out of memory, and all must line up again."""
-        return runner.run(children, watch)
+        return runner.run(children, monitor)
 
     def ran_out_of_memory(self) -> None:
         """In `run`."""

@@ -1,1 +1,1 @@
-"""Calling the model. transformers and PEFT are imported only here, and only when first needed."""
+"""Runs the children of a plan, and replays them in backward."""

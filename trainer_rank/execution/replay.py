@@ -13,11 +13,11 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
-from trainer_rank.execution.fingerprints import Fingerprints
-from trainer_rank.execution.mode import callers_saved_tensor_hooks
-from trainer_rank.execution.model import Model
-from trainer_rank.precision import autocast_dtype, gradient_mode
-from trainer_rank.random_state import RandomState
+from trainer_rank.execution.weight_guard import WeightGuard
+from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.mode import callers_saved_tensor_hooks
+from trainer_rank.utils.precision import autocast_dtype, gradient_mode
+from trainer_rank.utils.rng import RandomState
 
 T = TypeVar("T")
 
@@ -27,10 +27,10 @@ _STEP_LATER = "Run backward before the optimizer's step."
 class Replays:
     """The children of one micro-batch. Their graphs own them."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: CausalLM) -> None:
         self.model = model
         self._holding: weakref.WeakSet[_Child] = weakref.WeakSet()
-        self._weights = Fingerprints(model.parameters)
+        self._weights = WeightGuard(model.parameters)
         self._latest: Callable[[], _Child | None] = lambda: None
 
     def run(self, forward: Callable[[], T], *, keep: bool) -> T:
@@ -116,7 +116,7 @@ class _Child:
                 saved.held = (self._hold(tensor.detach()),)
 
         with (
-            self._random.in_force(),
+            self._random.restored(),
             torch.autocast(self._device.type, self._autocast, self._autocast is not None),
             gradient_mode(True),
             saved_tensors_hooks(refill, _never_unpacked),

@@ -8,85 +8,87 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainer_rank.execution.attention.cost import Call, temporary_bytes
-from trainer_rank.execution.layout import Layout, lay_out, pack, pad
-from trainer_rank.execution.model import Model
+from trainer_rank.attention.cost import AttentionCall, temporary_bytes
+from trainer_rank.attention.layout import Layout, lay_out, pack, pad
+from trainer_rank.cost.scaling import AttentionCallFields, ProbeInfo, Shape
 from trainer_rank.execution.replay import Replays
-from trainer_rank.execution.self_check import Findings, sample_tokens
-from trainer_rank.execution.settings import Setting, applied, call_under, preserved
 from trainer_rank.head.cost import HeadCost
 from trainer_rank.head.linear import LinearHead
 from trainer_rank.head.module import ModuleHead
 from trainer_rank.head.protocol import Head
 from trainer_rank.head.readout import read_outputs
-from trainer_rank.memory.envelope import Facts, Kernel, Shape
-from trainer_rank.memory.watch import Watch
+from trainer_rank.memory.monitor import MemoryMonitor
+from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.self_check import ModelTraits, sample_tokens
 from trainer_rank.outputs import ForwardOutput, floating_tensors
 from trainer_rank.planning.plan import Child
 from trainer_rank.planning.tree import PrefixTree
-from trainer_rank.precision import gradient_mode
 from trainer_rank.requests import Request
+from trainer_rank.utils.patching import Patch, call_patched, patched, preserved
+from trainer_rank.utils.precision import gradient_mode
 
 _MODULE_HEAD_CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**24}
 
 
 @dataclass(frozen=True, eq=False)
 class Runner:
-    model: Model
-    findings: Findings
+    model: CausalLM
+    traits: ModelTraits
 
     @property
     def packed(self) -> bool:
-        return self.findings.why_not_packed is None
+        return self.traits.why_not_packed is None
 
     @property
     def plain_head(self) -> bool:
-        with applied(self.model.sharding.head_outline):
+        with patched(self.model.sharding.head_outline):
             return _is_plain_linear(self.model.head)
 
-    def run(self, children: Sequence[Child], watch: Watch) -> dict[Request, ForwardOutput]:
+    def run(
+        self, children: Sequence[Child], monitor: MemoryMonitor
+    ) -> dict[Request, ForwardOutput]:
         outputs: dict[Request, ForwardOutput] = {}
         replays = Replays(self.model) if any(child.replayed for child in children) else None
         for child in children:
-            with watch.child(), gradient_mode(child.grad):
+            with monitor.child(), gradient_mode(child.grad):
                 found = self.run_child(child, replays)[1]
             outputs.update(zip(child.tree.requests, found, strict=True))
         nodes = {tensor.grad_fn for one in outputs.values() for tensor in floating_tensors(one)}
         for node in nodes:
             if node is not None:
-                node.register_prehook(watch.backward_begins)
+                node.register_prehook(monitor.backward_begins)
         return outputs
 
-    def kernel_bytes(self, kernel: Kernel, tree: PrefixTree) -> int:
+    def attention_bytes(self, kernel: AttentionCallFields, tree: PrefixTree) -> int:
         forks = tree.branching.forks if tree.packed else []
-        return temporary_bytes(Call(*kernel), tree.longest, forks)
+        return temporary_bytes(AttentionCall(*kernel), tree.longest, forks)
 
-    def head_cost(self, facts: Facts) -> HeadCost:
-        dtype = getattr(torch, facts.hidden_dtype)
-        no_rows = torch.empty(0, facts.hidden_width, dtype=dtype, device=self.model.device)
-        with applied(self.model.sharding.head_outline):
-            return self.head([]).cost(no_rows, facts.head_chunk)
+    def head_cost(self, info: ProbeInfo) -> HeadCost:
+        dtype = getattr(torch, info.hidden_dtype)
+        no_rows = torch.empty(0, info.hidden_width, dtype=dtype, device=self.model.device)
+        with patched(self.model.sharding.head_outline):
+            return self.head([]).cost(no_rows, info.head_chunk)
 
     def sample_layout(self, shape: Shape) -> Layout:
         """Made-up sequences, laid out as this model's children are."""
         tokens = sample_tokens(self.model, shape.rows)
         return pack([tokens], [0]) if self.packed else pad(np.split(tokens, shape.sequences))
 
-    def hidden(self, layout: Layout, settings: Sequence[Setting]) -> torch.Tensor:
+    def hidden(self, layout: Layout, patches: Sequence[Patch]) -> torch.Tensor:
         ropes = self.model.dynamic_ropes
         with preserved([space for rope in ropes for space in (vars(rope), rope._buffers)]):
             if ropes:  # a short forward makes them forget the caller's last long one
                 with torch.no_grad():
-                    self.model.forward(self.sample_layout(Shape(1, 1)), settings)
-            return self.model.forward(layout, settings)[0]
+                    self.model.forward(self.sample_layout(Shape(1, 1)), patches)
+            return self.model.forward(layout, patches)[0]
 
-    def head(self, settings: Sequence[Setting]) -> Head:
-        layer, transform = self.model.head, self.findings.transform
+    def head(self, patches: Sequence[Patch]) -> Head:
+        layer, transform = self.model.head, self.traits.transform
         if self.plain_head:
             return LinearHead(layer.weight, layer.bias, transform)
         logits = _MODULE_HEAD_CHUNK_LOGITS[self.model.device.type]
         return ModuleHead(
-            functools.partial(call_under, [*settings, *self.model.sharding.head_unhooked], layer),
+            functools.partial(call_patched, [*patches, *self.model.sharding.head_unhooked], layer),
             transform,
             self.model.vocabulary,
             gradient_bytes=sum(p.nbytes for p in layer.parameters() if p.requires_grad),
@@ -98,13 +100,13 @@ class Runner:
     ) -> tuple[torch.Tensor, list[ForwardOutput]]:
         """The head's input, and each request's outputs."""
         layout = lay_out(child.tree)
-        settings = self.model.snapshot(child.adapter, packed=child.tree.packed)
-        wanted = [request.wanted for request in child.tree.requests]
-        forward = functools.partial(self.hidden, layout, settings)
-        head = functools.cache(lambda: self.head(settings))  # once FSDP2 has gathered its weights
+        patches = self.model.snapshot(child.adapter, packed=child.tree.packed)
+        spec = [request.spec for request in child.tree.requests]
+        forward = functools.partial(self.hidden, layout, patches)
+        head = functools.cache(lambda: self.head(patches))  # once FSDP2 has gathered its weights
 
         def read(hidden: torch.Tensor) -> tuple[torch.Tensor, list[ForwardOutput]]:
-            return hidden, read_outputs(head(), hidden, wanted, layout.rows)
+            return hidden, read_outputs(head(), hidden, spec, layout.rows)
 
         if replays is not None and child.head_replayed:
             return replays.run(lambda: read(forward()), keep=False)

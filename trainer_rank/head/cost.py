@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trainer_rank.requests import Wanted
+from trainer_rank.requests import OutputSpec
 
 # On the CPU, a product of up to this many rows is made apart from the sum that it joins.
 FEW_ROWS = 32
@@ -28,7 +28,7 @@ def variant(backward: bool, entropy: bool, top_k: bool) -> str:
     return ("backward" if backward else "forward") + "+entropy" * entropy + "+top_k" * top_k
 
 
-class Load(NamedTuple):
+class HeadWorkload(NamedTuple):
     """A projection's work. The pools are added up as one, so that moving a request from one to
     another, by asking for a top-k, never lowers the count."""
 
@@ -68,8 +68,8 @@ class HeadCost:
     later_chunks_bytes: int = 0  # more in backward, when there are several chunks of rows
     rounded_row_bytes: int = 0  # a row's gradient in its own type, if its sum has another
 
-    def output_bytes(self, one: Wanted, only: str | None = None) -> int:
-        """`only` names some of the outputs, as `Wanted.kinds` does."""
+    def output_bytes(self, one: OutputSpec, only: str | None = None) -> int:
+        """`only` names some of the outputs, as `OutputSpec.kinds` does."""
         length, slots, _, returned, top_k = one.sizes
         kinds = one.kinds if only is None else only
         return (
@@ -81,15 +81,15 @@ class HeadCost:
         )
 
     def of(
-        self, wanted: Sequence[Wanted], shared: Sequence[int], rows: int, grad: bool
+        self, spec: Sequence[OutputSpec], shared: Sequence[int], rows: int, grad: bool
     ) -> HeadBytes:
         """For `read_outputs` on a child of `rows` rows, whose requests each have `shared` leading
         rows in common with the one before."""
-        loads = _loads(wanted, shared)
-        projected = _distinct((one.projected_bits for one in wanted), shared)
+        loads = _loads(spec, shared)
+        projected = _distinct((one.projected_bits for one in spec), shared)
         tile = min(projected, self.chunk_rows) * self.tile_row_bytes
-        outputs = sum(map(self.output_bytes, wanted))
-        hidden_rows = sum(len(one.returned) for one in wanted if one.hidden_states)
+        outputs = sum(map(self.output_bytes, spec))
+        hidden_rows = sum(len(one.returned) for one in spec if one.hidden_states)
         hidden = hidden_rows * self.hidden_row_bytes
 
         forward = level = 0
@@ -124,14 +124,14 @@ class HeadCost:
             backward_alone=alone,
         )
 
-    def _outputs(self, load: Load) -> int:
+    def _outputs(self, load: HeadWorkload) -> int:
         logits = load.logits_rows * self.logits_row_bytes
         return logits + 4 * (load.slots + load.entropies) + 12 * load.returned_top
 
-    def _averages(self, load: Load, grad: bool) -> bool:
+    def _averages(self, load: HeadWorkload, grad: bool) -> bool:
         return self.averages and grad and not load.logits_rows
 
-    def _saved(self, load: Load, grad: bool) -> int:
+    def _saved(self, load: HeadWorkload, grad: bool) -> int:
         row = self.hidden_row_bytes
         if self._averages(load, grad):
             row = self.sum_row_bytes + bool(load.entropies) * row
@@ -144,21 +144,21 @@ class HeadCost:
             + indices * self.index_bytes
         )
 
-    def _chunk(self, load: Load, tile: int, *, backward: bool) -> int:
+    def _chunk(self, load: HeadWorkload, tile: int, *, backward: bool) -> int:
         rows = min(load.rows, self.chunk_rows)
         moments = self.workspaces[variant(backward, load.entropies > 0, load.top > 0)]
         chunk = max(fixed_bytes + rows * row_bytes for fixed_bytes, row_bytes in moments)
         return tile + chunk + self._indices(load)
 
-    def _indices(self, load: Load) -> int:
+    def _indices(self, load: HeadWorkload) -> int:
         return (2 * load.picks + load.rows + 1) * self.index_bytes
 
-    def _chunk_picks(self, load: Load) -> int:
+    def _chunk_picks(self, load: HeadWorkload) -> int:
         """A row that several requests score has more than its own, and may be in any chunk."""
         elsewhere = max(0, load.rows - self.chunk_rows)
         return max(0, load.picks - elsewhere * min(load.per_row, load.picks // max(1, load.rows)))
 
-    def _forward(self, load: Load, tile: int, grad: bool) -> int:
+    def _forward(self, load: HeadWorkload, tile: int, grad: bool) -> int:
         """It scans the tiles, sorts the top-k, and hands each request its part."""
         outputs, saved = self._outputs(load), self._saved(load, grad)
         made = outputs if load.projections > 1 else load.logits_rows * self.logits_row_bytes
@@ -178,7 +178,7 @@ class HeadCost:
         kept = saved if grad else 8 * (load.top + load.picks)
         return max(made + saved + taken + max(scan, sort), outputs + kept + hand_out)
 
-    def _backward(self, load: Load, tile: int) -> int:
+    def _backward(self, load: HeadWorkload, tile: int) -> int:
         """A row's gradient is summed from the tiles or from its mean, and then rounded."""
         entries = max(load.picks, load.top)
         gathering = self.averages * min(entries, self.gathered_rows) * self.gathered_row_bytes
@@ -192,7 +192,7 @@ class HeadCost:
         preparing = values + 5 * load.rows * self.sum_bytes + derivatives + self._indices(load)
         return upstream + max(preparing, load.rows * self.sum_row_bytes + peak)
 
-    def _backward_tiles(self, load: Load, tile: int) -> int:
+    def _backward_tiles(self, load: HeadWorkload, tile: int) -> int:
         rows = min(load.rows, self.chunk_rows)
         linear = self.logits_alone_are_linear and not (load.picks or load.top or load.entropies)
         entries = max(self._chunk_picks(load), bool(load.top) * rows * load.top_k)
@@ -205,35 +205,37 @@ class HeadCost:
         )
 
 
-def _loads(wanted: Sequence[Wanted], shared: Sequence[int]) -> list[Load]:
+def _loads(spec: Sequence[OutputSpec], shared: Sequence[int]) -> list[HeadWorkload]:
     """In the order of `read_outputs`. A row that the requests of a pool share is counted once."""
     loads = []
-    for one in wanted:
+    for one in spec:
         if one.logits:
             rows, alone = len(one.returned), [one] * (one.pool is None)
             loads.append(_load(alone, 1, rows, len(alone) * rows * one.top_k, rows))
     rows_by_pool = {
-        pool: _distinct((one.pooled_bits * (one.pool == pool) for one in wanted), shared)
-        for pool in {one.pool for one in wanted if one.pool is not None}
+        pool: _distinct((one.pooled_bits * (one.pool == pool) for one in spec), shared)
+        for pool in {one.pool for one in spec if one.pool is not None}
     }
     if rows_by_pool:
         top = sum(top_k * rows for (_, top_k), rows in rows_by_pool.items())
-        pooled = [one for one in wanted if one.pool is not None]
+        pooled = [one for one in spec if one.pool is not None]
         loads.append(_load(pooled, len(rows_by_pool), sum(rows_by_pool.values()), top, 0))
     return loads
 
 
-def _load(wanted: list[Wanted], projections: int, rows: int, top: int, logits_rows: int) -> Load:
-    return Load(
+def _load(
+    spec: list[OutputSpec], projections: int, rows: int, top: int, logits_rows: int
+) -> HeadWorkload:
+    return HeadWorkload(
         projections=projections,
         rows=rows,
-        picks=sum(one.picks for one in wanted),
-        slots=sum(one.sizes[1] for one in wanted),
-        entropies=sum(one.length for one in wanted if one.entropy),
+        picks=sum(one.picks for one in spec),
+        slots=sum(one.sizes[1] for one in spec),
+        entropies=sum(one.length for one in spec if one.entropy),
         top=top,
-        returned_top=sum(one.top_k * len(one.returned) for one in wanted),
-        per_row=max((one.sizes[1] // one.length for one in wanted), default=0),
-        top_k=max([1, *(one.top_k for one in wanted)]),
+        returned_top=sum(one.top_k * len(one.returned) for one in spec),
+        per_row=max((one.sizes[1] // one.length for one in spec), default=0),
+        top_k=max([1, *(one.top_k for one in spec)]),
         logits_rows=logits_rows,
     )
 

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer_rank.head import gradients, plain_kernels
+from trainer_rank.head import backward as gradients
 from trainer_rank.head.cost import HeadCost, Workspaces, variant
-from trainer_rank.head.protocol import Answer, Query, Transform
-from trainer_rank.head.scan import Picks, Projection, Scan, scan
+from trainer_rank.head.forward import Picks, Projection, Scan, scan
+from trainer_rank.head.kernels import reference as reference_kernels
+from trainer_rank.head.protocol import HeadRequest, HeadResult, Transform
 from trainer_rank.head.tiles import Tiling, bytes_per_logit, padded
-from trainer_rank.precision import backward_without_autocast, matmul_dtype, no_autocast
+from trainer_rank.utils.precision import backward_without_autocast, matmul_dtype, no_autocast
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,12 +33,12 @@ class LinearHead:
         if self.weight.is_cuda:  # a GPU's first-use checks, before anything measures a projection
             self._tiling(self.weight)
 
-    def project(self, hidden: Tensor, query: Query) -> Answer:
+    def project(self, hidden: Tensor, query: HeadRequest) -> HeadResult:
         projection = self.projection(hidden, query)
         with no_autocast(hidden.device):
-            return Answer(*_Project.apply(hidden, self.weight, self.bias, projection))
+            return HeadResult(*_Project.apply(hidden, self.weight, self.bias, projection))
 
-    def projection(self, hidden: Tensor, query: Query) -> Projection:
+    def projection(self, hidden: Tensor, query: HeadRequest) -> Projection:
         tiling, dtype = self._tiling(hidden), matmul_dtype(hidden)
         averages = torch.is_grad_enabled() and hidden.requires_grad and not query.logits
         averages = averages and self._can_average(tiling, dtype)
@@ -47,7 +48,7 @@ class LinearHead:
         tiling, logits_dtype = self._tiling(hidden), matmul_dtype(hidden)
         weight, bias, kernels = self.weight, self.bias, tiling.kernels_on(hidden.device)
         vocabulary, width = weight.shape
-        columns, plain = min(tiling.columns, vocabulary), kernels is plain_kernels
+        columns, plain = min(tiling.columns, vocabulary), kernels is reference_kernels
         wide, product = tiling.sum_dtype.itemsize, tiling.product_dtype.itemsize
 
         # What `Tiles` holds besides the tile, and the sums of the parameters' gradients.

@@ -12,10 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 from trainer_rank.head.cost import HeadCost, Workspaces
 from trainer_rank.head.module_cost import ModuleHeadCost
-from trainer_rank.head.protocol import Answer, Query, Transform
-from trainer_rank.head.tiles import spans
-from trainer_rank.precision import matmul_dtype
-from trainer_rank.random_state import RandomState
+from trainer_rank.head.protocol import HeadRequest, HeadResult, Transform
+from trainer_rank.utils.precision import matmul_dtype
+from trainer_rank.utils.rng import RandomState
+from trainer_rank.utils.spans import spans
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,7 @@ class ModuleHead:
     gradient_bytes: int
     chunk_rows: int
 
-    def project(self, hidden: torch.Tensor, query: Query) -> Answer:
+    def project(self, hidden: torch.Tensor, query: HeadRequest) -> HeadResult:
         count = len(hidden)
         lengths = len(query.pick_rows), count, count, count * query.entropy, count * query.logits
         fields: list[torch.Tensor] = []
@@ -42,7 +42,7 @@ class ModuleHead:
             ]
             fields = list(map(_Write.apply, fields, (picks, *[rows] * 4), chunk))
             del chunk
-        return Answer(*fields)
+        return HeadResult(*fields)
 
     def cost(self, hidden: torch.Tensor, measured: Workspaces) -> HeadCost:
         row_bytes = hidden.shape[1] * hidden.element_size()
@@ -58,7 +58,9 @@ class ModuleHead:
             logits_chunk_row_bytes=(matmul_dtype(hidden) != torch.float32) * 4 * self.vocabulary,
         )
 
-    def _chunk(self, hidden: torch.Tensor, rows: slice, picks: slice, query: Query) -> Answer:
+    def _chunk(
+        self, hidden: torch.Tensor, rows: slice, picks: slice, query: HeadRequest
+    ) -> HeadResult:
         products = self.layer(hidden)
         logits = self.transform.apply(products.float())
         logprobs = (logits / query.temperature).log_softmax(1)
@@ -69,20 +71,24 @@ class ModuleHead:
         if query.entropy:
             entropy = -(logprobs.exp() * logprobs.clamp(min=-1e30)).sum(1)
         returned = logits.to(products.dtype) if query.logits else products.new_empty(0)
-        return Answer(picked, top_logprobs, top_tokens, entropy, returned)
+        return HeadResult(picked, top_logprobs, top_tokens, entropy, returned)
 
 
-def _checkpointed(function: Callable[..., Answer], hidden: torch.Tensor, *args: object) -> Answer:
+def _checkpointed(
+    function: Callable[..., HeadResult], hidden: torch.Tensor, *args: object
+) -> HeadResult:
     """`checkpoint` would keep the random state of every chunk as a tensor."""
     if not torch.is_grad_enabled():
         return function(hidden, *args)
     random, calls = RandomState(hidden.device), itertools.count()
 
-    def repeatable(hidden: torch.Tensor) -> Answer:
-        with random.in_force() if next(calls) else nullcontext():
+    def repeatable(hidden: torch.Tensor) -> HeadResult:
+        with random.restored() if next(calls) else nullcontext():
             return function(hidden, *args)
 
-    answer: Answer = checkpoint(repeatable, hidden, use_reentrant=False, preserve_rng_state=False)
+    answer: HeadResult = checkpoint(
+        repeatable, hidden, use_reentrant=False, preserve_rng_state=False
+    )
     return answer
 
 

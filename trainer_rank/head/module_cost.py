@@ -1,17 +1,17 @@
 """The memory of a head that is somebody else's module. Its chunks' workspaces are measured."""
 
-from trainer_rank.head.cost import HeadCost, Load
+from trainer_rank.head.cost import HeadCost, HeadWorkload
 
 
 class ModuleHeadCost(HeadCost):
     """It saves its rows alone, and a chunk has whole rows, so nothing has to be located."""
 
-    def _saved(self, load: Load, grad: bool) -> int:
+    def _saved(self, load: HeadWorkload, grad: bool) -> int:
         indices = load.rows + load.picks + 2 * load.entropies + load.returned_top // load.top_k
         scattered = 4 * (load.picks + load.entropies)
         return load.rows * self.hidden_row_bytes + scattered + indices * self.index_bytes
 
-    def _forward(self, load: Load, tile: int, grad: bool) -> int:
+    def _forward(self, load: HeadWorkload, tile: int, grad: bool) -> int:
         outputs, saved = self._outputs(load), self._saved(load, grad)
         logits = load.logits_rows * self.logits_row_bytes
         made = outputs if load.projections > 1 else logits
@@ -22,7 +22,7 @@ class ModuleHeadCost(HeadCost):
         hand_out = 8 * (load.returned_top + load.slots + load.entropies) + answer
         return max(saved + earlier + chunk, outputs + grad * saved + hand_out)
 
-    def _backward(self, load: Load, tile: int) -> int:
+    def _backward(self, load: HeadWorkload, tile: int) -> int:
         rows = min(load.rows, self.chunk_rows)
         return (
             self._chunk(load, tile, backward=True)
@@ -33,7 +33,7 @@ class ModuleHeadCost(HeadCost):
             + 4 * (load.top + load.picks + load.entropies)
         )
 
-    def _chunk_top_bytes(self, load: Load) -> int:
+    def _chunk_top_bytes(self, load: HeadWorkload) -> int:
         """Top-k is chosen after a copy of the logits is freed, and before an entropy's peak."""
         rows = min(load.rows, self.chunk_rows)
         freed = (not load.entropies) * rows * self.logits_row_bytes

@@ -5,15 +5,15 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from trainer_rank import conversion
 from trainer_rank.head.linear import LinearHead
 from trainer_rank.head.protocol import Projects, Transform
 from trainer_rank.head.readout import read_outputs
-from trainer_rank.head.sharded import ShardedHead
-from trainer_rank.head.shards import Shards, is_dtensor
+from trainer_rank.head.vocab_parallel import VocabParallelHead
+from trainer_rank.head.vocab_parallel_comm import VocabShards, is_dtensor
 from trainer_rank.inputs import Values
 from trainer_rank.outputs import ForwardOutput
-from trainer_rank.precision import matmul_dtype
+from trainer_rank.utils import validation
+from trainer_rank.utils.precision import matmul_dtype
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -41,16 +41,16 @@ def project_head(
     sharded by vocabulary. Every rank then passes the same rows and options, gets the whole outputs
     as plain tensors, and must take the same loss of them.
     """
-    shards = Shards(weight) if is_dtensor(weight) else None
+    shards = VocabShards(weight) if is_dtensor(weight) else None
     if shards is not None and is_dtensor(hidden):
         hidden = cast(Any, hidden).full_tensor()
     try:
         _check_operands(hidden, weight, bias)
         transform = Transform(
-            conversion.finite("scale", scale),
-            None if softcap is None else conversion.positive("softcap", softcap),
+            validation.finite("scale", scale),
+            None if softcap is None else validation.positive("softcap", softcap),
         )
-        wanted = conversion.wanted(
+        spec = validation.spec(
             len(hidden),
             len(weight),
             target_tokens=target_tokens,
@@ -67,12 +67,12 @@ def project_head(
     if shards is not None:
         trained = [one is not None and one.requires_grad for one in (hidden, weight, bias)]
         modes = trained, torch.is_grad_enabled(), matmul_dtype(hidden), hidden.shape, bias is None
-        options = transform, wanted.kinds, wanted.sizes, wanted.temperature
-        targets = b"" if wanted.targets is None else wanted.targets.tobytes()
+        options = transform, spec.kinds, spec.sizes, spec.temperature
+        targets = b"" if spec.targets is None else spec.targets.tobytes()
         shards.agree(repr((modes, options)).encode() + targets, hidden)
         own_bias = None if bias is None else shards.local(bias)
-        head = ShardedHead(LinearHead(shards.local(weight), own_bias, transform), shards)
-    return read_outputs(head, hidden, [wanted], [np.arange(len(hidden))], borrow=True)[0]
+        head = VocabParallelHead(LinearHead(shards.local(weight), own_bias, transform), shards)
+    return read_outputs(head, hidden, [spec], [np.arange(len(hidden))], borrow=True)[0]
 
 
 def _check_operands(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> None:

@@ -30,7 +30,7 @@ class Transform:
 
 
 @dataclass(frozen=True, eq=False)
-class Query:
+class HeadRequest:
     """A pick is one (row, token) whose logprob is wanted. Picks are sorted by row."""
 
     pick_rows: Ints
@@ -43,7 +43,7 @@ class Query:
     child_rows: int = 0
 
 
-class Answer(NamedTuple):
+class HeadResult(NamedTuple):
     picked: torch.Tensor  # [picks] float32
     top_logprobs: torch.Tensor  # [rows, k] float32
     top_tokens: torch.Tensor  # [rows, k]
@@ -52,7 +52,7 @@ class Answer(NamedTuple):
 
 
 class Projects(Protocol):
-    def project(self, hidden: torch.Tensor, query: Query) -> Answer: ...
+    def project(self, hidden: torch.Tensor, query: HeadRequest) -> HeadResult: ...
 
 
 class Head(Projects, Protocol):

@@ -7,9 +7,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from trainer_rank.head import plain_kernels
 from trainer_rank.head.kernels import kernels_for
-from trainer_rank.head.products import product_dtype, set_product
+from trainer_rank.head.kernels import reference as reference_kernels
+from trainer_rank.head.matmul import product_dtype, set_product
+from trainer_rank.utils.spans import spans
 
 _ALIGNMENT = 8  # of a tile's rows, in elements: cuBLAS and the kernels then move 16 bytes at once
 _GPU_SIDE = 8192
@@ -66,15 +67,11 @@ class Tiling:
 def bytes_per_logit(dtype: torch.dtype, kernels: Any) -> int:
     """A tile's own, and the temporaries of the plain kernels."""
     wide = max(dtype.itemsize, 4)
-    return dtype.itemsize + (kernels is plain_kernels) * wide * (2 + (dtype.itemsize < wide))
+    return dtype.itemsize + (kernels is reference_kernels) * wide * (2 + (dtype.itemsize < wide))
 
 
 def padded(columns: int) -> int:
     return columns + -columns % _ALIGNMENT
-
-
-def spans(total: int, step: int) -> Iterator[slice]:
-    return (slice(start, min(start + step, total)) for start in range(0, total, step))
 
 
 class Tiles:

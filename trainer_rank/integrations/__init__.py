@@ -1,6 +1,6 @@
 """Ties to other libraries. Each can be imported without the library that it is for."""
 
+from trainer_rank.integrations.hf_trainer.mixin import TrainerRankMixin
 from trainer_rank.integrations.padded import from_padded, to_padded
-from trainer_rank.integrations.trainer import TrainerRankMixin
 
 __all__ = ["TrainerRankMixin", "from_padded", "to_padded"]

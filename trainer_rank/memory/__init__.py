@@ -1,1 +1,1 @@
-"""Measuring memory, and learning from what was measured."""
+"""Measures the memory that tensors take, and how much a device has free."""

@@ -8,7 +8,7 @@ import torch
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.memory import ledgers
-from trainer_rank.memory.cuda_room import CudaRoom
+from trainer_rank.memory.cuda_free import CudaFreeMemory
 
 # Each cgroup version's names for limit, usage and reclaimable file cache.
 _CGROUP_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
@@ -17,7 +17,7 @@ _CGROUP_V2 = "memory.max", "memory.current", "inactive_file"
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        return _cuda_room(ledgers.resolve(device)).free_bytes()
+        return _cuda_free_memory(ledgers.resolve(device)).free_bytes()
     free = host_free_bytes(Path("/"))
     under_limit = ledgers.ledger(device).headroom_bytes()
     return max(0, free if under_limit is None else min(free, under_limit))
@@ -26,12 +26,12 @@ def free_bytes(device: torch.device) -> int:
 def make_room(device: torch.device, nbytes: int) -> None:
     """Keeps physical memory free for CUDA's libraries while `nbytes` more go to tensors."""
     if device.type == "cuda":
-        _cuda_room(ledgers.resolve(device)).make_room(nbytes)
+        _cuda_free_memory(ledgers.resolve(device)).make_room(nbytes)
 
 
 @functools.cache
-def _cuda_room(device: torch.device) -> CudaRoom:
-    return CudaRoom(device)
+def _cuda_free_memory(device: torch.device) -> CudaFreeMemory:
+    return CudaFreeMemory(device)
 
 
 def host_free_bytes(root: Path) -> int:

@@ -22,7 +22,7 @@ class Reading(Protocol):
     own_peak_bytes: int
 
 
-class Window(Protocol):
+class Meter(Protocol):
     def read(self) -> Reading: ...
     def reset_child(self) -> None: ...
     def close(self) -> None: ...
@@ -63,17 +63,17 @@ def held_to(device: torch.device, limit_bytes: int) -> AbstractContextManager[ob
     """On the CPU, this thread's allocations beyond the limit raise. CUDA's cannot be refused."""
     if device.type != "cpu":
         return nullcontext()
-    return window(device, limit_bytes=limit_bytes, limit_this_thread=True)
+    return meter(device, limit_bytes=limit_bytes, limit_this_thread=True)
 
 
-def open_window(device: torch.device, *, reserved: bool = False, **options: Any) -> Window:
-    opened: Window = native.extension().Window(ledger(device, reserved=reserved), **options)
+def open_meter(device: torch.device, *, reserved: bool = False, **options: Any) -> Meter:
+    opened: Meter = native.extension().Meter(ledger(device, reserved=reserved), **options)
     return opened
 
 
 @contextmanager
-def window(device: torch.device, **options: Any) -> Iterator[Window]:
-    opened = open_window(device, **options)
+def meter(device: torch.device, **options: Any) -> Iterator[Meter]:
+    opened = open_meter(device, **options)
     try:
         yield opened
     finally:

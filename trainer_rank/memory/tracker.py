@@ -16,10 +16,10 @@ class PeakTracker:
 
     def __init__(self, device: torch.device | str | int) -> None:
         resolved = ledgers.resolve(device)
-        self._requested = ledgers.open_window(resolved)
+        self._requested = ledgers.open_meter(resolved)
         self._reserved = None
         if resolved.type == "cuda":
-            self._reserved = ledgers.open_window(resolved, reserved=True)
+            self._reserved = ledgers.open_meter(resolved, reserved=True)
 
     @property
     def current_bytes(self) -> int:

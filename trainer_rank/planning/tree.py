@@ -16,14 +16,14 @@ from trainer_rank.requests import Ints, Request
 
 
 @dataclass(frozen=True)
-class Rules:
+class PackingOptions:
     """How requests may be put together in a child."""
 
     packed: bool  # one row of tokens with tree attention, or else right-padded rows
     share_prefixes: bool = True
     max_child_tokens: int | None = None
     # Past this length the model's results depend on the longest request in the child.
-    mixable_length: int | None = None
+    rope_length_limit: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,20 +124,20 @@ def _join(parts: list[_Subtree], depth: int) -> _Subtree:
     return first._replace(rows=first.rows + sum(part.rows - depth for part in others))
 
 
-class Forest:
+class PrefixIndex:
     """All of a call's requests, sorted once, so that any subset's tree costs no token compare."""
 
-    def __init__(self, requests: Iterable[Request], rules: Rules) -> None:
-        self.rules = rules
-        if not rules.packed:
+    def __init__(self, requests: Iterable[Request], packing: PackingOptions) -> None:
+        self.packing = packing
+        if not packing.packed:
             self._sorted = sorted(requests, key=lambda request: len(request.tokens))
-        elif rules.share_prefixes:
+        elif packing.share_prefixes:
             self._sorted = sorted(requests, key=lambda r: r.tokens.astype(">u4").tobytes())
         else:
             self._sorted = list(requests)
         self._ranks = {request: rank for rank, request in enumerate(self._sorted)}
         self._shared_with_next = np.zeros(len(self._sorted), np.int64)
-        if rules.packed and rules.share_prefixes:
+        if packing.packed and packing.share_prefixes:
             self._shared_with_next[:-1] = [
                 _common_length(a.tokens, b.tokens) for a, b in pairwise(self._sorted)
             ]
@@ -147,7 +147,7 @@ class Forest:
 
     def trees(self, requests: Iterable[Request]) -> list[PrefixTree]:
         """The fewest trees for `requests`: one for each set that can go through one forward."""
-        mixable = self.rules.mixable_length
+        mixable = self.packing.rope_length_limit
         groups: dict[tuple[str, bool, int], list[int]] = {}
         for request in requests:
             length = len(request.tokens)
@@ -159,7 +159,7 @@ class Forest:
         # Two sorted sequences share the least of what each neighbouring pair between them shares.
         shared = np.minimum.reduceat(self._shared_with_next[: ranks[-1] + 1], ranks)
         requests = tuple(self._sorted[rank] for rank in ranks)
-        return PrefixTree(requests, np.concatenate([[0], shared[:-1]]), self.rules.packed)
+        return PrefixTree(requests, np.concatenate([[0], shared[:-1]]), self.packing.packed)
 
 
 def _common_length(a: Ints, b: Ints) -> int:

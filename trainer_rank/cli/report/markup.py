@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterable, Sequence
 
-from trainer_rank.sizes import format_bytes
+from trainer_rank.utils.sizes import format_bytes
 
 NOTHING = "\N{EN DASH}"
 _LONGEST_TEXT = 300

@@ -60,14 +60,14 @@ def render(name: str, records: Sequence[Record], warnings: Sequence[str]) -> str
 
 def _header(name: str, records: Sequence[Record], writer_count: int) -> Markup:
     began = max(0, records[0].time - records[0].seconds)
-    facts = [
+    info = [
         f"{datetime.fromtimestamp(began, UTC):%Y-%m-%d %H:%M} UTC",
         duration(records[-1].time - began),
         counted(len({(record.writer, record.rank, record.call) for record in records}), "call"),
         *[counted(writer_count, "writer")] * (writer_count > 1),
     ]
     title = tag("h1", "Memory report ", tag("span", name))
-    return tag("header", title, tag("p", " \N{MIDDLE DOT} ".join(facts)))
+    return tag("header", title, tag("p", " \N{MIDDLE DOT} ".join(info)))
 
 
 def _tiles(whole: Summary) -> Iterator[Markup]:
@@ -191,7 +191,7 @@ def _limits(whole: Summary) -> Markup:
         ]
         for why, count in whole.limits.most_common(_MOST_TROUBLES)
     )
-    listed = table(["Limited by", "Micro-batches", "Share", ""], rows, range(1, 3))
+    listed = table(["Limited by", "Micro-batches", "LossMemory", ""], rows, range(1, 3))
     return _section("Why a micro-batch took no more", listed) if whole.ran else join()
 
 

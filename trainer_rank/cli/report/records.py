@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from trainer_rank.log import VERSION
+from trainer_rank.loop.log import VERSION
 
 _LAST_TIME = 2**37  # past this, a time has no date
 

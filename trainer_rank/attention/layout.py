@@ -1,0 +1,89 @@
+"""A child's tokens as the rows that the model is given."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from trainer_rank.attention.cost import AttentionCall
+from trainer_rank.planning.tree import PrefixTree
+from trainer_rank.requests import Ints
+
+
+@dataclass(frozen=True)
+class Block:
+    """Query rows that attend to key rows. The keys have consecutive positions."""
+
+    queries: slice
+    keys: slice
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    tokens: Ints  # [1, rows] when packed, and otherwise [requests, longest]
+    rows: list[Ints]  # for each request, the flat row of each position
+    positions: Ints | None = None  # [rows], when packed
+    blocks: tuple[Block, ...] = ()  # diagonal ones first; they cover each row once
+    observer: Callable[[AttentionCall], AbstractContextManager[None]] | None = None  # a probe's
+
+
+def lay_out(tree: PrefixTree) -> Layout:
+    sequences = [request.tokens for request in tree.requests]
+    if not tree.packed:
+        return pad(sequences)
+    order, shared, _ = tree.branching
+    layout = pack([sequences[index] for index in order], shared)
+    return replace(layout, rows=[layout.rows[place] for place in np.argsort(order)])
+
+
+def pad(sequences: list[Ints]) -> Layout:
+    """On the right, where a causal model cannot see it, and with a token that is surely valid."""
+    longest = max(map(len, sequences))
+    tokens = np.stack([np.pad(one, (0, longest - len(one)), mode="edge") for one in sequences])
+    return Layout(tokens, [i * longest + np.arange(len(one)) for i, one in enumerate(sequences)])
+
+
+def pack(sequences: list[Ints], shared: list[int]) -> Layout:
+    """Depth-first: each sequence adds the tokens that it does not share with the one before it."""
+    rows: list[Ints] = []
+    path: list[slice] = []  # the current sequence's rows, as runs
+    diagonal: list[slice] = []
+    descendants: dict[tuple[int, int], slice] = {}  # a run of keys, and the rows below it
+    end = 0
+    for sequence, common in zip(sequences, shared, strict=True):
+        own = slice(end, end + len(sequence) - common)
+        end = own.stop
+        inherited = rows[-1][:common] if common else np.arange(0)
+        rows.append(np.concatenate([inherited, np.arange(own.start, own.stop)]))
+        path = _first_rows(path, common)
+        if own.start == own.stop:
+            continue
+        if path and path[-1].stop == own.start:  # it continues the last run
+            diagonal[-1] = path[-1] = slice(diagonal[-1].start, own.stop)
+        else:
+            diagonal.append(own)
+            path.append(own)
+        for run in path[:-1]:
+            first = descendants.get((run.start, run.stop), own).start
+            descendants[run.start, run.stop] = slice(first, own.stop)
+    pairs = list(zip(sequences, shared, strict=True))
+    return Layout(
+        tokens=np.concatenate([sequence[common:] for sequence, common in pairs])[None],
+        rows=rows,
+        positions=np.concatenate([np.arange(common, len(sequence)) for sequence, common in pairs]),
+        blocks=(
+            *(Block(run, run) for run in diagonal),
+            *(Block(queries, slice(*keys)) for keys, queries in descendants.items()),
+        ),
+    )
+
+
+def _first_rows(runs: list[slice], count: int) -> list[slice]:
+    kept = []
+    for run in runs:
+        if count <= 0:
+            break
+        kept.append(slice(run.start, min(run.stop, run.start + count)))
+        count -= run.stop - run.start
+    return kept

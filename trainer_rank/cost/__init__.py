@@ -1,0 +1,1 @@
+"""Predicts the memory of a plan, and keeps what real micro-batches have shown."""

@@ -1,0 +1,1 @@
+"""The mixin for transformers' `Trainer`."""

@@ -1,0 +1,213 @@
+"""`TrainerRankMixin`: transformers' `Trainer`, with a `training_step` that fits in memory."""
+
+import inspect
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.distributed import ReduceOp
+
+from trainer_rank.errors import TrainerRankRuntimeSupportError, TrainerRankWarning
+from trainer_rank.inputs import ForwardInput
+from trainer_rank.integrations.hf_trainer import loss_check
+from trainer_rank.integrations.hf_trainer.batch import Collated, keys_of, without_first_labels
+from trainer_rank.integrations.hf_trainer.unsupported import check_trainer
+from trainer_rank.memory.tracker import PeakTracker
+from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.outputs import MicroBatch
+from trainer_rank.rank import TrainerRank
+from trainer_rank.requests import IGNORE
+from trainer_rank.utils.sizes import parse_bytes
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Base
+else:
+    _Base = object
+
+_FIGURES = ("memory_peak_mib", "memory_predicted_mib", "micro_batches")
+
+
+class TrainerRankMixin(_Base):  # type: ignore[misc]
+    """Runs each batch of a `Trainer` in micro-batches that fit, with the stock gradient and loss.
+
+        class BudgetedTrainer(TrainerRankMixin, Trainer): ...
+
+    Args:
+        memory_budget: As for `TrainerRank`. It applies to each `training_step`.
+        rank_options: Other arguments of `TrainerRank`, such as `profile` and `log`.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for base in cls.__mro__[: cls.__mro__.index(TrainerRankMixin)]:
+            if "training_step" in vars(base) and not issubclass(base, TrainerRankMixin):
+                raise TypeError(
+                    f"{cls.__name__} would run the training_step of {base.__name__}. Put "
+                    "TrainerRankMixin first among its bases."
+                )
+
+    def __init__(
+        self,
+        *args: Any,
+        memory_budget: int | float | str | None = None,
+        rank_options: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.__options = dict(rank_options or {})
+        known = inspect.signature(TrainerRank).parameters.keys() - {
+            "model",
+            "memory_budget",
+            "data",
+        }
+        for name in self.__options.keys() - known:
+            raise TypeError(f"rank_options may have {sorted(known)}; found {name!r}")
+        if memory_budget is not None:
+            self.__options["memory_budget"] = parse_bytes("memory_budget", memory_budget)
+        self.__rank: tuple[nn.Module, TrainerRank] | None = None
+        self.__stock: dict[object, loss_check.Stock] = {}
+        self.__figures: dict[str, float] = {}
+        self.__warned = False
+        super().__init__(*args, **kwargs)
+        check_trainer(self, TrainerRankMixin)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        """So that `num_items_in_batch` counts the labels that are scored."""
+        return super().get_batch_samples(map(self.__scorable, epoch_iterator), *args, **kwargs)
+
+    def training_step(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        num_items_in_batch: torch.Tensor | int | None = None,
+    ) -> torch.Tensor:
+        check_trainer(self, TrainerRankMixin)
+        model.train()
+        if callable(getattr(self.optimizer, "train", None)):
+            self.optimizer.train()
+        if self.__rank is None or self.__rank[0] is not model:
+            self.__rank = model, TrainerRank(model, data="local", **self.__options)
+            self.__stock.clear()
+        rank, has_items = self.__rank[1], num_items_in_batch is not None
+        inputs = self._prepare_inputs(self.__scorable(inputs))
+
+        with _raising_on_every_rank(rank):
+            measured = self.__measured(keys_of(inputs), has_items)
+            batch = Collated.read(inputs)
+            measured.check(batch)
+        by_items = measured.divides_by_items if self.label_smoother is None else has_items
+        count = float(num_items_in_batch or 0) if by_items else batch.target_count
+        weight = self.__weight(has_items)
+        # The stock gradient is the mean over processes, and a TrainerRank gives their sum.
+        scale = weight / (count or 1) / self.accelerator.num_processes
+        total = self.__accumulate(rank, self.__requests(batch), scale)
+
+        every = self.args.torch_empty_cache_steps
+        if every is not None and self.state.global_step % every == 0:
+            torch.cuda.empty_cache()
+        return total * weight / count  # NaN without targets, which the Trainer's logging expects
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """Adds the highest figures of any step and process since the last training loss."""
+        if "loss" in logs:
+            logs.update(self.__figures)
+            self.__figures = {}
+        super().log(logs, *args, **kwargs)
+
+    def __scorable(self, batch: Any) -> Any:
+        scorable = without_first_labels(batch)
+        if scorable is not batch and not self.__warned:
+            self.__warned = True
+            warnings.warn(
+                "The first token after left padding has a label, which the stock Trainer predicts "
+                "from padding. It is left out: loss and gradient are those of right padding.",
+                TrainerRankWarning,
+                stacklevel=2,
+            )
+        return scorable
+
+    def __measured(self, keys: frozenset[str], has_items: bool) -> loss_check.Stock:
+        """It depends on no batch's values, so all ranks measure in the same step."""
+        if self.label_smoother is not None and "shift_labels" in keys:
+            raise TrainerRankRuntimeSupportError(
+                "The Trainer's label smoothing does not read shift_labels. Leave one of them out."
+            )
+        kind = keys, has_items and self.model_accepts_loss_kwargs
+        if kind not in self.__stock:
+            model = CausalLM(self.model)
+            with self.compute_loss_context_manager(), model.precision():
+                self.__stock[kind] = loss_check.measure(model, *kind)
+        return self.__stock[kind]
+
+    def __weight(self, has_items: bool) -> float:
+        """What the stock `compute_loss` and `training_step` multiply the model's loss by."""
+        counted = has_items and self.model_accepts_loss_kwargs
+        across = counted and self.args.average_tokens_across_devices
+        weight: float = self.accelerator.num_processes if across else 1
+        scaled = getattr(self, "loss_is_scaled_for_ga", None)
+        if not (counted if scaled is None else scaled):
+            weight /= self.current_gradient_accumulation_steps
+        return weight
+
+    def __requests(self, batch: Collated) -> list[ForwardInput]:
+        smoothed = self.label_smoother is not None
+        return [
+            ForwardInput(
+                input_tokens=tokens,
+                target_tokens=targets,
+                logits=smoothed,
+                output_mask=targets != IGNORE if smoothed else None,
+            )
+            for tokens, targets in zip(batch.tokens, batch.targets, strict=True)
+        ]
+
+    def __summed_loss(self, batch: MicroBatch) -> torch.Tensor:
+        loss = -torch.cat([output.target_logprobs for output in batch.outputs]).sum()
+        if self.label_smoother is None:
+            return loss
+        means = [output.logits.float().log_softmax(-1).mean(-1) for output in batch.outputs]
+        return torch.lerp(loss, -torch.cat(means).sum(), self.label_smoother.epsilon)
+
+    def __accumulate(
+        self, rank: TrainerRank, requests: list[ForwardInput], scale: float
+    ) -> torch.Tensor:
+        """Adds the gradient of `scale` times the summed loss, and returns that sum."""
+        total = torch.zeros((), device=self.args.device)
+        predicted_bytes = count = 0
+        with (
+            PeakTracker(self.args.device) as tracker,
+            closing(rank.forward_micro_batches(requests)) as batches,
+        ):
+            while True:
+                level = tracker.current_bytes
+                with self.compute_loss_context_manager():
+                    batch = next(batches, None)
+                if batch is None:
+                    break
+                loss = self.__summed_loss(batch)
+                self.accelerator.backward(loss * scale)
+                total += loss.detach()
+                predicted_bytes = max(predicted_bytes, level + batch.stats.estimated_required_bytes)
+                count += 1
+                del batch, loss
+        figures = total.new_tensor([tracker.peak_bytes / 2**20, predicted_bytes / 2**20, count])
+        for name, value in zip(_FIGURES, rank.reduce(figures, ReduceOp.MAX).tolist(), strict=True):
+            self.__figures[name] = max(value, self.__figures.get(name, 0))
+        return total
+
+
+@contextmanager
+def _raising_on_every_rank(rank: TrainerRank) -> Iterator[None]:
+    """The other ranks wait in their call, and are told of an error in this one's inputs."""
+
+    def failing(error: Exception) -> Iterator[ForwardInput]:
+        yield from ()
+        raise error
+
+    try:
+        yield
+    except (TypeError, ValueError, TrainerRankRuntimeSupportError) as error:
+        rank.forward_micro_batches(failing(error))
+        raise

@@ -1,0 +1,97 @@
+"""How much of a CUDA device is free, and when PyTorch's cache must go back to the driver.
+
+The allocator releases its cache when its own allocation fails, but not when a library's does.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from trainer_rank.memory.cuda_cache import Cache, read_cache
+
+# cuBLAS, NCCL and lazily loaded kernels allocate outside PyTorch.
+RESERVE_BYTES = 512 * 2**20
+# A release stalls the device, and what it frees must be allocated again.
+MIN_GAIN_BYTES = 32 * 2**20
+RELEASE_TIME_SHARE = 0.02
+# The sizes of a step's tensors are not known. A block of this share of the step is taken to fit.
+_USEFUL_SHARE = 1 / 32
+# Steps whose sizes differ by less than this are alike; an estimate may be this much too high.
+_TOLERANCE = 1 / 4
+
+
+class CudaFreeMemory:
+    """For one device, which must have an index."""
+
+    def __init__(self, device: torch.device, clock: Callable[[], float] = time.monotonic) -> None:
+        self._device = device
+        self._clock = clock
+        self._next_release_time = -math.inf
+        self._largest_step_bytes = 0
+        self._last_read: tuple[object, Cache] | None = None
+
+    def free_bytes(self) -> int:
+        physical, total = torch.cuda.mem_get_info(self._device)
+        stats = torch.cuda.memory_stats_as_nested_dict(self._device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(self._device))
+        reserved = int(stats["reserved_bytes"]["all"]["current"])
+        growth = min(physical - RESERVE_BYTES, allowed - reserved)
+        if reserved - stats["allocated_bytes"]["all"]["current"] <= growth // 100:
+            return growth  # the cache is too small to be worth reading
+
+        cache = self._cache(stats)
+        free = max(0, growth + cache.releasable_bytes)
+        for gap in cache.gaps:
+            if gap < (free + gap) * _USEFUL_SHARE:
+                break
+            free += gap
+        return free
+
+    def make_room(self, nbytes: int) -> None:
+        """Releases the cache if that keeps the reserve free while `nbytes` more are allocated.
+
+        Releases take at most `RELEASE_TIME_SHARE` of the time, unless half the reserve is gone.
+        """
+        familiar = nbytes <= self._largest_step_bytes * (1 + _TOLERANCE)
+        self._largest_step_bytes = max(self._largest_step_bytes, nbytes)
+        physical, _ = torch.cuda.mem_get_info(self._device)
+        urgent = physical < RESERVE_BYTES // 2
+        if physical - nbytes >= RESERVE_BYTES:
+            return
+        if not urgent and self._clock() < self._next_release_time:
+            return
+        cache = self._cache(torch.cuda.memory_stats_as_nested_dict(self._device))
+        gain = cache.releasable_bytes if urgent else _gain(cache, physical, nbytes, familiar)
+        if gain >= MIN_GAIN_BYTES:
+            self._release()
+
+    def _cache(self, stats: dict[str, Any]) -> Cache:
+        # The statistics count every allocation and free: while they stand still, so does the cache.
+        stream = torch.cuda.current_stream(self._device).cuda_stream
+        if self._last_read is None or self._last_read[0] != (stream, stats):
+            self._last_read = (stream, stats), read_cache(self._device, stream)
+        return self._last_read[1]
+
+    def _release(self) -> None:
+        with torch.cuda.device(self._device):
+            torch.cuda.synchronize()  # freeing waits for queued kernels, which are not its cost
+            start = self._clock()
+            torch.cuda.empty_cache()
+        pause = (self._clock() - start) / RELEASE_TIME_SHARE
+        self._next_release_time = max(self._next_release_time, start + pause)
+
+
+def _gain(cache: Cache, physical_bytes: int, nbytes: int, familiar: bool) -> int:
+    """How much more a release leaves free at the step's peak; 0 if the reserve is safe as it is."""
+    # Steps like a familiar one have shaped the cache, so its small blocks serve too.
+    smallest = 0 if familiar else nbytes * _USEFUL_SHARE
+    spares, gaps = (sum(n for n in sizes if n >= smallest) for sizes in (cache.spares, cache.gaps))
+    growth = max(0, nbytes - gaps - spares)
+    if familiar and growth <= nbytes * _TOLERANCE:
+        growth = 0
+    if physical_bytes - growth >= RESERVE_BYTES:
+        return 0
+    return growth + cache.releasable_bytes - max(0, nbytes - gaps)

@@ -1,0 +1,1 @@
+"""The user's model: what it is made of, and how to call it without changing it."""

@@ -1,0 +1,75 @@
+"""Registers tree attention with transformers, as an attention and a mask implementation."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from trainer_rank.attention.function import tree_attention
+from trainer_rank.attention.layout import Layout
+from trainer_rank.attention.mask import MaskRule, NotPackableError, TreeMask
+
+_layout: ContextVar[Layout] = ContextVar("layout")
+
+
+@functools.cache
+def implementation_name() -> str:
+    """The value of `config._attn_implementation` that selects tree attention."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    name = "trainer_rank_tree"
+    AttentionInterface.register(name, _attend)
+    AttentionMaskInterface.register(name, _mask)
+    return name
+
+
+@contextmanager
+def masks_from(layout: Layout) -> Iterator[None]:
+    """The mask carries the layout to the layers, and into their checkpointed recomputation."""
+    token = _layout.set(layout)
+    try:
+        yield
+    finally:
+        _layout.reset(token)
+
+
+def _mask(
+    *, mask_function: MaskRule, device: torch.device, use_vmap: bool = False, **_: object
+) -> TreeMask:
+    if use_vmap:  # set for a rule with overlays of the model's own, which may have any form
+        raise NotPackableError("it has a custom mask rule")
+    return TreeMask(_layout.get(), mask_function, device)
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: object,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    if not isinstance(attention_mask, TreeMask) or key.shape[2] != query.shape[2]:
+        raise NotPackableError("it builds its own attention mask")
+    for name, other in others.items():
+        if isinstance(other, torch.Tensor) and other.is_floating_point():
+            raise NotPackableError(f"its attention takes {name!r}")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    out = tree_attention(
+        query,
+        key,
+        value,
+        attention_mask,
+        scale=scale,
+        softcap=softcap,
+        sinks=s_aux,
+        dropout=dropout,
+    )
+    return out, None

@@ -1,0 +1,128 @@
+"""The model's own activation checkpointing, made to suit children.
+
+A layer's recomputation must find its own child's settings. And a replayed child can only let go of
+what autograd has *saved*, so its graph must hold no tensor in any other way.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import nn
+
+from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.model.mode import CHECKPOINT
+from trainer_rank.utils.patching import Patch, call_patched, patched
+from trainer_rank.utils.rng import RandomState
+
+Function = Callable[..., Any]
+
+_WRAPPERS_CHECKPOINT = "checkpoint_fn"  # of PyTorch's `checkpoint_wrapper`
+
+
+def reentering(
+    namespaces: Iterable[dict[str, Any]], patches: Sequence[Patch], device: torch.device
+) -> Iterator[Patch]:
+    """Stand-ins for the checkpoint functions of these modules."""
+    for namespace in namespaces:
+        if CHECKPOINT in namespace:
+            yield namespace, CHECKPOINT, _reentering(namespace[CHECKPOINT], patches, device)
+        if _WRAPPERS_CHECKPOINT in namespace and "checkpoint_impl" in namespace:
+            checkpoint = _reentering(namespace[_WRAPPERS_CHECKPOINT], patches, device)
+            yield namespace, _WRAPPERS_CHECKPOINT, functools.partial(_with_bound, checkpoint)
+
+
+class RecomputationGuard:
+    """Finds checkpointing that `reentering` cannot reach. A child's settings get `mark` added."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._modules = set(map(id, modules))
+        self._state: dict[str, Any] = {}
+        self.mark: Patch = self._state, "in_force", True
+
+    def watching(self) -> AbstractContextManager[object]:
+        """For that child's backward."""
+        return nn.modules.module.register_module_forward_pre_hook(self._check)
+
+    def _check(self, module: nn.Module, _args: object) -> None:
+        if id(module) in self._modules and not self._state:
+            raise TrainerRankRuntimeSupportError(
+                f"{type(module).__name__} runs again in backward, under activation checkpointing "
+                "that cannot be given a child's attention and adapter. Use "
+                "gradient_checkpointing_enable() or PyTorch's checkpoint_wrapper()."
+            )
+
+
+def _with_bound(checkpoint: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(functools.partial(function, **kwargs), *args)
+
+
+def _reentering(checkpoint: Function, patches: Sequence[Patch], device: torch.device) -> Function:
+    def of_any_kind(function: Function, *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(functools.partial(call_patched, patches, function), *args, **kwargs)
+
+    def of_pytorchs(function: Function, *args: Any, **kwargs: Any) -> Any:
+        function, lifted = _lift_keywords(function)
+        preserves = getattr(checkpoint, "keywords", {}).get("preserve_rng_state", True)
+        random, calls = RandomState(device) if preserves else None, 0
+
+        def layer(*args: Any, **kwargs: Any) -> Any:
+            nonlocal calls
+            calls += 1
+            with random.restored() if random and calls > 1 else nullcontext(), patched(patches):
+                return function(*args, **kwargs)
+
+        return checkpoint(layer, *args, *lifted, preserve_rng_state=False, **kwargs)
+
+    is_pytorchs = getattr(checkpoint, "func", None) is torch.utils.checkpoint.checkpoint
+    return of_pytorchs if is_pytorchs else of_any_kind
+
+
+def _lift_keywords(function: Function) -> tuple[Function, list[torch.Tensor]]:
+    """transformers binds masks and rotary tables into a partial. As arguments they are saved."""
+    if not isinstance(function, functools.partial):
+        return function, []
+    others, counts = {}, {}
+    lifted: list[torch.Tensor] = []
+    for name, value in function.keywords.items():
+        parts = value if type(value) is tuple else (value,)
+        if parts and all(type(part) is torch.Tensor and not part.requires_grad for part in parts):
+            counts[name] = len(parts) if parts is value else None
+            lifted += parts
+        else:
+            others[name] = value
+    unbound, total = functools.partial(function.func, *function.args, **others), len(lifted)
+
+    def bound_again(*args: Any, **kwargs: Any) -> Any:
+        own = len(args) - total
+        tensors = iter(args[own:])
+        for name, count in counts.items():
+            kwargs[name] = (
+                next(tensors) if count is None else tuple(itertools.islice(tensors, count))
+            )
+        return unbound(*args[:own], **kwargs)
+
+    return bound_again, lifted
+
+
+def unheld_embeddings(_module: object, _args: object, embedded: Any) -> torch.Tensor | None:
+    """A forward hook. For checkpointing, transformers makes frozen embeddings' output a leaf that
+    requires a gradient. The graph would hold that leaf, and then its unread gradient too."""
+    if isinstance(embedded, torch.Tensor) and embedded.is_leaf and embedded.requires_grad:
+        result: torch.Tensor = _Source.apply(embedded.new_empty(0).requires_grad_(), [embedded])
+        return result
+    return None
+
+
+class _Source(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _anchor: torch.Tensor, boxed: list[torch.Tensor]) -> torch.Tensor:
+        return boxed[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, _gradient: torch.Tensor) -> tuple[None, None]:
+        return None, None

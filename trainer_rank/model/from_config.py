@@ -1,0 +1,131 @@
+"""A model made from its configuration alone, for measuring: memory does not depend on the weights.
+
+Its matrices are all views of one block of random numbers. So no weight is downloaded, and a model
+of any size takes the memory of its largest matrix.
+"""
+
+import importlib.util
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from trainer_rank.errors import TrainerRankRuntimeSupportError
+
+_USUAL_DEVIATION = 0.02
+
+
+def read_config(name: str) -> Any:
+    """Of a name on the hub, a folder or a config.json. A repository's own code is never run."""
+    name = os.path.expanduser(name)
+    if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
+        is_adapter = os.path.isfile(os.path.join(name, "adapter_config.json"))
+        cure = " It is an adapter: name its base model, and pass --lora." * is_adapter
+        raise ValueError(f"{name} has no config.json.{cure}")
+    if not os.path.exists(name) and (name.startswith((".", "/")) or name.count("/") > 1):
+        raise ValueError(f"{name} does not exist.")
+    with _quiet_transformers() as transformers:
+        try:
+            return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        except Exception as error:  # the hub's client and each config have errors of their own
+            raise ValueError(f"Cannot read the configuration of {name}: {_gist(error)}") from None
+
+
+def tiny_config() -> Any:
+    with _quiet_transformers() as transformers:
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 257}
+        heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+        return transformers.LlamaConfig(num_hidden_layers=2, **sizes, **heads)
+
+
+def with_dummy_weights(
+    config: Any,
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+    *,
+    lora_rank: int | None = None,
+    checkpointing: bool = False,
+) -> nn.Module:
+    """In train mode. Without a `dtype` it has the one that `from_pretrained` would give it."""
+    if getattr(config, "quantization_config", None):
+        raise TrainerRankRuntimeSupportError(
+            "A quantised model cannot be measured without its weights. Name the model that it was "
+            "made from."
+        )
+    if lora_rank is not None:
+        _require("peft")
+    with _quiet_transformers() as transformers:
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise ValueError(f"A model of type {config.model_type!r} is not a causal LM.")
+        try:
+            with register_module_parameter_registration_hook(_without_storage):
+                model = transformers.AutoModelForCausalLM.from_config(
+                    config, dtype=dtype or config.dtype or torch.float32, trust_remote_code=False
+                )
+        except Exception as error:
+            raise ValueError(f"Cannot make a model of this configuration: {_gist(error)}") from None
+        _share_one_block(model, device)
+        model.to(device)
+        if checkpointing:
+            newer = getattr(model, "activation_checkpointing_enable", None)
+            (newer or model.gradient_checkpointing_enable)()
+        if lora_rank is not None:
+            from peft import LoraConfig, get_peft_model
+
+            model = get_peft_model(model, LoraConfig(r=lora_rank, target_modules="all-linear"))
+    trained: nn.Module = model.train()
+    return trained
+
+
+def _without_storage(_: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
+    """Norms, biases and buffers are small, and keep the values that the model gives them."""
+    if parameter.ndim < 2 or parameter.is_meta or not parameter.is_floating_point():
+        return None
+    return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+
+
+def _share_one_block(model: nn.Module, device: torch.device) -> None:
+    empty = [parameter for parameter in model.parameters() if parameter.is_meta]
+    blocks = {}
+    for dtype in {parameter.dtype for parameter in empty}:
+        count = max(parameter.numel() for parameter in empty if parameter.dtype == dtype)
+        block = torch.empty(count, dtype=dtype, device=device)
+        generator = torch.Generator(device).manual_seed(0)
+        blocks[dtype] = block.normal_(0, _USUAL_DEVIATION, generator=generator)
+    views = {
+        id(p): nn.Parameter(blocks[p.dtype][: p.numel()].view(p.shape), p.requires_grad)
+        for p in empty
+    }
+    for module in model.modules():  # by identity, so that ties are kept
+        for name, parameter in module._parameters.items():
+            module._parameters[name] = views.get(id(parameter), parameter)
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[Any]:
+    """Its advice is about a model that will be used."""
+    _require("transformers")
+    import transformers
+
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield transformers
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _require(package: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise TrainerRankRuntimeSupportError(f"This needs {package}: pip install {package}")
+
+
+def _gist(error: Exception) -> str:
+    """The first paragraph. The rest is advice on arguments that a command does not have."""
+    return str(error).strip().partition("\n\n")[0] or type(error).__name__

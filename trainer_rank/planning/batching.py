@@ -1,0 +1,90 @@
+"""The choice of items for the next micro-batch."""
+
+import functools
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+
+from trainer_rank.planning.plan import CostModel, Estimate, Plan
+from trainer_rank.planning.splitting import arrange, plan_item, within_cap
+from trainer_rank.planning.tree import PrefixIndex, PrefixTree
+from trainer_rank.requests import Request
+
+Items = Sequence[Sequence[Request]]
+
+# Padded items go together while the padding is at most this share of the rows, or this few rows.
+_PADDING_SHARE = 0.25
+_FREE_PADDING_ROWS = 256
+
+
+def order_items(items: Items, prefixes: PrefixIndex) -> list[int]:
+    """Empty items first, then neighbours that share a prefix or, when padded, a length."""
+
+    def position(item: int) -> int:
+        ranks = [prefixes.rank(request) for request in items[item]]
+        return (min if prefixes.packing.packed else max)(ranks, default=-1)
+
+    return sorted(range(len(items)), key=position)
+
+
+def plan_micro_batch(
+    pending: Sequence[int],
+    items: Items,
+    prefixes: PrefixIndex,
+    cost: CostModel,
+    limit_bytes: int,
+    guess: int = 1,
+) -> Plan:
+    """A plan for the first items of `pending`: as many as fit. The search starts at `guess`.
+
+    When not even the first fits, this is its nearest plan, which requires more than the limit.
+    Empty items ride along with one that has requests, so that the caller has a loss to take.
+    """
+    empty = bisect_left(pending, True, key=lambda item: bool(items[item]))
+    if empty == len(pending):
+        return Plan(tuple(pending), (), Estimate(0), limited_by="items")
+
+    @functools.cache
+    def plan(count: int) -> Plan:
+        chosen = tuple(pending[:count])
+        children = arrange(prefixes.trees(request for item in chosen for request in items[item]))
+        return Plan(chosen, children, cost.estimate(children))
+
+    @functools.cache
+    def obstacle(count: int) -> str | None:
+        """Why the first `count` items cannot go together."""
+        if count > len(pending):
+            return "items"
+        candidate = plan(count)
+        trees = [child.tree for child in candidate.children]
+        if candidate.required_bytes > limit_bytes:
+            return "memory"
+        if any(map(_mostly_padding, trees)):
+            return "padding"
+        if not all(within_cap(tree, prefixes.packing.max_child_tokens) for tree in trees):
+            return "max_child_tokens"
+        if count == len(pending):
+            return None
+        # A `for` loop still holds these outputs while the next item runs.
+        following, left_bytes = pending[count], limit_bytes - candidate.estimate.output_bytes
+        beside = plan_item(following, items[following], prefixes, cost, left_bytes)
+        return None if beside.required_bytes <= left_bytes else "memory"
+
+    good = min(guess, len(pending))
+    if good <= empty + 1 or obstacle(good):
+        first, good = pending[empty], empty + 1
+        alone = plan_item(first, items[first], prefixes, cost, limit_bytes)
+        if alone.split or alone.required_bytes > limit_bytes:
+            return replace(alone, items=tuple(pending[:good]))
+
+    # Doubling first keeps the search in proportion to the micro-batch, not to the call.
+    step = 1
+    while not obstacle(good + step):
+        good, step = good + step, 2 * step
+    good += bisect_left(range(good + 1, good + step), True, key=lambda n: bool(obstacle(n)))
+    return replace(plan(good), limited_by=obstacle(good + 1) or "memory")
+
+
+def _mostly_padding(tree: PrefixTree) -> bool:
+    padding = tree.rows - int(tree.lengths.sum())
+    return padding > max(_FREE_PADDING_ROWS, _PADDING_SHARE * tree.rows)

@@ -1,0 +1,1 @@
+"""Runs the model on a few tokens, to learn how its memory grows."""

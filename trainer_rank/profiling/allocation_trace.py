@@ -1,0 +1,97 @@
+"""A probe's allocations, with each attention call's temporaries replaced by its description."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend
+
+from trainer_rank.attention.cost import AttentionCall
+from trainer_rank.cost.scaling import AttentionCallFields, Events
+from trainer_rank.memory import ledgers
+from trainer_rank.memory.ledgers import Meter
+from trainer_rank.requests import Ints
+from trainer_rank.utils.patching import Patch, patched
+from trainer_rank.utils.precision import matmul_dtype
+
+
+class AllocationTrace:
+    def __init__(self, meter: Meter, device: torch.device) -> None:
+        self.meter = meter
+        self._on_cpu = device.type == "cpu"
+        self._spans: list[tuple[int, int, AttentionCall]] = []
+
+    @classmethod
+    @contextmanager
+    def on(cls, device: torch.device) -> Iterator[Self]:
+        with ledgers.meter(device, record=True) as meter:
+            allocations = cls(meter, device)
+            with patched(allocations._models_own_attention() if device.type == "cpu" else []):
+                yield allocations
+
+    @contextmanager
+    def span(self, call: AttentionCall) -> Iterator[None]:
+        start = self.meter.event_count()
+        yield
+        self._spans.append((start, self.meter.event_count(), call))
+
+    def events(self) -> Events:
+        """Blocks that come and go inside a span become zeros, and its call goes on the last."""
+        events = np.array(self.meter.events(), np.int64)
+        attention_calls: dict[int, AttentionCallFields] = {}
+        for start, stop, call in self._spans:
+            if any(start <= event < stop for event in attention_calls):
+                continue  # a checkpointed layer ran again inside this backward
+            alive = defaultdict(list)
+            for index, size in enumerate(events[start:stop].tolist(), start):
+                if size > 0:
+                    alive[size].append(index)
+                elif alive[-size]:
+                    events[[alive[-size].pop(), index]] = 0
+            if start < stop:
+                attention_calls[stop - 1] = tuple(call)
+        return Events(events, attention_calls, _scratch(events) if self._on_cpu else frozenset())
+
+    def _models_own_attention(self) -> list[Patch]:
+        """The CPU's fused kernel has a workspace that jumps at lengths which no probe reaches."""
+        original = F.scaled_dot_product_attention
+
+        def attend(
+            query: torch.Tensor,
+            key: torch.Tensor,
+            value: torch.Tensor,
+            attn_mask: torch.Tensor | None = None,
+            *args: Any,
+            **options: Any,
+        ) -> torch.Tensor:
+            dtype = matmul_dtype(query)
+            query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
+            if attn_mask is not None and attn_mask.dtype == torch.bool:  # as the original does
+                attn_mask = query.new_zeros(attn_mask.shape).masked_fill_(~attn_mask, -torch.inf)
+            elif attn_mask is not None:
+                attn_mask = attn_mask.to(dtype)
+            operands: tuple[Any, ...] = query, key, value, attn_mask, *args
+            if torch._fused_sdp_choice(*operands, **options) != SDPBackend.FLASH_ATTENTION.value:
+                return original(*operands, **options)
+            call = AttentionCall.of(query, key, value, "cpu")._replace(tree=False)
+            with self.span(call):
+                out = original(*operands, **options)
+            if out.grad_fn is not None:
+                span, stack = self.span(call._replace(backward=True)), ExitStack()
+                out.grad_fn.register_prehook(lambda _: stack.enter_context(span))
+                out.grad_fn.register_hook(lambda *_: stack.close())
+            return out
+
+        return [(vars(F), "scaled_dot_product_attention", attend)]
+
+
+def _scratch(events: Ints) -> set[int]:
+    """Sizes that are always released at the next event: nothing was made from such a block. On CPUs
+    with 16-bit instructions, oneDNN takes one from PyTorch for each product."""
+    starts = np.flatnonzero(events > 0)
+    lasting = events[starts] != -np.append(events, 0)[starts + 1]
+    return set(events[starts].tolist()) - set(events[starts[lasting]].tolist())

@@ -1,0 +1,1 @@
+"""What a model may be wrapped in, and how one forward and backward run under FSDP2."""

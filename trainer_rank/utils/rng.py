@@ -1,0 +1,35 @@
+"""The random state, kept as bytes: as tensors it would count against a budget on the CPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+class RandomState:
+    """Of the host and of `device`, at the moment that this is made."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._host = torch.get_rng_state().numpy().tobytes()
+        on_cuda = device.type == "cuda"
+        self._cuda = torch.cuda.get_rng_state(device).numpy().tobytes() if on_cuda else None
+
+    def restore(self) -> None:
+        torch.set_rng_state(_tensor(self._host))
+        if self._cuda is not None:
+            torch.cuda.set_rng_state(_tensor(self._cuda), self._device)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """And then the caller's again."""
+        callers = RandomState(self._device)
+        self.restore()
+        try:
+            yield
+        finally:
+            callers.restore()
+
+
+def _tensor(state: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
