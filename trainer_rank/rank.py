@@ -8,18 +8,21 @@ from typing import Any, Literal
 import torch
 from torch.distributed import ReduceOp
 
+from trainer_rank.cost.profile_file import ProfileStore
 from trainer_rank.distributed import factory
 from trainer_rank.distributed.coordinator import Coordinator
 from trainer_rank.inputs import ForwardInput, Unset, UnsetType
 from trainer_rank.loop.log import Log
 from trainer_rank.loop.progress import token_bar
 from trainer_rank.loop.request_batch import RequestBatch
-from trainer_rank.loop.scheduler import Options, Scheduler
+from trainer_rank.loop.scheduler import Context, Scheduler
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.outputs import MicroBatch
 from trainer_rank.planning.tree import PackingOptions
 from trainer_rank.profiling.profiler import Profiler
+from trainer_rank.profiling.self_checks import SelfChecks
 from trainer_rank.utils import validation
+from trainer_rank.utils.messages import WarnOnce
 from trainer_rank.utils.sizes import parse_bytes
 
 
@@ -67,9 +70,18 @@ class TrainerRank:
         profile_path, log_path = validation.file("profile", profile), validation.file("log", log)
         if profile_path is not None and profile_path == log_path:
             raise ValueError(f"profile and log must be two files; both are {log_path}")
-        self._profiler = Profiler(profile_path)
-        self._profiler.load(checked)
-        self._options = Options(packing, oom_retries, Log(log_path, self._profiler.say_once))
+        warn_once = WarnOnce()
+        store = ProfileStore(profile_path, warn_once)
+        store.load(checked.identity)
+        self._context = Context(
+            packing=packing,
+            oom_retries=oom_retries,
+            log=Log(log_path, warn_once),
+            store=store,
+            self_checks=SelfChecks(warn_once),
+            profiler=Profiler(store, warn_once),
+            warn_once=warn_once,
+        )
         self._loop: Scheduler | None = None
 
     @property
@@ -125,7 +137,8 @@ class TrainerRank:
 
     def reset_profile(self) -> None:
         """Forgets the probes, the caller's share and the floors, in the profile's file too."""
-        self._profiler.reset()
+        self._context.store.reset()
+        self._context.profiler.reset()
 
     def _begin(
         self,
@@ -134,8 +147,8 @@ class TrainerRank:
         budget_bytes: int | None,
         outer: Scheduler | None,
     ) -> Scheduler:
-        self._profiler.load(call.model)
-        return Scheduler(call, coordinator, self._profiler, self._options, budget_bytes, outer)
+        self._context.store.load(call.model.identity)
+        return Scheduler(call, coordinator, self._context, budget_bytes, outer)
 
     def _forward(
         self,

@@ -1,7 +1,6 @@
 """PyTorch's fused attention operators, called so that they give and take the log-sum-exp."""
 
 import functools
-import warnings
 from typing import Protocol
 
 import torch
@@ -9,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainer_rank.attention.reference import ReferenceAttention
-from trainer_rank.errors import TrainerRankWarning
+from trainer_rank.utils.messages import warn
 
 aten = torch.ops.aten
 
@@ -110,11 +109,7 @@ def fused_for(
     problem = disagreement(fused, device, dtype, heads, key_heads, width)
     if problem is None:
         return fused
-    warnings.warn(
-        f"Fused attention {problem} on {device} in {dtype}; using a slower, plain path.",
-        TrainerRankWarning,
-        stacklevel=2,
-    )
+    warn(f"Fused attention {problem} on {device} in {dtype}; using a slower, plain path.")
     return None
 
 

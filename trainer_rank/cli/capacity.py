@@ -8,12 +8,15 @@ import numpy as np
 from torch import nn
 
 from trainer_rank.cost.memory_model import MemoryModel
+from trainer_rank.cost.profile_file import ProfileStore
 from trainer_rank.inputs import Unset
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.planning.plan import Child, Estimate
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 from trainer_rank.profiling.profiler import Profiler
+from trainer_rank.profiling.self_checks import SelfChecks
 from trainer_rank.requests import OutputSpec, Request
+from trainer_rank.utils.messages import warn
 
 MOST_TOKENS = 2**22  # where the search ends
 # A run corrects its estimates by what it sees, which would refuse a length that only just fitted.
@@ -30,8 +33,8 @@ class Capacity:
     def __init__(self, module: nn.Module, budget_bytes: int) -> None:
         self.model = CausalLM(module)
         self._budget_bytes = budget_bytes
-        self._profiler = Profiler(None)
-        self._runner = self._profiler.runner(self.model, budget_bytes)
+        self._profiler = Profiler(ProfileStore(None, warn), warn)
+        self._runner = SelfChecks(warn).runner(self.model, budget_bytes)
         self._adapter = self.model.adapters.label(Unset)
         self.gradient_bytes = self._cost(1).plan_memory.new_gradients(self._children(1, 1))
 
@@ -71,7 +74,7 @@ class Capacity:
 
     def _cost(self, length: int) -> MemoryModel:
         kinds = {(self._adapter, True)}
-        return self._profiler.cost(self._runner, kinds, length, self._budget_bytes)
+        return self._profiler.memory_model(self._runner, kinds, length, self._budget_bytes)
 
     def _children(self, count: int, length: int) -> list[Child]:
         tokens = np.zeros(length, np.int64)

@@ -17,6 +17,35 @@ LOADED_FLOORS = MAX_FLOORS // 2
 _LOCK_SECONDS = 30
 
 
+class ProfileStore:
+    """Holds the profile that is in use, and keeps it in step with the file if there is one."""
+
+    def __init__(self, path: Path | None, warn: Callable[[str], None]) -> None:
+        self.profile = Profile()
+        self._path, self._warn = path, warn
+        self._file: ProfileFile | None = None
+
+    def load(self, identity: Callable[[], Mapping[str, str]]) -> None:
+        """Reads the file at the first call, and again when the model's `identity` has changed,
+        as it does when the model moves to another type or device."""
+        if self._path is None:
+            return
+        key = identity()
+        if self._file is None or self._file.key != key:
+            self.save()
+            self._file = ProfileFile(self._path, key, self._warn)
+            self.profile = self._file.load()
+
+    def save(self) -> None:
+        if self._file is not None:
+            self._file.save(self.profile)
+
+    def reset(self) -> None:
+        self.profile = Profile()
+        if self._file is not None:
+            self._file.reset()
+
+
 class ProfileFile:
     """A file that cannot be used is never written to. What is learned then goes to one beside it,
     named after the key. Trouble with either is a warning: it must not end a training run."""

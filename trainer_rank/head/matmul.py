@@ -1,15 +1,13 @@
 """Matrix products that add to a sum in place. Sums are wide, whatever the operands are."""
 
 import functools
-import warnings
 
 import torch
 from torch import Tensor
 
 from trainer_rank import native
-from trainer_rank.errors import TrainerRankWarning
 from trainer_rank.head.cost import FEW_ROWS
-from trainer_rank.utils.messages import first_line
+from trainer_rank.utils.messages import first_line, warn
 
 
 def set_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -59,11 +57,9 @@ def product_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
         return torch.float32
     if (problem := wide_sum_problem(device, dtype)) is None:
         return dtype
-    warnings.warn(
+    warn(
         f"The head multiplies in float32 on {device}, which is slower: products of {dtype} with "
-        f"float32 sums {problem}.",
-        TrainerRankWarning,
-        stacklevel=2,
+        f"float32 sums {problem}."
     )
     return torch.float32
 

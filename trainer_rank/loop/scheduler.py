@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from trainer_rank import native
 from trainer_rank.cost.lockstep import with_dummy_forwards
 from trainer_rank.cost.memory_model import MemoryModel
+from trainer_rank.cost.profile_file import ProfileStore
 from trainer_rank.distributed.coordinator import Coordinator, Outputs
 from trainer_rank.execution.runner import Runner
 from trainer_rank.loop import oom
@@ -23,18 +24,24 @@ from trainer_rank.outputs import MicroBatch
 from trainer_rank.planning.plan import Estimate, Plan
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 from trainer_rank.profiling.profiler import Profiler
+from trainer_rank.profiling.self_checks import SelfChecks
+from trainer_rank.utils.messages import WarnOnce
 
 logger = logging.getLogger("trainer_rank")
 logger.addHandler(logging.NullHandler())
 
 
 @dataclass(frozen=True)
-class Options:
-    """What a `TrainerRank` was made with."""
+class Context:
+    """What all the calls of one `TrainerRank` have in common."""
 
     packing: PackingOptions
     oom_retries: int
     log: Log
+    store: ProfileStore
+    self_checks: SelfChecks
+    profiler: Profiler
+    warn_once: WarnOnce
 
 
 class Scheduler:
@@ -44,17 +51,15 @@ class Scheduler:
         self,
         call: RequestBatch,
         coordinator: Coordinator,
-        profiler: Profiler,
-        options: Options,
+        context: Context,
         budget_bytes: int | None,
         outer: "Scheduler | None",
     ) -> None:
         self.completed: list[int] = []
         self._call = call
         self._coordinator = coordinator
-        self._profiler = profiler
-        self._options = options
-        self._number = options.log.begin_call()
+        self._context = context
+        self._number = context.log.begin_call()
         self._budget_bytes = budget_bytes
         self._outer = outer
         self._device = ledgers.resolve(call.model.device)
@@ -79,8 +84,8 @@ class Scheduler:
 
     def take_share(self) -> None:
         def shares_prefixes() -> bool:
-            runner = self._profiler.runner(self._call.model, self._limit())
-            return runner.packed and self._options.packing.share_prefixes
+            runner = self._context.self_checks.runner(self._call.model, self._limit())
+            return runner.packed and self._context.packing.share_prefixes
 
         items, room = self._call.items, self._limit
         with self._measuring(), self._call.model.precision():
@@ -126,7 +131,7 @@ class Scheduler:
         if record is None or record.cost is None or record.monitor is None:
             return 0
         if not record.cost.learn(record.plan, record.monitor.forwards, record.monitor.read()):
-            self._profiler.say_once(
+            self._context.warn_once(
                 f"The table of floors is full ({record.cost.profile.floors.capacity:,}), so new "
                 "splits get none; their estimates still hold. reset_profile() empties it."
             )
@@ -139,7 +144,7 @@ class Scheduler:
         self._used.close()
         self._huge_pages = None
         self._finish(outcome)
-        self._profiler.save()
+        self._context.store.save()
 
     def _take(self, indices: list[int]) -> None:
         """The other ranks' items stay in their places, empty."""
@@ -163,12 +168,14 @@ class Scheduler:
 
     def _prepare(self, limit_bytes: int) -> tuple[Runner, MemoryModel]:
         with self._measuring():
-            runner = self._profiler.runner(self._call.model, limit_bytes)
-            cost = self._profiler.cost(runner, self._forward_keys, self._longest, limit_bytes)
+            runner = self._context.self_checks.runner(self._call.model, limit_bytes)
+            cost = self._context.profiler.memory_model(
+                runner, self._forward_keys, self._longest, limit_bytes
+            )
         if self._prefixes is None or self._prefixes.packing.packed != runner.packed:
             mixable = self._call.model.rope_length_limit
             packing = replace(
-                self._options.packing, packed=runner.packed, rope_length_limit=mixable
+                self._context.packing, packed=runner.packed, rope_length_limit=mixable
             )
             self._prefixes = PrefixIndex(self._requests, packing)
             pending = set(self._pending)
@@ -229,13 +236,13 @@ class Scheduler:
         typed = oom.out_of_memory(failed, finished, self._limit(), self.completed)
         logger.warning("%s (%s)", typed.args[0], cause)
         smaller = admission.fits and admission.plan.required_bytes < failed.required_bytes
-        if len(record.misses) > self._options.oom_retries or not smaller:
+        if len(record.misses) > self._context.oom_retries or not smaller:
             self._finish("out_of_memory")
             try:
                 raise typed from error
             finally:
                 del typed  # or this frame and the error would keep each other alive
-        self._profiler.say_once(
+        self._context.warn_once(
             "A forward ran out of memory though it was predicted to fit. The rest of the call is "
             "planned smaller."
         )
@@ -276,4 +283,4 @@ class Scheduler:
             record.monitor.close()
         call = {"call": self._number, "outcome": outcome, "budget_bytes": self._budget_bytes}
         rank = {} if self._coordinator.rank is None else {"rank": self._coordinator.rank}
-        self._options.log.write(call | rank | record.record())
+        self._context.log.write(call | rank | record.record())

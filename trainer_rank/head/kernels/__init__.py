@@ -1,7 +1,6 @@
 """Chooses between the compiled kernels and the plain ones. A GPU's are checked at first use."""
 
 import functools
-import warnings
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from trainer_rank.errors import TrainerRankWarning
 from trainer_rank.head.kernels import reference as reference_kernels
 from trainer_rank.head.kernels.check import disagreement
 from trainer_rank.native import cuda_kernels
+from trainer_rank.utils.messages import warn
 from trainer_rank.utils.precision import no_autocast
 
 _CUDA_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -49,11 +49,7 @@ def status(device: torch.device | str) -> str:
 def _cuda_kernels(device: torch.device) -> Any:
     if (problem := _problem(device)) is None:
         return torch.ops.trainer_rank
-    warnings.warn(
-        f"The head uses PyTorch's operators on {device}, which are slower: {problem}",
-        TrainerRankWarning,
-        stacklevel=2,
-    )
+    warn(f"The head uses PyTorch's operators on {device}, which are slower: {problem}")
     return reference_kernels
 
 

@@ -1,7 +1,6 @@
 """`TrainerRankMixin`: transformers' `Trainer`, with a `training_step` that fits in memory."""
 
 import inspect
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 from torch.distributed import ReduceOp
 
-from trainer_rank.errors import TrainerRankRuntimeSupportError, TrainerRankWarning
+from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.inputs import ForwardInput
 from trainer_rank.integrations.hf_trainer import loss_check
 from trainer_rank.integrations.hf_trainer.batch import Collated, keys_of, without_first_labels
@@ -20,6 +19,7 @@ from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.outputs import MicroBatch
 from trainer_rank.rank import TrainerRank
 from trainer_rank.requests import IGNORE
+from trainer_rank.utils.messages import warn
 from trainer_rank.utils.sizes import parse_bytes
 
 if TYPE_CHECKING:
@@ -120,11 +120,9 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
         scorable = without_first_labels(batch)
         if scorable is not batch and not self.__warned:
             self.__warned = True
-            warnings.warn(
+            warn(
                 "The first token after left padding has a label, which the stock Trainer predicts "
-                "from padding. It is left out: loss and gradient are those of right padding.",
-                TrainerRankWarning,
-                stacklevel=2,
+                "from padding. It is left out: loss and gradient are those of right padding."
             )
         return scorable
 
