@@ -34,7 +34,10 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def_readonly("peak_bytes", &Reading::peak_bytes)
       .def_readonly("child_peak_bytes", &Reading::child_peak_bytes)
       .def_readonly("own_bytes", &Reading::own_bytes)
-      .def_readonly("own_peak_bytes", &Reading::own_peak_bytes);
+      .def_readonly("own_peak_bytes", &Reading::own_peak_bytes)
+      .def_readonly("other_threads_bytes", &Reading::other_threads_bytes)
+      .def_readonly("other_threads_child_peak_bytes", &Reading::other_threads_child_peak_bytes)
+      .def_readonly("failed_peak_bytes", &Reading::failed_peak_bytes);
 
   py::class_<Ledger>(module, "Ledger").def("headroom_bytes", &Ledger::headroom_bytes);
 

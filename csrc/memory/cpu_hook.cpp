@@ -35,6 +35,7 @@ class TrackedAllocator final : public c10::Allocator {
     try {
       data = wrapped_.raw_allocate(size);
     } catch (const c10::Error& error) {
+      ledger.fail(static_cast<int64_t>(size));
       C10_THROW_ERROR(OutOfMemoryError, error.what_without_backtrace());
     }
     if (!ledger.allocate(reinterpret_cast<uintptr_t>(data), static_cast<int64_t>(size))) {

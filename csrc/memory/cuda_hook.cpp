@@ -25,6 +25,9 @@ void observe(CudaLedgers& ledgers, const Entry& entry) {
     case Entry::FREE_COMPLETED:
       ledgers.requested.release(address, bytes);
       break;
+    case Entry::OOM:
+      ledgers.requested.fail(bytes);
+      break;
     case Entry::SEGMENT_ALLOC:
     case Entry::SEGMENT_MAP:
       ledgers.reserved.shift(bytes);

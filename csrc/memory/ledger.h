@@ -21,6 +21,13 @@ struct Reading {
   // Only blocks allocated inside the meter: releasing an older block does not lower these.
   int64_t own_bytes = 0;
   int64_t own_peak_bytes = 0;
+  // The part of `own_bytes` that other threads than the meter's opener allocated, and its highest
+  // value since the last `reset_child`.
+  int64_t other_threads_bytes = 0;
+  int64_t other_threads_child_peak_bytes = 0;
+  // What `own_bytes` would have been if the latest failed allocation had succeeded. 0 if none
+  // failed.
+  int64_t failed_peak_bytes = 0;
 };
 
 // Every method of Ledger and Meter may be called from any thread, and in a forked child. They
@@ -31,8 +38,11 @@ class Ledger {
   Ledger(const Ledger&) = delete;
   Ledger& operator=(const Ledger&) = delete;
 
-  // Returns false, and records nothing, if the block would take a meter past its limit.
+  // Returns false, and records only a failure, if the block would take a meter past its limit.
   bool allocate(uintptr_t address, int64_t bytes);
+
+  // Records that the device could not give a block of this size.
+  void fail(int64_t bytes);
 
   // `bytes_if_unknown` is the size to use for a block that predates the ledger.
   void release(uintptr_t address, int64_t bytes_if_unknown = 0);
@@ -49,10 +59,12 @@ class Ledger {
   struct Block {
     int64_t bytes;
     uint64_t serial;
+    std::thread::id thread;
   };
 
   std::optional<int64_t> headroom_while_locked() const;
-  void publish(int64_t bytes, uint64_t serial);
+  void fail_while_locked(int64_t bytes);
+  void publish(const Block& change);
 
   // Pooled, so that small nodes do not break up the heap that CPU tensors come from.
   std::pmr::unsynchronized_pool_resource nodes_;
@@ -87,7 +99,8 @@ class Meter {
   Ledger& ledger_;
   const std::optional<int64_t> limit_bytes_;
   const bool record_;
-  std::optional<std::thread::id> limited_thread_;
+  const bool limit_this_thread_;
+  const std::thread::id thread_ = std::this_thread::get_id();
   uint64_t first_serial_ = 0;
   bool open_ = true;
   Reading reading_;

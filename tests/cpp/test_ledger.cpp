@@ -48,6 +48,31 @@ TEST(a_limit_on_one_thread_counts_the_others_but_never_refuses_them) {
   CHECK(ledger.allocate(2, 100));
 }
 
+TEST(other_threads_blocks_are_counted_apart_whoever_frees_them) {
+  Ledger ledger;
+  Meter meter(ledger);
+  ledger.allocate(1, 10);
+  std::thread([&] { ledger.allocate(2, 500); }).join();
+  CHECK(meter.read().other_threads_bytes == 500);
+  ledger.release(2);
+  CHECK(meter.read().other_threads_bytes == 0);
+  CHECK(meter.read().other_threads_child_peak_bytes == 500);
+  meter.reset_child();
+  CHECK(meter.read().other_threads_child_peak_bytes == 0);
+}
+
+TEST(a_failure_shows_the_level_that_was_wanted) {
+  Ledger ledger;
+  Meter meter(ledger, 100);
+  ledger.allocate(1, 60);
+  CHECK(meter.read().failed_peak_bytes == 0);
+  CHECK(!ledger.allocate(2, 70));
+  CHECK(meter.read().failed_peak_bytes == 130);
+  ledger.fail(1000);
+  CHECK(meter.read().failed_peak_bytes == 1060);
+  CHECK(meter.read().peak_bytes == 60);
+}
+
 TEST(meters_close_in_any_order_and_stay_readable) {
   Ledger ledger;
   Meter first(ledger);
@@ -63,7 +88,7 @@ TEST(meters_close_in_any_order_and_stay_readable) {
   CHECK(second.read().peak_bytes == 60);
 }
 
-TEST(the_tightest_limit_refuses_and_records_nothing) {
+TEST(the_tightest_limit_refuses_and_counts_nothing) {
   Ledger ledger;
   CHECK(!ledger.headroom_bytes());
   Meter loose(ledger, 1000);

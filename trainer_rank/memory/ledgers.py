@@ -20,6 +20,9 @@ class Reading(Protocol):
     child_peak_bytes: int
     own_bytes: int
     own_peak_bytes: int
+    other_threads_bytes: int
+    other_threads_child_peak_bytes: int
+    failed_peak_bytes: int
 
 
 class Meter(Protocol):
