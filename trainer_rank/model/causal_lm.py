@@ -24,7 +24,7 @@ from trainer_rank.sharding.wrappers import (
     unwrap,
 )
 from trainer_rank.utils.digest import digest
-from trainer_rank.utils.patching import Patch, patched
+from trainer_rank.utils.patching import Patch, patched, shadow
 from trainer_rank.utils.precision import autocast_dtype, matmul_dtype
 
 # Entries of a config that loading, saving and trainers change.
@@ -101,7 +101,7 @@ class CausalLM:
         return min(self._windows().values(), default=None)
 
     def narrowed_window(self, size: int) -> list[Patch]:
-        return [(vars(self.config), name, size) for name in self._windows()]
+        return [shadow(self.config, name, size) for name in self._windows()]
 
     def snapshot(self, adapter: str, *, packed: bool) -> list[Patch]:
         """The settings of one child, which its recomputations must find in force again."""
@@ -147,7 +147,7 @@ class CausalLM:
             return row.new_zeros(*row.shape[:-1], self.vocabulary, dtype=matmul_dtype(row))
 
         temporary = [
-            (vars(self.head), "forward", skip),
+            shadow(self.head, "forward", skip),
             *reentering(self._namespaces, patches, self.device),
         ]
         if self._autocast is not None:  # its own would cache the weights' casts between children

@@ -41,7 +41,7 @@ class RecomputationGuard:
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._modules = set(map(id, modules))
-        self._state: dict[str, Any] = {}
+        self._state: dict[str, Any] = {"in_force": False}
         self.mark: Patch = self._state, "in_force", True
 
     def watching(self) -> AbstractContextManager[object]:
@@ -49,7 +49,7 @@ class RecomputationGuard:
         return nn.modules.module.register_module_forward_pre_hook(self._check)
 
     def _check(self, module: nn.Module, _args: object) -> None:
-        if id(module) in self._modules and not self._state:
+        if id(module) in self._modules and not self._state["in_force"]:
             raise TrainerRankRuntimeSupportError(
                 f"{type(module).__name__} runs again in backward, under activation checkpointing "
                 "that cannot be given a child's attention and adapter. Use "

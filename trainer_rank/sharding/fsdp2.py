@@ -19,7 +19,7 @@ from trainer_rank.cost.plan_memory import UnshardedBytes
 from trainer_rank.sharding.fsdp2_comm import Collective
 from trainer_rank.sharding.fsdp2_state import Units, gathered_bytes, groups_of
 from trainer_rank.utils.digest import digest
-from trainer_rank.utils.patching import Patch, patched
+from trainer_rank.utils.patching import Patch, patched, shadow
 
 Meet = Callable[[str, Any], list[Any]]  # from a step's name and this rank's value, every rank's
 Order = Sequence[Patch]  # in which a forward ran the units: its backward prefetches by it
@@ -156,13 +156,14 @@ class Sharding(Unsharded):
                 "all_reduce_grads": True,
                 "unshard_in_backward": True,
                 "reshard_after_backward": True,
-                "post_backward": functools.partial(self._reduce, group, name, counts),
                 "_all_gather_comm": Collective(group._all_gather_comm, meeting("gathering", name)),
                 "_reduce_scatter_comm": Collective(
                     group._reduce_scatter_comm, meeting("scattering", name)
                 ),
             }
             patches += [(vars(group), key, value) for key, value in values.items()]
+            reduce = functools.partial(self._reduce, group, name, counts)
+            patches.append(shadow(group, "post_backward", reduce))
         with patched(patches):
             try:
                 units.reshard()

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
+
+from trainer_rank.errors import TrainerRankRuntimeSupportError
 
 # A namespace such as `vars(module)`, a name in it, and its value. Going through the namespace
 # avoids setters with side effects: PEFT's change `requires_grad`.
@@ -11,12 +13,32 @@ Patch = tuple[dict[str, Any], str, Any]
 _ABSENT = object()
 
 
+class _Shadowing(NamedTuple):
+    value: Any
+
+
+def shadow(owner: object, name: str, value: Any) -> Patch:
+    """A patch that hides a method or a default of `owner`'s class, for this one object."""
+    if not hasattr(owner, name):
+        raise _missing(name)
+    return vars(owner), name, _Shadowing(value)
+
+
 @contextmanager
 def patched(patches: Iterable[Patch]) -> Iterator[None]:
+    """Applies the patches inside the block, and undoes them after it.
+
+    A name that does not exist raises. Otherwise a library could rename an attribute, and the patch
+    would silently do nothing.
+    """
     undo = []
     try:
         for namespace, name, value in patches:
             before = namespace.get(name, _ABSENT)
+            if type(value) is _Shadowing:
+                value = value.value
+            elif before is _ABSENT:
+                raise _missing(name)
             if before is not value:
                 undo.append((namespace, name, before))
                 namespace[name] = value
@@ -27,6 +49,13 @@ def patched(patches: Iterable[Patch]) -> Iterator[None]:
                 del namespace[name]
             else:
                 namespace[name] = before
+
+
+def _missing(name: str) -> TrainerRankRuntimeSupportError:
+    return TrainerRankRuntimeSupportError(
+        f"trainer_rank needs to set {name!r}, which does not exist in this version of torch, "
+        "transformers or PEFT. Install versions that trainer_rank supports."
+    )
 
 
 @contextmanager

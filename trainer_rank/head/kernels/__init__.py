@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from trainer_rank import native
-from trainer_rank.errors import TrainerRankWarning
 from trainer_rank.head.kernels import reference as reference_kernels
 from trainer_rank.head.kernels.check import disagreement
 from trainer_rank.native import cuda_kernels

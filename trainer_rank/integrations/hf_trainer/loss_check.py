@@ -59,7 +59,8 @@ def measure(model: CausalLM, keys: Set[str], passes_items: bool) -> Stock:
 
     def run(training: bool, **batch: Any) -> Any:
         modes = [(vars(module), "training", training) for module in model.modules]
-        modes += [(vars(module), "gradient_checkpointing", False) for module in model.modules]
+        layers = (one for one in model.modules if "gradient_checkpointing" in vars(one))
+        modes += [(vars(layer), "gradient_checkpointing", False) for layer in layers]
         outputs: list[Any] = []
         with (
             restoring_state(model),
