@@ -13,7 +13,12 @@ from trainer_rank.attention.layout import Layout
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.model.adapters import Adapters
 from trainer_rank.model.attention_interface import implementation_name, masks_from
-from trainer_rank.model.checkpointing import reentering, unheld_embeddings
+from trainer_rank.model.checkpointing import (
+    Checkpointing,
+    checkpointing_of,
+    reentering,
+    unheld_embeddings,
+)
 from trainer_rank.model.mode import Mode
 from trainer_rank.sharding.fsdp2 import Sharding, Unsharded
 from trainer_rank.sharding.fsdp2_state import is_unit
@@ -94,6 +99,10 @@ class CausalLM:
         arithmetic = self.device.type, self._mode.dtypes, autocast_dtype(self.device)
         choices = self.config._attn_implementation, self.vocabulary, self.adapters.methods
         return *arithmetic, *choices, *self.sharding.signature
+
+    @property
+    def checkpointing(self) -> Checkpointing:
+        return checkpointing_of(self.modules)
 
     @property
     def window(self) -> int | None:

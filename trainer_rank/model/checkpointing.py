@@ -4,6 +4,7 @@ A layer's recomputation must find its own child's settings. And a replayed child
 what autograd has *saved*, so its graph must hold no tensor in any other way.
 """
 
+import enum
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,6 +25,35 @@ Function = Callable[..., Any]
 _WRAPPERS_CHECKPOINT = "checkpoint_fn"  # of PyTorch's `checkpoint_wrapper`
 
 
+class Checkpointing(enum.Enum):
+    """Whether the model's own activation checkpointing is in effect."""
+
+    ON = enum.auto()
+    IDLE_IN_EVAL_MODE = enum.auto()  # transformers checkpoints only layers that are in train mode
+    OFF = enum.auto()
+    UNSUPPORTED = enum.auto()  # `gradient_checkpointing_enable()` would raise
+
+
+def checkpointing_of(modules: Sequence[nn.Module]) -> Checkpointing:
+    """`modules` are all of a model's, the outermost first."""
+    if any(_is_checkpoint_wrapper(vars(module)) for module in modules):
+        return Checkpointing.ON
+    enabled = [module for module in modules if vars(module).get("gradient_checkpointing")]
+    # transformers also flags the backbone around the layers, whose own mode does not matter.
+    flagged = set(enabled)
+    layers = [one for one in enabled if len(flagged.intersection(one.modules())) == 1]
+    if layers:
+        training = any(layer.training for layer in layers)
+        return Checkpointing.ON if training else Checkpointing.IDLE_IN_EVAL_MODE
+    declared = (getattr(type(one), "supports_gradient_checkpointing", None) for one in modules)
+    supported = next((flag for flag in declared if flag is not None), False)
+    return Checkpointing.OFF if supported else Checkpointing.UNSUPPORTED
+
+
+def _is_checkpoint_wrapper(namespace: dict[str, Any]) -> bool:
+    return _WRAPPERS_CHECKPOINT in namespace and "checkpoint_impl" in namespace
+
+
 def reentering(
     namespaces: Iterable[dict[str, Any]], patches: Sequence[Patch], device: torch.device
 ) -> Iterator[Patch]:
@@ -31,7 +61,7 @@ def reentering(
     for namespace in namespaces:
         if CHECKPOINT in namespace:
             yield namespace, CHECKPOINT, _reentering(namespace[CHECKPOINT], patches, device)
-        if _WRAPPERS_CHECKPOINT in namespace and "checkpoint_impl" in namespace:
+        if _is_checkpoint_wrapper(namespace):
             checkpoint = _reentering(namespace[_WRAPPERS_CHECKPOINT], patches, device)
             yield namespace, _WRAPPERS_CHECKPOINT, functools.partial(_with_bound, checkpoint)
 
