@@ -80,6 +80,10 @@ class HeadCost:
             + ("hidden_states" in kinds) * returned * self.hidden_row_bytes
         )
 
+    def output_gradient_bytes(self, spec: OutputSpec) -> int:
+        """The outputs that can have a gradient: all of them but the tokens of the top-k."""
+        return self.output_bytes(spec) - 8 * spec.top_k * len(spec.returned)
+
     def of(
         self, spec: Sequence[OutputSpec], shared: Sequence[int], rows: int, grad: bool
     ) -> HeadBytes:

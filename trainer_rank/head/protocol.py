@@ -44,7 +44,7 @@ class HeadRequest:
 
 
 class HeadResult(NamedTuple):
-    picked: torch.Tensor  # [picks] float32
+    target_logprobs: torch.Tensor  # [picks] float32
     top_logprobs: torch.Tensor  # [rows, k] float32
     top_tokens: torch.Tensor  # [rows, k]
     entropy: torch.Tensor  # [rows] float32, or empty
