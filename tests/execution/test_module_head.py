@@ -21,7 +21,7 @@ def test_every_backward_draws_the_forwards_dropout_and_leaves_the_random_state()
 
     torch.manual_seed(0)
     head = ModuleHead(layer, Transform(), 13, gradient_bytes=0, chunk_rows=4)
-    loss = head.project(hidden, HeadRequest(targets, targets)).picked.sum()
+    loss = head.project(hidden, HeadRequest(targets, targets)).target_logprobs.sum()
     state = torch.get_rng_state()
     for _ in range(2):
         [found] = torch.autograd.grad(loss, hidden, retain_graph=True)

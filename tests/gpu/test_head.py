@@ -131,7 +131,7 @@ def test_a_projection_never_waits_for_the_device(frozen):
     torch.cuda.set_sync_debug_mode("error")
     try:
         answer = head.project(hidden, query)
-        (answer.picked.sum() + answer.top_logprobs.sum()).backward()
+        (answer.target_logprobs.sum() + answer.top_logprobs.sum()).backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert hidden.grad.isfinite().all() and hidden.grad.any()
@@ -164,10 +164,10 @@ def test_offsets_past_2_to_the_31_logits_in_one_tile():
     hidden, weight, ids = sized(rows, 16, vocabulary, frozen=True)
     head = LinearHead(weight, None, Transform(), Tiling(rows, vocabulary, torch.bfloat16))
     answer = head.project(hidden, HeadRequest(np.arange(rows), ids.numpy(), top_k=1, entropy=True))
-    (answer.picked.sum() + answer.entropy.sum()).backward()
+    (answer.target_logprobs.sum() + answer.entropy.sum()).backward()
     last = hidden.detach()[-8:].requires_grad_()
     expected = results(last, weight, target_tokens=ids[-8:], entropy=True)
-    found = answer.picked[-8:], answer.entropy[-8:], hidden.grad[-8:]
+    found = answer.target_logprobs[-8:], answer.entropy[-8:], hidden.grad[-8:]
     for a, b in zip(found, expected, strict=True):
         assert (a.float() - b.float()).norm() < 0.02 * b.float().norm()
 

@@ -203,7 +203,7 @@ def test_more_than_2_to_the_31_logits_are_computed_and_counted():
     head = LinearHead(weight, None, Transform())
     last = np.array([rows - 1]), np.array([vocabulary - 1])
     expected = (hidden[-1].double() * weight[:, 0]).log_softmax(0)[-1].item()
-    assert head.project(hidden, HeadRequest(*last)).picked.item() == pytest.approx(
+    assert head.project(hidden, HeadRequest(*last)).target_logprobs.item() == pytest.approx(
         expected, abs=1e-5
     )
     counted = head.cost(hidden, {}).of([OutputSpec(rows, logits=True)], [0], rows, False)

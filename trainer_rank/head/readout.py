@@ -101,7 +101,7 @@ def _read_pool(
         pool[0].found["logits"] = answer.logits
     if scoring:
         slots = np.flatnonzero(np.concatenate([mask.ravel() for mask in present]))[order]
-        parts = _scatter(answer.picked, slots, [mask.shape for mask in present])
+        parts = _scatter(answer.target_logprobs, slots, [mask.shape for mask in present])
         _hand_out("target_logprobs", [reader for reader, _ in scoring], parts)
     if with_entropy:
         sources = np.concatenate([among_projected(r, r.spec.scored) for r in with_entropy])

@@ -23,7 +23,11 @@ def measure_chunk(head: ModuleHead, like: torch.Tensor) -> Workspaces:
         hidden = like.new_zeros(_ROWS, like.shape[1], requires_grad=torch.is_grad_enabled())
         with ledgers.meter(like.device, record=True) as forward:
             answer = head.project(hidden, HeadRequest(rows, 0 * rows, int(top_k), entropy))
-        parts = [answer.picked, *[answer.entropy] * entropy, *[answer.top_logprobs] * top_k]
+        parts = [
+            answer.target_logprobs,
+            *[answer.entropy] * entropy,
+            *[answer.top_logprobs] * top_k,
+        ]
         with ledgers.meter(like.device, record=True) as backward:
             if hidden.requires_grad:
                 torch.stack([part.sum() for part in parts]).sum().backward()

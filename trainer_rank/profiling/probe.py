@@ -77,7 +77,7 @@ class Prober:
                     first = np.zeros(1, np.int64)
                     row = forward(whole).index_select(0, torch.from_numpy(first).to(device))
                     form, head = row.new_empty(0, row.shape[1]), self.runner.head(patches)
-                    loss = head.project(row, HeadRequest(first, first)).picked.sum()
+                    loss = head.project(row, HeadRequest(first, first)).target_logprobs.sum()
                     del row
                 split = whole.meter.event_count()
                 with (
