@@ -1,8 +1,8 @@
-"""`TrainerRank`: the loop that yields each micro-batch, and learns from it on resumption."""
+"""`TrainerRank`, the entry point: it checks a call's inputs and drives the loop over them."""
 
 import os
 from collections.abc import Generator, Iterable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from typing import Any, Literal
 
 import torch
@@ -27,13 +27,19 @@ from trainer_rank.utils.sizes import parse_bytes
 
 
 class TrainerRank:
-    """Runs requests through a Hugging Face causal LM in micro-batches that fit.
+    """Runs requests through a Hugging Face causal LM in micro-batches that fit in memory.
+
+    Make one for each model and keep it, because it holds what has been learned about the model's
+    and your loss's memory. Each call reads its inputs into a `RequestBatch`. A `Scheduler` then
+    plans, admits and runs one micro-batch at a time, and a `Coordinator` keeps the ranks in
+    agreement if the model is under DDP or FSDP2.
 
     Args:
         model: The model, with or without PEFT: on one CPU or CUDA device, or under DDP or FSDP2.
         memory_budget: The tensor memory that one call may use above what was live when it began:
             bytes, or text such as "1.5GiB". Admission also stays inside what the device has free.
-        data: Whether every rank passes the same inputs and gets its share, or passes its own.
+        data: With "replicated", every rank passes the same inputs and is assigned a part of them.
+            With "local", each rank passes its own.
         profile: A file that keeps what is learned about memory. Processes may share it.
         log: A JSON Lines file that gets one record for each micro-batch.
         progress: Show a bar of the tokens done, on the first rank.
@@ -82,11 +88,11 @@ class TrainerRank:
             profiler=Profiler(store, warn_once),
             warn_once=warn_once,
         )
-        self._loop: Scheduler | None = None
+        self._loop: Scheduler | None = None  # of the `forward_micro_batches()` under way
 
     @property
     def memory_budget(self) -> int | None:
-        """In bytes. A call keeps the budget that it was made with."""
+        """The budget in bytes. Setting it does not affect a call that has already been made."""
         return self._memory_budget
 
     @memory_budget.setter
@@ -103,18 +109,27 @@ class TrainerRank:
     ) -> Generator[MicroBatch, None, None]:
         """Yields every item of `inputs` once, whole, in any order. Run backward in the loop body.
 
-        An item is a `ForwardInput`, or nested lists and tuples of them. This call checks them all,
-        and takes the gradient mode and the active adapter. With `yield_empty`, a call without items
-        yields one empty micro-batch, and every rank is yielded the same number.
+        The call itself checks all the inputs, and reads the gradient mode, the active adapter and
+        the budget. No forward runs until the first micro-batch is asked for.
+
+        Args:
+            inputs: The items. Each is a `ForwardInput`, or nested lists and tuples of them.
+            adapter: The PEFT adapter for requests that name none, or `None` for the base model.
+                The default is the active adapter.
+            no_grad: For requests that do not set it. The default follows torch's gradient mode.
+            yield_empty: Yield one empty micro-batch if there are no items, and yield the same
+                number of micro-batches on every rank.
         """
         coordinator = factory.for_loop(self._model, self._data == "replicated", self._forward)
-        if coordinator.rank is not None:  # the ranks meet in this call, and not inside that loop
+        if coordinator.rank is not None:
+            # This call talks to the other ranks, which it cannot do from inside a suspended loop.
             self._end_loop(self._loop)
         with coordinator.propagating_errors():
-            call = RequestBatch.read(CausalLM(self._model), inputs, adapter, no_grad)
+            requests = RequestBatch.read(CausalLM(self._model), inputs, adapter, no_grad)
             yield_empty = validation.flag("yield_empty", yield_empty)
-        coordinator.read(call.model, call.items, {"data": self._data, "yield_empty": yield_empty})
-        return self._iterate(call, coordinator, self.memory_budget, yield_empty)
+        settings = {"data": self._data, "yield_empty": yield_empty}
+        coordinator.read(requests.model, requests.items, settings)
+        return self._iterate(requests, coordinator, self.memory_budget, yield_empty)
 
     def forward(
         self,
@@ -123,12 +138,18 @@ class TrainerRank:
         adapter: str | UnsetType | None = Unset,
         no_grad: bool | None = None,
     ) -> Any:
-        """All the outputs at once, nested as `inputs` is, with room left for one backward."""
+        """Returns all the outputs at once, nested as `inputs` is.
+
+        The inputs are admitted as one item, with memory left for one backward. Nothing is learned
+        from that backward. `adapter` and `no_grad` are as in `forward_micro_batches`.
+        """
         grad = torch.is_grad_enabled() if no_grad is None else no_grad is not True
         coordinator = factory.for_forward(self._model, self._data == "replicated", grad)
         return self._forward(coordinator, inputs, adapter, no_grad)
 
-    def reduce(self, tensor: torch.Tensor, op: Any = ReduceOp.SUM) -> torch.Tensor:
+    def reduce(
+        self, tensor: torch.Tensor, op: ReduceOp | ReduceOp.RedOpType = ReduceOp.SUM
+    ) -> torch.Tensor:
         """Reduces a count or a metric in place over the model's ranks, which must all call it."""
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"reduce() expects a tensor; found {type(tensor).__name__}")
@@ -136,19 +157,19 @@ class TrainerRank:
         return tensor
 
     def reset_profile(self) -> None:
-        """Forgets the probes, the caller's share and the floors, in the profile's file too."""
+        """Forgets the probes, the loss memory and the floors, in the profile's file too."""
         self._context.store.reset()
         self._context.profiler.reset()
 
-    def _begin(
+    def _new_scheduler(
         self,
-        call: RequestBatch,
+        requests: RequestBatch,
         coordinator: Coordinator,
         budget_bytes: int | None,
         outer: Scheduler | None,
     ) -> Scheduler:
-        self._context.store.load(call.model.identity)
-        return Scheduler(call, coordinator, self._context, budget_bytes, outer)
+        self._context.store.load(requests.model.identity)
+        return Scheduler(requests, coordinator, self._context, budget_bytes, outer)
 
     def _forward(
         self,
@@ -157,49 +178,58 @@ class TrainerRank:
         adapter: str | UnsetType | None = Unset,
         no_grad: bool | None = None,
     ) -> Any:
+        """Runs one `forward()`. Without inputs, it only joins the other ranks' FSDP2 forwards."""
         with coordinator.propagating_errors():
-            call = RequestBatch.read(
-                CausalLM(self._model), inputs, adapter, no_grad, as_one_item=True
-            )
-            coordinator.read(call.model, call.items, {})
-            with closing(self._begin(call, coordinator, self.memory_budget, self._loop)) as run:
-                outputs = run.next_batch().outputs[0]
-                run.close("returned")
+            model = CausalLM(self._model)
+            requests = RequestBatch.read(model, inputs, adapter, no_grad, as_one_item=True)
+            coordinator.read(model, requests.items, {})
+            scheduler = self._new_scheduler(requests, coordinator, self.memory_budget, self._loop)
+            outcome = "abandoned"
+            try:
+                outputs = scheduler.next_batch().outputs[0]
+                outcome = "returned"
                 return outputs
+            finally:
+                scheduler.close(outcome)
 
-    def _end_loop(self, run: Scheduler | None) -> None:
-        if run is not None and run is self._loop:
+    def _end_loop(self, scheduler: Scheduler | None) -> None:
+        """Closes this loop's scheduler, unless a later loop has already done so."""
+        if scheduler is not None and scheduler is self._loop:
             self._loop = None
-            run.close()
+            scheduler.close()
 
     def _iterate(
         self,
-        call: RequestBatch,
+        requests: RequestBatch,
         coordinator: Coordinator,
         budget_bytes: int | None,
         yield_empty: bool,
     ) -> Generator[MicroBatch, None, None]:
+        """Yields each micro-batch, and learns its peak memory when the caller resumes the loop."""
         self._end_loop(self._loop)
         with ExitStack() as stack:
             with coordinator.propagating_errors():
-                run = self._loop = self._begin(call, coordinator, budget_bytes, None)
-            stack.callback(self._end_loop, run)
+                scheduler = self._new_scheduler(requests, coordinator, budget_bytes, None)
+            self._loop = scheduler
+            stack.callback(self._end_loop, scheduler)
             stack.enter_context(coordinator.propagating_errors())
-            run.take_share()
+            scheduler.take_share()
             advance = stack.enter_context(
-                token_bar(run.tokens, self._progress and coordinator.is_first)
+                token_bar(scheduler.tokens, self._progress and coordinator.is_first)
             )
             owes_a_batch = yield_empty
-            while coordinator.another_round(run.has_items) or owes_a_batch:
+            while coordinator.another_round(scheduler.has_items) or owes_a_batch:
                 owes_a_batch = False
-                if run.has_items or yield_empty:
-                    yield run.next_batch()  # never named, so this frame does not keep its outputs
+                if scheduler.has_items or yield_empty:
+                    # A variable would keep the batch's outputs alive in this frame.
+                    yield scheduler.next_batch()
                 else:
-                    run.next_batch()  # under FSDP2, the other ranks' children need this one
-                if self._loop is not run:
+                    # Under FSDP2, a rank without items still joins the other ranks' forwards.
+                    scheduler.next_batch()
+                if self._loop is not scheduler:
                     raise RuntimeError(
                         "This loop was ended by a later forward_micro_batches() on the same "
                         "TrainerRank. Inside a loop body, use forward()."
                     )
-                advance(run.learn())
+                advance(scheduler.learn())
             coordinator.finish()

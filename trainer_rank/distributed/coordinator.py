@@ -50,7 +50,7 @@ class Coordinator:
     def another_round(self, has_items: bool) -> bool:
         return has_items
 
-    def kinds(self, own: Set[ForwardKey]) -> Set[ForwardKey]:
+    def forward_keys(self, own: Set[ForwardKey]) -> Set[ForwardKey]:
         """The kinds of child that this rank may have to run."""
         return own
 

@@ -68,7 +68,7 @@ class FSDP2Coordinator(DataParallelCoordinator):
                 else:
                     loop.join_forward(FSDP2Forward(loop._module, self._replicated, values))
 
-    def kinds(self, own: Set[ForwardKey]) -> Set[ForwardKey]:
+    def forward_keys(self, own: Set[ForwardKey]) -> Set[ForwardKey]:
         return self._forward_keys
 
     def align_forwards(self, runner: Runner, children: Sequence[Child]) -> Sequence[AlignedForward]:

@@ -151,7 +151,7 @@ class Scheduler:
         self._pending, mine = indices, set(indices)
         self._items = [item if i in mine else [] for i, item in enumerate(self._call.items)]
         self._requests = [request for item in self._items for request in item]
-        self._forward_keys = self._coordinator.kinds(
+        self._forward_keys = self._coordinator.forward_keys(
             {(one.adapter, one.grad) for one in self._requests}
         )
         self._longest = max((len(request.tokens) for request in self._requests), default=0)
