@@ -11,6 +11,8 @@ from trainer_rank.utils.sizes import parse_bytes
 
 __all__ = ["cpu_memory_limit"]
 
+_MAX_LIMIT_BYTES = 2**62  # the ledger counts in 64 bits
+
 
 @contextmanager
 def cpu_memory_limit(nbytes: int | str) -> Iterator[None]:
@@ -21,6 +23,6 @@ def cpu_memory_limit(nbytes: int | str) -> Iterator[None]:
     """
     if isinstance(nbytes, str | float):
         nbytes = parse_bytes("nbytes", nbytes)
-    limit_bytes = validation.integer("nbytes", nbytes, 0, 2**62)
+    limit_bytes = validation.integer("nbytes", nbytes, 0, _MAX_LIMIT_BYTES)
     with ledgers.meter(torch.device("cpu"), limit_bytes=limit_bytes):
         yield

@@ -1,4 +1,4 @@
-"""Memory on the stand-in's devices, through PyTorch and behind its back."""
+"""Memory on the simulated runtime's devices, through PyTorch and behind its back."""
 
 import ctypes
 from contextlib import contextmanager

@@ -8,8 +8,8 @@ from trainer_rank.native.recipe import recipe
 
 
 @pytest.fixture(scope="session")
-def stand_in(tmp_path_factory):
-    """The environment in which a process finds the host stand-in as its CUDA runtime and driver."""
+def simulated_runtime(tmp_path_factory):
+    """The environment in which a process takes `host_runtime.cpp` for CUDA's runtime and driver."""
     library = tmp_path_factory.mktemp("cuda") / "libcuda.so.1"
     source = Path(__file__).with_name("host_runtime.cpp")
     includes = [f"-I{folder}" for folder in recipe().include_dirs]

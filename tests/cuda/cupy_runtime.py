@@ -1,8 +1,8 @@
-"""Runs the real CuPy on the host stand-in.
+"""Runs the real CuPy on the simulated runtime.
 
 CuPy links the CUDA runtime statically, so preloading does not reach it. Its modules call that
 runtime through a table of function pointers, which they read once, on import. The entries that
-allocation needs are pointed at the stand-in first. Kernels still do not run.
+allocation needs are pointed at the simulated runtime first. Kernels still do not run.
 """
 
 import ctypes

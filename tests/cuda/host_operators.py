@@ -1,4 +1,4 @@
-"""Gives values to the stand-in's tensors, by running PyTorch's CPU kernels on their memory.
+"""Gives values to the simulated devices' tensors, by running PyTorch's CPU kernels on their memory.
 
 The library then takes its CUDA branches on PyTorch's real CUDA allocator, and an operator that
 mixes devices fails as on a GPU. No CUDA kernel runs. As a pytest plugin, it covers every test.

@@ -1,4 +1,4 @@
-// A stand-in CUDA runtime and driver: two pretend devices whose memory is host address space.
+// A simulated CUDA runtime and driver: two pretend devices whose memory is host address space.
 // PyTorch's real caching allocator runs on it. Kernels do not, so nothing here is a GPU result.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
@@ -85,7 +85,7 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   *properties = {};
-  std::strcpy(properties->name, "host stand-in");
+  std::strcpy(properties->name, "simulated runtime");
   properties->major = 8;
   properties->totalGlobalMem = kDeviceBytes;
   properties->multiProcessorCount = 1;

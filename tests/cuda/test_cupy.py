@@ -1,4 +1,4 @@
-"""The real CuPy allocating from PyTorch's real allocator, on the host stand-in."""
+"""The real CuPy allocating from PyTorch's real allocator, on the simulated runtime."""
 
 import gc
 import pickle
@@ -108,9 +108,11 @@ def sharing():
     alive_at_exit.extend([cupy.empty(5), alive_at_exit])
 
 
-def test_cupy_shares_torchs_memory_and_exits_quietly(stand_in):
+def test_cupy_shares_torchs_memory_and_exits_quietly(simulated_runtime):
     # PyTorch logs each allocation that fails; nothing else may be said.
-    assert run_isolated(sharing, env=stand_in | {"TORCH_CPP_LOG_LEVEL": "ERROR"}).stderr == ""
+    assert (
+        run_isolated(sharing, env=simulated_runtime | {"TORCH_CPP_LOG_LEVEL": "ERROR"}).stderr == ""
+    )
 
 
 def other_threads():
@@ -136,5 +138,5 @@ def other_threads():
     exit_at_once()
 
 
-def test_every_thread_is_routed_and_autograds_too(stand_in):
-    run_isolated(other_threads, env=stand_in)
+def test_every_thread_is_routed_and_autograds_too(simulated_runtime):
+    run_isolated(other_threads, env=simulated_runtime)

@@ -1,4 +1,4 @@
-"""Free memory and releases of the cache, with PyTorch's real allocator on the host stand-in."""
+"""Free memory and releases of the cache, with PyTorch's real allocator on the simulated runtime."""
 
 import gc
 from contextlib import contextmanager
@@ -8,13 +8,13 @@ import torch
 
 from tests.cuda.blocks import GIB, MIB, block, outside_torch, physical_bytes, runtime
 from tests.isolated import run_isolated
-from trainer_rank.memory.cuda_free import RELEASE_TIME_SHARE, RESERVE_BYTES, CudaFreeMemory
+from trainer_rank.memory.cuda_free import RELEASE_TIME_FRACTION, RESERVE_BYTES, CudaFreeMemory
 from trainer_rank.memory.free import free_bytes, make_room
 
 pytestmark = pytest.mark.cuda_build
 
 DEVICE = torch.device("cuda:0")
-ROOM = 16 * GIB - RESERVE_BYTES
+FREE = 16 * GIB - RESERVE_BYTES
 
 
 def each_on_an_empty_device(*names):
@@ -42,13 +42,13 @@ def releases(expected):
 
 
 def the_reserve_other_users_and_the_fraction_count():
-    assert free_bytes(torch.device("cuda")) == ROOM
+    assert free_bytes(torch.device("cuda")) == FREE
     held = block(2 * GIB)
     block(8 * GIB)  # cached, and so still free
-    assert free_bytes(DEVICE) == ROOM - held.nbytes
-    assert free_bytes(torch.device("cuda:1")) == ROOM
+    assert free_bytes(DEVICE) == FREE - held.nbytes
+    assert free_bytes(torch.device("cuda:1")) == FREE
     with outside_torch(3 * GIB):
-        assert free_bytes(DEVICE) == ROOM - 5 * GIB
+        assert free_bytes(DEVICE) == FREE - 5 * GIB
         block(free_bytes(DEVICE))
         assert physical_bytes() == RESERVE_BYTES
     torch.cuda.set_per_process_memory_fraction(0.25, DEVICE)
@@ -59,20 +59,20 @@ def the_reserve_other_users_and_the_fraction_count():
         assert free_bytes(DEVICE) == 0
 
 
-def a_large_gap_is_free_for_its_own_stream():
+def a_large_fragment_is_free_for_its_own_stream():
     block(15 * GIB)
     pin = block(2 * MIB)
-    assert free_bytes(DEVICE) == ROOM - pin.nbytes
+    assert free_bytes(DEVICE) == FREE - pin.nbytes
     with torch.cuda.stream(torch.cuda.Stream()):
-        assert free_bytes(DEVICE) == ROOM - 15 * GIB
+        assert free_bytes(DEVICE) == FREE - 15 * GIB
     block(14 * GIB)
 
 
-def small_gaps_are_not_free():
+def small_fragments_are_not_free():
     block(15 * GIB)
     pins = blocks(3840, 4 * MIB)[::2]
     assert torch.cuda.memory_reserved() - torch.cuda.memory_allocated() == len(pins) * 4 * MIB
-    assert free_bytes(DEVICE) == ROOM - 15 * GIB
+    assert free_bytes(DEVICE) == FREE - 15 * GIB
     with pytest.raises(torch.OutOfMemoryError):
         block(2 * GIB)
 
@@ -80,7 +80,7 @@ def small_gaps_are_not_free():
 def a_private_pool_is_not_free():
     pool = torch.cuda.MemPool()
     with torch.cuda.use_mem_pool(pool):
-        block(ROOM + 400 * MIB)
+        block(FREE + 400 * MIB)
     with outside_torch(100 * MIB):
         assert free_bytes(DEVICE) == 0
     with pytest.raises(torch.OutOfMemoryError):
@@ -92,17 +92,17 @@ def a_block_that_waits_for_another_stream_is_free():
     tensor.record_stream(torch.cuda.Stream())
     runtime().host_runtime_set_streams_busy(1)
     del tensor
-    assert free_bytes(DEVICE) == ROOM
-    block(ROOM)
+    assert free_bytes(DEVICE) == FREE
+    block(FREE)
     runtime().host_runtime_set_streams_busy(0)
 
 
-def test_free_memory_is_what_can_be_allocated(stand_in):
+def test_free_memory_is_what_can_be_allocated(simulated_runtime):
     run_cases(
-        stand_in,
+        simulated_runtime,
         the_reserve_other_users_and_the_fraction_count,
-        a_large_gap_is_free_for_its_own_stream,
-        small_gaps_are_not_free,
+        a_large_fragment_is_free_for_its_own_stream,
+        small_fragments_are_not_free,
         a_private_pool_is_not_free,
         a_block_that_waits_for_another_stream_is_free,
     )
@@ -139,30 +139,30 @@ def a_cache_that_cannot_serve_goes_before_growth_takes_the_reserve():
 
 
 def a_cache_that_serves_stays():
-    block(ROOM)
+    block(FREE)
     with releases(False):
-        CudaFreeMemory(DEVICE).make_room(ROOM)
+        CudaFreeMemory(DEVICE).make_room(FREE)
 
 
 def steady_steps_release_nothing():
-    room, side = CudaFreeMemory(DEVICE), torch.cuda.Stream()
+    memory, side = CudaFreeMemory(DEVICE), torch.cuda.Stream()
     with releases(False):
         for _ in range(5):
-            room.make_room(room.free_bytes())
+            memory.make_room(memory.free_bytes())
             with torch.cuda.stream(side):
                 block(GIB)
             activations = blocks(700, 16 * MIB)
-            room.make_room(3 * GIB)
+            memory.make_room(3 * GIB)
             blocks(180, 16 * MIB)
             del activations
     assert physical_bytes() < 2 * GIB
 
 
 def a_cache_that_served_such_a_step_stays():
-    room, side = CudaFreeMemory(DEVICE), torch.cuda.Stream()
+    memory, side = CudaFreeMemory(DEVICE), torch.cuda.Stream()
     with releases(False):
         for estimate in (14 * GIB, 15 * GIB):
-            room.make_room(estimate)
+            memory.make_room(estimate)
             with torch.cuda.stream(side):
                 block(GIB)
             blocks(864, 16 * MIB)
@@ -177,36 +177,36 @@ def a_release_that_gains_little_is_skipped():
 
 
 def a_cache_that_the_step_would_take_back_stays_until_the_reserve_is_gone():
-    nbytes = block(ROOM + 64 * MIB).nbytes
+    nbytes = block(FREE + 64 * MIB).nbytes
     with releases(False):
         CudaFreeMemory(DEVICE).make_room(nbytes)
     with outside_torch(400 * MIB), releases(True):
         CudaFreeMemory(DEVICE).make_room(nbytes)
 
 
-def releases_keep_to_their_share_of_the_time():
+def releases_keep_to_their_fraction_of_the_time():
     """A step takes a second and so does a release. Each step leaves part of the reserve taken."""
     steps, start = 0, runtime().host_runtime_frees()
 
     def seconds_releasing():
         return runtime().host_runtime_frees() - start
 
-    room = CudaFreeMemory(DEVICE, clock=lambda: steps + seconds_releasing())
+    memory = CudaFreeMemory(DEVICE, clock=lambda: steps + seconds_releasing())
     while steps < 490:
-        block(ROOM + 64 * MIB)
-        room.make_room(GIB)
+        block(FREE + 64 * MIB)
+        memory.make_room(GIB)
         steps += 1
-    assert seconds_releasing() == RELEASE_TIME_SHARE * (steps + seconds_releasing())
+    assert seconds_releasing() == RELEASE_TIME_FRACTION * (steps + seconds_releasing())
 
     for _ in range(3):  # with the reserve gone, there is no waiting
-        block(ROOM + 64 * MIB)
+        block(FREE + 64 * MIB)
         with outside_torch(400 * MIB), releases(True):
-            room.make_room(GIB)
+            memory.make_room(GIB)
 
 
-def test_the_cache_is_released_only_when_that_helps(stand_in):
+def test_the_cache_is_released_only_when_that_helps(simulated_runtime):
     run_cases(
-        stand_in,
+        simulated_runtime,
         a_full_cache_is_released_for_the_libraries,
         a_cache_that_cannot_serve_goes_before_growth_takes_the_reserve,
         a_cache_that_serves_stays,
@@ -214,7 +214,7 @@ def test_the_cache_is_released_only_when_that_helps(stand_in):
         a_cache_that_served_such_a_step_stays,
         a_release_that_gains_little_is_skipped,
         a_cache_that_the_step_would_take_back_stays_until_the_reserve_is_gone,
-        releases_keep_to_their_share_of_the_time,
+        releases_keep_to_their_fraction_of_the_time,
     )
 
 
@@ -226,13 +226,13 @@ def whole_pages_between_live_tensors_are_free():
     with outside_torch(before):
         make_room(DEVICE, GIB)
     assert physical_bytes() > before + 7 * GIB
-    assert free == physical_bytes() - RESERVE_BYTES < ROOM - sum(pin.nbytes for pin in pins)
+    assert free == physical_bytes() - RESERVE_BYTES < FREE - sum(pin.nbytes for pin in pins)
     block(free)
 
 
-def test_expandable_segments_give_back_whole_pages(stand_in):
-    env = stand_in | {
+def test_expandable_segments_give_back_whole_pages(simulated_runtime):
+    env = simulated_runtime | {
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
-        "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",  # sharing asks NVML, which has no stand-in
+        "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",  # sharing asks NVML, which is not simulated
     }
     run_cases(env, whole_pages_between_live_tensors_are_free, steady_steps_release_nothing)

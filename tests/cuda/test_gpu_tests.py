@@ -1,4 +1,4 @@
-"""Some of `tests/gpu` on the stand-in, with values: the library's CUDA branches, but no kernel."""
+"""Some of `tests/gpu` on the simulated runtime: the library's CUDA branches, with CPU kernels."""
 
 import pytest
 
@@ -17,7 +17,7 @@ CHOSEN = [
 ]
 
 
-def test_the_loop_trains_on_cuda_tensors(stand_in):
+def test_the_loop_trains_on_cuda_tensors(simulated_runtime):
     pytest_ = ["-m", "pytest", "-q", "-p", "tests.cuda.host_operators"]
-    result = run_python([*pytest_, *(f"tests/gpu/{one}" for one in CHOSEN)], env=stand_in)
+    result = run_python([*pytest_, *(f"tests/gpu/{one}" for one in CHOSEN)], env=simulated_runtime)
     assert f"{len(CHOSEN)} passed" in result.stdout

@@ -1,6 +1,6 @@
 """The head's CUDA kernels without a GPU: as nvcc builds them, and their source built for the host.
 
-The host's build stands in for the library, and works on the stand-in runtime's devices. So the
+The host's build stands in for the library, and works on the simulated runtime's devices. So the
 operators, the loader, the first-use check and the kernels' source all run, and only cuBLAS and the
 hardware do not. None of this is a GPU result.
 """
@@ -85,8 +85,10 @@ def with_the_host_build(path):
     exit_at_once()
 
 
-def test_the_kernels_source_serves_the_head_through_the_real_operators(stand_in, host_build):
-    run_isolated(with_the_host_build, host_build, env=stand_in)
+def test_the_kernels_source_serves_the_head_through_the_real_operators(
+    simulated_runtime, host_build
+):
+    run_isolated(with_the_host_build, host_build, env=simulated_runtime)
 
 
 def test_nvcc_builds_machine_code_for_ampere_and_hopper():
@@ -109,9 +111,9 @@ def falls_back(reason):
     assert reason in status("cuda")
 
 
-def test_kernels_that_cannot_be_launched_give_one_warning_and_the_plain_ones(stand_in):
-    cuda_kernels.library()  # the stand-in's driver cannot run what nvcc built
-    run_isolated(falls_back, "was not launched", env=stand_in)
+def test_kernels_that_cannot_be_launched_give_one_warning_and_the_plain_ones(simulated_runtime):
+    cuda_kernels.library()  # the simulated runtime's driver cannot run what nvcc built
+    run_isolated(falls_back, "was not launched", env=simulated_runtime)
 
 
 def test_a_build_that_fails_is_explained_and_leaves_nothing(tmp_path, monkeypatch):

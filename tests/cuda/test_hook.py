@@ -1,4 +1,4 @@
-"""The CUDA hook against PyTorch's real caching allocator, on the host stand-in runtime."""
+"""The CUDA hook against PyTorch's real caching allocator, on the simulated runtime."""
 
 import ctypes
 import random
@@ -64,8 +64,8 @@ def random_sequence(seed, cuda_starts_first, devices=2):
 
 
 @pytest.mark.parametrize(("seed", "cuda_starts_first"), [(0, False), (1, True)])
-def test_tracker_equals_memory_stats_on_two_devices(stand_in, seed, cuda_starts_first):
-    run_isolated(random_sequence, seed, cuda_starts_first, env=stand_in)
+def test_tracker_equals_memory_stats_on_two_devices(simulated_runtime, seed, cuda_starts_first):
+    run_isolated(random_sequence, seed, cuda_starts_first, env=simulated_runtime)
 
 
 def neither_reading_is_spoiled():
@@ -87,8 +87,8 @@ def neither_reading_is_spoiled():
         PeakTracker("cuda:2")
 
 
-def test_resets_spoil_neither_reading_and_nothing_synchronises(stand_in):
-    run_isolated(neither_reading_is_spoiled, env=stand_in)
+def test_resets_spoil_neither_reading_and_nothing_synchronises(simulated_runtime):
+    run_isolated(neither_reading_is_spoiled, env=simulated_runtime)
 
 
 def block_in_use_on_another_stream():
@@ -106,8 +106,8 @@ def block_in_use_on_another_stream():
     assert tracker.peak_bytes == stat("requested", kind="peak") == 9 * MIB
 
 
-def test_a_block_counts_until_other_streams_are_done_with_it(stand_in):
-    run_isolated(block_in_use_on_another_stream, env=stand_in)
+def test_a_block_counts_until_other_streams_are_done_with_it(simulated_runtime):
+    run_isolated(block_in_use_on_another_stream, env=simulated_runtime)
 
 
 def threads_and_autograd():
@@ -140,8 +140,8 @@ def threads_and_autograd():
     exit_at_once()
 
 
-def test_tracker_sees_every_thread_and_autograd(stand_in):
-    run_isolated(threads_and_autograd, env=stand_in)
+def test_tracker_sees_every_thread_and_autograd(simulated_runtime):
+    run_isolated(threads_and_autograd, env=simulated_runtime)
 
 
 def refused(reason):
@@ -156,8 +156,8 @@ def refused(reason):
         ({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, "caching is off"),
     ],
 )
-def test_an_allocator_that_reports_nothing_is_refused(stand_in, env, reason):
-    run_isolated(refused, reason, env=stand_in | env)
+def test_an_allocator_that_reports_nothing_is_refused(simulated_runtime, env, reason):
+    run_isolated(refused, reason, env=simulated_runtime | env)
 
 
 def cpu_work():
@@ -179,5 +179,5 @@ def cpu_work():
     assert not torch.cuda.is_initialized()
 
 
-def test_cpu_work_never_initialises_cuda(stand_in):
-    run_isolated(cpu_work, env=stand_in)
+def test_cpu_work_never_initialises_cuda(simulated_runtime):
+    run_isolated(cpu_work, env=simulated_runtime)

@@ -48,5 +48,5 @@ def fake_cuda():
     exit_at_once()
 
 
-def test_attention_and_head_accept_cuda_tensors(stand_in):
-    run_isolated(fake_cuda, env=stand_in)
+def test_attention_and_head_accept_cuda_tensors(simulated_runtime):
+    run_isolated(fake_cuda, env=simulated_runtime)

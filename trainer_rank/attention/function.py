@@ -1,4 +1,9 @@
-"""Attends step by step, and merges the steps' results by their log-sum-exp."""
+"""Tree attention as one autograd function.
+
+`TreeMask` lists the steps, each a slice of queries and a slice of keys. A step gives the output and
+the log-sum-exp over its own keys, which is all that is needed to merge it exactly with the other
+steps of the same queries. Backward takes the same steps again, so no scores are saved.
+"""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -15,27 +20,30 @@ from trainer_rank.utils.precision import backward_without_autocast, matmul_dtype
 
 @dataclass(frozen=True, eq=False)
 class _Options:
+    """The arguments of one call that are not tensors, which backward needs again."""
+
     mask: TreeMask
     fused: FusedAttention | None
     scale: float
     softcap: float | None
     dropout: float
-    seed: int
+    seed: int  # of the dropout, so that backward draws the same
 
-    def plain(self, device: torch.device) -> ReferenceAttention:
+    def reference(self, device: torch.device) -> ReferenceAttention:
         generator = torch.Generator(device).manual_seed(self.seed) if self.dropout else None
         return ReferenceAttention(self.scale, self.softcap, self.dropout, generator)
 
     def observed(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, backward: bool
     ) -> AbstractContextManager[None]:
+        """Tells a probe which allocations are this call's temporaries."""
         if self.mask.observer is None:
             return nullcontext()
         call = AttentionCall.of(q, k, v, self.fused.name if self.fused else "plain")._replace(
             backward=backward,
             softcap=self.softcap is not None,
             dropout=self.dropout > 0,
-            reach=self.mask.reach,
+            window_size=self.mask.window_size,
         )
         return self.mask.observer(call)
 
@@ -51,9 +59,11 @@ def tree_attention(
     sinks: torch.Tensor | None = None,
     dropout: float = 0.0,
 ) -> torch.Tensor:
-    """From [1, heads, rows, width] to [1, rows, heads, width]. It equals, for each sequence::
+    """Takes [1, heads, rows, width] and gives [1, rows, heads, width].
 
-    softmax(cat([softcap * tanh(scale * q @ k.mT / softcap) + mask, sinks]))[..., :-1] @ v
+    For each sequence in the tree, the result equals::
+
+        softmax(cat([softcap * tanh(scale * q @ k.mT / softcap) + mask, sinks]))[..., :-1] @ v
     """
     dtype = matmul_dtype(q)
     # The fused operators read the last axis as contiguous without checking.
@@ -79,11 +89,11 @@ class _TreeAttention(torch.autograd.Function):
         options: _Options,
     ) -> torch.Tensor:
         _, heads, rows, _ = q.shape
-        wide = torch.promote_types(q.dtype, torch.float32)
-        result = q.new_zeros(1, rows, heads, v.shape[-1], dtype=wide)
+        sum_dtype = torch.promote_types(q.dtype, torch.float32)
+        result = q.new_zeros(1, rows, heads, v.shape[-1], dtype=sum_dtype)
         out = result.transpose(1, 2)
-        log_sum = q.new_full((1, heads, rows), torch.finfo(wide).min, dtype=wide)
-        plain = options.plain(q.device)
+        log_sum = q.new_full((1, heads, rows), torch.finfo(sum_dtype).min, dtype=sum_dtype)
+        reference = options.reference(q.device)
         with options.observed(q, k, v, backward=False):
             for step in options.mask.steps(options.fused is not None):
                 operands = q[:, :, step.queries], k[:, :, step.keys], v[:, :, step.keys]
@@ -91,19 +101,19 @@ class _TreeAttention(torch.autograd.Function):
                 if options.fused is not None and step.fused:
                     part, part_sum = options.fused.forward(*operands, causal, options.scale)
                 else:
-                    part, part_sum = plain.forward(*operands, options.mask.hidden(step))
+                    part, part_sum = reference.forward(*operands, options.mask.masked_pairs(step))
                 if causal:  # the first step for these rows
                     out[:, :, step.queries], log_sum[:, :, step.queries] = part, part_sum
                 else:
                     merged = torch.logaddexp(log_sum[:, :, step.queries], part_sum)
                     out[:, :, step.queries].lerp_(
-                        part.to(wide), (part_sum - merged).exp_()[..., None]
+                        part.to(sum_dtype), (part_sum - merged).exp_()[..., None]
                     )
                     log_sum[:, :, step.queries] = merged
                     del merged
                 del part, part_sum
-        if sinks is not None:
-            merged = torch.logaddexp(log_sum, sinks.to(wide)[:, None])
+        if sinks is not None:  # a sink is one more logit, whose value is zero
+            merged = torch.logaddexp(log_sum, sinks.to(sum_dtype)[:, None])
             out.mul_((log_sum - merged).exp_()[..., None])
             log_sum = merged
         result = result.to(q.dtype)
@@ -118,7 +128,7 @@ class _TreeAttention(torch.autograd.Function):
         options: _Options = ctx.options
         out, grad = result.transpose(1, 2), grad_result.contiguous().transpose(1, 2)
         totals = [torch.zeros_like(tensor, dtype=log_sum.dtype) for tensor in (q, k, v)]
-        plain = options.plain(q.device)
+        reference = options.reference(q.device)
         with options.observed(q, k, v, backward=True):
             for step in options.mask.steps(options.fused is not None):
                 rows, keys = step.queries, step.keys
@@ -130,7 +140,9 @@ class _TreeAttention(torch.autograd.Function):
                     causal = rows == keys
                     parts = options.fused.backward(grad[:, :, rows], saved, causal, options.scale)
                 else:
-                    parts = plain.backward(grad[:, :, rows], *saved, options.mask.hidden(step))
+                    parts = reference.backward(
+                        grad[:, :, rows], *saved, options.mask.masked_pairs(step)
+                    )
                 for index, span in enumerate((rows, keys, keys)):
                     totals[index][:, :, span] += parts[index]
                 del parts

@@ -1,4 +1,15 @@
-"""A child's tokens as the rows that the model is given."""
+"""Lays a child's tokens out as the rows that the model is given.
+
+A packed layout is one long sequence of rows in which a shared prefix appears once. The requests
+`a b c` and `a b d e` become::
+
+    row        0 1 2 3 4
+    token      a b c d e
+    position   0 1 2 2 3
+
+with three blocks of attention. Rows 0-2 and rows 3-4 each attend causally to themselves, and rows
+3-4 also attend to all of rows 0-1. A model that cannot be packed gets ordinary padded rows.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -21,11 +32,14 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
+    """The model's input for one child, and where each request's tokens are in it."""
+
     tokens: Ints  # [1, rows] when packed, and otherwise [requests, longest]
     rows: list[Ints]  # for each request, the flat row of each position
     positions: Ints | None = None  # [rows], when packed
-    blocks: tuple[Block, ...] = ()  # diagonal ones first; they cover each row once
-    observer: Callable[[AttentionCall], AbstractContextManager[None]] | None = None  # a probe's
+    blocks: tuple[Block, ...] = ()  # the causal ones come first, and cover each row once
+    # Set by a probe. Each attention call runs inside the context that this returns.
+    observer: Callable[[AttentionCall], AbstractContextManager[None]] | None = None
 
 
 def lay_out(tree: PrefixTree) -> Layout:
@@ -38,17 +52,20 @@ def lay_out(tree: PrefixTree) -> Layout:
 
 
 def pad(sequences: list[Ints]) -> Layout:
-    """On the right, where a causal model cannot see it, and with a token that is surely valid."""
+    """Pads on the right, where a causal model cannot see it, by repeating the last token."""
     longest = max(map(len, sequences))
     tokens = np.stack([np.pad(one, (0, longest - len(one)), mode="edge") for one in sequences])
     return Layout(tokens, [i * longest + np.arange(len(one)) for i, one in enumerate(sequences)])
 
 
 def pack(sequences: list[Ints], shared: list[int]) -> Layout:
-    """Depth-first: each sequence adds the tokens that it does not share with the one before it."""
+    """Packs sequences that are in depth-first order.
+
+    Sequence `i` has `shared[i]` tokens in common with the one before it, and adds only the rest.
+    """
     rows: list[Ints] = []
-    path: list[slice] = []  # the current sequence's rows, as runs
-    diagonal: list[slice] = []
+    path: list[slice] = []  # the current sequence's rows, as runs of consecutive ones
+    diagonal: list[slice] = []  # the runs that attend causally to themselves
     descendants: dict[tuple[int, int], slice] = {}  # a run of keys, and the rows below it
     end = 0
     for sequence, common in zip(sequences, shared, strict=True):
@@ -80,6 +97,7 @@ def pack(sequences: list[Ints], shared: list[int]) -> Layout:
 
 
 def _first_rows(runs: list[slice], count: int) -> list[slice]:
+    """The runs that hold the first `count` rows of `runs`."""
     kept = []
     for run in runs:
         if count <= 0:

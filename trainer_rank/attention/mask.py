@@ -16,8 +16,8 @@ from trainer_rank.utils.spans import spans
 # transformers' form: (batch, head, query position, key position) to whether the key is visible.
 MaskRule = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
-_FAR = 2**24
-_WHOLE = (slice(None), slice(0, None))
+_FARTHEST_POSITION = 2**24  # a layer that sees the first key from here has no window
+_WHOLE_AXIS = (slice(None), slice(0, None))
 
 
 class NotPackableError(Exception):
@@ -26,14 +26,22 @@ class NotPackableError(Exception):
 
 @dataclass(frozen=True)
 class Step:
+    """One call of an attention kernel, for these rows of queries and these rows of keys."""
+
     queries: slice
     keys: slice
-    fused: bool  # then causal if its rows are their own keys, and otherwise without a mask
-    masked: bool = False
+    fused: bool  # a fused step is causal if its queries are its keys, and otherwise unmasked
+    masked: bool = False  # whether some of its pairs are not visible
 
 
 class TreeMask:
-    """Stands in for the attention mask of one kind of layer. It holds two numbers for each row."""
+    """Takes the place of the attention mask, for one kind of layer.
+
+    A row sees an unbroken run of positions on its own branch, which ends at the row itself. So the
+    mask needs only two numbers for each row: the first position that it sees, and its own. From
+    those it cuts the layout's blocks into `Step`s. A block that the rule leaves whole is one fused
+    step. One that a window crosses is cut into tiles, and tiles with no visible pair are skipped.
+    """
 
     def __init__(self, layout: Layout, rule: MaskRule, device: torch.device) -> None:
         assert layout.positions is not None
@@ -45,25 +53,25 @@ class TreeMask:
 
     def __getitem__(self, index: tuple[object, ...]) -> "TreeMask":
         """Some models cut the mask down to the rows that they keep, and here they keep all."""
-        if not all(isinstance(part, slice) and part in _WHOLE for part in index):
+        if not all(isinstance(part, slice) and part in _WHOLE_AXIS for part in index):
             raise NotPackableError("it cuts up its attention mask")
         return self
 
     @cached_property
-    def reach(self) -> int | None:
+    def window_size(self) -> int | None:
         """The most keys that a row can see, at any length. None if that is all of them."""
         zero = torch.zeros(1, dtype=torch.int64, device=self._device)
 
         def loses_the_first_key(position: int) -> bool:
             return not self._rule(zero, zero, zero + position, zero).item()
 
-        if not loses_the_first_key(_FAR):
+        if not loses_the_first_key(_FARTHEST_POSITION):
             return None
-        return bisect_left(range(_FAR), True, key=loses_the_first_key)
+        return bisect_left(range(_FARTHEST_POSITION), True, key=loses_the_first_key)
 
     @cached_property
     def _first_keys(self) -> Ints:
-        """On demand: models also make masks, of any size, that no layer uses."""
+        """The first position that each row sees. It is lazy, as models also make unused masks."""
         length = int(self._positions.max()) + 1
         return _first_keys(self._rule, length, self._device)[self._positions]
 
@@ -72,12 +80,12 @@ class TreeMask:
         return torch.from_numpy(np.stack([self._first_keys, self._positions])).to(self._device)
 
     def steps(self, fusable: bool) -> list[Step]:
-        """Between them, every visible pair once. A row's own keys come before its ancestors'."""
+        """The steps cover each visible pair once. A row's own run comes before its ancestors'."""
         if fusable not in self._steps:
             self._steps[fusable] = [s for block in self._blocks for s in self._cut(block, fusable)]
         return self._steps[fusable]
 
-    def hidden(self, step: Step) -> torch.Tensor | None:
+    def masked_pairs(self, step: Step) -> torch.Tensor | None:
         """[queries, keys], true where the key may not be seen."""
         if not step.masked:
             return None

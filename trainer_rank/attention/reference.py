@@ -10,8 +10,11 @@ TILE_KEYS = 512
 
 @dataclass(frozen=True, eq=False)
 class ReferenceAttention:
-    """Tensors are [1, heads, rows, width]. Backward must take the tiles in the forward's order,
-    with a generator in the same state, to draw the same dropout."""
+    """Computes the steps that no fused operator can. Those operators are checked against it.
+
+    Tensors are [1, heads, rows, width]. To draw the same dropout, backward must take the tiles in
+    the forward's order, with a generator in the same state.
+    """
 
     scale: float
     softcap: float | None = None
@@ -19,10 +22,10 @@ class ReferenceAttention:
     generator: torch.Generator | None = None
 
     def forward(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, hidden: torch.Tensor | None
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The output and log-sum-exp over these keys alone. `hidden` marks the pairs to mask."""
-        scores = _masked(self._scores(_grouped(q, k), _wide(k)), hidden)
+        """The output and log-sum-exp over these keys alone. `mask` is true for pairs to skip."""
+        scores = _masked(self._scores(_grouped(q, k), _wide(k)), mask)
         log_sum = scores.logsumexp(-1)
         weights = scores.sub_(log_sum[..., None]).exp_()
         if self.dropout:
@@ -37,13 +40,13 @@ class ReferenceAttention:
         v: torch.Tensor,
         out: torch.Tensor,
         log_sum: torch.Tensor,
-        hidden: torch.Tensor | None,
+        mask: torch.Tensor | None,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """This tile's part of the gradients, given the output and log-sum-exp over all keys."""
         queries, keys, grad = _grouped(q, k), _wide(k), _grouped(grad, k)
         scores = self._scores(queries, keys)
         derivative = None if self.softcap is None else 1 - (scores / self.softcap).square_()
-        weights = _masked(scores, hidden).sub_(_grouped(log_sum[..., None], k)).exp_()
+        weights = _masked(scores, mask).sub_(_grouped(log_sum[..., None], k)).exp_()
         grad_scores = grad @ _wide(v).mT
         used = weights
         if self.dropout:
@@ -74,8 +77,8 @@ def _grouped(per_query: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
     return _wide(per_query).reshape(1, k.shape[1], -1, per_query.shape[-1])
 
 
-def _masked(scores: torch.Tensor, hidden: torch.Tensor | None) -> torch.Tensor:
+def _masked(scores: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
     # Not -inf: a row with no visible key in this tile must merge with weight 0, and not as NaN.
-    if hidden is not None:
-        scores.view(-1, *hidden.shape).masked_fill_(hidden, torch.finfo(scores.dtype).min)
+    if mask is not None:
+        scores.view(-1, *mask.shape).masked_fill_(mask, torch.finfo(scores.dtype).min)
     return scores

@@ -7,16 +7,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainer_rank.attention.cost import KernelName
 from trainer_rank.attention.reference import ReferenceAttention
-from trainer_rank.utils.messages import warn
+from trainer_rank.utils.messages import first_line, warn
 
 aten = torch.ops.aten
+
+_EFFICIENT_ROW_ALIGNMENT = 32
 
 
 class FusedAttention(Protocol):
     """`ReferenceAttention`'s two methods, for a block that is causal or has no mask."""
 
-    name: str
+    @property
+    def name(self) -> KernelName: ...
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float
@@ -30,7 +34,7 @@ class FusedAttention(Protocol):
 
 
 class CpuFlash:
-    name = "cpu"
+    name: KernelName = "cpu"
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float
@@ -49,7 +53,7 @@ class CpuFlash:
 class CudaFlash:
     """For 16-bit types."""
 
-    name = "flash"
+    name: KernelName = "flash"
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float
@@ -69,9 +73,9 @@ class CudaFlash:
 
 
 class CudaEfficient:
-    """For float32. It has no grouped heads, and pads the log-sum-exp to a multiple of 32 rows."""
+    """For float32. It has no grouped heads, and pads the rows of its log-sum-exp."""
 
-    name = "efficient"
+    name: KernelName = "efficient"
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float
@@ -84,7 +88,8 @@ class CudaEfficient:
         self, grad: Tensor, saved: tuple[Tensor, ...], causal: bool, scale: float
     ) -> tuple[Tensor, ...]:
         q, k, v, out, log_sum = saved
-        padded = F.pad(log_sum, (0, -q.shape[2] % 32), value=torch.inf).contiguous()
+        padding = -q.shape[2] % _EFFICIENT_ROW_ALIGNMENT
+        padded = F.pad(log_sum, (0, padding), value=torch.inf).contiguous()
         seed = torch.zeros((), dtype=torch.int64, device="cpu")  # unread without dropout
         tensors = grad, q, _repeat(k, q), _repeat(v, q), None, out, padded, seed, seed
         grad_q, *repeated, _ = aten._scaled_dot_product_efficient_attention_backward(
@@ -102,7 +107,7 @@ def _repeat(per_key: Tensor, q: Tensor) -> Tensor:
 def fused_for(
     device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int
 ) -> FusedAttention | None:
-    """The operator for such tensors, or None if it fails or disagrees with the plain path."""
+    """The operator for such tensors, or None if it fails or disagrees with the reference."""
     fused: FusedAttention = CpuFlash()
     if device.type == "cuda":
         fused = CudaFlash() if dtype.itemsize == 2 else CudaEfficient()
@@ -121,7 +126,10 @@ def disagreement(
     key_heads: int,
     width: int,
 ) -> str | None:
-    """Tries both kinds of block, on slices strided as real ones are."""
+    """What is wrong with `fused`, or None.
+
+    It is tried on a causal block and on an unmasked one, with slices strided as real ones are.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def sample(count: int, rows: int) -> Tensor:
@@ -129,15 +137,15 @@ def disagreement(
         return values.to(device, dtype).transpose(1, 2)[:, :, 1:]
 
     scale = 0.5 * width**-0.5
-    plain = ReferenceAttention(scale)
+    reference = ReferenceAttention(scale)
     for causal, keys in ((True, 5), (False, 3)):
         grad, q = sample(heads, 5), sample(heads, 5)
         k, v = sample(key_heads, keys), sample(key_heads, keys)
-        hidden = q.new_ones(5, 5, dtype=torch.bool).triu(1) if causal else None
-        out, log_sum = plain.forward(q, k, v, hidden)
-        # As if there were more keys than these.
+        mask = q.new_ones(5, 5, dtype=torch.bool).triu(1) if causal else None
+        out, log_sum = reference.forward(q, k, v, mask)
+        # Backward is given the output and log-sum-exp over more keys than this step has.
         merged = sample(heads, 5), log_sum + 0.5
-        expected = (out, log_sum, *plain.backward(grad, q, k, v, *merged, hidden))
+        expected = (out, log_sum, *reference.backward(grad, q, k, v, *merged, mask))
         try:
             found = (
                 *fused.forward(q, k, v, causal, scale),
@@ -146,8 +154,8 @@ def disagreement(
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            return f"failed ({str(error).partition(chr(10))[0]})"
-        tolerance = 0.03 if dtype.itemsize == 2 else 0.005  # the plain path may be in TF32
+            return f"failed ({first_line(error)})"
+        tolerance = 0.03 if dtype.itemsize == 2 else 0.005  # the reference may be in TF32
         for ours, theirs in zip(expected, found, strict=True):
             if ours.shape != theirs.shape or not (ours - theirs).norm() <= tolerance * ours.norm():
                 return "disagrees with the plain expression"

@@ -13,19 +13,26 @@ _PAGE_BYTES = {"small": 2 * 2**20, "large": 20 * 2**20}
 
 @dataclass(frozen=True)
 class Cache:
-    """A block serves only the stream that it was made for. Released, it serves anyone."""
+    """The unused memory of one device's caching allocator, as one stream sees it.
 
-    releasable_bytes: int
-    spares: tuple[int, ...]  # the sizes of the releasable blocks that serve our stream as they are
-    gaps: tuple[int, ...]  # those of our stream's blocks that a live neighbour pins, descending
+    A cached block can only be reused on the stream that it was made for. Once its segment has been
+    released to the driver, the memory serves any stream and any library.
+    """
+
+    releasable_bytes: int  # what `empty_cache` would give back
+    reusable: tuple[int, ...]  # the sizes of the releasable blocks that our stream can reuse as is
+    # The sizes of our stream's unused blocks in segments that also hold a tensor, largest first.
+    fragments: tuple[int, ...]
 
 
 def read_cache(device: torch.device, stream: int) -> Cache:
-    """Visits every block. The allocator's totals cannot tell one large gap from many small ones,
-    nor show which stream or pool a block belongs to."""
+    """Visits every block, because the allocator's totals do not say enough.
+
+    They cannot tell one large fragment from many small ones, nor show a block's stream or pool.
+    """
     releasable_bytes = 0
-    spares: list[int] = []
-    gaps: list[int] = []
+    reusable: list[int] = []
+    fragments: list[int] = []
     for segment in torch.cuda.memory_snapshot(include_traces=False):
         # A private pool, such as a CUDA graph's, keeps its blocks for its owner.
         if segment["device"] != device.index or segment["segment_pool_id"] != _DEFAULT_POOL:
@@ -34,14 +41,16 @@ def read_cache(device: torch.device, stream: int) -> Cache:
         if segment["is_expandable"]:
             idle = list(_idle_pages(segment))
             releasable_bytes += sum(idle)
-            spares += idle if ours else []
+            if ours:
+                reusable += idle
         elif not segment["allocated_size"]:
             # A release waits for other streams that still use a freed block. A reuse does not.
             releasable_bytes += segment["total_size"]
-            spares += _idle_blocks(segment) if ours else []
+            if ours:
+                reusable += _idle_blocks(segment)
         elif ours and segment["segment_type"] == "large":
-            gaps += _idle_blocks(segment)
-    return Cache(releasable_bytes, tuple(spares), tuple(sorted(gaps, reverse=True)))
+            fragments += _idle_blocks(segment)
+    return Cache(releasable_bytes, tuple(reusable), tuple(sorted(fragments, reverse=True)))
 
 
 def _idle_blocks(segment: dict[str, Any]) -> list[int]:
@@ -54,4 +63,5 @@ def _idle_pages(segment: dict[str, Any]) -> Iterator[int]:
     for block in segment["blocks"]:
         start, end = end, end + block["size"]
         if block["state"] != "active_allocated":
-            yield max(0, end - end % page - start - -start % page)
+            first_page, last_page = -(-start // page), end // page
+            yield max(0, last_page - first_page) * page

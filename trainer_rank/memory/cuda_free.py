@@ -12,19 +12,27 @@ import torch
 
 from trainer_rank.memory.cuda_cache import Cache, read_cache
 
-# cuBLAS, NCCL and lazily loaded kernels allocate outside PyTorch.
+# Kept free for cuBLAS, NCCL and lazily loaded kernels, which allocate outside PyTorch.
 RESERVE_BYTES = 512 * 2**20
-# A release stalls the device, and what it frees must be allocated again.
+# A release stalls the device, and what it frees must be allocated again. So it must gain this much,
+# and releases may take this fraction of the time.
 MIN_GAIN_BYTES = 32 * 2**20
-RELEASE_TIME_SHARE = 0.02
-# The sizes of a step's tensors are not known. A block of this share of the step is taken to fit.
-_USEFUL_SHARE = 1 / 32
+RELEASE_TIME_FRACTION = 0.02
+# A step is what is about to be allocated: one micro-batch's forward, or its loss and backward. The
+# sizes of its tensors are not known, so a block is taken to be of use from this fraction of it.
+_USEFUL_FRACTION = 1 / 32
 # Steps whose sizes differ by less than this are alike; an estimate may be this much too high.
 _TOLERANCE = 1 / 4
+# A cache that is this many times smaller than the free memory is not worth reading.
+_NEGLIGIBLE_DIVISOR = 100
 
 
 class CudaFreeMemory:
-    """For one device, which must have an index."""
+    """Says what one CUDA device can give to new tensors, and keeps a reserve free for libraries.
+
+    Free memory is what the allocator can still get from the driver, plus the part of its cache that
+    it can release or that is in fragments large enough to be of use. The device must have an index.
+    """
 
     def __init__(self, device: torch.device, clock: Callable[[], float] = time.monotonic) -> None:
         self._device = device
@@ -39,21 +47,22 @@ class CudaFreeMemory:
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(self._device))
         reserved = int(stats["reserved_bytes"]["all"]["current"])
         growth = min(physical - RESERVE_BYTES, allowed - reserved)
-        if reserved - stats["allocated_bytes"]["all"]["current"] <= growth // 100:
-            return growth  # the cache is too small to be worth reading
+        cached = reserved - stats["allocated_bytes"]["all"]["current"]
+        if cached <= growth // _NEGLIGIBLE_DIVISOR:
+            return growth
 
         cache = self._cache(stats)
         free = max(0, growth + cache.releasable_bytes)
-        for gap in cache.gaps:
-            if gap < (free + gap) * _USEFUL_SHARE:
+        for fragment in cache.fragments:
+            if fragment < (free + fragment) * _USEFUL_FRACTION:
                 break
-            free += gap
+            free += fragment
         return free
 
     def make_room(self, nbytes: int) -> None:
         """Releases the cache if that keeps the reserve free while `nbytes` more are allocated.
 
-        Releases take at most `RELEASE_TIME_SHARE` of the time, unless half the reserve is gone.
+        Releases take at most `RELEASE_TIME_FRACTION` of the time, unless half the reserve is gone.
         """
         familiar = nbytes <= self._largest_step_bytes * (1 + _TOLERANCE)
         self._largest_step_bytes = max(self._largest_step_bytes, nbytes)
@@ -80,18 +89,19 @@ class CudaFreeMemory:
             torch.cuda.synchronize()  # freeing waits for queued kernels, which are not its cost
             start = self._clock()
             torch.cuda.empty_cache()
-        pause = (self._clock() - start) / RELEASE_TIME_SHARE
+        pause = (self._clock() - start) / RELEASE_TIME_FRACTION
         self._next_release_time = max(self._next_release_time, start + pause)
 
 
 def _gain(cache: Cache, physical_bytes: int, nbytes: int, familiar: bool) -> int:
     """How much more a release leaves free at the step's peak; 0 if the reserve is safe as it is."""
-    # Steps like a familiar one have shaped the cache, so its small blocks serve too.
-    smallest = 0 if familiar else nbytes * _USEFUL_SHARE
-    spares, gaps = (sum(n for n in sizes if n >= smallest) for sizes in (cache.spares, cache.gaps))
-    growth = max(0, nbytes - gaps - spares)
+    # A familiar step is no larger than earlier ones. They shaped the cache, so small blocks serve.
+    smallest = 0 if familiar else nbytes * _USEFUL_FRACTION
+    reusable = sum(size for size in cache.reusable if size >= smallest)
+    fragments = sum(size for size in cache.fragments if size >= smallest)
+    growth = max(0, nbytes - fragments - reusable)
     if familiar and growth <= nbytes * _TOLERANCE:
         growth = 0
     if physical_bytes - growth >= RESERVE_BYTES:
         return 0
-    return growth + cache.releasable_bytes - max(0, nbytes - gaps)
+    return growth + cache.releasable_bytes - max(0, nbytes - fragments)

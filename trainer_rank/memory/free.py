@@ -13,6 +13,9 @@ from trainer_rank.memory.cuda_free import CudaFreeMemory
 # Each cgroup version's names for limit, usage and reclaimable file cache.
 _CGROUP_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
 _CGROUP_V2 = "memory.max", "memory.current", "inactive_file"
+# For no limit, version 2 says "max", and version 1 gives a number above this.
+_UNLIMITED_BYTES = 2**60
+_MEMINFO_UNIT_BYTES = 1024
 
 
 def free_bytes(device: torch.device) -> int:
@@ -45,11 +48,10 @@ def host_free_bytes(root: Path) -> int:
         )
     if available is None:  # old kernels and some sandboxes give no estimate of their own
         available = (unused or 0) + (_field(meminfo, "Inactive(file):") or 0)
-    free = available * 1024
+    free = available * _MEMINFO_UNIT_BYTES
     for limit_file, usage_file, stat_file, cache_field in _cgroups(root):
         limit = _text(limit_file).strip()
-        # Version 2 says "max" for no limit, and version 1 a number near 2^63.
-        if limit.isdigit() and int(limit) < 2**60 and (usage := _text(usage_file)):
+        if limit.isdigit() and int(limit) < _UNLIMITED_BYTES and (usage := _text(usage_file)):
             cache = _field(_text(stat_file), cache_field) or 0
             free = min(free, int(limit) - max(0, int(usage) - cache))
     return free
@@ -57,6 +59,7 @@ def host_free_bytes(root: Path) -> int:
 
 @functools.cache
 def _cgroups(root: Path) -> list[tuple[Path, Path, Path, str]]:
+    """The limit, usage and statistics files of each cgroup above us, and its name for cache."""
     found = []
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)

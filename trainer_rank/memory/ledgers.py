@@ -1,8 +1,13 @@
-"""The native ledgers of a device. `csrc/memory/ledger.h` has the contract of their windows."""
+"""Opens meters on the native ledgers.
+
+A *ledger* is the record of one device's live blocks, which a hook in PyTorch's allocator keeps
+current. A *meter* measures a ledger from the moment that it opens. `csrc/memory/ledger.h` has
+the contract of both, and the meaning of each field of a `Reading`.
+"""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
@@ -33,6 +38,10 @@ class Meter(Protocol):
     def event_count(self) -> int: ...
 
 
+class Ledger(Protocol):
+    def headroom_bytes(self) -> int | None: ...
+
+
 def resolve(device: torch.device | str | int) -> torch.device:
     """`device` with its index. Naming a CUDA device initialises CUDA: the hook needs that."""
     device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
@@ -50,16 +59,20 @@ def resolve(device: torch.device | str | int) -> torch.device:
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
-def ledger(device: torch.device, *, reserved: bool = False) -> Any:
+def ledger(device: torch.device, *, reserved: bool = False) -> Ledger:
+    """The ledger of the device's tensors or, with `reserved`, of the CUDA allocator's segments."""
     extension = native.extension()
+    found: Ledger
     try:
         if device.type == "cpu":
-            return extension.cpu_ledger()
-        if reserved:
-            return extension.cuda_reserved_ledger(device.index)
-        return extension.cuda_requested_ledger(device.index)
+            found = extension.cpu_ledger()
+        elif reserved:
+            found = extension.cuda_reserved_ledger(device.index)
+        else:
+            found = extension.cuda_requested_ledger(device.index)
     except RuntimeError as error:
         raise TrainerRankRuntimeSupportError(f"Cannot measure {device}: {error}.") from None
+    return found
 
 
 def held_to(device: torch.device, limit_bytes: int) -> AbstractContextManager[object]:
@@ -69,14 +82,15 @@ def held_to(device: torch.device, limit_bytes: int) -> AbstractContextManager[ob
     return meter(device, limit_bytes=limit_bytes, limit_this_thread=True)
 
 
-def open_meter(device: torch.device, *, reserved: bool = False, **options: Any) -> Meter:
+def open_meter(device: torch.device, *, reserved: bool = False, **options: int | bool) -> Meter:
+    """A meter that the caller closes. `options` are those of the native `Meter`."""
     opened: Meter = native.extension().Meter(ledger(device, reserved=reserved), **options)
     return opened
 
 
 @contextmanager
-def meter(device: torch.device, **options: Any) -> Iterator[Meter]:
-    opened = open_meter(device, **options)
+def meter(device: torch.device, **options: int | bool) -> Iterator[Meter]:
+    opened = open_meter(device, reserved=False, **options)
     try:
         yield opened
     finally:

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 import torch
 
@@ -28,7 +27,10 @@ def implementation_name() -> str:
 
 @contextmanager
 def masks_from(layout: Layout) -> Iterator[None]:
-    """The mask carries the layout to the layers, and into their checkpointed recomputation."""
+    """Makes the masks that the model builds inside the block follow `layout`.
+
+    Layers get the layout from their mask, so a checkpointed layer still has it when it runs again.
+    """
     token = _layout.set(layout)
     try:
         yield
@@ -39,6 +41,7 @@ def masks_from(layout: Layout) -> Iterator[None]:
 def _mask(
     *, mask_function: MaskRule, device: torch.device, use_vmap: bool = False, **_: object
 ) -> TreeMask:
+    """transformers calls this to make the mask for one kind of layer."""
     if use_vmap:  # set for a rule with overlays of the model's own, which may have any form
         raise NotPackableError("it has a custom mask rule")
     return TreeMask(_layout.get(), mask_function, device)
@@ -54,8 +57,9 @@ def _attend(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
-    **others: Any,
+    **others: object,
 ) -> tuple[torch.Tensor, None]:
+    """transformers calls this in each attention layer. `s_aux` is its name for the sinks."""
     if not isinstance(attention_mask, TreeMask) or key.shape[2] != query.shape[2]:
         raise NotPackableError("it builds its own attention mask")
     for name, other in others.items():

@@ -37,6 +37,7 @@ def _existing() -> ModuleType | None:
 
 
 def _why() -> str:
+    """Completes "building its extension ..."."""
     reason = f"for torch {torch.__version__}"
     if any(_HERE.glob(f"{module_name()}.*")) or cache.binary(module_name()).is_file():
         return f"{reason} (the one that is there does not load on this machine)"

@@ -25,8 +25,10 @@ def binary(name: str) -> Path:
 
 
 def load(name: str, paths: Iterable[Path]) -> ModuleType | None:
-    """From the first of `paths` that loads. A home that machines share may hold one that needs
-    another C++ library."""
+    """Imports the first of `paths` that loads.
+
+    A file may exist and not load: several machines with different C++ libraries may use one home.
+    """
     if name in sys.modules:
         return sys.modules[name]
     for path in filter(os.path.isfile, paths):
@@ -43,7 +45,7 @@ def load(name: str, paths: Iterable[Path]) -> ModuleType | None:
 
 
 def build(recipe: Recipe, why: str) -> ModuleType:
-    """Of several processes one builds, and says so in one line. The others wait for it."""
+    """Builds and imports the extension. Of several processes, one builds and the others wait."""
     import filelock
 
     target = binary(recipe.name)
@@ -55,7 +57,9 @@ def build(recipe: Recipe, why: str) -> ModuleType:
                 return module
             for killed in folder.glob("attempt-*"):
                 shutil.rmtree(killed, ignore_errors=True)
-            with tempfile.TemporaryDirectory("", "attempt-", folder, True) as attempt:
+            with tempfile.TemporaryDirectory(
+                prefix="attempt-", dir=folder, ignore_cleanup_errors=True
+            ) as attempt:
                 print(f"trainer_rank: building its extension {why}, in {folder}", file=sys.stderr)
                 module = _compile(recipe, attempt, folder / "build.log")
                 with open(Path(attempt, target.name), "rb") as built:
@@ -125,6 +129,6 @@ def _cure(output: str) -> str:
     if "Killed signal" in output:
         return "The compiler ran out of memory: set MAX_JOBS=1."
     if "failed to map segment" in output or "No space left" in output:
-        return "Set XDG_CACHE_HOME to a folder that has room, and whose files may be run."
+        return "Set XDG_CACHE_HOME to a folder that has free space, and whose files may be run."
     compiler = os.environ.get("CXX", "c++")
     return f"It needs a C++20 compiler with OpenMP, and used {compiler!r}; CXX chooses another."

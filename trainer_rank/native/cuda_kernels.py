@@ -29,7 +29,7 @@ def load() -> str | None:
 
 
 def library() -> Path:
-    """The one that setup.py built, or else one in the user's cache, built first if need be."""
+    """The library that setup.py built, or else one in the user's cache, built if need be."""
     import filelock
 
     name = kernels_name()

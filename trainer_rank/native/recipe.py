@@ -51,6 +51,8 @@ class BuildError(RuntimeError):
 
 @dataclass(frozen=True)
 class Recipe:
+    """All that a compiler needs to build the extension."""
+
     name: str
     sources: list[str]
     include_dirs: list[str]
@@ -126,7 +128,7 @@ def check() -> None:
 
 
 def compile_kernels(target: Path) -> None:
-    """`target` appears whole or not at all."""
+    """Builds the head's CUDA kernels with nvcc. The file `target` appears whole or not at all."""
     assert torch.version.cuda is not None
     nvcc = find_nvcc(torch.version.cuda, list(_cuda_homes()))
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
@@ -142,7 +144,7 @@ def compile_kernels(target: Path) -> None:
 
 
 def find_nvcc(cuda_version: str, homes: list[Path]) -> Path:
-    """The first of the same major version as torch's CUDA, which the driver is known to run."""
+    """The first nvcc of the same major version as torch's CUDA, which the driver surely runs."""
     major = cuda_version.split(".")[0]
     others = ""
     for nvcc in dict.fromkeys(home / "bin/nvcc" for home in homes):
@@ -179,6 +181,7 @@ def find_cuda_headers(cuda_version: str, homes: list[Path]) -> Path:
 
 
 def _cuda_homes() -> Iterator[Path]:
+    """The folders that may hold a CUDA toolkit, in the order in which they are tried."""
     for variable in ("CUDA_HOME", "CUDA_PATH"):
         if os.environ.get(variable):
             yield Path(os.environ[variable])

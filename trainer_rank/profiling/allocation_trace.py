@@ -11,15 +11,22 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 
 from trainer_rank.attention.cost import AttentionCall
-from trainer_rank.cost.scaling import AttentionCallFields, Events
+from trainer_rank.cost.scaling import AttentionCallFields
 from trainer_rank.memory import ledgers
 from trainer_rank.memory.ledgers import Meter
+from trainer_rank.profiling.extrapolation import Events
 from trainer_rank.requests import Ints
 from trainer_rank.utils.patching import Patch, patched
 from trainer_rank.utils.precision import matmul_dtype
 
 
 class AllocationTrace:
+    """Records the size of every allocation and release on a device, in order.
+
+    Attention's temporaries cannot be extrapolated, so they are counted by `attention/cost.py`. Each
+    attention call marks its span of events here, and `events` takes out what came and went in it.
+    """
+
     def __init__(self, meter: Meter, device: torch.device) -> None:
         self.meter = meter
         self._on_cpu = device.type == "cpu"
@@ -30,7 +37,7 @@ class AllocationTrace:
     def on(cls, device: torch.device) -> Iterator[Self]:
         with ledgers.meter(device, record=True) as meter:
             allocations = cls(meter, device)
-            with patched(allocations._models_own_attention() if device.type == "cpu" else []):
+            with patched([allocations._observed_sdpa()] if device.type == "cpu" else []):
                 yield allocations
 
     @contextmanager
@@ -40,24 +47,27 @@ class AllocationTrace:
         self._spans.append((start, self.meter.event_count(), call))
 
     def events(self) -> Events:
-        """Blocks that come and go inside a span become zeros, and its call goes on the last."""
-        events = np.array(self.meter.events(), np.int64)
+        """Blocks that come and go inside a span become zeros, and its last event gets the call."""
+        sizes = np.array(self.meter.events(), np.int64)
         attention_calls: dict[int, AttentionCallFields] = {}
         for start, stop, call in self._spans:
             if any(start <= event < stop for event in attention_calls):
                 continue  # a checkpointed layer ran again inside this backward
             alive = defaultdict(list)
-            for index, size in enumerate(events[start:stop].tolist(), start):
+            for index, size in enumerate(sizes[start:stop].tolist(), start):
                 if size > 0:
                     alive[size].append(index)
                 elif alive[-size]:
-                    events[[alive[-size].pop(), index]] = 0
+                    sizes[[alive[-size].pop(), index]] = 0
             if start < stop:
                 attention_calls[stop - 1] = tuple(call)
-        return Events(events, attention_calls, _scratch(events) if self._on_cpu else frozenset())
+        return Events(sizes, attention_calls, _scratch(sizes) if self._on_cpu else frozenset())
 
-    def _models_own_attention(self) -> list[Patch]:
-        """The CPU's fused kernel has a workspace that jumps at lengths which no probe reaches."""
+    def _observed_sdpa(self) -> Patch:
+        """Gives a span to a padded model's own calls of `scaled_dot_product_attention`.
+
+        The CPU's fused kernel has a workspace that jumps at lengths which no probe reaches.
+        """
         original = F.scaled_dot_product_attention
 
         def attend(
@@ -86,12 +96,15 @@ class AllocationTrace:
                 out.grad_fn.register_hook(lambda *_: stack.close())
             return out
 
-        return [(vars(F), "scaled_dot_product_attention", attend)]
+        return vars(F), "scaled_dot_product_attention", attend
 
 
 def _scratch(events: Ints) -> set[int]:
-    """Sizes that are always released at the next event: nothing was made from such a block. On CPUs
-    with 16-bit instructions, oneDNN takes one from PyTorch for each product."""
+    """The sizes whose blocks are always released at the very next event.
+
+    No tensor was computed from such a block, so it may be scratch space. On CPUs with 16-bit
+    instructions, oneDNN takes one from PyTorch for each matmul.
+    """
     starts = np.flatnonzero(events > 0)
     lasting = events[starts] != -np.append(events, 0)[starts + 1]
     return set(events[starts].tolist()) - set(events[starts[lasting]].tolist())

@@ -1,4 +1,4 @@
-"""Measures one chunk of a head that is somebody else's module."""
+"""Measures one chunk of a head that is more than a linear layer, such as one with an adapter."""
 
 import itertools
 from dataclasses import replace
@@ -12,29 +12,41 @@ from trainer_rank.head.module import ModuleHead
 from trainer_rank.head.protocol import HeadRequest
 from trainer_rank.memory import ledgers
 
-_ROWS = 7
+_ROWS = 7  # a prime, so that a size which grows with the rows can be recognised
+_ITEMSIZES = np.array([1, 2, 4, 8])
 
 
 def measure_chunk(head: ModuleHead, like: torch.Tensor) -> Workspaces:
-    """Sizes that are a multiple of the rows' logits grow with the rows, and the rest are fixed."""
+    """The peak candidates of one chunk, forward and backward, for each mix of outputs.
+
+    A candidate is a pair: fixed bytes, and bytes for each row. `like` has the width, type and
+    device of the head's input.
+    """
     head = replace(head, chunk_rows=_ROWS)
     rows, found = np.arange(_ROWS), {}
     for entropy, top_k in itertools.product((False, True), repeat=2):
         hidden = like.new_zeros(_ROWS, like.shape[1], requires_grad=torch.is_grad_enabled())
+        request = HeadRequest(rows, np.zeros_like(rows), 1 if top_k else 0, entropy)
         with ledgers.meter(like.device, record=True) as forward:
-            answer = head.project(hidden, HeadRequest(rows, 0 * rows, int(top_k), entropy))
-        parts = [
-            answer.target_logprobs,
-            *[answer.entropy] * entropy,
-            *[answer.top_logprobs] * top_k,
-        ]
+            result = head.project(hidden, request)
+        outputs = [result.target_logprobs]
+        if entropy:
+            outputs.append(result.entropy)
+        if top_k:
+            outputs.append(result.top_logprobs)
         with ledgers.meter(like.device, record=True) as backward:
             if hidden.requires_grad:
-                torch.stack([part.sum() for part in parts]).sum().backward()
-        for is_backward, meter in enumerate((forward, backward)):
-            events = np.array(meter.events(), np.int64)
-            wide = np.isin(np.abs(events), _ROWS * head.vocabulary * np.array([1, 2, 4, 8]))
-            moments = np.stack([events * ~wide, events * wide / _ROWS], 1).cumsum(0)
-            name = variant(bool(is_backward), entropy, top_k)
-            found[name] = peak_candidates_among(moments).astype(int).tolist()
+                torch.stack([output.sum() for output in outputs]).sum().backward()
+        found[variant(False, entropy, top_k)] = _peak_candidates(forward, head.vocabulary)
+        found[variant(True, entropy, top_k)] = _peak_candidates(backward, head.vocabulary)
     return found
+
+
+def _peak_candidates(meter: ledgers.Meter, vocabulary: int) -> list[list[int]]:
+    """A block that has one element for each logit grows with the rows, and the rest are fixed."""
+    sizes = np.array(meter.events(), np.int64)
+    grows = np.isin(np.abs(sizes), _ROWS * vocabulary * _ITEMSIZES)
+    fixed, per_row = np.where(grows, 0, sizes), np.where(grows, sizes / _ROWS, 0)
+    moments = np.stack([fixed, per_row], 1).cumsum(0)
+    candidates: list[list[int]] = peak_candidates_among(moments).astype(int).tolist()
+    return candidates

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainer_rank.cost.scaling import ProbeInfo, Shape, Trace
+from trainer_rank.cost.scaling import ProbeInfo, Shape
 from trainer_rank.execution.replay import Replays
 from trainer_rank.execution.runner import Runner
 from trainer_rank.head.cost import Workspaces
@@ -20,28 +20,36 @@ from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checkpointing import RecomputationGuard
 from trainer_rank.model.restore import restoring_state
 from trainer_rank.profiling.allocation_trace import AllocationTrace
+from trainer_rank.profiling.extrapolation import Trace
 from trainer_rank.profiling.head_probe import measure_chunk
 from trainer_rank.utils.patching import Patch, patched
 from trainer_rank.utils.precision import autocast_dtype, gradient_mode, no_autocast
 
-_NARROW_WINDOW = 4
+_NARROW_WINDOW = 4  # shorter than every probe
 
 
 @dataclass(frozen=True, eq=False)
 class Prober:
-    """For one kind of child."""
+    """Runs probes for one adapter and gradient mode.
+
+    A probe is a real forward and backward on made-up tokens, with its allocations recorded. The
+    trained parameters are replaced by aliases, so their gradients and hooks are not touched, and
+    buffers and the random state are restored afterwards.
+    """
 
     runner: Runner
     adapter: str
     grad: bool
-    past_window: bool  # padded rows then need masks, which a probe gets from a shorter window
+    # Whether padded rows are longer than the model's window, and so need a mask. The probe is made
+    # to need one too, by narrowing the window.
+    past_window: bool
 
-    def first(self, shape: Shape) -> Trace:
-        """One that others are only compared with."""
+    def baseline(self, shape: Shape) -> Trace:
+        """A probe that is only compared with, and so skips the head's chunk and the replay."""
         return self._probe(shape, complete=False, autocast_in_backward=True)
 
     def traces(self, shape: Shape) -> list[Trace]:
-        """The caller's backward may run inside its autocast block, or outside."""
+        """Under autocast there are two, as the caller's backward may run inside it or outside."""
         traces = [self._probe(shape, complete=True, autocast_in_backward=True)]
         if self.grad and autocast_dtype(self.runner.model.device) is not None:
             traces.append(self._probe(shape, complete=False, autocast_in_backward=False))
@@ -51,9 +59,10 @@ class Prober:
         model, device = self.runner.model, self.runner.model.device
         guard = RecomputationGuard(model.modules)
         patches = [*model.snapshot(self.adapter, packed=self.runner.packed), guard.mark]
-        patches += model.narrowed_window(_NARROW_WINDOW) if self.past_window else []
+        if self.past_window:
+            patches += model.narrowed_window(_NARROW_WINDOW)
         gradients: dict[str, int] = {}
-        drops: list[tuple[int, int]] = []
+        drops: list[tuple[int, int]] = []  # when each gradient was dropped, and its bytes
 
         def drop(name: str, alias: torch.Tensor) -> None:
             alias.grad = None
@@ -73,10 +82,11 @@ class Prober:
         ):
             with AllocationTrace.on(device) as whole:
                 with sharding.forward() as order:
-                    # One row shows when the head's gradients come and go, which ties change.
+                    # The head gets one row. That shows when its weight's gradient comes and goes,
+                    # which depends on whether the weight is tied.
                     first = np.zeros(1, np.int64)
                     row = forward(whole).index_select(0, torch.from_numpy(first).to(device))
-                    form, head = row.new_empty(0, row.shape[1]), self.runner.head(patches)
+                    no_rows, head = row.new_empty(0, row.shape[1]), self.runner.head(patches)
                     loss = head.project(row, HeadRequest(first, first)).target_logprobs.sum()
                     del row
                 split = whole.meter.event_count()
@@ -92,26 +102,27 @@ class Prober:
             chunk: Workspaces = {}
             if complete and isinstance(head, ModuleHead):
                 with sharding.forward():
-                    chunk = measure_chunk(head, sharding.enter_head(form))
-            with AllocationTrace.on(device) as again:
+                    chunk = measure_chunk(head, sharding.enter_head(no_rows))
+            with AllocationTrace.on(device) as replayed:
                 if complete and gradients:
                     with sharding.forward():
-                        graph = Replays(model).run(lambda: forward(again), keep=False).grad_fn
-                    again.meter.close()
+                        graph = Replays(model).run(lambda: forward(replayed), keep=False).grad_fn
+                    replayed.meter.close()
                     del graph
 
         events = whole.events()
         dropped = np.zeros(len(events.sizes) + 1, np.int64)
         for event, nbytes in in_backward:
             dropped[event] += nbytes
+        hidden_dtype = str(no_rows.dtype).removeprefix("torch.")
         return Trace(
             shape=shape,
             events=events,
             forward_events=split,
-            own=_among(whole.meter.events()[split:], backward.events()),
-            dropped=dropped.cumsum()[split:-1],
-            replayed=again.events(),
-            info=ProbeInfo(gradients, form.shape[1], str(form.dtype).removeprefix("torch."), chunk),
+            from_backward=_among(whole.meter.events()[split:], backward.events()),
+            dropped_gradient_bytes=dropped.cumsum()[split:-1],
+            replayed=replayed.events(),
+            info=ProbeInfo(gradients, no_rows.shape[1], hidden_dtype, chunk),
         )
 
 
@@ -126,8 +137,11 @@ def _among(events: list[int], some: list[int]) -> np.ndarray:
 
 
 def _aliases(model: CausalLM, drop: Callable[[str, torch.Tensor], None]) -> dict[int, nn.Parameter]:
-    """Stand-ins for the trained parameters, ties kept. They share the weights' memory but not their
-    gradients or hooks, and drop each gradient as an accumulating backward would."""
+    """An alias for each trained parameter, by the parameter's id, so that tied ones stay tied.
+
+    An alias has the parameter's memory, but not its gradient or its hooks. It drops its gradient at
+    once, which frees what a backward frees when it adds to an existing gradient.
+    """
     aliases = {}
     for name, parameter in model.parameters.items():
         if parameter.requires_grad:

@@ -1,42 +1,54 @@
-"""Which probes to run: the best that there is room for."""
+"""Chooses which probes to run: the largest that fits in the free memory."""
+
+import math
 
 import torch
 
-from trainer_rank.cost.scaling import Scaling, Shape, measure
+from trainer_rank.cost.scaling import Scaling, Shape
+from trainer_rank.profiling.extrapolation import extrapolate
 from trainer_rank.profiling.probe import Prober
 
-# Primes, so that an allocation's size tells how it grows. Every probe is compared with the first.
+# Lengths are primes, so that a block's size tells how it grows. Every probe is compared with the
+# first, and the second is the least that a prediction can be made from.
 FIRST_PROBE, SECOND_PROBE = Shape(1, 5), Shape(1, 11)
-# Better ones, best first, wait for a call that has room for them. Padded rows need several
-# sequences, and a length that nearly fills two of the usual chunks of 64.
+# Larger probes predict better. They are listed best first, and wait for a call that has the memory.
+# Padded rows need several sequences, and a length that nearly fills two of the usual chunks of 64.
 _PACKED_PROBES = (Shape(1, 67),)
 _PADDED_PROBES = (Shape(3, 127), Shape(3, 61), Shape(1, 127), Shape(3, 11))
+# A larger probe runs if this many times its predicted peak is free.
+_MARGIN = 1.25
+_MARGIN_FROM_FIRST_PROBE = 2
 
 
 def best_scaling(
     prober: Prober, best: Scaling | None, limit_bytes: int, too_large: dict[Shape, int]
 ) -> Scaling:
-    """`best`, unless there is none, or there is now room for a better probe. `too_large` keeps the
-    probes that ran out of memory, with the limit that they broke."""
+    """Returns `best`, unless there is none yet or a better probe now fits.
+
+    A probe that runs out of memory is noted in `too_large`, with the limit that it broke.
+    """
     runner, model = prober.runner, prober.runner.model
-    longest = min(filter(None, (model.max_positions, model.rope_length_limit)), default=2**62)
-    better = [
-        s for s in (_PACKED_PROBES if runner.packed else _PADDED_PROBES) if s.length <= longest
-    ]
+    longest = min(filter(None, (model.max_positions, model.rope_length_limit)), default=math.inf)
+    shapes = _PACKED_PROBES if runner.packed else _PADDED_PROBES
+    larger = [shape for shape in shapes if shape.length <= longest]
     chunk_rows, first = runner.traits.chunk_rows, None
     if best is None:
-        first = prober.first(FIRST_PROBE)
-        # Nothing in a packed child grows faster than its rows, so the second can often be skipped.
+        first, second = prober.baseline(FIRST_PROBE), SECOND_PROBE
+        # Nothing in a packed child grows faster than its rows, so the first probe bounds the best.
         row_bytes = first.events.sizes.cumsum().max() / FIRST_PROBE.rows
-        roomy = runner.packed and better and 2 * row_bytes * better[0].rows <= limit_bytes
-        best = measure(first, prober.traces(better[0] if roomy else SECOND_PROBE), chunk_rows)
-    for shape in better:
+        affordable_rows = limit_bytes / (_MARGIN_FROM_FIRST_PROBE * row_bytes)
+        if runner.packed and larger and larger[0].rows <= affordable_rows:
+            second = larger[0]
+        best = extrapolate(first, prober.traces(second), chunk_rows)
+    for shape in larger:
         if shape == best.probed:
             break
-        peaks = best.at(shape, [0] * len(best.attention_calls))  # a probe keeps no gradients
-        if 1.25 * max(peaks.forward, peaks.backward, too_large.get(shape, 0)) <= limit_bytes:
+        peaks = best.at(shape, [0] * len(best.attention_calls))
+        # Not `first_backward`: a probe keeps no gradients.
+        if _MARGIN * max(peaks.forward, peaks.backward, too_large.get(shape, 0)) <= limit_bytes:
             try:
-                return measure(first or prober.first(FIRST_PROBE), prober.traces(shape), chunk_rows)
+                first = first or prober.baseline(FIRST_PROBE)
+                return extrapolate(first, prober.traces(shape), chunk_rows)
             except torch.OutOfMemoryError:
                 too_large[shape] = limit_bytes
     return best

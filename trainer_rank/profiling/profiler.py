@@ -16,7 +16,12 @@ from trainer_rank.utils.digest import digest
 
 
 class Profiler:
-    """Probes the model for each mode that the profile does not know yet."""
+    """Keeps the profile supplied with probes for the model as it is now.
+
+    Memory depends on the model's *mode* (its dtype, autocast, checkpointing, trained parameters and
+    so on) and on a child's adapter and gradient mode. Each combination is probed the first time it
+    is seen, and once more if a later call has the memory for a larger probe.
+    """
 
     def __init__(self, store: ProfileStore, warn_once: Callable[[str], None]) -> None:
         self._store, self._warn_once = store, warn_once
@@ -26,32 +31,32 @@ class Profiler:
         self._too_large.clear()
 
     def memory_model(
-        self, runner: Runner, kinds: Set[ForwardKey], longest: int, limit_bytes: int
+        self, runner: Runner, keys: Set[ForwardKey], longest: int, limit_bytes: int
     ) -> MemoryModel:
-        """The cost model for the model as it is now. A mode not seen before is probed first."""
+        """The memory model for children with these keys, and requests of up to `longest` tokens."""
         window = None if runner.packed else runner.model.window
         past_window = window is not None and SECOND_PROBE.length <= window <= longest
         mode = digest((runner.model.mode(), runner.packed, runner.plain_head, past_window))
-        models = {}
-        for kind in sorted(kinds):
-            key = digest((mode, kind))
-            memory = self._store.profile.models.get(key)
-            known = None if memory is None else memory.scaling
+        entries = {}
+        for key in sorted(keys):
+            name = digest((mode, key))
+            entry = self._store.profile.models.get(name)
+            known = None if entry is None else entry.scaling
             with ledgers.held_to(runner.model.device, limit_bytes):
-                prober, too_large = Prober(runner, *kind, past_window), self._too_large[key]
-                measured = best_scaling(prober, known, limit_bytes, too_large)
-            models[kind] = memory if memory and measured is known else ModelProfile(measured)
-            self._store.profile.remember(key, models[kind])
-            adapter, grad = kind
-            if grad and not measured.info.gradients:
+                prober, too_large = Prober(runner, *key, past_window), self._too_large[name]
+                scaling = best_scaling(prober, known, limit_bytes, too_large)
+            entries[key] = entry if entry and scaling is known else ModelProfile(scaling)
+            self._store.profile.remember(name, entries[key])
+            adapter, grad = key
+            if grad and not scaling.info.gradients:
                 self._warn_once(
                     f"Gradients were asked for, but every parameter of {adapter} is frozen. Set "
                     "requires_grad on them, or pass no_grad=True."
                 )
         parameters = runner.model.parameters.items()
         absent = {name for name, p in parameters if p.requires_grad and p.grad is None}
-        heads = {kind: runner.head_cost(models[kind].scaling.info) for kind in kinds}
+        heads = {key: runner.head_cost(entries[key].scaling.info) for key in keys}
         plan_memory = PlanMemory(
-            models, heads, absent, runner.attention_bytes, runner.model.sharding.gathered
+            entries, heads, absent, runner.attention_bytes, runner.model.sharding.gathered
         )
         return MemoryModel(self._store.profile, mode, plan_memory)

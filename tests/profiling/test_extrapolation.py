@@ -1,11 +1,12 @@
 import numpy as np
 
-from trainer_rank.cost.scaling import Events, ProbeInfo, Shape, Trace, measure
+from trainer_rank.cost.scaling import ProbeInfo, Shape
+from trainer_rank.profiling.extrapolation import Events, Trace, extrapolate
 
 
-def trace(shape, forward, backward=(), kernels=None, scratch=frozenset()):
+def trace(shape, forward, backward=(), attention_calls=None, scratch=frozenset()):
     nothing = np.zeros(len(backward), int)
-    events = Events(np.array([*forward, *backward]), kernels or {}, scratch)
+    events = Events(np.array([*forward, *backward]), attention_calls or {}, scratch)
     replayed, info = Events(np.arange(0), {}), ProbeInfo({}, 1, "float32", {})
     return Trace(shape, events, len(forward), nothing == 0, nothing, replayed, info)
 
@@ -15,9 +16,9 @@ def test_the_moment_that_wins_changes_with_the_size():
         forward = [40 * n, 4 * n * n, -4 * n * n, 8 * n]
         return trace(Shape(1, n), forward, [-8 * n, 90_000, -90_000, -40 * n])
 
-    measured = measure(probe(11), [probe(67)], None)
+    scaling = extrapolate(probe(11), [probe(67)], None)
     for n in (1, 100, 5000):
-        peaks = measured.at(Shape(1, n), [])
+        peaks = scaling.at(Shape(1, n), [])
         assert peaks.forward == max(40 * n + 4 * n * n, 48 * n)
         assert peaks.retained == 48 * n
         assert peaks.backward == 40 * n + 90_000
@@ -39,18 +40,18 @@ def test_a_recurrent_layers_chunks_states_and_convolution_are_extended_exactly()
     def probe(*shape):
         return trace(Shape(*shape), sizes(*shape), [-size for size in sizes(*shape)])
 
-    measured = measure(probe(1, 5), [probe(3, 127)], 64)
+    scaling = extrapolate(probe(1, 5), [probe(3, 127)], 64)
     for shape in ((1, 1), (40, 12), (2, 64), (2, 65), (7, 5000)):
-        assert measured.at(Shape(*shape), []).retained == sum(sizes(*shape))
+        assert scaling.at(Shape(*shape), []).retained == sum(sizes(*shape))
 
 
-def test_a_kernels_temporaries_count_only_at_its_moment():
+def test_attentions_temporaries_count_only_at_their_moment():
     def probe(n):
         return trace(Shape(1, n), [8 * n, 0, 100 * n], [-100 * n, -8 * n], {1: ("attention",)})
 
-    measured = measure(probe(5), [probe(67)], None)
-    assert measured.at(Shape(1, 100), [5000]).forward == 10_800
-    assert measured.at(Shape(1, 100), [50_000]).forward == 50_800
+    scaling = extrapolate(probe(5), [probe(67)], None)
+    assert scaling.at(Shape(1, 100), [5000]).forward == 10_800
+    assert scaling.at(Shape(1, 100), [50_000]).forward == 50_800
 
 
 def test_a_librarys_scratch_space_stops_growing():
@@ -58,11 +59,11 @@ def test_a_librarys_scratch_space_stops_growing():
         size = 256 * (n + 20)
         return trace(Shape(1, n), [4 * n, size, -size], [-4 * n], scratch={size})
 
-    measured = measure(probe(5), [probe(67)], None)
-    assert measured.at(Shape(1, 67), []).forward == 4 * 67 + 256 * 87
-    assert 4 * 10**6 + 256 * 87 < measured.at(Shape(1, 10**6), []).forward < 4.2 * 10**6
+    scaling = extrapolate(probe(5), [probe(67)], None)
+    assert scaling.at(Shape(1, 67), []).forward == 4 * 67 + 256 * 87
+    assert 4 * 10**6 + 256 * 87 < scaling.at(Shape(1, 10**6), []).forward < 4.2 * 10**6
 
 
-def test_a_workspace_made_during_a_probe_is_not_priced_per_row():
+def test_a_workspace_made_during_a_probe_is_not_taken_to_grow():
     smaller, larger = trace(Shape(1, 11), [44], [-44]), trace(Shape(1, 67), [2**25, 268], [-268])
-    assert measure(smaller, [larger], None).at(Shape(1, 10_000), []).forward == 2**25 + 40_000
+    assert extrapolate(smaller, [larger], None).at(Shape(1, 10_000), []).forward == 2**25 + 40_000
