@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from trainer_rank.attention.reference import TILE_KEYS, TILE_QUERIES
+from trainer_rank.utils.torch_internals import onednn_has_bfloat16
 
 # Profiles store these names. "plain" is `ReferenceAttention`, and the others are in `sdpa.py`.
 KernelName = Literal["cpu", "flash", "efficient", "plain"]
@@ -150,7 +151,7 @@ def _cpu_workspace_bytes(call: AttentionCall, queries: int, keys: int) -> int:
 
 def _onednn_scratch_bytes(call: AttentionCall, rows: int, columns: int) -> int:
     """For backward's 16-bit matmuls. Each busy thread takes scratch space for all the threads."""
-    if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+    if not onednn_has_bfloat16():
         return 0
     threads = torch.get_num_threads()
     busy = min(threads, call.key_heads) if call.tree else threads

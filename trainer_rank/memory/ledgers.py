@@ -7,7 +7,7 @@ the contract of both, and the meaning of each field of a `Reading`.
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 
@@ -62,17 +62,14 @@ def resolve(device: torch.device | str | int) -> torch.device:
 def ledger(device: torch.device, *, reserved: bool = False) -> Ledger:
     """The ledger of the device's tensors or, with `reserved`, of the CUDA allocator's segments."""
     extension = native.extension()
-    found: Ledger
     try:
         if device.type == "cpu":
-            found = extension.cpu_ledger()
-        elif reserved:
-            found = extension.cuda_reserved_ledger(device.index)
-        else:
-            found = extension.cuda_requested_ledger(device.index)
+            return cast(Ledger, extension.cpu_ledger())
+        if reserved:
+            return cast(Ledger, extension.cuda_reserved_ledger(device.index))
+        return cast(Ledger, extension.cuda_requested_ledger(device.index))
     except RuntimeError as error:
         raise TrainerRankRuntimeSupportError(f"Cannot measure {device}: {error}.") from None
-    return found
 
 
 def held_to(device: torch.device, limit_bytes: int) -> AbstractContextManager[object]:

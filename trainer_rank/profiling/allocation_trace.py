@@ -18,6 +18,7 @@ from trainer_rank.profiling.extrapolation import Events
 from trainer_rank.requests import Ints
 from trainer_rank.utils.patching import Patch, patched
 from trainer_rank.utils.precision import matmul_dtype
+from trainer_rank.utils.torch_internals import sdpa_backend
 
 
 class AllocationTrace:
@@ -85,7 +86,7 @@ class AllocationTrace:
             elif attn_mask is not None:
                 attn_mask = attn_mask.to(dtype)
             operands: tuple[Any, ...] = query, key, value, attn_mask, *args
-            if torch._fused_sdp_choice(*operands, **options) != SDPBackend.FLASH_ATTENTION.value:
+            if sdpa_backend(*operands, **options) != SDPBackend.FLASH_ATTENTION:
                 return original(*operands, **options)
             call = AttentionCall.of(query, key, value, "cpu")._replace(tree=False)
             with self.span(call):

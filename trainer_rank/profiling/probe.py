@@ -24,6 +24,7 @@ from trainer_rank.profiling.extrapolation import Trace
 from trainer_rank.profiling.head_probe import measure_chunk
 from trainer_rank.utils.patching import Patch, patched
 from trainer_rank.utils.precision import autocast_dtype, gradient_mode, no_autocast
+from trainer_rank.utils.torch_internals import parameter_table
 
 _NARROW_WINDOW = 4  # shorter than every probe
 
@@ -152,8 +153,8 @@ def _aliases(model: CausalLM, drop: Callable[[str, torch.Tensor], None]) -> dict
 
 def _in_place_of_parameters(model: CausalLM, aliases: dict[int, nn.Parameter]) -> list[Patch]:
     return [
-        (module._parameters, name, aliases[id(parameter)])
+        (parameter_table(module), name, aliases[id(parameter)])
         for module in model.modules
-        for name, parameter in module._parameters.items()
+        for name, parameter in parameter_table(module).items()
         if id(parameter) in aliases
     ]

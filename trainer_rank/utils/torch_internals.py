@@ -65,3 +65,10 @@ def forward_before_accelerate(module: nn.Module) -> Callable[..., Any] | None:
     This name is accelerate's. It is here because `sharding` needs it, and lies below `model`.
     """
     return vars(module).get("_original_forward")
+
+
+def onednn_has_bfloat16() -> bool:
+    """Whether oneDNN computes bfloat16 matmuls on this CPU."""
+    return bool(
+        torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
