@@ -7,6 +7,7 @@ from transformers import (
     DataCollatorWithFlattening,
     Trainer,
     default_data_collator,
+    masking_utils,
 )
 
 from tests.architectures import build
@@ -81,11 +82,11 @@ def test_right_padding_with_accumulation_under_a_budget(llama):
 
 @pytest.mark.parametrize("collator", BATCHES.values(), ids=BATCHES)
 def test_batches_as_collators_make_them(llama, collator):
-    assert_matches_stock(llama, collator, share=None)
+    assert_matches_stock(llama, collator, budget_fraction=None)
 
 
 def test_blocks_of_one_length_need_no_mask(llama):
-    assert_matches_stock(llama, default_data_collator, examples([24] * 5), share=None)
+    assert_matches_stock(llama, default_data_collator, examples([24] * 5), budget_fraction=None)
 
 
 def test_a_first_label_after_left_padding_is_left_out_and_said(llama):
@@ -118,13 +119,15 @@ def said_to_be_unscaled(trainer):
     "prepare", [without_a_count, with_a_model_that_drops_the_count, said_to_be_unscaled]
 )
 def test_each_way_of_dividing_the_loss(llama, prepare):
-    assert_matches_stock(llama, prepare=prepare, share=None)
+    assert_matches_stock(llama, prepare=prepare, budget_fraction=None)
 
 
 @pytest.mark.parametrize("prepare", [None, without_a_count])
 def test_label_smoothing(llama, prepare):
-    arguments, share = {"label_smoothing_factor": 0.2}, None if prepare else 0.75
-    assert_matches_stock(llama, arguments=arguments, prepare=prepare, share=share)
+    arguments, budget_fraction = {"label_smoothing_factor": 0.2}, None if prepare else 0.75
+    assert_matches_stock(
+        llama, arguments=arguments, prepare=prepare, budget_fraction=budget_fraction
+    )
 
 
 @pytest.mark.parametrize("prepare", [None, without_a_count])
@@ -132,7 +135,7 @@ def test_a_batch_without_targets_adds_nothing(llama, prepare):
     data = examples([20, 9, 14])
     data[1]["labels"] = [-100] * 9
     arguments = {"per_device_train_batch_size": 1}
-    assert_matches_stock(llama, None, data, arguments, prepare=prepare, share=None)
+    assert_matches_stock(llama, None, data, arguments, prepare=prepare, budget_fraction=None)
 
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing.*is deprecated")
@@ -184,7 +187,7 @@ def test_a_gradient_scaler_is_used(llama):
     ],
 )
 def test_other_architectures(name, collator, options):
-    assert_matches_stock(build(name, **options), collator, share=None)
+    assert_matches_stock(build(name, **options), collator, budget_fraction=None)
 
 
 def test_the_batch_size_does_not_set_the_memory(llama):
@@ -274,13 +277,29 @@ def test_a_model_that_would_differ_is_refused_by_name(model, collator, message):
         make(BudgetedTrainer, model(), collator).train()
 
 
-def test_chunks_longer_than_the_sample_are_exact_or_refused():
-    """Only in some releases of transformers do they begin again with each flattened sequence."""
-    try:
-        assert_matches_stock(build("llama4_no_temp", attention_chunk_size=20), FLATTEN, share=None)
-    except TrainerRankRuntimeSupportError as error:
-        refusal = str(error)
-        assert "a flattened batch changes" in refusal
+# With this function, newer releases of transformers begin the chunks again at each sequence.
+RESTART_CHUNKS = "remap_positions_for_packed_sequence"
+CHUNKS_CAN_RESTART = hasattr(masking_utils, RESTART_CHUNKS)
+
+
+def with_chunks_longer_than_the_sample():
+    return build("llama4_no_temp", attention_chunk_size=20)
+
+
+def test_chunks_that_begin_after_the_padding_match():
+    model = with_chunks_longer_than_the_sample()
+    assert_matches_stock(model, BATCHES["left, with positions"], budget_fraction=None)
+
+
+@pytest.mark.parametrize("restart", [False, True] if CHUNKS_CAN_RESTART else [False])
+def test_flattened_chunks_match_if_they_restart_and_are_refused_if_not(restart, monkeypatch):
+    model = with_chunks_longer_than_the_sample()
+    if restart:
+        assert_matches_stock(model, FLATTEN, budget_fraction=None)
+    else:
+        monkeypatch.setattr(masking_utils, RESTART_CHUNKS, lambda rule, _: rule, raising=False)
+        with pytest.raises(TrainerRankRuntimeSupportError, match="a flattened batch changes"):
+            make(BudgetedTrainer, model, FLATTEN).train()
 
 
 class Weighted(Trainer):

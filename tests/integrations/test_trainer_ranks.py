@@ -38,8 +38,8 @@ def matches_stock(counted, arguments, lora):
         trainers.append(trainer)
 
     model = with_lora(build("llama")) if lora else build("llama")
-    setup, share = (padding("left"), DATA, arguments), None if arguments else 0.75
-    found = assert_matches_stock(model, *setup, prepare=prepare, share=share)
+    setup, budget_fraction = (padding("left"), DATA, arguments), None if arguments else 0.75
+    found = assert_matches_stock(model, *setup, prepare=prepare, budget_fraction=budget_fraction)
     assert all(isinstance(one.model_wrapped, DistributedDataParallel) for one in trainers)
     return found.logs
 

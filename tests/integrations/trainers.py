@@ -97,8 +97,10 @@ def assert_same_training(found, expected, tolerance=1e-4):
     assert losses[0] == pytest.approx(losses[1], rel=tolerance / 10)
 
 
-def assert_matches_stock(model, *setup, tolerance=1e-4, share=0.75, prepare=None, **options):
-    """With room, and with `share` of the peak that took. Returns the last run."""
+def assert_matches_stock(
+    model, *setup, tolerance=1e-4, budget_fraction=0.75, prepare=None, **options
+):
+    """Trains without a budget, then with a fraction of what that needed. Returns the last run."""
 
     def run(kind, **budget):
         trainer = make(kind, model, *setup, **options, **budget)
@@ -108,8 +110,8 @@ def assert_matches_stock(model, *setup, tolerance=1e-4, share=0.75, prepare=None
 
     expected, found = run(Trainer), run(BudgetedTrainer)
     assert_same_training(found, expected, tolerance)
-    if share is not None:
-        budget_mib = share * max(log["memory_predicted_mib"] for log in found.logs)
+    if budget_fraction is not None:
+        budget_mib = budget_fraction * max(log["memory_predicted_mib"] for log in found.logs)
         found = run(BudgetedTrainer, memory_budget=budget_mib * 2**20)
         assert_same_training(found, expected, tolerance)
         assert max(log["micro_batches"] for log in found.logs) > 1
