@@ -9,20 +9,20 @@ import torch
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 
 # PyTorch keeps a stream's handle with its cached blocks, and synchronises on it to unmap them.
-# CuPy destroys a stream with its last reference, so none that has had a block is let go.
+# CuPy destroys a stream with its last reference, so every stream that allocates is kept here.
 _streams: dict[tuple[int, int], tuple[torch.cuda.Stream, Any]] = {}
 
 
 class OutOfMemoryError(torch.OutOfMemoryError, cupy.cuda.memory.OutOfMemoryError):  # type: ignore[misc]
     """Code that recovers from a full device catches one library's error or the other's."""
 
-    # CuPy's own take byte counts, not a message.
+    # CuPy's versions of these methods take byte counts, and not a message.
     __init__ = BaseException.__init__
     __reduce__ = BaseException.__reduce__
 
 
 def install() -> Callable[[], None]:
-    """Returns the function that undoes it."""
+    """Makes CuPy allocate from PyTorch, and returns a function that undoes that."""
     previous = cupy.cuda.get_allocator()
     if isinstance(previous, _Allocator):
         return lambda: None
@@ -38,11 +38,14 @@ def install() -> Callable[[], None]:
 
 
 class _Allocator:
-    def __init__(self, old_pool: Any) -> None:
+    """What CuPy calls for each block. `old_pool` is the memory pool that CuPy used until now."""
+
+    def __init__(self, old_pool: object) -> None:
         self._old_pool = old_pool if isinstance(old_pool, cupy.cuda.MemoryPool) else None
 
     def __call__(self, nbytes: int) -> Any:
-        # Older arrays return to their pool as they die, and it frees for the current device only.
+        # Older arrays still return to the old pool when they die, and one draining reaches only
+        # the current device. So the pool is drained at every allocation.
         self.drain_old_pool()
         index = cupy.cuda.Device().id
         try:
@@ -61,7 +64,10 @@ class _Allocator:
 
 
 def _current_stream(index: int) -> torch.cuda.Stream:
-    """CuPy's, not PyTorch's: a freed block is safe to reuse only on the stream that used it."""
+    """CuPy's current stream, as a PyTorch stream.
+
+    The block has to belong to it: once freed, it is safe to reuse only on the stream that used it.
+    """
     stream = cupy.cuda.get_current_stream(index)
     if stream.ptr in (0, cupy.cuda.runtime.streamLegacy):
         return torch.cuda.default_stream(index)

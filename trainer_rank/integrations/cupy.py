@@ -7,7 +7,7 @@ from trainer_rank.memory import ledgers
 __all__ = ["use_torch_allocator"]
 
 
-def use_torch_allocator() -> "_Undo":
+def use_torch_allocator() -> "_AllocatorHandle":
     """From now on CuPy allocates from PyTorch's CUDA cache, on every thread and device.
 
     To put the previous allocator back, use the result in a `with` statement or call its `close()`.
@@ -27,14 +27,16 @@ def use_torch_allocator() -> "_Undo":
             name="cupy",
         ) from None
     ledgers.resolve("cuda")
-    return _Undo(_cupy_allocator.install())
+    return _AllocatorHandle(_cupy_allocator.install())
 
 
-class _Undo:
+class _AllocatorHandle:
+    """Puts CuPy's previous allocator back on `close()`, or at the end of a `with` block."""
+
     def __init__(self, restore: Callable[[], None]) -> None:
         self.close = restore
 
-    def __enter__(self) -> "_Undo":
+    def __enter__(self) -> "_AllocatorHandle":
         return self
 
     def __exit__(self, *_: object) -> None:

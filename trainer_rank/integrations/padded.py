@@ -67,12 +67,12 @@ def to_padded(outputs: Sequence[ForwardOutput], attention_mask: Values) -> Forwa
         )
 
     def field(name: str, *, shifted: bool = False) -> torch.Tensor | None:
-        rows = _of_all(outputs, name)
-        return None if rows is None else _place(name, rows, real, shifted)
+        rows = _field_of_each(outputs, name)
+        return None if rows is None else _pad(name, rows, real, shifted)
 
     top_k = None
-    if tops := _of_all(outputs, "top_k"):
-        top_k = TopK(*(_place("top_k", part, real, False) for part in zip(*tops, strict=True)))
+    if tops := _field_of_each(outputs, "top_k"):
+        top_k = TopK(*(_pad("top_k", part, real) for part in zip(*tops, strict=True)))
     return ForwardOutput(
         target_logprobs=field("target_logprobs", shifted=True),
         entropy=field("entropy", shifted=True),
@@ -82,7 +82,8 @@ def to_padded(outputs: Sequence[ForwardOutput], attention_mask: Values) -> Forwa
     )
 
 
-def _of_all(outputs: Sequence[ForwardOutput], name: str) -> list[Any] | None:
+def _field_of_each(outputs: Sequence[ForwardOutput], name: str) -> list[Any] | None:
+    """Each output's value of one field, or `None` if no output has that field."""
     values = [getattr(output, name) for output in outputs]
     absent = [value is None for value in values]
     if any(absent) and not all(absent):
@@ -90,9 +91,10 @@ def _of_all(outputs: Sequence[ForwardOutput], name: str) -> list[Any] | None:
     return None if all(absent) else values
 
 
-def _place(
-    name: str, rows: Sequence[torch.Tensor], real: NDArray[np.bool_], shifted: bool
+def _pad(
+    name: str, rows: Sequence[torch.Tensor], real: NDArray[np.bool_], shifted: bool = False
 ) -> torch.Tensor:
+    """Puts each of `rows` at its real tokens' columns, in a `[B, T, ...]` tensor of zeros."""
     for index, (row, length) in enumerate(zip(rows, real.sum(axis=1), strict=True)):
         if len(row) != length:
             raise ValueError(

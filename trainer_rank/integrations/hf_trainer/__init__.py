@@ -1,1 +1,1 @@
-"""The mixin for transformers' `Trainer`."""
+"""The mixin for transformers' `Trainer`. "Stock" means the `Trainer` without the mixin."""

@@ -12,7 +12,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
-from trainer_rank.integrations.hf_trainer.batch import BOUNDARY_KEYS, TYPE_KEYS, Collated
+from trainer_rank.integrations.hf_trainer.batch import BOUNDARY_KEYS, TOKEN_TYPE_KEYS, CollatedBatch
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.restore import restoring_state
 from trainer_rank.model.self_check import sample_tokens, self_check
@@ -20,42 +20,53 @@ from trainer_rank.requests import IGNORE
 from trainer_rank.utils.patching import patched
 from trainer_rank.utils.precision import matmul_dtype
 
-_BEFORE, _LENGTH = 9, 6  # tokens of padding or of a neighbour, and of the sequence
-_WINDOW = 4  # in place of the model's, whose edge the sample would not reach
-_ITEMS = 37  # a `num_items_in_batch` that is not the sample's own count
+_LENGTH = 6  # tokens in the sample sequence
+_OFFSET = 9  # tokens of padding, or of another sequence, that are put before it
+_WINDOW_SIZE = 4  # replaces the model's attention window, which is longer than the sample
+_ITEM_COUNT = 37  # a `num_items_in_batch` that cannot be mistaken for the sample's own count
+_LOSS_TOLERANCE = 2e-6  # relative; both losses are computed from the same logits
 
 
 @dataclass(frozen=True)
-class Stock:
-    name: str
-    divides_by_items: bool  # and not by its own count, when it is given `num_items_in_batch`
-    minds_displacement: bool
-    rope_length_limit: int | None
-    dynamic_rope: bool
+class StockBehaviour:
+    """What the model's own forward does with batches that have a given set of keys."""
 
-    def check(self, batch: Collated) -> None:
-        if batch.displaced and self.minds_displacement:
+    name: str
+    divides_by_items: bool  # it divides its loss by `num_items_in_batch`, not by its own count
+    depends_on_offset: bool  # what comes before a sequence in its row changes its logits
+    rope_length_limit: int | None  # past this, RoPE's frequencies follow the longest row
+    dynamic_rope: bool  # they then change with every further position, and not just once
+
+    def check(self, batch: CollatedBatch) -> None:
+        """Raises if a sequence of `batch` would get other logits in it than it gets alone."""
+        if batch.has_offsets and self.depends_on_offset:
             left = "attention_mask" in batch.keys
             raise TrainerRankRuntimeSupportError(
                 f"In the stock Trainer, {'left padding' if left else 'a flattened batch'} changes "
                 f"what {self.name} computes for a sequence, and TrainerRankMixin runs each as if "
                 "alone. Use a collator that pads on the right."
             )
-        if self.rope_length_limit is not None and batch.reach > self.rope_length_limit:
-            shortest = min(map(len, batch.tokens), default=batch.reach)
-            if shortest < (batch.reach if self.dynamic_rope else self.rope_length_limit + 1):
+        if self.rope_length_limit is not None and batch.position_count > self.rope_length_limit:
+            shortest = min(map(len, batch.tokens), default=batch.position_count)
+            if shortest < (
+                batch.position_count if self.dynamic_rope else self.rope_length_limit + 1
+            ):
                 raise TrainerRankRuntimeSupportError(
                     f"Past {self.rope_length_limit} positions, the RoPE of {self.name} follows the "
-                    f"batch's width ({batch.reach}), and TrainerRankMixin runs each sequence as if "
-                    "alone. Use per_device_train_batch_size=1 with gradient accumulation."
+                    f"batch's width ({batch.position_count}), and TrainerRankMixin runs each "
+                    "sequence as if alone. Use per_device_train_batch_size=1 with gradient "
+                    "accumulation."
                 )
 
 
 @torch.no_grad()
-def measure(model: CausalLM, keys: Set[str], passes_items: bool) -> Stock:
-    """`keys` are the batch's. `passes_items` is whether the Trainer gives the model a count."""
-    tokens = torch.from_numpy(sample_tokens(model, _BEFORE + _LENGTH)).to(model.device)[None]
-    sequence = tokens[:, _BEFORE:]
+def measure(model: CausalLM, keys: Set[str], passes_items: bool) -> StockBehaviour:
+    """Runs the model on a sample batch that has `keys`, and raises if its loss is not ours.
+
+    `passes_items` is whether the Trainer gives the model `num_items_in_batch`.
+    """
+    tokens = torch.from_numpy(sample_tokens(model, _OFFSET + _LENGTH)).to(model.device)[None]
+    sequence = tokens[:, _OFFSET:]
 
     def run(training: bool, **batch: Any) -> Any:
         modes = [(vars(module), "training", training) for module in model.modules]
@@ -64,8 +75,8 @@ def measure(model: CausalLM, keys: Set[str], passes_items: bool) -> Stock:
         outputs: list[Any] = []
         with (
             restoring_state(model),
-            patched([*modes, *model.narrowed_window(_WINDOW)]),
-            # As the model made it: FSDP2's hook may round the loss to 16 bits.
+            patched([*modes, *model.narrowed_window(_WINDOW_SIZE)]),
+            # The output is taken before FSDP2's hook, which may round the loss to 16 bits.
             model.module.register_forward_hook(lambda *a: outputs.append(a[2]), prepend=True),
         ):
             model.module(**batch, return_dict=True)
@@ -78,34 +89,40 @@ def measure(model: CausalLM, keys: Set[str], passes_items: bool) -> Stock:
 
     logits = run(False, input_ids=sequence).logits
     alone = logits[0].float().log_softmax(-1)
-    for key in keys & set(TYPE_KEYS):
+    for key in keys & set(TOKEN_TYPE_KEYS):
         if changes_the_sequence(input_ids=sequence, **{key: torch.zeros_like(sequence)}):
             raise TrainerRankRuntimeSupportError(
                 f"{model.name} computes with the batch's {key}, which TrainerRankMixin cannot pass "
                 "on. Leave them out in the collator."
             )
-    displaced = _displaced(tokens, keys)
-    minds_displacement = displaced is not None and (
-        changes_the_sequence(**displaced) or _counts_columns(model)
+    offset_batch = _offset_batch(tokens, keys)
+    depends_on_offset = offset_batch is not None and (
+        changes_the_sequence(**offset_batch) or _counts_columns(model)
     )
 
-    batch: dict[str, Any] = {key: torch.zeros_like(sequence) for key in keys & set(TYPE_KEYS)}
+    batch: dict[str, Any] = {key: torch.zeros_like(sequence) for key in keys & set(TOKEN_TYPE_KEYS)}
     batch |= {"input_ids": sequence, "labels": sequence}
     targets = sequence.roll(-1)
     if "shift_labels" in keys:
         targets = batch["shift_labels"] = sequence.flip(1)
     targets[:, -1] = IGNORE
     if passes_items:
-        batch["num_items_in_batch"] = torch.tensor(_ITEMS, device=model.device)
+        batch["num_items_in_batch"] = torch.tensor(_ITEM_COUNT, device=model.device)
     output = run(True, **batch)
-    if output.logits is None:  # a fused loss makes none in training
+    if output.logits is None:  # a fused loss makes no logits in train mode
         output = run(False, **batch)
     total = cross_entropy(output.logits[0].float(), targets[0], reduction="sum")
-    for divisor in (_ITEMS, _LENGTH - 1):
-        if output.loss is not None and torch.isclose(output.loss.float(), total / divisor, 2e-6, 0):
+    for divisor in (_ITEM_COUNT, _LENGTH - 1):
+        if output.loss is not None and torch.isclose(
+            output.loss.float(), total / divisor, rtol=_LOSS_TOLERANCE, atol=0
+        ):
             dynamic = bool(model.dynamic_ropes)
-            return Stock(
-                model.name, divisor == _ITEMS, minds_displacement, model.rope_length_limit, dynamic
+            return StockBehaviour(
+                model.name,
+                divisor == _ITEM_COUNT,
+                depends_on_offset,
+                model.rope_length_limit,
+                dynamic,
             )
     routed = getattr(model.config, "output_router_logits", False)
     raise TrainerRankRuntimeSupportError(
@@ -120,17 +137,23 @@ def measure(model: CausalLM, keys: Set[str], passes_items: bool) -> Stock:
     )
 
 
-def _displaced(tokens: torch.Tensor, keys: Set[str]) -> dict[str, Any] | None:
-    """The sequence after left padding, or after a neighbour, as such a batch would have it."""
+def _offset_batch(tokens: torch.Tensor, keys: Set[str]) -> dict[str, Any] | None:
+    """A batch with `keys` in which the sample follows left padding or another sequence.
+
+    Returns `None` if these keys can express neither.
+    """
     columns = torch.arange(tokens.shape[1], device=tokens.device)[None]
-    own = (columns >= _BEFORE).long()
-    positions = columns - _BEFORE * own
+    in_sample = columns >= _OFFSET
+    positions = torch.where(in_sample, columns - _OFFSET, columns)
     offered: dict[str, Any]
     if "attention_mask" in keys:
-        offered = {"attention_mask": own, "position_ids": positions * own}
+        offered = {
+            "attention_mask": in_sample.long(),
+            "position_ids": positions.where(in_sample, 0),
+        }
     elif "position_ids" in keys:
-        ends = tokens.new_tensor([0, _BEFORE, _BEFORE + _LENGTH], dtype=torch.int32)
-        marks = (ends, ends, _BEFORE, _BEFORE, own.int())
+        ends = tokens.new_tensor([0, _OFFSET, _OFFSET + _LENGTH], dtype=torch.int32)
+        marks = (ends, ends, _OFFSET, _OFFSET, in_sample.int())
         offered = {"position_ids": positions, **dict(zip(BOUNDARY_KEYS, marks, strict=True))}
     else:
         return None
@@ -138,14 +161,18 @@ def _displaced(tokens: torch.Tensor, keys: Set[str]) -> dict[str, Any] | None:
 
 
 def _counts_columns(model: CausalLM) -> bool:
-    """A scale that changes every 8,192 columns shows in no short sample."""
+    """Whether the model computes with a token's column, and not only with its position.
+
+    Llama 4 scales attention every 8,192 columns, which no short sample shows. The self-check does.
+    """
     with restoring_state(model):
         return "depend on a token's row" in (self_check(model).why_not_packed or "")
 
 
 def _tolerance(model: CausalLM, logits: torch.Tensor) -> float:
+    """How far rounding alone may move the sample's logprobs, relative to their spread."""
     dtypes = {p.dtype for p in model.parameters.values()}
     dtypes |= {logits.dtype, matmul_dtype(logits)}
-    if any(dtype.itemsize < 4 for dtype in dtypes):
+    if any(dtype.itemsize < torch.float32.itemsize for dtype in dtypes):
         return 0.1
     return 0.02 if model.device.type == "cuda" else 1e-3  # CUDA may use TF32

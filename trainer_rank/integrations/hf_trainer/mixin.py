@@ -12,7 +12,7 @@ from torch.distributed import ReduceOp
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.inputs import ForwardInput
 from trainer_rank.integrations.hf_trainer import loss_check
-from trainer_rank.integrations.hf_trainer.batch import Collated, keys_of, without_first_labels
+from trainer_rank.integrations.hf_trainer.batch import CollatedBatch, keys_of, without_first_labels
 from trainer_rank.integrations.hf_trainer.unsupported import check_trainer
 from trainer_rank.memory.tracker import PeakTracker
 from trainer_rank.model.causal_lm import CausalLM
@@ -27,13 +27,24 @@ if TYPE_CHECKING:
 else:
     _Base = object
 
-_FIGURES = ("memory_peak_mib", "memory_predicted_mib", "micro_batches")
+_LOGGED_NAMES = ("memory_peak_mib", "memory_predicted_mib", "micro_batches")
+_MIB = 2**20
 
 
 class TrainerRankMixin(_Base):  # type: ignore[misc]
     """Runs each batch of a `Trainer` in micro-batches that fit, with the stock gradient and loss.
 
         class BudgetedTrainer(TrainerRankMixin, Trainer): ...
+
+    For each batch it does this:
+
+    1. It cuts the collator's tensors into sequences without padding (`batch.py`).
+    2. It checks that the stock loss is the cross-entropy of those sequences, each run alone. That
+       is measured once for each kind of batch, on a few tokens (`loss_check.py`).
+    3. It runs the sequences through a `TrainerRank`, with a backward for each micro-batch, scaled
+       as the `Trainer` would scale the whole batch's.
+
+    What it cannot reproduce raises `TrainerRankRuntimeSupportError`.
 
     Args:
         memory_budget: As for `TrainerRank`. It applies to each `training_step`.
@@ -67,15 +78,17 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
         if memory_budget is not None:
             self.__options["memory_budget"] = parse_bytes("memory_budget", memory_budget)
         self.__rank: tuple[nn.Module, TrainerRank] | None = None
-        self.__stock: dict[object, loss_check.Stock] = {}
-        self.__figures: dict[str, float] = {}
-        self.__warned = False
+        self.__behaviours: dict[object, loss_check.StockBehaviour] = {}
+        self.__highest_logged: dict[str, float] = {}
+        self.__warned_of_first_labels = False
         super().__init__(*args, **kwargs)
         check_trainer(self, TrainerRankMixin)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-        """So that `num_items_in_batch` counts the labels that are scored."""
-        return super().get_batch_samples(map(self.__scorable, epoch_iterator), *args, **kwargs)
+        """Removes the labels that are not scored, before `num_items_in_batch` counts them."""
+        return super().get_batch_samples(
+            map(self.__without_first_labels, epoch_iterator), *args, **kwargs
+        )
 
     def training_step(
         self,
@@ -89,17 +102,17 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
             self.optimizer.train()
         if self.__rank is None or self.__rank[0] is not model:
             self.__rank = model, TrainerRank(model, data="local", **self.__options)
-            self.__stock.clear()
+            self.__behaviours.clear()
         rank, has_items = self.__rank[1], num_items_in_batch is not None
-        inputs = self._prepare_inputs(self.__scorable(inputs))
+        inputs = self._prepare_inputs(self.__without_first_labels(inputs))
 
         with _raising_on_every_rank(rank):
-            measured = self.__measured(keys_of(inputs), has_items)
-            batch = Collated.read(inputs)
-            measured.check(batch)
-        by_items = measured.divides_by_items if self.label_smoother is None else has_items
+            behaviour = self.__behaviour(keys_of(inputs), has_items)
+            batch = CollatedBatch.read(inputs)
+            behaviour.check(batch)
+        by_items = behaviour.divides_by_items if self.label_smoother is None else has_items
         count = float(num_items_in_batch or 0) if by_items else batch.target_count
-        weight = self.__weight(has_items)
+        weight = self.__loss_weight(has_items)
         # The stock gradient is the mean over processes, and a TrainerRank gives their sum.
         scale = weight / (count or 1) / self.accelerator.num_processes
         total = self.__accumulate(rank, self.__requests(batch), scale)
@@ -110,36 +123,40 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
         return total * weight / count  # NaN without targets, which the Trainer's logging expects
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        """Adds the highest figures of any step and process since the last training loss."""
+        """Logs, with each training loss, the highest memory figures since the previous one."""
         if "loss" in logs:
-            logs.update(self.__figures)
-            self.__figures = {}
+            logs.update(self.__highest_logged)
+            self.__highest_logged = {}
         super().log(logs, *args, **kwargs)
 
-    def __scorable(self, batch: Any) -> Any:
-        scorable = without_first_labels(batch)
-        if scorable is not batch and not self.__warned:
-            self.__warned = True
+    def __without_first_labels(self, batch: Any) -> Any:
+        cleaned = without_first_labels(batch)
+        if cleaned is not batch and not self.__warned_of_first_labels:
+            self.__warned_of_first_labels = True
             warn(
                 "The first token after left padding has a label, which the stock Trainer predicts "
                 "from padding. It is left out: loss and gradient are those of right padding."
             )
-        return scorable
+        return cleaned
 
-    def __measured(self, keys: frozenset[str], has_items: bool) -> loss_check.Stock:
-        """It depends on no batch's values, so all ranks measure in the same step."""
+    def __behaviour(self, keys: frozenset[str], has_items: bool) -> loss_check.StockBehaviour:
+        """Measures the model, once for each set of keys.
+
+        This runs forwards, which under FSDP2 all ranks must do together. So it comes before the
+        batch's values are read, where one rank alone might raise.
+        """
         if self.label_smoother is not None and "shift_labels" in keys:
             raise TrainerRankRuntimeSupportError(
                 "The Trainer's label smoothing does not read shift_labels. Leave one of them out."
             )
         kind = keys, has_items and self.model_accepts_loss_kwargs
-        if kind not in self.__stock:
+        if kind not in self.__behaviours:
             model = CausalLM(self.model)
             with self.compute_loss_context_manager(), model.precision():
-                self.__stock[kind] = loss_check.measure(model, *kind)
-        return self.__stock[kind]
+                self.__behaviours[kind] = loss_check.measure(model, *kind)
+        return self.__behaviours[kind]
 
-    def __weight(self, has_items: bool) -> float:
+    def __loss_weight(self, has_items: bool) -> float:
         """What the stock `compute_loss` and `training_step` multiply the model's loss by."""
         counted = has_items and self.model_accepts_loss_kwargs
         across = counted and self.args.average_tokens_across_devices
@@ -149,7 +166,7 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
             weight /= self.current_gradient_accumulation_steps
         return weight
 
-    def __requests(self, batch: Collated) -> list[ForwardInput]:
+    def __requests(self, batch: CollatedBatch) -> list[ForwardInput]:
         smoothed = self.label_smoother is not None
         return [
             ForwardInput(
@@ -179,7 +196,7 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
             closing(rank.forward_micro_batches(requests)) as batches,
         ):
             while True:
-                level = tracker.current_bytes
+                start_bytes = tracker.current_bytes
                 with self.compute_loss_context_manager():
                     batch = next(batches, None)
                 if batch is None:
@@ -187,18 +204,26 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
                 loss = self.__summed_loss(batch)
                 self.accelerator.backward(loss * scale)
                 total += loss.detach()
-                predicted_bytes = max(predicted_bytes, level + batch.stats.estimated_required_bytes)
+                predicted_bytes = max(
+                    predicted_bytes, start_bytes + batch.stats.estimated_required_bytes
+                )
                 count += 1
                 del batch, loss
-        figures = total.new_tensor([tracker.peak_bytes / 2**20, predicted_bytes / 2**20, count])
-        for name, value in zip(_FIGURES, rank.reduce(figures, ReduceOp.MAX).tolist(), strict=True):
-            self.__figures[name] = max(value, self.__figures.get(name, 0))
+        figures = total.new_tensor([tracker.peak_bytes / _MIB, predicted_bytes / _MIB, count])
+        for name, value in zip(
+            _LOGGED_NAMES, rank.reduce(figures, ReduceOp.MAX).tolist(), strict=True
+        ):
+            self.__highest_logged[name] = max(value, self.__highest_logged.get(name, 0))
         return total
 
 
 @contextmanager
 def _raising_on_every_rank(rank: TrainerRank) -> Iterator[None]:
-    """The other ranks wait in their call, and are told of an error in this one's inputs."""
+    """Raises an error from the block on the other ranks too.
+
+    They are waiting in `forward_micro_batches()`, which shares an error in any rank's inputs. So
+    this rank joins that call, with inputs that raise the error when they are read.
+    """
 
     def failing(error: Exception) -> Iterator[ForwardInput]:
         yield from ()

@@ -1,19 +1,24 @@
 """The settings of a `Trainer` whose step the mixin cannot reproduce."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 _OWN_LOOP = "Write the loop with forward_micro_batches() and from_padded()"
 
 
-def check_trainer(trainer: Any, mixin: type) -> None:
+def check_trainer(trainer: "Trainer", mixin: type) -> None:
+    """Raises for the first unsupported setting. `mixin` is `TrainerRankMixin`."""
     for found, cure in _unsupported(trainer, mixin):
         raise TrainerRankRuntimeSupportError(f"TrainerRankMixin does not support {found}. {cure}.")
 
 
-def _unsupported(trainer: Any, mixin: type) -> Iterator[tuple[str, str]]:
+def _unsupported(trainer: "Trainer", mixin: type) -> Iterator[tuple[str, str]]:
+    """Yields each unsupported setting, with what to do about it."""
     from transformers import Trainer
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
