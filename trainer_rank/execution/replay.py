@@ -1,8 +1,11 @@
 """Forwards that keep no activations, and run again when backward reaches them.
 
-This is not `torch.utils.checkpoint`, because a plan counts on backward having freed one child
-before it replays the next. A loss that ignores a child, or `retain_graph`, frees nothing. So every
-child of such a micro-batch can let go of what it saved, and a replay makes them all do so.
+Autograd's saved-tensor hooks put a placeholder in the graph for each tensor that a child saves.
+When backward asks for an empty one, the child's forward runs again and fills them all.
+
+`torch.utils.checkpoint` works that way too, but a plan needs more: one child must be freed before
+the next is replayed, and a loss that ignores a child, or `retain_graph`, frees nothing. So even the
+children that keep their activations use placeholders, and a replay first empties all the others'.
 """
 
 import weakref
@@ -15,9 +18,9 @@ from torch.autograd.graph import saved_tensors_hooks
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.execution.weight_guard import WeightGuard
 from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.model.mode import callers_saved_tensor_hooks
 from trainer_rank.utils.precision import autocast_dtype, gradient_mode
 from trainer_rank.utils.rng import RandomState
+from trainer_rank.utils.torch_internals import saved_tensor_hooks, version_counter
 
 T = TypeVar("T")
 
@@ -25,7 +28,10 @@ _STEP_LATER = "Run backward before the optimizer's step."
 
 
 class Replays:
-    """The children of one micro-batch. Their graphs own them."""
+    """Runs the children of one micro-batch so that each of them can be replayed.
+
+    It refers to them weakly. A child lives as long as its autograd graph does.
+    """
 
     def __init__(self, model: CausalLM) -> None:
         self.model = model
@@ -34,6 +40,7 @@ class Replays:
         self._latest: Callable[[], _Child | None] = lambda: None
 
     def run(self, forward: Callable[[], T], *, keep: bool) -> T:
+        """Calls `forward`. With `keep`, what it saves is held until another child is replayed."""
         child = _Child(self, forward, keep)
         self._latest = weakref.ref(child)
         if keep:
@@ -44,7 +51,7 @@ class Replays:
         return result
 
     def latest(self) -> Callable[[], None] | None:
-        """Replays the child that ran last, ahead of its backward. None if it saved nothing."""
+        """A function that replays the child that ran last, or None if that child saved nothing."""
         return None if (child := self._latest()) is None else child.refill
 
     def before_replay(self, replayed: "_Child") -> None:
@@ -53,12 +60,12 @@ class Replays:
                 f"{name} changed between a replayed child's forward and its backward. {_STEP_LATER}"
             )
         for child in self._holding:
-            child.let_go()
+            child.release()
         self._holding = weakref.WeakSet([replayed])
 
 
 class _Saved:
-    """Stands for one saved tensor in the graph, and dies when autograd releases that."""
+    """The placeholder for one saved tensor. It dies when autograd releases that tensor."""
 
     __slots__ = ("__weakref__", "form", "held")
 
@@ -68,13 +75,16 @@ class _Saved:
 
 
 class _Child:
+    """One forward's placeholders, and the random state and autocast needed to run it again."""
+
     def __init__(self, replays: Replays, forward: Callable[[], object], keep: bool) -> None:
         self._replays, self._forward, self._keep = replays, forward, keep
         self._saved: list[weakref.ref[_Saved]] = []
         self._device = replays.model.device
         self._random = RandomState(self._device)
         self._autocast = autocast_dtype(self._device)
-        hooks = callers_saved_tensor_hooks() or (_with_version, _unless_changed)
+        # The caller's own hooks, such as `save_on_cpu`, still decide how a tensor is held.
+        hooks = saved_tensor_hooks() or (_with_version, _unless_changed)
         self._hold: Callable[[torch.Tensor], Any] = hooks[0]
         self._take: Callable[[Any], torch.Tensor] = hooks[1]
 
@@ -96,10 +106,10 @@ class _Child:
         try:
             self._replay()
         except BaseException:
-            self.let_go()
+            self.release()
             raise
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         for reference in self._saved:
             if (saved := reference()) is not None:
                 saved.held = None
@@ -133,13 +143,13 @@ class _Child:
 
 
 def _with_version(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-    return tensor, tensor._version
+    return tensor, version_counter(tensor)
 
 
 def _unless_changed(held: tuple[torch.Tensor, int]) -> torch.Tensor:
-    """Autograd's own check, which it does not make under hooks."""
+    """Checks for an in-place change, as autograd does itself when there are no hooks."""
     tensor, version = held
-    if tensor._version != version:
+    if version_counter(tensor) != version:
         raise RuntimeError(
             f"A tensor of shape {list(tensor.shape)} changed in place between a child's forward "
             f"and its backward. {_STEP_LATER}"

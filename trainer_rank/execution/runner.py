@@ -26,12 +26,22 @@ from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Request
 from trainer_rank.utils.patching import Patch, call_patched, patched, preserved
 from trainer_rank.utils.precision import gradient_mode
+from trainer_rank.utils.torch_internals import buffer_table, has_hooks
 
+# A head that is not a plain linear layer is called on chunks of rows, within both of these limits.
 _MODULE_HEAD_CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**24}
+_MODULE_HEAD_CHUNK_ROWS = 1024
 
 
 @dataclass(frozen=True, eq=False)
 class Runner:
+    """Runs the children of a plan on one model, and returns each request's outputs.
+
+    A child is laid out as one packed row or as padded rows, whichever the self-check allowed. The
+    model's forward gives the hidden states, and a chunked head projects only the rows that need it.
+    The probes use the same `hidden` and `head`, so that they measure what a child really does.
+    """
+
     model: CausalLM
     traits: ModelTraits
 
@@ -41,6 +51,7 @@ class Runner:
 
     @property
     def plain_head(self) -> bool:
+        """Whether the fused head can work from the head's weight, without calling the module."""
         with patched(self.model.sharding.head_outline):
             return _is_plain_linear(self.model.head)
 
@@ -53,15 +64,17 @@ class Runner:
             with monitor.child(), gradient_mode(child.grad):
                 found = self.run_child(child, replays)[1]
             outputs.update(zip(child.tree.requests, found, strict=True))
+        # The monitor needs the moment at which the caller's loss ends and its backward begins.
         nodes = {tensor.grad_fn for one in outputs.values() for tensor in floating_tensors(one)}
         for node in nodes:
             if node is not None:
                 node.register_prehook(monitor.backward_begins)
         return outputs
 
-    def attention_bytes(self, kernel: AttentionCallFields, tree: PrefixTree) -> int:
+    def attention_bytes(self, call: AttentionCallFields, tree: PrefixTree) -> int:
+        """The temporary memory of one attention call over this tree."""
         forks = tree.branching.forks if tree.packed else []
-        return temporary_bytes(AttentionCall(*kernel), tree.longest, forks)
+        return temporary_bytes(AttentionCall(*call), tree.longest, forks)
 
     def head_cost(self, info: ProbeInfo) -> HeadCost:
         dtype = getattr(torch, info.hidden_dtype)
@@ -75,14 +88,16 @@ class Runner:
         return pack([tokens], [0]) if self.packed else pad(np.split(tokens, shape.sequences))
 
     def hidden(self, layout: Layout, patches: Sequence[Patch]) -> torch.Tensor:
+        """The head's input for these tokens, as [rows, H]."""
         ropes = self.model.dynamic_ropes
-        with preserved([space for rope in ropes for space in (vars(rope), rope._buffers)]):
+        with preserved([space for rope in ropes for space in (vars(rope), buffer_table(rope))]):
             if ropes:  # a short forward makes them forget the caller's last long one
                 with torch.no_grad():
                     self.model.forward(self.sample_layout(Shape(1, 1)), patches)
             return self.model.forward(layout, patches)[0]
 
     def head(self, patches: Sequence[Patch]) -> Head:
+        """The model's head and transform, for a child that has these patches."""
         layer, transform = self.model.head, self.traits.transform
         if self.plain_head:
             return LinearHead(layer.weight, layer.bias, transform)
@@ -92,7 +107,7 @@ class Runner:
             transform,
             self.model.vocabulary,
             gradient_bytes=sum(p.nbytes for p in layer.parameters() if p.requires_grad),
-            chunk_rows=min(1024, max(1, logits // self.model.vocabulary)),
+            chunk_rows=min(_MODULE_HEAD_CHUNK_ROWS, max(1, logits // self.model.vocabulary)),
         )
 
     def run_child(
@@ -101,30 +116,25 @@ class Runner:
         """The head's input, and each request's outputs."""
         layout = lay_out(child.tree)
         patches = self.model.snapshot(child.adapter, packed=child.tree.packed)
-        spec = [request.spec for request in child.tree.requests]
+        specs = [request.spec for request in child.tree.requests]
         forward = functools.partial(self.hidden, layout, patches)
-        head = functools.cache(lambda: self.head(patches))  # once FSDP2 has gathered its weights
+        # Under FSDP2 the head's weights exist only once the forward has gathered them.
+        head = functools.cache(lambda: self.head(patches))
 
         def read(hidden: torch.Tensor) -> tuple[torch.Tensor, list[ForwardOutput]]:
-            return hidden, read_outputs(head(), hidden, spec, layout.rows)
+            return hidden, read_outputs(head(), hidden, specs, layout.rows)
 
         if replays is not None and child.head_replayed:
             return replays.run(lambda: read(forward()), keep=False)
-        return read(
-            replays.run(forward, keep=not child.replayed) if replays and child.grad else forward()
-        )
+        if replays is not None and child.grad:
+            return read(replays.run(forward, keep=not child.replayed))
+        return read(forward())
 
 
 def _is_plain_linear(layer: nn.Module) -> bool:
-    hooks = (
-        layer._forward_pre_hooks,
-        layer._forward_hooks,
-        layer._backward_pre_hooks,
-        layer._backward_hooks,
-    )
     return (
         type(layer).forward is nn.Linear.forward
         and "forward" not in vars(layer)
-        and not any(hooks)
+        and not has_hooks(layer)
         and type(layer.weight) is nn.Parameter
     )

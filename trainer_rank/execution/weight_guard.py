@@ -5,24 +5,34 @@ from collections.abc import Mapping
 import torch
 
 from trainer_rank.sharding.fsdp2_state import local
+from trainer_rank.utils.torch_internals import version_counter
 
-_SAMPLES = 64
+_SAMPLES_PER_WEIGHT = 64
 
 
 class WeightGuard:
+    """Tells which parameter has been written to since this guard was made.
+
+    It remembers each parameter's version counter and address. Fused optimizers change neither, so
+    it also keeps a few values of each trained parameter. Reading those waits for the device.
+    """
+
     def __init__(self, parameters: Mapping[str, torch.Tensor]) -> None:
         self._parameters = parameters
         self._counters = {name: _counter(p) for name, p in parameters.items()}
-        # Fused optimizers do not count their writes, so trained weights are sampled as well.
         self._sampled = [n for n, p in parameters.items() if p.requires_grad and p.is_contiguous()]
         self._samples = self._sample()
 
     def excuse_writes_so_far(self) -> None:
-        """A forward may count as a write: a parametrization sets a weight to itself."""
+        """Stops watching the counters that have moved, after a forward.
+
+        A parametrization assigns a weight to itself in every forward, which counts as a write.
+        """
         counters = self._counters.items()
         self._counters = {n: old for n, old in counters if _counter(self._parameters[n]) == old}
 
     def first_changed(self) -> str | None:
+        """The name of a parameter that has changed, if any has."""
         counted = (n for n, old in self._counters.items() if _counter(self._parameters[n]) != old)
         samples = zip(self._sampled, self._samples, self._sample(), strict=True)
         return next(counted, None) or next((n for n, old, new in samples if old != new), None)
@@ -31,12 +41,14 @@ class WeightGuard:
     def _sample(self) -> list[bytes]:
         if not self._sampled:
             return []
-        # An odd stride does not stay in one column.
+        # The stride is odd, so that the samples do not all lie in one column.
         weights = (local(self._parameters[name]) for name in self._sampled)
-        parts = [weight.view(-1)[:: weight.numel() // _SAMPLES | 1] for weight in weights]
+        parts = [
+            weight.view(-1)[:: weight.numel() // _SAMPLES_PER_WEIGHT | 1] for weight in weights
+        ]
         values = torch.cat(parts).cpu().split([len(part) for part in parts])
         return [part.view(torch.uint8).numpy().tobytes() for part in values]
 
 
 def _counter(parameter: torch.Tensor) -> tuple[int, int]:
-    return parameter._version, local(parameter).data_ptr()
+    return version_counter(parameter), local(parameter).data_ptr()

@@ -1,25 +1,39 @@
 """Chooses a PEFT adapter for one child, without touching `requires_grad`."""
 
-import copy
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
+from torch import nn
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.inputs import UnsetType
+from trainer_rank.model import hf_internals
 from trainer_rank.utils.patching import Patch
 
-BASE = "the base model"
+# The three forms of a label. Profiles store digests of them, so they must never be reworded.
+_NO_ADAPTER_LABEL = "the base model"
+_ONE_ADAPTER_LABEL = "adapter {!r}"
+_MIXTURE_LABEL = "the active adapters {}"
+
+
+class _Choice(NamedTuple):
+    names: Sequence[str]  # of the adapters that it activates
+    patches: list[Patch]
 
 
 class Adapters:
-    """A model's adapters at one call. Choices that mean the same layers get the same label."""
+    """A model's PEFT adapters, as they are at one call.
 
-    def __init__(self, modules: Sequence[torch.nn.Module]) -> None:
+    A request chooses an adapter by name, the base model with None, or whatever is active with
+    `Unset`. `label` turns that choice into a key, which is the same for choices that run the same
+    weights, so that their requests can go into one child. `patches` activates a label's adapters,
+    and `describe` words a label for a message.
+    """
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._layers: list[Any] = []
-        self._wrappers: list[Any] = []  # `modules_to_save` and trainable tokens
+        self._wrappers: list[Any] = []  # for `modules_to_save` and trainable tokens
         configs: dict[str, Any] = {}
         if "peft" in sys.modules:
             from peft.tuners.tuners_utils import BaseTunerLayer
@@ -28,19 +42,22 @@ class Adapters:
             self._layers = [m for m in modules if isinstance(m, BaseTunerLayer)]
             self._wrappers = [m for m in modules if isinstance(m, AuxiliaryTrainingWrapper)]
             configs = getattr(modules[0], "peft_config", {})
+        self._holders = self._layers + self._wrappers
         for name, config in configs.items():
             _check_supported(name, config)
-        if configs and not self._layers and not self._wrappers:
+        if configs and not self._holders:
             raise TrainerRankRuntimeSupportError(
                 f"Adapters {list(configs)} are not made of PEFT's tuner layers, so they cannot be "
                 "told from the base model."
             )
         self.methods = sorted({type(config).__name__ for config in configs.values()})
         self._configs = configs
-        self._patches: dict[str, list[Patch]] = {}
-        self._active = self._label_active()
+        self._active, names = self._find_active()
+        patches = [patch for one in self._holders for patch in hf_internals.keep_adapters(one)]
+        self._choices = {self._active: _Choice(names, patches)}
 
     def label(self, adapter: str | UnsetType | None) -> str:
+        """The key for this choice. It raises if the model cannot be switched to it."""
         if isinstance(adapter, UnsetType):
             return self._active
         if adapter is not None and not isinstance(adapter, str):
@@ -50,68 +67,63 @@ class Adapters:
                 f"adapter {adapter!r} is unknown; expected one of {[*self._configs, None]}"
             )
         label = _label(adapter)
-        if label not in self._patches:
-            self._check_switchable(label)
-            self._patches[label] = self._choose(adapter)
+        if label not in self._choices:
+            self._choices[label] = self._switch_to(adapter)
         return label
 
     def learn(self, label: str) -> None:
-        """One that another rank handed out."""
-        if label not in self._patches:
-            names = {_label(name): name for name in (*self._configs, None)}
-            if label not in names:
+        """Prepares a label that another rank uses. Under FSDP2 this rank must run it too."""
+        if label not in self._choices:
+            adapters = {_label(name): name for name in (*self._configs, None)}
+            if label not in adapters:
                 raise ValueError(f"Another rank uses {label}, which this one does not have.")
-            self.label(names[label])
+            self.label(adapters[label])
 
     def patches(self, label: str) -> list[Patch]:
-        return self._patches[label]
+        return self._choices[label].patches
 
-    def _label_active(self) -> str:
-        holders = self._layers + self._wrappers
+    def describe(self, label: str) -> str:
+        return _describe(self._choices[label].names)
+
+    def _find_active(self) -> tuple[str, list[str]]:
+        """The label of what the user has left active, and the names of those adapters."""
         states = {(tuple(m.active_adapters), m.disable_adapters) for m in self._layers}
-        if all(disabled for _, disabled in states) and not self._wrappers_in_use():
-            label = BASE
-        elif len(states) == 1 and len(self._layers[0].active_adapters) == 1:
-            label = _label(self._layers[0].active_adapters[0])
-        else:
-            label = f"the active adapters {sorted(states)}"
-        self._patches[label] = [
-            (vars(holder), name, copy.copy(getattr(holder, name)))
-            for holder in holders
-            for name in ("_active_adapter", "_disable_adapters")
-        ]
-        return label
+        wrappers_in_use = any(m.active_adapters and not m.disable_adapters for m in self._wrappers)
+        if all(disabled for _, disabled in states) and not wrappers_in_use:
+            return _NO_ADAPTER_LABEL, []
+        names = sorted({name for active, _ in states for name in active})
+        if len(states) == 1 and len(names) == 1:
+            return _label(names[0]), names
+        return _MIXTURE_LABEL.format(sorted(states)), names
 
-    def _wrappers_in_use(self) -> bool:
-        return any(m.active_adapters and not m.disable_adapters for m in self._wrappers)
-
-    def _choose(self, adapter: str | None) -> list[Patch]:
-        patches: list[Patch] = []
-        for holder in self._layers + self._wrappers:
-            patches.append((vars(holder), "_disable_adapters", adapter is None))
-            if adapter is not None:
-                has_it = adapter in vars(holder).get("_adapters", [adapter])
-                patches.append((vars(holder), "_active_adapter", [adapter] if has_it else []))
-        return patches
-
-    def _check_switchable(self, label: str) -> None:
+    def _switch_to(self, adapter: str | None) -> _Choice:
+        names = [] if adapter is None else [adapter]
         if any(layer.merged for layer in self._layers):
             raise TrainerRankRuntimeSupportError(
-                f"Cannot switch to {label} while an adapter is merged into the weights. Call "
-                "unmerge_adapter() first."
+                f"Cannot switch to {_describe(names)} while an adapter is merged into the weights. "
+                "Call unmerge_adapter() first."
             )
         if any(getattr(config, "bias", "none") != "none" for config in self._configs.values()):
             raise TrainerRankRuntimeSupportError(
-                f"Cannot switch to {label}: an adapter trains the base model's own biases."
+                f"Cannot switch to {_describe(names)}: an adapter trains the base model's own "
+                "biases."
             )
+        patches = [p for one in self._holders for p in hf_internals.choose_adapter(one, adapter)]
+        return _Choice(names, patches)
 
 
 def _label(adapter: str | None) -> str:
-    return BASE if adapter is None else f"adapter {adapter!r}"
+    return _NO_ADAPTER_LABEL if adapter is None else _ONE_ADAPTER_LABEL.format(adapter)
+
+
+def _describe(names: Sequence[str]) -> str:
+    if not names:
+        return "the base model"
+    return f"adapter {names[0]!r}" if len(names) == 1 else f"adapters {list(names)}"
 
 
 def _check_supported(name: str, config: Any) -> None:
-    # The self-check cannot see these while a new adapter still adds zero.
+    # A new adapter still adds zero, so the self-check could not see what these methods do.
     activated = getattr(config, "alora_invocation_tokens", None)
     if config.is_prompt_learning or activated or config.peft_type == "LILY":
         raise TrainerRankRuntimeSupportError(

@@ -1,7 +1,5 @@
-"""The user's model, as it is at one call: what it is made of, and its forward up to the head."""
+"""The user's model as the rest of the library sees it."""
 
-import json
-import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,95 +8,97 @@ import torch
 from torch import nn
 
 from trainer_rank.attention.layout import Layout
-from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.model import discovery, hf_internals
 from trainer_rank.model.adapters import Adapters
-from trainer_rank.model.attention_interface import implementation_name, masks_from
 from trainer_rank.model.checkpointing import (
     Checkpointing,
     checkpointing_of,
-    reentering,
-    unheld_embeddings,
+    recomputing_under,
+    release_embedding_leaf,
 )
-from trainer_rank.model.mode import Mode
+from trainer_rank.model.child_patches import child_patches, window_sizes, with_window_size
+from trainer_rank.model.forward import ForwardToHead
+from trainer_rank.model.mode import Mode, identity
+from trainer_rank.model.rope import find_length_dependence
 from trainer_rank.sharding.fsdp2 import Sharding, Unsharded
 from trainer_rank.sharding.fsdp2_state import is_unit
-from trainer_rank.sharding.wrappers import (
-    accelerates_autocast,
-    check_wrappers,
-    unsupported,
-    unwrap,
-)
-from trainer_rank.utils.digest import digest
-from trainer_rank.utils.patching import Patch, patched, shadow
-from trainer_rank.utils.precision import autocast_dtype, matmul_dtype
-
-# Entries of a config that loading, saving and trainers change.
-_INCIDENTAL = ("architectures", "dtype", "transformers_version", "use_cache")
-_ATTENTION, _EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"
+from trainer_rank.sharding.wrappers import accelerates_autocast, check_wrappers, unsupported, unwrap
+from trainer_rank.utils.patching import Patch
+from trainer_rank.utils.precision import autocast_dtype
+from trainer_rank.utils.torch_internals import forward_before_accelerate
 
 
 class CausalLM:
-    def __init__(self, module: Any) -> None:
+    """A view of a Hugging Face causal LM, with or without PEFT, DDP or FSDP2 around it.
+
+    Every call makes a new one, because the user may change the model between calls. Making one
+    runs nothing: it finds the model's parts, and refuses a set-up that cannot work.
+
+    To run a child, take a `snapshot` of the patches that it needs and pass them to `forward`.
+
+    Three keys say when a measurement of the model still holds. A profile's file belongs to one
+    `identity`, a self-check to one `numerics`, and a probe to one `mode`.
+    """
+
+    def __init__(self, module: object) -> None:
         if not isinstance(module, nn.Module):
             check_wrappers([module])
             raise TypeError(
                 f"model must be a Hugging Face causal LM; found {type(module).__name__}"
             )
         self.module, ddp, self.was_compiled = unwrap(module)
-        self.modules = list(self.module.modules())
+        self.modules: list[nn.Module] = list(self.module.modules())
         self._namespaces: list[dict[str, Any]] = [vars(one) for one in self.modules]
-        self.name = type(getattr(self.module, "get_base_model", lambda: self.module)()).__name__
+        self.name = discovery.name_of(self.module)
         check_wrappers(self.modules)
-        self.head: Any = self._find_head()
-        self.embeddings = self.module.get_input_embeddings()
+        self.head: Any = discovery.find_head(self.module, self.modules)
+        self.embeddings: nn.Module = self.module.get_input_embeddings()
         self.sharding = Unsharded()
-        if any(map(is_unit, self.modules)):
+        if under_fsdp2 := any(map(is_unit, self.modules)):
             if ddp is not None:
                 raise unsupported("both DDP and FSDP2")
             self.sharding = Sharding(self.modules, self.head, self.embeddings)
         self.parameters: dict[str, nn.Parameter] = dict(self.module.named_parameters())
         self.config = self.module.config.get_text_config()
-        self._mode = Mode(self.modules, self.parameters, self.config)
-        self.device = self._find_device()
-        self._autocast = accelerates_autocast(self.module)
+        self.device = discovery.find_device(self.parameters.values(), under_fsdp2=under_fsdp2)
         self.adapters = Adapters(self.modules)
         self.input_vocabulary: int = getattr(
             self.embeddings, "num_embeddings", self.config.vocab_size
         )
-        self.vocabulary = self._find_vocabulary()
-        self.max_positions = self._find_max_positions()
-        self.rope_length_limit, self.dynamic_ropes = self._find_length_dependence()
+        self.vocabulary = discovery.find_vocabulary(self.head, self.config)
+        self.max_positions = discovery.find_max_positions(
+            self.modules, self.embeddings, self.config
+        )
+        self.rope_length_limit, self.dynamic_ropes = find_length_dependence(self.modules)
+        self._mode = Mode(self.modules, self.parameters, self.config)
+        self._autocast = accelerates_autocast(self.module)
+        self._forward = ForwardToHead(self.module, self.head, self.vocabulary, self.device)
 
     def identity(self) -> dict[str, str]:
-        """What a profile has to have been measured on."""
-        config = {
-            key: value
-            for key, value in self.module.config.to_dict().items()
-            if not (key.startswith("_") or key.endswith("_token_id") or key in _INCIDENTAL)
-        }
-        text = json.dumps(config, sort_keys=True, default=str)
-        on_cuda = self.device.type == "cuda"
-        libraries = ["torch", "transformers", *["peft"] * bool(self.adapters.methods)]
-        return {
-            "model": f"{self.name} {digest(text)[:12]}",
-            "dtype": ", ".join(self._mode.dtypes),
-            "device": torch.cuda.get_device_name(self.device) if on_cuda else "cpu",
-            **{name: str(sys.modules[name].__version__) for name in libraries},
-        }
-
-    def precision(self) -> AbstractContextManager[object]:
-        """The autocast that belongs to the model, in force for the head and the probes too."""
-        dtype = self._autocast
-        return nullcontext() if dtype is None else torch.autocast(self.device.type, dtype)
-
-    def mode(self) -> str:
-        return self._mode.digest(self.numerics())
+        """What a profile must have been measured on: model, types, device and library versions."""
+        uses_peft = bool(self.adapters.methods)
+        return identity(self.name, self.module.config, self._mode.dtypes, self.device, uses_peft)
 
     def numerics(self) -> tuple[object, ...]:
-        """All that the self-check's result depends on."""
-        arithmetic = self.device.type, self._mode.dtypes, autocast_dtype(self.device)
-        choices = self.config._attn_implementation, self.vocabulary, self.adapters.methods
-        return *arithmetic, *choices, *self.sharding.signature
+        """The settings that the self-check's result depends on. Profiles store their digest."""
+        return (
+            self.device.type,
+            self._mode.dtypes,
+            autocast_dtype(self.device),
+            hf_internals.attention_implementation(self.config),
+            self.vocabulary,
+            self.adapters.methods,
+            *self.sharding.signature,
+        )
+
+    def mode(self) -> str:
+        """A digest of every setting that changes how much memory a forward and backward take."""
+        return self._mode.digest(self.numerics())
+
+    def precision(self) -> AbstractContextManager[object]:
+        """Applies accelerate's mixed precision, if the model has it, to the head and probes too."""
+        dtype = self._autocast
+        return nullcontext() if dtype is None else torch.autocast(self.device.type, dtype)
 
     @property
     def checkpointing(self) -> Checkpointing:
@@ -106,136 +106,34 @@ class CausalLM:
 
     @property
     def window(self) -> int | None:
-        """The shortest reach of a sliding or chunked layer, where transformers' masks read it."""
-        return min(self._windows().values(), default=None)
+        """The smallest window size of a sliding or chunked attention layer, if there is one."""
+        return min(window_sizes(self.config).values(), default=None)
 
     def narrowed_window(self, size: int) -> list[Patch]:
-        return [shadow(self.config, name, size) for name in self._windows()]
+        """Patches that shrink every attention window, so that a short sample reaches its edge."""
+        return with_window_size(self.config, size)
 
     def snapshot(self, adapter: str, *, packed: bool) -> list[Patch]:
-        """The settings of one child, which its recomputations must find in force again."""
-        patches = list(self.adapters.patches(adapter))
-        for namespace in self._namespaces:
-            patches.append((namespace, "training", namespace["training"]))
-            if "gradient_checkpointing" in namespace:
-                enabled = namespace["gradient_checkpointing"]
-                patches.append((namespace, "gradient_checkpointing", enabled))
-            config = getattr(namespace.get("config"), "__dict__", {})
-            if packed and _ATTENTION in config:
-                patches.append((config, _ATTENTION, implementation_name()))
-            # On a GPU, "auto" copies an expert for each token when there are few, as in a probe.
-            if config.get(_EXPERTS) == "auto":
-                patches.append((config, _EXPERTS, "grouped_mm"))
-        return patches
+        """The patches for one child: its adapter, its attention, and the present train mode.
+
+        Whatever recomputes part of that child in backward must apply the same patches again.
+        """
+        return self.adapters.patches(adapter) + child_patches(self._namespaces, packed=packed)
 
     def forward(
-        self,
-        layout: Layout,
-        patches: Sequence[Patch],
-        head_output: torch.Tensor | None = None,
+        self, layout: Layout, patches: Sequence[Patch], head_output: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The head's input as [rows, H], and the logits that the model made of `head_output`.
 
-        This calls the model's own forward, because its backbone alone misses what wrappers add. The
-        head's work is skipped: it is handed one row, and answers with `head_output` or zeros.
         Call it inside `sharding.forward()`.
         """
-        tokens = torch.from_numpy(layout.tokens).to(self.device)
-        # A mask of ones keeps transformers from reading the positions as its own kind of packing.
-        arguments = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-        if layout.positions is not None:
-            arguments["position_ids"] = torch.from_numpy(layout.positions).to(self.device)[None]
+        patches = [*patches, *recomputing_under(patches, self._namespaces, self.device)]
+        if self._autocast is not None:
+            # accelerate's own autocast would cache the weights' casts from one child to the next.
+            patches.append((vars(self.module), "forward", forward_before_accelerate(self.module)))
         leaf = self._mode.input_requires_grad
-        captured: list[torch.Tensor] = []
-
-        def capture(_: nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor:
-            captured.append(args[0])
-            return args[0].detach()[(slice(1),) * (args[0].ndim - 1)]
-
-        def skip(row: torch.Tensor) -> torch.Tensor:
-            return row.new_zeros(*row.shape[:-1], self.vocabulary, dtype=matmul_dtype(row))
-
-        temporary = [
-            shadow(self.head, "forward", skip),
-            *reentering(self._namespaces, patches, self.device),
-        ]
-        if self._autocast is not None:  # its own would cache the weights' casts between children
-            temporary.append((vars(self.module), "forward", self.module._original_forward))
         with (
-            patched([*patches, *temporary]),
-            masks_from(layout),
-            self.embeddings.register_forward_hook(unheld_embeddings) if leaf else nullcontext(),
-            self.head.register_forward_pre_hook(capture, prepend=True),
-            self.head.register_forward_hook(lambda *_: head_output),
+            self.embeddings.register_forward_hook(release_embedding_leaf) if leaf else nullcontext()
         ):
-            logits = self.module(**arguments, use_cache=False, return_dict=True).logits
-        if len(captured) != 1 or captured[0].shape[:-1] != tokens.shape:
-            raise TrainerRankRuntimeSupportError(
-                f"{self.name} does not call its output embeddings once, on every position."
-            )
-        return self.sharding.enter_head(captured.pop().flatten(0, 1)), logits
-
-    def _windows(self) -> dict[str, int]:
-        sizes = {
-            n: getattr(self.config, n, None) for n in ("sliding_window", "attention_chunk_size")
-        }
-        return {name: size for name, size in sizes.items() if isinstance(size, int) and size > 0}
-
-    def _find_head(self) -> nn.Module:
-        transformers = sys.modules.get("transformers")
-        if not transformers or not any(
-            isinstance(module, transformers.PreTrainedModel) for module in self.modules[:3]
-        ):
-            raise TypeError(f"model must be a Hugging Face causal LM; found {self.name}")
-        head = self.module.get_output_embeddings()
-        if not isinstance(head, nn.Module) or self.module.config.is_encoder_decoder:
-            raise TrainerRankRuntimeSupportError(
-                f"{self.name} is not a decoder with a vocabulary head. Load it with "
-                "AutoModelForCausalLM."
-            )
-        return head
-
-    def _find_device(self) -> torch.device:
-        sharded = any(hasattr(p, "device_mesh") for p in self.parameters.values())
-        if sharded and not isinstance(self.sharding, Sharding):
-            raise unsupported("tensor parallelism (DTensor weights)")
-        devices = {p.device for p in self.parameters.values()}
-        if len(devices) != 1 or next(iter(devices)).type not in ("cpu", "cuda"):
-            raise TrainerRankRuntimeSupportError(
-                f"The model must be on one CPU or CUDA device; found {sorted(map(str, devices))}."
-            )
-        return devices.pop()
-
-    def _find_vocabulary(self) -> int:
-        """The self-check confirms it. A packed 4-bit weight is one column, whatever its rows."""
-        weight = getattr(self.head, "weight", None)
-        if isinstance(weight, torch.Tensor) and weight.is_floating_point() and weight.shape[-1] > 1:
-            return len(weight)
-        return int(getattr(self.head, "out_features", self.config.vocab_size))
-
-    def _find_max_positions(self) -> int | None:
-        """The configured length is a limit only where a table has that many rows."""
-        limit = getattr(self.config, "max_position_embeddings", None)
-        token_tables = set(self.embeddings.modules())
-        tables = [m for m in self.modules if isinstance(m, nn.Embedding) and m not in token_tables]
-        offset = 2  # some tables keep their first rows for padding
-        learned = limit and any(0 <= table.num_embeddings - limit <= offset for table in tables)
-        buffers = (one for module in self.modules for one in module._buffers.values())
-        fixed = any(one is not None and one.ndim == 2 and len(one) == limit for one in buffers)
-        return limit if learned or fixed else None
-
-    def _find_length_dependence(self) -> tuple[int | None, list[nn.Module]]:
-        """Past what length RoPE follows the longest row, and the modules that remember it."""
-        lengths, dynamic = [], []
-        for module in self.modules:
-            rope: Any = vars(module)
-            kinds = rope.get("rope_type", {})
-            for layer, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
-                if kind == "longrope":
-                    parameters = rope["config"].rope_parameters
-                    parameters = parameters if layer is None else parameters[layer]
-                    lengths.append(parameters["original_max_position_embeddings"])
-                elif "dynamic" in str(kind):
-                    lengths.append(rope["original_max_seq_len"])
-                    dynamic.append(module)
-        return min(lengths, default=None), dynamic
+            hidden, logits = self._forward(layout, patches, head_output)
+        return self.sharding.enter_head(hidden), logits

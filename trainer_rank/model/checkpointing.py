@@ -1,7 +1,9 @@
-"""The model's own activation checkpointing, made to suit children.
+"""Makes the model's own activation checkpointing work with children.
 
-A layer's recomputation must find its own child's settings. And a replayed child can only let go of
-what autograd has *saved*, so its graph must hold no tensor in any other way.
+A checkpointed layer runs again inside the caller's backward, long after its child's patches were
+undone, so each checkpoint function is wrapped to apply them again. Also, a replayed child frees its
+activations through autograd's saved-tensor hooks. Checkpointing keeps some tensors outside of those
+hooks, and the wrappers here hand these to autograd or drop them.
 """
 
 import enum
@@ -16,7 +18,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
-from trainer_rank.model.mode import CHECKPOINT
+from trainer_rank.model.hf_internals import CHECKPOINT_FUNCTION
 from trainer_rank.utils.patching import Patch, call_patched, patched
 from trainer_rank.utils.rng import RandomState
 
@@ -54,32 +56,36 @@ def _is_checkpoint_wrapper(namespace: dict[str, Any]) -> bool:
     return _WRAPPERS_CHECKPOINT in namespace and "checkpoint_impl" in namespace
 
 
-def reentering(
-    namespaces: Iterable[dict[str, Any]], patches: Sequence[Patch], device: torch.device
+def recomputing_under(
+    patches: Sequence[Patch], namespaces: Iterable[dict[str, Any]], device: torch.device
 ) -> Iterator[Patch]:
-    """Stand-ins for the checkpoint functions of these modules."""
+    """Replaces these modules' checkpoint functions with ones that recompute under `patches`."""
     for namespace in namespaces:
-        if CHECKPOINT in namespace:
-            yield namespace, CHECKPOINT, _reentering(namespace[CHECKPOINT], patches, device)
+        if CHECKPOINT_FUNCTION in namespace:
+            checkpoint = _applying(patches, namespace[CHECKPOINT_FUNCTION], device)
+            yield namespace, CHECKPOINT_FUNCTION, checkpoint
         if _is_checkpoint_wrapper(namespace):
-            checkpoint = _reentering(namespace[_WRAPPERS_CHECKPOINT], patches, device)
-            yield namespace, _WRAPPERS_CHECKPOINT, functools.partial(_with_bound, checkpoint)
+            checkpoint = _applying(patches, namespace[_WRAPPERS_CHECKPOINT], device)
+            yield namespace, _WRAPPERS_CHECKPOINT, functools.partial(_bind_keywords, checkpoint)
 
 
 class RecomputationGuard:
-    """Finds checkpointing that `reentering` cannot reach. A child's settings get `mark` added."""
+    """Refuses activation checkpointing that `recomputing_under` cannot reach.
+
+    A probe adds `mark` to its child's patches, and runs its backward inside `watching()`. A module
+    that runs there without the mark is being recomputed without the child's patches.
+    """
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._modules = set(map(id, modules))
-        self._state: dict[str, Any] = {"in_force": False}
-        self.mark: Patch = self._state, "in_force", True
+        self._state: dict[str, Any] = {"patched": False}
+        self.mark: Patch = self._state, "patched", True
 
     def watching(self) -> AbstractContextManager[object]:
-        """For that child's backward."""
         return nn.modules.module.register_module_forward_pre_hook(self._check)
 
     def _check(self, module: nn.Module, _args: object) -> None:
-        if id(module) in self._modules and not self._state["in_force"]:
+        if id(module) in self._modules and not self._state["patched"]:
             raise TrainerRankRuntimeSupportError(
                 f"{type(module).__name__} runs again in backward, under activation checkpointing "
                 "that cannot be given a child's attention and adapter. Use "
@@ -87,16 +93,18 @@ class RecomputationGuard:
             )
 
 
-def _with_bound(checkpoint: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _bind_keywords(checkpoint: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `checkpoint` as transformers does, with the layer's keywords bound into a partial."""
     return checkpoint(functools.partial(function, **kwargs), *args)
 
 
-def _reentering(checkpoint: Function, patches: Sequence[Patch], device: torch.device) -> Function:
-    def of_any_kind(function: Function, *args: Any, **kwargs: Any) -> Any:
+def _applying(patches: Sequence[Patch], checkpoint: Function, device: torch.device) -> Function:
+    def with_any_checkpoint(function: Function, *args: Any, **kwargs: Any) -> Any:
         return checkpoint(functools.partial(call_patched, patches, function), *args, **kwargs)
 
-    def of_pytorchs(function: Function, *args: Any, **kwargs: Any) -> Any:
+    def with_pytorchs_checkpoint(function: Function, *args: Any, **kwargs: Any) -> Any:
         function, lifted = _lift_keywords(function)
+        # PyTorch would keep the random state as a tensor, which no replay could free.
         preserves = getattr(checkpoint, "keywords", {}).get("preserve_rng_state", True)
         random, calls = RandomState(device) if preserves else None, 0
 
@@ -109,11 +117,15 @@ def _reentering(checkpoint: Function, patches: Sequence[Patch], device: torch.de
         return checkpoint(layer, *args, *lifted, preserve_rng_state=False, **kwargs)
 
     is_pytorchs = getattr(checkpoint, "func", None) is torch.utils.checkpoint.checkpoint
-    return of_pytorchs if is_pytorchs else of_any_kind
+    return with_pytorchs_checkpoint if is_pytorchs else with_any_checkpoint
 
 
 def _lift_keywords(function: Function) -> tuple[Function, list[torch.Tensor]]:
-    """transformers binds masks and rotary tables into a partial. As arguments they are saved."""
+    """Turns a partial's tensor keywords into trailing positional arguments, and returns those too.
+
+    transformers binds masks and rotary tables into the partial that it checkpoints, and the graph
+    keeps that partial alive. As arguments they become saved tensors, which a replay can free.
+    """
     if not isinstance(function, functools.partial):
         return function, []
     others, counts = {}, {}
@@ -139,9 +151,12 @@ def _lift_keywords(function: Function) -> tuple[Function, list[torch.Tensor]]:
     return bound_again, lifted
 
 
-def unheld_embeddings(_module: object, _args: object, embedded: Any) -> torch.Tensor | None:
-    """A forward hook. For checkpointing, transformers makes frozen embeddings' output a leaf that
-    requires a gradient. The graph would hold that leaf, and then its unread gradient too."""
+def release_embedding_leaf(_module: object, _args: object, embedded: Any) -> torch.Tensor | None:
+    """A forward hook for the input embeddings that keeps their output out of the graph.
+
+    For checkpointing, transformers makes the output of frozen embeddings a leaf that requires a
+    gradient. The graph would hold that leaf, and later a gradient that nobody reads.
+    """
     if isinstance(embedded, torch.Tensor) and embedded.is_leaf and embedded.requires_grad:
         result: torch.Tensor = _Source.apply(embedded.new_empty(0).requires_grad_(), [embedded])
         return result
@@ -149,6 +164,8 @@ def unheld_embeddings(_module: object, _args: object, embedded: Any) -> torch.Te
 
 
 class _Source(torch.autograd.Function):
+    """Makes a tensor require a gradient, which is dropped. In a list, autograd does not see it."""
+
     @staticmethod
     def forward(ctx: Any, _anchor: torch.Tensor, boxed: list[torch.Tensor]) -> torch.Tensor:
         return boxed[0].detach()

@@ -1,5 +1,11 @@
-"""All that changes a model's memory. It is read for every micro-batch, so that has to be quick."""
+"""The keys under which a profile keeps its measurements of a model.
 
+They are stored in files. A change to what goes into one, or to its order, makes every existing
+profile start cold.
+"""
+
+import json
+import sys
 from collections.abc import Mapping, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -7,50 +13,70 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer_rank.model import hf_internals
 from trainer_rank.utils.digest import digest
+from trainer_rank.utils.torch_internals import saved_tensor_hooks
 
-CHECKPOINT = "_gradient_checkpointing_func"
+# Entries of a config that loading, saving and trainers change, and that memory does not depend on.
+_INCIDENTAL = ("architectures", "dtype", "transformers_version", "use_cache")
+_CONFIG_DIGEST_LENGTH = 12
 
-# Attributes of modules and of the config. `p` is a dropout's.
+# Attributes of modules that change what they save. `p` is a dropout's probability.
 _SWITCHES = ("gradient_checkpointing", "p", "attention_dropout", "merged_adapters")
-_OPTIONS = (
-    "_experts_implementation",
-    "output_hidden_states",
-    "output_attentions",
-    "output_router_logits",
-)
-# Which fused attention is allowed. These flags hold on the CPU too.
+_EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
+# The flags for these attention kernels are in `torch.backends.cuda`, but hold on the CPU too.
 _SDP_BACKENDS = ("flash", "mem_efficient")
 
 
+def identity(
+    name: str, config: Any, dtypes: Sequence[str], device: torch.device, uses_peft: bool
+) -> dict[str, str]:
+    """The key of a whole profile. It is readable, so that a warning can say which part differs."""
+    entries = {
+        key: value
+        for key, value in config.to_dict().items()
+        if not (key.startswith("_") or key.endswith("_token_id") or key in _INCIDENTAL)
+    }
+    text = json.dumps(entries, sort_keys=True, default=str)
+    libraries = ["torch", "transformers"]
+    if uses_peft:
+        libraries.append("peft")
+    return {
+        "model": f"{name} {digest(text)[:_CONFIG_DIGEST_LENGTH]}",
+        "dtype": ", ".join(dtypes),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        **{library: str(sys.modules[library].__version__) for library in libraries},
+    }
+
+
 class Mode:
-    """Modules and parameters are those at its making. Their state is read afresh."""
+    """Reads the settings that change a model's memory, such as train mode and what is frozen.
+
+    The loop body may change them, so they are read for every micro-batch. To make that quick, the
+    modules and parameters are listed once, and the digest is computed only when something differs.
+    """
 
     def __init__(
         self, modules: Sequence[nn.Module], parameters: Mapping[str, nn.Parameter], config: Any
     ) -> None:
         self._config, self._parameters = config, list(parameters.values())
-        self._spaces: list[dict[str, Any]] = [vars(module) for module in modules]
-        self._switches = [(s, name) for name in _SWITCHES for s in self._spaces if name in s]
-        self._checkpointed = [s for s in self._spaces if "gradient_checkpointing" in s]
-        self._models = [s for s in self._spaces if "config" in s]
+        namespaces: list[dict[str, Any]] = [vars(module) for module in modules]
+        self._with_train_mode = namespaces
+        self._switches = [(one, name) for name in _SWITCHES for one in namespaces if name in one]
+        self._checkpointable = [one for one in namespaces if "gradient_checkpointing" in one]
+        self._with_config = [one for one in namespaces if "config" in one]
         shapes = [(name, *parameter.shape) for name, parameter in parameters.items()]
         self._structure = digest(([type(module).__name__ for module in modules], shapes))
         self._last: tuple[object, str] | None = None
 
     def digest(self, numerics: object) -> str:
-        options = [getattr(self._config, name, None) for name in _OPTIONS]
-        options += [self.input_requires_grad, callers_saved_tensor_hooks() is not None]
-        options += [getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _SDP_BACKENDS]
-        on = (space for space in self._checkpointed if space["gradient_checkpointing"])
-        functions = {space.get(CHECKPOINT) for space in on}
         state = (
             self._structure,
             numerics,
-            options,
-            list(map(itemgetter("training"), self._spaces)),
-            [str(value) if (value := space[name]) else "" for space, name in self._switches],
-            sorted({str(getattr(function, "keywords", None)) for function in functions}),
+            self._options(),
+            list(map(itemgetter("training"), self._with_train_mode)),
+            [str(value) if (value := one[name]) else "" for one, name in self._switches],
+            self._checkpoint_options(),
             list(map(attrgetter("dtype", "requires_grad"), self._parameters)),
         )
         if self._last is None or self._last[0] != state:
@@ -64,11 +90,19 @@ class Mode:
 
     @property
     def input_requires_grad(self) -> bool:
-        """After transformers' `enable_input_require_grads()`."""
-        return any(space.get("_require_grads_hooks") for space in self._models)
+        """Whether transformers' `enable_input_require_grads()` is in effect."""
+        return any(map(hf_internals.requires_input_gradients, self._with_config))
 
+    def _options(self) -> list[object]:
+        return [
+            hf_internals.experts_implementation(self._config),
+            *(getattr(self._config, name, None) for name in _EXTRA_OUTPUTS),
+            self.input_requires_grad,
+            saved_tensor_hooks() is not None,
+            *(getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _SDP_BACKENDS),
+        ]
 
-def callers_saved_tensor_hooks() -> tuple[Any, Any] | None:
-    """The pack and unpack hooks in force, as `save_on_cpu` sets them."""
-    hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks if hooks else None
+    def _checkpoint_options(self) -> list[str]:
+        enabled = (one for one in self._checkpointable if one["gradient_checkpointing"])
+        functions = {one.get(hf_internals.CHECKPOINT_FUNCTION) for one in enabled}
+        return sorted({str(getattr(function, "keywords", None)) for function in functions})

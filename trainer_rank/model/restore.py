@@ -8,6 +8,7 @@ import torch
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.utils.patching import preserved
 from trainer_rank.utils.rng import RandomState
+from trainer_rank.utils.torch_internals import buffer_table
 
 # Buffers are copied to the host, smallest first. Past this they are tables or quantised weights.
 _COPIED_BYTES = 2**26
@@ -21,7 +22,7 @@ def restoring_state(model: CausalLM) -> Iterator[None]:
         total += buffer.nbytes
         if total <= _COPIED_BYTES and type(buffer) is torch.Tensor and not buffer.is_inference():
             copies.append((buffer, _contents(buffer)))
-    spaces = [s for m in model.modules if m._buffers for s in (vars(m), m._buffers)]
+    spaces = [s for m in model.modules if buffer_table(m) for s in (vars(m), buffer_table(m))]
     try:
         with RandomState(model.device).restored(), preserved(spaces):
             yield

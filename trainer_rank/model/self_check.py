@@ -1,8 +1,13 @@
-"""Measures what a model does, so that nothing has to be known about its architecture."""
+"""Measures what a model does, so that nothing has to be known about its architecture.
 
+A few forwards of about ten tokens answer three questions. What does the model do to its head's
+output? Is it causal? And does a sequence give the same result inside a packed tree as alone?
+"""
+
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,20 +23,43 @@ from trainer_rank.requests import Ints
 from trainer_rank.utils.patching import Patch, patched
 from trainer_rank.utils.precision import matmul_dtype
 
+# The sample is two sequences with a common prefix, each with a branch of its own.
 _PREFIX, _BRANCH = 3, 4
-_USUAL_CHUNK_ROWS = 64  # of fused recurrent kernels, which show no padding
+# Fused recurrent kernels pad their input to chunks of this size, where no observer can see it.
+_USUAL_CHUNK_ROWS = 64
+# Multiples of this fraction never repeat, and spread evenly.
+_GOLDEN_FRACTION = 0.618
+# The ramp's values are plus and minus two to these powers, the smallest and the largest first.
+_RAMP_EXPONENTS = (-10, 15, *range(-9, 15))
+# Relative differences that rounding can explain.
+_SIXTEEN_BIT_TOLERANCE, _TF32_TOLERANCE, _FLOAT32_TOLERANCE = 0.06, 0.02, 1e-4
+
+
+class Obstacle(enum.Enum):
+    """What keeps a model from running packed trees."""
+
+    OWN_ATTENTION = enum.auto()  # its attention or its mask cannot be replaced by tree attention
+    MIXES_ROWS = enum.auto()
+    DEPENDS_ON_ROW = enum.auto()
+
+
+class WhyNotPacked(NamedTuple):
+    obstacle: Obstacle
+    explanation: str  # completes "The model runs as padded rows because"
 
 
 @dataclass(frozen=True)
 class ModelTraits:
-    transform: Transform
-    why_not_packed: str | None
-    chunk_rows: int | None  # what padded rows are rounded up to
+    """What the self-check found."""
+
+    transform: Transform  # what the model does to its head's output
+    why_not_packed: WhyNotPacked | None
+    chunk_rows: int | None  # a recurrent layer rounds each padded row up to a multiple of this
 
 
 def sample_tokens(model: CausalLM, count: int) -> Ints:
-    """Spread over the vocabulary, and clear of the special tokens at its ends."""
-    fractions = 0.1 + 0.8 * (np.arange(1, count + 1) * 0.618 % 1)
+    """Token ids spread over the middle of the vocabulary, clear of the special ones at its ends."""
+    fractions = 0.1 + 0.8 * (np.arange(1, count + 1) * _GOLDEN_FRACTION % 1)
     return (fractions * model.input_vocabulary).astype(np.int64)
 
 
@@ -71,7 +99,7 @@ def _in_eval_mode(model: CausalLM, *, packed: bool) -> list[Patch]:
 def _ramp(model: CausalLM) -> torch.Tensor:
     """Powers of two, of both signs, which every floating type holds exactly."""
     index = np.arange(model.vocabulary)
-    exponents = np.array([-10, 15, *range(-9, 15)])[index // 2 % 26]
+    exponents = np.array(_RAMP_EXPONENTS)[index // 2 % len(_RAMP_EXPONENTS)]
     ramp = (2.0**exponents * (1 - index % 2 * 2)).astype(np.float32)
     return torch.from_numpy(ramp).to(model.device).view(1, 1, -1)
 
@@ -91,7 +119,7 @@ def _fit_transform(model: CausalLM, ramp: torch.Tensor, logits: torch.Tensor) ->
 
 def _why_not_packed(
     model: CausalLM, sibling: Ints, sequence: Ints, expected: torch.Tensor, tolerance: float
-) -> str | None:
+) -> WhyNotPacked | None:
     """Packs `sequence` after a sibling whose own tokens are NaN: any leak shows, in any type."""
     # The first branch is attended in one block with the prefix, so the second has the NaNs.
     layout = pack([sibling[: _PREFIX + 1], sibling[:-1], sequence], [0, _PREFIX, _PREFIX])
@@ -112,16 +140,25 @@ def _why_not_packed(
     except (torch.OutOfMemoryError, Warning):
         raise
     except NotPackableError as error:
-        return str(error)
+        return WhyNotPacked(Obstacle.OWN_ATTENTION, str(error))
     except Exception as error:  # the padded forward worked, so the model just cannot take a tree
         if model.sharding.interrupted:
             raise
-        return f"it does not run on transformers' attention interface ({type(error).__name__})"
+        return WhyNotPacked(
+            Obstacle.OWN_ATTENTION,
+            f"it does not run on transformers' attention interface ({type(error).__name__})",
+        )
     found = hidden[layout.rows[2]]
     if found.isnan().any():
-        return "some layer mixes neighbouring rows (recurrence, convolution, or its own attention)"
+        return WhyNotPacked(
+            Obstacle.MIXES_ROWS,
+            "some layer mixes neighbouring rows (recurrence, convolution, or its own attention)",
+        )
     if rows.used_as_positions or not _close(found, expected, tolerance):
-        return "its results depend on a token's row, and not only on its position"
+        return WhyNotPacked(
+            Obstacle.DEPENDS_ON_ROW,
+            "its results depend on a token's row, and not only on its position",
+        )
     return None
 
 
@@ -177,9 +214,9 @@ class _Rounding(_Observer):
 def _tolerance(model: CausalLM, hidden: torch.Tensor) -> float:
     dtypes = {matmul_dtype(hidden), *(p.dtype for p in model.parameters.values())}
     if any(dtype.itemsize < 4 for dtype in dtypes):
-        return 0.06
+        return _SIXTEEN_BIT_TOLERANCE
     tf32 = model.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return 0.02 if tf32 else 1e-4
+    return _TF32_TOLERANCE if tf32 else _FLOAT32_TOLERANCE
 
 
 def _close(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:

@@ -50,8 +50,9 @@ class Profiler:
             adapter, grad = key
             if grad and not scaling.info.gradients:
                 self._warn_once(
-                    f"Gradients were asked for, but every parameter of {adapter} is frozen. Set "
-                    "requires_grad on them, or pass no_grad=True."
+                    "Gradients were asked for, but every parameter of "
+                    f"{runner.model.adapters.describe(adapter)} is frozen. Set requires_grad on "
+                    "them, or pass no_grad=True."
                 )
         parameters = runner.model.parameters.items()
         absent = {name for name, p in parameters if p.requires_grad and p.grad is None}

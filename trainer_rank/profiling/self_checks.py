@@ -40,7 +40,7 @@ class SelfChecks:
         if traits.why_not_packed is not None:
             self._warn_once(
                 f"{model.name} runs as padded rows, without shared prefixes, because "
-                f"{traits.why_not_packed}."
+                f"{traits.why_not_packed.explanation}."
             )
         if model.was_compiled:
             self._warn_once("The model runs uncompiled, because every child has another shape.")

@@ -1,4 +1,4 @@
-"""Autocast, as code that does its own arithmetic has to see it."""
+"""Autocast and gradient mode, for code that has its own kernels and backward passes."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 
 def matmul_dtype(operand: torch.Tensor) -> torch.dtype:
-    """The type that a matrix product with `operand` would have here."""
+    """The type that a matmul with `operand` would have under the present autocast."""
     if operand.dtype == torch.float64:
         return operand.dtype
     return autocast_dtype(operand.device) or operand.dtype
@@ -27,8 +27,11 @@ def no_autocast(device: torch.device) -> torch.autocast:
 
 @contextmanager
 def gradient_mode(grad: bool) -> Iterator[None]:
-    """Autocast's cache is off: a cast made for a child without gradients must not serve one with
-    them, and a cached copy of each weight would outlive the child that paid for it."""
+    """Turns gradients on or off for a child, whatever mode the caller is in.
+
+    It also turns autocast's cache off. A cast made for a child without gradients must not serve one
+    with them, and a cached copy of each weight would outlive the child that was charged for it.
+    """
     cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
@@ -39,7 +42,7 @@ def gradient_mode(grad: bool) -> Iterator[None]:
 
 
 def backward_without_autocast(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """For a hand-written backward, which the caller may run inside an autocast block."""
+    """Decorates a hand-written backward, which the caller may run inside an autocast block."""
 
     @functools.wraps(backward)
     def wrapped(ctx: Any, *gradients: torch.Tensor | None) -> Any:

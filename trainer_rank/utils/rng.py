@@ -7,7 +7,7 @@ import torch
 
 
 class RandomState:
-    """Of the host and of `device`, at the moment that this is made."""
+    """A copy of the state of PyTorch's generators for the CPU and for `device`."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -22,7 +22,7 @@ class RandomState:
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """And then the caller's again."""
+        """Sets the saved random state inside the block, and restores the caller's after it."""
         callers = RandomState(self._device)
         self.restore()
         try:

@@ -15,7 +15,7 @@ from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.integrations.hf_trainer.batch import BOUNDARY_KEYS, TOKEN_TYPE_KEYS, CollatedBatch
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.restore import restoring_state
-from trainer_rank.model.self_check import sample_tokens, self_check
+from trainer_rank.model.self_check import Obstacle, sample_tokens, self_check
 from trainer_rank.requests import IGNORE
 from trainer_rank.utils.patching import patched
 from trainer_rank.utils.precision import matmul_dtype
@@ -166,7 +166,8 @@ def _counts_columns(model: CausalLM) -> bool:
     Llama 4 scales attention every 8,192 columns, which no short sample shows. The self-check does.
     """
     with restoring_state(model):
-        return "depend on a token's row" in (self_check(model).why_not_packed or "")
+        why = self_check(model).why_not_packed
+    return why is not None and why.obstacle is Obstacle.DEPENDS_ON_ROW
 
 
 def _tolerance(model: CausalLM, logits: torch.Tensor) -> float:

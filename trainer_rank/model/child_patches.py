@@ -1,0 +1,40 @@
+"""The patches that put a model's modules and config in the state that one child runs in."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from trainer_rank.model import hf_internals
+from trainer_rank.model.attention_interface import implementation_name
+from trainer_rank.utils.patching import Patch, shadow
+
+_WINDOW_OPTIONS = ("sliding_window", "attention_chunk_size")
+
+
+def child_patches(namespaces: Iterable[dict[str, Any]], *, packed: bool) -> list[Patch]:
+    """`namespaces` are the `vars` of the model's modules.
+
+    Most of these patches hold the values of this moment, and change nothing in the child's forward.
+    They matter in its backward, which may recompute layers after the caller has called `eval()`.
+    """
+    patches: list[Patch] = []
+    for namespace in namespaces:
+        for name in ("training", "gradient_checkpointing"):
+            if name in namespace:
+                patches.append((namespace, name, namespace[name]))
+        if (config := namespace.get("config")) is not None:
+            if packed:
+                patches += hf_internals.choose_attention(config, implementation_name())
+            # On a GPU, "auto" copies an expert for each token when there are few tokens. A probe
+            # has few, and would then say nothing about a long child.
+            patches += hf_internals.replace_experts(config, "auto", "grouped_mm")
+    return patches
+
+
+def window_sizes(config: Any) -> dict[str, int]:
+    """The options of `config` from which transformers' masks read a window or a chunk size."""
+    sizes = {name: getattr(config, name, None) for name in _WINDOW_OPTIONS}
+    return {name: size for name, size in sizes.items() if isinstance(size, int) and size > 0}
+
+
+def with_window_size(config: Any, size: int) -> list[Patch]:
+    return [shadow(config, name, size) for name in window_sizes(config)]
