@@ -1,20 +1,24 @@
 """`ForwardInput`, and the nesting that requests arrive in."""
 
+import dataclasses
 import enum
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Any, Final, Self, TypeGuard
+from typing import Any, Final, Self, TypedDict, TypeGuard, Unpack
 
 import numpy as np
 import torch
 
 from trainer_rank.requests import IGNORE
 from trainer_rank.utils import validation
+from trainer_rank.utils.reprs import short_repr
 
 MAX_NESTING: Final = 32
 
-Values = torch.Tensor | np.ndarray | Iterable[Any]
+Values = torch.Tensor | np.ndarray | Iterable[int] | Iterable[Iterable[int]]
+"""Token ids or a mask, in any of the forms that a caller may pass."""
+
 Place = tuple[int, ...]
 
 # The `map`, `filter` or `zip` that was counted last. Unlike a generator, it cannot say it is spent.
@@ -22,6 +26,8 @@ _counted: list[object] = []
 
 
 class UnsetType(enum.Enum):
+    """The type of `Unset`. It is an enum so that copies and pickles are the same object."""
+
     UNSET = enum.auto()
 
     def __repr__(self) -> str:
@@ -32,12 +38,46 @@ Unset: Final = UnsetType.UNSET
 """No choice of adapter at this level. `None` is a choice: the base model."""
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class ForwardInput:
-    """A token sequence and the outputs wanted for it. It is checked when it is passed to a call.
+class RequestOptions(TypedDict, total=False):
+    """The fields of a `ForwardInput` besides its tokens and targets."""
 
-    Targets are not shifted: row `i` is scored under the distribution that follows
-    `input_tokens[: i + 1]`, and -100 is ignored. `from_completion` does the shift.
+    top_k: int | None
+    logits: bool
+    hidden_states: bool
+    entropy: bool
+    temperature: float
+    no_grad: bool | None
+    adapter: str | UnsetType | None
+    output_mask: Values | None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class ForwardInput:
+    """One request: a sequence of T tokens, and the outputs wanted for it.
+
+    Token ids and masks may be tensors on any device, NumPy arrays, sequences or generators, with
+    or without a leading axis of one. They are checked and copied when the request is passed to a
+    call. The answer is a `ForwardOutput`.
+
+    Attributes:
+        input_tokens: `[T]` token ids, without padding.
+        target_tokens: `[T]` ids whose logprobs are wanted, or `[T, K]` for K at each position.
+            They are not shifted: row `i` is scored under the distribution that follows
+            `input_tokens[: i + 1]`. -100 is ignored. `from_completion` does the shift for you.
+        top_k: How many of the likeliest tokens to return at each position, with their logprobs.
+        logits: Whether to return the model's logits. They are as wide as the vocabulary, so they
+            take far more memory than any other output.
+        hidden_states: Whether to return the input of the vocabulary head.
+        entropy: Whether to return the entropy at each position that has a target, or at every
+            position if `target_tokens` is `None`.
+        temperature: Divides the logits before the softmax, for target logprobs, top-k and entropy.
+            The returned `logits` are not divided.
+        no_grad: True runs this request without gradients, and False with them. `None` follows
+            the call.
+        adapter: The name of the PEFT adapter to run with, or `None` for the base model. `Unset`
+            follows the call, and then the model's active adapter.
+        output_mask: `[T]` booleans. Top-k, logits and hidden states are returned only for the
+            positions where it is true. It does not affect target logprobs or entropy.
     """
 
     input_tokens: Values
@@ -59,6 +99,15 @@ class ForwardInput:
         if _is_one_by_one(self.input_tokens) and _is_one_by_one(targets):
             object.__setattr__(self, "target_tokens", targets[0])  # [1, T], and not [T, K]
 
+    def __repr__(self) -> str:
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        changed = {
+            field.name: value
+            for field, value in values
+            if type(value) is not type(field.default) or value != field.default
+        }
+        return short_repr(self, changed)
+
     @classmethod
     def from_completion(
         cls,
@@ -66,9 +115,19 @@ class ForwardInput:
         completion: Values,
         *,
         completion_mask: Values | None = None,
-        **fields: Any,
+        **fields: Unpack[RequestOptions],
     ) -> Self:
-        """A request that scores `completion` after `prompt`, where `completion_mask` is true."""
+        """A request that scores `completion` after `prompt`.
+
+        Its input is `prompt + completion[:-1]`, and its targets are shifted to match, so
+        `output.target_logprobs[request.target_mask]` has one logprob for each scored token.
+
+        Args:
+            prompt: At least one token id. These tokens are not scored.
+            completion: The token ids to score. It may be empty.
+            completion_mask: One boolean for each completion token. False leaves it unscored.
+            **fields: Any other field of `ForwardInput`, such as `entropy` or `adapter`.
+        """
         prompt_ids = validation.token_ids("prompt", prompt)
         scored = validation.token_ids("completion", completion)
         if len(prompt_ids) == 0:

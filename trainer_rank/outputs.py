@@ -1,24 +1,49 @@
-"""What the caller gets back."""
+"""What the caller gets back: a request's outputs, and the micro-batch that they come in."""
 
 from collections.abc import Iterator, Mapping, Sequence, Set, Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, TypeVar, overload
 
 import torch
 
+from trainer_rank.utils.reprs import short_repr
+
 T = TypeVar("T")
+
+_INDICES_SHOWN = 8
 
 
 class TopK(NamedTuple):
-    """The likeliest tokens at each position, likeliest first."""
+    """The k likeliest tokens at each position, likeliest first.
 
-    logprobs: torch.Tensor  # [T, k] float32
-    tokens: torch.Tensor  # [T, k] int64
+    Attributes:
+        logprobs: `[T, k]` float32, at the request's temperature. They can be differentiated.
+        tokens: `[T, k]` int64 token ids.
+    """
+
+    logprobs: torch.Tensor
+    tokens: torch.Tensor
+
+    def __repr__(self) -> str:
+        return short_repr(self, self._asdict())
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class ForwardOutput:
-    """One request's outputs, on the model's device. What was not asked for is `None`."""
+    """One request's outputs, on the model's device. What was not asked for is `None`.
+
+    T is the request's length. With an `output_mask`, top-k, logits and hidden states have one row
+    for each true position instead. Every floating output can be differentiated, once.
+
+    Attributes:
+        target_logprobs: Float32, `[T]` or `[T, K]` as `target_tokens` is. An ignored target's
+            logprob is 0.0.
+        top_k: The likeliest tokens and their logprobs, each `[T, k]`.
+        logits: `[T, vocabulary]`, in the head's type and without the temperature.
+        hidden_states: `[T, hidden size]`, the input of the vocabulary head.
+        entropy: Float32, `[T]`, in nats. If the request has targets, it is 0.0 at the positions
+            that have none.
+    """
 
     target_logprobs: torch.Tensor | None = None
     top_k: TopK | None = None
@@ -26,34 +51,76 @@ class ForwardOutput:
     hidden_states: torch.Tensor | None = None
     entropy: torch.Tensor | None = None
 
+    def __repr__(self) -> str:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return short_repr(self, {name: one for name, one in values.items() if one is not None})
+
 
 def floating_tensors(output: ForwardOutput) -> Iterator[torch.Tensor]:
+    """The tensors of `output` that a gradient can flow through: all but the top-k token ids."""
     top_logprobs = output.top_k.logprobs if output.top_k else None
-    fields = (output.target_logprobs, top_logprobs, output.logits, output.hidden_states)
-    return (tensor for tensor in (*fields, output.entropy) if tensor is not None)
+    tensors = (output.target_logprobs, top_logprobs, output.logits, output.hidden_states)
+    return (tensor for tensor in (*tensors, output.entropy) if tensor is not None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MicroBatchStats:
-    logical_tokens: int  # the requests' lengths, added up
-    packed_tokens: int  # rows computed, padding included
-    subforward_count: int  # children
+    """How a micro-batch was planned. Reading these never waits for the device.
+
+    Attributes:
+        logical_tokens: The lengths of its requests, added up.
+        packed_tokens: The rows that the model computed. A shared prefix counts once in each
+            child, and padding counts.
+        subforward_count: Its children, which are forwards of the model. There are several when it
+            was split, or when its requests differ in adapter or gradient mode.
+        replayed_count: The children that keep no activations, and run again during backward.
+        estimated_required_bytes: The memory that it was admitted for: the larger of its estimate
+            and its floor, with the safety margin.
+        floor_bytes: The highest peak measured for an earlier micro-batch with the same children,
+            or 0 if there is no such floor.
+        available_bytes: What was left of the budget or of the device, whichever was less.
+        cold_start: True if no loop body had yet finished for these outputs in this mode of the
+            model, so that the memory of the loss was not known.
+    """
+
+    logical_tokens: int
+    packed_tokens: int
+    subforward_count: int
     replayed_count: int
-    estimated_required_bytes: int  # what admission asked for: margin and floor included
-    floor_bytes: int  # 0 when none matched
+    estimated_required_bytes: int
+    floor_bytes: int
     available_bytes: int
-    cold_start: bool  # no micro-batch like it had been seen through its backward
+    cold_start: bool
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class MicroBatch:
-    """The items of one yield. `outputs` is nested as `inputs` is."""
+    """The items of one yield of `forward_micro_batches`. They share a graph: run one backward.
 
+    Attributes:
+        inputs: The items as they were passed, each a `ForwardInput` or a nesting of them. An
+            iterator among them has become a list.
+        outputs: The same nesting, with a `ForwardOutput` in place of each `ForwardInput`.
+        indices: The items' positions in the call's `inputs`, ascending.
+        stats: How the micro-batch was planned.
+    """
+
+    # An entry is nested as the caller chose, which no type can say more usefully than `Any`.
     inputs: list[Any]
     outputs: list[Any]
-    indices: list[int]  # positions in the call's `inputs`
+    indices: list[int]
     stats: MicroBatchStats
-    _item_count: int = field(repr=False)
+    _item_count: int  # of the whole call
+
+    def __repr__(self) -> str:
+        indices = [str(index) for index in self.indices[:_INDICES_SHOWN]]
+        if len(self.indices) > _INDICES_SHOWN:
+            indices.append("...")
+        return (
+            f"MicroBatch({len(self.indices)} of {self._item_count} items, "
+            f"indices=[{', '.join(indices)}], logical_tokens={self.stats.logical_tokens}, "
+            f"subforward_count={self.stats.subforward_count})"
+        )
 
     @overload
     def select(self, values: torch.Tensor) -> torch.Tensor: ...

@@ -25,15 +25,17 @@ _NO_CUDA = "not built: this torch has no CUDA"
 
 
 class Finding(NamedTuple):
+    """One line of the doctor's output."""
+
     subject: str
     text: str
     failed: bool = False
 
 
 def examine() -> Iterator[Finding]:
-    """One at a time, so that whatever takes long or crashes comes after what is known."""
+    """Yields each finding as it is made, so that a slow or crashing check hides no earlier one."""
     folder = Path(trainer_rank.__file__).parent
-    yield Finding("trainer_rank", f"{_version('trainer-rank') or 'not installed'}, in {folder}")
+    yield Finding("trainer_rank", f"{trainer_rank.__version__}, in {folder}")
     system = f"{platform.system()} {platform.machine()}"
     yield Finding("Python", f"{platform.python_version()}, on {system}")
     yield Finding("torch", torch.__version__)
@@ -56,9 +58,9 @@ def examine() -> Iterator[Finding]:
             yield _attempt(f"Self-test, {device.type}", functools.partial(test, device))
 
 
-def _attempt(subject: str, look: Callable[[], str]) -> Finding:
+def _attempt(subject: str, check: Callable[[], str]) -> Finding:
     try:
-        return Finding(subject, look())
+        return Finding(subject, check())
     except Exception as error:  # a broken installation can raise anything, and that is the finding
         return Finding(subject, f"FAILED: {str(error) or type(error).__name__}", failed=True)
 
@@ -83,7 +85,7 @@ def _cuda() -> str:
 
 
 def _compiler() -> str:
-    """A missing one is no failure while there is a binary."""
+    """Describes the compiler. A missing one is no failure, since the extension may be built."""
     name = os.environ.get("CXX", "c++")
     try:
         result = subprocess.run([name, "--version"], capture_output=True, timeout=30)
