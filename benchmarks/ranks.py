@@ -1,8 +1,8 @@
-"""How evenly replicated items are shared out: the planner alone, with simulated ranks.
+"""How evenly replicated items are divided among ranks: the planner alone, with simulated ranks.
 
 Target: the busiest of 8 and of 64 ranks within 10% of the mean, on ragged RL batches. The load is
 counted here, apart from the planner's own measure: the floating-point operations of a 7B model on
-each rank's prefix tree. The peer is what a DistributedSampler does, dealing items in turn.
+each rank's prefix tree. The peer is a DistributedSampler, which assigns the items in turn.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from trainer_rank.requests import OutputSpec, Request
 Items = list[list[Request]]
 
 ROW_FLOPS = 2 * 7e9
-KEY_FLOPS = 4 * 28 * 3584  # two products, in 28 layers of this width
+KEY_FLOPS = 4 * 28 * 3584  # two matmuls, in 28 layers of this width
 SYSTEM_TOKENS, COMPLETIONS = 64, 8
 
 
@@ -40,10 +40,10 @@ def rollouts(rng: np.random.Generator, prompts: int, grouped: bool) -> Items:
     ]
 
 
-def flops(items: Items, share: list[int]) -> float:
-    """Each distinct prefix once."""
+def flops(items: Items, assigned: list[int]) -> float:
+    """The work of one rank, which computes each distinct prefix of its items once."""
     total, previous = 0.0, np.arange(0)
-    sequences = (one.tokens for index in share for one in items[index])
+    sequences = (one.tokens for index in assigned for one in items[index])
     for tokens in sorted(sequences, key=lambda one: one.tobytes()):
         both = min(len(tokens), len(previous))
         shared = int(np.append(tokens[:both] != previous[:both], True).argmax())
@@ -54,14 +54,14 @@ def flops(items: Items, share: list[int]) -> float:
 
 def measure(items: Items, ranks: int) -> tuple[float, float, float, float, float]:
     started = time.perf_counter()
-    shares = assign_to_ranks(items, ranks, True)
+    assignments = assign_to_ranks(items, ranks, True)
     took = time.perf_counter() - started
-    ours = [flops(items, share) for share in shares]
-    dealt = [flops(items, list(range(rank, len(items), ranks))) for rank in range(ranks)]
+    ours = [flops(items, assigned) for assigned in assignments]
+    in_turn = [flops(items, list(range(rank, len(items), ranks))) for rank in range(ranks)]
     mean = statistics.mean(ours)
     largest = max(flops(items, [index]) for index in range(len(items)))
-    over_dealt = max(dealt) / statistics.mean(dealt)
-    return max(ours) / mean, largest / mean, over_dealt, max(dealt) / max(ours), took
+    over_in_turn = max(in_turn) / statistics.mean(in_turn)
+    return max(ours) / mean, largest / mean, over_in_turn, max(in_turn) / max(ours), took
 
 
 def main() -> None:
@@ -76,11 +76,11 @@ def main() -> None:
                 rollouts(np.random.default_rng(seed), prompts, grouped)
                 for seed in range(args.batches)
             )
-            ours, largest, dealt, gain, took = np.array([measure(b, ranks) for b in batches]).T
+            ours, largest, in_turn, gain, took = np.array([measure(b, ranks) for b in batches]).T
             print(
                 f"{ranks:5} {prompts:7} {'groups' if grouped else 'requests':8} | "
                 f"{np.median(ours):20.3f} {ours.max():.3f} | {largest.max():17.2f} | "
-                f"{np.median(dealt):7.2f} | {np.median(gain):13.2f} | {np.median(took):.3f}",
+                f"{np.median(in_turn):7.2f} | {np.median(gain):13.2f} | {np.median(took):.3f}",
                 flush=True,
             )
 

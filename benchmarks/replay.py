@@ -16,7 +16,7 @@ from trainer_rank.testing import cpu_memory_limit
 
 
 def probe_seconds(model: Any, rounds: int) -> float:
-    """A first call, with the self-check, less the same call again."""
+    """How much longer a first call takes than a second, for its probes and its self-check."""
     call = partial(TrainerRank.forward, inputs=ForwardInput.from_completion([5, 6], [7]))
     ranks = [TrainerRank(model) for _ in range(rounds)]
     return statistics.median(seconds(partial(call, r)) - seconds(partial(call, r)) for r in ranks)

@@ -73,8 +73,8 @@ def main() -> None:
         step()
     events = profiler.profiler.kineto_results.events()
     count = sum(event.name() == "[memory]" and event.nbytes() > 0 for event in events)
-    share = count * each / baseline
-    print(f"{count:,} allocations at {each * 1e9:.0f} ns more each: {share:.2%} of the step")
+    fraction = count * each / baseline
+    print(f"{count:,} allocations at {each * 1e9:.0f} ns more each: {fraction:.2%} of the step")
 
 
 if __name__ == "__main__":

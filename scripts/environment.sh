@@ -3,7 +3,7 @@
 #   VENV    an environment to use in place of .venv; a torch that it already has is kept
 #   TORCH   the torch that a new .venv gets
 
-# With no GPU, this one release: an index that has its small CPU build serves that.
+# Without a GPU, pip gets the small CPU build of this release if its index has one.
 CPU_TORCH="torch==2.13.0"
 CUDA_TORCH="torch==2.14.1"
 

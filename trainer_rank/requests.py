@@ -7,14 +7,19 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-IGNORE = -100
+IGNORE = -100  # a target that is not scored, as in PyTorch's cross-entropy
 
 Ints = NDArray[np.int64]
 
 
 @dataclass(frozen=True, eq=False)
 class OutputSpec:
-    """The outputs wanted for `length` positions."""
+    """The outputs wanted for one sequence, and the positions that each of them needs.
+
+    The fields are those of `ForwardInput` after checking, with `top_k=0` for none. The head reads
+    the properties to know which rows to project onto the vocabulary, and the memory model reads
+    them to predict what that will take.
+    """
 
     length: int
     targets: Ints | None = None  # [length] or [length, K]
@@ -27,7 +32,7 @@ class OutputSpec:
 
     @cached_property
     def scored(self) -> Ints:
-        """The positions that get target logprobs or an entropy."""
+        """The positions that get a target logprob or an entropy, ascending."""
         if self.targets is None:
             return np.arange(self.length if self.entropy else 0)
         present = self.targets != IGNORE
@@ -35,7 +40,7 @@ class OutputSpec:
 
     @cached_property
     def returned(self) -> Ints:
-        """The positions that get top-k, logits or hidden states."""
+        """The positions that get top-k, logits or hidden states, ascending."""
         if not (self.top_k or self.logits or self.hidden_states):
             return np.arange(0)
         if self.output_mask is None:
@@ -44,13 +49,17 @@ class OutputSpec:
 
     @cached_property
     def picks(self) -> int:
-        """The targets that are not ignored."""
+        """How many target logits are read: one for each target that is not ignored."""
         return 0 if self.targets is None else int(np.count_nonzero(self.targets != IGNORE))
 
     @cached_property
     def pool(self) -> tuple[float, int] | None:
-        """Requests with the same pool are projected together. One that wants the logits of every
-        position gets all its outputs from a projection of its own."""
+        """The temperature and top-k of this request's softmax.
+
+        The head projects the requests of one pool together, so a row that they share is projected
+        once. It is `None` for a request that needs no softmax. It is also `None` for one that
+        wants the logits of every position, whose other outputs come from those logits.
+        """
         if self.logits and self.output_mask is None:
             return None
         wants_softmax = self.targets is not None or self.entropy or self.top_k
@@ -58,26 +67,37 @@ class OutputSpec:
 
     @cached_property
     def pooled_bits(self) -> int:
-        """Bit `i` is set if position `i` is projected for a target, an entropy or a top-k."""
+        """The positions that are projected for a target, an entropy or a top-k, as a bit set.
+
+        Bit `i` stands for position `i`. The memory model takes unions of these over shared
+        prefixes for every plan that it tries, and Python's integers do that quickly.
+        """
         return self._bits(self.scored) | (self._bits(self.returned) if self.top_k else 0)
 
     @cached_property
     def projected_bits(self) -> int:
-        """The same, or for logits."""
+        """The bit set of all projected positions: `pooled_bits`, and those that return logits."""
         return self.pooled_bits | (self._bits(self.returned) if self.logits else 0)
 
     @cached_property
     def kinds(self) -> str:
-        """Which outputs are wanted, whatever their sizes."""
+        """Which outputs are wanted, whatever their sizes, as in "targets+entropy".
+
+        Profiles store this in their keys, so the names and their order must not change.
+        """
         names = "targets", "top_k", "logits", "hidden_states", "entropy"
         flags = self.targets is not None, self.top_k, self.logits, self.hidden_states, self.entropy
         return "+".join(itertools.compress(names, flags))
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
-        """With `kinds`, all that the memory of these outputs depends on."""
-        slots = 0 if self.targets is None else self.targets.size
-        return self.length, slots, len(self.scored), len(self.returned), self.top_k
+        """The length, the targets (ignored ones too), the scored and returned positions, and k.
+
+        With `kinds`, this is all that the memory of the outputs depends on. The keys of stored
+        floors are made of it, so it must stay a plain tuple in this order.
+        """
+        target_count = 0 if self.targets is None else self.targets.size
+        return self.length, target_count, len(self.scored), len(self.returned), self.top_k
 
     def _bits(self, positions: Ints) -> int:
         mask = np.zeros(self.length, bool)
@@ -87,9 +107,23 @@ class OutputSpec:
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    item: int  # its item's position in the call
-    place: tuple[int, ...]  # its path inside that item
+    """One `ForwardInput` of a call, with the call's defaults filled in.
+
+    Requests are compared and hashed by identity: two with the same tokens are still two requests,
+    and each is the key of its own outputs.
+
+    Attributes:
+        item: The position of its item in the call's `inputs`.
+        place: Its path inside that item, such as `(1, 0)`. It is empty if it is the item.
+        tokens: The input token ids.
+        spec: The outputs wanted.
+        adapter: The label that `model.adapters` gave to the adapters it runs with.
+        grad: Whether it runs with gradients.
+    """
+
+    item: int
+    place: tuple[int, ...]
     tokens: Ints
     spec: OutputSpec
-    adapter: str  # a label that `execution` hands out
+    adapter: str
     grad: bool

@@ -1,4 +1,4 @@
-"""What `plan` says of a stand-in is then done with a real model, under a real limit."""
+"""What `plan` says from dummy weights is then done with a real model, under a real limit."""
 
 import json
 
@@ -107,7 +107,7 @@ def test_learned_positions_limit_a_sequence_but_not_a_micro_batch(plan, command,
     assert words.index("Outside the budget") < words.index("optimizer state")
 
 
-def test_a_stand_in_holds_one_matrix_and_keeps_ties():
+def test_dummy_weights_take_one_matrix_and_keep_ties():
     config = build("qwen2", num_hidden_layers=8, hidden_size=128, intermediate_size=512).config
     with PeakTracker("cpu") as tracker:
         model = with_dummy_weights(config, torch.device("cpu"))

@@ -3,8 +3,9 @@
 import argparse
 import json
 import os
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,14 +15,20 @@ from trainer_rank.cli.report.records import read_log
 from trainer_rank.utils.sizes import parse_bytes
 
 _NAME = "trainer-rank"
+_SIGNAL_STATUS = 128  # a shell adds the number of the signal that ended a program to this
+
+Command = Callable[[argparse.Namespace], int]
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports bad usage in one line, as every other error is."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns its exit status."""
     arguments = _parser().parse_args(argv)
     try:
         status: int = arguments.run(arguments)
@@ -29,9 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _SIGNAL_STATUS + signal.SIGPIPE
     except KeyboardInterrupt:
-        return 130
+        return _SIGNAL_STATUS + signal.SIGINT
     except OSError as error:
         _say("error", f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except (ValueError, RuntimeError) as error:
@@ -43,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog=_NAME, description="Micro-batches that fit, for fine-tuning.")
     commands = parser.add_subparsers(required=True, metavar="{doctor,plan,report}")
 
-    def command(name: str, run: object, about: str) -> argparse.ArgumentParser:
+    def command(name: str, run: Command, about: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         added.set_defaults(run=run)
         return added

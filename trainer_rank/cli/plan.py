@@ -1,10 +1,8 @@
-"""`trainer-rank plan`: measures a stand-in for the model, and says what fits. docs/cli.md has the
-fields of its result."""
+"""`trainer-rank plan`: measures the model with dummy weights, and says what fits in a budget."""
 
-import math
 import sys
 import warnings
-from typing import Any
+from typing import Literal, TypedDict
 
 import torch
 
@@ -17,13 +15,48 @@ from trainer_rank.planning.plan import MARGIN_PERCENT
 from trainer_rank.utils.sizes import format_bytes
 
 _LENGTHS = (128, 512, 2048, 8192, 32768)
-_SLOW_PARAMETERS = 4 * 10**8
+_SLOW_PARAMETERS = 4 * 10**8  # above this, the probes take minutes on a CPU
+_ADAMW_MOMENTS = 2
+_CLEARLY_LONGER = 1.05
 _USES = {
     "activation_bytes": "activations and temporaries",
     "gradient_bytes": "parameter gradients",
     "output_bytes": "outputs and the loss",
     "margin_bytes": f"a margin of {MARGIN_PERCENT + RESERVE_PERCENT}%",
 }
+
+
+Limit = Literal["memory", "positions", "search"]
+
+
+class BatchShape(TypedDict):
+    """How many sequences of one length fit in a micro-batch."""
+
+    length: int
+    sequences: int
+
+
+class Answer(TypedDict):
+    """What `--json` prints. docs/cli.md describes each field."""
+
+    model: str
+    architecture: str
+    dtype: str
+    device: str
+    lora_rank: int | None
+    checkpointing: bool
+    parameters: int
+    trained_parameters: int
+    shares_prefixes: bool
+    context_length: int | None
+    budget_bytes: int
+    longest_sequence: int
+    longest_sequence_alone: int
+    limited_by: Limit
+    most_tokens: int
+    micro_batches: list[BatchShape]
+    inside_budget: dict[str, int]
+    outside_budget: dict[str, int]
 
 
 def make(
@@ -34,34 +67,36 @@ def make(
     checkpointing: bool,
     dtype: str | None,
     device: str | None,
-) -> dict[str, Any]:
-    place = _device(device)
+) -> Answer:
+    """Builds the model that `name` describes, probes it, and searches for what fits."""
+    where = _device(device)
     module = with_dummy_weights(
         read_config(name),
-        place,
+        where,
         getattr(torch, dtype) if dtype else None,
         lora_rank=lora_rank,
         checkpointing=checkpointing,
     )
     count = sum(parameter.numel() for parameter in module.parameters())
-    if place.type == "cpu" and count > _SLOW_PARAMETERS:
+    if where.type == "cpu" and count > _SLOW_PARAMETERS:
         print(f"Running {count:,} parameters on the CPU, which can take minutes.", file=sys.stderr)
-    with warnings.catch_warnings(action="ignore"):  # that rows are padded is part of the result
+    # A model that cannot share prefixes warns. The answer has a field for that.
+    with warnings.catch_warnings(action="ignore"):
         try:
-            capacity = _measure(module, budget_bytes, place)
+            capacity = _measure(module, budget_bytes, where)
         except (AttributeError, LookupError, TypeError) as error:  # from the model's own code
-            how = " with a LoRA on every linear layer" * (lora_rank is not None)
+            how = "" if lora_rank is None else " with a LoRA on every linear layer"
             raise ValueError(f"{name} does not run{how}: {error!r}") from error
     longest, alone = capacity.longest(), capacity.longest(alone=True)
     lengths = [*(length for length in _LENGTHS if length < longest), longest]
-    batches = [{"length": n, "sequences": capacity.sequences(n)} for n in lengths]
+    batches = [BatchShape(length=n, sequences=capacity.sequences(n)) for n in lengths]
     model = capacity.model
     parameters = model.parameters.values()
     return {
         "model": name,
         "architecture": model.name,
         "dtype": str(model.embeddings.weight.dtype).removeprefix("torch."),
-        "device": torch.cuda.get_device_name(place) if place.type == "cuda" else "cpu",
+        "device": torch.cuda.get_device_name(where) if where.type == "cuda" else "cpu",
         "lora_rank": lora_rank,
         "checkpointing": checkpointing,
         "parameters": count,
@@ -71,20 +106,19 @@ def make(
         "budget_bytes": budget_bytes,
         "longest_sequence": longest,
         "longest_sequence_alone": alone,
-        "limited_by": {model.max_positions: "positions", MOST_TOKENS: "search"}.get(
-            longest, "memory"
-        ),
-        "most_tokens": max(math.prod(batch.values()) for batch in batches),
+        "limited_by": _limit(longest, model.max_positions),
+        "most_tokens": max(map(_token_count, batches)),
         "micro_batches": batches,
         "inside_budget": capacity.uses(1, longest),
         "outside_budget": {
             "weight_bytes": sum(t.nbytes for t in (*parameters, *module.buffers())),
-            "optimizer_bytes": 2 * capacity.gradient_bytes,
+            "optimizer_bytes": _ADAMW_MOMENTS * capacity.gradient_bytes,
         },
     }
 
 
-def describe(plan: dict[str, Any]) -> str:
+def describe(plan: Answer) -> str:
+    """The answer as a table for people, with notes below it."""
     trained = f"LoRA of rank {plan['lora_rank']}" if plan["lora_rank"] else "All weights trained"
     inside, outside = plan["inside_budget"], plan["outside_budget"]
     longest, budget = plan["longest_sequence"], plan["budget_bytes"]
@@ -96,7 +130,7 @@ def describe(plan: dict[str, Any]) -> str:
         _tokens("Longest sequence", longest),
         _tokens("Most tokens in a micro-batch", plan["most_tokens"]),
         *(
-            _tokens(f"  as {one['sequences']:,} x {one['length']:,}", math.prod(one.values()))
+            _tokens(f"  as {one['sequences']:,} x {one['length']:,}", _token_count(one))
             for one in plan["micro_batches"]
         ),
         "",
@@ -108,11 +142,22 @@ def describe(plan: dict[str, Any]) -> str:
         _row("  optimizer state, for AdamW", outside["optimizer_bytes"]),
         _row("Tensors in all", budget + sum(outside.values())),
     ]
-    notes = _notes(plan)
-    return "\n".join([*lines, *[""] * bool(notes), *notes])
+    if notes := _notes(plan):
+        lines += ["", *notes]
+    return "\n".join(lines)
 
 
-def _notes(plan: dict[str, Any]) -> list[str]:
+def _limit(longest: int, max_positions: int | None) -> Limit:
+    if longest == MOST_TOKENS:
+        return "search"
+    return "positions" if longest == max_positions else "memory"
+
+
+def _token_count(batch: BatchShape) -> int:
+    return batch["sequences"] * batch["length"]
+
+
+def _notes(plan: Answer) -> list[str]:
     longest, alone = plan["longest_sequence"], plan["longest_sequence_alone"]
     notes = []
     if plan["limited_by"] == "positions":
@@ -123,7 +168,7 @@ def _notes(plan: dict[str, Any]) -> list[str]:
         notes.append(
             f"The model was made for sequences of up to {plan['context_length']:,} tokens."
         )
-    if alone > 1.05 * longest:
+    if alone > _CLEARLY_LONGER * longest:
         notes.append(
             f"As a step's only micro-batch, before gradients exist, {alone:,} tokens would fit."
         )
@@ -155,7 +200,10 @@ def _device(name: str | None) -> torch.device:
 
 
 def _measure(module: torch.nn.Module, budget_bytes: int, device: torch.device) -> Capacity:
-    """Under the budget, as a run would: how much room there is decides which probes it gets."""
+    """Probes the model inside the budget, as a run would, since the budget decides the probes.
+
+    If not even one token fits, the error says what a short sequence would need.
+    """
     try:
         capacity = Capacity(module, budget_bytes)
         if capacity.longest():

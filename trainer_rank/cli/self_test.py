@@ -1,4 +1,4 @@
-"""The doctor's three tests. Each says what it found, or raises."""
+"""The doctor's three tests. Each returns a line that says what it found, or raises."""
 
 import importlib.util
 
@@ -12,13 +12,14 @@ from trainer_rank.rank import TrainerRank
 from trainer_rank.utils.sizes import format_bytes
 
 _TOLERANCE = 1e-4
+_BLOCK_BYTES = 1000
 
 
 def tracker(device: torch.device) -> str:
     with PeakTracker(device) as measured:
-        torch.empty(1000, dtype=torch.uint8, device=device)
-    if (measured.peak_bytes, measured.current_bytes) != (1000, 0):
-        raise RuntimeError(f"1000 bytes that came and went were measured as {measured}")
+        torch.empty(_BLOCK_BYTES, dtype=torch.uint8, device=device)
+    if (measured.peak_bytes, measured.current_bytes) != (_BLOCK_BYTES, 0):
+        raise RuntimeError(f"{_BLOCK_BYTES} bytes that came and went were measured as {measured}")
     return "ok: the tracker counts to the byte"
 
 
@@ -30,7 +31,7 @@ def head(device: torch.device) -> str:
     targets = torch.randint(len(weight), (len(hidden),), generator=generator).to(device)
     found = project_head(hidden, weight, target_tokens=targets).target_logprobs
     assert found is not None
-    expected = _picked(hidden @ weight.T, targets)
+    expected = _target_logprobs(hidden @ weight.T, targets)
     for name, a, b in zip(
         ("logprobs", "hidden gradient", "weight gradient"),
         (found, *torch.autograd.grad(found.sum(), (hidden, weight))),
@@ -48,8 +49,8 @@ def loop(device: torch.device) -> str:
     model = with_dummy_weights(config, device)
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(config.vocab_size, (12, 61), generator=generator).to(device)
-    tokens[:, :20] = tokens[0, :20].clone()
-    loss = _picked(model(input_ids=tokens[:, :-1]).logits, tokens[:, 1:]).sum()
+    tokens[:, :20] = tokens[0, :20].clone()  # a shared prefix
+    loss = _target_logprobs(model(input_ids=tokens[:, :-1]).logits, tokens[:, 1:]).sum()
     expected = torch.autograd.grad(loss, list(model.parameters()))
 
     requests = [ForwardInput(input_tokens=row[:-1], target_tokens=row[1:]) for row in tokens]
@@ -69,7 +70,7 @@ def loop(device: torch.device) -> str:
 
 
 def _step(rank: TrainerRank, requests: list[ForwardInput]) -> list[int]:
-    """What each micro-batch required."""
+    """Runs one training step, and returns the bytes that each micro-batch was admitted for."""
     required = []
     for batch in rank.forward_micro_batches(requests):
         torch.cat([output.target_logprobs for output in batch.outputs]).sum().backward()
@@ -77,7 +78,7 @@ def _step(rank: TrainerRank, requests: list[ForwardInput]) -> list[int]:
     return required
 
 
-def _picked(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def _target_logprobs(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return logits.log_softmax(-1).gather(-1, targets[..., None]).squeeze(-1)
 
 

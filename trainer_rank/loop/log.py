@@ -12,7 +12,10 @@ VERSION = 1
 
 
 class Log:
-    """Without a path, it writes nothing."""
+    """Appends one record for each micro-batch to a file that several processes may share.
+
+    A write that fails gives a warning, and training goes on. Without a path, it writes nothing.
+    """
 
     def __init__(self, path: Path | None, warn: Callable[[str], None]) -> None:
         self._path, self._warn = path, warn
@@ -26,6 +29,7 @@ class Log:
                     file.write(b"\n")
 
     def begin_call(self) -> int:
+        """The number that the records of a new call carry, counted from 0."""
         return next(self._calls)
 
     def write(self, fields: Mapping[str, object]) -> None:

@@ -1,7 +1,8 @@
-"""A model made from its configuration alone, for measuring: memory does not depend on the weights.
+"""A model with dummy weights, built from a configuration alone, for measuring its memory.
 
-Its matrices are all views of one block of random numbers. So no weight is downloaded, and a model
-of any size takes the memory of its largest matrix.
+Memory does not depend on the values of the weights. So every matrix here is a view of one block of
+random numbers: no weight is downloaded, and a model of any size takes the memory of its largest
+matrix.
 """
 
 import importlib.util
@@ -9,7 +10,8 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -17,26 +19,33 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 
-_USUAL_DEVIATION = 0.02
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+_WEIGHT_STD = 0.02  # what most models are initialised with
 
 
-def read_config(name: str) -> Any:
-    """Of a name on the hub, a folder or a config.json. A repository's own code is never run."""
+def read_config(name: str) -> "PreTrainedConfig":
+    """Reads it from a name on the hub, a folder or a file. A repository's code is never run."""
     name = os.path.expanduser(name)
     if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
-        is_adapter = os.path.isfile(os.path.join(name, "adapter_config.json"))
-        cure = " It is an adapter: name its base model, and pass --lora." * is_adapter
-        raise ValueError(f"{name} has no config.json.{cure}")
+        message = f"{name} has no config.json."
+        if os.path.isfile(os.path.join(name, "adapter_config.json")):
+            message += " It is an adapter: name its base model, and pass --lora."
+        raise ValueError(message)
     if not os.path.exists(name) and (name.startswith((".", "/")) or name.count("/") > 1):
         raise ValueError(f"{name} does not exist.")
     with _quiet_transformers() as transformers:
         try:
             return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         except Exception as error:  # the hub's client and each config have errors of their own
-            raise ValueError(f"Cannot read the configuration of {name}: {_gist(error)}") from None
+            raise ValueError(
+                f"Cannot read the configuration of {name}: {_first_paragraph(error)}"
+            ) from None
 
 
-def tiny_config() -> Any:
+def tiny_config() -> "PreTrainedConfig":
+    """A two-layer Llama that runs in milliseconds."""
     with _quiet_transformers() as transformers:
         sizes = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 257}
         heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -44,14 +53,14 @@ def tiny_config() -> Any:
 
 
 def with_dummy_weights(
-    config: Any,
+    config: "PreTrainedConfig",
     device: torch.device,
     dtype: torch.dtype | None = None,
     *,
     lora_rank: int | None = None,
     checkpointing: bool = False,
 ) -> nn.Module:
-    """In train mode. Without a `dtype` it has the one that `from_pretrained` would give it."""
+    """The model in train mode. Its default `dtype` is the one that `from_pretrained` would use."""
     if getattr(config, "quantization_config", None):
         raise TrainerRankRuntimeSupportError(
             "A quantised model cannot be measured without its weights. Name the model that it was "
@@ -63,13 +72,16 @@ def with_dummy_weights(
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise ValueError(f"A model of type {config.model_type!r} is not a causal LM.")
         try:
-            with register_module_parameter_registration_hook(_without_storage):
+            # torch's annotation leaves out that the hook may return a replacement.
+            with register_module_parameter_registration_hook(_without_storage):  # type: ignore[arg-type]
                 model = transformers.AutoModelForCausalLM.from_config(
                     config, dtype=dtype or config.dtype or torch.float32, trust_remote_code=False
                 )
         except Exception as error:
-            raise ValueError(f"Cannot make a model of this configuration: {_gist(error)}") from None
-        _share_one_block(model, device)
+            raise ValueError(
+                f"Cannot make a model of this configuration: {_first_paragraph(error)}"
+            ) from None
+        _fill_from_one_block(model, device)
         model.to(device)
         if checkpointing:
             newer = getattr(model, "activation_checkpointing_enable", None)
@@ -82,33 +94,37 @@ def with_dummy_weights(
     return trained
 
 
-def _without_storage(_: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
-    """Norms, biases and buffers are small, and keep the values that the model gives them."""
+def _without_storage(_: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    """Moves each matrix to the meta device as it is registered.
+
+    Norms, biases and buffers are small, so they keep the values that the model gives them.
+    """
     if parameter.ndim < 2 or parameter.is_meta or not parameter.is_floating_point():
         return None
     return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
 
 
-def _share_one_block(model: nn.Module, device: torch.device) -> None:
+def _fill_from_one_block(model: nn.Module, device: torch.device) -> None:
+    """Replaces every meta parameter by a view of one random block of its dtype."""
     empty = [parameter for parameter in model.parameters() if parameter.is_meta]
     blocks = {}
     for dtype in {parameter.dtype for parameter in empty}:
         count = max(parameter.numel() for parameter in empty if parameter.dtype == dtype)
         block = torch.empty(count, dtype=dtype, device=device)
         generator = torch.Generator(device).manual_seed(0)
-        blocks[dtype] = block.normal_(0, _USUAL_DEVIATION, generator=generator)
+        blocks[dtype] = block.normal_(0, _WEIGHT_STD, generator=generator)
     views = {
         id(p): nn.Parameter(blocks[p.dtype][: p.numel()].view(p.shape), p.requires_grad)
         for p in empty
     }
     for module in model.modules():  # by identity, so that ties are kept
-        for name, parameter in module._parameters.items():
-            module._parameters[name] = views.get(id(parameter), parameter)
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(module, name, views.get(id(parameter), parameter))
 
 
 @contextmanager
-def _quiet_transformers() -> Iterator[Any]:
-    """Its advice is about a model that will be used."""
+def _quiet_transformers() -> Iterator[ModuleType]:
+    """Imports transformers and silences it, since its advice is meant for a model that trains."""
     _require("transformers")
     import transformers
 
@@ -126,6 +142,6 @@ def _require(package: str) -> None:
         raise TrainerRankRuntimeSupportError(f"This needs {package}: pip install {package}")
 
 
-def _gist(error: Exception) -> str:
-    """The first paragraph. The rest is advice on arguments that a command does not have."""
+def _first_paragraph(error: Exception) -> str:
+    """The cause. What follows it is advice on Python arguments, which a command does not have."""
     return str(error).strip().partition("\n\n")[0] or type(error).__name__

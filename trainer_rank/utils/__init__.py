@@ -1,1 +1,1 @@
-"""Small helpers that know nothing about requests, plans or models."""
+"""Small helpers that know nothing about plans or models."""

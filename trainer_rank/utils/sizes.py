@@ -29,6 +29,7 @@ def parse_bytes(name: str, value: int | float | str) -> int:
 
 
 def format_bytes(count: int) -> str:
+    """In the largest binary unit that `count` reaches, as in "1.5 GiB"."""
     for power in range(len(_PREFIXES), 0, -1):
         if abs(count) >= 1024**power:
             return f"{count / 1024**power:.1f} {_PREFIXES[power - 1].upper()}iB"

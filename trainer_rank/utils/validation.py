@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 from trainer_rank.requests import IGNORE, Ints, OutputSpec
 
+_SMALLEST_DIVISOR = 1e-30
+
 
 def token_ids(name: str, value: object) -> Ints:
     """`[T]` ids from a `[T]` or `[1, T]` tensor, array or list."""
@@ -88,8 +90,8 @@ def finite(name: str, value: object) -> float:
 def positive(name: str, value: object) -> float:
     """A divisor that float32 kernels can invert."""
     number = finite(name, value)
-    if number < 1e-30:
-        raise ValueError(f"{name} must be positive (at least 1e-30); found {value}")
+    if number < _SMALLEST_DIVISOR:
+        raise ValueError(f"{name} must be positive (at least {_SMALLEST_DIVISOR}); found {value}")
     return number
 
 
@@ -105,6 +107,7 @@ def spec(
     hidden_states: object = False,
     output_mask: object = None,
 ) -> OutputSpec:
+    """Checks the output fields of a `ForwardInput`, for a sequence of `length` tokens."""
     targets = None
     if target_tokens is not None:
         targets = target_ids(target_tokens, length)
@@ -178,7 +181,7 @@ def _one_row(name: str, array: NDArray[Any]) -> NDArray[Any]:
 
 
 def file(name: str, value: object) -> Path | None:
-    """Absolute and past any link, so that a change of directory or a rename does not move it."""
+    """The absolute path with links resolved, which a later change of directory does not affect."""
     if value is None:
         return None
     if not isinstance(value, str | os.PathLike):

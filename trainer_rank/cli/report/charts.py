@@ -1,4 +1,4 @@
-"""Charts that share one axis: the micro-batches, in order. A long log has several to a column."""
+"""The SVG charts. All have the same horizontal axis: the micro-batches, in order of time."""
 
 import itertools
 import math
@@ -7,12 +7,17 @@ from statistics import fmean
 
 from trainer_rank.cli.report.markup import Markup, counted, duration, number, size, tag
 from trainer_rank.cli.report.records import Record
-from trainer_rank.cli.report.summary import MILD, Summary, trouble
+from trainer_rank.cli.report.summary import Summary
 
 LIMITS = ("memory", "items", "max_child_tokens", "padding")
 
+# Sizes in the SVG's own units, which are about a pixel on a wide screen.
 _WIDTH, _LEFT, _RIGHT, _TOP = 1080, 64, 8, 14
-_MOST_COLUMNS = 200
+_SMALL_HEIGHT, _STRIP_HEIGHT, _GAP = 62, 14, 6
+_AXIS_HEIGHT, _AXIS_BASELINE, _AXIS_LABEL_HALF_WIDTH = 24, 17, 60
+_THIN_COLUMN, _WIDEST_BAR = 7, 56
+_MOST_COLUMNS, _MOST_AXIS_LABELS = 200, 7
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 # A limit this far above every peak is left out, or the peaks would be too flat to read.
 _OFF_SCALE = 4
 
@@ -20,13 +25,19 @@ Values = Sequence[float | None]
 
 
 class Timeline:
+    """Draws the charts of some records.
+
+    The records are divided into columns, with several to a column in a long log. Each public
+    method returns one chart, in which every series is a single path with a CSS class.
+    """
+
     def __init__(self, records: Sequence[Record]) -> None:
         self.per_column = math.ceil(len(records) / _MOST_COLUMNS)
         starts = range(0, len(records), self.per_column)
         self._columns = [Summary.of(records[i : i + self.per_column]) for i in starts]
         self._began = records[0].time - records[0].seconds
         self._step = (_WIDTH - _LEFT - _RIGHT) / len(self._columns)
-        # The memory of a column is that of its fullest, so that no near miss is averaged away.
+        # A column shows the memory of its fullest micro-batch, so no near miss is averaged away.
         self._shown = [column.fullest or column.records[0] for column in self._columns]
         self._highest = max(
             (max(r.peak_bytes or 0, r.predicted_bytes) for r in self._shown if not r.failed),
@@ -43,12 +54,12 @@ class Timeline:
         available = [self._on_scale(r.available_bytes) for r in self._shown]
         budget = [self._on_scale(r.budget_bytes) for r in self._shown]
         top = max(self._highest, *(value or 0 for value in (*available, *budget)), 1)
-        power = min(4, int(math.log(top, 1024)))
-        unit = ("B", "KiB", "MiB", "GiB", "TiB")[power]
-        scale = _Scale(top, height, 4, 1024**power)
+        power = min(len(_UNITS) - 1, int(math.log(top, 1024)))
+        unit = _UNITS[power]
+        scale = _Scale(top, height, ticks=4, unit=1024**power)
         over = [p if r.fullness > 1 else None for p, r in zip(peaks, self._shown, strict=True)]
         shapes = [
-            self._steps(available, scale, "room", filled=True),
+            self._steps(available, scale, "free", filled=True),
             scale.grid(lambda value: f"{value:,g} {unit}"),
             self._bars(peaks, scale, "measured"),
             self._bars(over, scale, "bad"),
@@ -60,8 +71,8 @@ class Timeline:
         return self._chart("Memory", height, shapes, self._memory_note, axis=True)
 
     def limits(self) -> Markup:
-        """Each column is divided as its micro-batches are."""
-        scale, shapes = _Scale(1, 14, 1, top=6), []
+        """A strip in which each column is divided among the reasons that limited its records."""
+        scale, shapes = _Scale(1, _STRIP_HEIGHT, ticks=1, top=_GAP), []
         left = [1.0 if column.ran else 0.0 for column in self._columns]
         for name in ("other", *reversed(LIMITS)):
             shapes.append(self._bars(left, scale, f"by-{name}"))
@@ -72,7 +83,7 @@ class Timeline:
         def note(column: Summary) -> str:
             return ", ".join(f"{why[:40]}: {n:,}" for why, n in column.limits.most_common(5))
 
-        return self._chart("What limited each micro-batch", 14, shapes, note, top=6)
+        return self._chart("What limited each micro-batch", _STRIP_HEIGHT, shapes, note, top=_GAP)
 
     def children(self) -> Markup:
         series = {
@@ -96,9 +107,10 @@ class Timeline:
         self, title: str, series: Mapping[str, Values], form: str, axis: bool = False
     ) -> Markup:
         top = max(1, *(value or 0 for values in series.values() for value in values))
-        scale = _Scale(top, 62, 2)
+        scale = _Scale(top, _SMALL_HEIGHT, ticks=2)
         shapes = [scale.grid(lambda value: f"{value:,.0f}")]
-        for name, values in series.items():  # padding can make more rows than there are tokens
+        for name, values in series.items():
+            # Rows are drawn narrower, or padding would make them cover the tokens behind them.
             shapes.append(self._bars(values, scale, name, 0.6 if name == "computed" else 1))
         notes = iter(zip(*series.values(), strict=True))
 
@@ -106,7 +118,7 @@ class Timeline:
             pairs = zip(series, next(notes), strict=True)
             return ", ".join(f"{name} {number(value, form)}" for name, value in pairs)
 
-        return self._chart(title, 62, shapes, note, axis=axis)
+        return self._chart(title, _SMALL_HEIGHT, shapes, note, axis=axis)
 
     def _chart(
         self,
@@ -131,15 +143,15 @@ class Timeline:
             "svg",
             shapes,
             tag("g", hovers, class_="hover"),
-            self._axis(top + height + 17) if axis else (),
-            viewBox=f"0 0 {_WIDTH} {top + height + (24 if axis else 6)}",
+            self._axis(top + height + _AXIS_BASELINE) if axis else (),
+            viewBox=f"0 0 {_WIDTH} {top + height + (_AXIS_HEIGHT if axis else _GAP)}",
             role="img",
             aria_label=title,
         )
 
     def _memory_note(self, column: Summary) -> str:
         record = column.fullest or column.records[0]
-        troubles = sorted({str(trouble(one)) for one in column.troubles})
+        troubles = sorted({kind.label for kind, _ in column.troubles})
         return "\n".join(
             [
                 f"measured {size(record.peak_bytes)}, predicted {size(record.predicted_bytes)}, "
@@ -156,19 +168,19 @@ class Timeline:
         return f"Micro-batches {first:,} to {first + count - 1:,}"
 
     def _axis(self, y: int) -> Iterator[Markup]:
-        every = math.ceil(len(self._columns) / 7)
+        every = math.ceil(len(self._columns) / _MOST_AXIS_LABELS)
         for index in range(0, len(self._columns), every):
             x = self._x(index + 0.5)
-            if x < _WIDTH - 60:
+            if x < _WIDTH - _AXIS_LABEL_HALF_WIDTH:
                 elapsed = duration(self._columns[index].records[0].time - self._began)
                 label = tag("tspan", f"#{index * self.per_column + 1:,}", class_="strong")
-                yield tag("path", d=f"M{x:.1f} {y - 17}v4", class_="tick")
+                yield tag("path", d=f"M{x:.1f} {y - _AXIS_BASELINE}v4", class_="tick")
                 yield tag("text", label, f" at {elapsed}", x=x, y=y, text_anchor="middle")
 
     def _markers(self) -> Iterator[Markup]:
         for index, column in enumerate(self._columns):
             if troubles := column.troubles:
-                grave = any(trouble(record) not in MILD for record in troubles)
+                grave = not all(kind.is_mild for kind, _ in troubles)
                 shape = f"M{self._x(index + 0.5) - 5:.1f} 1h10l-5 9z"
                 yield tag("path", d=shape, class_="bad" if grave else "retried")
 
@@ -181,18 +193,20 @@ class Timeline:
     def _x(self, index: float) -> float:
         return _LEFT + index * self._step
 
-    def _spans(self, values: Values, share: float = 1) -> Iterator[tuple[float, float, float]]:
+    def _spans(self, values: Values, fraction: float = 1) -> Iterator[tuple[float, float, float]]:
         """The left edge, the width and the value of each bar."""
-        # Gaps between thin bars only shimmer.
-        width = share * (self._step + 0.4 if self._step < 7 else min(0.76 * self._step, 56))
+        if self._step < _THIN_COLUMN:  # thin bars overlap a little, since gaps would only shimmer
+            width = fraction * (self._step + 0.4)
+        else:
+            width = fraction * min(0.76 * self._step, _WIDEST_BAR)
         for index, value in enumerate(values):
             if value is not None and value > 1e-9:
                 yield self._x(index + 0.5) - width / 2, width, value
 
-    def _bars(self, values: Values, scale: "_Scale", kind: str, share: float = 1) -> Markup:
+    def _bars(self, values: Values, scale: "_Scale", kind: str, fraction: float = 1) -> Markup:
         bars = (
             f"M{x:.1f} {scale.y(0):.1f}V{scale.y(value):.1f}h{width:.1f}V{scale.y(0):.1f}z"
-            for x, width, value in self._spans(values, share)
+            for x, width, value in self._spans(values, fraction)
         )
         return tag("path", d="".join(bars), class_=kind)
 
@@ -207,12 +221,13 @@ class Timeline:
                 points = [(index, scale.y(value or 0)) for index, value in run]
                 path += f"M{self._x(points[0][0]):.1f} {scale.y(0) if filled else points[0][1]:.1f}"
                 path += "".join(f"V{y:.1f}H{self._x(index + 1):.1f}" for index, y in points)
-                path += f"V{scale.y(0):.1f}z" * filled
+                if filled:
+                    path += f"V{scale.y(0):.1f}z"
         return tag("path", d=path, class_=kind)
 
 
 class _Scale:
-    """From 0 to `most`, with about `ticks` lines at round numbers of `unit`."""
+    """A vertical axis from 0 to `most`, with about `ticks` lines at round numbers of `unit`."""
 
     def __init__(
         self, most: float, height: int, ticks: int, unit: int = 1, top: int = _TOP

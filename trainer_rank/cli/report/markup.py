@@ -1,4 +1,7 @@
-"""HTML and SVG in which a string is text unless `tag` made it, so no name in a log is ever code."""
+"""Builds HTML and SVG, and formats numbers for them.
+
+Every string is escaped unless `tag` made it, so nothing in a log can become code on the page.
+"""
 
 import html
 from collections.abc import Iterable, Sequence
@@ -10,11 +13,11 @@ _LONGEST_TEXT = 300
 
 
 class Markup(str):
-    pass
+    """A string that is already HTML, and so is not escaped again."""
 
 
 def tag(name: str, *children: str | Iterable[str], **attributes: str | float) -> Markup:
-    """An attribute's name is written with hyphens for underscores, less one at its end."""
+    """One element. Write the attribute `text-anchor` as `text_anchor`, and `class` as `class_`."""
     written = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{_value(value)}"'
         for key, value in attributes.items()
@@ -28,6 +31,8 @@ def join(*children: str | Iterable[str]) -> Markup:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: range) -> Markup:
+    """A table whose `numeric` columns are aligned to the right."""
+
     def row(kind: str, cells: Sequence[str]) -> Markup:
         aligned = ({"class_": "n"} if index in numeric else {} for index in range(len(cells)))
         return tag("tr", (tag(kind, cell, **a) for cell, a in zip(cells, aligned, strict=True)))
@@ -37,6 +42,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: range
 
 
 def clipped(text: str) -> str:
+    """Text from a log, made printable and short enough for a table."""
     text = "".join(c if c.isprintable() else " " for c in text[: _LONGEST_TEXT + 1])
     return text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "\N{HORIZONTAL ELLIPSIS}"
 

@@ -20,7 +20,7 @@ from trainer_rank.cli.report.markup import (
 )
 from trainer_rank.cli.report.records import Record
 from trainer_rank.cli.report.style import STYLE
-from trainer_rank.cli.report.summary import CLOSE, MILD, Summary, trouble
+from trainer_rank.cli.report.summary import CLOSE, Summary, Trouble
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -33,11 +33,13 @@ _LIMITS = {
     "max_child_tokens": "A child had reached the cap that you set.",
     "padding": "A further item would have made it mostly padding.",
 }
-# The page stays small however long the log is. Each cut is said where it is made.
+# These keep the page small however long the log is. A table that was cut short says so.
 _MOST_ROWS, _MOST_TROUBLES, _MOST_WRITERS, _MOST_WRITER_CHARTS = 500, 50, 256, 16
+_MAIN_CHART_HEIGHT, _WRITER_CHART_HEIGHT = 210, 90
 
 
 def render(name: str, records: Sequence[Record], warnings: Sequence[str]) -> str:
+    """The HTML for the log called `name`, with the `warnings` from reading it at the top."""
     whole = Summary.of(records)
     by_writer = defaultdict(list)
     for record in records:
@@ -60,14 +62,15 @@ def render(name: str, records: Sequence[Record], warnings: Sequence[str]) -> str
 
 def _header(name: str, records: Sequence[Record], writer_count: int) -> Markup:
     began = max(0, records[0].time - records[0].seconds)
-    info = [
+    facts = [
         f"{datetime.fromtimestamp(began, UTC):%Y-%m-%d %H:%M} UTC",
         duration(records[-1].time - began),
         counted(len({(record.writer, record.rank, record.call) for record in records}), "call"),
-        *[counted(writer_count, "writer")] * (writer_count > 1),
     ]
+    if writer_count > 1:
+        facts.append(counted(writer_count, "writer"))
     title = tag("h1", "Memory report ", tag("span", name))
-    return tag("header", title, tag("p", " \N{MIDDLE DOT} ".join(info)))
+    return tag("header", title, tag("p", " \N{MIDDLE DOT} ".join(facts)))
 
 
 def _tiles(whole: Summary) -> Iterator[Markup]:
@@ -75,8 +78,8 @@ def _tiles(whole: Summary) -> Iterator[Markup]:
         parts = tag("h2", label), tag("b", value), tag("p", note)
         return tag("div", parts, class_="tile alarm" if bad else "tile")
 
-    kinds = Counter(str(trouble(record)).lower() for record in whole.troubles)
-    note = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())
+    kinds = Counter(kind for kind, _ in whole.troubles)
+    note = ", ".join(f"{count:,} {kind.label.lower()}" for kind, count in kinds.most_common())
     yield tile("Micro-batches", f"{len(whole.records):,}", note or "all fitted", bool(kinds))
     if fullest := whole.fullest:
         note = f"{size(fullest.peak_bytes)} of {size(fullest.available_bytes)}"
@@ -90,6 +93,7 @@ def _tiles(whole: Summary) -> Iterator[Markup]:
 
 
 def _heading(title: str, keys: dict[str, str]) -> Markup:
+    """A chart's title and legend. `keys` maps the CSS class of each series to its label."""
     legend = (_key(kind, label) for kind, label in keys.items())
     return tag("div", tag("h2", title), tag("p", legend), class_="heading")
 
@@ -107,10 +111,10 @@ def _memory(summary: Summary, timeline: Timeline, title: str, height: int) -> Ma
         keys["available"] = "available"
         if budgets := {record.budget_bytes for record in summary.records} - {None}:
             keys["budget"] = f"budget {size(budgets.pop())}" if len(budgets) == 1 else "budget"
-    kinds = {str(trouble(record)) for record in summary.troubles}
-    if mild := kinds & MILD:
-        keys["marker retried"] = " or ".join(sorted(mild)).lower()
-    if kinds - MILD:
+    kinds = {kind for kind, _ in summary.troubles}
+    if mild := sorted(kind.label.lower() for kind in kinds if kind.is_mild):
+        keys["marker retried"] = " or ".join(mild)
+    if not all(kind.is_mild for kind in kinds):
         keys["marker bad"] = "did not fit"
     return join(_heading(title, keys), timeline.memory(height))
 
@@ -129,7 +133,7 @@ def _charts(whole: Summary) -> Markup:
         )
     return tag(
         "section",
-        _memory(whole, timeline, "Peak memory", 210),
+        _memory(whole, timeline, "Peak memory", _MAIN_CHART_HEIGHT),
         _heading("Limited by", limits),
         timeline.limits(),
         _heading("Splits and replays", {"children": "children kept", "replayed": "replayed"}),
@@ -143,8 +147,11 @@ def _charts(whole: Summary) -> Markup:
 
 
 def _section(title: str, *content: Markup, shown: int = 0, of: int = 0, which: str = "") -> Markup:
-    cut = [tag("p", f"The {which} {shown:,} of {of:,}.", class_="note")] * (of > shown)
-    return tag("section", tag("h2", title), content, cut)
+    """A card. If it has only `shown` rows `of` all, a note says `which` those are."""
+    parts = [tag("h2", title), *content]
+    if of > shown:
+        parts.append(tag("p", f"The {which} {shown:,} of {of:,}.", class_="note"))
+    return tag("section", parts)
 
 
 def _troubles(whole: Summary) -> Markup:
@@ -153,13 +160,13 @@ def _troubles(whole: Summary) -> Markup:
         return join()
     rows = (
         [
-            tag("b", str(trouble(r))),
+            tag("b", kind.label),
             _writer(r),
             *map(number, (r.line, r.call, r.logical_tokens)),
             *map(size, (r.estimated_required_bytes, r.available_bytes, r.peak_bytes)),
-            _explanation(r),
+            _explanation(kind, r),
         ]
-        for r in troubles[-_MOST_TROUBLES:]
+        for kind, r in troubles[-_MOST_TROUBLES:]
     )
     headings = ["", "Writer", "Line", "Call", "Tokens", "Required", "Available", "Measured", ""]
     listed = table(headings, rows, range(2, 8))
@@ -168,13 +175,13 @@ def _troubles(whole: Summary) -> Markup:
     )
 
 
-def _explanation(record: Record) -> str:
-    if trouble(record) == "Abandoned":
+def _explanation(kind: Trouble, record: Record) -> str:
+    if kind is Trouble.ABANDONED:
         return "Left by a break or an error, such as your loss or backward running out of memory."
     if record.misses:
         misses = counted(len(record.misses), "forward")
         return clipped(f"{misses} ran out of memory: {record.misses[-1]}")
-    if record.outcome != "refused":
+    if kind is not Trouble.REFUSED:
         return f"{size(record.predicted_bytes)} was predicted."
     if record.floor_bytes > record.predicted_bytes:
         return f"A floor decided: this split was seen to peak at {size(record.floor_bytes)}."
@@ -191,7 +198,7 @@ def _limits(whole: Summary) -> Markup:
         ]
         for why, count in whole.limits.most_common(_MOST_TROUBLES)
     )
-    listed = table(["Limited by", "Micro-batches", "LossMemory", ""], rows, range(1, 3))
+    listed = table(["Limited by", "Micro-batches", "Share", ""], rows, range(1, 3))
     return _section("Why a micro-batch took no more", listed) if whole.ran else join()
 
 
@@ -214,7 +221,11 @@ def _writers(writers: dict[str, Summary]) -> Markup:
         for writer, one in ordered
         if writer in listed
     )
-    charts = (_memory(one, Timeline(one.records), w, 90) for w, one in ordered if w in drawn)
+    charts = (
+        _memory(one, Timeline(one.records), w, _WRITER_CHART_HEIGHT)
+        for w, one in ordered
+        if w in drawn
+    )
     label = "each" if len(drawn) == len(writers) else f"the {len(drawn)} fullest"
     headings = ["Writer", "Micro-batches", "Troubles", "Split", "With replays", "Fullest"]
     return _section(

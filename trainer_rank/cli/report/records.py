@@ -8,18 +8,20 @@ from typing import Any
 
 from trainer_rank.loop.log import VERSION
 
-_LAST_TIME = 2**37  # past this, a time has no date
+_LAST_TIME = 2**37  # in seconds since the epoch; much later times cannot be written as dates
+_LARGEST_COUNT = 2**63 - 1
+_LINES_NAMED = 5
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """One micro-batch. The counts have their names from the log."""
+    """One micro-batch, from line `line` of the log. The other fields have the log's names."""
 
     line: int
     writer: str
     outcome: str
     limited_by: str
-    misses: tuple[str, ...]  # each one's error
+    misses: tuple[str, ...]  # the error of each forward that ran out of memory
     time: float
     seconds: float
     rank: int | None
@@ -46,7 +48,7 @@ class Record:
 
     @property
     def fullness(self) -> float:
-        """Its peak, as a share of what it was allowed."""
+        """Its peak, as a fraction of the memory that was available to it."""
         return (self.peak_bytes or 0) / max(1, self.available_bytes)
 
 
@@ -57,7 +59,7 @@ _OPTIONAL = [field.name for field in fields(Record) if field.type == int | None]
 def read_log(path: Path) -> tuple[list[Record], list[str]]:
     """The records in order of time, and a warning for each kind of line that was not as expected.
 
-    A line cut short need not be the last: a restart goes on below it.
+    A line that was cut short can be anywhere, because a restarted run appends below it.
     """
     records = []
     skipped: defaultdict[str, list[int]] = defaultdict(list)
@@ -91,7 +93,7 @@ def read_log(path: Path) -> tuple[list[Record], list[str]]:
     return sorted(records, key=lambda record: record.time), warnings
 
 
-def _record(found: dict[str, Any], line: int) -> Record:
+def _record(found: dict[str, object], line: int) -> Record:
     values: dict[str, Any] = {"line": line}
     for name in _NAMES[str]:
         values[name] = found.get(name)
@@ -109,13 +111,15 @@ def _record(found: dict[str, Any], line: int) -> Record:
     return Record(**values, misses=tuple(str(miss.get("error", "")) for miss in misses))
 
 
-def _number(found: dict[str, Any], name: str) -> float:
-    value: Any = found.get(name)
-    if type(value) not in (int, float) or not 0 <= value < 2**63:
-        raise ValueError(f"{name} is missing, negative or not a number")
-    return value  # type: ignore[no-any-return]
+def _number(found: dict[str, object], name: str) -> float:
+    value = found.get(name)
+    if (type(value) is int or type(value) is float) and 0 <= value <= _LARGEST_COUNT:
+        return value
+    raise ValueError(f"{name} is missing, negative or not a number")
 
 
 def _lines(numbers: list[int]) -> str:
-    more = f" and {len(numbers) - 5:,} more" if len(numbers) > 5 else ""
-    return f"line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:5]))}{more}"
+    named = ", ".join(map(str, numbers[:_LINES_NAMED]))
+    if len(numbers) > _LINES_NAMED:
+        named += f" and {len(numbers) - _LINES_NAMED:,} more"
+    return f"line {named}" if len(numbers) == 1 else f"lines {named}"

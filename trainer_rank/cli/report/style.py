@@ -4,13 +4,13 @@ STYLE = """
 :root {
   color-scheme: light dark;
   --page: #f5f6f8; --card: #fff; --ink: #182230; --soft: #5d6b7e; --rule: #e2e6ec;
-  --blue: #4c86dd; --pale: #c5d8f5; --room: #f0f4fb; --teal: #2a9d8f; --grey: #b7c0cc;
+  --blue: #4c86dd; --pale: #c5d8f5; --free: #f0f4fb; --teal: #2a9d8f; --grey: #b7c0cc;
   --amber: #e8a020; --violet: #8a63d2; --red: #d1352b;
 }
 @media (prefers-color-scheme: dark) {
   :root {
     --page: #0f141b; --card: #171e28; --ink: #e8edf4; --soft: #97a4b6; --rule: #2b3543;
-    --blue: #5590e8; --pale: #2d4568; --room: #1c2635; --grey: #5b6878; --red: #f4685e;
+    --blue: #5590e8; --pale: #2d4568; --free: #1c2635; --grey: #5b6878; --red: #f4685e;
   }
 }
 * { box-sizing: border-box; margin: 0; }
@@ -54,7 +54,7 @@ path.grid, path.tick, path.predicted, path.available, path.budget {
 path.predicted { stroke-width: 2; }
 path.budget { stroke-width: 1.4; stroke-dasharray: 6 4; }
 .grid { --color: var(--rule); }
-.room { --color: var(--room); }
+.free { --color: var(--free); }
 .tick, .by-items, .children { --color: var(--grey); }
 .available, .by-other { --color: var(--soft); }
 .predicted, .budget { --color: var(--ink); }

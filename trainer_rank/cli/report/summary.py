@@ -1,5 +1,6 @@
-"""The figures of some records: a whole log's, one writer's, or one column's of a chart."""
+"""Sums up a run of records: a whole log, one writer's part of it, or one column of a chart."""
 
+import enum
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,19 +8,50 @@ from typing import Self
 
 from trainer_rank.cli.report.records import Record
 
-CLOSE = 0.05  # a prediction within this share of the measured peak
-MILD = frozenset({"Retried", "Abandoned"})  # troubles that need not have ended a run
+CLOSE = 0.05  # a prediction is close if it is within this fraction of the measured peak
+
+
+class Trouble(enum.Enum):
+    """What went wrong with a micro-batch."""
+
+    REFUSED = enum.auto()
+    OUT_OF_MEMORY = enum.auto()
+    OVER_ITS_LIMIT = enum.auto()
+    ABANDONED = enum.auto()
+    RETRIED = enum.auto()
+
+    @property
+    def label(self) -> str:
+        return self.name.replace("_", " ").capitalize()
+
+    @property
+    def is_mild(self) -> bool:
+        """Whether a healthy run can have it, as after a `break` or a retry that worked."""
+        return self in (Trouble.ABANDONED, Trouble.RETRIED)
 
 
 @dataclass(frozen=True)
 class Summary:
+    """The figures that the page shows for some records.
+
+    Attributes:
+        records: All of them, in order of time.
+        ran: Those that got as far as their outputs.
+        fullest: The one whose measured peak came nearest to the memory available to it.
+        logical_tokens: The tokens asked for, in those that ran.
+        packed_tokens: The rows computed, in those that ran.
+        tokens_per_second: The speed of one process, over those that finished.
+        close_percent: How many predictions were close, rounded down so that 100 means all. Only
+            completed micro-batches count, since the record of a `forward()` ends before backward.
+        limits: How often each `limited_by` occurs in those that ran.
+    """
+
     records: Sequence[Record]
-    ran: list[Record]  # got as far as outputs
+    ran: list[Record]
     fullest: Record | None
     logical_tokens: int
     packed_tokens: int
-    tokens_per_second: float | None  # of one process, over those that finished
-    # Of those that completed, since forward() ends before its backward. 100 means every one.
+    tokens_per_second: float | None
     close_percent: int | None
     limits: Counter[str]
 
@@ -63,15 +95,15 @@ class Summary:
         return self.logical_tokens / self.packed_tokens if self.packed_tokens else None
 
     @property
-    def troubles(self) -> list[Record]:
-        return [record for record in self.records if trouble(record)]
+    def troubles(self) -> list[tuple[Trouble, Record]]:
+        return [(kind, record) for record in self.records if (kind := _trouble(record))]
 
 
-def trouble(record: Record) -> str | None:
+def _trouble(record: Record) -> Trouble | None:
     if record.failed:
-        return "Refused" if record.outcome == "refused" else "Out of memory"
+        return Trouble.REFUSED if record.outcome == "refused" else Trouble.OUT_OF_MEMORY
     if record.fullness > 1:
-        return "Over its limit"
-    if record.outcome == "abandoned":  # all that the log shows of a backward that ran out of memory
-        return "Abandoned"
-    return "Retried" if record.misses else None
+        return Trouble.OVER_ITS_LIMIT
+    if record.outcome == "abandoned":
+        return Trouble.ABANDONED
+    return Trouble.RETRIED if record.misses else None
