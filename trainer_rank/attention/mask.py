@@ -1,6 +1,5 @@
 """Which keys each packed row may see: the tree's blocks, cut by the model's own mask rule."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,18 +9,28 @@ import torch
 
 from trainer_rank.attention.layout import Block, Layout
 from trainer_rank.attention.reference import TILE_KEYS, TILE_QUERIES
+from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.requests import Ints
 from trainer_rank.utils.spans import spans
 
 # transformers' form: (batch, head, query position, key position) to whether the key is visible.
+# A rule may look positions up in a table with one entry for each row of the model's input, so it is
+# never asked about a position beyond those. On CUDA, such an index would end the process.
 MaskRule = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
-_FARTHEST_POSITION = 2**24  # a layer that sees the first key from here has no window
 _WHOLE_AXIS = (slice(None), slice(0, None))
 
 
-class NotPackableError(Exception):
-    """The model asked for attention that a packed tree cannot give."""
+class NotPackableError(TrainerRankRuntimeSupportError):
+    """The model asked for attention that a packed tree cannot give.
+
+    The self-check catches this, and the model then runs as padded rows. It reaches the user only if
+    the model asks for such attention with some tokens and not with others.
+    """
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.add_note("The model cannot run these tokens as a packed prefix tree.")
 
 
 @dataclass(frozen=True)
@@ -43,8 +52,11 @@ class TreeMask:
     step. One that a window crosses is cut into tiles, and tiles with no visible pair are skipped.
     """
 
-    def __init__(self, layout: Layout, rule: MaskRule, device: torch.device) -> None:
+    def __init__(
+        self, layout: Layout, rule: MaskRule, device: torch.device, window_size: int | None = None
+    ) -> None:
         assert layout.positions is not None
+        self.window_size = window_size  # only to estimate memory; the rule decides what is visible
         self.observer = layout.observer
         self._blocks = layout.blocks
         self._positions = layout.positions
@@ -58,22 +70,9 @@ class TreeMask:
         return self
 
     @cached_property
-    def window_size(self) -> int | None:
-        """The most keys that a row can see, at any length. None if that is all of them."""
-        zero = torch.zeros(1, dtype=torch.int64, device=self._device)
-
-        def loses_the_first_key(position: int) -> bool:
-            return not self._rule(zero, zero, zero + position, zero).item()
-
-        if not loses_the_first_key(_FARTHEST_POSITION):
-            return None
-        return bisect_left(range(_FARTHEST_POSITION), True, key=loses_the_first_key)
-
-    @cached_property
     def _first_keys(self) -> Ints:
         """The first position that each row sees. It is lazy, as models also make unused masks."""
-        length = int(self._positions.max()) + 1
-        return _first_keys(self._rule, length, self._device)[self._positions]
+        return _first_keys(self._rule, len(self._positions), self._device)[self._positions]
 
     @cached_property
     def _bounds(self) -> torch.Tensor:
@@ -114,20 +113,24 @@ def _shifted(span: slice, offset: int) -> slice:
     return slice(span.start + offset, span.stop + offset)
 
 
-def _first_keys(rule: MaskRule, length: int, device: torch.device) -> Ints:
-    """The first position that each position sees. Causal, sliding and chunked rules all show one
-    unbroken run that ends at the query, so a binary search finds it without a square mask."""
-    queries = torch.arange(length, device=device)
+def _first_keys(rule: MaskRule, rows: int, device: torch.device) -> Ints:
+    """The first position that each of the positions up to `rows` sees.
+
+    Causal, sliding and chunked rules all show one unbroken run that ends at the query, so a binary
+    search finds it without a square mask. Every row is checked for causality, and not only those of
+    the longest branch: a rule's table may let any of them look ahead, as an image's tokens do.
+    """
+    queries = torch.arange(rows, device=device)
     zero = queries.new_zeros(1)
 
     def visible(keys: torch.Tensor) -> torch.Tensor:
         return rule(zero, zero, queries, keys)
 
-    if not visible(queries).all() or visible(queries + 1).any():
+    if not visible(queries).all() or rule(zero, zero, queries[:-1], queries[1:]).any():
         raise NotPackableError("its mask rule is not causal")
     low, high = torch.zeros_like(queries), queries
     if not visible(low).all():
-        for _ in range(length.bit_length()):
+        for _ in range(rows.bit_length()):
             middle = (low + high) // 2
             seen = visible(middle)
             low, high = torch.where(seen, low, middle + 1), torch.where(seen, middle, high)

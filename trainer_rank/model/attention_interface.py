@@ -39,12 +39,17 @@ def masks_from(layout: Layout) -> Iterator[None]:
 
 
 def _mask(
-    *, mask_function: MaskRule, device: torch.device, use_vmap: bool = False, **_: object
+    *,
+    mask_function: MaskRule,
+    device: torch.device,
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    **_: object,
 ) -> TreeMask:
     """transformers calls this to make the mask for one kind of layer."""
     if use_vmap:  # set for a rule with overlays of the model's own, which may have any form
         raise NotPackableError("it has a custom mask rule")
-    return TreeMask(_layout.get(), mask_function, device)
+    return TreeMask(_layout.get(), mask_function, device, window_size=local_size)
 
 
 def _attend(
