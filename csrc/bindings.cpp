@@ -7,6 +7,7 @@
 #include "head/cuda_library.h"
 #include "memory/cpu_hook.h"
 #include "memory/cuda_hook.h"
+#include "memory/heap.h"
 
 namespace py = pybind11;
 using namespace trainer_rank;
@@ -49,9 +50,16 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def("reset_child", &Meter::reset_child)
       .def("close", &Meter::close)
       .def("events", &Meter::events)
+      .def("unrelated_events", &Meter::unrelated_events)
       .def("event_count", &Meter::event_count);
 
   py::class_<HugePages>(module, "HugePages").def(py::init<>());
+
+  module.def("resident_bytes", &resident_bytes);
+  module.def("trim_heap", &trim_heap);
+  module.def("set_heap_ceiling", &set_heap_ceiling, py::arg("ceiling_bytes"),
+             py::arg("interval_bytes"));
+  module.def("clear_heap_ceiling", &clear_heap_ceiling);
 
   module.def("product_beats_blas", &product_beats_blas);
 

@@ -2,19 +2,24 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/Exception.h>
+#include <omp.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <atomic>
 
+#include "memory/heap.h"
+
 namespace trainer_rank {
 namespace {
+
+constexpr size_t huge_page_bytes = size_t{2} << 20;
 
 std::atomic<int> huge_page_requests{0};
 
 // Only advice: where it is refused or switched off, the block has ordinary pages.
 void advise_huge_pages(void* data, size_t size) {
-  if (size < (size_t{2} << 20) || huge_page_requests.load(std::memory_order_relaxed) == 0) return;
+  if (size < huge_page_bytes || huge_page_requests.load(std::memory_order_relaxed) == 0) return;
   const size_t into_page = reinterpret_cast<uintptr_t>(data) % getpagesize();
   madvise(static_cast<char*>(data) - into_page, size + into_page, MADV_HUGEPAGE);
 }
@@ -38,7 +43,9 @@ class TrackedAllocator final : public c10::Allocator {
       ledger.fail(static_cast<int64_t>(size));
       C10_THROW_ERROR(OutOfMemoryError, error.what_without_backtrace());
     }
-    if (!ledger.allocate(reinterpret_cast<uintptr_t>(data), static_cast<int64_t>(size))) {
+    const bool by_worker = omp_get_thread_num() != 0;
+    if (!ledger.allocate(reinterpret_cast<uintptr_t>(data), static_cast<int64_t>(size),
+                         by_worker)) {
       wrapped_.raw_deallocate(data);
       C10_THROW_ERROR(
           OutOfMemoryError,
@@ -46,6 +53,7 @@ class TrackedAllocator final : public c10::Allocator {
                    ledger.headroom_bytes().value_or(0), " bytes left under the limit."));
     }
     advise_huge_pages(data, size);
+    keep_heap_under_ceiling(static_cast<int64_t>(size));
     return {data, data, &release, c10::DeviceType::CPU};
   }
 

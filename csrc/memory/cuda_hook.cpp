@@ -3,6 +3,7 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/util/env.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <vector>
 
@@ -10,6 +11,9 @@ namespace trainer_rank {
 namespace {
 
 namespace caching = c10::cuda::CUDACachingAllocator;
+
+// On CUDA, autograd runs each backward on a worker thread of its own.
+bool in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
 
 // Runs under the allocator's lock: no GIL, no CUDA call, no request for statistics. The entry's
 // type is deduced because its namespace differs between torch releases.
@@ -19,7 +23,7 @@ void observe(CudaLedgers& ledgers, const Entry& entry) {
   const auto bytes = static_cast<int64_t>(entry.size_);
   switch (entry.action_) {
     case Entry::ALLOC:
-      ledgers.requested.allocate(address, bytes);
+      ledgers.requested.allocate(address, bytes, in_backward());
       break;
     // Not FREE_REQUESTED: a block that another stream still uses stays occupied until this event.
     case Entry::FREE_COMPLETED:

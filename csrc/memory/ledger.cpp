@@ -8,6 +8,8 @@
 namespace trainer_rank {
 namespace {
 
+const std::thread::id worker{};
+
 // Leaked, because tensors are still freed after static destructors have run. Held across fork(),
 // so that a child never inherits it locked by a thread that the child does not have.
 std::mutex& ledger_mutex() {
@@ -21,13 +23,14 @@ std::mutex& ledger_mutex() {
 
 }  // namespace
 
-bool Ledger::allocate(uintptr_t address, int64_t bytes) {
+bool Ledger::allocate(uintptr_t address, int64_t bytes, bool by_worker) {
   const std::lock_guard lock(ledger_mutex());
   if (bytes > headroom_while_locked().value_or(bytes)) {
     fail_while_locked(bytes);
     return false;
   }
-  publish(blocks_[address] = {bytes, next_serial_++, std::this_thread::get_id()});
+  const std::thread::id thread = by_worker ? worker : std::this_thread::get_id();
+  publish(blocks_[address] = {bytes, next_serial_++, thread});
   return true;
 }
 
@@ -57,9 +60,12 @@ std::optional<int64_t> Ledger::headroom_while_locked() const {
   std::optional<int64_t> tightest;
   for (const Meter* meter : meters_) {
     if (!meter->limit_bytes_) continue;
-    if (meter->limit_this_thread_ && meter->thread_ != std::this_thread::get_id()) continue;
-    const int64_t room = *meter->limit_bytes_ - meter->reading_.current_bytes;
-    tightest = std::min(room, tightest.value_or(room));
+    int64_t left = *meter->limit_bytes_ - meter->reading_.current_bytes;
+    if (meter->limit_this_thread_) {
+      if (meter->thread_ != std::this_thread::get_id()) continue;
+      left += meter->reading_.other_threads_bytes;
+    }
+    tightest = std::min(left, tightest.value_or(left));
   }
   return tightest;
 }
@@ -82,12 +88,12 @@ void Ledger::publish(const Block& change) {
     if (serial < meter->first_serial_) continue;
     reading.own_bytes += bytes;
     reading.own_peak_bytes = std::max(reading.own_peak_bytes, reading.own_bytes);
-    if (thread != meter->thread_) {
+    if (thread != meter->thread_ && thread != worker) {
       reading.other_threads_bytes += bytes;
       reading.other_threads_child_peak_bytes =
           std::max(reading.other_threads_child_peak_bytes, reading.other_threads_bytes);
     }
-    if (meter->record_) meter->events_.push_back(bytes);
+    if (meter->record_) meter->record(change);
   }
 }
 
@@ -126,12 +132,36 @@ void Meter::close() {
 
 std::vector<int64_t> Meter::events() const {
   const std::lock_guard lock(ledger_mutex());
-  return events_;
+  std::vector<int64_t> sizes;
+  for (const Ledger::Block& event : events_) sizes.push_back(event.bytes);
+  return sizes;
 }
 
 int64_t Meter::event_count() const {
   const std::lock_guard lock(ledger_mutex());
   return static_cast<int64_t>(events_.size());
+}
+
+std::vector<int64_t> Meter::unrelated_events() const {
+  const std::lock_guard lock(ledger_mutex());
+  std::vector<int64_t> indices;
+  for (size_t index = 0; index < events_.size(); ++index) {
+    const std::thread::id thread = events_[index].thread;
+    if (thread != worker && !takes_part(thread)) indices.push_back(static_cast<int64_t>(index));
+  }
+  return indices;
+}
+
+void Meter::record(const Ledger::Block& change) {
+  events_.push_back(change);
+  const std::thread::id owner = change.thread, caller = std::this_thread::get_id();
+  if (owner != worker && takes_part(owner) != takes_part(caller)) {
+    partners_.push_back(takes_part(owner) ? caller : owner);
+  }
+}
+
+bool Meter::takes_part(std::thread::id thread) const {
+  return std::find(partners_.begin(), partners_.end(), thread) != partners_.end();
 }
 
 }  // namespace trainer_rank

@@ -21,7 +21,7 @@ struct Reading {
   // Only blocks allocated inside the meter: releasing an older block does not lower these.
   int64_t own_bytes = 0;
   int64_t own_peak_bytes = 0;
-  // The part of `own_bytes` that other threads than the meter's opener allocated, and its highest
+  // The part of `own_bytes` that neither the meter's opener nor a worker allocated, and its highest
   // value since the last `reset_child`.
   int64_t other_threads_bytes = 0;
   int64_t other_threads_child_peak_bytes = 0;
@@ -39,7 +39,9 @@ class Ledger {
   Ledger& operator=(const Ledger&) = delete;
 
   // Returns false, and records only a failure, if the block would take a meter past its limit.
-  bool allocate(uintptr_t address, int64_t bytes);
+  // A worker is a thread that computes on behalf of others, as OpenMP's and autograd's do. Every
+  // meter takes a worker's blocks for its opener's.
+  bool allocate(uintptr_t address, int64_t bytes, bool by_worker = false);
 
   // Records that the device could not give a block of this size.
   void fail(int64_t bytes);
@@ -59,7 +61,7 @@ class Ledger {
   struct Block {
     int64_t bytes;
     uint64_t serial;
-    std::thread::id thread;
+    std::thread::id thread;  // that allocated it, or none for a worker
   };
 
   std::optional<int64_t> headroom_while_locked() const;
@@ -78,7 +80,7 @@ class Ledger {
 class Meter {
  public:
   // With `record`, the meter also keeps the sequence of its own allocations and releases. With
-  // `limit_this_thread`, the blocks of other threads count, but are never refused.
+  // `limit_this_thread`, only the opener is ever refused, and other threads' blocks do not count.
   explicit Meter(Ledger& ledger, std::optional<int64_t> limit_bytes = {}, bool record = false,
                  bool limit_this_thread = false);
   ~Meter();
@@ -93,8 +95,16 @@ class Meter {
   std::vector<int64_t> events() const;
   int64_t event_count() const;
 
+  // The indices of the events whose blocks come from a thread that took no part in the opener's
+  // work, such as a data loader's. A thread takes part if a recorded block passes between it and
+  // the opener, or another that takes part: one of them allocates it, and the other releases it.
+  std::vector<int64_t> unrelated_events() const;
+
  private:
   friend class Ledger;
+
+  void record(const Ledger::Block& change);
+  bool takes_part(std::thread::id thread) const;
 
   Ledger& ledger_;
   const std::optional<int64_t> limit_bytes_;
@@ -104,7 +114,8 @@ class Meter {
   uint64_t first_serial_ = 0;
   bool open_ = true;
   Reading reading_;
-  std::vector<int64_t> events_;
+  std::vector<Ledger::Block> events_;
+  std::vector<std::thread::id> partners_{thread_};  // the threads that take part
 };
 
 }  // namespace trainer_rank

@@ -1,3 +1,4 @@
+#include <latch>
 #include <memory>
 #include <thread>
 #include <vector>
@@ -37,15 +38,46 @@ TEST(releasing_an_older_block_lowers_the_level_but_not_the_own_peak) {
   CHECK((meter.events() == std::vector<int64_t>{100, 200, -100}));
 }
 
-TEST(a_limit_on_one_thread_counts_the_others_but_never_refuses_them) {
+TEST(a_limit_on_one_thread_neither_counts_nor_refuses_the_others) {
   Ledger ledger;
   Meter meter(ledger, 100, false, true);
   bool allowed = false;
   std::thread([&] { allowed = ledger.allocate(1, 500); }).join();
   CHECK(allowed);
-  CHECK(!ledger.allocate(2, 1));
-  ledger.release(1);
   CHECK(ledger.allocate(2, 100));
+  ledger.release(1);
+  CHECK(!ledger.allocate(3, 1));
+}
+
+TEST(a_workers_blocks_are_the_openers) {
+  Ledger ledger;
+  Meter meter(ledger, 100, true, true);
+  std::thread([&] { ledger.allocate(1, 500, true); }).join();
+  CHECK(meter.read().other_threads_child_peak_bytes == 0);
+  CHECK(meter.unrelated_events().empty());
+  CHECK(!ledger.allocate(2, 1));
+}
+
+TEST(a_thread_is_unrelated_until_a_recorded_block_passes_between_it_and_the_opener) {
+  Ledger ledger;
+  std::latch older_made(1), opened(1);
+  std::thread other([&] {
+    ledger.allocate(1, 7);
+    older_made.count_down();
+    opened.wait();
+    ledger.allocate(3, 30);
+    ledger.release(3);
+    ledger.allocate(4, 40);
+  });
+  older_made.wait();
+  Meter meter(ledger, {}, true);
+  ledger.allocate(2, 20);
+  opened.count_down();
+  other.join();
+  ledger.release(1);
+  CHECK((meter.unrelated_events() == std::vector<int64_t>{1, 2, 3}));
+  ledger.release(4);
+  CHECK(meter.unrelated_events().empty());
 }
 
 TEST(other_threads_blocks_are_counted_apart_whoever_frees_them) {

@@ -10,6 +10,7 @@ import torch
 from tests.cuda.blocks import GIB, MIB, block
 from tests.isolated import exit_at_once, run_isolated
 from trainer_rank import PeakTracker, TrainerRankRuntimeSupportError
+from trainer_rank.memory import ledgers
 
 pytestmark = pytest.mark.cuda_build
 
@@ -91,6 +92,23 @@ def test_resets_spoil_neither_reading_and_nothing_synchronises(simulated_runtime
     run_isolated(neither_reading_is_spoiled, env=simulated_runtime)
 
 
+def failed_allocation():
+    first, second = ledgers.resolve(0), ledgers.resolve(1)
+    with ledgers.meter(first) as meter, ledgers.meter(second) as other_device:
+        block(12 * GIB)
+        kept = block(13 * GIB)  # it fits once the allocator has released its cache
+        assert meter.read().failed_peak_bytes == 0
+        with pytest.raises(torch.OutOfMemoryError):
+            block(4 * GIB)
+    assert meter.read().failed_peak_bytes == kept.nbytes + 4 * GIB
+    assert meter.read().peak_bytes == kept.nbytes
+    assert other_device.read().failed_peak_bytes == 0
+
+
+def test_a_failed_allocation_shows_the_level_that_was_wanted(simulated_runtime):
+    run_isolated(failed_allocation, env=simulated_runtime)
+
+
 def block_in_use_on_another_stream():
     runtime = ctypes.CDLL("libcuda.so.1")
     with PeakTracker("cuda") as tracker:
@@ -134,7 +152,12 @@ def threads_and_autograd():
         while any(thread.is_alive() for thread in threads):
             PeakTracker(1).close()
         assert tracker.current_bytes == 0
-        Hungry.apply(x).backward(torch.empty_like(x))
+        with ledgers.meter(x.device, record=True) as meter:
+            Hungry.apply(x).backward(torch.empty_like(x))
+            assert meter.read().other_threads_child_peak_bytes == 0
+            (loader := threading.Thread(target=block, args=[MIB])).start()
+            loader.join()
+    assert [meter.events()[index] for index in meter.unrelated_events()] == [MIB, -MIB]
     assert seen != [threading.main_thread()]
     assert GIB <= tracker.peak_bytes <= GIB + 8
     exit_at_once()

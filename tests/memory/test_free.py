@@ -1,10 +1,18 @@
+import random
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
+from tests.isolated import run_isolated
+from tests.reference import allocate
 from trainer_rank import TrainerRankRuntimeSupportError
+from trainer_rank.memory.cpu_free import RESERVE_BYTES, CpuFreeMemory
 from trainer_rank.memory.free import free_bytes, host_free_bytes, make_room
 from trainer_rank.testing import cpu_memory_limit
 
+MIB = 2**20
 V2 = {
     "proc/self/cgroup": "0::/jobs/ours\n",
     "sys/fs/cgroup/jobs/ours/memory.max": "max\n",
@@ -47,3 +55,41 @@ def test_a_cpu_memory_limit_is_the_devices_size():
         kept = torch.empty(250)
         make_room(torch.device("cpu"), 2**60)
         assert free_bytes(torch.device("cpu")) == 5000 - kept.nbytes
+
+
+def process_bytes():
+    return 1024 * int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def ragged_step():
+    """Holds up to 90 MiB of tensors, which outgrow their holes. Gives the process's peak, and some
+    small tensors that keep the top of the heap in use."""
+    rng, peak, live, pins = random.Random(0), 0, [], []
+    for size in range(MIB, 4 * MIB, 16 * 1024):
+        while sum(tensor.nbytes for tensor in live) + size > 90 * MIB:
+            live.pop(rng.randrange(len(live)))
+        live.append(allocate(size).fill_(1))
+        pins.append(allocate(32 * 1024))
+        peak = max(peak, process_bytes())
+    return peak, pins
+
+
+def heap_in_a_small_cgroup():
+    allocate(16 * MIB)  # once this is freed, glibc takes smaller blocks from its heap
+    start = process_bytes()
+    limit = 2**40
+    memory = CpuFreeMemory(lambda: start + limit - process_bytes())
+    memory.make_room(90 * MIB)
+    peak, _pins = ragged_step()
+    memory.free_bytes()
+    assert min(peak, process_bytes()) - start > 128 * MIB  # with plenty free, nothing is given back
+
+    limit = 128 * MIB
+    assert 90 * MIB < memory.free_bytes() < limit - RESERVE_BYTES
+    memory.make_room(90 * MIB)
+    peak, _more_pins = ragged_step()
+    assert peak - start <= limit
+
+
+def test_the_heap_is_given_back_only_when_it_would_pass_the_hosts_limit():
+    run_isolated(heap_in_a_small_cgroup)

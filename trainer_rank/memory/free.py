@@ -8,6 +8,7 @@ import torch
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.memory import ledgers
+from trainer_rank.memory.cpu_free import CpuFreeMemory
 from trainer_rank.memory.cuda_free import CudaFreeMemory
 
 # Each cgroup version's names for limit, usage and reclaimable file cache.
@@ -21,15 +22,22 @@ _MEMINFO_UNIT_BYTES = 1024
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return _cuda_free_memory(ledgers.resolve(device)).free_bytes()
-    free = host_free_bytes(Path("/"))
+    free = _cpu_free_memory().free_bytes()
     under_limit = ledgers.ledger(device).headroom_bytes()
     return max(0, free if under_limit is None else min(free, under_limit))
 
 
 def make_room(device: torch.device, nbytes: int) -> None:
-    """Keeps physical memory free for CUDA's libraries while `nbytes` more go to tensors."""
+    """Keeps an allocator's unused memory out of the way while `nbytes` more go to tensors."""
     if device.type == "cuda":
         _cuda_free_memory(ledgers.resolve(device)).make_room(nbytes)
+    else:
+        _cpu_free_memory().make_room(nbytes)
+
+
+@functools.cache
+def _cpu_free_memory() -> CpuFreeMemory:
+    return CpuFreeMemory(lambda: host_free_bytes(Path("/")))
 
 
 @functools.cache

@@ -36,6 +36,7 @@ class Meter(Protocol):
     def close(self) -> None: ...
     def events(self) -> list[int]: ...
     def event_count(self) -> int: ...
+    def unrelated_events(self) -> list[int]: ...
 
 
 class Ledger(Protocol):
@@ -73,7 +74,10 @@ def ledger(device: torch.device, *, reserved: bool = False) -> Ledger:
 
 
 def held_to(device: torch.device, limit_bytes: int) -> AbstractContextManager[object]:
-    """On the CPU, this thread's allocations beyond the limit raise. CUDA's cannot be refused."""
+    """On the CPU, this thread's allocations beyond the limit raise. CUDA's cannot be refused.
+
+    What other threads allocate meanwhile does not count.
+    """
     if device.type != "cpu":
         return nullcontext()
     return meter(device, limit_bytes=limit_bytes, limit_this_thread=True)

@@ -19,6 +19,7 @@ import torch
 SOURCES = (
     "bindings.cpp",
     "memory/ledger.cpp",
+    "memory/heap.cpp",
     "memory/cpu_hook.cpp",
     "head/cpu_product.cpp",
     "head/cpu_rows.cpp",

@@ -49,7 +49,8 @@ class AllocationTrace:
 
     def events(self) -> Events:
         """Blocks that come and go inside a span become zeros, and its last event gets the call."""
-        sizes = np.array(self.meter.events(), np.int64)
+        sizes = related_events(self.meter)
+        related = sizes != 0
         attention_calls: dict[int, AttentionCallFields] = {}
         for start, stop, call in self._spans:
             if any(start <= event < stop for event in attention_calls):
@@ -62,7 +63,8 @@ class AllocationTrace:
                     sizes[[alive[-size].pop(), index]] = 0
             if start < stop:
                 attention_calls[stop - 1] = tuple(call)
-        return Events(sizes, attention_calls, _scratch(sizes) if self._on_cpu else frozenset())
+        scratch = _scratch(sizes[related]) if self._on_cpu else frozenset()
+        return Events(sizes, attention_calls, scratch)
 
     def _observed_sdpa(self) -> Patch:
         """Gives a span to a padded model's own calls of `scaled_dot_product_attention`.
@@ -98,6 +100,17 @@ class AllocationTrace:
             return out
 
         return vars(F), "scaled_dot_product_attention", attend
+
+
+def related_events(meter: Meter) -> Ints:
+    """The meter's events, with 0 for those of threads that took no part in the work.
+
+    A data loader's thread may allocate at any time. Taken for the model's, its tensors would be
+    multiplied along with the probe's few rows.
+    """
+    sizes = np.array(meter.events(), np.int64)
+    sizes[meter.unrelated_events()] = 0
+    return sizes
 
 
 def _scratch(events: Ints) -> set[int]:

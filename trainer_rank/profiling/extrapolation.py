@@ -37,7 +37,7 @@ _CONVOLUTION_PADDINGS = range(2, 7)
 class Events(NamedTuple):
     """A sequence of allocations and releases."""
 
-    sizes: Ints  # positive for an allocation, negative for a release, 0 for attention's temporaries
+    sizes: Ints  # positive for an allocation, negative for a release, 0 for one that is left out
     # Each attention call, by the event at which both its results and its temporaries are alive.
     attention_calls: dict[int, AttentionCallFields]
     scratch: Set[int] = frozenset()  # the sizes that may be a library's scratch space

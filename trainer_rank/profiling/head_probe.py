@@ -11,6 +11,7 @@ from trainer_rank.head.cost import Workspaces, variant
 from trainer_rank.head.module import ModuleHead
 from trainer_rank.head.protocol import HeadRequest
 from trainer_rank.memory import ledgers
+from trainer_rank.profiling.allocation_trace import related_events
 
 _ROWS = 7  # a prime, so that a size which grows with the rows can be recognised
 _ITEMSIZES = np.array([1, 2, 4, 8])
@@ -44,7 +45,7 @@ def measure_chunk(head: ModuleHead, like: torch.Tensor) -> Workspaces:
 
 def _peak_candidates(meter: ledgers.Meter, vocabulary: int) -> list[list[int]]:
     """A block that has one element for each logit grows with the rows, and the rest are fixed."""
-    sizes = np.array(meter.events(), np.int64)
+    sizes = related_events(meter)
     grows = np.isin(np.abs(sizes), _ROWS * vocabulary * _ITEMSIZES)
     fixed, per_row = np.where(grows, 0, sizes), np.where(grows, sizes / _ROWS, 0)
     moments = np.stack([fixed, per_row], 1).cumsum(0)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from trainer_rank.cost.scaling import ProbeInfo, Shape
@@ -19,9 +20,10 @@ from trainer_rank.memory import ledgers
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checkpointing import RecomputationGuard
 from trainer_rank.model.restore import restoring_state
-from trainer_rank.profiling.allocation_trace import AllocationTrace
+from trainer_rank.profiling.allocation_trace import AllocationTrace, related_events
 from trainer_rank.profiling.extrapolation import Trace
 from trainer_rank.profiling.head_probe import measure_chunk
+from trainer_rank.requests import Ints
 from trainer_rank.utils.patching import Patch, patched
 from trainer_rank.utils.precision import autocast_dtype, gradient_mode, no_autocast
 from trainer_rank.utils.torch_internals import parameter_table
@@ -120,18 +122,19 @@ class Prober:
             shape=shape,
             events=events,
             forward_events=split,
-            from_backward=_among(whole.meter.events()[split:], backward.events()),
+            from_backward=_among(related_events(whole.meter)[split:], related_events(backward)),
             dropped_gradient_bytes=dropped.cumsum()[split:-1],
             replayed=replayed.events(),
             info=ProbeInfo(gradients, no_rows.shape[1], hidden_dtype, chunk),
         )
 
 
-def _among(events: list[int], some: list[int]) -> np.ndarray:
-    """Which of `events` make up `some`, a subsequence."""
+def _among(events: Ints, some: Ints) -> NDArray[np.bool_]:
+    """Which of `events` make up `some`, which is a subsequence of them apart from its zeros."""
+    wanted = some[some != 0].tolist()
     found, matched = np.zeros(len(events), bool), 0
-    for index, event in enumerate(events):
-        if matched < len(some) and some[matched] == event:
+    for index, event in enumerate(events.tolist()):
+        if matched < len(wanted) and wanted[matched] == event:
             found[index] = True
             matched += 1
     return found

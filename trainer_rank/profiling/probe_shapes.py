@@ -5,6 +5,7 @@ import math
 import torch
 
 from trainer_rank.cost.scaling import Scaling, Shape
+from trainer_rank.memory import ledgers
 from trainer_rank.profiling.extrapolation import extrapolate
 from trainer_rank.profiling.probe import Prober
 
@@ -25,7 +26,8 @@ def best_scaling(
 ) -> Scaling:
     """Returns `best`, unless there is none yet or a better probe now fits.
 
-    A probe that runs out of memory is noted in `too_large`, with the limit that it broke.
+    A probe that runs out of memory is noted in `too_large`, with the bytes that were too few
+    for it: the limit, less what other threads took meanwhile.
     """
     runner, model = prober.runner, prober.runner.model
     longest = min(filter(None, (model.max_positions, model.rope_length_limit)), default=math.inf)
@@ -46,9 +48,10 @@ def best_scaling(
         peaks = best.at(shape, [0] * len(best.attention_calls))
         # Not `first_backward`: a probe keeps no gradients.
         if _MARGIN * max(peaks.forward, peaks.backward, too_large.get(shape, 0)) <= limit_bytes:
-            try:
-                first = first or prober.baseline(FIRST_PROBE)
-                return extrapolate(first, prober.traces(shape), chunk_rows)
-            except torch.OutOfMemoryError:
-                too_large[shape] = limit_bytes
+            with ledgers.meter(model.device) as meter:
+                try:
+                    first = first or prober.baseline(FIRST_PROBE)
+                    return extrapolate(first, prober.traces(shape), chunk_rows)
+                except torch.OutOfMemoryError:
+                    too_large[shape] = limit_bytes - meter.read().other_threads_child_peak_bytes
     return best
