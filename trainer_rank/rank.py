@@ -12,10 +12,12 @@ from trainer_rank.cost.profile_file import ProfileStore
 from trainer_rank.distributed import factory
 from trainer_rank.distributed.coordinator import Coordinator
 from trainer_rank.inputs import ForwardInput, Unset, UnsetType
+from trainer_rank.loop.context import Context
 from trainer_rank.loop.log import Log
 from trainer_rank.loop.progress import token_bar
+from trainer_rank.loop.record import Outcome
 from trainer_rank.loop.request_batch import RequestBatch
-from trainer_rank.loop.scheduler import Context, Scheduler
+from trainer_rank.loop.scheduler import Scheduler
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.outputs import MicroBatch
 from trainer_rank.planning.tree import PackingOptions
@@ -184,7 +186,7 @@ class TrainerRank:
             requests = RequestBatch.read(model, inputs, adapter, no_grad, as_one_item=True)
             coordinator.read(model, requests.items, {})
             scheduler = self._new_scheduler(requests, coordinator, self.memory_budget, self._loop)
-            outcome = "abandoned"
+            outcome: Outcome = "abandoned"
             try:
                 outputs = scheduler.next_batch().outputs[0]
                 outcome = "returned"

@@ -14,12 +14,12 @@ def test_every_item_goes_to_one_rank(ranks):
     rng = random.Random(ranks)
     lengths = [[rng.randint(1, 9) for _ in range(rng.randrange(3))] for _ in range(30)]
     items = make_items(*([rng.choices([0, 1], k=n) for n in item] for item in lengths))
-    shares = assign_to_ranks(items, ranks, True)
-    assert len(shares) == ranks
-    assert sorted(item for share in shares for item in share) == list(range(30))
+    assignment = assign_to_ranks(items, ranks, True)
+    assert len(assignment) == ranks
+    assert sorted(item for share in assignment for item in share) == list(range(30))
 
 
-def test_shares_are_even_in_work_and_not_in_items():
+def test_assignment_are_even_in_work_and_not_in_items():
     items = make_items([[0] * 400], *([one] for one in distinct(4, first=1)))
     assert assign_to_ranks(items, 2, True) == [[0], [1, 2, 3, 4]]
 
@@ -39,7 +39,7 @@ def test_one_prompt_is_not_kept_together_at_the_price_of_idle_ranks():
     assert [len(share) for share in assign_to_ranks(items, 4, True)] == [4] * 4
 
 
-def test_a_trade_mends_what_dealing_the_largest_first_leaves_uneven():
+def test_a_swap_mends_what_assigning_the_largest_first_leaves_uneven():
     items = make_items(*([[i] * n] for i, n in enumerate([30, 30, 20, 20, 20])))
     assert sorted(assign_to_ranks(items, 2, True)) == [[0, 1], [2, 3, 4]]
 
@@ -49,12 +49,12 @@ def test_empty_items_go_to_a_rank_that_has_a_loss_to_take():
     assert assign_to_ranks(make_items([], []), 2, True) == [[0, 1], []]
 
 
-def test_children_line_up_by_kind_with_fillers_first():
+def test_children_are_aligned_by_key_with_dummies_first():
     [requests] = make_items(distinct(2))
     prefixes = PrefixIndex(requests, PackingOptions(packed=True))
     own = [Child(prefixes.trees([one])[0]) for one in requests]
     other = [("", False, False), *[("", True, True)] * 2, ("", True, False), ("a", True, False)]
-    slots = align_forwards(own, [outline(own), other], requests[0].tokens[:2], True)
-    assert [slot.child.kind for slot in slots] == [(name, grad) for name, grad, _ in other]
-    assert [slot.own for slot in slots] == [None, None, *own, None]
-    assert [slot.replayed_somewhere for slot in slots] == [False, True, True, False, False]
+    aligned = align_forwards(own, [outline(own), other], requests[0].tokens[:2], True)
+    assert [one.child.key for one in aligned] == [(name, grad) for name, grad, _ in other]
+    assert [one.own for one in aligned] == [None, None, *own, None]
+    assert [one.replayed_somewhere for one in aligned] == [False, True, True, False, False]

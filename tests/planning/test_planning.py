@@ -92,7 +92,7 @@ def test_shuffled_rollouts_are_regrouped_by_prompt():
     ("limit", "children", "replayed"),
     [(1760, 1, 0), (1320, 2, 0), (1100, 4, 0), (990, 8, 0), (880, 8, 2), (550, 8, 5), (220, 8, 8)],
 )
-def test_the_ladder_takes_the_cheapest_rung_that_fits(limit, children, replayed):
+def test_splitting_takes_the_cheapest_plan_that_fits(limit, children, replayed):
     [plan] = plans(make_items(distinct(8)), limit, RowCost(transient=1))
     assert plan.required_bytes <= limit
     assert (len(plan.children), sum(c.replayed for c in plan.children)) == (children, replayed)

@@ -36,7 +36,7 @@ class Capacity:
         self._profiler = Profiler(ProfileStore(None, warn), warn)
         self._runner = SelfChecks(warn).runner(self.model, budget_bytes)
         self._adapter = self.model.adapters.label(Unset)
-        self.gradient_bytes = self._cost(1).plan_memory.new_gradients(self._children(1, 1))
+        self.gradient_bytes = self._cost(1).plan_memory.new_gradients([(self._adapter, True)])
 
     @property
     def packed(self) -> bool:
@@ -87,7 +87,7 @@ class Capacity:
 
 
 def _uses(estimate: Estimate, gradient_bytes: int, held_bytes: int) -> dict[str, int]:
-    outputs = estimate.output_bytes + estimate.output_gradient_bytes + estimate.caller_bytes
+    outputs = estimate.output_bytes + estimate.output_gradient_bytes + estimate.loss_bytes
     gradients = min(estimate.gradient_bytes, max(0, estimate.peak_bytes - outputs))
     reserve = estimate.peak_bytes * RESERVE_PERCENT // 100
     return {

@@ -1,5 +1,6 @@
 """Bytes that no probe predicts, learned as a function of a few sizes."""
 
+import enum
 import itertools
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -10,6 +11,11 @@ from numpy.typing import NDArray
 MEMORY = 32  # observations; one heavy call is forgotten after this many ordinary ones
 _BINDING = 8  # the most recent ones that the upper bound is drawn through
 _CONTRADICTED = 0.9  # of the lower bound: an observation below this was of another loss
+
+
+class Bound(enum.Enum):
+    LOWER = enum.auto()
+    UPPER = enum.auto()
 
 
 class Bounds:
@@ -37,6 +43,9 @@ class Bounds:
     def add_unsaved_to(self, other: "Bounds") -> None:
         for *sizes, nbytes in list(self.seen)[len(self.seen) - self.unsaved :]:
             other.add(sizes, nbytes)
+
+    def read(self, bound: Bound, sizes: Sequence[int]) -> int:
+        return self.upper(sizes) if bound is Bound.UPPER else self.lower(sizes)
 
     def lower(self, sizes: Sequence[int]) -> int:
         """Proportional below an observation, and fixed above it."""

@@ -1,4 +1,4 @@
-"""Floors: the highest peak seen for one composition of children.
+"""Floors: the highest peak that has been measured for one way of splitting one item.
 
 Profiles store the keys, so what goes into one must not change.
 """
@@ -14,31 +14,34 @@ MAX_FLOORS = 1024
 
 
 class LossMemory(NamedTuple):
-    """The caller's memory in a micro-batch."""
+    """What the caller's loop body adds to a micro-batch, in each of its two phases."""
 
-    loss_bytes: int = 0  # on top of all that the children retain
-    backward_bytes: int = 0  # on top of the model's backward, at its peak
+    loss_bytes: int = 0  # while the loss runs: above what the children retain
+    backward_bytes: int = 0  # while the model's backward runs: above that backward's peak
 
     def union(self, other: "LossMemory") -> "LossMemory":
         return LossMemory(*map(max, self, other))
 
 
 class Floor(NamedTuple):
-    composition: str
-    item: str
+    composition: str  # a digest of which requests went to which child, and of the model's mode
+    item: str  # a digest of the requests alone
     peak_bytes: int
-    share: LossMemory
+    loss: LossMemory
 
 
 class Floors:
-    """A floor binds one composition. The caller's share that came with it binds every composition
-    of the same item, so that a finer split cannot slip under what was seen."""
+    """A bounded table of floors, with the most recently used last.
+
+    A floor applies to one composition of children. The loss memory that was measured with it
+    applies to every composition of the same item, so that a finer split cannot slip under it.
+    """
 
     def __init__(self, floors: Iterable[Floor] = (), capacity: int = MAX_FLOORS) -> None:
         self.capacity = capacity
-        self.unsaved: set[str] = set()  # used since the profile's file was written
+        self.unsaved: set[str] = set()  # the compositions used since the file was written
         self._floors: dict[str, Floor] = {}
-        self._shares: dict[str, LossMemory] = {}
+        self._losses: dict[str, LossMemory] = {}
         for floor in floors:
             self._raise_to(floor)
 
@@ -48,55 +51,54 @@ class Floors:
     def oldest_first(self) -> list[Floor]:
         return list(self._floors.values())
 
+    def find(self, children: Sequence[Child], mode: object) -> Floor | None:
+        return self._floors.get(_composition_key(children, mode)) if self._floors else None
+
+    def loss_memory(self, requests: Iterable[Request]) -> LossMemory | None:
+        """The most that the loss took for this item, on any plan that has a floor."""
+        return self._losses.get(_item_key(requests)) if self._losses else None
+
+    def record(
+        self, children: Sequence[Child], mode: object, peak_bytes: int, loss: LossMemory
+    ) -> bool:
+        """Returns False if the table is full and this composition is not in it."""
+        key = _composition_key(children, mode)
+        if key not in self._floors and len(self._floors) >= self.capacity:
+            return False
+        requests = (request for child in children for request in child.tree.requests)
+        self._raise_to(Floor(key, _item_key(requests), peak_bytes, loss))
+        self.unsaved.add(key)
+        return True
+
+    def mark_used(self, composition: str) -> None:
+        self._floors[composition] = self._floors.pop(composition)
+        self.unsaved.add(composition)
+
     def add_unsaved_to(self, other: "Floors") -> None:
-        """There, the least recently used make room."""
+        """If `other` overflows, it drops its least recently used floors."""
         for key, floor in self._floors.items():
             if key in self.unsaved:
                 other._raise_to(floor)
         other._floors = dict(list(other._floors.items())[-other.capacity :])
 
-    def floor_bytes(self, children: Sequence[Child], mode: object) -> int:
-        floor = self._floors.get(_composition_key(children, mode)) if self._floors else None
-        if floor is None:
-            return 0
-        # A floor that keeps a plan from running is in use, though it is never recorded again.
-        self._raise_to(floor)
-        self.unsaved.add(floor.composition)
-        return floor.peak_bytes
-
-    def share(self, children: Sequence[Child]) -> LossMemory:
-        return self._shares.get(_item_key(children), LossMemory()) if self._shares else LossMemory()
-
-    def record(
-        self, children: Sequence[Child], mode: object, peak_bytes: int, share: LossMemory
-    ) -> bool:
-        """False if the table is full and this composition is not in it."""
-        key = _composition_key(children, mode)
-        if key not in self._floors and len(self._floors) >= self.capacity:
-            return False
-        self._raise_to(Floor(key, _item_key(children), peak_bytes, share))
-        self.unsaved.add(key)
-        return True
-
     def _raise_to(self, floor: Floor) -> None:
         before = self._floors.pop(floor.composition, floor)
-        peak_bytes, share = (
-            max(floor.peak_bytes, before.peak_bytes),
-            floor.share.union(before.share),
-        )
-        self._floors[floor.composition] = Floor(floor.composition, floor.item, peak_bytes, share)
-        self._shares[floor.item] = share.union(self._shares.get(floor.item, share))
+        loss = floor.loss.union(before.loss)
+        peak_bytes = max(floor.peak_bytes, before.peak_bytes)
+        self._floors[floor.composition] = Floor(floor.composition, floor.item, peak_bytes, loss)
+        self._losses[floor.item] = loss.union(self._losses.get(floor.item, loss))
 
 
-def _signature(request: Request) -> tuple[object, ...]:
-    return request.place, request.adapter, request.grad, request.spec.kinds, request.spec.sizes
+def _describe(request: Request) -> tuple[object, ...]:
+    spec = request.spec
+    return request.place, request.adapter, request.grad, spec.kinds, tuple(spec.sizes)
 
 
 def _composition_key(children: Sequence[Child], mode: object) -> str:
     described = [
         (
-            sorted(map(_signature, child.tree.requests)),
-            child.replayed + child.head_replayed,
+            sorted(map(_describe, child.tree.requests)),
+            int(child.replayed) + int(child.head_replayed),
             child.tree.packed,
             sorted(child.tree.shared.tolist()),
         )
@@ -105,5 +107,5 @@ def _composition_key(children: Sequence[Child], mode: object) -> str:
     return digest((sorted(described), mode))
 
 
-def _item_key(children: Sequence[Child]) -> str:
-    return digest(sorted(_signature(r) for child in children for r in child.tree.requests))
+def _item_key(requests: Iterable[Request]) -> str:
+    return digest(sorted(map(_describe, requests)))

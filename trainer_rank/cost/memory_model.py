@@ -2,31 +2,26 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
-from trainer_rank.cost.bounds import Bounds
+from trainer_rank.cost.bounds import Bound
 from trainer_rank.cost.floors import LossMemory
-from trainer_rank.cost.plan_memory import PlanBytes, PlanMemory
+from trainer_rank.cost.plan_memory import PlanMemory
 from trainer_rank.cost.profile import (
     LossProfile,
-    ModelProfile,
     OutputSignature,
     Profile,
     is_part_of,
     signature_entry,
 )
-from trainer_rank.memory.monitor import ForwardUsage, LossUsage
-from trainer_rank.planning.plan import Child, Estimate, Plan
+from trainer_rank.planning.plan import Child, Estimate
 from trainer_rank.requests import Request
 
 # Until a loss has been seen, it is taken to make this many copies of the outputs.
 _UNSEEN_LOSS_COPIES = 4
-# A prediction that is this little too low is left to the margin. Learned, it would be multiplied.
-_NOISE = 0.05
-_AGE_OF_A_REFUSAL = 8  # in micro-batches
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class MemoryModel:
     """The cost model for one micro-batch, with the model as it is now.
 
@@ -37,105 +32,69 @@ class MemoryModel:
     profile: Profile
     mode: str
     plan_memory: PlanMemory
-    cautious: bool = True
+    bound: Bound = Bound.UPPER
     # What the caller kept from one micro-batch of this call. The budget has been charged for it.
     kept_bytes: int = 0
     # The previous micro-batch's outputs, where they are counted through the forward only.
-    held_bytes: int = 0
+    freed_output_bytes: int = 0
+    matched_floors: list[str] = field(default_factory=list)
 
     def estimate(self, children: Sequence[Child]) -> Estimate:
-        model = self.plan_memory.plan(children, self._read)
+        model = self.plan_memory.plan(children, self.bound)
         share = self._share(children)
         floor_bytes = 0
         if len({request.item for request in _requests(children)}) == 1:
-            share = share.union(self.profile.floors.share(children))
-            floor_bytes = self.profile.floors.floor_bytes(children, self._floor_mode(children))
+            share = share.union(self.profile.floors.loss_memory(_requests(children)) or share)
+            if floor := self.profile.floors.find(children, self.floor_mode(children)):
+                floor_bytes = floor.peak_bytes
+                self.matched_floors.append(floor.composition)
         loss = model.retained + model.output_gradients + share.loss_bytes
         backward = model.retained + model.backward + share.backward_bytes
         return Estimate(
             peak_bytes=max(model.forward, loss, backward),
-            with_held_bytes=self.held_bytes + model.forward,
+            forward_beside_outputs_bytes=self.freed_output_bytes + model.forward,
             floor_bytes=floor_bytes,
             output_bytes=model.outputs,
             output_gradient_bytes=model.output_gradients,
             gradient_bytes=model.gradients,
-            caller_bytes=share.loss_bytes if loss > backward else share.backward_bytes,
+            loss_bytes=share.loss_bytes if loss > backward else share.backward_bytes,
         )
 
     def is_cold(self, children: Sequence[Child]) -> bool:
-        signature = _signature(children)
+        signature = signature_of(children)
         return any(
-            signature not in self.plan_memory.models[child.kind].signatures_seen
+            signature not in self.plan_memory.models[child.key].signatures_seen
             for child in children
         )
 
-    def learn(self, plan: Plan, forwards: Sequence[ForwardUsage], body: LossUsage) -> bool:
-        """Takes in a micro-batch that ran to its end. False if its floor found no room."""
-        children = plan.children
-        if not children:
-            return True
-        signature = _signature(children)
-        for child, seen in zip(children, forwards, strict=True):
-            memory = self.plan_memory.models[child.kind]
-            memory.saw(signature)
-            if not child.replayed:
-                predicted = self.plan_memory.child(child)
-                sizes = [predicted.forward]
-                memory.forward_excess.add(sizes, _excess(seen.peak_bytes, predicted.forward))
-                memory.retained_excess.add(sizes, _excess(seen.retained_bytes, predicted.retained))
-
-        model = self.plan_memory.plan(children, Bounds.lower)
-        share = _callers_share(model, body)
-        self.profile.caller(signature).add(self._output_sizes(children, signature), share)
-        new_gradients = self.plan_memory.new_gradients(children)
-        self.kept_bytes = max(self.kept_bytes, body.kept_bytes - new_gradients)
-        return not plan.split or self.profile.floors.record(
-            children, self._floor_mode(children), body.peak_bytes, share
-        )
-
-    def refused(self, plan: Plan, available_bytes: int) -> None:
-        """A refusal brings no observation, so one heavy call could refuse all others for ever. What
-        refused this plan, if it was no floor and not the probes, therefore grows older."""
-        children = plan.children
-        models = {kind: ModelProfile(one.scaling) for kind, one in self.plan_memory.models.items()}
-        unlearned = replace(
-            self,
-            profile=Profile(self.profile.floors),
-            plan_memory=replace(self.plan_memory, models=models),
-        )
-        if unlearned.estimate(children).required_bytes <= available_bytes:
-            for kind in {child.kind for child in children}:
-                for bounds in self.plan_memory.models[kind].corrections:
-                    bounds.age(_AGE_OF_A_REFUSAL)
-            for bounds in self.profile.callers.get(_signature(children), ()):
-                bounds.age(_AGE_OF_A_REFUSAL)
-
     def _share(self, children: Sequence[Child]) -> LossMemory:
-        signature = _signature(children)
-        if signature in self.profile.callers:
+        signature = signature_of(children)
+        if signature in self.profile.losses:
             return self._seen_share(
-                self.profile.callers[signature], self._output_sizes(children, signature)
+                self.profile.losses[signature], self.output_sizes(children, signature)
             )
-        if not self.cautious:
+        if self.bound is Bound.LOWER:
             return LossMemory()
         # Outputs that were seen in other company are taken to cost what they did there.
         share, unseen = LossMemory(), signature
-        for other, caller in self.profile.callers.items():
-            if any(sizes := self._output_sizes(children, other)):
+        for other, caller in self.profile.losses.items():
+            if any(sizes := self.output_sizes(children, other)):
                 share = share.union(self._seen_share(caller, sizes))
                 unseen -= other
         floating_bytes = sum(
-            self.plan_memory.output_bytes(r) - 8 * r.spec.top_k * len(r.spec.returned)
+            self.plan_memory.item_output_bytes([r]) - 8 * r.spec.top_k * len(r.spec.returned)
             for r in _requests(children)
             if signature_entry(r) in unseen
         )
         return share._replace(loss_bytes=share.loss_bytes + _UNSEEN_LOSS_COPIES * floating_bytes)
 
     def _seen_share(self, caller: LossProfile, output_sizes: Sequence[int]) -> LossMemory:
-        credit = 0 if self.cautious else self.kept_bytes
-        return LossMemory(*(max(0, self._read(bounds, output_sizes) - credit) for bounds in caller))
+        credit = 0 if self.bound is Bound.UPPER else self.kept_bytes
+        return LossMemory(
+            *(max(0, bounds.read(self.bound, output_sizes) - credit) for bounds in caller)
+        )
 
-    def _output_sizes(
+    def output_sizes(
         self, children: Sequence[Child], signature: OutputSignature
     ) -> tuple[int, int, int]:
         """The bytes of these outputs: all, the largest item's and the largest request's."""
@@ -149,44 +108,20 @@ class MemoryModel:
                 else [one for one in signature if is_part_of(one, entry)]
             )
             nbytes = max(
-                (self.plan_memory.output_bytes(request, part) for part in parts), default=0
+                (self.plan_memory.head(request).output_bytes(request.spec, part) for part in parts),
+                default=0,
             )
             by_item[request.item] += nbytes
             largest = max(largest, nbytes)
         return by_item.total(), max(by_item.values()), largest
 
-    def _read(self, bounds: Bounds, sizes: Sequence[int]) -> int:
-        return bounds.upper(sizes) if self.cautious else bounds.lower(sizes)
-
-    def _floor_mode(self, children: Sequence[Child]) -> object:
-        return self.mode, self.plan_memory.new_gradients(children)
+    def floor_mode(self, children: Sequence[Child]) -> object:
+        return self.mode, self.plan_memory.new_gradients(child.key for child in children)
 
 
 def _requests(children: Sequence[Child]) -> Iterator[Request]:
     return (request for child in children for request in child.tree.requests)
 
 
-def _signature(children: Sequence[Child]) -> OutputSignature:
+def signature_of(children: Sequence[Child]) -> OutputSignature:
     return frozenset(map(signature_entry, _requests(children)))
-
-
-def _callers_share(model: PlanBytes, body: LossUsage) -> LossMemory:
-    """The loss is seen apart from the model, so its share is exact. During backward the two are
-    mixed: what the model does not explain is the caller's, and may come at any moment."""
-    output_gradients = min(model.output_gradients, body.held_bytes)  # a sum's take no memory
-    loss_bytes, held = body.loss_bytes - output_gradients, body.held_bytes - output_gradients
-    unexplained = body.backward_bytes - model.backward_alone
-    share = LossMemory(loss_bytes, held)
-    if unexplained > model.backward_alone // 4:  # more than an error of the probes could be
-        share = LossMemory(
-            max(loss_bytes, held + body.backward_bytes - model.gradients), held + unexplained
-        )
-    # A backward that retains its graph allocates no more than another, but frees nothing.
-    at_the_loss = model.retained + model.output_gradients + share.loss_bytes
-    if body.peak_in_backward and body.peak_bytes > at_the_loss:
-        return share.union(LossMemory(0, _excess(body.peak_bytes, model.retained + model.backward)))
-    return share
-
-
-def _excess(seen_bytes: int, predicted_bytes: int) -> int:
-    return seen_bytes - predicted_bytes if seen_bytes > (1 + _NOISE) * predicted_bytes else 0

@@ -1,97 +1,76 @@
-"""The model's part of a micro-batch: children in order, and then their backward in reverse."""
+"""The model's part of a micro-batch's memory: children in order, then their backward in reverse."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from trainer_rank.cost.bounds import Bounds
-from trainer_rank.cost.profile import ForwardKey, ModelProfile
-from trainer_rank.cost.scaling import AttentionCallFields, Peaks, Shape
-from trainer_rank.head.cost import HeadBytes, HeadCost
-from trainer_rank.planning.plan import Child
+from trainer_rank.cost.bounds import Bound
+from trainer_rank.cost.child_memory import ChildBytes, UnshardedBytes, child_bytes
+from trainer_rank.cost.profile import ModelProfile
+from trainer_rank.cost.scaling import AttentionCallFields, Shape
+from trainer_rank.head.cost import HeadCost
+from trainer_rank.planning.plan import Child, ForwardKey
 from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Request
 
-
-@dataclass(frozen=True)
-class ChildBytes:
-    outputs: int
-    forward: int  # the peak of its forward
-    retained: int  # what is left after that, outputs included
-    output_gradients: int = 0
-    released: int = 0  # by its backward, of those two
-    # The peak of its backward, above `retained` and the outputs' gradients:
-    backward: int = 0  # adding to gradients that exist
-    first_backward: int = 0  # creating them
-    backward_alone: int = 0  # not counting what backward frees of `retained`
+Keys = frozenset[ForwardKey]
 
 
 @dataclass(frozen=True)
 class PlanBytes:
+    """A plan's memory without the caller's loss, above the level before its first child."""
+
     outputs: int
-    forward: int
-    retained: int
+    forward: int  # the peak of the forwards
+    retained: int  # what is alive after them, outputs included
     output_gradients: int
-    gradients: int  # the most that are new, or wait for another child
-    backward: int  # above `retained`, with both kinds of gradient
-    backward_alone: int
+    gradients: int  # the most parameter gradients that are new, or wait for another child
+    backward: int  # backward's peak above `retained`, with both kinds of gradient
+    backward_alone: int  # the peak of backward's own allocations, whatever it frees
 
 
-class UnshardedBytes(NamedTuple):
-    """Under FSDP2, the whole weights that are alive at moments which no probe shows."""
-
-    head_forward: int
-    head_backward: int
-    all_gather_peak: int  # the peak of gathering them for a backward
+class _TrainedChild(NamedTuple):
+    child: Child
+    cost: ChildBytes
+    excess: int  # by how much real forwards retained more than the probes predict
 
 
 @dataclass(eq=False)
 class PlanMemory:
+    """Adds up the memory of a plan's children, for the model as it is at one micro-batch.
+
+    Each child's own figures come from `child_memory.py`. This class follows the level as they run
+    one after another: what they retain adds up, and their temporaries do not.
+    """
+
     models: Mapping[ForwardKey, ModelProfile]
     heads: Mapping[ForwardKey, HeadCost]
-    without_gradient: Set[str]  # trained parameters whose `.grad` is None
+    without_gradient: Set[str]  # the trained parameters whose `.grad` is None
     attention_bytes: Callable[[AttentionCallFields, PrefixTree], int]
-    gathered: UnshardedBytes | None = None  # and then each child has a backward of its own
+    unsharded: UnshardedBytes | None = None  # under FSDP2, where each child has its own backward
     _children: dict[object, ChildBytes] = field(default_factory=dict, init=False)
-    _held: dict[tuple[frozenset[ForwardKey], frozenset[ForwardKey]], int] = field(
-        default_factory=dict, init=False
-    )
+    _gradient_bytes: dict[tuple[Keys, Keys], int] = field(default_factory=dict, init=False)
 
-    def plan(
-        self, children: Sequence[Child], read: Callable[[Bounds, Sequence[int]], int]
-    ) -> PlanBytes:
-        """`read` takes a bound from what real forwards exceeded the probes by."""
-        forward = level = 0
+    def plan(self, children: Sequence[Child], bound: Bound) -> PlanBytes:
+        """`bound` says how to read the corrections, by which real forwards exceeded the probes."""
+        forward = level = outputs = 0
         trained = []
         for child in children:
-            cost, memory = self.child(child), self.models[child.kind]
-            excess = read(memory.retained_excess, [cost.forward])
-            peak = cost.forward + max(excess, read(memory.forward_excess, [cost.forward]))
+            cost, model = self.child(child), self.models[child.key]
+            excess = model.retained_excess.read(bound, [cost.forward])
+            peak = cost.forward + max(excess, model.forward_excess.read(bound, [cost.forward]))
             forward = max(forward, level + peak)
-            level += cost.retained + (excess if child.grad and not child.replayed else 0)
+            level += cost.retained
+            outputs += cost.outputs
             if child.grad:
-                trained.append((child, cost, excess))
-
-        output_gradients = sum(cost.output_gradients for _, cost, _ in trained)
-        waiting = Counter(child.kind for child, _, _ in trained)
-        done: frozenset[ForwardKey] = frozenset()
-        backward = alone = gradients = held = freed = 0
-        for child, cost, excess in reversed(trained):
-            waiting -= Counter([child.kind])
-            done |= {child.kind}
-            after = self._held_gradients(done, frozenset(waiting))
-            own = min(cost.backward + max(0, after - held), cost.first_backward)
-            gradients = max(gradients, after)
-            if child.replayed:  # by then the children after it have let go, whatever the loss did
-                backward = max(backward, held - freed + own + excess)
-            else:  # a child that the loss ignores frees nothing, but makes no gradients either
-                backward = max(backward, max(0, held - freed) + own)
-            alone = max(alone, gradients + cost.backward_alone + child.replayed * excess)
-            freed += cost.released + (0 if child.replayed else excess)
-            held = after
+                trained.append(_TrainedChild(child, cost, excess))
+                if not child.replayed:
+                    level += excess
+        output_gradients = sum(one.cost.output_gradients for one in trained)
+        backward, alone, gradients = self._backward(trained)
         return PlanBytes(
-            outputs=sum(self.child(child).outputs for child in children),
+            outputs=outputs,
             forward=forward,
             retained=level,
             output_gradients=output_gradients,
@@ -100,90 +79,68 @@ class PlanMemory:
             backward_alone=alone,
         )
 
-    def output_bytes(self, request: Request, only: str | None = None) -> int:
-        return self.heads[request.adapter, request.grad].output_bytes(request.spec, only)
-
-    def new_gradients(self, children: Sequence[Child]) -> int:
-        return self._held_gradients(frozenset(child.kind for child in children), frozenset())
-
     def child(self, child: Child) -> ChildBytes:
         key = child.tree, child.replayed, child.head_replayed
         if key not in self._children:
-            self._children[key] = self._price(child)
+            tree, scaling = child.tree, self.models[child.key].scaling
+            shape = Shape(1, tree.rows) if tree.packed else Shape(len(tree.requests), tree.longest)
+            attention = [self.attention_bytes(call, tree) for call in scaling.attention_calls]
+            self._children[key] = child_bytes(
+                child,
+                scaling.at(shape, attention),
+                self.heads[child.key],
+                self.unsharded,
+                trains=bool(scaling.info.gradients),
+            )
         return self._children[key]
 
-    def _held_gradients(self, done: frozenset[ForwardKey], waiting: frozenset[ForwardKey]) -> int:
-        """Those that did not exist, and those that autograd holds until the last child has added
-        to them."""
-        if (done, waiting) not in self._held:
-            made, to_come = self._gradients(done), {} if self.gathered else self._gradients(waiting)
-            held = made.keys() & (to_come.keys() | self.without_gradient)
-            self._held[done, waiting] = sum(made[name] for name in held)
-        return self._held[done, waiting]
+    def head(self, request: Request) -> HeadCost:
+        return self.heads[request.adapter, request.grad]
 
-    def _gradients(self, kinds: frozenset[ForwardKey]) -> dict[str, int]:
-        info = (self.models[kind].scaling.info for kind in kinds)
-        return {name: size for one in info for name, size in one.gradients.items()}
+    def item_output_bytes(self, item: Iterable[Request]) -> int:
+        return sum(self.head(request).output_bytes(request.spec) for request in item)
 
-    def _price(self, child: Child) -> ChildBytes:
-        tree, head_cost = child.tree, self.heads[child.kind]
-        measured = self.models[child.kind].scaling
-        shape = Shape(1, tree.rows) if tree.packed else Shape(len(tree.requests), tree.longest)
-        model = measured.at(
-            shape, [self.attention_bytes(call, tree) for call in measured.attention_calls]
-        )
-        spec = [request.spec for request in tree.requests]
-        grad = bool(measured.info.gradients)
-        head = head_cost.of(spec, tree.shared.tolist(), tree.rows, grad)
-        if self.gathered:
-            head = _beside(head, self.gathered)
-        hidden = tree.rows * head_cost.hidden_row_bytes
-        forward = max(model.forward, model.retained + hidden + head.forward)
-        if not grad:
-            return ChildBytes(head.outputs, forward, head.outputs)
-        if not child.replayed:
-            return _trained(model, head, forward, model.retained + head.saved)
+    def new_gradients(self, keys: Iterable[ForwardKey]) -> int:
+        """The bytes of the parameter gradients that forwards with these keys would create."""
+        return self._live_gradients(frozenset(keys), frozenset())
 
-        held = model.replayed_retained
-        first_forward = max(model.replayed_forward, held + hidden + head.forward)
-        if child.head_replayed:  # which makes the outputs again, and then drops them
-            again = held + forward + head.output_gradients
-            replay = max(again, model.retained + head.saved + head.backward)
-            return _trained(model, head, first_forward, held, replay)
-        if self.gathered:  # the replay comes before all of the child's backward
-            replay = head.saved + max(held + model.forward, model.retained + head.backward)
-            return _trained(model, head, first_forward, held + head.saved, replay)
-        # The head's backward runs first, and its gradients wait through the replay.
-        again = held + model.forward + hidden + head_cost.gradient_bytes - head.output_gradients
-        return _trained(model, head, first_forward, held + head.saved, again)
+    def _backward(self, trained: Sequence[_TrainedChild]) -> tuple[int, int, int]:
+        """Backward's peak, the peak of its own allocations, and the most gradients it holds."""
+        waiting = Counter(one.child.key for one in trained)
+        done: Keys = frozenset()
+        peak = alone = most_gradients = gradients = freed = 0
+        for child, cost, excess in reversed(trained):
+            waiting -= Counter([child.key])
+            done |= {child.key}
+            gradients_after = self._live_gradients(done, frozenset(waiting))
+            own = min(cost.backward + max(0, gradients_after - gradients), cost.first_backward)
+            most_gradients = max(most_gradients, gradients_after)
+            if child.replayed:
+                # A replay first makes the other children free their activations.
+                peak = max(peak, gradients - freed + own + excess)
+                alone = max(alone, most_gradients + cost.backward_alone + excess)
+                freed += cost.released
+            else:
+                # A child that the loss ignores frees nothing, but makes no gradients either.
+                peak = max(peak, max(0, gradients - freed) + own)
+                alone = max(alone, most_gradients + cost.backward_alone)
+                freed += cost.released + excess
+            gradients = gradients_after
+        return peak, alone, most_gradients
 
+    def _live_gradients(self, done: Keys, waiting: Keys) -> int:
+        """The gradients that take new memory once the `done` forwards have had their backward.
 
-def _beside(head: HeadBytes, gathered: UnshardedBytes) -> HeadBytes:
-    backward, alone = (
-        max(peak + gathered.head_backward, gathered.all_gather_peak)
-        for peak in (head.backward, head.backward_alone)
-    )
-    forward = head.forward + gathered.head_forward
-    return replace(head, forward=forward, backward=backward, backward_alone=alone)
+        Those are the ones that did not exist before, and the ones that a `waiting` forward will
+        add to, because autograd holds a parameter's gradient until its last use has contributed.
+        """
+        if (done, waiting) not in self._gradient_bytes:
+            made = self._gradients(done)
+            to_come = {} if self.unsharded else self._gradients(waiting)
+            live = made.keys() & (to_come.keys() | self.without_gradient)
+            self._gradient_bytes[done, waiting] = sum(made[name] for name in live)
+        return self._gradient_bytes[done, waiting]
 
-
-def _trained(
-    model: Peaks, head: HeadBytes, forward: int, kept: int, replay: int | None = None
-) -> ChildBytes:
-    """What it has `kept` and its `replay`'s peak are without the outputs and their gradients."""
-    before_the_model = max(kept + head.backward, replay or 0)
-    backward, first_backward = (
-        max(before_the_model, peak - head.output_gradients)
-        for peak in (model.backward, model.first_backward)
-    )
-    alone = max(head.backward_alone, model.backward_alone)
-    return ChildBytes(
-        outputs=head.outputs,
-        forward=forward,
-        retained=kept + head.outputs,
-        output_gradients=head.output_gradients,
-        released=kept - model.replayed_retained + head.output_gradients,
-        backward=backward - kept,
-        first_backward=first_backward - kept,
-        backward_alone=alone if replay is None else max(alone, backward + head.output_gradients),
-    )
+    def _gradients(self, keys: Keys) -> dict[str, int]:
+        probes = (self.models[key].scaling.info for key in keys)
+        return {name: size for probe in probes for name, size in probe.gradients.items()}

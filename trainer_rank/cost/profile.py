@@ -15,7 +15,6 @@ MAX_SIGNATURES = 256
 K = TypeVar("K")
 V = TypeVar("V")
 
-ForwardKey = tuple[str, bool]  # a child's adapter, and whether it has gradients
 OutputSignature = frozenset[str]  # of `signature_entry`s
 
 
@@ -37,6 +36,7 @@ class ModelProfile:
     forward_excess: Bounds = field(default_factory=Bounds)
     retained_excess: Bounds = field(default_factory=Bounds)
     signatures_seen: set[OutputSignature] = field(default_factory=set)
+    replaces_stored: bool = False  # it was probed again, so the file's entry must give way
     saved: bool = False  # the measurement and the mixes
 
     @property
@@ -64,19 +64,19 @@ class LossProfile(NamedTuple):
 class Profile:
     floors: Floors = field(default_factory=Floors)
     models: dict[str, ModelProfile] = field(default_factory=dict)  # by a digest of mode and kind
-    callers: dict[OutputSignature, LossProfile] = field(default_factory=dict)
+    losses: dict[OutputSignature, LossProfile] = field(default_factory=dict)
 
     def remember(self, key: str, memory: ModelProfile) -> None:
         """One that is dropped is simply probed again."""
         _put_last(self.models, key, memory, MAX_MODES)
 
-    def caller(self, signature: OutputSignature) -> LossProfile:
-        caller = self.callers.get(signature) or LossProfile(Bounds(), Bounds())
-        _put_last(self.callers, signature, caller, MAX_SIGNATURES)
+    def loss(self, signature: OutputSignature) -> LossProfile:
+        caller = self.losses.get(signature) or LossProfile(Bounds(), Bounds())
+        _put_last(self.losses, signature, caller, MAX_SIGNATURES)
         return caller
 
     def clear(self) -> None:
-        self.floors, self.models, self.callers = Floors(), {}, {}
+        self.floors, self.models, self.losses = Floors(), {}, {}
 
     @property
     def has_unsaved(self) -> bool:
@@ -86,15 +86,19 @@ class Profile:
     def add_unsaved_to(self, other: "Profile") -> None:
         """Only what is new: nothing counts twice, and what others forgot stays forgotten."""
         self.floors.add_unsaved_to(other.floors)
-        for signature, caller in self.callers.items():
+        for signature, caller in self.losses.items():
             if caller.loss.unsaved:
-                for bounds, theirs in zip(caller, other.caller(signature), strict=True):
+                for bounds, theirs in zip(caller, other.loss(signature), strict=True):
                     bounds.add_unsaved_to(theirs)
         for key, memory in self.models.items():
             if memory.saved and not memory.forward_excess.unsaved:
                 continue
             stored = other.models.get(key)
-            if stored is None or stored.scaling.probed.rows < memory.scaling.probed.rows:
+            if (
+                memory.replaces_stored
+                or stored is None
+                or stored.scaling.probed.rows < memory.scaling.probed.rows
+            ):
                 stored = ModelProfile(memory.scaling)
             stored.signatures_seen |= memory.signatures_seen
             if stored.scaling.probed == memory.scaling.probed:
@@ -105,12 +109,12 @@ class Profile:
     def mark_saved(self) -> None:
         self.floors.unsaved.clear()
         for memory in self.models.values():
-            memory.saved = True
+            memory.saved, memory.replaces_stored = True, False
         for bounds in self._curves():
             bounds.unsaved = 0
 
     def _curves(self) -> list[Bounds]:
-        pairs = [*self.callers.values(), *(memory.corrections for memory in self.models.values())]
+        pairs = [*self.losses.values(), *(memory.corrections for memory in self.models.values())]
         return [bounds for pair in pairs for bounds in pair]
 
 

@@ -26,7 +26,7 @@ def encode(profile: Profile, key: Mapping[str, str]) -> bytes:
         "models": {name: _encode_model(memory) for name, memory in profile.models.items()},
         "callers": [
             {"mix": sorted(signature), "loss": list(loss.seen), "backward": list(backward.seen)}
-            for signature, (loss, backward) in profile.callers.items()
+            for signature, (loss, backward) in profile.losses.items()
         ],
         "floors": profile.floors.oldest_first(),
     }
@@ -64,7 +64,7 @@ def decode(data: bytes, key: Mapping[str, str], max_floors: int) -> Profile:
             Floor(name, item, peak, LossMemory(*share)) for name, item, peak, share in floors
         ),
         models={name: _decode_model(one) for name, one in learned["models"].items()},
-        callers={
+        losses={
             frozenset(one["mix"]): LossProfile(Bounds(one["loss"]), Bounds(one["backward"]))
             for one in learned["callers"]
         },

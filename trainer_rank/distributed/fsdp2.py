@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import nn
 
-from trainer_rank.cost.profile import ForwardKey
 from trainer_rank.distributed.coordinator import Coordinator, Outputs
 from trainer_rank.distributed.data_parallel import DataParallelCoordinator
 from trainer_rank.distributed.fsdp2_backward import DeferredBackward
@@ -22,7 +21,7 @@ from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.self_check import sample_tokens
 from trainer_rank.planning.batching import Items
 from trainer_rank.planning.lockstep import AlignedForward, align_forwards, outline
-from trainer_rank.planning.plan import Child
+from trainer_rank.planning.plan import Child, ForwardKey
 from trainer_rank.sharding.fsdp2 import Sharding
 from trainer_rank.sharding.fsdp2_state import mesh_of
 

@@ -1,21 +1,21 @@
-"""Chooses the next micro-batch, giving an item ever more benefit of the doubt before refusal."""
+"""Chooses the next micro-batch, and decides whether it may run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from trainer_rank.cost.bounds import Bound
 from trainer_rank.cost.memory_model import MemoryModel
-from trainer_rank.planning.batching import Items, order_items, plan_micro_batch
+from trainer_rank.loop.pending import PendingItems
+from trainer_rank.planning.batching import plan_micro_batch
 from trainer_rank.planning.plan import Plan
-from trainer_rank.planning.tree import PrefixIndex
-from trainer_rank.requests import Request
-
-_BULKY_SHARE = 1 / 8
 
 
 @dataclass(frozen=True)
 class Admission:
+    """A plan, the memory model that estimated it, and the memory that it was held against."""
+
     plan: Plan
-    cost: MemoryModel  # as it was read for the plan
+    memory_model: MemoryModel
     available_bytes: int
 
     @property
@@ -23,61 +23,66 @@ class Admission:
         return self.plan.required_bytes <= self.available_bytes
 
 
-def running_order(
-    items: Items, prefixes: PrefixIndex, cost: MemoryModel, limit_bytes: int
-) -> list[int]:
-    """Items with bulky outputs go first, while there are small ones left to put between them."""
+@dataclass(frozen=True)
+class Limits:
+    """The memory that the next micro-batch may use."""
 
-    def group(item: int) -> int:
-        if not items[item]:
-            return 0
-        return 1 if _output_bytes(items[item], cost) > _BULKY_SHARE * limit_bytes else 2
-
-    return sorted(order_items(items, prefixes), key=group)
+    free_bytes: int  # what may be allocated now
+    # The previous micro-batch's outputs. They are not in `free_bytes`, and the caller's loop is
+    # expected to free them between the forward and the loss.
+    freeable_bytes: int = 0
+    # A lower limit that a plan keeps to if it can, for example after a forward ran out of memory.
+    ceiling_bytes: int | None = None
 
 
 def admit(
-    pending: Sequence[int],
-    items: Items,
-    prefixes: PrefixIndex,
-    cost: MemoryModel,
-    limit_bytes: int,
-    held_bytes: int,
-    ceiling_bytes: int | None,
-    guess: int = 1,
+    candidates: Sequence[int], pending: PendingItems, memory_model: MemoryModel, limits: Limits
 ) -> Admission:
-    """`limit_bytes` has been charged `held_bytes`, which the caller is expected to free before the
-    loss. A plan stays under `ceiling_bytes` if it can."""
+    """Plans a micro-batch of the first `candidates`, as many as fit.
 
-    def attempt(pending: Sequence[int], cost: MemoryModel) -> Admission:
-        available = limit_bytes + cost.held_bytes
-        target = available if ceiling_bytes is None else min(available, ceiling_bytes)
-        plan = plan_micro_batch(pending, items, prefixes, cost, target, guess)
-        return Admission(plan, cost, available)
+    If not even the first fits, each cautious assumption is dropped in turn before it is refused:
 
-    best = attempt(pending, cost)
-    if not best.fits and held_bytes > cost.held_bytes:
-        best = attempt(best.plan.items, replace(cost, held_bytes=held_bytes))
+    1. Count on the loop freeing the previous outputs, even if it has not been seen to.
+    2. Use only the loss memory that was really measured, without extrapolating it.
+    3. Run an item with small outputs first, which replaces the outputs that the loop holds.
+
+    If none of that helps, the result is the nearest plan, and its `fits` is false.
+    """
+
+    def attempt(candidates: Sequence[int], memory_model: MemoryModel) -> Admission:
+        available = limits.free_bytes + memory_model.freed_output_bytes
+        ceiling = available if limits.ceiling_bytes is None else limits.ceiling_bytes
+        plan = plan_micro_batch(
+            candidates,
+            pending.items,
+            pending.prefixes,
+            memory_model,
+            min(available, ceiling),
+            pending.last_count,
+        )
+        return Admission(plan, memory_model, available)
+
+    best = attempt(candidates, memory_model)
+    if not best.fits and limits.freeable_bytes > memory_model.freed_output_bytes:
+        hopeful = replace(memory_model, freed_output_bytes=limits.freeable_bytes)
+        best = attempt(best.plan.items, hopeful)
     if best.fits:
         return best
 
-    # Only what was really seen can refuse an item. The guesses still choose its plan: the one that
-    # leaves them most room.
-    kind = replace(best.cost, cautious=False)
-    smallest = replace(best.plan, estimate=kind.estimate(best.plan.children))
-    best = Admission(smallest, kind, best.available_bytes)
+    # The nearest plan is kept if it now fits, because it leaves the most room for the loss.
+    measured = replace(best.memory_model, bound=Bound.LOWER)
+    nearest = replace(best.plan, estimate=measured.estimate(best.plan.children))
+    best = Admission(nearest, measured, best.available_bytes)
     if not best.fits:
-        best = attempt(smallest.items, kind)
-    if best.fits or not held_bytes:
+        best = attempt(nearest.items, measured)
+    if best.fits or not limits.freeable_bytes:
         return best
 
-    # The outputs that the loop holds may be all that is in the way. Smaller ones can replace them.
-    spacer = min(pending, key=lambda item: _output_bytes(items[item], cost))
-    if spacer in best.plan.items or _output_bytes(items[spacer], cost) >= held_bytes:
+    def output_bytes(index: int) -> int:
+        return memory_model.plan_memory.item_output_bytes(pending.items[index])
+
+    smallest = min(candidates, key=output_bytes)
+    if smallest in best.plan.items or output_bytes(smallest) >= limits.freeable_bytes:
         return best
-    other = admit([spacer], items, prefixes, cost, limit_bytes, held_bytes, ceiling_bytes)
+    other = admit([smallest], pending, memory_model, limits)
     return other if other.fits else best
-
-
-def _output_bytes(item: Sequence[Request], cost: MemoryModel) -> int:
-    return sum(map(cost.plan_memory.output_bytes, item))

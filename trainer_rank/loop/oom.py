@@ -31,7 +31,7 @@ def refusal(
     parts = {
         "outputs and their gradients": estimate.output_bytes + estimate.output_gradient_bytes,
         "parameter gradients": estimate.gradient_bytes,
-        "your loss as seen before": estimate.caller_bytes,
+        "your loss as seen before": estimate.loss_bytes,
     }
     parts["activations and temporaries"] = max(0, estimate.peak_bytes - sum(parts.values()))
     uses = ", ".join(f"{format_bytes(size)} for {use}" for use, size in parts.items() if size)

@@ -1,23 +1,38 @@
-"""One micro-batch, from its admission until its record is written."""
+"""One micro-batch, from its admission until its line in the log is written."""
 
 import time
 from dataclasses import asdict
+from typing import Literal, NamedTuple
 
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.memory.monitor import MemoryMonitor
 from trainer_rank.outputs import MicroBatchStats
 from trainer_rank.planning.plan import Plan
 
-Miss = dict[str, object]
+Outcome = Literal["completed", "returned", "abandoned", "refused", "out_of_memory"]
+
+
+class Miss(NamedTuple):
+    """A forward that was admitted and then ran out of memory. The log uses these names."""
+
+    estimated_required_bytes: int
+    packed_tokens: int
+    finished_children: int
+    error: str
 
 
 class MicroBatchRecord:
-    """A micro-batch of empty items has no `cost`, and gets no `monitor`."""
+    """Keeps a micro-batch's plan beside its measurements, for learning and for the log.
 
-    def __init__(self, plan: Plan, available_bytes: int, cost: MemoryModel | None = None) -> None:
-        self.plan, self.cost = plan, cost
+    A micro-batch of empty items runs nothing, so it has no `memory_model` and no `monitor`.
+    """
+
+    def __init__(
+        self, plan: Plan, available_bytes: int, memory_model: MemoryModel | None = None
+    ) -> None:
+        self.plan, self.memory_model = plan, memory_model
         self.monitor: MemoryMonitor | None = None
-        self.misses: list[Miss] = []  # its own, and those of the plans it replaces
+        self.misses: list[Miss] = []  # its own, and those of the plans that it replaces
         self.stats = MicroBatchStats(
             logical_tokens=sum(int(child.tree.lengths.sum()) for child in plan.children),
             packed_tokens=sum(child.tree.rows for child in plan.children),
@@ -26,31 +41,27 @@ class MicroBatchRecord:
             estimated_required_bytes=plan.required_bytes,
             floor_bytes=plan.estimate.floor_bytes,
             available_bytes=available_bytes,
-            cold_start=cost is not None and cost.is_cold(plan.children),
+            cold_start=memory_model is not None and memory_model.is_cold(plan.children),
         )
         self._started = time.perf_counter()
 
-    def missed(self, finished_children: int, error: str) -> None:
-        self.misses.append(
-            {
-                "estimated_required_bytes": self.plan.required_bytes,
-                "packed_tokens": self.stats.packed_tokens,
-                "finished_children": finished_children,
-                "error": error,
-            }
-        )
+    def add_miss(self, finished_children: int, error: str) -> None:
+        required_bytes, tokens = self.plan.required_bytes, self.stats.packed_tokens
+        self.misses.append(Miss(required_bytes, tokens, finished_children, error))
 
-    def record(self) -> dict[str, object]:
+    def log_fields(self) -> dict[str, object]:
+        """docs/files.md describes them. Released names must stay."""
         estimate = self.plan.estimate
         return {
             "items": len(self.plan.items),
             **asdict(self.stats),
+            "split": self.plan.split,
             "predicted_bytes": estimate.peak_bytes,
             "output_bytes": estimate.output_bytes,
             "gradient_bytes": estimate.gradient_bytes,
-            "caller_bytes": estimate.caller_bytes,
+            "caller_bytes": estimate.loss_bytes,
             "peak_bytes": self.monitor and self.monitor.peak_bytes,
             "limited_by": self.plan.limited_by,
             "seconds": time.perf_counter() - self._started,
-            "misses": self.misses,
+            "misses": [miss._asdict() for miss in self.misses],
         }

@@ -3,49 +3,45 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from trainer_rank import native
+from trainer_rank.cost import learning
 from trainer_rank.cost.lockstep import with_dummy_forwards
 from trainer_rank.cost.memory_model import MemoryModel
-from trainer_rank.cost.profile_file import ProfileStore
 from trainer_rank.distributed.coordinator import Coordinator, Outputs
 from trainer_rank.execution.runner import Runner
 from trainer_rank.loop import oom
-from trainer_rank.loop.admission import Admission, admit, running_order
+from trainer_rank.loop.admission import Admission, Limits, admit
+from trainer_rank.loop.budget import Budget
+from trainer_rank.loop.context import Context
 from trainer_rank.loop.held_outputs import HeldOutputs
-from trainer_rank.loop.log import Log
-from trainer_rank.loop.record import MicroBatchRecord, Miss
+from trainer_rank.loop.pending import PendingItems
+from trainer_rank.loop.record import MicroBatchRecord, Miss, Outcome
 from trainer_rank.loop.request_batch import RequestBatch
-from trainer_rank.memory import ledgers
-from trainer_rank.memory.free import free_bytes, make_room
+from trainer_rank.memory.free import make_room
 from trainer_rank.memory.monitor import MemoryMonitor
 from trainer_rank.outputs import MicroBatch
 from trainer_rank.planning.plan import Estimate, Plan
-from trainer_rank.planning.tree import PackingOptions, PrefixIndex
-from trainer_rank.profiling.profiler import Profiler
-from trainer_rank.profiling.self_checks import SelfChecks
-from trainer_rank.utils.messages import WarnOnce
+from trainer_rank.utils.messages import first_line
 
 logger = logging.getLogger("trainer_rank")
 logger.addHandler(logging.NullHandler())
 
 
-@dataclass(frozen=True)
-class Context:
-    """What all the calls of one `TrainerRank` have in common."""
-
-    packing: PackingOptions
-    oom_retries: int
-    log: Log
-    store: ProfileStore
-    self_checks: SelfChecks
-    profiler: Profiler
-    warn_once: WarnOnce
-
-
 class Scheduler:
-    """Holds no tensor between micro-batches. `outer` is the loop whose body made this call."""
+    """Turns the requests of one call into micro-batches, one at a time.
+
+    `TrainerRank` calls `next_batch()`, yields the result, and calls `learn()` when the caller's
+    loop body has ended. For each micro-batch the scheduler
+
+    1. gets a `MemoryModel` for the model as it is now, which may run the self-check and probes;
+    2. asks `admit` for the largest plan that fits, and refuses the item if there is none;
+    3. has the coordinator run the plan's children, and plans smaller if they run out of memory;
+    4. keeps measuring through the caller's loss and backward, and learns from that.
+
+    It holds no tensor between micro-batches. `outer` is the loop whose body made this call.
+    """
 
     def __init__(
         self,
@@ -55,21 +51,16 @@ class Scheduler:
         budget_bytes: int | None,
         outer: "Scheduler | None",
     ) -> None:
-        self.completed: list[int] = []
-        self._call = call
-        self._coordinator = coordinator
-        self._context = context
-        self._number = context.log.begin_call()
-        self._budget_bytes = budget_bytes
-        self._outer = outer
-        self._device = ledgers.resolve(call.model.device)
-        self._used = ledgers.open_meter(self._device)
-        self._huge_pages = native.extension().HugePages() if self._device.type == "cpu" else None
+        outer_budget = None if outer is None else outer.budget
+        self.budget: Budget = Budget(call.model.device, budget_bytes, outer_budget)
+        self._call, self._coordinator, self._context = call, coordinator, context
+        self._call_number = context.log.begin_call()
+        on_cpu = self.budget.device.type == "cpu"
+        self._huge_pages = native.extension().HugePages() if on_cpu else None
         self._take(list(range(len(call.items))))
-        self._prefixes: PrefixIndex | None = None
+        self._completed: list[int] = []
         self._held = HeldOutputs()
-        self._kept_bytes = 0
-        self._last_count = 1
+        self._kept_bytes = 0  # the most that one loop body has left alive
         self._ceiling_bytes: int | None = None  # set by a forward that ran out of memory
         self._current: MicroBatchRecord | None = None
 
@@ -79,162 +70,170 @@ class Scheduler:
 
     @property
     def tokens(self) -> int:
-        """Of this rank's items."""
-        return sum(len(request.tokens) for request in self._requests)
+        """The number of tokens in this rank's items."""
+        return sum(len(request.tokens) for request in self._pending.requests)
 
     def take_share(self) -> None:
+        """Agrees with the other ranks on which items are this rank's."""
+        model, limit = self._call.model, self.budget.limit_bytes
+
         def shares_prefixes() -> bool:
-            runner = self._context.self_checks.runner(self._call.model, self._limit())
+            runner = self._context.self_checks.runner(model, limit())
             return runner.packed and self._context.packing.share_prefixes
 
-        items, room = self._call.items, self._limit
-        with self._measuring(), self._call.model.precision():
-            self._take(self._coordinator.begin(items, shares_prefixes, self.completed, room))
+        with self._profiling(), model.precision():
+            own = self._coordinator.begin(self._call.items, shares_prefixes, self._completed, limit)
+            self._take(own)
 
     def next_batch(self) -> MicroBatch:
+        if not self._forward_keys:  # only empty items are left
+            plan = Plan(tuple(self._pending.indices), (), Estimate(0), limited_by="items")
+            self._current = MicroBatchRecord(plan, self.budget.limit_bytes())
+            return self._hand_over(self._current, {})
         with self._call.model.precision():
-            return self._next_batch()
-
-    def _next_batch(self) -> MicroBatch:
-        if not self._forward_keys:
-            plan = Plan(tuple(self._pending), (), Estimate(0), limited_by="items")
-            self._current = MicroBatchRecord(plan, self._limit())
-            return self._batch(self._current, {})
-        limit_bytes, level = self._limit(), self._used.read().current_bytes
-        runner, cost = self._prepare(limit_bytes)
-        if self._used.read().current_bytes != level:  # a probe has left a library's workspace
-            limit_bytes = self._limit()
-        admission = self._admit(cost, limit_bytes)
-        misses: list[Miss] = []
-        outputs = None
-        while outputs is None:
-            record = self._begin(self._align_forwards(admission, runner, cost), misses)
-            make_room(self._device, record.plan.required_bytes)
-            monitor = record.monitor = MemoryMonitor(self._device, self._held.backward_begins)
-            try:
-                if (
-                    outputs := self._coordinator.run(runner, record.plan.children, monitor)
-                ) is None:
-                    monitor.close()
-            except RuntimeError as error:
-                if not oom.is_out_of_memory(error):
-                    raise
-                admission = self._after_a_miss(record, monitor, cost, error)
-        make_room(self._device, max(0, record.plan.required_bytes - monitor.live_bytes))
-        monitor.body_begins()
-        return self._batch(record, outputs)
+            runner, memory_model, limit_bytes = self._prepare()
+            return self._run(runner, memory_model, self._admit(memory_model, limit_bytes))
 
     def learn(self) -> int:
-        """For a micro-batch whose loop body ended normally. Returns its tokens."""
+        """Learns from a micro-batch whose loop body ended normally, and returns its tokens."""
         record = self._current
         self._finish("completed")
-        if record is None or record.cost is None or record.monitor is None:
+        if record is None or record.memory_model is None or record.monitor is None:
             return 0
-        if not record.cost.learn(record.plan, record.monitor.forwards, record.monitor.read()):
+        memory_model, usage = record.memory_model, record.monitor.read()
+        if not learning.learn(memory_model, record.plan, record.monitor.forwards, usage):
             self._context.warn_once(
-                f"The table of floors is full ({record.cost.profile.floors.capacity:,}), so new "
+                f"The table of floors is full ({memory_model.profile.floors.capacity:,}), so new "
                 "splits get none; their estimates still hold. reset_profile() empties it."
             )
-        self._kept_bytes = record.cost.kept_bytes
+        keys = (child.key for child in record.plan.children)
+        new_gradient_bytes = memory_model.plan_memory.new_gradients(keys)
+        self._kept_bytes = max(self._kept_bytes, usage.kept_bytes - new_gradient_bytes)
         return record.stats.logical_tokens
 
-    def close(self, outcome: str = "abandoned") -> None:
-        """`outcome` is that of a micro-batch that is still in flight."""
+    def close(self, outcome: Outcome = "abandoned") -> None:
+        """Ends the call. A micro-batch that is still under way is logged with `outcome`."""
         self._coordinator.close()
-        self._used.close()
+        self.budget.close()
         self._huge_pages = None
         self._finish(outcome)
         self._context.store.save()
 
-    def _take(self, indices: list[int]) -> None:
-        """The other ranks' items stay in their places, empty."""
-        self._pending, mine = indices, set(indices)
-        self._items = [item if i in mine else [] for i, item in enumerate(self._call.items)]
-        self._requests = [request for item in self._items for request in item]
-        self._forward_keys = self._coordinator.forward_keys(
-            {(one.adapter, one.grad) for one in self._requests}
-        )
-        self._longest = max((len(request.tokens) for request in self._requests), default=0)
+    def _take(self, own: list[int]) -> None:
+        self._pending = PendingItems(self._call.items, own)
+        keys = {(request.adapter, request.grad) for request in self._pending.requests}
+        self._forward_keys = self._coordinator.forward_keys(keys)
 
     @contextmanager
-    def _measuring(self) -> Iterator[None]:
+    def _profiling(self) -> Iterator[None]:
+        """Gives the typed error if the self-check or a probe runs out of memory."""
         try:
             yield
         except RuntimeError as error:
             if not oom.is_out_of_memory(error):
                 raise
             oom.release(error)
-            raise oom.out_of_memory(None, 0, self._limit(), self.completed) from error
+            raise oom.out_of_memory(None, 0, self.budget.limit_bytes(), self._completed) from error
 
-    def _prepare(self, limit_bytes: int) -> tuple[Runner, MemoryModel]:
-        with self._measuring():
-            runner = self._context.self_checks.runner(self._call.model, limit_bytes)
-            cost = self._context.profiler.memory_model(
-                runner, self._forward_keys, self._longest, limit_bytes
+    def _prepare(self) -> tuple[Runner, MemoryModel, int]:
+        """The runner and the memory model for the model as it is now, and the memory limit."""
+        context, model = self._context, self._call.model
+        limit_bytes, used_bytes = self.budget.limit_bytes(), self.budget.used_bytes
+        with self._profiling():
+            runner = context.self_checks.runner(model, limit_bytes)
+            memory_model = context.profiler.memory_model(
+                runner, self._forward_keys, self._pending.longest, limit_bytes
             )
-        if self._prefixes is None or self._prefixes.packing.packed != runner.packed:
-            mixable = self._call.model.rope_length_limit
-            packing = replace(
-                self._context.packing, packed=runner.packed, rope_length_limit=mixable
-            )
-            self._prefixes = PrefixIndex(self._requests, packing)
-            pending = set(self._pending)
-            order = running_order(self._items, self._prefixes, cost, limit_bytes)
-            self._pending = [item for item in order if item in pending]
-        return runner, replace(cost, kept_bytes=self._kept_bytes)
+        packing = replace(
+            context.packing, packed=runner.packed, rope_length_limit=model.rope_length_limit
+        )
+        self._pending.sort(packing, memory_model.plan_memory, limit_bytes)
+        if self.budget.used_bytes != used_bytes:  # a probe has left a library's workspace behind
+            limit_bytes = self.budget.limit_bytes()
+        return runner, replace(memory_model, kept_bytes=self._kept_bytes), limit_bytes
 
-    def _admit(self, cost: MemoryModel, limit_bytes: int, most: int | None = None) -> Admission:
-        assert self._prefixes is not None
-        held_bytes = self._held.passing_bytes
-        cost = replace(cost, held_bytes=held_bytes * self._held.seen_to_pass)
-        limits = limit_bytes, held_bytes, self._ceiling_bytes if most is None else most
-        return admit(self._pending, self._items, self._prefixes, cost, *limits, self._last_count)
+    def _admit(
+        self, memory_model: MemoryModel, limit_bytes: int, ceiling_bytes: int | None = None
+    ) -> Admission:
+        ceiling_bytes = self._ceiling_bytes if ceiling_bytes is None else ceiling_bytes
+        limits = Limits(limit_bytes, self._held.freeable_bytes, ceiling_bytes)
+        if self._held.seen_freed:
+            memory_model = replace(memory_model, freed_output_bytes=limits.freeable_bytes)
+        admission = admit(self._pending.indices, self._pending, memory_model, limits)
+        learning.mark_floors_used(memory_model)
+        return admission
 
-    def _align_forwards(self, own: Admission, runner: Runner, cost: MemoryModel) -> Admission:
-        """With room for what the other ranks' plans ask of this one, or the refusal."""
-        admission = own
+    def _run(self, runner: Runner, memory_model: MemoryModel, admission: Admission) -> MicroBatch:
+        """Runs the forwards, again and smaller for as long as some rank runs out of memory."""
+        device, outputs = self.budget.device, None
+        misses: list[Miss] = []
+        while outputs is None:
+            agreed = self._agree_with_other_ranks(admission, runner, memory_model)
+            if not agreed.fits:
+                raise self._refusal(agreed)
+            record = self._begin(agreed)
+            record.misses = misses
+            make_room(device, record.plan.required_bytes)
+            monitor = record.monitor = MemoryMonitor(device, self._held.backward_begins)
+            try:
+                outputs = self._coordinator.run(runner, record.plan.children, monitor)
+            except RuntimeError as error:
+                if not oom.is_out_of_memory(error):
+                    raise
+                admission = self._plan_smaller(record, monitor, memory_model, error)
+            if outputs is None:
+                monitor.close()
+        make_room(device, max(0, record.plan.required_bytes - monitor.live_bytes))
+        monitor.body_begins()
+        return self._hand_over(record, outputs)
+
+    def _agree_with_other_ranks(
+        self, own: Admission, runner: Runner, memory_model: MemoryModel
+    ) -> Admission:
+        """Under FSDP2 a rank also joins the others' forwards. This adds their memory to the plan,
+        and shrinks the plan until the sum fits. In one process, and under DDP, it returns `own`."""
+        joint = own
         while own.fits:
-            slots = self._coordinator.align_forwards(runner, own.plan.children)
-            admission = (
-                replace(own, plan=with_dummy_forwards(own.plan, slots, own.cost)) if slots else own
-            )
-            if self._coordinator.all_can(admission.fits):
-                return admission
-            if (excess := admission.plan.required_bytes - own.available_bytes) > 0:
+            aligned = self._coordinator.align_forwards(runner, own.plan.children)
+            joint = own
+            if aligned:
+                joint = replace(own, plan=with_dummy_forwards(own.plan, aligned, own.memory_model))
+            if self._coordinator.all_can(joint.fits):
+                break
+            if (excess := joint.plan.required_bytes - own.available_bytes) > 0:
                 before = own.plan.required_bytes
-                own = self._admit(cost, self._limit(), before - excess)
+                own = self._admit(memory_model, self.budget.limit_bytes(), before - excess)
                 if own.plan.required_bytes >= before:
                     break
-        self._begin(admission, [])
-        if admission.plan.children:
-            admission.cost.refused(admission.plan, admission.available_bytes)
+        return joint
+
+    def _refusal(self, admission: Admission) -> Exception:
+        plan, available_bytes = admission.plan, admission.available_bytes
+        self._begin(admission)
+        if plan.children:
+            learning.age_after_refusal(admission.memory_model, plan, available_bytes)
         self._finish("refused")
-        by_budget = (left := self._budget_left()) is not None and left <= self._limit()
-        raise oom.refusal(admission.plan, admission.available_bytes, by_budget, self.completed)
+        by_budget = self.budget.left_bytes() == self.budget.limit_bytes()
+        return oom.refusal(plan, available_bytes, by_budget, self._completed)
 
-    def _begin(self, admission: Admission, misses: list[Miss]) -> MicroBatchRecord:
-        self._current = MicroBatchRecord(admission.plan, admission.available_bytes, admission.cost)
-        self._current.misses = misses
-        return self._current
-
-    def _after_a_miss(
+    def _plan_smaller(
         self,
         record: MicroBatchRecord,
         monitor: MemoryMonitor,
-        cost: MemoryModel,
+        memory_model: MemoryModel,
         error: RuntimeError,
     ) -> Admission:
-        """A smaller plan, or the typed error."""
+        """After a forward ran out of memory, returns a plan of half the size, or raises."""
         monitor.close()
         oom.release(error)
         self._coordinator.ran_out_of_memory()
         failed, finished = record.plan, len(monitor.forwards)
-        cause = str(error).partition("\n")[0]
-        record.missed(finished, cause)
+        record.add_miss(finished, first_line(error))
         self._ceiling_bytes = failed.required_bytes // 2
-        admission = self._admit(cost, self._limit())
-        typed = oom.out_of_memory(failed, finished, self._limit(), self.completed)
-        logger.warning("%s (%s)", typed.args[0], cause)
+        limit_bytes = self.budget.limit_bytes()
+        admission = self._admit(memory_model, limit_bytes)
+        typed = oom.out_of_memory(failed, finished, limit_bytes, self._completed)
+        logger.warning("%s (%s)", typed.args[0], first_line(error))
         smaller = admission.fits and admission.plan.required_bytes < failed.required_bytes
         if len(record.misses) > self._context.oom_retries or not smaller:
             self._finish("out_of_memory")
@@ -248,23 +247,16 @@ class Scheduler:
         )
         return admission
 
-    def _budget_left(self) -> int | None:
-        if self._budget_bytes is None:
-            return None
-        runs = [self] if self._outer is None else [self, self._outer]
-        return max(0, self._budget_bytes - max(run._used.read().current_bytes for run in runs))
+    def _begin(self, admission: Admission) -> MicroBatchRecord:
+        plan, available_bytes = admission.plan, admission.available_bytes
+        self._current = MicroBatchRecord(plan, available_bytes, admission.memory_model)
+        return self._current
 
-    def _limit(self) -> int:
-        free, left = free_bytes(self._device), self._budget_left()
-        return free if left is None else min(free, left)
-
-    def _batch(self, record: MicroBatchRecord, outputs: Outputs) -> MicroBatch:
+    def _hand_over(self, record: MicroBatchRecord, outputs: Outputs) -> MicroBatch:
         self._coordinator.forwards_done(outputs)
         indices = sorted(record.plan.items)
-        start = self._pending.index(record.plan.items[0]) if indices else 0
-        del self._pending[start : start + len(indices)]
-        self.completed += indices
-        self._last_count = len(indices) or self._last_count
+        self._pending.remove(record.plan.items)
+        self._completed += indices
         batch = MicroBatch(
             inputs=[self._call.inputs[index] for index in indices],
             outputs=self._call.nest(indices, outputs),
@@ -275,12 +267,18 @@ class Scheduler:
         self._held.yielded(batch, outputs.values(), record.plan.estimate.output_bytes)
         return batch
 
-    def _finish(self, outcome: str) -> None:
+    def _finish(self, outcome: Outcome) -> None:
+        """Stops measuring the current micro-batch, and writes its line in the log."""
         record, self._current = self._current, None
         if record is None:
             return
         if record.monitor is not None:
             record.monitor.close()
-        call = {"call": self._number, "outcome": outcome, "budget_bytes": self._budget_bytes}
-        rank = {} if self._coordinator.rank is None else {"rank": self._coordinator.rank}
-        self._context.log.write(call | rank | record.record())
+        fields = {
+            "call": self._call_number,
+            "outcome": outcome,
+            "budget_bytes": self.budget.total_bytes,
+        }
+        if self._coordinator.rank is not None:
+            fields["rank"] = self._coordinator.rank
+        self._context.log.write(fields | record.log_fields())

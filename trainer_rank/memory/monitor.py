@@ -1,4 +1,4 @@
-"""Watches one micro-batch, from its first child's baseline to the loop's resumption."""
+"""Measures one micro-batch, from before its first child until the caller's loop body ends."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,24 +11,36 @@ from trainer_rank.memory import ledgers
 
 @dataclass(frozen=True)
 class ForwardUsage:
+    """What one child's forward took, above the level at which it began."""
+
     peak_bytes: int
     retained_bytes: int
 
 
 @dataclass(frozen=True)
 class LossUsage:
-    """Each figure counts only what was allocated in its own stretch, so freeing older memory (the
-    previous batch, or the activations) hides nothing."""
+    """What the caller's loop body took.
+
+    Each figure counts only the blocks allocated in its own phase. Freeing older memory, such as
+    the previous outputs or the activations, therefore cannot hide a peak.
+    """
 
     peak_bytes: int  # the whole micro-batch
     peak_in_backward: bool
     loss_bytes: int  # the loop body's peak until backward first reached an output
-    held_bytes: int  # what it held at that moment
+    live_at_backward_bytes: int  # what it held at that moment
     backward_bytes: int  # its peak from then on
     kept_bytes: int  # what it left alive
 
 
 class MemoryMonitor:
+    """Splits a micro-batch's memory into three phases, with one meter opened at the start of each.
+
+    1. The forwards. The runner wraps each in `child()`.
+    2. The loss, from `body_begins()`. It includes the loss's own backward.
+    3. The model's backward, from the moment that autograd reaches an output.
+    """
+
     def __init__(self, device: torch.device, on_backward: Callable[[], None]) -> None:
         self._on_backward = on_backward
         self.forwards: list[ForwardUsage] = []
@@ -62,7 +74,7 @@ class MemoryMonitor:
         self._body = ledgers.open_meter(self._device)
 
     def backward_begins(self, _gradients: object) -> None:
-        """An autograd hook for the outputs. They may outlive the watch."""
+        """An autograd hook for the outputs. They may outlive the monitor."""
         if self._body is not None and self._backward is None and not self._closed:
             self._on_backward()
             self._at_backward = self._body.read()
@@ -76,7 +88,7 @@ class MemoryMonitor:
             peak_bytes=self.peak_bytes,
             peak_in_backward=self._peak_before_backward not in (None, self.peak_bytes),
             loss_bytes=(self._at_backward or body).own_peak_bytes,
-            held_bytes=0 if self._at_backward is None else self._at_backward.own_bytes,
+            live_at_backward_bytes=0 if self._at_backward is None else self._at_backward.own_bytes,
             backward_bytes=0 if self._backward is None else self._backward.read().own_peak_bytes,
             kept_bytes=body.own_bytes,
         )

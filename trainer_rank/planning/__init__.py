@@ -1,1 +1,1 @@
-"""Which items go together, and how one is split: functions of tokens and costs, with no torch."""
+"""Decides which items go together and how one is split. It needs no torch and no model."""

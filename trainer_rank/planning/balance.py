@@ -1,106 +1,120 @@
-"""Shares a call's items out among ranks, by the work that each takes.
+"""Assigns a call's items to ranks, so that each has about the same work.
 
-Every rank works this out for itself, so it depends on nothing but the items: whole numbers only.
+Every rank computes the assignment for itself. It therefore depends on nothing but the items, and
+uses only whole numbers.
 """
 
 import heapq
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from trainer_rank.planning.batching import Items, order_items
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 
-# Attention over this many earlier tokens is about as much work as the rest of a row.
-_ROW_KEYS = 2**14
-# Neighbours go to one rank when that saves this part of the smaller one's work,
+# Work is counted in keys attended to. The rest of a row takes about as much as this many keys.
+_KEYS_PER_ROW = 2**14
+_FORWARDS_PER_STEP = 3  # a backward takes about two forwards
+# Neighbours stay on one rank if their common prefix saves 1/8 of the smaller one's work.
 _WORTH_KEEPING = 8
-# in bundles of at most this part of a rank's. Smaller ones are tried while shares are uneven.
-_BUNDLE_PARTS = (1, 2, 4, 8)
+# A prefix group takes at most 1, 1/2, ... of a rank's work. Smaller ones balance better.
+_GROUP_DIVISORS = (1, 2, 4, 8)
+# How far above the mean the busiest rank may be before smaller groups, or swaps, are tried.
+_REGROUP_PERCENT, _SWAP_PERCENT = 102, 101
+_SWAPS_PER_RANK = 4
+
+
+class _PrefixGroup(NamedTuple):
+    """Items that go to one rank together."""
+
+    work: int
+    items: list[int]
 
 
 def assign_to_ranks(items: Items, ranks: int, share_prefixes: bool) -> list[list[int]]:
-    """Each rank's items, for the least work on the busiest. Items with a common prefix stay
-    together where that helps. Empty items go to a rank with requests, which has a loss to take."""
-    prefixes = PrefixIndex(
-        (one for item in items for one in item), PackingOptions(True, share_prefixes)
+    """Each rank's item indices, chosen for the least work on the busiest rank.
+
+    Items with a common prefix stay together where that helps. Empty items go to a rank that has
+    requests, because that rank has a loss to take.
+    """
+    requests = (request for item in items for request in item)
+    prefixes = PrefixIndex(requests, PackingOptions(True, share_prefixes))
+    order = [index for index in order_items(items, prefixes) if items[index]]
+    alone = [_work(items, [index], prefixes) for index in order]
+    saved = (
+        [0]
+        + [  # by running beside the item before
+            alone[i - 1] + alone[i] - _work(items, order[i - 1 : i + 1], prefixes)
+            for i in range(1, len(order))
+        ]
     )
-    order = [item for item in order_items(items, prefixes) if items[item]]
-    alone = [work(items, [item], prefixes) for item in order]
-    saved = [0] + [
-        alone[i - 1] + alone[i] - work(items, order[i - 1 : i + 1], prefixes)
-        for i in range(1, len(order))
-    ]
-    even = (sum(alone) - sum(saved)) // ranks
-    best: tuple[int, list[list[int]]] | None = None
-    for parts in _BUNDLE_PARTS:
-        bundles = _bundles(order, alone, saved, even // parts)
-        busiest, shares = _deal(bundles, ranks)
-        if best is None or busiest < best[0]:
-            best = busiest, shares
-        if 100 * busiest <= 102 * even or len(bundles) == len(order):
+    mean = (sum(alone) - sum(saved)) // ranks
+    tried = []
+    for divisor in _GROUP_DIVISORS:
+        groups = _prefix_groups(order, alone, saved, mean // divisor)
+        tried.append(_assign(groups, ranks))
+        if 100 * tried[-1][0] <= _REGROUP_PERCENT * mean or len(groups) == len(order):
             break
-    assert best is not None
-    shares = best[1]
-    next(filter(None, shares), shares[0]).extend(i for i, item in enumerate(items) if not item)
-    return [sorted(share) for share in shares]
+    _, assignment = min(tried, key=lambda one: one[0])
+    with_requests = next(filter(None, assignment), assignment[0])
+    with_requests.extend(index for index, item in enumerate(items) if not item)
+    return [sorted(indices) for indices in assignment]
 
 
-def work(items: Items, chosen: Sequence[int], prefixes: PrefixIndex) -> int:
-    """In keys attended to. A backward takes about two forwards."""
+def _work(items: Items, chosen: Sequence[int], prefixes: PrefixIndex) -> int:
     total = 0
-    for tree in prefixes.trees(one for item in chosen for one in items[item]):
-        rows = tree.lengths - tree.shared
-        keys = rows * (_ROW_KEYS + (tree.lengths + tree.shared) // 2)
-        total += int(keys.sum()) * (3 if tree.requests[0].grad else 1)
+    for tree in prefixes.trees(request for index in chosen for request in items[index]):
+        rows, mean_position = tree.lengths - tree.shared, (tree.lengths + tree.shared) // 2
+        forward = int((rows * (_KEYS_PER_ROW + mean_position)).sum())
+        total += _FORWARDS_PER_STEP * forward if tree.requests[0].grad else forward
     return total
 
 
-Bundle = tuple[int, list[int]]  # its work, and its items
-
-
-def _bundles(order: list[int], alone: list[int], saved: list[int], most: int) -> list[Bundle]:
-    works: list[int] = []
-    members: list[list[int]] = []
-    for i, item in enumerate(order):
+def _prefix_groups(
+    order: list[int], alone: list[int], saved: list[int], max_work: int
+) -> list[_PrefixGroup]:
+    groups: list[_PrefixGroup] = []
+    for i, index in enumerate(order):
         added = alone[i] - saved[i]
         related = i > 0 and _WORTH_KEEPING * saved[i] >= min(alone[i - 1], alone[i])
-        if related and works[-1] + added <= most:
-            works[-1] += added
-            members[-1].append(item)
+        if related and groups[-1].work + added <= max_work:
+            groups[-1].items.append(index)
+            groups[-1] = groups[-1]._replace(work=groups[-1].work + added)
         else:
-            works.append(alone[i])
-            members.append([item])
-    return list(zip(works, members, strict=True))
+            groups.append(_PrefixGroup(alone[i], [index]))
+    return groups
 
 
-def _deal(bundles: list[Bundle], ranks: int) -> tuple[int, list[list[int]]]:
-    """The largest first, each to the rank that has least. Then the busiest trades."""
-    hands: list[list[Bundle]] = [[] for _ in range(ranks)]
+def _assign(groups: list[_PrefixGroup], ranks: int) -> tuple[int, list[list[int]]]:
+    """Gives each group, largest first, to the rank that has least, and then improves on that by
+    swaps. Returns the busiest rank's work, and each rank's items."""
+    assigned: list[list[_PrefixGroup]] = [[] for _ in range(ranks)]
     heap = [(0, rank) for rank in range(ranks)]
-    for bundle in sorted(bundles, reverse=True):
+    for group in sorted(groups, reverse=True):
         load, rank = heap[0]
-        hands[rank].append(bundle)
-        heapq.heapreplace(heap, (load + bundle[0], rank))
-    loads = [load for load, _ in sorted(heap, key=lambda entry: entry[1])]
-    for _ in range(4 * ranks):
-        if 100 * ranks * max(loads) <= 101 * sum(loads) or not _trade(hands, loads):
+        assigned[rank].append(group)
+        heapq.heapreplace(heap, (load + group.work, rank))
+    loads = [sum(group.work for group in own) for own in assigned]
+    for _ in range(_SWAPS_PER_RANK * ranks):
+        if 100 * ranks * max(loads) <= _SWAP_PERCENT * sum(loads) or not _swap(assigned, loads):
             break
-    return max(loads), [[item for _, members in hand for item in members] for hand in hands]
+    return max(loads), [[index for group in own for index in group.items] for own in assigned]
 
 
-def _trade(hands: list[list[Bundle]], loads: list[int]) -> bool:
-    """Swaps a bundle of the busiest rank for a smaller one, if that leaves both with less."""
-    top = loads.index(max(loads))
+def _swap(assigned: list[list[_PrefixGroup]], loads: list[int]) -> bool:
+    """Swaps a group of the busiest rank for a smaller one of another rank, if that leaves both
+    with less than the busiest had. Returns whether it found such a pair."""
+    busiest = loads.index(max(loads))
     swaps = (
-        (max(loads[top] - gain, loads[rank] + gain), gain, rank, i, j)
-        for i, (given, _) in enumerate(hands[top])
-        for rank, hand in enumerate(hands)
-        for j, (taken, _) in enumerate(hand)
-        if 0 < (gain := given - taken) < loads[top] - loads[rank]
+        (max(loads[busiest] - moved, loads[rank] + moved), moved, rank, i, j)
+        for i, given in enumerate(assigned[busiest])
+        for rank, own in enumerate(assigned)
+        for j, taken in enumerate(own)
+        if 0 < (moved := given.work - taken.work) < loads[busiest] - loads[rank]
     )
-    if (swap := min(swaps, default=None)) is None:
+    if (best := min(swaps, default=None)) is None:
         return False
-    _, gain, rank, i, j = swap
-    hands[top][i], hands[rank][j] = hands[rank][j], hands[top][i]
-    loads[top] -= gain
-    loads[rank] += gain
+    _, moved, rank, i, j = best
+    assigned[busiest][i], assigned[rank][j] = assigned[rank][j], assigned[busiest][i]
+    loads[busiest] -= moved
+    loads[rank] += moved
     return True

@@ -1,28 +1,29 @@
-"""The choice of items for the next micro-batch."""
+"""Chooses how many of the pending items the next micro-batch takes."""
 
 import functools
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
-from trainer_rank.planning.plan import CostModel, Estimate, Plan
+from trainer_rank.planning.plan import CostModel, Estimate, Limit, Plan
 from trainer_rank.planning.splitting import arrange, plan_item, within_cap
 from trainer_rank.planning.tree import PrefixIndex, PrefixTree
 from trainer_rank.requests import Request
 
 Items = Sequence[Sequence[Request]]
 
-# Padded items go together while the padding is at most this share of the rows, or this few rows.
-_PADDING_SHARE = 0.25
+# Padded items go together while the padding is at most this fraction of the rows, or this few rows.
+_PADDING_FRACTION = 0.25
 _FREE_PADDING_ROWS = 256
 
 
 def order_items(items: Items, prefixes: PrefixIndex) -> list[int]:
-    """Empty items first, then neighbours that share a prefix or, when padded, a length."""
+    """Sorts items so that neighbours share a prefix or, when padded, have similar lengths. Empty
+    items come first."""
 
     def position(item: int) -> int:
-        ranks = [prefixes.rank(request) for request in items[item]]
-        return (min if prefixes.packing.packed else max)(ranks, default=-1)
+        positions = [prefixes.position(request) for request in items[item]]
+        return (min if prefixes.packing.packed else max)(positions, default=-1)
 
     return sorted(range(len(items)), key=position)
 
@@ -35,10 +36,11 @@ def plan_micro_batch(
     limit_bytes: int,
     guess: int = 1,
 ) -> Plan:
-    """A plan for the first items of `pending`: as many as fit. The search starts at `guess`.
+    """A plan for the first items of `pending`, as many as fit. The search starts at `guess` items.
 
-    When not even the first fits, this is its nearest plan, which requires more than the limit.
-    Empty items ride along with one that has requests, so that the caller has a loss to take.
+    Several items always run unsplit. If the first needs a split, it gets the micro-batch to itself.
+    If it does not fit at all, the result is its nearest plan, which requires more than the limit.
+    Empty items go with one that has requests, so that the caller has a loss to take.
     """
     empty = bisect_left(pending, True, key=lambda item: bool(items[item]))
     if empty == len(pending):
@@ -51,7 +53,7 @@ def plan_micro_batch(
         return Plan(chosen, children, cost.estimate(children))
 
     @functools.cache
-    def obstacle(count: int) -> str | None:
+    def obstacle(count: int) -> Limit | None:
         """Why the first `count` items cannot go together."""
         if count > len(pending):
             return "items"
@@ -65,11 +67,12 @@ def plan_micro_batch(
             return "max_child_tokens"
         if count == len(pending):
             return None
-        # A `for` loop still holds these outputs while the next item runs.
+        # A `for` loop still holds these outputs while the next item runs, so that must fit too.
         following, left_bytes = pending[count], limit_bytes - candidate.estimate.output_bytes
         beside = plan_item(following, items[following], prefixes, cost, left_bytes)
         return None if beside.required_bytes <= left_bytes else "memory"
 
+    # `good` is a count of items that is known to work.
     good = min(guess, len(pending))
     if good <= empty + 1 or obstacle(good):
         first, good = pending[empty], empty + 1
@@ -87,4 +90,4 @@ def plan_micro_batch(
 
 def _mostly_padding(tree: PrefixTree) -> bool:
     padding = tree.rows - int(tree.lengths.sum())
-    return padding > max(_FREE_PADDING_ROWS, _PADDING_SHARE * tree.rows)
+    return padding > max(_FREE_PADDING_ROWS, _PADDING_FRACTION * tree.rows)

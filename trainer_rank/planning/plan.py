@@ -2,20 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from trainer_rank.planning.tree import PrefixTree
 
 MARGIN_PERCENT = 10
 
+# An adapter, and whether gradients are wanted. Only requests with one key can share a forward.
+ForwardKey = tuple[str, bool]
+# Why a micro-batch takes no more items. "items" means that none is left. The log stores these.
+Limit = Literal["items", "memory", "max_child_tokens", "padding", "loss_unknown"]
+
 
 @dataclass(frozen=True, eq=False)
 class Child:
-    """One model forward."""
+    """One forward of the model, over the requests of one tree."""
 
     tree: PrefixTree
-    replayed: bool = False
-    head_replayed: bool = False  # too, so that it keeps nothing but its outputs
+    replayed: bool = False  # it keeps no activations, and runs again when backward reaches it
+    head_replayed: bool = False  # so does its head, and it keeps nothing but its outputs
 
     @property
     def adapter(self) -> str:
@@ -26,42 +31,46 @@ class Child:
         return self.tree.requests[0].grad
 
     @property
-    def kind(self) -> tuple[str, bool]:
+    def key(self) -> ForwardKey:
         return self.adapter, self.grad
 
 
 @dataclass(frozen=True)
 class Estimate:
-    peak_bytes: int  # from the first child's baseline to the end of the caller's backward
-    floor_bytes: int = 0
-    # What the peak is for. The rest of it is activations and temporaries.
+    """The predicted memory of a plan, above the level before its first child."""
+
+    peak_bytes: int  # until the end of the caller's backward
+    floor_bytes: int = 0  # the peak that this very plan was measured at before, if it was
+    # What the peak is made of. The rest of it is activations and temporaries.
     output_bytes: int = 0
     output_gradient_bytes: int = 0
     gradient_bytes: int = 0
-    caller_bytes: int = 0
-    # The forward's peak, with older outputs that are let go after it.
-    with_held_bytes: int = 0
+    loss_bytes: int = 0
+    # The forward's peak together with the previous outputs, if those are freed before the loss.
+    forward_beside_outputs_bytes: int = 0
 
     @property
     def required_bytes(self) -> int:
-        most = max(self.peak_bytes, self.floor_bytes, self.with_held_bytes)
+        """What admission asks for: the highest of the figures, plus the margin."""
+        most = max(self.peak_bytes, self.floor_bytes, self.forward_beside_outputs_bytes)
         return -(-most * (100 + MARGIN_PERCENT) // 100)
 
 
 class CostModel(Protocol):
     def estimate(self, children: Sequence[Child]) -> Estimate:
-        """For `children` run in this order, then the caller's loss and one backward."""
+        """The memory of running `children` in this order, then the loss and one backward."""
         ...
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """Which items a micro-batch has, and the forwards that compute them, in running order."""
+
     items: tuple[int, ...]
     children: tuple[Child, ...]
     estimate: Estimate
-    split: bool = False  # cut finer than the mix of requests demands, or replayed
-    # Why it takes no more items: "items" (none is left), "memory", "max_child_tokens", "padding".
-    limited_by: str = "memory"
+    split: bool = False  # it has more children than its forward keys demand, or replays one
+    limited_by: Limit = "memory"
 
     @property
     def required_bytes(self) -> int:

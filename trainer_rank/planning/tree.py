@@ -22,12 +22,19 @@ class PackingOptions:
     packed: bool  # one row of tokens with tree attention, or else right-padded rows
     share_prefixes: bool = True
     max_child_tokens: int | None = None
-    # Past this length the model's results depend on the longest request in the child.
+    # Past this length the model's RoPE depends on the longest request in the child, so a longer
+    # request goes only with others of its own length.
     rope_length_limit: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class PrefixTree:
+    """The requests of one child, and the tokens that they have in common.
+
+    For `[a b c]`, `[a b d]` and `[e]`, `shared` is `[0, 2, 0]` and the model computes 5 rows.
+    Padded requests share nothing, and are in order of length.
+    """
+
     requests: tuple[Request, ...]
     shared: Ints  # the leading tokens that each request takes from the one before it
     packed: bool
@@ -49,7 +56,8 @@ class PrefixTree:
 
     @cached_property
     def branching(self) -> "Branching":
-        """Walks up from the leaves, and joins the subtrees that part at one depth."""
+        """The order in which the tree is laid out. It is found by walking up from the leaves, and
+        joining the subtrees that part at one depth."""
         forks = []
         open_forks: list[tuple[int, list[_Subtree]]] = []
         following = [*self.shared[1:].tolist(), -1]
@@ -82,7 +90,7 @@ class PrefixTree:
         return self._part(slice(cut)), self._part(slice(cut, None))
 
     def pieces(self, max_rows: int) -> list["PrefixTree"]:
-        """The fewest runs of neighbours with at most `max_rows` each, or with one request."""
+        """Cuts the tree into the fewest pieces of at most `max_rows`, or of one request."""
         starts, rows = [0], 0
         for index, (length, shared) in enumerate(
             zip(self.lengths.tolist(), self.shared.tolist(), strict=True)
@@ -101,8 +109,11 @@ class PrefixTree:
 
 
 class Branching(NamedTuple):
-    """A tree with the longest branch first at every fork. Its longest request is then one run of
-    rows, and no attention block grows when another request takes that place."""
+    """A tree's layout, with the longest branch first at every fork.
+
+    The longest request is then one run of rows. With any other order, adding a request could
+    shrink the largest attention block, and memory would fall as work is added.
+    """
 
     order: list[int]  # of the tree's requests, depth-first
     shared: list[int]  # with the request before, in that order
@@ -125,7 +136,11 @@ def _join(parts: list[_Subtree], depth: int) -> _Subtree:
 
 
 class PrefixIndex:
-    """All of a call's requests, sorted once, so that any subset's tree costs no token compare."""
+    """Gives the prefix tree of any subset of a call's requests, without comparing tokens again.
+
+    The requests are sorted once, and the prefix that each has in common with the next is measured.
+    Planning tries many subsets, and each then costs time in its requests and not in their tokens.
+    """
 
     def __init__(self, requests: Iterable[Request], packing: PackingOptions) -> None:
         self.packing = packing
@@ -135,30 +150,33 @@ class PrefixIndex:
             self._sorted = sorted(requests, key=lambda r: r.tokens.astype(">u4").tobytes())
         else:
             self._sorted = list(requests)
-        self._ranks = {request: rank for rank, request in enumerate(self._sorted)}
+        self._positions = {request: place for place, request in enumerate(self._sorted)}
         self._shared_with_next = np.zeros(len(self._sorted), np.int64)
         if packing.packed and packing.share_prefixes:
             self._shared_with_next[:-1] = [
                 _common_length(a.tokens, b.tokens) for a, b in pairwise(self._sorted)
             ]
 
-    def rank(self, request: Request) -> int:
-        return self._ranks[request]
+    def position(self, request: Request) -> int:
+        """The place of `request` in the sorted order."""
+        return self._positions[request]
 
     def trees(self, requests: Iterable[Request]) -> list[PrefixTree]:
         """The fewest trees for `requests`: one for each set that can go through one forward."""
-        mixable = self.packing.rope_length_limit
+        limit = self.packing.rope_length_limit
         groups: dict[tuple[str, bool, int], list[int]] = {}
         for request in requests:
             length = len(request.tokens)
-            apart = length if mixable is not None and length > mixable else 0
-            groups.setdefault((request.adapter, request.grad, apart), []).append(self.rank(request))
+            own_length = length if limit is not None and length > limit else 0
+            groups.setdefault((request.adapter, request.grad, own_length), []).append(
+                self.position(request)
+            )
         return [self._tree(sorted(groups[key])) for key in sorted(groups)]
 
-    def _tree(self, ranks: Sequence[int]) -> PrefixTree:
+    def _tree(self, positions: Sequence[int]) -> PrefixTree:
         # Two sorted sequences share the least of what each neighbouring pair between them shares.
-        shared = np.minimum.reduceat(self._shared_with_next[: ranks[-1] + 1], ranks)
-        requests = tuple(self._sorted[rank] for rank in ranks)
+        shared = np.minimum.reduceat(self._shared_with_next[: positions[-1] + 1], positions)
+        requests = tuple(self._sorted[rank] for rank in positions)
         return PrefixTree(requests, np.concatenate([[0], shared[:-1]]), self.packing.packed)
 
 

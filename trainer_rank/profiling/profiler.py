@@ -5,11 +5,12 @@ from collections.abc import Callable, Set
 
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.cost.plan_memory import PlanMemory
-from trainer_rank.cost.profile import ForwardKey, ModelProfile
+from trainer_rank.cost.profile import ModelProfile
 from trainer_rank.cost.profile_file import ProfileStore
 from trainer_rank.cost.scaling import Shape
 from trainer_rank.execution.runner import Runner
 from trainer_rank.memory import ledgers
+from trainer_rank.planning.plan import ForwardKey
 from trainer_rank.profiling.probe import Prober
 from trainer_rank.profiling.probe_shapes import SECOND_PROBE, best_scaling
 from trainer_rank.utils.digest import digest

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from trainer_rank.cost.plan_memory import UnshardedBytes
+from trainer_rank.cost.child_memory import UnshardedBytes
 from trainer_rank.sharding.fsdp2_comm import Collective
 from trainer_rank.sharding.fsdp2_state import Units, gathered_bytes, groups_of
 from trainer_rank.utils.digest import digest

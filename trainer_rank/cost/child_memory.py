@@ -1,0 +1,99 @@
+"""The memory of one child: the model's probed peaks, joined with the head's counted ones."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from trainer_rank.cost.scaling import Peaks
+from trainer_rank.head.cost import HeadBytes, HeadCost
+from trainer_rank.planning.plan import Child
+
+
+@dataclass(frozen=True)
+class ChildBytes:
+    """One child's memory, above the level at which its forward begins."""
+
+    outputs: int
+    forward: int  # the peak of its forward
+    retained: int  # what is alive after that, outputs included
+    output_gradients: int = 0
+    released: int = 0  # how much of those two its backward frees
+    # The peak of its backward, above `retained` and `output_gradients`:
+    backward: int = 0  # when it adds to gradients that exist
+    first_backward: int = 0  # when it creates them
+    backward_alone: int = 0  # counting only its own allocations, and nothing that it frees
+
+
+class UnshardedBytes(NamedTuple):
+    """Under FSDP2, the all-gathered weights that are alive at moments which no probe shows."""
+
+    head_forward: int
+    head_backward: int
+    all_gather_peak: int  # while they are gathered for a backward
+
+
+def child_bytes(
+    child: Child,
+    model: Peaks,
+    head_cost: HeadCost,
+    unsharded: UnshardedBytes | None,
+    *,
+    trains: bool,
+) -> ChildBytes:
+    """`model` has the peaks at this child's size. `trains` is whether any gradient results."""
+    tree = child.tree
+    specs = [request.spec for request in tree.requests]
+    head = head_cost.of(specs, tree.shared.tolist(), tree.rows, trains)
+    if unsharded:
+        head = _with_unsharded_weights(head, unsharded)
+    hidden = tree.rows * head_cost.hidden_row_bytes
+    forward = max(model.forward, model.retained + hidden + head.forward)
+    if not trains:
+        return ChildBytes(head.outputs, forward, head.outputs)
+    if not child.replayed:
+        return _with_backward(model, head, forward, model.retained + head.saved)
+
+    graph = model.replayed_retained  # what a graph holds even when it saves no activation
+    first_forward = max(model.replayed_forward, graph + hidden + head.forward)
+    if child.head_replayed:  # the replay makes the outputs again, and then drops them
+        again = graph + forward + head.output_gradients
+        replay = max(again, model.retained + head.saved + head.backward)
+        return _with_backward(model, head, first_forward, graph, replay)
+    if unsharded:  # the replay comes before all of the child's backward
+        replay = head.saved + max(graph + model.forward, model.retained + head.backward)
+    else:  # the head's backward runs first, and its gradients wait through the replay
+        replay = graph + model.forward + hidden + head_cost.gradient_bytes - head.output_gradients
+    return _with_backward(model, head, first_forward, graph + head.saved, replay)
+
+
+def _with_unsharded_weights(head: HeadBytes, unsharded: UnshardedBytes) -> HeadBytes:
+    backward, alone = (
+        max(peak + unsharded.head_backward, unsharded.all_gather_peak)
+        for peak in (head.backward, head.backward_alone)
+    )
+    forward = head.forward + unsharded.head_forward
+    return replace(head, forward=forward, backward=backward, backward_alone=alone)
+
+
+def _with_backward(
+    model: Peaks, head: HeadBytes, forward: int, saved: int, replay: int | None = None
+) -> ChildBytes:
+    """`saved` is what the child keeps for backward, and `replay` is the peak of running it again.
+    Neither includes the outputs or their gradients."""
+    before_the_model = max(saved + head.backward, replay or 0)
+    backward, first_backward = (
+        max(before_the_model, peak - head.output_gradients)
+        for peak in (model.backward, model.first_backward)
+    )
+    alone = max(head.backward_alone, model.backward_alone)
+    if replay is not None:
+        alone = max(alone, backward + head.output_gradients)
+    return ChildBytes(
+        outputs=head.outputs,
+        forward=forward,
+        retained=saved + head.outputs,
+        output_gradients=head.output_gradients,
+        released=saved - model.replayed_retained + head.output_gradients,
+        backward=backward - saved,
+        first_backward=first_backward - saved,
+        backward_alone=alone,
+    )

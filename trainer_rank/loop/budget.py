@@ -1,0 +1,40 @@
+"""How much memory a call may still use."""
+
+import torch
+
+from trainer_rank.memory import ledgers
+from trainer_rank.memory.free import free_bytes
+
+
+class Budget:
+    """Holds one call to its `memory_budget`, and to what the device has free.
+
+    A meter opens with the call, so whatever the call or its loop body allocates and keeps, such as
+    gradients, counts against the budget. A `forward()` in a loop's body passes that loop's budget
+    as `outer`, and is also charged for what the loop holds.
+    """
+
+    def __init__(
+        self, device: torch.device, total_bytes: int | None, outer: "Budget | None" = None
+    ) -> None:
+        self.device = ledgers.resolve(device)
+        self.total_bytes = total_bytes
+        self._meter = ledgers.open_meter(self.device)
+        self._outer = outer
+
+    @property
+    def used_bytes(self) -> int:
+        own = self._meter.read().current_bytes
+        return own if self._outer is None else max(own, self._outer.used_bytes)
+
+    def left_bytes(self) -> int | None:
+        """What is left of `memory_budget`, or None without one."""
+        return None if self.total_bytes is None else max(0, self.total_bytes - self.used_bytes)
+
+    def limit_bytes(self) -> int:
+        """The most that may be allocated now."""
+        free, left = free_bytes(self.device), self.left_bytes()
+        return free if left is None else min(free, left)
+
+    def close(self) -> None:
+        self._meter.close()
