@@ -269,3 +269,39 @@ def test_a_checkpointed_layer_draws_its_dropout_again(reentrant):
         results.append(take_gradients(model))
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_same_gradients(*results, 1e-6)
+
+
+def write_one_embedding(model):
+    model.get_input_embeddings().weight.data[GROUP[0].input_tokens[5]] *= -1
+
+
+def scale_a_frozen_matrix(model):
+    model.get_base_model().model.layers[1].mlp.down_proj.weight.data.mul_(1.01)
+
+
+def write_a_buffer(model):
+    model.get_base_model().model.rotary_emb.inv_freq.mul_(2)
+
+
+def change_an_attribute(model):
+    model.get_base_model().model.layers[0].mlp.up_proj.scaling["default"] *= 2
+
+
+@pytest.mark.parametrize(
+    "change", [write_one_embedding, scale_a_frozen_matrix, write_a_buffer, change_an_attribute]
+)
+def test_a_change_that_no_counter_sees_raises_in_the_replay(change):
+    model = with_lora(build("llama"))
+    outputs = where_three_fit(model).forward(GROUP)
+    change(model)
+    with pytest.raises(RuntimeError, match="changed between the forward and its backward"):
+        coupled_loss(outputs).backward()
+
+
+def test_a_frozen_head_written_through_data_raises_when_the_head_is_replayed():
+    model = with_lora(build("llama"))
+    item = [request(200, i, top_k=20) for i in range(8)]
+    outputs = TrainerRank(model, memory_budget=smallest_budget(model, item)).forward(item)
+    model.get_output_embeddings().weight.data.mul_(2)
+    with pytest.raises(RuntimeError, match="changed between the forward and its backward"):
+        coupled_loss(outputs).backward()

@@ -16,8 +16,10 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.execution.output_guard import OutputGuard
 from trainer_rank.execution.weight_guard import WeightGuard
 from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.precision import autocast_dtype, gradient_mode
 from trainer_rank.utils.rng import RandomState
 from trainer_rank.utils.torch_internals import saved_tensor_hooks, version_counter
@@ -47,6 +49,7 @@ class Replays:
             self._holding.add(child)
         with saved_tensors_hooks(child.pack, child.unpack):
             result = forward()
+        child.expected = OutputGuard(result, self.model.device)
         self._weights.excuse_writes_so_far()
         return result
 
@@ -54,11 +57,16 @@ class Replays:
         """A function that replays the child that ran last, or None if that child saved nothing."""
         return None if (child := self._latest()) is None else child.refill
 
-    def before_replay(self, replayed: "_Child") -> None:
-        if (name := self._weights.first_changed()) is not None:
+    def check_weights(self, *, counters_only: bool = False) -> None:
+        """Reading more than the counters waits for the device."""
+        weights = self._weights
+        if name := weights.first_counted() if counters_only else weights.first_changed():
             raise RuntimeError(
                 f"{name} changed between a replayed child's forward and its backward. {_STEP_LATER}"
             )
+
+    def before_replay(self, replayed: "_Child") -> None:
+        self.check_weights(counters_only=True)
         for child in self._holding:
             child.release()
         self._holding = weakref.WeakSet([replayed])
@@ -79,6 +87,7 @@ class _Child:
 
     def __init__(self, replays: Replays, forward: Callable[[], object], keep: bool) -> None:
         self._replays, self._forward, self._keep = replays, forward, keep
+        self.expected: OutputGuard | None = None  # once the first forward has ended
         self._saved: list[weakref.ref[_Saved]] = []
         self._device = replays.model.device
         self._random = RandomState(self._device)
@@ -114,6 +123,7 @@ class _Child:
             if (saved := reference()) is not None:
                 saved.held = None
 
+    @interruptible
     def _replay(self) -> None:
         references = iter(self._saved)
 
@@ -131,9 +141,17 @@ class _Child:
             gradient_mode(True),
             saved_tensors_hooks(refill, _never_unpacked),
         ):
-            self._forward()
+            results = self._forward()
         if next(references, None) is not None:
             raise self._unrepeatable()
+        self._replays.check_weights()
+        if self.expected is not None and not self.expected.matches(results):
+            raise TrainerRankRuntimeSupportError(
+                f"{self._replays.model.name} did not repeat its forward when a child was replayed: "
+                "the results differ. A weight, buffer or attribute changed between the forward and "
+                "its backward, or the forward keeps state of its own. Change the model only after "
+                "backward."
+            )
 
     def _unrepeatable(self) -> TrainerRankRuntimeSupportError:
         return TrainerRankRuntimeSupportError(

@@ -15,7 +15,7 @@ from trainer_rank.execution.replay import Replays
 from trainer_rank.head.cost import HeadCost
 from trainer_rank.head.linear import LinearHead
 from trainer_rank.head.module import ModuleHead
-from trainer_rank.head.protocol import Head
+from trainer_rank.head.protocol import Head, Transform
 from trainer_rank.head.readout import read_outputs
 from trainer_rank.memory.monitor import MemoryMonitor
 from trainer_rank.model.causal_lm import CausalLM
@@ -26,11 +26,13 @@ from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Request
 from trainer_rank.utils.patching import Patch, call_patched, patched, preserved
 from trainer_rank.utils.precision import gradient_mode
+from trainer_rank.utils.rng import RandomState
 from trainer_rank.utils.torch_internals import buffer_table, has_hooks
 
 # A head that is not a plain linear layer is called on chunks of rows, within both of these limits.
 _MODULE_HEAD_CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**24}
 _MODULE_HEAD_CHUNK_ROWS = 1024
+_TINY_FORWARD = Shape(1, 2)  # a single token would take some models' path for decoding
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +41,7 @@ class Runner:
 
     A child is laid out as one packed row or as padded rows, whichever the self-check allowed. The
     model's forward gives the hidden states, and a chunked head projects only the rows that need it.
-    The probes use the same `hidden` and `head`, so that they measure what a child really does.
+    The probes use the same `forward` and `head`, so that they measure what a child really does.
     """
 
     model: CausalLM
@@ -53,7 +55,7 @@ class Runner:
     def plain_head(self) -> bool:
         """Whether the fused head can work from the head's weight, without calling the module."""
         with patched(self.model.sharding.head_outline):
-            return _is_plain_linear(self.model.head)
+            return _is_plain_linear(self.model.head) and not self.traits.transforms.needs_recording
 
     def run(
         self, children: Sequence[Child], monitor: MemoryMonitor
@@ -80,25 +82,32 @@ class Runner:
         dtype = getattr(torch, info.hidden_dtype)
         no_rows = torch.empty(0, info.hidden_width, dtype=dtype, device=self.model.device)
         with patched(self.model.sharding.head_outline):
-            return self.head([]).cost(no_rows, info.head_chunk)
+            return self.head([], self.traits.transform).cost(no_rows, info.head_chunk)
 
     def sample_layout(self, shape: Shape) -> Layout:
         """Made-up sequences, laid out as this model's children are."""
         tokens = sample_tokens(self.model, shape.rows)
         return pack([tokens], [0]) if self.packed else pad(np.split(tokens, shape.sequences))
 
-    def hidden(self, layout: Layout, patches: Sequence[Patch]) -> torch.Tensor:
-        """The head's input for these tokens, as [rows, H]."""
+    def forward(self, layout: Layout, patches: Sequence[Patch]) -> tuple[torch.Tensor, Transform]:
+        """The head's input for these tokens as [rows, H], and the transform for its output."""
         ropes = self.model.dynamic_ropes
         with preserved([space for rope in ropes for space in (vars(rope), buffer_table(rope))]):
             if ropes:  # a short forward makes them forget the caller's last long one
                 with torch.no_grad():
                     self.model.forward(self.sample_layout(Shape(1, 1)), patches)
-            return self.model.forward(layout, patches)[0]
+            hidden, response = self.model.forward(layout, patches)
+        return hidden, self.traits.transforms.of(response)
 
-    def head(self, patches: Sequence[Patch]) -> Head:
-        """The model's head and transform, for a child that has these patches."""
-        layer, transform = self.model.head, self.traits.transform
+    def head(self, patches: Sequence[Patch], transform: Transform | None = None) -> Head:
+        """The model's head under these patches, followed by the transform that a forward gave.
+
+        Without a `transform`, a forward of a few tokens finds the one that the model applies now.
+        """
+        if transform is None:
+            with RandomState(self.model.device).restored():
+                transform = self.forward(self.sample_layout(_TINY_FORWARD), patches)[1]
+        layer = self.model.head
         if self.plain_head:
             return LinearHead(layer.weight, layer.bias, transform)
         logits = _MODULE_HEAD_CHUNK_LOGITS[self.model.device.type]
@@ -117,18 +126,23 @@ class Runner:
         layout = lay_out(child.tree)
         patches = self.model.snapshot(child.adapter, packed=child.tree.packed)
         specs = [request.spec for request in child.tree.requests]
-        forward = functools.partial(self.hidden, layout, patches)
-        # Under FSDP2 the head's weights exist only once the forward has gathered them.
-        head = functools.cache(lambda: self.head(patches))
+        forward = functools.partial(self.forward, layout, patches)
+        head: Head | None = None
 
-        def read(hidden: torch.Tensor) -> tuple[torch.Tensor, list[ForwardOutput]]:
-            return hidden, read_outputs(head(), hidden, specs, layout.rows)
+        def read(
+            hidden: torch.Tensor, transform: Transform
+        ) -> tuple[torch.Tensor, list[ForwardOutput]]:
+            # Under FSDP2 the head's weights exist only once the forward has gathered them. A replay
+            # uses the first forward's head, whatever has become of the transform since.
+            nonlocal head
+            head = head or self.head(patches, transform)
+            return hidden, read_outputs(head, hidden, specs, layout.rows)
 
         if replays is not None and child.head_replayed:
-            return replays.run(lambda: read(forward()), keep=False)
+            return replays.run(lambda: read(*forward()), keep=False)
         if replays is not None and child.grad:
-            return read(replays.run(forward, keep=not child.replayed))
-        return read(forward())
+            return read(*replays.run(forward, keep=not child.replayed))
+        return read(*forward())
 
 
 def _is_plain_linear(layer: nn.Module) -> bool:

@@ -31,11 +31,15 @@ class WeightGuard:
         counters = self._counters.items()
         self._counters = {n: old for n, old in counters if _counter(self._parameters[n]) == old}
 
+    def first_counted(self) -> str | None:
+        """The name of a parameter whose counter or address has changed, if any has."""
+        counters = self._counters.items()
+        return next((n for n, old in counters if _counter(self._parameters[n]) != old), None)
+
     def first_changed(self) -> str | None:
-        """The name of a parameter that has changed, if any has."""
-        counted = (n for n, old in self._counters.items() if _counter(self._parameters[n]) != old)
+        """The same, or else the name of one whose sampled values have changed."""
         samples = zip(self._sampled, self._samples, self._sample(), strict=True)
-        return next(counted, None) or next((n for n, old, new in samples if old != new), None)
+        return self.first_counted() or next((n for n, old, new in samples if old != new), None)
 
     @torch.no_grad()
     def _sample(self) -> list[bytes]:

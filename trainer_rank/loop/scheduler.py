@@ -23,6 +23,7 @@ from trainer_rank.memory.free import make_room
 from trainer_rank.memory.monitor import MemoryMonitor
 from trainer_rank.outputs import MicroBatch
 from trainer_rank.planning.plan import Estimate, Plan
+from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.messages import first_line
 
 logger = logging.getLogger("trainer_rank")
@@ -73,6 +74,7 @@ class Scheduler:
         """The number of tokens in this rank's items."""
         return sum(len(request.tokens) for request in self._pending.requests)
 
+    @interruptible
     def take_share(self) -> None:
         """Agrees with the other ranks on which items are this rank's."""
         model, limit = self._call.model, self.budget.limit_bytes
@@ -85,6 +87,7 @@ class Scheduler:
             own = self._coordinator.begin(self._call.items, shares_prefixes, self._completed, limit)
             self._take(own)
 
+    @interruptible
     def next_batch(self) -> MicroBatch:
         if not self._forward_keys:  # only empty items are left
             plan = Plan(tuple(self._pending.indices), (), Estimate(0), limited_by="items")

@@ -43,6 +43,9 @@ class Adapters:
             self._wrappers = [m for m in modules if isinstance(m, AuxiliaryTrainingWrapper)]
             configs = getattr(modules[0], "peft_config", {})
         self._holders = self._layers + self._wrappers
+        if not self._holders:
+            # `merge_and_unload()` and `unload()` take the layers out, and leave their configs.
+            configs = {name: one for name, one in configs.items() if not _makes_tuner_layers(one)}
         for name, config in configs.items():
             _check_supported(name, config)
         if configs and not self._holders:
@@ -85,6 +88,15 @@ class Adapters:
     def describe(self, label: str) -> str:
         return _describe(self._choices[label].names)
 
+    @property
+    def penalised(self) -> list[str]:
+        """The trained adapters that add a penalty to the model's own loss, as AdaLoRA does."""
+        return [
+            name
+            for name, config in self._configs.items()
+            if getattr(config, "orth_reg_weight", 0) and not config.inference_mode
+        ]
+
     def _find_active(self) -> tuple[str, list[str]]:
         """The label of what the user has left active, and the names of those adapters."""
         states = {(tuple(m.active_adapters), m.disable_adapters) for m in self._layers}
@@ -120,6 +132,13 @@ def _describe(names: Sequence[str]) -> str:
     if not names:
         return "the base model"
     return f"adapter {names[0]!r}" if len(names) == 1 else f"adapters {list(names)}"
+
+
+def _makes_tuner_layers(config: Any) -> bool:
+    from peft import PEFT_TYPE_TO_TUNER_MAPPING
+    from peft.tuners.tuners_utils import BaseTuner
+
+    return issubclass(PEFT_TYPE_TO_TUNER_MAPPING.get(config.peft_type, object), BaseTuner)
 
 
 def _check_supported(name: str, config: Any) -> None:

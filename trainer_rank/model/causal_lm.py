@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from trainer_rank.attention.layout import Layout
+from trainer_rank.inputs import Unset
 from trainer_rank.model import discovery, hf_internals
 from trainer_rank.model.adapters import Adapters
 from trainer_rank.model.checkpointing import (
@@ -16,14 +17,20 @@ from trainer_rank.model.checkpointing import (
     recomputing_under,
     release_embedding_leaf,
 )
-from trainer_rank.model.child_patches import child_patches, window_sizes, with_window_size
+from trainer_rank.model.child_patches import (
+    child_patches,
+    uncompiled,
+    window_sizes,
+    with_window_size,
+)
 from trainer_rank.model.forward import ForwardToHead
+from trainer_rank.model.logit_transform import RampResponse
 from trainer_rank.model.mode import Mode, identity
 from trainer_rank.model.rope import find_length_dependence
 from trainer_rank.sharding.fsdp2 import Sharding, Unsharded
 from trainer_rank.sharding.fsdp2_state import is_unit
 from trainer_rank.sharding.wrappers import accelerates_autocast, check_wrappers, unsupported, unwrap
-from trainer_rank.utils.patching import Patch
+from trainer_rank.utils.patching import Patch, last_hook
 from trainer_rank.utils.precision import autocast_dtype
 from trainer_rank.utils.torch_internals import forward_before_accelerate
 
@@ -46,21 +53,27 @@ class CausalLM:
             raise TypeError(
                 f"model must be a Hugging Face causal LM; found {type(module).__name__}"
             )
-        self.module, ddp, self.was_compiled = unwrap(module)
+        self.module, ddp, was_compiled = unwrap(module)
         self.modules: list[nn.Module] = list(self.module.modules())
         self._namespaces: list[dict[str, Any]] = [vars(one) for one in self.modules]
         self.name = discovery.name_of(self.module)
         check_wrappers(self.modules)
+        discovery.check_modules(self.module, self.modules)
+        self._uncompiled = uncompiled(self.modules)
+        self.was_compiled = was_compiled or bool(self._uncompiled)
         self.head: Any = discovery.find_head(self.module, self.modules)
         self.embeddings: nn.Module = self.module.get_input_embeddings()
+        self.under_fsdp2 = any(map(is_unit, self.modules))
         self.sharding = Unsharded()
-        if under_fsdp2 := any(map(is_unit, self.modules)):
+        if self.under_fsdp2:
             if ddp is not None:
                 raise unsupported("both DDP and FSDP2")
             self.sharding = Sharding(self.modules, self.head, self.embeddings)
         self.parameters: dict[str, nn.Parameter] = dict(self.module.named_parameters())
         self.config = self.module.config.get_text_config()
-        self.device = discovery.find_device(self.parameters.values(), under_fsdp2=under_fsdp2)
+        self.device = discovery.find_device(
+            self.module, self.parameters, under_fsdp2=self.under_fsdp2
+        )
         self.adapters = Adapters(self.modules)
         self.input_vocabulary: int = getattr(
             self.embeddings, "num_embeddings", self.config.vocab_size
@@ -118,12 +131,21 @@ class CausalLM:
 
         Whatever recomputes part of that child in backward must apply the same patches again.
         """
-        return self.adapters.patches(adapter) + child_patches(self._namespaces, packed=packed)
+        patches = child_patches(self._namespaces, packed=packed)
+        return [*self.adapters.patches(adapter), *self._uncompiled, *patches]
+
+    def train_mode(self, training: bool) -> list[Patch]:
+        """Patches that set every module's mode, without the side effects of its `train` method."""
+        return [(one, "training", training) for one in self._namespaces if "training" in one]
+
+    def in_eval_mode(self, *, packed: bool) -> list[Patch]:
+        """The patches for a repeatable forward of the active adapter, without dropout."""
+        return self.snapshot(self.adapters.label(Unset), packed=packed) + self.train_mode(False)
 
     def forward(
-        self, layout: Layout, patches: Sequence[Patch], head_output: torch.Tensor | None = None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The head's input as [rows, H], and the logits that the model made of `head_output`.
+        self, layout: Layout, patches: Sequence[Patch]
+    ) -> tuple[torch.Tensor, RampResponse]:
+        """The head's input as [rows, H], and what the model would have done to the head's output.
 
         Call it inside `sharding.forward()`.
         """
@@ -131,9 +153,7 @@ class CausalLM:
         if self._autocast is not None:
             # accelerate's own autocast would cache the weights' casts from one child to the next.
             patches.append((vars(self.module), "forward", forward_before_accelerate(self.module)))
-        leaf = self._mode.input_requires_grad
-        with (
-            self.embeddings.register_forward_hook(release_embedding_leaf) if leaf else nullcontext()
-        ):
-            hidden, logits = self._forward(layout, patches, head_output)
-        return self.sharding.enter_head(hidden), logits
+        if self._mode.input_requires_grad:
+            patches.append(last_hook(self.embeddings, release_embedding_leaf))
+        hidden, response = self._forward(layout, patches)
+        return self.sharding.enter_head(hidden), response

@@ -19,7 +19,8 @@ from torch import nn
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.model.hf_internals import CHECKPOINT_FUNCTION
-from trainer_rank.utils.patching import Patch, call_patched, patched
+from trainer_rank.utils.cleanup import interruptible
+from trainer_rank.utils.patching import Patch, call_patched, first_pre_hook, patched
 from trainer_rank.utils.rng import RandomState
 
 Function = Callable[..., Any]
@@ -77,15 +78,15 @@ class RecomputationGuard:
     """
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._modules = set(map(id, modules))
+        self._modules = list(modules)
         self._state: dict[str, Any] = {"patched": False}
         self.mark: Patch = self._state, "patched", True
 
     def watching(self) -> AbstractContextManager[object]:
-        return nn.modules.module.register_module_forward_pre_hook(self._check)
+        return patched([first_pre_hook(module, self._check) for module in self._modules])
 
     def _check(self, module: nn.Module, _args: object) -> None:
-        if id(module) in self._modules and not self._state["patched"]:
+        if not self._state["patched"]:
             raise TrainerRankRuntimeSupportError(
                 f"{type(module).__name__} runs again in backward, under activation checkpointing "
                 "that cannot be given a child's attention and adapter. Use "
@@ -108,6 +109,7 @@ def _applying(patches: Sequence[Patch], checkpoint: Function, device: torch.devi
         preserves = getattr(checkpoint, "keywords", {}).get("preserve_rng_state", True)
         random, calls = RandomState(device) if preserves else None, 0
 
+        @interruptible
         def layer(*args: Any, **kwargs: Any) -> Any:
             nonlocal calls
             calls += 1

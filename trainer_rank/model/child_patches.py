@@ -3,9 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
+from torch import nn
+
 from trainer_rank.model import hf_internals
 from trainer_rank.model.attention_interface import implementation_name
 from trainer_rank.utils.patching import Patch, shadow
+from trainer_rank.utils.torch_internals import uncompiled_attributes
 
 _WINDOW_OPTIONS = ("sliding_window", "attention_chunk_size")
 
@@ -28,6 +31,15 @@ def child_patches(namespaces: Iterable[dict[str, Any]], *, packed: bool) -> list
             # has few, and would then say nothing about a long child.
             patches += hf_internals.replace_experts(config, "auto", "grouped_mm")
     return patches
+
+
+def uncompiled(modules: Iterable[nn.Module]) -> list[Patch]:
+    """Patches under which compiled modules run eagerly. They would compile anew for each shape."""
+    return [
+        (vars(module), name, value)
+        for module in modules
+        for name, value in uncompiled_attributes(module).items()
+    ]
 
 
 def window_sizes(config: Any) -> dict[str, int]:

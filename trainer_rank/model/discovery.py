@@ -1,18 +1,19 @@
 """Finds the parts and the limits of a Hugging Face causal LM, and refuses one that lacks them."""
 
+import inspect
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.model import hf_internals
 from trainer_rank.sharding.wrappers import unsupported
 from trainer_rank.utils.torch_internals import buffer_table
 
-# PEFT puts two modules of its own around the model: `PeftModel`, and the method's tuner.
-_OUTER_MODULES = 3
+_FORWARD_KEYWORDS = ("input_ids", "attention_mask", "position_ids", "use_cache", "return_dict")
 # Some tables of position embeddings, such as OPT's, keep their first rows for padding.
 _RESERVED_POSITION_ROWS = 2
 
@@ -22,31 +23,84 @@ def name_of(model: nn.Module) -> str:
     return type(getattr(model, "get_base_model", lambda: model)()).__name__
 
 
+def check_modules(model: nn.Module, modules: Sequence[nn.Module]) -> None:
+    """Refuses a model that cannot be called, or patched, as transformers' own can."""
+    if not any(map(_is_pretrained, modules)):
+        raise TypeError(f"model must be a Hugging Face causal LM; found {name_of(model)}")
+    for name in ("config", "get_input_embeddings", "get_output_embeddings"):
+        if not hasattr(model, name):
+            raise not_a_causal_lm(model, f"has no {name}")
+    if not _is_pretrained(model):
+        try:
+            inspect.signature(model.forward).bind_partial(**dict.fromkeys(_FORWARD_KEYWORDS))
+        except TypeError as error:
+            raise not_a_causal_lm(model, f"has another forward ({error})") from None
+    if any(issubclass(one, torch.jit.ScriptModule) for one in set(map(type, modules))):
+        raise TrainerRankRuntimeSupportError(
+            f"{name_of(model)} has a TorchScript module, whose parameters and train mode cannot be "
+            "reached. Use the module as it was before torch.jit.script() or torch.jit.trace()."
+        )
+
+
+def not_a_causal_lm(model: nn.Module, fault: str) -> TrainerRankRuntimeSupportError:
+    """The refusal of a wrapper or a subclass of the user's own, such as one with a value head."""
+    inside = (
+        path for path, one in model.named_modules() if path and _declared_head(one) is not None
+    )
+    path = next(inside, None)
+    instead = "transformers' own class for it" if path is None else f"its {path}"
+    return TrainerRankRuntimeSupportError(
+        f"{type(model).__name__} does not behave as a Hugging Face causal LM: it {fault}. Pass "
+        f"{instead} instead. Whatever else it computes is then left out, so for a value head, ask "
+        "for hidden_states=True and apply that head in your loss."
+    )
+
+
 def find_head(model: Any, modules: Sequence[nn.Module]) -> nn.Module:
     """The module that turns hidden states into one logit for each token of the vocabulary."""
-    transformers = sys.modules.get("transformers")
-    if not transformers or not any(
-        isinstance(module, transformers.PreTrainedModel) for module in modules[:_OUTER_MODULES]
-    ):
-        raise TypeError(f"model must be a Hugging Face causal LM; found {name_of(model)}")
-    head = model.get_output_embeddings()
-    if not isinstance(head, nn.Module) or model.config.is_encoder_decoder:
+    if model.config.is_encoder_decoder:
         raise TrainerRankRuntimeSupportError(
-            f"{name_of(model)} is not a decoder with a vocabulary head. Load it with "
-            "AutoModelForCausalLM."
+            f"{name_of(model)} is an encoder-decoder. Only a decoder with a vocabulary head is "
+            "supported."
         )
-    return head
+    # Some multimodal models declare no head of their own, and call a whole causal LM inside them.
+    for head in map(_declared_head, modules):
+        if head is not None:
+            return head
+    message = f"{name_of(model)} is not a decoder with a vocabulary head."
+    loaded = sys.modules["transformers"].MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
+    if loaded is not None and not any(isinstance(module, loaded) for module in modules):
+        message += " Load it with AutoModelForCausalLM."
+    raise TrainerRankRuntimeSupportError(message)
 
 
-def find_device(parameters: Collection[nn.Parameter], *, under_fsdp2: bool) -> torch.device:
-    if not under_fsdp2 and any(hasattr(p, "device_mesh") for p in parameters):
-        raise unsupported("tensor parallelism (DTensor weights)")
-    devices = {p.device for p in parameters}
-    if len(devices) != 1 or next(iter(devices)).type not in ("cpu", "cuda"):
+def find_device(
+    model: nn.Module, parameters: Mapping[str, nn.Parameter], *, under_fsdp2: bool
+) -> torch.device:
+    """The one device of all the parameters."""
+    for name, parameter in parameters.items():
+        if not under_fsdp2 and hasattr(parameter, "device_mesh"):
+            raise unsupported("tensor parallelism (DTensor weights)")
+        if nn.parameter.is_lazy(parameter):
+            raise TrainerRankRuntimeSupportError(
+                f"{name} is a lazy parameter that has no shape yet. Call the model once first."
+            )
+    devices = {parameter.device for parameter in parameters.values()}
+    if len(devices) == 1 and next(iter(devices)).type in ("cpu", "cuda"):
+        return devices.pop()
+    types = {device.type for device in devices}
+    if "meta" in types and any(map(hf_internals.is_offloaded, model.modules())):
         raise TrainerRankRuntimeSupportError(
-            f"The model must be on one CPU or CUDA device; found {sorted(map(str, devices))}."
+            "The model's device_map offloads weights to the CPU or to disk, which works only for "
+            "inference. Load it without a device_map, or with one that names a single device. If "
+            "it does not fit there, quantise it or shard it with fully_shard (FSDP2)."
         )
-    return devices.pop()
+    cure = "Move it with model.to(device), or shard it with fully_shard (FSDP2)."
+    if "meta" in types:
+        cure = "Parameters on the meta device have no values: load the weights first."
+    raise TrainerRankRuntimeSupportError(
+        f"The model must be on one CPU or CUDA device; found {sorted(map(str, devices))}. {cure}"
+    )
 
 
 def find_vocabulary(head: nn.Module, config: Any) -> int:
@@ -75,3 +129,14 @@ def find_max_positions(
     buffers = (one for module in modules for one in buffer_table(module).values())
     fixed = any(one is not None and one.ndim == 2 and len(one) == limit for one in buffers)
     return limit if learned or fixed else None
+
+
+def _is_pretrained(module: nn.Module) -> bool:
+    transformers = sys.modules.get("transformers")
+    return transformers is not None and isinstance(module, transformers.PreTrainedModel)
+
+
+def _declared_head(module: nn.Module) -> nn.Module | None:
+    """The output embeddings, if this is a causal LM or a wrapper that passes for one."""
+    head = getattr(module, "get_output_embeddings", lambda: None)()
+    return head if isinstance(head, nn.Module) else None

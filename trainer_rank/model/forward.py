@@ -1,6 +1,7 @@
 """Runs a model's own forward, and takes the hidden states at the entrance of its head."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -9,8 +10,10 @@ from torch import nn
 from trainer_rank.attention.layout import Layout
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.model.attention_interface import masks_from
-from trainer_rank.model.discovery import name_of
-from trainer_rank.utils.patching import Patch, patched, shadow
+from trainer_rank.model.discovery import name_of, not_a_causal_lm
+from trainer_rank.model.logit_trace import LogitTrace
+from trainer_rank.model.logit_transform import RAMP_VALUES, RampResponse, ramp
+from trainer_rank.utils.patching import Patch, first_pre_hook, last_hook, patched, shadow
 from trainer_rank.utils.precision import matmul_dtype
 
 
@@ -20,7 +23,8 @@ class ForwardToHead:
 
     Calling the backbone alone would miss whatever wrappers and hooks add, and would need to know
     where each architecture keeps it. So the whole model runs, and a hook captures the head's input.
-    The head does no work: it is handed one row, and answers with a made-up row of logits.
+    The head does no work. It is handed one row, and its answer is replaced by the ramp of
+    `logit_transform.py`, which shows what the rest of the model does to logits.
     """
 
     model: nn.Module
@@ -29,32 +33,43 @@ class ForwardToHead:
     device: torch.device
 
     def __call__(
-        self, layout: Layout, patches: Sequence[Patch], head_output: torch.Tensor | None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+        self, layout: Layout, patches: Sequence[Patch]
+    ) -> tuple[torch.Tensor, RampResponse]:
         tokens = torch.from_numpy(layout.tokens).to(self.device)
         # A mask of ones keeps transformers from reading the positions as its own kind of packing.
         arguments = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
         if layout.positions is not None:
             arguments["position_ids"] = torch.from_numpy(layout.positions).to(self.device)[None]
+        ramp_values = torch.from_numpy(RAMP_VALUES).to(self.device)
         captured: list[torch.Tensor] = []
+        traces: list[LogitTrace] = []
 
         def capture(_: nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor:
             captured.append(args[0])
             return args[0].detach()[(slice(1),) * (args[0].ndim - 1)]
 
-        with (
-            patched([*patches, shadow(self.head, "forward", self._zero_logits)]),
-            masks_from(layout),
-            self.head.register_forward_pre_hook(capture, prepend=True),
-            self.head.register_forward_hook(lambda *_: head_output),
-        ):
-            logits = self.model(**arguments, use_cache=False, return_dict=True).logits
+        def answer(*_: object) -> torch.Tensor:
+            row = ramp(ramp_values, self.vocabulary)
+            traces.append(LogitTrace(row))
+            after_head.enter_context(traces[-1])
+            return row
+
+        around_head = [
+            shadow(self.head, "forward", self._zero_logits),
+            first_pre_hook(self.head, capture),
+            last_hook(self.head, answer),
+        ]
+        with patched([*patches, *around_head]), masks_from(layout), ExitStack() as after_head:
+            output = self.model(**arguments, use_cache=False, return_dict=True)
         if len(captured) != 1 or captured[0].shape[:-1] != tokens.shape:
             raise TrainerRankRuntimeSupportError(
                 f"{name_of(self.model)} does not call its output embeddings once, on every "
                 "position."
             )
-        return captured.pop().flatten(0, 1), logits
+        logits = getattr(output, "logits", None)
+        if not isinstance(logits, torch.Tensor):
+            raise not_a_causal_lm(self.model, f"returns a {type(output).__name__} without .logits")
+        return captured.pop().flatten(0, 1), RampResponse(logits, traces.pop())
 
     def _zero_logits(self, row: torch.Tensor) -> torch.Tensor:
         return row.new_zeros(*row.shape[:-1], self.vocabulary, dtype=matmul_dtype(row))

@@ -1,4 +1,4 @@
-"""The private names of transformers and PEFT that this library relies on.
+"""The private names of transformers, PEFT and accelerate that this library relies on.
 
 An upgrade that renames one should break only this file. Patches go through `vars(...)`, because the
 public setters have side effects: PEFT's change `requires_grad`, and those of transformers validate
@@ -44,6 +44,12 @@ def replace_experts(config: object, chosen: str, replacement: str) -> list[Patch
 def requires_input_gradients(model_attributes: Mapping[str, Any]) -> bool:
     """Whether `enable_input_require_grads()` is in effect for the model with these `vars`."""
     return bool(model_attributes.get("_require_grads_hooks"))
+
+
+def is_offloaded(module: nn.Module) -> bool:
+    """Whether accelerate fetches this module's weights for each forward, as a `device_map` asks."""
+    hook = vars(module).get("_hf_hook")
+    return any(getattr(one, "offload", False) for one in getattr(hook, "hooks", [hook]))
 
 
 def keep_adapters(holder: nn.Module) -> list[Patch]:

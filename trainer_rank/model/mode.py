@@ -4,8 +4,10 @@ They are stored in files. A change to what goes into one, or to its order, makes
 profile start cold.
 """
 
+import functools
 import json
 import sys
+import weakref
 from collections.abc import Mapping, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -15,6 +17,7 @@ from torch import nn
 
 from trainer_rank.model import hf_internals
 from trainer_rank.utils.digest import digest
+from trainer_rank.utils.stable_str import stable_str
 from trainer_rank.utils.torch_internals import saved_tensor_hooks
 
 # Entries of a config that loading, saving and trainers change, and that memory does not depend on.
@@ -27,6 +30,8 @@ _EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_lo
 # The flags for these attention kernels are in `torch.backends.cuda`, but hold on the CPU too.
 _SDP_BACKENDS = ("flash", "mem_efficient")
 
+_described: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
+
 
 def identity(
     name: str, config: Any, dtypes: Sequence[str], device: torch.device, uses_peft: bool
@@ -37,7 +42,7 @@ def identity(
         for key, value in config.to_dict().items()
         if not (key.startswith("_") or key.endswith("_token_id") or key in _INCIDENTAL)
     }
-    text = json.dumps(entries, sort_keys=True, default=str)
+    text = json.dumps(entries, sort_keys=True, default=stable_str)
     libraries = ["torch", "transformers"]
     if uses_peft:
         libraries.append("peft")
@@ -61,7 +66,8 @@ class Mode:
     ) -> None:
         self._config, self._parameters = config, list(parameters.values())
         namespaces: list[dict[str, Any]] = [vars(module) for module in modules]
-        self._with_train_mode = namespaces
+        # The wrapper that `torch.compile` returns has no mode of its own.
+        self._with_train_mode = [one for one in namespaces if "training" in one]
         self._switches = [(one, name) for name in _SWITCHES for one in namespaces if name in one]
         self._checkpointable = [one for one in namespaces if "gradient_checkpointing" in one]
         self._with_config = [one for one in namespaces if "config" in one]
@@ -75,7 +81,7 @@ class Mode:
             numerics,
             self._options(),
             list(map(itemgetter("training"), self._with_train_mode)),
-            [str(value) if (value := one[name]) else "" for one, name in self._switches],
+            [stable_str(value) if (value := one[name]) else "" for one, name in self._switches],
             self._checkpoint_options(),
             list(map(attrgetter("dtype", "requires_grad"), self._parameters)),
         )
@@ -105,4 +111,13 @@ class Mode:
     def _checkpoint_options(self) -> list[str]:
         enabled = (one for one in self._checkpointable if one["gradient_checkpointing"])
         functions = {one.get(hf_internals.CHECKPOINT_FUNCTION) for one in enabled}
-        return sorted({str(getattr(function, "keywords", None)) for function in functions})
+        return sorted(set(map(_options_of, functions)))
+
+
+def _options_of(checkpoint: object) -> str:
+    """Describes a checkpoint function's keywords once, so that a `context_fn` may keep counters."""
+    if not isinstance(checkpoint, functools.partial):
+        return str(None)
+    if checkpoint not in _described:
+        _described[checkpoint] = stable_str(checkpoint.keywords)
+    return _described[checkpoint]

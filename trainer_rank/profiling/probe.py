@@ -15,10 +15,11 @@ from trainer_rank.execution.replay import Replays
 from trainer_rank.execution.runner import Runner
 from trainer_rank.head.cost import Workspaces
 from trainer_rank.head.module import ModuleHead
-from trainer_rank.head.protocol import HeadRequest
+from trainer_rank.head.protocol import HeadRequest, Transform
 from trainer_rank.memory import ledgers
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checkpointing import RecomputationGuard
+from trainer_rank.model.logit_trace import RecordedTransform
 from trainer_rank.model.restore import restoring_state
 from trainer_rank.profiling.allocation_trace import AllocationTrace, related_events
 from trainer_rank.profiling.extrapolation import Trace
@@ -72,9 +73,9 @@ class Prober:
             gradients[name] = model.sharding.gradient_bytes(alias)
             drops.append((whole.meter.event_count(), gradients[name]))
 
-        def forward(allocations: AllocationTrace) -> torch.Tensor:
+        def forward(allocations: AllocationTrace) -> tuple[torch.Tensor, Transform]:
             layout = replace(self.runner.sample_layout(shape), observer=allocations.span)
-            return self.runner.hidden(layout, patches)
+            return self.runner.forward(layout, patches)
 
         sharding, aliases = model.sharding, _aliases(model, drop) if self.grad else {}
         with (
@@ -88,8 +89,12 @@ class Prober:
                     # The head gets one row. That shows when its weight's gradient comes and goes,
                     # which depends on whether the weight is tied.
                     first = np.zeros(1, np.int64)
-                    row = forward(whole).index_select(0, torch.from_numpy(first).to(device))
-                    no_rows, head = row.new_empty(0, row.shape[1]), self.runner.head(patches)
+                    row, transform = forward(whole)
+                    row = row.index_select(0, torch.from_numpy(first).to(device))
+                    no_rows, head = (
+                        row.new_empty(0, row.shape[1]),
+                        self.runner.head(patches, transform),
+                    )
                     loss = head.project(row, HeadRequest(first, first)).target_logprobs.sum()
                     del row
                 split = whole.meter.event_count()
@@ -104,12 +109,14 @@ class Prober:
             in_backward = list(drops)
             chunk: Workspaces = {}
             if complete and isinstance(head, ModuleHead):
+                if isinstance(transform, RecordedTransform):  # whose graph the backward has freed
+                    head = replace(head, transform=transform.detached())
                 with sharding.forward():
                     chunk = measure_chunk(head, sharding.enter_head(no_rows))
             with AllocationTrace.on(device) as replayed:
                 if complete and gradients:
                     with sharding.forward():
-                        graph = Replays(model).run(lambda: forward(replayed), keep=False).grad_fn
+                        graph = Replays(model).run(lambda: forward(replayed), keep=False)[0].grad_fn
                     replayed.meter.close()
                     del graph
 

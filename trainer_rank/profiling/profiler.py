@@ -13,6 +13,7 @@ from trainer_rank.memory import ledgers
 from trainer_rank.planning.plan import ForwardKey
 from trainer_rank.profiling.probe import Prober
 from trainer_rank.profiling.probe_shapes import SECOND_PROBE, best_scaling
+from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.digest import digest
 
 
@@ -31,13 +32,15 @@ class Profiler:
     def reset(self) -> None:
         self._too_large.clear()
 
+    @interruptible
     def memory_model(
         self, runner: Runner, keys: Set[ForwardKey], longest: int, limit_bytes: int
     ) -> MemoryModel:
         """The memory model for children with these keys, and requests of up to `longest` tokens."""
         window = None if runner.packed else runner.model.window
         past_window = window is not None and SECOND_PROBE.length <= window <= longest
-        mode = digest((runner.model.mode(), runner.packed, runner.plain_head, past_window))
+        plain_head = runner.plain_head
+        mode = digest((runner.model.mode(), runner.packed, plain_head, past_window))
         entries = {}
         for key in sorted(keys):
             name = digest((mode, key))
@@ -55,6 +58,8 @@ class Profiler:
                     f"{runner.model.adapters.describe(adapter)} is frozen. Set requires_grad on "
                     "them, or pass no_grad=True."
                 )
+        if runner.plain_head != plain_head:  # a probe met a transform that needs the other head
+            return self.memory_model(runner, keys, longest, limit_bytes)
         parameters = runner.model.parameters.items()
         absent = {name for name, p in parameters if p.requires_grad and p.grad is None}
         heads = {key: runner.head_cost(entries[key].scaling.info) for key in keys}

@@ -9,6 +9,7 @@ from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.restore import restoring_state
 from trainer_rank.model.self_check import ModelTraits, self_check
 from trainer_rank.profiling.probe_shapes import SECOND_PROBE
+from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.precision import gradient_mode
 
 
@@ -22,6 +23,7 @@ class SelfChecks:
         self._warn_once = warn_once
         self._traits: dict[str, ModelTraits] = {}
 
+    @interruptible
     def runner(self, model: CausalLM, limit_bytes: int) -> Runner:
         if model.max_positions is not None and model.max_positions < SECOND_PROBE.length:
             raise TrainerRankRuntimeSupportError(
@@ -46,4 +48,10 @@ class SelfChecks:
             self._warn_once("The model runs uncompiled, because every child has another shape.")
         if getattr(model.config, "output_router_logits", False):
             self._warn_once("The router's auxiliary loss is in none of the outputs.")
+        for name in model.adapters.penalised:
+            self._warn_once(
+                f"The orthogonality penalty of AdaLoRA adapter {name!r} is in none of the outputs, "
+                "so the adapter trains without it. Add it to your loss once for each step, from "
+                "the lora_A and lora_B weights. Setting orth_reg_weight=0 silences this warning."
+            )
         return Runner(model, traits)

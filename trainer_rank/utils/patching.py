@@ -1,14 +1,20 @@
 """Changes to a model that last for one `with` block."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
 from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.utils.cleanup import Undo, interruptible
+from trainer_rank.utils.torch_internals import FORWARD_HOOKS, FORWARD_PRE_HOOKS
 
 # A namespace such as `vars(module)`, a name in it, and its value. Going through the namespace
 # avoids setters with side effects: PEFT's change `requires_grad`.
-Patch = tuple[dict[str, Any], str, Any]
+Patch = tuple[dict[Any, Any], Any, Any]
 
 _ABSENT = object()
 
@@ -24,6 +30,18 @@ def shadow(owner: object, name: str, value: Any) -> Patch:
     return vars(owner), name, _Shadowing(value)
 
 
+def last_hook(module: nn.Module, hook: Callable[..., object]) -> Patch:
+    """A patch that adds a forward hook, which runs after those that the module has."""
+    hooks = vars(module)[FORWARD_HOOKS]
+    return hooks, RemovableHandle(hooks).id, _Shadowing(hook)
+
+
+def first_pre_hook(module: nn.Module, hook: Callable[..., object]) -> Patch:
+    """A patch that adds a forward pre-hook, which runs before those that the module has."""
+    hooks = vars(module)[FORWARD_PRE_HOOKS]
+    return vars(module), FORWARD_PRE_HOOKS, OrderedDict({RemovableHandle(hooks).id: hook, **hooks})
+
+
 @contextmanager
 def patched(patches: Iterable[Patch]) -> Iterator[None]:
     """Applies the patches inside the block, and undoes them after it.
@@ -31,8 +49,16 @@ def patched(patches: Iterable[Patch]) -> Iterator[None]:
     A name that does not exist raises. Otherwise a library could rename an attribute, and the patch
     would silently do nothing.
     """
-    undo = []
-    try:
+    replaced: list[Patch] = []
+
+    def undo() -> None:
+        for namespace, name, before in reversed(replaced):
+            if before is _ABSENT:
+                namespace.pop(name, None)
+            else:
+                namespace[name] = before
+
+    with Undo(undo):
         for namespace, name, value in patches:
             before = namespace.get(name, _ABSENT)
             if type(value) is _Shadowing:
@@ -40,15 +66,9 @@ def patched(patches: Iterable[Patch]) -> Iterator[None]:
             elif before is _ABSENT:
                 raise _missing(name)
             if before is not value:
-                undo.append((namespace, name, before))
+                replaced.append((namespace, name, before))
                 namespace[name] = value
         yield
-    finally:
-        for namespace, name, before in reversed(undo):
-            if before is _ABSENT:
-                del namespace[name]
-            else:
-                namespace[name] = before
 
 
 def _missing(name: str) -> TrainerRankRuntimeSupportError:
@@ -62,15 +82,18 @@ def _missing(name: str) -> TrainerRankRuntimeSupportError:
 def preserved(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
     """Undoes whatever the block itself does to these namespaces."""
     before = [(namespace, dict(namespace)) for namespace in namespaces]
-    try:
-        yield
-    finally:
+
+    def undo() -> None:
         for namespace, contents in before:
             for name in namespace.keys() - contents.keys():
                 del namespace[name]
             namespace.update(contents)
 
+    with Undo(undo):
+        yield
 
+
+@interruptible
 def call_patched(
     patches: Iterable[Patch], function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
+from trainer_rank.utils.cleanup import Undo
+
 
 class RandomState:
     """A copy of the state of PyTorch's generators for the CPU and for `device`."""
@@ -23,12 +25,9 @@ class RandomState:
     @contextmanager
     def restored(self) -> Iterator[None]:
         """Sets the saved random state inside the block, and restores the caller's after it."""
-        callers = RandomState(self._device)
-        self.restore()
-        try:
+        with Undo(RandomState(self._device).restore):
+            self.restore()
             yield
-        finally:
-            callers.restore()
 
 
 def _tensor(state: bytes) -> torch.Tensor:

@@ -3,12 +3,17 @@
 FSDP2's are in `sharding/fsdp2_state.py`, and the attention operators in `attention/sdpa.py`.
 """
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend
+from torch.utils import _pytree
+
+# The attributes of a module that hold its hooks: dicts by the hooks' ids, in the order of calling.
+FORWARD_PRE_HOOKS, FORWARD_HOOKS = "_forward_pre_hooks", "_forward_hooks"
 
 SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
@@ -31,6 +36,31 @@ def has_hooks(module: nn.Module) -> bool:
         or module._backward_pre_hooks
         or module._backward_hooks
     )
+
+
+def forward_hook_tables(modules: Iterable[nn.Module]) -> Iterator[dict[Any, Any]]:
+    """Every dict of forward hooks or pre-hooks that applies to these modules, global ones too."""
+    yield nn.modules.module._global_forward_pre_hooks
+    yield nn.modules.module._global_forward_hooks
+    for module in modules:
+        yield module._forward_pre_hooks
+        yield module._forward_hooks
+
+
+def uncompiled_attributes(module: nn.Module) -> dict[str, Any]:
+    """The values for its attributes with which a compiled module runs eagerly. Otherwise, none.
+
+    It may come from `torch.compile(module)`, `module.compile()` or `torch.compile(module.forward)`.
+    """
+    attributes, values = vars(module), dict[str, Any]()
+    if attributes.get("_compiled_call_impl") is not None:
+        values["_compiled_call_impl"] = None
+    if (forward := attributes.get("forward")) is not None:
+        if (original := compiled_original(module)) is not None:
+            values["forward"] = original
+        elif hasattr(forward, "get_compiler_config"):
+            values["forward"] = forward._torchdynamo_orig_callable
+    return values
 
 
 def compiled_original(module: nn.Module) -> nn.Module | None:
@@ -72,3 +102,49 @@ def onednn_has_bfloat16() -> bool:
     return bool(
         torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     )
+
+
+def leaves_of(nested: object) -> list[Any]:
+    """The values inside nested tuples, lists, dicts and transformers' output classes."""
+    return _pytree.tree_leaves(nested)
+
+
+def map_leaves(function: Callable[[Any], object], nested: object) -> Any:
+    """A copy of such a nesting, with `function` applied to each value."""
+    return _pytree.tree_map(function, nested)
+
+
+class ThreadState:
+    """A copy of the per-thread settings that PyTorch's context managers change in a forward."""
+
+    def __init__(self) -> None:
+        self._grad = torch.is_grad_enabled()
+        self._autocast = {
+            device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
+            for device in ("cpu", "cuda")
+        }
+        self._autocast_cache = torch.is_autocast_cache_enabled()
+        self._autocast_depth = _autocast_depth()
+        self._function_modes = torch._C._len_torch_function_stack()
+        self._saved_tensor_hooks = saved_tensor_hooks()
+
+    def restore(self) -> None:
+        """Also leaves every function mode and saved-tensor hook that has been entered since."""
+        while torch._C._len_torch_function_stack() > self._function_modes:
+            torch._C._pop_torch_function_stack()
+        while saved_tensor_hooks() not in (None, self._saved_tensor_hooks):
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+        while _autocast_depth() > self._autocast_depth:  # or autocast never empties its cache again
+            torch.autocast_decrement_nesting()
+        for device, (enabled, dtype) in self._autocast.items():
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+        torch.set_autocast_cache_enabled(self._autocast_cache)
+        torch.set_grad_enabled(self._grad)
+
+
+def _autocast_depth() -> int:
+    # It can only be read by changing it. `map` makes both calls with no room for an interrupt.
+    steps = torch.autocast_increment_nesting, torch.autocast_decrement_nesting
+    _, depth = map(operator.call, steps)
+    return depth

@@ -14,9 +14,11 @@ from torch.nn.functional import cross_entropy
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.integrations.hf_trainer.batch import BOUNDARY_KEYS, TOKEN_TYPE_KEYS, CollatedBatch
 from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.packing_check import Obstacle
 from trainer_rank.model.restore import restoring_state
-from trainer_rank.model.self_check import Obstacle, sample_tokens, self_check
+from trainer_rank.model.self_check import sample_tokens, self_check
 from trainer_rank.requests import IGNORE
+from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.patching import patched
 from trainer_rank.utils.precision import matmul_dtype
 
@@ -59,6 +61,7 @@ class StockBehaviour:
                 )
 
 
+@interruptible
 @torch.no_grad()
 def measure(model: CausalLM, keys: Set[str], passes_items: bool) -> StockBehaviour:
     """Runs the model on a sample batch that has `keys`, and raises if its loss is not ours.
@@ -69,7 +72,7 @@ def measure(model: CausalLM, keys: Set[str], passes_items: bool) -> StockBehavio
     sequence = tokens[:, _OFFSET:]
 
     def run(training: bool, **batch: Any) -> Any:
-        modes = [(vars(module), "training", training) for module in model.modules]
+        modes = model.train_mode(training)
         layers = (one for one in model.modules if "gradient_checkpointing" in vars(one))
         modes += [(vars(layer), "gradient_checkpointing", False) for layer in layers]
         outputs: list[Any] = []

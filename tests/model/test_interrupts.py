@@ -1,0 +1,146 @@
+"""A call that is interrupted anywhere leaves the model as it was, and the next call right."""
+
+import contextlib
+import gc
+import os
+import random
+import sys
+
+import pytest
+import torch
+
+import trainer_rank
+from tests.architectures import build
+from tests.model.test_adapters import two_adapters
+from tests.reference import (
+    assert_same_gradients,
+    coupled_loss,
+    group,
+    plain_output,
+    request,
+    take_gradients,
+)
+from trainer_rank import TrainerRank
+from trainer_rank.utils.torch_internals import saved_tensor_hooks
+
+LIBRARY = os.path.dirname(trainer_rank.__file__)
+SET_UP_AND_CLEAN_UP = {"__enter__", "__exit__", "undo", "restore", "remove", "_unwind"}
+INTERRUPTS = int(os.environ.get("TRAINER_RANK_TEST_INTERRUPTS", 8))  # for each set-up
+
+
+class Interrupter:
+    """Numbers the points at which Python handles a signal: a function's start and a C call's end.
+
+    Those in the library and in any context manager count. Each distinct line gets an equal chance,
+    so that a clean-up which runs once is as likely to be hit as a loop over all modules.
+    """
+
+    def __init__(self, at=None):
+        self.at, self.visits = at, {}
+
+    def __call__(self, frame, event, _):
+        code = frame.f_code
+        if event not in ("call", "c_return"):
+            return
+        if code.co_name in SET_UP_AND_CLEAN_UP or code.co_filename.startswith(LIBRARY):
+            caller = frame.f_back
+            line = code.co_filename, frame.f_lineno, caller.f_code.co_filename, caller.f_lineno
+            self.visits[line] = self.visits.get(line, 0) + 1
+            if (line, self.visits[line]) == self.at:
+                raise KeyboardInterrupt  # which also removes this profiler
+
+    def run(self, function):
+        """Returns the interrupt. A notebook too keeps it, with all its frames."""
+        sys.setprofile(self)
+        try:
+            function()
+        except KeyboardInterrupt as interrupt:
+            return interrupt
+        finally:
+            sys.setprofile(None)
+
+
+def state(model):
+    def shallow(namespace):
+        return {
+            name: [(key, id(one)) for key, one in value.items()]
+            if isinstance(value, dict)
+            else id(value)
+            for name, value in namespace.items()
+        }
+
+    return (
+        [shallow(vars(owner)) for owner in (*model.modules(), model.config)],
+        [parameter.requires_grad for parameter in model.parameters()],
+        torch.is_grad_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        torch.is_autocast_cache_enabled(),
+        saved_tensor_hooks(),
+        torch.overrides.has_torch_function([torch.empty(0)]),
+        torch.nn.functional.scaled_dot_product_attention,
+        torch.get_rng_state().tolist(),
+    )
+
+
+def softcapped():
+    return build("gemma2"), group(9, [5, 7], 1), None
+
+
+def adapters_with_checkpointing():
+    model = two_adapters()
+    model.gradient_checkpointing_enable()
+    item = [
+        request(9, 0, adapter="other"),
+        request(7, 1),
+        request(5, 2, adapter=None, no_grad=True),
+    ]
+    return model, item, None
+
+
+def replayed():
+    model, item = two_adapters(), [request(130, i, adapter="other") for i in range(4)]
+    batch = next(TrainerRank(model, max_child_tokens=1).forward_micro_batches([item]))
+    return model, item, 0.7 * batch.stats.estimated_required_bytes
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in a finaliser
+@pytest.mark.parametrize(
+    ("set_up", "cold"),
+    [(softcapped, True), (softcapped, False), (adapters_with_checkpointing, True),
+     (adapters_with_checkpointing, False), (replayed, False)],
+)  # fmt: skip
+def test_an_interrupt_at_a_random_point(set_up, cold):
+    model, item, budget = set_up()
+    coupled_loss([plain_output(model, one) for one in item]).backward()
+    expected = take_gradients(model)
+    model.train()  # only now: the plain model would recompute its layers under another adapter
+    rank = TrainerRank(model, memory_budget=budget)
+
+    def call():
+        with contextlib.closing(rank.forward_micro_batches([item])) as batches:
+            for batch in batches:
+                assert bool(batch.stats.replayed_count) == (budget is not None)
+                coupled_loss(batch.outputs).backward()
+
+    def interrupted(interrupter):
+        nonlocal rank
+        if cold:
+            rank = TrainerRank(model, memory_budget=budget)
+        model.zero_grad()
+        return interrupter.run(call)
+
+    call()
+    interrupted(counter := Interrupter())
+    rng, before, hits = random.Random(0), state(model), 0
+    for line in rng.choices(list(counter.visits), k=INTERRUPTS):
+        interrupter = Interrupter((line, rng.randint(1, counter.visits[line])))
+        interrupt = interrupted(interrupter)
+        hits += interrupt is not None
+        assert state(model) == before, interrupter.at
+        model.zero_grad()
+        call()
+        assert_same_gradients(take_gradients(model), expected)
+        del interrupt
+        gc.collect(0)
+        assert state(model) == before, interrupter.at
+    assert hits >= INTERRUPTS / 2  # one that is raised in a finaliser is lost

@@ -1,0 +1,137 @@
+"""The self-check and the probes leave the model alone, and do not mistake the user's errors."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import normalize
+from transformers.debug_utils import DebugUnderflowOverflow
+
+from tests.architectures import VOCAB, build
+from tests.reference import assert_matches_plain_model, group, request, train
+from trainer_rank import TrainerRank, TrainerRankWarning
+
+SHARING = [group(20, [5, 7], 1)]
+
+
+def rebind(head):
+    head.weight = nn.Parameter(normalize(head.weight))
+
+
+def swap_data(head):
+    head.weight.data = normalize(head.weight)
+
+
+def overwrite(head):
+    head.weight.data.copy_(normalize(head.weight))
+
+
+def freeze(head):
+    head.weight.requires_grad_(False)
+
+
+@pytest.mark.parametrize("change", [rebind, swap_data, overwrite, freeze])
+def test_a_head_that_changes_its_weight_in_eval_mode_keeps_it(change):
+    class UnitRows(nn.Linear):
+        def forward(self, x):
+            if not self.training:
+                change(self)
+            return x @ normalize(self.weight).T
+
+    model = build("llama")
+    model.lm_head = UnitRows(32, VOCAB, bias=False)
+    weight = model.train().lm_head.weight
+    before = weight.detach().clone()
+    train(TrainerRank(model), [request(30, 0)])
+    assert model.lm_head.weight is weight
+    assert torch.equal(weight, before)
+    assert weight.grad is not None
+
+
+def test_only_the_real_forward_leaves_counters_caches_and_lazy_state():
+    def remember(mlp, args):
+        rows = args[0].shape[1]
+        mlp.calls += 1
+        mlp.config.calls += 1
+        mlp.total.add_(1)
+        mlp.history["rows"].append(rows)
+        if not hasattr(mlp, "gain"):
+            mlp.gain = nn.Parameter(torch.randn(rows))
+            mlp.register_buffer("table", torch.ones(rows))
+            mlp.extra = nn.Linear(rows, 1)
+
+    model = build("llama")
+    mlp = model.model.layers[0].mlp
+    mlp.calls = mlp.config.calls = 0
+    mlp.total, mlp.history = torch.zeros(()), {"rows": []}
+    mlp.register_forward_pre_hook(remember)
+    torch.manual_seed(0)
+    train(TrainerRank(model), [request(23, 0)])
+    assert mlp.calls == mlp.config.calls == mlp.total == 1
+    assert mlp.history == {"rows": [23]}
+    assert len(mlp.table) == mlp.extra.in_features == 23
+    torch.manual_seed(0)
+    assert torch.equal(mlp.gain, torch.randn(23))
+
+
+def test_hooks_that_watch_never_see_the_self_checks_nans():
+    model, finite = build("llama"), []
+    mlp = model.model.layers[1].mlp
+    mlp.register_forward_pre_hook(lambda _, args: finite.append(bool(args[0].isfinite().all())))
+    mlp.register_forward_hook(lambda _m, _a, out: finite.append(bool(out.isfinite().all())) or out)
+    DebugUnderflowOverflow(model)
+    [stats] = assert_matches_plain_model(model, TrainerRank(model), SHARING)
+    assert stats.packed_tokens < stats.logical_tokens
+    assert all(finite)
+
+
+def reject_nan_inside(module):
+    forward = module.forward
+
+    def guarded(x):
+        if x.isnan().any():
+            raise FloatingPointError
+        return forward(x)
+
+    module.forward = guarded
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_guard_inside_a_forward_neither_stops_sharing_nor_hides_a_leak(dtype):
+    model = build("mixtral").to(dtype)
+    reject_nan_inside(model.model.norm)
+    [stats] = train(TrainerRank(model), SHARING)
+    assert stats.packed_tokens < stats.logical_tokens
+
+    model = build("lfm2").to(dtype)
+    reject_nan_inside(model.model.embedding_norm)
+    with pytest.warns(TrainerRankWarning, match="mixes neighbouring rows"):
+        train(TrainerRank(model), SHARING)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_hook_that_mixes_rows_is_found_though_its_weight_is_zero(in_place):
+    def shift(_module, _args, out):
+        previous = 0 * nn.functional.pad(out, (0, 0, 1, -1))
+        return out.add_(previous) if in_place else out + previous
+
+    model = build("llama")
+    model.model.layers[0].mlp.register_forward_hook(shift)
+    with pytest.warns(TrainerRankWarning, match="mixes neighbouring rows"):
+        train(TrainerRank(model), SHARING)
+
+
+@pytest.mark.parametrize("once", [False, True], ids=["from then on", "once"])
+@pytest.mark.parametrize("failing_call", [1, 2, 3])
+def test_the_users_own_error_passes_through_the_self_check(failing_call, once):
+    model, calls = build("llama"), []
+
+    def fail(*_):
+        calls.append(None)
+        if len(calls) == failing_call or (len(calls) > failing_call and not once):
+            raise OSError("the user's own")
+
+    rank = TrainerRank(model)
+    with model.model.norm.register_forward_hook(fail), pytest.raises(OSError, match="user's own"):
+        train(rank, SHARING)
+    [stats] = train(rank, SHARING)
+    assert stats.packed_tokens < stats.logical_tokens

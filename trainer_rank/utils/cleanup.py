@@ -1,0 +1,80 @@
+"""Clean-up that a Ctrl-C cannot leave half done.
+
+A `with` block is not enough. `KeyboardInterrupt` can arrive at the end of `__enter__` or anywhere
+in `__exit__`, and the clean-up is then skipped or cut short. So a block first records on a stack
+how to undo its change. When a block ends, it also runs whatever the blocks inside it left on that
+stack. The functions through which the library is entered do the same for the outermost blocks.
+"""
+
+import functools
+import threading
+import traceback
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from trainer_rank.utils.torch_internals import ThreadState
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Pending(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[Undo] = []
+
+
+_pending = _Pending()
+
+
+class Undo:
+    """A context manager that calls `undo` when its block ends. Make the change inside the block.
+
+    `undo` must be right if the change was only partly made, and if it is called twice. The block
+    must not span a `yield` to the user's code.
+    """
+
+    def __init__(self, undo: Callable[[], object]) -> None:
+        self.undo = undo
+
+    def __enter__(self) -> None:
+        _pending.stack.append(self)
+
+    def __exit__(self, *_: object) -> None:
+        if self in _pending.stack:  # or an outer block has already undone it
+            _unwind(_pending.stack.index(self))
+
+
+def interruptible(function: Callable[P, T]) -> Callable[P, T]:
+    """Makes sure that an error or an interrupt in `function` leaves nothing behind.
+
+    That covers every `Undo` block inside it, and PyTorch's own state for this thread, whose context
+    managers (such as `no_grad`) can be interrupted too.
+    """
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        depth, state = len(_pending.stack), ThreadState()
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                # The traceback keeps context managers alive that were never exited. They would
+                # clean up whenever it is dropped, which in a notebook may be hours later.
+                traceback.clear_frames(error.__traceback__)
+            _unwind(depth)
+            state.restore()
+            raise
+
+    return wrapped
+
+
+def _unwind(depth: int) -> None:
+    stack = _pending.stack
+    while len(stack) > depth:
+        try:
+            stack[-1].undo()
+        except BaseException:
+            stack[-1].undo()
+            raise
+        finally:
+            stack.pop()
