@@ -30,8 +30,8 @@ endfunction()
 
 add_native_test(test_ledger memory/ledger.cpp)
 add_native_test(test_cpu_rows head/cpu_rows.cpp)
-add_native_test(test_cpu_product head/cpu_product.cpp)
-target_sources(test_cpu_product PRIVATE csrc/head/cpu_rows.cpp)
+add_native_test(test_cpu_matmul head/cpu_matmul.cpp)
+target_sources(test_cpu_matmul PRIVATE csrc/head/cpu_rows.cpp)
 
 # The CUDA kernels' own source, as C++, against a CUDA made of threads.
 add_native_test(test_cuda_kernels head/cuda_kernels.cu)

@@ -1,7 +1,7 @@
 """The head beside its peers: forward and backward, with a random upstream gradient for each row.
 
 Parts:
-  frozen, trained  time and peak memory of every installed peer, and of the bare matrix products
+  frozen, trained  time and peak memory of every installed peer, and of the bare matmuls
   rows             what ten times the rows add to the peak
   outputs          what an entropy and a top-20 add to the forward
   error            the error in bfloat16 against float64, beside plain PyTorch's
@@ -25,7 +25,7 @@ from trainer_rank import PeakTracker, project_head
 from trainer_rank.head.kernels import status
 
 MIB = 2**20
-OURS, BARE = "trainer_rank", "bare products"
+OURS, BARE = "trainer_rank", "bare matmuls"
 PARTS = ("frozen", "trained", "rows", "outputs", "error")
 SIZES = {"cpu": (2048, 576, 49_152, "float32"), "cuda": (8192, 4096, 151_936, "bfloat16")}
 
@@ -78,16 +78,16 @@ def measure(case: Case, run: Callable[[], tuple[Tensor, ...]]) -> tuple[float, f
     return took, (tracker.peak_bytes - sum(result.nbytes for result in results)) / MIB
 
 
-def bare_products(hidden: Tensor, weight: Tensor) -> Callable[[], tuple[Tensor, ...]]:
+def bare_matmuls(hidden: Tensor, weight: Tensor) -> Callable[[], tuple[Tensor, ...]]:
     """The fewest that any method needs, whole, into memory that is already there."""
     hidden, trained, weight = hidden.detach(), weight.requires_grad, weight.detach()
     logits = hidden.new_zeros(len(hidden), len(weight))
-    products = [(hidden, weight.T, logits), (logits, weight, torch.zeros_like(hidden))]
+    matmuls = [(hidden, weight.T, logits), (logits, weight, torch.zeros_like(hidden))]
     if trained:
-        products.append((logits.T, hidden, torch.zeros_like(weight)))
+        matmuls.append((logits.T, hidden, torch.zeros_like(weight)))
 
     def run() -> tuple[Tensor, ...]:
-        for left, right, out in products:
+        for left, right, out in matmuls:
             torch.mm(left, right, out=out)
         return ()
 
@@ -101,7 +101,7 @@ def relative_errors(found: tuple[Tensor, ...], expected: tuple[Tensor, ...]) -> 
 
 def against_peers(case: Case, peers: list[str], *, trained: bool) -> dict[str, Any]:
     operands = case.operands(trained=trained)
-    runs = {OURS: partial(step, ours, operands), BARE: bare_products(*operands[:2])}
+    runs = {OURS: partial(step, ours, operands), BARE: bare_matmuls(*operands[:2])}
     expected, left_out = runs[OURS](), {}
     for name in peers:
         try:
@@ -139,8 +139,8 @@ def against_peers(case: Case, peers: list[str], *, trained: bool) -> dict[str, A
         print(f"  {name:25} {took:8.4f} s {took / times[OURS]:6.2f}x {memory}")
     for name, reason in left_out.items():
         print(f"  {name:25} left out: {reason}")
-    summary = {"over_bare_products": times[OURS] / times[BARE]}
-    print(f"  {OURS} / {2 + trained} {BARE}: {summary['over_bare_products']:.2f}")
+    summary = {"over_bare_matmuls": times[OURS] / times[BARE]}
+    print(f"  {OURS} / {3 if trained else 2} {BARE}: {summary['over_bare_matmuls']:.2f}")
     if rivals:
         best = min(rivals, key=times.__getitem__)
         summary |= {"best_peer": best, "speedup": times[best] / times[OURS]}
@@ -176,7 +176,7 @@ def more_outputs(case: Case) -> dict[str, Any]:
 
 
 def bfloat16_error(case: Case) -> dict[str, Any]:
-    """Few rows, as 16-bit products are slow on most CPUs. Half the targets are the likeliest."""
+    """Few rows, as 16-bit matmuls are slow on most CPUs. Half the targets are the likeliest."""
     case = replace(case, dtype=torch.bfloat16, rows=32 if case.device.type == "cpu" else 256)
     found = {}
     for name, trained in (("frozen", False), ("trained", True)):

@@ -3,7 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "head/cpu_product.h"
+#include "head/cpu_matmul.h"
 #include "head/cuda_library.h"
 #include "memory/cpu_hook.h"
 #include "memory/cuda_hook.h"
@@ -61,7 +61,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
              py::arg("interval_bytes"));
   module.def("clear_heap_ceiling", &clear_heap_ceiling);
 
-  module.def("product_beats_blas", &product_beats_blas);
+  module.def("matmul_beats_blas", &matmul_beats_blas);
 
   constexpr auto borrowed = py::return_value_policy::reference;
   module.def("cpu_ledger", &cpu_ledger, borrowed);

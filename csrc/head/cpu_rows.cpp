@@ -97,13 +97,13 @@ void add_terms(float* logits, int count, float inverse_temperature, Softmax& sta
 void accumulate(const Accumulation& pass, int64_t row) {
   const Tile& tile = pass.tile;
   const Transform transform = tile.transform;
-  float* const logits = tile.products.row<float>(row);
+  float* const logits = tile.raw.row<float>(row);
   make_logits(logits, tile.columns, tile.bias, transform);
 
-  const Picks& picks = pass.picks;
-  for (int64_t i = picks.start(row), end = picks.start(row + 1); i < end; ++i) {
-    const int column = tile.column_of(picks.tokens[i]);
-    if (column >= 0) picks.values[i] = logits[column];
+  const Targets& targets = pass.targets;
+  for (int64_t i = targets.start(row), end = targets.start(row + 1); i < end; ++i) {
+    const int column = tile.column_of(targets.tokens[i]);
+    if (column >= 0) targets.values[i] = logits[column];
   }
   const float max = largest(logits, tile.columns, -FLT_MAX);
   if (pass.top.k > 0) {
@@ -156,7 +156,7 @@ void make_gradients(float* row, int count, const SoftmaxGradient softmax, const 
 void differentiate(const Differentiation& pass, int64_t row) {
   const Tile& tile = pass.tile;
   const Transform transform = tile.transform;
-  float* const values = tile.products.row<float>(row);
+  float* const values = tile.raw.row<float>(row);
   make_logits(values, tile.columns, tile.bias, transform);
 
   const float* const stored = pass.coefficients.row(row);
@@ -178,8 +178,8 @@ void differentiate(const Differentiation& pass, int64_t row) {
   const auto add = [&](int64_t token, float value) {
     if (const int column = tile.column_of(token); column >= 0) values[column] += value;
   };
-  for (int64_t i = pass.picks.start(row), end = pass.picks.start(row + 1); i < end; ++i) {
-    add(pass.picks.tokens[i], pass.picks.values[i]);
+  for (int64_t i = pass.targets.start(row), end = pass.targets.start(row + 1); i < end; ++i) {
+    add(pass.targets.tokens[i], pass.targets.values[i]);
   }
   for (int64_t i = 0; i < pass.top.k; ++i) {
     add(pass.top.tokens.row(row)[i], pass.top.values.row(row)[i]);

@@ -1,5 +1,5 @@
-// The passes over a tile on a GPU. They read cuBLAS's products in their own type, compute in
-// float32, and round once. There are no atomics, so equal inputs give equal bits.
+// The passes over a tile on a GPU. They read the raw logits from cuBLAS in their own type, compute
+// in float32, and round once. There are no atomics, so equal inputs give equal bits.
 //
 // tests/cpp/host_cuda runs this file on the host, and has only the parts of CUDA that it uses.
 #include "head/cuda_block.cuh"
@@ -63,11 +63,11 @@ __global__ void __launch_bounds__(kThreads) select_top(const Accumulation pass) 
   const Tile& tile = pass.tile;
   const int64_t row = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarp;
   if (row >= tile.rows) return;
-  const T* const products = tile.products.row<T>(row);
+  const T* const raw = tile.raw.row<T>(row);
   const TopHeap heap = pass.top.heap(row);
-  const int packed = aligned(products, tile.bias) ? tile.columns - tile.columns % kWide<T> : 0;
-  offer_columns<kWide<T>>(tile, products, heap, 0, packed);
-  offer_columns<1>(tile, products, heap, packed, tile.columns);
+  const int packed = aligned(raw, tile.bias) ? tile.columns - tile.columns % kWide<T> : 0;
+  offer_columns<kWide<T>>(tile, raw, heap, 0, packed);
+  offer_columns<1>(tile, raw, heap, packed, tile.columns);
 }
 
 // A block to a row, which it reads twice: for the maximum, and then from the cache for the terms.
@@ -77,20 +77,20 @@ __global__ void __launch_bounds__(kThreads) accumulate(const Accumulation pass) 
   const Tile& tile = pass.tile;
   const Transform& transform = tile.transform;
   const int64_t row = blockIdx.x;
-  T* const products = tile.products.row<T>(row);
-  const bool wide = aligned(products, tile.bias);
+  T* const raw = tile.raw.row<T>(row);
+  const bool wide = aligned(raw, tile.bias);
   float* const stored = pass.state.row(row);
   Softmax state{stored[0], stored[1], stored[2]};
 
-  const Picks& picks = pass.picks;
-  for (int64_t i = picks.start(row) + threadIdx.x, end = picks.start(row + 1); i < end;
+  const Targets& targets = pass.targets;
+  for (int64_t i = targets.start(row) + threadIdx.x, end = targets.start(row + 1); i < end;
        i += kThreads) {
-    const int column = tile.column_of(picks.tokens[i]);
-    if (column >= 0) picks.values[i] = load_logits<1>(tile, products, column).at[0];
+    const int column = tile.column_of(targets.tokens[i]);
+    if (column >= 0) targets.values[i] = load_logits<1>(tile, raw, column).at[0];
   }
   float max = state.max;
   for_each_pack<kWide<T>>(tile.columns, wide, [&](auto width, int column) {
-    max = largest(load_logits<decltype(width)::value>(tile, products, column), max);
+    max = largest(load_logits<decltype(width)::value>(tile, raw, column), max);
   });
   // Nothing that was read above is written before this barrier.
   max = reduce(max, scratch[0], [](float a, float b) { return fmaxf(a, b); });
@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kThreads) accumulate(const Accumulation pass) 
   float weighted = 0;
   for_each_pack<kWide<T>>(tile.columns, wide, [&](auto width, int column) {
     constexpr int N = decltype(width)::value;
-    const Floats<N> logits = load_logits<N>(tile, products, column);
+    const Floats<N> logits = load_logits<N>(tile, raw, column);
     Floats<N> weights;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
@@ -119,9 +119,9 @@ __global__ void __launch_bounds__(kThreads) accumulate(const Accumulation pass) 
       }
     }
     if (averages) {
-      store(products + column, weights);
-    } else if (!tile.products_are_logits()) {
-      store(products + column, logits);
+      store(raw + column, weights);
+    } else if (!tile.raw_logits_are_final()) {
+      store(raw + column, logits);
     }
   });
 
@@ -148,7 +148,7 @@ __global__ void __launch_bounds__(kThreads) accumulate(const Accumulation pass) 
 
 constexpr int kSegment = 8192;  // columns: 32 KiB of shared memory
 
-// Spreads the values of a row's picks and top over `sparse`, which has `count` columns from
+// Spreads the values of a row's targets and top over `sparse`, which has `count` columns from
 // `begin`.
 __device__ __forceinline__ void spread(const Differentiation& pass, int64_t row, int begin,
                                        int count, float* sparse) {
@@ -157,11 +157,11 @@ __device__ __forceinline__ void spread(const Differentiation& pass, int64_t row,
     const int slot = pass.tile.column_of(token) - begin;
     return slot < count ? slot : -1;
   };
-  // Picks may repeat, so each slot has one thread that clears it and adds to it.
+  // Targets may repeat, so each slot has one thread that clears it and adds to it.
   for (int slot = thread; slot < count; slot += kThreads) sparse[slot] = 0;
-  for (int64_t i = pass.picks.start(row), end = pass.picks.start(row + 1); i < end; ++i) {
-    const int slot = slot_of(pass.picks.tokens[i]);
-    if (slot >= 0 && slot % kThreads == thread) sparse[slot] += pass.picks.values[i];
+  for (int64_t i = pass.targets.start(row), end = pass.targets.start(row + 1); i < end; ++i) {
+    const int slot = slot_of(pass.targets.tokens[i]);
+    if (slot >= 0 && slot % kThreads == thread) sparse[slot] += pass.targets.values[i];
   }
   __syncthreads();
   for (int64_t i = thread; i < pass.top.k; i += kThreads) {
@@ -181,16 +181,16 @@ __global__ void __launch_bounds__(kThreads) differentiate(const Differentiation 
   const int64_t row = blockIdx.x;
   const int begin = blockIdx.y * kSegment;
   const int count = tile.columns - begin < kSegment ? tile.columns - begin : kSegment;
-  T* const products = tile.products.row<T>(row);
+  T* const raw = tile.raw.row<T>(row);
   const T* const direct = pass.direct.data == nullptr ? nullptr : pass.direct.row<T>(row);
   const float* const stored = pass.coefficients.row(row);
   const SoftmaxGradient softmax{stored[0], stored[1], stored[2], stored[3]};
   spread(pass, row, begin, count, sparse.at);
 
-  for_each_pack<kWide<T>>(count, aligned(products, tile.bias, direct), [&](auto width, int slot) {
+  for_each_pack<kWide<T>>(count, aligned(raw, tile.bias, direct), [&](auto width, int slot) {
     constexpr int N = decltype(width)::value;
     const int column = begin + slot;
-    const Floats<N> logits = load_logits<N>(tile, products, column);
+    const Floats<N> logits = load_logits<N>(tile, raw, column);
     const Floats<N> added = load<N>(sparse.at + slot);
     Floats<N> gradients = direct == nullptr ? Floats<N>{} : load<N>(direct + column);
 #pragma unroll
@@ -201,7 +201,7 @@ __global__ void __launch_bounds__(kThreads) differentiate(const Differentiation 
       const float derivative = transform.softcap == 0 ? 1 : transform.cap_derivative(logit);
       gradients.at[i] = own * transform.scale * derivative + added.at[i];
     }
-    store(products + column, gradients);
+    store(raw + column, gradients);
   });
 }
 
@@ -215,7 +215,7 @@ cudaError_t launch(void (*kernel)(Pass), dim3 grid, Pass pass, cudaStream_t stre
 
 template <typename T>
 cudaError_t queue(const Accumulation& pass, cudaStream_t stream) {
-  if (pass.top.k > 0) {  // first, while the tile still holds the products
+  if (pass.top.k > 0) {  // first, while the tile still holds the raw logits
     const dim3 grid(blocks_for(pass.tile.rows, kWarps));
     const cudaError_t error = launch(select_top<T>, grid, pass, stream);
     if (error != cudaSuccess) return error;

@@ -1,5 +1,5 @@
 // The head's operators: check the tensors, and hand their pointers to the device's kernels.
-// trainer_rank/head/plain_kernels.py gives the PyTorch expression that each one equals.
+// trainer_rank/head/kernels/reference.py gives the PyTorch expression that each one equals.
 #include <ATen/MemoryOverlap.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "head/cpu_product.h"
+#include "head/cpu_matmul.h"
 #include "head/cpu_rows.h"
 #include "head/cuda_library.h"
 
@@ -56,13 +56,13 @@ class Operands {
             Transform(temperature, scale, softcap.value_or(0))};
   }
 
-  Picks picks(const Optional& starts, const Optional& tokens, const Optional& values) const {
+  Targets targets(const Optional& starts, const Optional& tokens, const Optional& values) const {
     if (!starts && !tokens && !values) return {};
-    TORCH_CHECK(starts && tokens && values, "picks need starts, tokens and values");
+    TORCH_CHECK(starts && tokens && values, "targets need starts, tokens and values");
     const int64_t count = tokens->numel();
-    return {vector<int64_t>("pick_starts", *starts, tile_.size(0) + 1),
-            vector<int64_t>("pick_tokens", *tokens, count),
-            vector<float>("pick_values", *values, count), count};
+    return {vector<int64_t>("target_starts", *starts, tile_.size(0) + 1),
+            vector<int64_t>("target_tokens", *tokens, count),
+            vector<float>("target_values", *values, count), count};
   }
 
   Top top(const Optional& tokens, const Optional& values) const {
@@ -100,12 +100,12 @@ class Operands {
 template <typename T, typename Pass>
 void run_widened(InstructionSet set, const Pass& pass, int64_t begin, int64_t end) {
   const int columns = pass.tile.columns;
-  std::vector<float> products(columns), direct(columns);
+  std::vector<float> raw(columns), direct(columns);
   Pass wide = pass;
-  wide.tile.products = {products.data(), 0};
+  wide.tile.raw = {raw.data(), 0};
   for (int64_t row = begin; row < end; ++row) {
-    T* const narrow = pass.tile.products.template row<T>(row);
-    std::copy_n(narrow, columns, products.begin());
+    T* const narrow = pass.tile.raw.template row<T>(row);
+    std::copy_n(narrow, columns, raw.begin());
     if constexpr (std::is_same_v<Pass, Differentiation>) {
       if (pass.direct.data != nullptr) {
         std::copy_n(pass.direct.template row<T>(row), columns, direct.begin());
@@ -113,7 +113,7 @@ void run_widened(InstructionSet set, const Pass& pass, int64_t begin, int64_t en
       }
     }
     run_row(set, wide, row);
-    std::copy_n(products.begin(), columns, narrow);
+    std::copy_n(raw.begin(), columns, narrow);
   }
 }
 
@@ -136,15 +136,15 @@ void run(const Pass& pass, [[maybe_unused]] c10::Device device) {
 
 void accumulate(const Tensor& tile, const Tensor& state, double temperature, double scale,
                 std::optional<double> softcap, const Optional& bias, int64_t first_token,
-                const Optional& pick_starts, const Optional& pick_tokens,
-                const Optional& pick_values, const Optional& top_tokens, const Optional& top_values,
-                const Optional& mean, double gain) {
+                const Optional& target_starts, const Optional& target_tokens,
+                const Optional& target_values, const Optional& top_tokens,
+                const Optional& top_values, const Optional& mean, double gain) {
   const Operands operands(tile);
   const int64_t width = mean ? mean->size(-1) : 0;
   TORCH_CHECK(width <= kLargestSide, "mean must have at most ", kLargestSide, " columns");
   run(Accumulation{operands.tile(temperature, scale, softcap, bias, first_token),
                    operands.matrix<float>("state", state, at::kFloat, 3),
-                   operands.picks(pick_starts, pick_tokens, pick_values),
+                   operands.targets(target_starts, target_tokens, target_values),
                    operands.top(top_tokens, top_values),
                    mean ? operands.matrix<float>("mean", *mean, at::kFloat, width) : Rows<float>{},
                    width, static_cast<float>(gain)},
@@ -153,8 +153,8 @@ void accumulate(const Tensor& tile, const Tensor& state, double temperature, dou
 
 void differentiate(const Tensor& tile, const Tensor& coefficients, double temperature, double scale,
                    std::optional<double> softcap, const Optional& bias, int64_t first_token,
-                   const Optional& pick_starts, const Optional& pick_tokens,
-                   const Optional& pick_values, const Optional& top_tokens,
+                   const Optional& target_starts, const Optional& target_tokens,
+                   const Optional& target_values, const Optional& top_tokens,
                    const Optional& top_values, const Optional& direct) {
   const Operands operands(tile);
   run(Differentiation{operands.tile(temperature, scale, softcap, bias, first_token),
@@ -162,7 +162,7 @@ void differentiate(const Tensor& tile, const Tensor& coefficients, double temper
                       direct ? operands.matrix<void>("direct", *direct, tile.scalar_type(),
                                                      tile.size(1))
                              : Rows<void>{},
-                      operands.picks(pick_starts, pick_tokens, pick_values),
+                      operands.targets(target_starts, target_tokens, target_values),
                       operands.top(top_tokens, top_values)},
       tile.device());
 }
@@ -184,11 +184,11 @@ void multiply(const Tensor& total, const Tensor& left, const Tensor& right, bool
   const auto strided = [](const Tensor& tensor) {
     return Strided{tensor.const_data_ptr<float>(), tensor.stride(0), tensor.stride(1)};
   };
-  const Product product{strided(left), strided(right), rows.row(0), total.stride(0),
-                        total.size(0), total.size(1),  depth,       adds};
+  const Matmul matmul{strided(left), strided(right), rows.row(0), total.stride(0),
+                      total.size(0), total.size(1),  depth,       adds};
   const int parts = at::get_num_threads();
   at::parallel_for(0, parts, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t part = begin; part < end; ++part) multiply_part(product, part, parts);
+    for (int64_t part = begin; part < end; ++part) multiply_part(matmul, part, parts);
   });
 }
 
@@ -202,13 +202,13 @@ void implement(torch::Library& library) {
 TORCH_LIBRARY(trainer_rank, library) {
   library.def(
       "accumulate(Tensor(a!) tile, Tensor(b!) state, float temperature, float scale=1., "
-      "float? softcap=None, Tensor? bias=None, int first_token=0, Tensor? pick_starts=None, "
-      "Tensor? pick_tokens=None, Tensor(c!)? pick_values=None, Tensor(d!)? top_tokens=None, "
+      "float? softcap=None, Tensor? bias=None, int first_token=0, Tensor? target_starts=None, "
+      "Tensor? target_tokens=None, Tensor(c!)? target_values=None, Tensor(d!)? top_tokens=None, "
       "Tensor(e!)? top_values=None, Tensor(f!)? mean=None, float gain=1.) -> ()");
   library.def(
       "differentiate(Tensor(a!) tile, Tensor coefficients, float temperature, float scale=1., "
-      "float? softcap=None, Tensor? bias=None, int first_token=0, Tensor? pick_starts=None, "
-      "Tensor? pick_tokens=None, Tensor? pick_values=None, Tensor? top_tokens=None, "
+      "float? softcap=None, Tensor? bias=None, int first_token=0, Tensor? target_starts=None, "
+      "Tensor? target_tokens=None, Tensor? target_values=None, Tensor? top_tokens=None, "
       "Tensor? top_values=None, Tensor? direct=None) -> ()");
   library.def("multiply(Tensor(a!) total, Tensor left, Tensor right, bool adds) -> ()");
 }

@@ -1,5 +1,5 @@
 // The two passes over a tile, as the CPU's and CUDA's kernels are given them. Raw pointers, no
-// torch. trainer_rank/head/plain_kernels.py has the PyTorch expression that each one equals.
+// torch. trainer_rank/head/kernels/reference.py has the PyTorch expression that each one equals.
 #pragma once
 
 #include <cstdint>
@@ -30,11 +30,11 @@ struct Tile {
     return inside ? static_cast<int>(token - first_token) : -1;
   }
 
-  TRAINER_RANK_INLINE bool products_are_logits() const {
+  TRAINER_RANK_INLINE bool raw_logits_are_final() const {
     return bias == nullptr && transform.scale == 1 && transform.softcap == 0;
   }
 
-  Rows<void> products;
+  Rows<void> raw;  // the matmul's result, which each pass overwrites
   Element element = Element::kFloat32;
   int64_t rows = 0;
   int columns = 0;
@@ -44,7 +44,7 @@ struct Tile {
 };
 
 // Any number of tokens for each row, repeats allowed, and a value for each.
-struct Picks {
+struct Targets {
   // Row r has those from `start(r)` to `start(r + 1)`. No `starts` can lead out of bounds.
   TRAINER_RANK_INLINE int64_t start(int64_t row) const {
     if (count == 0) return 0;
@@ -69,25 +69,25 @@ struct Top {
   int64_t k = 0;
 };
 
-// Folds a tile into each row's softmax, and notes the logits of its picks and of its top k.
+// Folds a tile into each row's softmax, and notes the logits of its targets and of its top k.
 // It leaves the logits in the tile. With a `mean`, it leaves each one's weight in that mean, and
 // restates the mean relative to the row's new maximum.
 struct Accumulation {
   Tile tile;
   Rows<float> state;  // [rows, 3]: a `Softmax`
-  Picks picks;
+  Targets targets;
   Top top;
   Rows<float> mean;  // [rows, width]
   int64_t width = 0;
   float gain = 1;  // the weight of the largest logit
 };
 
-// Replaces each product by its gradient. The values of the picks and of the top are added last.
+// Replaces each raw logit by its gradient. The values of the targets and of the top are added last.
 struct Differentiation {
   Tile tile;
   Rows<float> coefficients;  // [rows, 4]: a `SoftmaxGradient`
   Rows<void> direct;         // the gradient of the logits themselves, in the tile's type
-  Picks picks;
+  Targets targets;
   Top top;
 };
 

@@ -67,7 +67,7 @@ TRAINER_RANK_INLINE float rounded_product(float a, float b) {
 #endif
 }
 
-// Logits are softcap * tanh(scale * (product + bias) / softcap).
+// Logits are softcap * tanh(scale * (raw logit + bias) / softcap).
 struct Transform {
   Transform() = default;
   Transform(double temperature, double scale, double softcap)

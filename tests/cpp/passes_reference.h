@@ -24,8 +24,8 @@ struct Case {
   std::vector<int> tiles;  // their columns
   int alignment = 8;       // of their rows, in elements
   int k = 0;
-  int most_picks = 3;  // for a row. Row 1 has none
-  int width = 0;       // of the mean, if there is one
+  int most_targets = 3;  // for a row. Row 1 has none
+  int width = 0;         // of the mean, if there is one
   bool bias = false;
   bool direct = false;
   double temperature = 1, scale = 1, softcap = 0;
@@ -38,7 +38,7 @@ inline const std::vector<Case> kAwkwardCases = {
     {.rows = 3,
      .tiles = {2057, 31},
      .k = 300,
-     .most_picks = 300,
+     .most_targets = 300,
      .width = 1030,
      .bias = true,
      .temperature = 0.7,
@@ -61,19 +61,19 @@ class Comparison {
  public:
   Comparison(const Case& c, const Run& run)
       : c_(c), run_(run), vocabulary_(std::reduce(c.tiles.begin(), c.tiles.end())) {
-    products_ = sample(c.rows * vocabulary_, 3);
+    raw_ = sample(c.rows * vocabulary_, 3);
     direct_ = sample(c.rows * vocabulary_, 1);
     bias_ = sample(vocabulary_, 1);
     for (int token = 0; token < vocabulary_; token += 50) bias_[token] = -INFINITY * c.scale;
     for (int row = 0; row < c.rows; ++row) {
-      for (int i = 0; i < (row == 1 ? 0 : c.most_picks); ++i) {  // the last column, twice
+      for (int i = 0; i < (row == 1 ? 0 : c.most_targets); ++i) {  // the last column, twice
         tokens_.push_back(i < 2 ? vocabulary_ - 1 : random_() % vocabulary_);
       }
       starts_.push_back(starts_[0] + tokens_.size());
     }
     tokens_.shrink_to_fit();
     starts_.shrink_to_fit();
-    picked_.resize(tokens_.size(), NAN);
+    target_values_.resize(tokens_.size(), NAN);
     top_.resize(c.rows * c.k, INFINITY);
     top_tokens_.resize(c.rows * c.k, -1);
   }
@@ -85,7 +85,7 @@ class Comparison {
     for_each_tile([&](const Tile& tile, int first) {
       std::ranges::fill(mean, 1);
       const Rows<float> means{c_.width ? mean.data() : nullptr, c_.width};
-      run_(Accumulation{tile, {state.data(), 3}, picks(), top(), means, c_.width, kGain});
+      run_(Accumulation{tile, {state.data(), 3}, targets(), top(), means, c_.width, kGain});
       for (int row = 0; row < c_.rows; ++row) {
         const double before = max[row];
         for (int i = 0; i < tile.columns; ++i) max[row] = std::max(max[row], logit(row, first + i));
@@ -105,7 +105,7 @@ class Comparison {
 
   // After `check_accumulation`, whose top tokens it uses.
   void check_differentiation() {
-    picked_ = sample(picked_.size(), 1);
+    target_values_ = sample(target_values_.size(), 1);
     top_ = sample(top_.size(), 1);
     std::vector<float> coefficients;
     for (int row = 0; row < c_.rows; ++row) {
@@ -113,11 +113,12 @@ class Comparison {
     }
     for_each_tile([&](const Tile& tile, int first) {
       auto direct = cut(direct_, first, tile.columns);
-      const Rows<void> directs{c_.direct ? direct.data() : nullptr, tile.products.stride};
-      run_(Differentiation{tile, {coefficients.data(), 4}, directs, picks(), top()});
+      const Rows<void> directs{c_.direct ? direct.data() : nullptr, tile.raw.stride};
+      run_(Differentiation{tile, {coefficients.data(), 4}, directs, targets(), top()});
       for (int row = 0; row < c_.rows; ++row) {
         std::vector<double> added(vocabulary_);
-        for (int64_t i = start(row); i < start(row + 1); ++i) added[tokens_[i]] += picked_[i];
+        for (int64_t i = start(row); i < start(row + 1); ++i)
+          added[tokens_[i]] += target_values_[i];
         for (int i = row * c_.k; i < (row + 1) * c_.k; ++i) added[top_tokens_[i]] += top_[i];
         for (int token = first; token < first + tile.columns; ++token) {
           const double value = logit(row, token);
@@ -143,7 +144,7 @@ class Comparison {
   }
 
   static double stored(const Tile& tile, int row, int column) {
-    return Format::load(tile.products.row<Stored>(row)[column]);
+    return Format::load(tile.raw.row<Stored>(row)[column]);
   }
 
   std::vector<float> sample(size_t count, float spread) {
@@ -155,7 +156,7 @@ class Comparison {
 
   double logit(int row, int64_t token) const {
     const double bias = c_.bias ? bias_[token] : 0;
-    const double scaled = c_.scale * (products_.at(row * vocabulary_ + token) + bias);
+    const double scaled = c_.scale * (raw_.at(row * vocabulary_ + token) + bias);
     return c_.softcap == 0 ? scaled : c_.softcap * std::tanh(scaled / c_.softcap);
   }
 
@@ -168,7 +169,9 @@ class Comparison {
   int stride(int columns) const {
     return (columns + c_.alignment - 1) / c_.alignment * c_.alignment;
   }
-  Picks picks() { return {starts_.data(), tokens_.data(), picked_.data(), std::ssize(tokens_)}; }
+  Targets targets() {
+    return {starts_.data(), tokens_.data(), target_values_.data(), std::ssize(tokens_)};
+  }
   Top top() { return {{top_tokens_.data(), c_.k}, {top_.data(), c_.k}, c_.k}; }
 
   std::vector<Stored> cut(const std::vector<float>& matrix, int first, int columns) const {
@@ -185,9 +188,9 @@ class Comparison {
   void for_each_tile(const Check& check) {
     int first = 0;
     for (const int columns : c_.tiles) {
-      auto products = cut(products_, first, columns);
+      auto raw = cut(raw_, first, columns);
       std::vector<float> bias(&bias_[first], &bias_[first] + columns);
-      check(Tile{{products.data(), stride(columns)},
+      check(Tile{{raw.data(), stride(columns)},
                  Format::kElement,
                  c_.rows,
                  columns,
@@ -195,8 +198,8 @@ class Comparison {
                  c_.bias ? bias.data() : nullptr,
                  {c_.temperature, c_.scale, c_.softcap}},
             first);
-      for (int i = 0; i < std::ssize(products); ++i) {
-        CHECK(i % stride(columns) < columns || Format::load(products[i]) == kPadding);
+      for (int i = 0; i < std::ssize(raw); ++i) {
+        CHECK(i % stride(columns) < columns || Format::load(raw[i]) == kPadding);
       }
       first += columns;
     }
@@ -214,7 +217,7 @@ class Comparison {
     CHECK(close(state[0], max) && close(state[1], sum) && close(state[2], weighted));
     CHECK(state[1] >= 1);  // with the next, no logprob is above zero
     for (int64_t i = start(row); i < start(row + 1); ++i) {
-      CHECK(close(picked_[i], logits[tokens_[i]]) && picked_[i] <= state[0]);
+      CHECK(close(target_values_[i], logits[tokens_[i]]) && target_values_[i] <= state[0]);
     }
     std::vector<float> values(top_.begin() + row * c_.k, top_.begin() + (row + 1) * c_.k);
     std::set<int64_t> tokens;
@@ -231,7 +234,7 @@ class Comparison {
   const Run& run_;
   const int vocabulary_;
   std::mt19937 random_{0};
-  std::vector<float> products_, direct_, bias_, picked_, top_;
+  std::vector<float> raw_, direct_, bias_, target_values_, top_;
   std::vector<int64_t> starts_{40}, tokens_, top_tokens_;
 };
 
@@ -259,12 +262,12 @@ void check_large_offsets(const Run& run) {
   const int64_t starts[] = {0, 0, 2}, tokens[] = {kFar + 1, 9};
   int64_t top_tokens[] = {0, 0};
   float state[] = {0, 1, 0, 0, 1, 0}, values[] = {-1, -1}, top[] = {1, 1};
-  const Picks picks{starts, tokens, values, 2};
-  run(Accumulation{tile, {state, 3}, picks, {{top_tokens, 1}, {top, 1}, 1}, {}});
+  const Targets targets{starts, tokens, values, 2};
+  run(Accumulation{tile, {state, 3}, targets, {{top_tokens, 1}, {top, 1}, 1}, {}});
   CHECK(state[0] == 0 && state[3] == 3 && values[0] == 3 && values[1] == -1);
   CHECK(top_tokens[0] == 0 && top_tokens[1] == kFar + 1);
   float coefficients[] = {0, 0, 0, 0, 3, 0, 2, 0};
-  run(Differentiation{tile, {coefficients, 4}, {}, picks, {}});
+  run(Differentiation{tile, {coefficients, 4}, {}, targets, {}});
   CHECK(Format::load(far[1]) == 2 + 3);
   munmap(memory, kBytes);
 }

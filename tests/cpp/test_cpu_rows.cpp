@@ -35,8 +35,9 @@ TEST(both_passes_match_on_awkward_shapes_and_past_32_bits) {
   }
 }
 
-TEST(no_starts_lead_outside_the_picks) {
+TEST(no_starts_lead_outside_the_targets) {
   const int64_t starts[] = {5, -9, 6, 1000};
-  const Picks picks{starts, nullptr, nullptr, 3};
-  CHECK(picks.start(0) == 0 && picks.start(1) == 0 && picks.start(2) == 1 && picks.start(3) == 3);
+  const Targets targets{starts, nullptr, nullptr, 3};
+  CHECK(targets.start(0) == 0 && targets.start(1) == 0 && targets.start(2) == 1 &&
+        targets.start(3) == 3);
 }

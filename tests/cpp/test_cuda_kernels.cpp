@@ -43,19 +43,19 @@ TEST(float16_matches_on_awkward_shapes) { reference::check_awkward_cases<Float16
 TEST(offsets_and_tokens_have_64_bits) { reference::check_large_offsets<BFloat16>(Launch{}); }
 
 TEST(a_confident_target_is_rounded_after_it_cancels) {
-  __nv_bfloat16 products[] = {BFloat16::store(8), BFloat16::store(0)};
+  __nv_bfloat16 raw[] = {BFloat16::store(8), BFloat16::store(0)};
   const float tail = std::exp(-8.0f);
   float coefficients[] = {8, std::log1p(tail), -1, 0}, values[] = {1};
   const int64_t starts[] = {0, 1}, tokens[] = {0};
-  const Tile tile{{products, 2}, Element::kBFloat16, 1, 2, 0, nullptr, {}};
+  const Tile tile{{raw, 2}, Element::kBFloat16, 1, 2, 0, nullptr, {}};
   Launch{}(Differentiation{tile, {coefficients, 4}, {}, {starts, tokens, values, 1}, {}});
-  CHECK(std::abs(BFloat16::load(products[0]) / tail - 1) < 0.01);
+  CHECK(std::abs(BFloat16::load(raw[0]) / tail - 1) < 0.01);
 }
 
 TEST(nan_reaches_its_own_row_and_leaves_valid_tokens) {
-  float products[] = {1, NAN, 3, 1, 2, 3}, state[] = {-FLT_MAX, 0, 0, -FLT_MAX, 0, 0}, top[4];
+  float raw[] = {1, NAN, 3, 1, 2, 3}, state[] = {-FLT_MAX, 0, 0, -FLT_MAX, 0, 0}, top[4];
   int64_t tokens[] = {-1, -1, -1, -1};
-  const Tile tile{{products, 3}, Element::kFloat32, 2, 3, 0, nullptr, {}};
+  const Tile tile{{raw, 3}, Element::kFloat32, 2, 3, 0, nullptr, {}};
   Launch{}(Accumulation{tile, {state, 3}, {}, {{tokens, 2}, {top, 2}, 2}, {}});
   CHECK(std::isnan(state[1]) && std::isfinite(state[4]));
   for (const int64_t token : tokens) CHECK(token >= 0 && token < 3);

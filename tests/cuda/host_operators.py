@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from trainer_rank.head.kernels import reference as reference_kernels
+from trainer_rank.head.kernels import reference
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
@@ -62,7 +62,7 @@ class HostOperators(TorchDispatchMode):
         host_args, host_kwargs = tree_map(to_host, (args, kwargs))
         kernel = _CUDA_ONLY.get(operator) or _CUDA_ONLY.get(packet, operator)
         if operator.namespace == "trainer_rank":
-            kernel = getattr(reference_kernels, packet.__name__)
+            kernel = getattr(reference, packet.__name__)
         with _randomness(operator, kwargs.get("generator")):
             result = kernel(*host_args, **host_kwargs)
         return tree_map(to_device, result)

@@ -20,8 +20,7 @@ from tests.head.test_sixteen_bits import confident, errors, our_errors
 from tests.head.test_values import operands, targets, tiled
 from tests.isolated import ROOT, exit_at_once, run_isolated
 from trainer_rank import TrainerRankWarning, native
-from trainer_rank.head.kernels import kernels_for, status
-from trainer_rank.head.kernels import reference as reference_kernels
+from trainer_rank.head.kernels import kernels_for, reference, status
 from trainer_rank.head.kernels.check import disagreement
 from trainer_rank.native import cuda_kernels
 from trainer_rank.native.recipe import KERNEL_SOURCE, BuildError, compile_kernels
@@ -105,7 +104,7 @@ def falls_back(reason):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for dtype in (torch.bfloat16, torch.float32, torch.bfloat16):
-            assert kernels_for(device, dtype) is reference_kernels
+            assert kernels_for(device, dtype) is reference
     [warning] = [one for one in caught if one.category is TrainerRankWarning]
     assert reason in str(warning.message), warning.message
     assert reason in status("cuda")

@@ -9,10 +9,9 @@ from tests.head.test_kernels import calls
 from tests.head.test_sixteen_bits import confident, errors
 from tests.head.test_values import FIELDS, operands, plain, public, targets, tiled
 from trainer_rank import PeakTracker, project_head
-from trainer_rank.head.kernels import reference as reference_kernels
-from trainer_rank.head.kernels import status
+from trainer_rank.head.kernels import reference, status
 from trainer_rank.head.linear import LinearHead
-from trainer_rank.head.matmul import product_dtype
+from trainer_rank.head.matmul import operand_dtype
 from trainer_rank.head.protocol import HeadRequest, Transform
 from trainer_rank.head.readout import read_outputs
 from trainer_rank.head.tiles import Tiling
@@ -26,7 +25,7 @@ FROZEN = pytest.mark.parametrize("frozen", [False, True], ids=["trained", "froze
 
 
 def assert_as_good_as_plain(project, tensors, frozen, device="cuda", **fields):
-    """In 16 bits both round the same products, so their errors differ by a little noise."""
+    """In 16 bits both round the same raw logits, so their errors differ by a little noise."""
     ours = errors(project, tensors, frozen, device=device, **fields)
     if tensors[0].dtype == torch.float32:
         assert (ours < 2e-5).all(), ours
@@ -52,7 +51,7 @@ def results(hidden, weight, **fields):
 def test_the_kernels_and_the_wide_sums_pass_their_first_use_checks():
     assert status("cuda") == "CUDA kernels, checked against PyTorch"
     for dtype in (torch.bfloat16, torch.float16):
-        assert product_dtype(torch.device("cuda", 0), dtype) == dtype
+        assert operand_dtype(torch.device("cuda", 0), dtype) == dtype
 
 
 @pytest.mark.parametrize("name", ["accumulate", "differentiate"])
@@ -67,7 +66,7 @@ def test_operators_pass_opcheck(name):
 @pytest.mark.parametrize("fields", FIELDS.values(), ids=FIELDS)
 @pytest.mark.parametrize("head", ["public", "small tiles", "plain kernels"])
 def test_values_and_gradients(head, fields, frozen, dtype):
-    kernels = reference_kernels if head == "plain kernels" else None
+    kernels = reference if head == "plain kernels" else None
     project = public if head == "public" else tiled(16, 101, dtype, kernels)
     fields = fields | ({"entropy": True} if "top_k" in fields else {})
     assert_as_good_as_plain(project, operands(dtype), frozen, **fields)

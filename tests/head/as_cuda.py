@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainer_rank.head.kernels import reference as reference_kernels
+from trainer_rank.head.kernels import reference
 
-KERNELS = {"compiled": torch.ops.trainer_rank, "plain": reference_kernels}
+KERNELS = {"compiled": torch.ops.trainer_rank, "plain": reference}
 aten = torch.ops.aten
 
 
@@ -25,8 +25,8 @@ class AsCuda(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if func is aten.mm.out:
-            product = torch.mm(*map(widened, args), out=untracked(*kwargs["out"].shape))
-            return kwargs["out"].copy_(product)
+            result = torch.mm(*map(widened, args), out=untracked(*kwargs["out"].shape))
+            return kwargs["out"].copy_(result)
         if func in (aten.addmm.out, aten.addmm.dtype_out):
             assert args[1].dtype == args[2].dtype
             assert kwargs["out"].dtype == (args[3] if len(args) > 3 else args[1].dtype)

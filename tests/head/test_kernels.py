@@ -9,8 +9,7 @@ import torch
 from tests.head.as_cuda import KERNELS, AsCuda
 from tests.head.test_values import operands, targets, tiled
 from trainer_rank import PeakTracker
-from trainer_rank.head.kernels import reference as reference_kernels
-from trainer_rank.head.kernels import status
+from trainer_rank.head.kernels import reference, status
 from trainer_rank.head.kernels.check import disagreement
 from trainer_rank.head.linear import LinearHead
 from trainer_rank.head.matmul import wide_sum_problem
@@ -31,14 +30,14 @@ def calls(device="cpu", dtype=torch.float32):
         "softcap": 6.0,
         "bias": torch.randn(9),
         "first_token": 0,
-        "pick_starts": torch.tensor([3, 4, 4, 6, 6]),
-        "pick_tokens": torch.tensor([8, 2, 20]),
-        "pick_values": torch.ones(3),
+        "target_starts": torch.tensor([3, 4, 4, 6, 6]),
+        "target_tokens": torch.tensor([8, 2, 20]),
+        "target_values": torch.ones(3),
         "top_tokens": torch.arange(8).view(4, 2),
         "top_values": torch.ones(4, 2),
     }
     tile = torch.randn(4, 9, dtype=dtype)
-    state = reference_kernels.initial_state(4, CPU, torch.float32)
+    state = reference.initial_state(4, CPU, torch.float32)
     both = {
         "accumulate": {"tile": tile, "state": state, **common, "mean": torch.ones(4, 5), "gain": 2},
         "differentiate": {"tile": tile, "coefficients": torch.ones(4, 4), **common, "direct": tile},
@@ -69,7 +68,7 @@ def test_operators_check_every_tensor(name):
             for message, wrong in spoiled.items():
                 with pytest.raises(RuntimeError, match=message):
                     operator(**arguments | {key: wrong})
-    for key, value in {"pick_starts": None, "top_values": None, "temperature": 0}.items():
+    for key, value in {"target_starts": None, "top_values": None, "temperature": 0}.items():
         with pytest.raises(RuntimeError, match=r"need|must be positive"):
             operator(**arguments | {key: value})
 
@@ -120,8 +119,8 @@ FAULTS = {
     "softcap": changed(4, lambda cap: 1.1 * cap),
     "bias": changed(5, lambda bias: bias.roll(1)),
     "first token": changed(6, lambda first: first + bool(first)),
-    "picks": changed(8, lambda tokens: tokens.roll(1)),
-    "pick values": changed(9, torch.zeros_like),
+    "targets": changed(8, lambda tokens: tokens.roll(1)),
+    "target values": changed(9, torch.zeros_like),
     "top tokens": changed(10, torch.zeros_like),
     "top values": changed(11, torch.zeros_like),
     "mean or direct": changed(12, torch.zeros_like),
@@ -131,8 +130,8 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 @pytest.mark.parametrize("name", ["accumulate", "differentiate"])
 def test_the_check_finds_a_fault(name, fault):
-    kernels = SimpleNamespace(**vars(reference_kernels))
-    setattr(kernels, name, lambda *arguments: fault(getattr(reference_kernels, name), *arguments))
+    kernels = SimpleNamespace(**vars(reference))
+    setattr(kernels, name, lambda *arguments: fault(getattr(reference, name), *arguments))
     problem = disagreement(kernels, CPU, torch.bfloat16)
     expected = "failed (no kernel image is available)" if fault is fails else "disagree with"
     assert problem.startswith(expected)
@@ -146,7 +145,7 @@ def test_running_out_of_memory_is_no_verdict_on_the_kernels():
         disagreement(SimpleNamespace(accumulate=full), CPU, torch.float32)
 
 
-def test_products_without_wide_sums_are_noticed():
+def test_matmuls_without_wide_sums_are_noticed():
     assert wide_sum_problem(CPU, torch.bfloat16).startswith("failed")
     with AsCuda():
         assert wide_sum_problem(CPU, torch.bfloat16) is None

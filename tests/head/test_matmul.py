@@ -1,4 +1,4 @@
-"""The CPU's own matrix product. It is right on every CPU, though only some use it."""
+"""The CPU's own matmul. It is right on every CPU, though only some use it."""
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ def test_it_equals_addmm_for_any_strides(multiply, adds):
     generator = torch.Generator().manual_seed(0)
     left, right, total = torch.randn(3, 700, 700, generator=generator)
     left, right, total = left.T[:150], right[:, ::3], total[:150, :234]
-    expected = left.double() @ right.double() + adds * total
+    expected = left.double() @ right.double() + (total if adds else 0)
     multiply(total, left, right, adds)
     torch.testing.assert_close(total.double(), expected, atol=2e-4, rtol=0)
 
@@ -46,7 +46,7 @@ def test_a_head_wide_enough_for_it_matches(trained):
     generator = torch.Generator().manual_seed(0)
     hidden = torch.randn(2101, 70, generator=generator).requires_grad_()
     weight = (0.3 * torch.randn(1303, 70, generator=generator)).requires_grad_(trained)
-    leaves, ids = [hidden, weight][: 1 + trained], targets(2101)
+    leaves, ids = [hidden, weight] if trained else [hidden], targets(2101)
     found = project_head(hidden, weight, target_tokens=ids)
     expected = plain(hidden.double(), weight.double(), target_tokens=ids)
     assert_same_outputs(found, expected)

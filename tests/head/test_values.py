@@ -7,8 +7,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.reference import assert_same_outputs, from_logits, weighted_sum
 from trainer_rank import ForwardOutput, project_head
-from trainer_rank.head.cost import FEW_ROWS
 from trainer_rank.head.linear import LinearHead
+from trainer_rank.head.matmul import FEW_ROWS
 from trainer_rank.head.module import ModuleHead
 from trainer_rank.head.protocol import Transform
 from trainer_rank.head.readout import read_outputs
@@ -47,9 +47,9 @@ def through(make_head):
     def project(hidden, weight, bias=None, *, scale=1.0, softcap=None, **fields):
         defaults = dict.fromkeys(("target_tokens", "top_k"), None)
         defaults |= {"logits": False, "entropy": False, "temperature": 1.0}
-        wanted = validation.wanted(len(hidden), len(weight), **defaults | fields)
+        spec = validation.spec(len(hidden), len(weight), **defaults | fields)
         head = make_head(weight, bias, Transform(scale, softcap))
-        return read_outputs(head, hidden, [wanted], [np.arange(len(hidden))])[0]
+        return read_outputs(head, hidden, [spec], [np.arange(len(hidden))])[0]
 
     return project
 
@@ -120,15 +120,15 @@ def test_a_frozen_head(project, fields):
 
 @pytest.mark.parametrize("softcap", [None, 9.0])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("trained", "products"), [(False, 2), (True, 4)])
-def test_a_frozen_head_takes_two_products_though_its_entropy_is_read(
-    trained, products, dtype, softcap
+@pytest.mark.parametrize(("trained", "matmuls"), [(False, 2), (True, 4)])
+def test_a_frozen_head_takes_two_matmuls_though_its_entropy_is_read(
+    trained, matmuls, dtype, softcap
 ):
     hidden, weight, _ = operands(dtype)
     fields = {"target_tokens": [1] * ROWS, "entropy": True, "softcap": softcap}
     with FlopCounterMode(display=False) as counter:
         public(hidden, weight.requires_grad_(trained), **fields).target_logprobs.sum().backward()
-    assert counter.get_total_flops() == products * 2 * ROWS * WIDTH * VOCABULARY
+    assert counter.get_total_flops() == matmuls * 2 * ROWS * WIDTH * VOCABULARY
 
 
 @pytest.mark.parametrize("project", HEADS.values(), ids=HEADS)

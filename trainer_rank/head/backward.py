@@ -6,38 +6,46 @@ import torch
 from torch import Tensor
 
 from trainer_rank import native
-from trainer_rank.head.forward import Picks, Projection, Scan, top_of
-from trainer_rank.head.matmul import add_over_vocabulary, add_product
+from trainer_rank.head.forward import Projection, Summary, Targets, top_of
+from trainer_rank.head.matmul import add_matmul, add_over_vocabulary
 from trainer_rank.head.tiles import Tiles, Tiling
 from trainer_rank.utils.spans import spans
 
 
 class Upstream(NamedTuple):
-    """The gradients of an `HeadResult`'s floating fields."""
+    """The gradients of a `HeadResult`'s floating fields."""
 
-    picked: Tensor | None
-    top: Tensor | None
+    target_logprobs: Tensor | None
+    top_logprobs: Tensor | None
     entropy: Tensor | None
     logits: Tensor | None
 
 
 class SoftmaxGradient(NamedTuple):
-    """The products' gradient: `differentiate`'s coefficients, and values for a few entries."""
+    """The gradient of the raw logits, in a form that is not vocabulary-wide.
+
+    Every logit has a term that follows from its row's coefficients: see `reference.differentiate`.
+    The targets and the top k each have one more, which is their value here.
+    """
 
     coefficients: Tensor
-    picks: Picks
-    pick_values: Tensor | None
+    targets: Targets
+    target_values: Tensor | None
     top_tokens: Tensor
     top_values: Tensor | None
 
 
 def softmax_gradient(
-    kept: Scan, upstream: Upstream, projection: Projection, derivative_dtype: torch.dtype
+    summary: Summary, upstream: Upstream, projection: Projection, derivative_dtype: torch.dtype
 ) -> SoftmaxGradient:
-    """A target's own term must round the cap's derivative as the term that it cancels does."""
+    """Takes the outputs' gradients back through the softmax and the transform.
+
+    A confident target's own term nearly cancels its softmax term. Both must therefore round the
+    softcap's derivative alike, to `derivative_dtype`.
+    """
     temperature, scale, softcap = projection.settings
-    row_max, log_sum, entropy = kept.statistics()
-    picks = Picks(projection.query, len(entropy), entropy.device)
+    row_max, log_sum, entropy = summary.statistics()
+    targets = Targets(projection.request, len(entropy), entropy.device)
     slope = torch.zeros_like(entropy)
     if upstream.entropy is not None:
         slope.sub_(upstream.entropy).div_(temperature)
@@ -51,31 +59,32 @@ def softmax_gradient(
             values.mul_((logits / softcap).square_().neg_().add_(1).to(derivative_dtype))
         values.mul_(scale)
 
-    pick_values = top_values = None
-    if upstream.picked is not None:
-        pick_values = through_temperature(upstream.picked)
-        constant.index_add_(0, picks.rows, pick_values, alpha=-1)
-        through_transform(pick_values, kept.picked)
-    if upstream.top is not None:
-        top_values = through_temperature(upstream.top)
+    target_values = top_values = None
+    if upstream.target_logprobs is not None:
+        target_values = through_temperature(upstream.target_logprobs)
+        constant.index_add_(0, targets.rows, target_values, alpha=-1)
+        through_transform(target_values, summary.target_logits)
+    if upstream.top_logprobs is not None:
+        top_values = through_temperature(upstream.top_logprobs)
         constant.sub_(top_values.sum(1))
-        through_transform(top_values, kept.top)
+        through_transform(top_values, summary.top_logits)
     coefficients = torch.stack([row_max, log_sum, constant, slope], 1)
-    return SoftmaxGradient(coefficients, picks, pick_values, kept.top_tokens, top_values)
+    return SoftmaxGradient(coefficients, targets, target_values, summary.top_tokens, top_values)
 
 
 def from_mean(mean: Tensor, weight: Tensor, gradient: SoftmaxGradient, tiling: Tiling) -> Tensor:
-    """A row's gradient is a multiple of its mean, and of the weight's rows for its entries."""
+    """The hidden rows' gradient: a multiple of each row's mean, plus multiples of the weight's rows
+    for its targets and its top k."""
     total = mean * gradient.coefficients[:, 2:3]
 
     def add(rows: Tensor, tokens: Tensor, values: Tensor) -> None:
         # The weight is rounded as it was for the mean, which a confident row's target cancels.
-        part = weight.index_select(0, tokens).to(tiling.product_dtype).to(total.dtype)
+        part = weight.index_select(0, tokens).to(tiling.operand_dtype).to(total.dtype)
         total.index_add_(0, rows, part.mul_(values[:, None]))
 
-    if (values := gradient.pick_values) is not None:
+    if (values := gradient.target_values) is not None:
         for span in spans(len(values), tiling.gathered_rows):
-            add(gradient.picks.rows[span], gradient.picks.tokens[span], values[span])
+            add(gradient.targets.rows[span], gradient.targets.tokens[span], values[span])
     if (values := gradient.top_values) is not None:
         for span in spans(values.numel(), tiling.gathered_rows):
             rows = torch.arange(span.start, span.stop, device=total.device)
@@ -93,8 +102,8 @@ def from_tiles(
     upstream: Upstream,
     projection: Projection,
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of hidden, weight and bias, as far as `needs` says."""
-    query, transform, tiling, *_ = projection
+    """The gradients of hidden, weight and bias. Each is `None` unless `needs` asks for it."""
+    request, transform, tiling, *_ = projection
     kernels, wide = tiling.kernels_on(hidden.device), tiling.sum_dtype
     through_softmax = any(part is not None for part in upstream[:3])
     reprojects = through_softmax or transform.softcap is not None
@@ -103,7 +112,7 @@ def from_tiles(
     grad_bias = weight.new_zeros(len(weight), dtype=wide) if needs[2] else None
 
     apart = needs[1] and tiling.sums_apart(weight, len(hidden))
-    tiles = Tiles(tiling, hidden, weight, bias, query.child_rows, weight_sum=apart)
+    tiles = Tiles(tiling, hidden, weight, bias, request.child_rows, weight_sum=apart)
     for columns, weight_part, bias_part in tiles.weight_parts():
         total = None if grad_weight is None else grad_weight[columns]
         if tiles.weight_sum is not None:
@@ -111,14 +120,14 @@ def from_tiles(
         for rows, hidden_part in tiles.hidden_parts():
             direct = None if upstream.logits is None else upstream.logits[rows, columns]
             if reprojects or direct is None:
-                tile = tiles.products(hidden_part, weight_part)
+                tile = tiles.raw_logits(hidden_part, weight_part)
                 if direct is not None and (direct.dtype != tile.dtype or direct.stride(1) != 1):
                     direct = tile.new_empty(tile.shape).copy_(direct)
                 settings = *projection.settings, bias_part, columns.start
-                picks = gradient.picks.of(rows, gradient.pick_values)
+                targets = gradient.targets.of(rows, gradient.target_values)
                 top = top_of(rows, gradient.top_tokens, gradient.top_values)
                 kernels.differentiate(
-                    tile, gradient.coefficients[rows], *settings, *picks, *top, direct
+                    tile, gradient.coefficients[rows], *settings, *targets, *top, direct
                 )
                 del direct
             else:
@@ -128,14 +137,14 @@ def from_tiles(
             if grad_hidden is not None:
                 add_over_vocabulary(grad_hidden[rows], tile, weight_part, first=columns.start == 0)
             if total is not None:
-                add_product(total, tile.T, hidden_part, first=rows.start == 0)
+                add_matmul(total, tile.T, hidden_part, first=rows.start == 0)
         if apart and grad_weight is not None and total is not None:
             grad_weight[columns] = total
     return grad_hidden, grad_weight, grad_bias
 
 
 def _blank_gradient(weight: Tensor, *, zero: bool) -> Tensor:
-    """On the CPU, its pages are new at every step. Huge ones fault in faster."""
+    """On the CPU this memory is newly mapped at every step, and huge pages fault in faster."""
     advice = native.extension().HugePages() if weight.is_cpu else None
     gradient = weight.new_empty(weight.shape)
     del advice

@@ -1,145 +1,119 @@
-"""A linear head, tiled over rows and vocabulary.
+"""A plain linear head, computed in tiles of rows and vocabulary."""
 
-Backward projects each tile again, unless the head is frozen. A row's gradient is then made of a few
-rows of the weight and of their mean under the row's softmax, which the forward can add up.
-"""
-
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainer_rank.head import backward as gradients
-from trainer_rank.head.cost import HeadCost, Workspaces, variant
-from trainer_rank.head.forward import Picks, Projection, Scan, scan
-from trainer_rank.head.kernels import reference as reference_kernels
+from trainer_rank.head.backward import Upstream, from_mean, from_tiles, softmax_gradient
+from trainer_rank.head.cost import HeadCost, Workspaces
+from trainer_rank.head.cost.linear import LinearHeadCost
+from trainer_rank.head.forward import Projection, Summary, Targets, scan
 from trainer_rank.head.protocol import HeadRequest, HeadResult, Transform
-from trainer_rank.head.tiles import Tiling, bytes_per_logit, padded
+from trainer_rank.head.tiles import Tiling
 from trainer_rank.utils.precision import backward_without_autocast, matmul_dtype, no_autocast
 
 
 @dataclass(frozen=True, eq=False)
 class LinearHead:
-    """Equals `log_softmax(transform.apply(F.linear(hidden, weight, bias)) / temperature)`."""
+    """Equals `log_softmax(transform.apply(F.linear(hidden, weight, bias)) / temperature)`.
+
+    The forward computes the logits one tile at a time, and folds each tile into a few numbers for
+    each row. Backward computes each tile again, and turns it into its gradient in place.
+
+    A frozen head needs no tile in backward. A row's gradient is then made of the weight's rows for
+    its targets, and of the mean of all the weight's rows under its softmax. The forward adds up
+    that mean while it has the tiles, and saves it in place of the hidden row.
+    """
 
     weight: Tensor
     bias: Tensor | None
     transform: Transform
-    tiling: Tiling | None = None  # None suits the device
+    tiling: Tiling | None = None  # by default, the one for the rows' device
 
     def __post_init__(self) -> None:
-        if self.weight.is_cuda:  # a GPU's first-use checks, before anything measures a projection
+        # A GPU's first-use checks allocate, so they must run before a projection is measured.
+        if self.weight.is_cuda:
             self._tiling(self.weight)
 
-    def project(self, hidden: Tensor, query: HeadRequest) -> HeadResult:
-        projection = self.projection(hidden, query)
+    def project(self, hidden: Tensor, request: HeadRequest) -> HeadResult:
+        projection = self.projection(hidden, request)
         with no_autocast(hidden.device):
             return HeadResult(*_Project.apply(hidden, self.weight, self.bias, projection))
 
-    def projection(self, hidden: Tensor, query: HeadRequest) -> Projection:
+    def projection(self, hidden: Tensor, request: HeadRequest) -> Projection:
         tiling, dtype = self._tiling(hidden), matmul_dtype(hidden)
-        averages = torch.is_grad_enabled() and hidden.requires_grad and not query.logits
-        averages = averages and self._can_average(tiling, dtype)
-        return Projection(query, self.transform, tiling, dtype, averages)
+        saves_mean = torch.is_grad_enabled() and hidden.requires_grad and not request.logits
+        saves_mean = saves_mean and self._can_save_mean(tiling, dtype)
+        return Projection(request, self.transform, tiling, dtype, saves_mean)
 
     def cost(self, hidden: Tensor, measured: Workspaces) -> HeadCost:
-        tiling, logits_dtype = self._tiling(hidden), matmul_dtype(hidden)
-        weight, bias, kernels = self.weight, self.bias, tiling.kernels_on(hidden.device)
-        vocabulary, width = weight.shape
-        columns, plain = min(tiling.columns, vocabulary), kernels is reference_kernels
-        wide, product = tiling.sum_dtype.itemsize, tiling.product_dtype.itemsize
-
-        # What `Tiles` holds besides the tile, and the sums of the parameters' gradients.
-        converted = weight.dtype != tiling.product_dtype
-        copies = columns * (converted * width * product + (bias is not None) * wide)
-        row_bytes = (hidden.dtype != tiling.product_dtype) * width * product + plain * 8 * wide
-        weight_sum = weight.requires_grad * columns * width * wide
-        sums = tiling.sums_apart(weight, 1) * weight_sum
-        later_sums = tiling.sums_apart(weight, tiling.rows + 1) * weight_sum - sums
-        if bias is not None and bias.requires_grad:
-            sums += (columns + (bias.dtype != tiling.sum_dtype) * vocabulary) * wide
-        # A gathered row of the weight is in two types at a time, at most.
-        gathered = [weight.element_size(), *[product] * converted, *[wide] * (product != wide)]
-        gathered_bytes = max(map(sum, itertools.pairwise([*gathered, 0])))
-
-        return HeadCost(
-            hidden_row_bytes=width * hidden.element_size(),
-            logits_row_bytes=vocabulary * logits_dtype.itemsize,
-            sum_row_bytes=width * wide,
-            gradient_bytes=sum(p.nbytes for p in self._trained()),
-            index_bytes=0 if hidden.is_cpu else 8,
-            chunk_rows=tiling.rows,
-            tile_row_bytes=padded(columns) * bytes_per_logit(tiling.product_dtype, kernels),
-            workspaces={
-                variant(backward, *outputs): [(copies + backward * sums, row_bytes)]
-                for backward, *outputs in itertools.product((False, True), repeat=3)
-            },
-            product_row_bytes=(hidden.is_cpu and product == wide) * width * wide,
-            logits_chunk_row_bytes=(logits_dtype != tiling.product_dtype) * columns * product,
-            logits_alone_are_linear=self.transform.softcap is None,
-            sum_bytes=wide,
-            averages=self._can_average(tiling, logits_dtype),
-            locating_bytes=plain * (20 + 2 * wide),
-            selecting_bytes=plain * (40 + 4 * wide),
-            later_chunks_bytes=later_sums,
-            rounded_row_bytes=(hidden.dtype != tiling.sum_dtype) * width * hidden.element_size(),
-            gathered_rows=tiling.gathered_rows,
-            gathered_row_bytes=width * gathered_bytes + 8,
+        tiling = self._tiling(hidden)
+        return LinearHeadCost.for_operands(
+            hidden,
+            self.weight,
+            self.bias,
+            tiling,
+            can_save_mean=self._can_save_mean(tiling, matmul_dtype(hidden)),
+            has_softcap=self.transform.softcap is not None,
         )
 
-    def _trained(self) -> list[Tensor]:
-        return [p for p in (self.weight, self.bias) if p is not None and p.requires_grad]
-
-    def _can_average(self, tiling: Tiling, logits_dtype: torch.dtype) -> bool:
-        """A mean that outweighed a row's logits would make memory fall when they are asked for."""
+    def _can_save_mean(self, tiling: Tiling, logits_dtype: torch.dtype) -> bool:
+        """The head must be frozen, and a row's mean no larger than its logits. If it were larger,
+        asking for the logits would lower the memory, which the planner takes to be impossible."""
         vocabulary, width = self.weight.shape
         small = width * tiling.sum_dtype.itemsize <= vocabulary * logits_dtype.itemsize
-        return small and not self._trained()
+        trained = self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad)
+        return small and not trained
 
     def _tiling(self, hidden: Tensor) -> Tiling:
         return self.tiling or Tiling.for_device(hidden.device, matmul_dtype(hidden))
 
 
 class _Project(torch.autograd.Function):
+    """Returns the fields of a `HeadResult`."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, projection: Projection
     ) -> tuple[Tensor, ...]:
-        query = projection.query
-        picks = Picks(query, len(hidden), hidden.device)
-        kept, logits = scan(hidden, weight, bias, picks, projection)
-        top, order = kept.top.sort(descending=True)
-        kept = kept._replace(top=top)
-        kept = kept._replace(top_tokens=kept.top_tokens.gather(1, order))
-        # An entropy is mostly only logged. If it gets a gradient, the tiles are needed after all.
-        needs_rows = query.entropy or not projection.averages
-        ctx.save_for_backward(hidden if needs_rows else None, weight, bias, *kept)
+        request = projection.request
+        targets = Targets(request, len(hidden), hidden.device)
+        summary, logits = scan(hidden, weight, bias, targets, projection)
+        top, order = summary.top_logits.sort(descending=True)
+        summary = summary._replace(top_logits=top)
+        summary = summary._replace(top_tokens=summary.top_tokens.gather(1, order))
+        # An entropy is usually only logged, but its gradient would need the tiles after all.
+        needs_rows = request.entropy or not projection.saves_mean
+        ctx.save_for_backward(hidden if needs_rows else None, weight, bias, *summary)
         ctx.projection, ctx.device = projection, hidden.device
-        ctx.mark_non_differentiable(kept.top_tokens)
+        ctx.mark_non_differentiable(summary.top_tokens)
         ctx.set_materialize_grads(False)
-        return *kept.outputs(picks, query), logits
+        return *summary.outputs(targets, request), logits
 
     @staticmethod
     @backward_without_autocast
     def backward(
         ctx: Any,
-        picked: Tensor | None,
+        target_logprobs: Tensor | None,
         top: Tensor | None,
         _: None,
         entropy: Tensor | None,
         logits: Tensor | None,
     ) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, *saved = ctx.saved_tensors
-        projection, kept = ctx.projection, Scan(*saved)
-        query, tiling = projection.query, projection.tiling
-        upstream = gradients.Upstream(
-            picked, top, entropy if query.entropy else None, logits if query.logits else None
+        projection, summary = ctx.projection, Summary(*saved)
+        request, tiling = projection.request, projection.tiling
+        upstream = Upstream(
+            target_logprobs,
+            top,
+            entropy if request.entropy else None,
+            logits if request.logits else None,
         )
-        if kept.mean is not None and upstream.entropy is None:
-            gradient = gradients.softmax_gradient(kept, upstream, projection, tiling.product_dtype)
-            return gradients.from_mean(kept.mean, weight, gradient, tiling), None, None, None
-        gradient = gradients.softmax_gradient(kept, upstream, projection, tiling.sum_dtype)
+        if summary.mean is not None and upstream.entropy is None:
+            gradient = softmax_gradient(summary, upstream, projection, tiling.operand_dtype)
+            return from_mean(summary.mean, weight, gradient, tiling), None, None, None
+        gradient = softmax_gradient(summary, upstream, projection, tiling.sum_dtype)
         operands = hidden, weight, bias, ctx.needs_input_grad[:3]
-        return *gradients.from_tiles(*operands, gradient, upstream, projection), None
+        return *from_tiles(*operands, gradient, upstream, projection), None

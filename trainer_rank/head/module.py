@@ -1,4 +1,4 @@
-"""A head that is more than a weight (LoRA, quantised, hooked): its own forward, on row chunks."""
+"""A head that is more than a weight, such as one with LoRA, quantisation or hooks."""
 
 import itertools
 from collections.abc import Callable
@@ -11,16 +11,23 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from trainer_rank.head.cost import HeadCost, Workspaces
-from trainer_rank.head.module_cost import ModuleHeadCost
+from trainer_rank.head.cost.module import ModuleHeadCost
+from trainer_rank.head.cost.sizes import FLOAT_BYTES, index_bytes
 from trainer_rank.head.protocol import HeadRequest, HeadResult, Transform
 from trainer_rank.utils.precision import matmul_dtype
 from trainer_rank.utils.rng import RandomState
 from trainer_rank.utils.spans import spans
 
+_LOWEST_LOGPROB = -1e30  # keeps 0 * -inf out of an entropy
+
 
 @dataclass(frozen=True, eq=False)
 class ModuleHead:
-    """Backward calls `layer` again for each chunk, so it must put back any state that it needs."""
+    """Calls the head's own forward on one chunk of rows at a time.
+
+    Each chunk is checkpointed, so backward calls `layer` again. By then the caller may have changed
+    the adapter or the train mode, so `layer` must itself put back whatever it depends on.
+    """
 
     layer: Callable[[torch.Tensor], torch.Tensor]
     transform: Transform
@@ -28,56 +35,62 @@ class ModuleHead:
     gradient_bytes: int
     chunk_rows: int
 
-    def project(self, hidden: torch.Tensor, query: HeadRequest) -> HeadResult:
+    def project(self, hidden: torch.Tensor, request: HeadRequest) -> HeadResult:
         count = len(hidden)
-        lengths = len(query.pick_rows), count, count, count * query.entropy, count * query.logits
+        entropies, logits_rows = count if request.entropy else 0, count if request.logits else 0
+        lengths = len(request.target_rows), count, count, entropies, logits_rows
         fields: list[torch.Tensor] = []
         chunks = list(spans(count, self.chunk_rows)) or [slice(0, 0)]
         for rows, part in zip(chunks, hidden.split(self.chunk_rows), strict=True):
-            picks = slice(*np.searchsorted(query.pick_rows, [rows.start, rows.stop]))
-            chunk = _checkpointed(self._chunk, part, rows, picks, query)
+            targets = slice(*np.searchsorted(request.target_rows, [rows.start, rows.stop]))
+            chunk = _checkpointed(self._chunk, part, rows, targets, request)
             fields = fields or [
                 values.new_empty(length, *values.shape[1:])
                 for length, values in zip(lengths, chunk, strict=True)
             ]
-            fields = list(map(_Write.apply, fields, (picks, *[rows] * 4), chunk))
+            fields = list(map(_Write.apply, fields, (targets, rows, rows, rows, rows), chunk))
             del chunk
         return HeadResult(*fields)
 
     def cost(self, hidden: torch.Tensor, measured: Workspaces) -> HeadCost:
-        row_bytes = hidden.shape[1] * hidden.element_size()
+        logits_dtype = matmul_dtype(hidden)
+        widened = 0 if logits_dtype == torch.float32 else self.vocabulary * FLOAT_BYTES
         return ModuleHeadCost(
-            hidden_row_bytes=row_bytes,
-            logits_row_bytes=self.vocabulary * matmul_dtype(hidden).itemsize,
-            sum_row_bytes=2 * row_bytes,
+            hidden_row_bytes=hidden.shape[1] * hidden.element_size(),
+            logits_row_bytes=self.vocabulary * logits_dtype.itemsize,
             gradient_bytes=self.gradient_bytes,
-            index_bytes=0 if hidden.is_cpu else 8,
+            index_bytes=index_bytes(hidden.device),
             chunk_rows=self.chunk_rows,
-            tile_row_bytes=0,
             workspaces=measured,
-            logits_chunk_row_bytes=(matmul_dtype(hidden) != torch.float32) * 4 * self.vocabulary,
+            widened_logits_row_bytes=widened,
         )
 
     def _chunk(
-        self, hidden: torch.Tensor, rows: slice, picks: slice, query: HeadRequest
+        self, hidden: torch.Tensor, rows: slice, targets: slice, request: HeadRequest
     ) -> HeadResult:
-        products = self.layer(hidden)
-        logits = self.transform.apply(products.float())
-        logprobs = (logits / query.temperature).log_softmax(1)
-        offsets = (query.pick_rows[picks] - rows.start) * self.vocabulary + query.pick_tokens[picks]
-        picked = logprobs.flatten().index_select(0, torch.from_numpy(offsets).to(hidden.device))
-        top_logprobs, top_tokens = logprobs.topk(query.top_k)
+        raw = self.layer(hidden)
+        logits = self.transform.apply(raw.float())
+        logprobs = (logits / request.temperature).log_softmax(1)
+        row_starts = (request.target_rows[targets] - rows.start) * self.vocabulary
+        offsets = row_starts + request.target_tokens[targets]
+        target_logprobs = logprobs.flatten().index_select(
+            0, torch.from_numpy(offsets).to(hidden.device)
+        )
+        top_logprobs, top_tokens = logprobs.topk(request.top_k)
         entropy = logprobs.new_empty(0)
-        if query.entropy:
-            entropy = -(logprobs.exp() * logprobs.clamp(min=-1e30)).sum(1)
-        returned = logits.to(products.dtype) if query.logits else products.new_empty(0)
-        return HeadResult(picked, top_logprobs, top_tokens, entropy, returned)
+        if request.entropy:
+            entropy = -(logprobs.exp() * logprobs.clamp(min=_LOWEST_LOGPROB)).sum(1)
+        returned = logits.to(raw.dtype) if request.logits else raw.new_empty(0)
+        return HeadResult(target_logprobs, top_logprobs, top_tokens, entropy, returned)
 
 
 def _checkpointed(
     function: Callable[..., HeadResult], hidden: torch.Tensor, *args: object
 ) -> HeadResult:
-    """`checkpoint` would keep the random state of every chunk as a tensor."""
+    """Runs `function` again in backward, with the same random numbers.
+
+    `checkpoint` could restore them itself, but it would keep every chunk's state as a tensor.
+    """
     if not torch.is_grad_enabled():
         return function(hidden, *args)
     random, calls = RandomState(hidden.device), itertools.count()
@@ -86,14 +99,14 @@ def _checkpointed(
         with random.restored() if next(calls) else nullcontext():
             return function(hidden, *args)
 
-    answer: HeadResult = checkpoint(
+    result: HeadResult = checkpoint(
         repeatable, hidden, use_reentrant=False, preserve_rng_state=False
     )
-    return answer
+    return result
 
 
 class _Write(torch.autograd.Function):
-    """`whole[span] = part`, for spans that never overlap: backward then copies nothing."""
+    """`whole[span] = part`. The spans never overlap, so backward need not copy the gradient."""
 
     @staticmethod
     def forward(ctx: Any, whole: torch.Tensor, span: slice, part: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,5 @@
 """`project_head`: the head on its own, for hidden states from anywhere."""
 
-from typing import Any, cast
-
 import numpy as np
 import torch
 
@@ -43,7 +41,7 @@ def project_head(
     """
     shards = VocabShards(weight) if is_dtensor(weight) else None
     if shards is not None and is_dtensor(hidden):
-        hidden = cast(Any, hidden).full_tensor()
+        hidden = hidden.full_tensor()
     try:
         _check_operands(hidden, weight, bias)
         transform = Transform(

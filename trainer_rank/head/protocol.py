@@ -1,4 +1,4 @@
-"""What a head is asked, and what it answers."""
+"""What a head is asked for, and what it returns."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -11,51 +11,63 @@ from trainer_rank.requests import Ints
 
 @dataclass(frozen=True)
 class Transform:
-    """Logits are `softcap * tanh(scale * products / softcap)`."""
+    """What a model does to its head's raw logits: `softcap * tanh(scale * raw / softcap)`."""
 
     scale: float = 1.0
     softcap: float | None = None
 
-    def apply(self, products: torch.Tensor) -> torch.Tensor:
-        """Out of place and differentiable."""
+    def apply(self, raw: torch.Tensor) -> torch.Tensor:
+        """Returns the logits, differentiably, and leaves `raw` as it is."""
         if self.softcap is not None:
-            return torch.tanh(products * (self.scale / self.softcap)) * self.softcap
-        return products if self.scale == 1 else products * self.scale
+            return torch.tanh(raw * (self.scale / self.softcap)) * self.softcap
+        return raw if self.scale == 1 else raw * self.scale
 
-    def apply_(self, products: torch.Tensor) -> None:
+    def apply_(self, raw: torch.Tensor) -> None:
+        """Turns `raw` into the logits, in place."""
         if self.softcap is not None:
-            products.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
+            raw.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
         elif self.scale != 1:
-            products.mul_(self.scale)
+            raw.mul_(self.scale)
 
 
 @dataclass(frozen=True, eq=False)
 class HeadRequest:
-    """A pick is one (row, token) whose logprob is wanted. Picks are sorted by row."""
+    """The outputs that one projection is to make for its rows.
 
-    pick_rows: Ints
-    pick_tokens: Ints
+    A target is a pair of a row and a token whose logprob is wanted. A row may have any number of
+    them, and they are sorted by row.
+    """
+
+    target_rows: Ints
+    target_tokens: Ints
     top_k: int = 0
     entropy: bool = False
     logits: bool = False
     temperature: float = 1.0
-    # Those of all the child's projections, which get tiles of one size: an allocator can reuse it.
+    # The rows of all the child's projections. Every tile is sized for them, so that the allocator
+    # can give each projection the block that the one before it freed.
     child_rows: int = 0
 
 
 class HeadResult(NamedTuple):
-    target_logprobs: torch.Tensor  # [picks] float32
+    """One projection's outputs. Those that were not asked for are empty."""
+
+    target_logprobs: torch.Tensor  # [targets] float32
     top_logprobs: torch.Tensor  # [rows, k] float32
     top_tokens: torch.Tensor  # [rows, k]
-    entropy: torch.Tensor  # [rows] float32, or empty
-    logits: torch.Tensor  # [rows, V], or empty
+    entropy: torch.Tensor  # [rows] float32
+    logits: torch.Tensor  # [rows, V]
 
 
 class Projects(Protocol):
-    def project(self, hidden: torch.Tensor, query: HeadRequest) -> HeadResult: ...
+    """Anything that projects `[rows, H]` hidden states onto the vocabulary."""
+
+    def project(self, hidden: torch.Tensor, request: HeadRequest) -> HeadResult: ...
 
 
 class Head(Projects, Protocol):
+    """A model's head, which can also say what its projections will cost."""
+
     def cost(self, hidden: torch.Tensor, measured: Workspaces) -> HeadCost:
         """The memory that `project` takes for rows of this width, type and device. A head that
         cannot count its own workspaces takes the `measured` ones."""

@@ -18,6 +18,8 @@ _NONE: Ints = np.arange(0)
 
 @dataclass(eq=False)
 class _Reader:
+    """One request, and the outputs that have been found for it so far."""
+
     spec: OutputSpec
     rows: Ints  # the child's row for each position, ascending
     found: dict[str, Any] = field(default_factory=dict)
@@ -26,35 +28,38 @@ class _Reader:
 def read_outputs(
     head: Projects,
     hidden: torch.Tensor,
-    spec: Sequence[OutputSpec],
+    specs: Sequence[OutputSpec],
     rows: Sequence[Ints],
     *,
     borrow: bool = False,
 ) -> list[ForwardOutput]:
-    """Requests with one temperature and top-k are pooled: a row they share is projected once.
+    """Makes each request's outputs from its `rows` of a child's `hidden` states.
 
-    Logits are projected for each request apart, straight into the tensor that it is given. Each
-    projection copies its rows, unless it needs them all and may `borrow`. `head/cost.py` counts
-    what is allocated here.
+    Requests with the same temperature and top-k form a pool. A pool is one projection, so a row
+    that its requests share is projected once. Logits are projected for each request apart, straight
+    into the tensor that it is given.
+
+    Each projection works on a copy of its rows. With `borrow`, one that needs all the rows uses
+    `hidden` itself. `head/cost/` counts what is allocated here, and has to change with it.
     """
-    readers = [_Reader(*pair) for pair in zip(spec, rows, strict=True)]
+    readers = [_Reader(*pair) for pair in zip(specs, rows, strict=True)]
     child_rows = len(_projected_rows(readers, logits=True))
 
-    def project(rows: Ints, query: HeadRequest) -> HeadResult:
+    def project(rows: Ints, request: HeadRequest) -> HeadResult:
         whole = borrow and len(rows) == len(hidden)
         part = hidden if whole else hidden.index_select(0, _index(rows, hidden))
-        return head.project(part, replace(query, child_rows=child_rows))
+        return head.project(part, replace(request, child_rows=child_rows))
 
     pools: dict[tuple[float, int], list[_Reader]] = defaultdict(list)
     for reader in readers:
-        one = reader.spec
-        if one.logits and one.output_mask is None:
+        spec = reader.spec
+        if spec.logits and spec.output_mask is None:
             _read_pool(project, [reader], logits=True)
-        elif one.logits:
+        elif spec.logits:
             only_logits = HeadRequest(_NONE, _NONE, logits=True)
-            reader.found["logits"] = project(reader.rows[one.returned], only_logits).logits
-        if one.pool is not None:
-            pools[one.pool].append(reader)
+            reader.found["logits"] = project(reader.rows[spec.returned], only_logits).logits
+        if spec.pool is not None:
+            pools[spec.pool].append(reader)
     for pool in pools.values():
         _read_pool(project, pool, logits=False)
     if asking := [reader for reader in readers if reader.spec.hidden_states]:
@@ -74,6 +79,7 @@ def _projected_rows(readers: list[_Reader], *, logits: bool) -> Ints:
 def _read_pool(
     project: Callable[[Ints, HeadRequest], HeadResult], pool: list[_Reader], *, logits: bool
 ) -> None:
+    """Runs one projection for the requests of `pool`, and hands each its part of the result."""
     first, rows = pool[0].spec, _projected_rows(pool, logits=logits)
 
     def among_projected(reader: _Reader, positions: Ints) -> Ints:
@@ -81,39 +87,39 @@ def _read_pool(
 
     scoring = [(r, r.spec.targets) for r in pool if r.spec.targets is not None]
     present = [targets != IGNORE for _, targets in scoring]
-    pick_rows, pick_tokens = [_NONE], [_NONE]
+    target_rows, target_tokens = [_NONE], [_NONE]
     for (reader, targets), mask in zip(scoring, present, strict=True):
-        pick_rows.append(among_projected(reader, np.nonzero(mask)[0]))
-        pick_tokens.append(targets[mask])
-    order = np.argsort(np.concatenate(pick_rows), kind="stable")
+        target_rows.append(among_projected(reader, np.nonzero(mask)[0]))
+        target_tokens.append(targets[mask])
+    order = np.argsort(np.concatenate(target_rows), kind="stable")
     with_entropy = [reader for reader in pool if reader.spec.entropy]
-    query = HeadRequest(
-        np.concatenate(pick_rows)[order],
-        np.concatenate(pick_tokens)[order],
+    request = HeadRequest(
+        np.concatenate(target_rows)[order],
+        np.concatenate(target_tokens)[order],
         top_k=first.top_k,
         entropy=bool(with_entropy),
         logits=logits,
         temperature=first.temperature,
     )
-    answer = project(rows, query)
+    result = project(rows, request)
 
     if logits:
-        pool[0].found["logits"] = answer.logits
+        pool[0].found["logits"] = result.logits
     if scoring:
         slots = np.flatnonzero(np.concatenate([mask.ravel() for mask in present]))[order]
-        parts = _scatter(answer.target_logprobs, slots, [mask.shape for mask in present])
+        parts = _scatter(result.target_logprobs, slots, [mask.shape for mask in present])
         _hand_out("target_logprobs", [reader for reader, _ in scoring], parts)
     if with_entropy:
         sources = np.concatenate([among_projected(r, r.spec.scored) for r in with_entropy])
         starts = np.cumsum([0] + [reader.spec.length for reader in with_entropy])
         slots = np.concatenate([r.spec.scored + starts[i] for i, r in enumerate(with_entropy)])
-        values = answer.entropy.index_select(0, _index(sources, answer.entropy))
+        values = result.entropy.index_select(0, _index(sources, result.entropy))
         parts = _scatter(values, slots, [(reader.spec.length,) for reader in with_entropy])
         _hand_out("entropy", with_entropy, parts)
     if first.top_k:
         returned = [among_projected(reader, reader.spec.returned) for reader in pool]
-        logprobs = _gather(answer.top_logprobs, returned)
-        _hand_out("top_k", pool, list(map(TopK, logprobs, _gather(answer.top_tokens, returned))))
+        logprobs = _gather(result.top_logprobs, returned)
+        _hand_out("top_k", pool, list(map(TopK, logprobs, _gather(result.top_tokens, returned))))
 
 
 def _hand_out(name: str, readers: list[_Reader], values: Sequence[object]) -> None:
@@ -123,10 +129,6 @@ def _hand_out(name: str, readers: list[_Reader], values: Sequence[object]) -> No
 
 def _index(indices: Ints, like: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(indices).to(like.device)
-
-
-# Both of these end in one split, not a slice for each request: a slice's backward allocates the
-# whole. The split copies, so that the caller may keep one output, or change it in place.
 
 
 def _gather(values: torch.Tensor, rows: list[Ints]) -> Sequence[torch.Tensor]:
@@ -143,5 +145,9 @@ def _scatter(
 
 
 def _split(values: torch.Tensor, sizes: list[int]) -> Sequence[torch.Tensor]:
+    """Copies each request's part, so that the caller may keep one or change it in place.
+
+    It is one operator, because the backward of every separate slice would allocate the whole.
+    """
     parts: Sequence[torch.Tensor] = torch.ops.aten.split_with_sizes_copy(values, sizes)
     return parts

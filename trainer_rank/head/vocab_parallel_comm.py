@@ -1,7 +1,7 @@
 """A vocabulary that is cut across ranks, and the collectives that its head makes."""
 
 import hashlib
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 import torch.distributed as dist
@@ -10,16 +10,22 @@ from torch import Tensor
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.utils.spans import spans
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
-def is_dtensor(value: object) -> bool:
-    """Without importing DTensor, which is slow."""
+
+def is_dtensor(value: object) -> TypeGuard["DTensor"]:
+    """Tells without importing DTensor, because that import is slow."""
     return isinstance(value, Tensor) and hasattr(value, "device_mesh")
 
 
 class VocabShards:
-    """Of a DTensor weight. What it refuses, every rank refuses."""
+    """How a DTensor weight's vocabulary is divided, and the collectives among its ranks.
 
-    def __init__(self, weight: Any) -> None:
+    Bad input raises on every rank, so that none is left waiting in a collective.
+    """
+
+    def __init__(self, weight: "DTensor") -> None:
         from torch.distributed.tensor import Replicate, Shard
 
         self._mesh, self._placements = weight.device_mesh, weight.placements
@@ -39,17 +45,15 @@ class VocabShards:
             )
         self.columns = self.all_columns[self._mesh.get_local_rank(cut[0])]
 
-    def local(self, parameter: Any) -> Tensor:
-        """This rank's rows of the weight or the bias, which may be whole. Differentiable."""
+    def local(self, parameter: Tensor) -> Tensor:
+        """This rank's rows of the weight or the bias, differentiably. A bias may be unsharded."""
         from torch.distributed.tensor import DTensor
 
-        if not is_dtensor(parameter):
-            parameter = DTensor.from_local(parameter, self._mesh)
-        part: Tensor = parameter.redistribute(self._mesh, self._placements).to_local()
-        return part
+        whole = parameter if is_dtensor(parameter) else DTensor.from_local(parameter, self._mesh)
+        return whole.redistribute(self._mesh, self._placements).to_local()
 
     def gather(self, part: Tensor) -> Tensor:
-        """Every rank's, along a new first dimension."""
+        """Stacks every rank's `part` along a new first dimension."""
         return _gather(part, self._group)
 
     def sum_(self, part: Tensor) -> Tensor:
@@ -57,17 +61,17 @@ class VocabShards:
         return part
 
     def refuse(self) -> None:
-        """In place of `agree`, for a rank that is about to raise."""
+        """Called in place of `agree` by a rank that is about to raise, so that the others do."""
         self._over_the_mesh(torch.zeros(1, dtype=torch.int64, device=self._device))
 
     def agree(self, arguments: bytes, hidden: Tensor) -> None:
-        """Raises on every rank unless they all bring the same problem."""
+        """Raises on every rank unless they all passed the same arguments and hidden states."""
         digest = int.from_bytes(hashlib.sha256(arguments).digest()[:7]) + 1
         digests = self._over_the_mesh(torch.tensor([digest], device=self._device)).flatten()
         if (refusing := digests.eq(0).nonzero().flatten().tolist()) != []:
             raise ValueError(f"project_head refused its arguments on mesh ranks {refusing}")
         rows = hidden.detach()
-        # By halves, because a layer norm gives every row the same sum.
+        # Each half of a row is summed apart, because a layer norm gives all rows the same sum.
         halves = [half.sum(1, dtype=torch.float32) for half in rows.tensor_split(2, 1)]
         marks = torch.stack([*halves, rows.norm(dim=1).float()])
         if digests.eq(digest).all():
@@ -89,7 +93,7 @@ class VocabShards:
         return part.view(self._mesh.size(), *shape)
 
 
-def _gather(part: Tensor, group: Any) -> Tensor:
+def _gather(part: Tensor, group: dist.ProcessGroup) -> Tensor:
     whole = part.new_empty(group.size(), *part.shape)
     dist.all_gather(list(whole.unbind()), part.contiguous(), group=group)
     return whole

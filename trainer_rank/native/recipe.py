@@ -21,7 +21,7 @@ SOURCES = (
     "memory/ledger.cpp",
     "memory/heap.cpp",
     "memory/cpu_hook.cpp",
-    "head/cpu_product.cpp",
+    "head/cpu_matmul.cpp",
     "head/cpu_rows.cpp",
     "head/operators.cpp",
 )

@@ -1,28 +1,30 @@
-"""Chooses between the compiled kernels and the plain ones. A GPU's are checked at first use."""
+"""Chooses between the compiled kernels and the reference. A GPU's are checked at first use."""
 
 import functools
-from typing import Any
 
 import torch
 
 from trainer_rank import native
-from trainer_rank.head.kernels import reference as reference_kernels
+from trainer_rank.head.kernels import reference
 from trainer_rank.head.kernels.check import disagreement
+from trainer_rank.head.kernels.protocol import Kernels
 from trainer_rank.native import cuda_kernels
 from trainer_rank.utils.messages import warn
 from trainer_rank.utils.precision import no_autocast
 
+__all__ = ["Kernels", "kernels_for", "reference", "status"]
+
 _CUDA_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
-def kernels_for(device: torch.device, dtype: torch.dtype) -> Any:
-    """Something with `accumulate` and `differentiate`, for tiles of `dtype`."""
+def kernels_for(device: torch.device, dtype: torch.dtype) -> Kernels:
+    """The fastest kernels that work for tiles of `dtype` on `device`."""
     if device.type == "cpu" and dtype == torch.float32:
         native.extension()
         return torch.ops.trainer_rank
     if device.type == "cuda" and dtype in _CUDA_DTYPES:
         return _cuda_kernels(device)
-    return reference_kernels
+    return reference
 
 
 def status(device: torch.device | str) -> str:
@@ -30,8 +32,8 @@ def status(device: torch.device | str) -> str:
     it builds them if need be, and checks them if there is a GPU."""
     device = torch.device(device)
     if device.type == "cpu":
-        own = native.extension().product_beats_blas()
-        return "C++ kernels, with AVX-512 products" if own else "C++ kernels"
+        own = native.extension().matmul_beats_blas()
+        return "C++ kernels, with AVX-512 matmuls" if own else "C++ kernels"
     if device.type != "cuda":
         return "PyTorch's operators: there are no kernels for this device"
     problem = cuda_kernels.load()
@@ -45,11 +47,11 @@ def status(device: torch.device | str) -> str:
 
 
 @functools.cache
-def _cuda_kernels(device: torch.device) -> Any:
+def _cuda_kernels(device: torch.device) -> Kernels:
     if (problem := _problem(device)) is None:
         return torch.ops.trainer_rank
     warn(f"The head uses PyTorch's operators on {device}, which are slower: {problem}")
-    return reference_kernels
+    return reference
 
 
 @functools.cache

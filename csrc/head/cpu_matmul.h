@@ -1,4 +1,4 @@
-// A float32 matrix product for AMD's CPUs with AVX-512, which PyTorch's BLAS leaves partly idle.
+// A float32 matmul for AMD's CPUs with AVX-512, which PyTorch's BLAS leaves partly idle.
 // Raw pointers, no torch, no threads.
 #pragma once
 
@@ -17,7 +17,7 @@ struct Strided {
 };
 
 // total = left @ right, or += if it `adds`. The total has contiguous rows, and depth is not 0.
-struct Product {
+struct Matmul {
   Strided left;
   Strided right;
   float* total;
@@ -28,10 +28,10 @@ struct Product {
   bool adds;
 };
 
-// Elsewhere the product is right too, but slower than the BLAS's or not known to be faster.
-bool product_beats_blas();
+// Elsewhere the matmul is right too, but slower than the BLAS's or not known to be faster.
+bool matmul_beats_blas();
 
 // Computes one of `parts` disjoint rectangles of the total. No element's value depends on `parts`.
-void multiply_part(const Product& product, int part, int parts);
+void multiply_part(const Matmul& matmul, int part, int parts);
 
 }  // namespace trainer_rank

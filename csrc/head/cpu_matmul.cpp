@@ -1,4 +1,4 @@
-#include "head/cpu_product.h"
+#include "head/cpu_matmul.h"
 
 #include <algorithm>
 #include <cstring>
@@ -86,23 +86,23 @@ void sum_patch(const Strided left, const PanelRow* panel, int depth, float* tota
 // Strips of a transposed left, whose own lines of cache would all compete for a few sets.
 constexpr int kGatheredRows = 8 * kPatchRows;
 
-void multiply(const Product& product, PanelRow* panels, float* gathered) {
-  const int64_t depth_step = even_step(product.depth, kDepth);
+void multiply(const Matmul& matmul, PanelRow* panels, float* gathered) {
+  const int64_t depth_step = even_step(matmul.depth, kDepth);
   const int64_t column_step =
-      even_step(divide_up(product.columns, kPatchColumns), kPanels) * kPatchColumns;
-  for (int64_t k = 0; k < product.depth; k += depth_step) {
-    const int depth = std::min(depth_step, product.depth - k);
-    for (int64_t first = 0; first < product.columns; first += column_step) {
-      const int columns = std::min(column_step, product.columns - first);
+      even_step(divide_up(matmul.columns, kPatchColumns), kPanels) * kPatchColumns;
+  for (int64_t k = 0; k < matmul.depth; k += depth_step) {
+    const int depth = std::min(depth_step, matmul.depth - k);
+    for (int64_t first = 0; first < matmul.columns; first += column_step) {
+      const int columns = std::min(column_step, matmul.columns - first);
       for (int j = 0; j < columns; j += kPatchColumns) {
-        Strided right = product.right;
+        Strided right = matmul.right;
         right.data = right.at(k, first + j);
         pack_panel(right, depth, std::min(kPatchColumns, columns - j),
                    panels + j / kPatchColumns * depth);
       }
-      for (int64_t top = 0; top < product.rows; top += kGatheredRows) {
-        const int rows = std::min<int64_t>(kGatheredRows, product.rows - top);
-        Strided left = product.left;
+      for (int64_t top = 0; top < matmul.rows; top += kGatheredRows) {
+        const int rows = std::min<int64_t>(kGatheredRows, matmul.rows - top);
+        Strided left = matmul.left;
         left.data = left.at(top, k);
         if (left.row_stride == 1 && rows == kGatheredRows) {
           for (int d = 0; d < depth; ++d) {
@@ -112,11 +112,11 @@ void multiply(const Product& product, PanelRow* panels, float* gathered) {
         }
         for (int i = 0; i < rows; i += kPatchRows) {
           const Strided strip{left.at(i, 0), left.row_stride, left.column_stride};
-          float* const total = product.total + (top + i) * product.total_stride + first;
+          float* const total = matmul.total + (top + i) * matmul.total_stride + first;
           for (int j = 0; j < columns; j += kPatchColumns) {
             sum_patch(strip, panels + j / kPatchColumns * depth, depth, total + j,
-                      product.total_stride, std::min(kPatchRows, rows - i),
-                      std::min(kPatchColumns, columns - j), product.adds || k > 0);
+                      matmul.total_stride, std::min(kPatchRows, rows - i),
+                      std::min(kPatchColumns, columns - j), matmul.adds || k > 0);
           }
         }
       }
@@ -126,19 +126,19 @@ void multiply(const Product& product, PanelRow* panels, float* gathered) {
 
 #ifdef __x86_64__
 __attribute__((target("avx512f,avx512dq,avx2,fma"),
-               flatten)) void multiply_avx512(const Product& product, PanelRow* panels,
+               flatten)) void multiply_avx512(const Matmul& matmul, PanelRow* panels,
                                               float* gathered) {
-  multiply(product, panels, gathered);
+  multiply(matmul, panels, gathered);
 }
 #endif
 
 // Each rectangle packs its columns for itself, which takes about as long as this many more rows.
 constexpr int64_t kPackingRows = 32;
 
-int parts_across(const Product& product, int parts) {
+int parts_across(const Matmul& matmul, int parts) {
   const auto work = [&](int across) {
-    return (divide_up(product.rows, parts / across) + kPackingRows) *
-           divide_up(divide_up(product.columns, kPatchColumns), across);
+    return (divide_up(matmul.rows, parts / across) + kPackingRows) *
+           divide_up(divide_up(matmul.columns, kPatchColumns), across);
   };
   int best = 1;
   for (int across = 2; across <= parts; ++across) {
@@ -149,7 +149,7 @@ int parts_across(const Product& product, int parts) {
 
 }  // namespace
 
-bool product_beats_blas() {
+bool matmul_beats_blas() {
 #ifdef __x86_64__
   return __builtin_cpu_is("amd") && widest_instruction_set() == InstructionSet::kAvx512;
 #else
@@ -157,20 +157,20 @@ bool product_beats_blas() {
 #endif
 }
 
-void multiply_part(const Product& product, int part, int parts) {
-  const int across = parts_across(product, parts);
-  const int64_t height = divide_up(product.rows, parts / across);
-  const int64_t width = divide_up(product.columns, int64_t{kPatchColumns} * across) * kPatchColumns;
+void multiply_part(const Matmul& matmul, int part, int parts) {
+  const int across = parts_across(matmul, parts);
+  const int64_t height = divide_up(matmul.rows, parts / across);
+  const int64_t width = divide_up(matmul.columns, int64_t{kPatchColumns} * across) * kPatchColumns;
   const int64_t top = part / across * height;
   const int64_t first = part % across * width;
-  if (top >= product.rows || first >= product.columns) return;
+  if (top >= matmul.rows || first >= matmul.columns) return;
 
-  Product own = product;
-  own.left.data = product.left.at(top, 0);
-  own.right.data = product.right.at(0, first);
-  own.total += top * product.total_stride + first;
-  own.rows = std::min(height, product.rows - top);
-  own.columns = std::min(width, product.columns - first);
+  Matmul own = matmul;
+  own.left.data = matmul.left.at(top, 0);
+  own.right.data = matmul.right.at(0, first);
+  own.total += top * matmul.total_stride + first;
+  own.rows = std::min(height, matmul.rows - top);
+  own.columns = std::min(width, matmul.columns - first);
 
   thread_local std::vector<PanelRow> panels(kPanels * kDepth);
   thread_local std::vector<float> gathered(kGatheredRows * kDepth);

@@ -1,9 +1,9 @@
-// The CPU's matrix product, on small integers, whose sums are exact.
+// The CPU's matmul, on small integers, whose sums are exact.
 #include <cmath>
 #include <vector>
 
 #include "check.h"
-#include "head/cpu_product.h"
+#include "head/cpu_matmul.h"
 
 using namespace trainer_rank;
 
@@ -24,9 +24,8 @@ void check(int rows, int columns, int depth, int layout, int parts) {
   const Operand left(rows, depth, layout & 1, 1), right(depth, columns, layout & 2, 2);
   const bool adds = layout & 4;
   std::vector<float> total(rows * (columns + 1), adds ? 5 : NAN);
-  const Product product{left.view, right.view, total.data(), columns + 1,
-                        rows,      columns,    depth,        adds};
-  for (int part = 0; part < parts; ++part) multiply_part(product, part, parts);
+  const Matmul matmul{left.view, right.view, total.data(), columns + 1, rows, columns, depth, adds};
+  for (int part = 0; part < parts; ++part) multiply_part(matmul, part, parts);
   for (int i = 0; i < rows; ++i) {
     const float* const row = &total[i * (columns + 1)];
     for (int j = 0; j < columns; ++j) {
