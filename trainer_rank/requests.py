@@ -48,7 +48,7 @@ class OutputSpec:
         return np.flatnonzero(self.output_mask)
 
     @cached_property
-    def picks(self) -> int:
+    def target_count(self) -> int:
         """How many target logits are read: one for each target that is not ignored."""
         return 0 if self.targets is None else int(np.count_nonzero(self.targets != IGNORE))
 

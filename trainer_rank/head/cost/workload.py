@@ -82,7 +82,7 @@ def _workload(
     return HeadWorkload(
         projections=projections,
         rows=rows,
-        targets=sum(spec.picks for spec in specs),
+        targets=sum(spec.target_count for spec in specs),
         target_slots=sum(map(target_slots, specs)),
         most_targets_per_row=max((target_slots(spec) // spec.length for spec in specs), default=0),
         entropies=sum(spec.length for spec in specs if spec.entropy),
