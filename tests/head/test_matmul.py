@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.head.test_values import plain, targets
 from tests.reference import assert_same_outputs, weighted_sum
 from trainer_rank import native, project_head
+from trainer_rank.head.kernels import status
 
 
 @pytest.fixture
@@ -53,3 +55,39 @@ def test_a_head_wide_enough_for_it_matches(trained):
     gradients = (torch.autograd.grad(weighted_sum(one), leaves) for one in (found, expected))
     for ours, theirs in zip(*gradients, strict=True):
         assert (ours - theirs).norm() <= 1e-5 * theirs.norm()
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.add(func.overloadpacket)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    ("suited_cpu", "switch", "used", "shown"),
+    [
+        (True, "", True, "our AVX-512 matmul (TRAINER_RANK_NATIVE_MATMUL=0 turns it off)"),
+        (True, "0", False, "PyTorch's matmul (TRAINER_RANK_NATIVE_MATMUL=0)"),
+        (False, "1", False, "PyTorch's matmul"),
+    ],
+)
+def test_the_switch_turns_it_off(multiply, monkeypatch, suited_cpu, switch, used, shown):
+    monkeypatch.setattr(native.extension(), "matmul_beats_blas", lambda: suited_cpu)
+    monkeypatch.setenv("TRAINER_RANK_NATIVE_MATMUL", switch)
+    hidden, weight = (torch.randn(rows, 40, requires_grad=True) for rows in (120, 1303))
+    with Operators() as operators:
+        found = project_head(hidden, weight, target_tokens=targets(120))
+        found.target_logprobs.sum().backward()
+    assert_same_outputs(found, plain(hidden, weight, target_tokens=targets(120)))
+    assert (multiply in operators.seen) == used
+    assert status("cpu") == f"C++ kernels, with {shown}"
+
+
+def test_a_switch_that_is_not_understood_is_an_error(monkeypatch):
+    monkeypatch.setenv("TRAINER_RANK_NATIVE_MATMUL", "off")
+    with pytest.raises(ValueError, match="must be 0 or 1; found 'off'"):
+        status("cpu")

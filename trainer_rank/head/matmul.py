@@ -1,6 +1,7 @@
 """Matmuls that add to a sum in place. The sum may be float32 when the operands have 16 bits."""
 
 import functools
+import os
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from trainer_rank.utils.messages import first_line, warn
 
 # A matmul with a side of up to this many rows counts as thin.
 FEW_ROWS = 32
+_SWITCH = "TRAINER_RANK_NATIVE_MATMUL"
 
 
 def set_matmul(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -49,8 +51,25 @@ def _suits_native_matmul(left: Tensor, right: Tensor) -> bool:
         left.is_cpu
         and left.dtype == torch.float32
         and min(*left.shape, right.shape[1]) > FEW_ROWS
+        and not _switched_off()
         and native.extension().matmul_beats_blas()
     )
+
+
+def _switched_off() -> bool:
+    value = os.environ.get(_SWITCH, "")
+    if value not in ("", "0", "1"):
+        raise ValueError(f"{_SWITCH} must be 0 or 1; found {value!r}")
+    return value == "0"
+
+
+def describe_cpu_matmul() -> str:
+    """Says whose matmul the head uses on this CPU. Ours is only for AMD's CPUs with AVX-512."""
+    if _switched_off():
+        return f"PyTorch's matmul ({_SWITCH}=0)"
+    if native.extension().matmul_beats_blas():
+        return f"our AVX-512 matmul ({_SWITCH}=0 turns it off)"
+    return "PyTorch's matmul"
 
 
 @functools.cache

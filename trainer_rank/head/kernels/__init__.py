@@ -8,6 +8,7 @@ from trainer_rank import native
 from trainer_rank.head.kernels import reference
 from trainer_rank.head.kernels.check import disagreement
 from trainer_rank.head.kernels.protocol import Kernels
+from trainer_rank.head.matmul import describe_cpu_matmul
 from trainer_rank.native import cuda_kernels
 from trainer_rank.utils.messages import warn
 from trainer_rank.utils.precision import no_autocast
@@ -32,8 +33,8 @@ def status(device: torch.device | str) -> str:
     it builds them if need be, and checks them if there is a GPU."""
     device = torch.device(device)
     if device.type == "cpu":
-        own = native.extension().matmul_beats_blas()
-        return "C++ kernels, with AVX-512 matmuls" if own else "C++ kernels"
+        native.extension()
+        return f"C++ kernels, with {describe_cpu_matmul()}"
     if device.type != "cuda":
         return "PyTorch's operators: there are no kernels for this device"
     problem = cuda_kernels.load()
