@@ -2,12 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Set
+from weakref import WeakSet
+
+import torch
 
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.cost.plan_memory import PlanMemory
 from trainer_rank.cost.profile import ModelProfile
 from trainer_rank.cost.profile_file import ProfileStore
-from trainer_rank.cost.scaling import Shape
+from trainer_rank.cost.scaling import Scaling, Shape
 from trainer_rank.execution.runner import Runner
 from trainer_rank.memory import ledgers
 from trainer_rank.planning.plan import ForwardKey
@@ -16,6 +19,10 @@ from trainer_rank.profiling.probe_shapes import SECOND_PROBE, best_scaling
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.digest import digest
 
+# By what fraction a repeated probe may differ from the earlier one, and still confirm it.
+_TOLERANCE = 0.05
+_TOLERANCE_OF_A_SMALLER_PROBE = 0.5
+
 
 class Profiler:
     """Keeps the profile supplied with probes for the model as it is now.
@@ -23,11 +30,16 @@ class Profiler:
     Memory depends on the model's *mode* (its dtype, autocast, checkpointing, trained parameters and
     so on) and on a child's adapter and gradient mode. Each combination is probed the first time it
     is seen, and once more if a later call has the memory for a larger probe.
+
+    A probe can be wrong: a stored one may have counted another thread's tensors, or a hook that has
+    since been removed. `reprobe` repeats those that are in doubt.
     """
 
     def __init__(self, store: ProfileStore, warn_once: Callable[[str], None]) -> None:
         self._store, self._warn_once = store, warn_once
         self._too_large: defaultdict[str, dict[Shape, int]] = defaultdict(dict)
+        # What this process has measured or confirmed while no other thread allocated.
+        self._trusted: WeakSet[Scaling] = WeakSet()
 
     def reset(self) -> None:
         self._too_large.clear()
@@ -37,20 +49,18 @@ class Profiler:
         self, runner: Runner, keys: Set[ForwardKey], longest: int, limit_bytes: int
     ) -> MemoryModel:
         """The memory model for children with these keys, and requests of up to `longest` tokens."""
-        window = None if runner.packed else runner.model.window
-        past_window = window is not None and SECOND_PROBE.length <= window <= longest
+        mode, past_window = _mode(runner, longest)
         plain_head = runner.plain_head
-        mode = digest((runner.model.mode(), runner.packed, plain_head, past_window))
         entries = {}
         for key in sorted(keys):
             name = digest((mode, key))
             entry = self._store.profile.models.get(name)
             known = None if entry is None else entry.scaling
-            with ledgers.held_to(runner.model.device, limit_bytes):
-                prober, too_large = Prober(runner, *key, past_window), self._too_large[name]
-                scaling = best_scaling(prober, known, limit_bytes, too_large)
-            entries[key] = entry if entry and scaling is known else ModelProfile(scaling)
-            self._store.profile.remember(name, entries[key])
+            scaling = self._probe(Prober(runner, *key, past_window), name, known, limit_bytes)
+            if entry is None or scaling is not known:
+                entry = ModelProfile(scaling, replaces_stored=bool(entry and entry.replaces_stored))
+            entries[key] = entry
+            self._store.profile.remember(name, entry)
             adapter, grad = key
             if grad and not scaling.info.gradients:
                 self._warn_once(
@@ -67,3 +77,73 @@ class Profiler:
             entries, heads, absent, runner.attention_bytes, runner.model.sharding.gathered
         )
         return MemoryModel(self._store.profile, mode, plan_memory)
+
+    @interruptible
+    def reprobe(
+        self, runner: Runner, keys: Set[ForwardKey], longest: int, limit_bytes: int
+    ) -> bool:
+        """Repeats the probes that are in doubt, and replaces those that turn out to be wrong.
+
+        A probe is in doubt if it was loaded from a file, or if another thread allocated while it
+        ran. Returns whether any was replaced, and so whether `memory_model` has a new answer.
+        """
+        mode, past_window = _mode(runner, longest)
+        replaced = False
+        for key in sorted(keys):
+            name = digest((mode, key))
+            entry = self._store.profile.models.get(name)
+            if entry is None or entry.scaling in self._trusted:
+                continue
+            try:
+                new = self._probe(Prober(runner, *key, past_window), name, None, limit_bytes)
+            except torch.OutOfMemoryError:
+                continue
+            too_high, too_low = _compare(entry.scaling, new, longest)
+            if too_high or (too_low and new in self._trusted):
+                seen = set(entry.signatures_seen)
+                entry = ModelProfile(new, signatures_seen=seen, replaces_stored=True)
+                self._store.profile.remember(name, entry)
+                replaced = True
+            elif new in self._trusted and new.probed.rows >= entry.scaling.probed.rows:
+                self._trusted.add(entry.scaling)
+        return replaced
+
+    def _probe(self, prober: Prober, name: str, known: Scaling | None, limit_bytes: int) -> Scaling:
+        device = prober.runner.model.device
+        with ledgers.held_to(device, limit_bytes), ledgers.meter(device) as meter:
+            scaling = best_scaling(prober, known, limit_bytes, self._too_large[name])
+        if scaling is not known and not meter.read().other_threads_child_peak_bytes:
+            self._trusted.add(scaling)
+        return scaling
+
+
+def _mode(runner: Runner, longest: int) -> tuple[str, bool]:
+    """The digest of the model's mode, and whether padded rows this long pass the model's window."""
+    window = None if runner.packed else runner.model.window
+    past_window = window is not None and SECOND_PROBE.length <= window <= longest
+    return digest((runner.model.mode(), runner.packed, runner.plain_head, past_window)), past_window
+
+
+def _compare(old: Scaling, new: Scaling, longest: int) -> tuple[bool, bool]:
+    """Whether `new` shows `old` to be too high somewhere, and whether it shows it to be too low."""
+    if new.probed.rows < old.probed.rows:
+        # A smaller probe extrapolates less well. It only counts at the size that it measured.
+        return _exceeds(old, new, new.probed, _TOLERANCE_OF_A_SMALLER_PROBE), False
+    shapes = new.probed, Shape(1, longest)
+    too_high = any(_exceeds(old, new, shape, _TOLERANCE) for shape in shapes)
+    too_low = any(_exceeds(new, old, shape, _TOLERANCE) for shape in shapes)
+    return too_high, too_low
+
+
+def _exceeds(one: Scaling, other: Scaling, shape: Shape, tolerance: float) -> bool:
+    """A figure that is small beside the forward's peak may differ by a fraction of that peak."""
+    found, expected = _predictions(one, shape), _predictions(other, shape)
+    forward, *_ = expected
+    return any(a - b > tolerance * max(b, forward) for a, b in zip(found, expected, strict=True))
+
+
+def _predictions(scaling: Scaling, shape: Shape) -> list[int]:
+    """The `Peaks` at this shape, and then the most that a chunk of the head takes."""
+    chunk = (candidate for variant in scaling.info.head_chunk.values() for candidate in variant)
+    head = max((fixed + per_row * shape.rows for fixed, per_row in chunk), default=0)
+    return [*scaling.at(shape, [0] * len(scaling.attention_calls)), head]
