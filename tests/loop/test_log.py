@@ -1,5 +1,7 @@
 import json
 import logging
+import resource
+from contextlib import contextmanager
 from dataclasses import asdict
 
 import pytest
@@ -82,6 +84,32 @@ def test_a_restart_appends_after_a_line_that_a_crash_cut_short(tmp_path):
         train(TrainerRank(build("llama"), log=path), GROUP)
     cut, new = path.read_text().splitlines()
     assert (cut, json.loads(new)["items"]) == ('{"version": 1, "wri', 4)
+
+
+@contextmanager
+def disk_is_full_at(nbytes):
+    """A write that would pass this size is cut short by the kernel, and the next one fails."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.mark.parametrize("next_writer", [0, 1], ids=["the same writer", "another writer"])
+def test_a_short_write_warns_and_loses_only_its_own_record(path, next_writer):
+    ranks = [TrainerRank(build("llama"), log=path) for _ in range(2)]
+    ranks[0].forward(GROUP[:1])
+    with (
+        pytest.warns(TrainerRankWarning, match=r"cannot be written \(File too large\)"),
+        disk_is_full_at(path.stat().st_size + 30),
+    ):
+        ranks[0].forward(GROUP[:2])
+    ranks[next_writer].forward(GROUP[:3])
+    before, torn, after = path.read_text().splitlines()
+    assert len(torn) == 30
+    assert [json.loads(line)["logical_tokens"] for line in (before, after)] == [100, 300]
 
 
 def test_a_log_that_cannot_be_written_raises_at_first_and_only_warns_later(path):

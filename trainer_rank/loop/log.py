@@ -1,5 +1,7 @@
 """The file behind `log=`: JSON Lines, one record a micro-batch. docs/files.md describes it."""
 
+import contextlib
+import fcntl
 import itertools
 import json
 import os
@@ -23,10 +25,7 @@ class Log:
         self._calls = itertools.count()
         if path is not None:  # a bad path raises now, and not as a warning hours later
             path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("ab+") as file:
-                file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
-                if file.read(1) not in (b"", b"\n"):  # a crash cut the last line short
-                    file.write(b"\n")
+            path.open("ab+").close()
 
     def begin_call(self) -> int:
         """The number that the records of a new call carry, counted from 0."""
@@ -37,8 +36,27 @@ class Log:
             return
         record = {"version": VERSION, "writer": self._writer, "time": time.time(), **fields}
         try:
-            # One unbuffered append, so that the lines of several processes do not mix.
-            with self._path.open("ab", buffering=0) as file:
-                file.write(json.dumps(record).encode() + b"\n")
+            _append_line(self._path, json.dumps(record).encode())
         except OSError as error:
-            self._warn(f"The log {self._path} cannot be written ({error.strerror}).")
+            self._warn(
+                f"The log {self._path} cannot be written ({error.strerror}). Records are lost "
+                "until it can be written again."
+            )
+
+
+def _append_line(path: Path, line: bytes) -> None:
+    """Appends `line` on a line of its own, or raises.
+
+    A full disk or a crash can leave the last line without its end, in this process or another.
+    That line is ended first, or it would spoil this one too.
+    """
+    with path.open("ab+", buffering=0) as file:
+        # The lock keeps other processes from writing between the look and the append, and closing
+        # the file releases it. Some network file systems have no locks, and must do without.
+        with contextlib.suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
+        torn = file.read(1) not in (b"", b"\n")
+        unwritten = b"\n" + line + b"\n" if torn else line + b"\n"
+        while unwritten:  # after a short write, the next one completes it or raises the cause
+            unwritten = unwritten[file.write(unwritten) :]
