@@ -1,28 +1,26 @@
-"""`ForwardInput`, and the nesting that requests arrive in."""
+"""`ForwardInput`: what the caller asks for."""
 
 import dataclasses
 import enum
-import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Final, Self, TypedDict, TypeGuard, Unpack
+from typing import Any, Final, Self, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 import torch
 
 from trainer_rank.requests import IGNORE
 from trainer_rank.utils import validation
+from trainer_rank.utils.arrays import MAX_LENGTH, as_array, first_shape
+from trainer_rank.utils.nesting import NestingReader, leaves, naming
 from trainer_rank.utils.reprs import short_repr
-
-MAX_NESTING: Final = 32
 
 Values = torch.Tensor | np.ndarray | Iterable[int] | Iterable[Iterable[int]]
 """Token ids or a mask, in any of the forms that a caller may pass."""
 
-Place = tuple[int, ...]
-
-# The `map`, `filter` or `zip` that was counted last. Unlike a generator, it cannot say it is spent.
-_counted: list[object] = []
+Nested: TypeAlias = "ForwardInput | Iterable[Nested]"
+"""A request, or lists or tuples of them to any depth."""
 
 
 class UnsetType(enum.Enum):
@@ -60,7 +58,7 @@ class ForwardInput:
     call. The answer is a `ForwardOutput`.
 
     Attributes:
-        input_tokens: `[T]` token ids, without padding.
+        input_tokens: `[T]` token ids, without padding. T is at most 16,777,216.
         target_tokens: `[T]` ids whose logprobs are wanted, or `[T, K]` for K at each position.
             They are not shifted: row `i` is scored under the distribution that follows
             `input_tokens[: i + 1]`. -100 is ignored. `from_completion` does the shift for you.
@@ -94,7 +92,7 @@ class ForwardInput:
     def __post_init__(self) -> None:
         for name in ("input_tokens", "target_tokens", "output_mask"):
             if isinstance(values := getattr(self, name), Iterator):  # it is read more than once
-                object.__setattr__(self, name, list(values))
+                object.__setattr__(self, name, as_array(name, values, MAX_LENGTH).tolist())
         targets: Any = self.target_tokens
         if _is_one_by_one(self.input_tokens) and _is_one_by_one(targets):
             object.__setattr__(self, "target_tokens", targets[0])  # [1, T], and not [T, K]
@@ -152,73 +150,35 @@ class ForwardInput:
         return present.to(targets.device) if isinstance(targets, torch.Tensor) else present
 
 
-def count_targets(inputs: ForwardInput | Iterable[Any]) -> int:
-    """The number of targets that are not ignored, over any nesting. It uses up generators."""
-    masks: list[torch.Tensor] = []
+def count_targets(inputs: Nested) -> int:
+    """The number of targets that are not ignored, over any nesting.
 
-    def read(request: ForwardInput, place: Place) -> None:
-        try:
-            masks.append(request.target_mask)
-        except (TypeError, ValueError) as error:
-            kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"{describe(place)}: {error}") from None
-
-    map_requests(inputs, read)
-    # Another library's iterator may start again.
-    spent = isinstance(inputs, Iterator) and type(inputs).__module__ in ("builtins", "itertools")
-    _counted[:] = [inputs] if spent and masks else []
-    return sum(int(mask.sum()) for mask in masks)
-
-
-def map_requests(
-    nested: object, function: Callable[[ForwardInput, Place], Any], place: Place = ()
-) -> Any:
-    """`nested` with each request replaced by `function(request, its place)`.
-
-    Tuples stay tuples, and every other container becomes a list.
+    It uses up any iterator in `inputs`, which a call then refuses. Make lists of those first.
     """
-    if isinstance(nested, ForwardInput):
-        return function(nested, place)
-    if len(place) >= MAX_NESTING:
-        raise ValueError(
-            f"{describe(place[:1])} is circular, or nested more than {MAX_NESTING} levels deep"
-        )
-    if not is_container(nested):
-        raise TypeError(
-            f"{describe(place)} is a {type(nested).__name__}; expected a ForwardInput, or a list "
-            "or tuple of them"
-        )
-    mapped = [map_requests(part, function, (*place, i)) for i, part in enumerate(nested)]
-    if isinstance(nested, tuple):
-        return getattr(type(nested), "_make", tuple)(mapped)
-    return mapped
+    total = 0
+    for place, request in leaves(request_reader().read(inputs)):
+        with naming(place):
+            total += int(request.target_mask.sum())
+    return total
 
 
-def is_container(value: object) -> TypeGuard[Iterable[Any]]:
-    """Whether `value` may hold requests, in an order. A spent iterator raises, because it would
-    pass for an empty list, and nothing would be trained."""
-    closed = inspect.isgenerator(value) and inspect.getgeneratorstate(value) == inspect.GEN_CLOSED
-    if closed or any(value is counted for counted in _counted):
-        raise ValueError(
-            f"The {type(value).__name__} in inputs is used up, perhaps by count_targets(); "
-            "expected a list, which can be read twice"
-        )
-    excluded = (str, bytes, bytearray, Mapping, Set, torch.Tensor)
-    return isinstance(value, Iterable) and not isinstance(value, excluded)
+def request_reader() -> NestingReader[ForwardInput]:
+    """A reader for the inputs of one call."""
+    return NestingReader(ForwardInput, _token_count)
 
 
-def is_rereadable(nested: object) -> bool:
-    """False if reading `nested` uses up a generator somewhere inside it."""
-    if isinstance(nested, Sequence):
-        return all(is_rereadable(part) for part in nested)
-    return not isinstance(nested, Iterator)
+def _token_count(request: ForwardInput) -> int:
+    tokens = request.input_tokens
+    if isinstance(tokens, torch.Tensor):
+        count = tokens.numel()
+    elif type(tokens) is list and tokens and type(tokens[0]) is int:
+        count = len(tokens)  # as below, but several times as fast
+    else:
+        count = math.prod(first_shape(tokens))
+    return min(count, MAX_LENGTH)  # a request that is too long by itself gets an error of its own
 
 
 def _is_one_by_one(values: object) -> bool:
     if isinstance(values, list | tuple):
         return len(values) == 1 and isinstance(values[0], list | tuple) and len(values[0]) == 1
     return getattr(values, "shape", None) == (1, 1)
-
-
-def describe(place: Place) -> str:
-    return "inputs" + "".join(f"[{index}]" for index in place)

@@ -93,14 +93,6 @@ def test_every_container_gives_one_result(rank, form):
     assert all(torch.equal(a.target_logprobs, b.target_logprobs) for a, b in pairs)
 
 
-def test_an_iterator_that_counting_used_up_is_refused(rank):
-    whole, inner = (one for one in group(5, [3], 0)), [(one for one in group(5, [3], 0))]
-    for inputs in (whole, inner, map(copy.copy, group(5, [3], 0))):
-        assert count_targets(inputs) == 3
-        with pytest.raises(ValueError, match=r"used up, perhaps by count_targets\(\)"):
-            rank.forward_micro_batches(inputs)
-
-
 def test_counting_names_a_bad_request():
     bad = ForwardInput(input_tokens=[1], target_tokens=[1, 2])
     with pytest.raises(ValueError, match=r"inputs\[1\]\[0\]: target_tokens must have shape"):

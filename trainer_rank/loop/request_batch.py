@@ -7,26 +7,28 @@ from typing import Any, Self
 
 import torch
 
-from trainer_rank.inputs import (
-    ForwardInput,
-    Place,
-    UnsetType,
-    describe,
-    is_container,
-    is_rereadable,
-    map_requests,
-)
+from trainer_rank.inputs import ForwardInput, UnsetType, request_reader
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.outputs import ForwardOutput
 from trainer_rank.requests import Request
 from trainer_rank.utils import validation
+from trainer_rank.utils.nesting import Place, has_iterator, leaves, map_leaves, naming
 
 
 @dataclass(frozen=True, eq=False)
 class RequestBatch:
+    """The inputs of one call, checked and copied, so that the caller may go on to change theirs.
+
+    Attributes:
+        model: The model that they were checked against.
+        inputs: Each item as the caller gave it. One that had an iterator in it is a copy.
+        nesting: A private copy of each item's containers, which gives its outputs their nesting.
+        items: Each item's requests, flattened in order.
+    """
+
     model: CausalLM
-    inputs: list[Any]  # each item as the caller gave it, with any generator read into a list
-    nesting: list[Any]  # a copy of each item's containers, which the caller cannot change
+    inputs: list[Any]
+    nesting: list[Any]
     items: list[list[Request]]
 
     @classmethod
@@ -39,33 +41,23 @@ class RequestBatch:
         *,
         as_one_item: bool = False,
     ) -> Self:
+        """Reads `inputs` as a list of items or, for `forward()`, as one item."""
         label = model.adapters.label(adapter)
         grad = (
             torch.is_grad_enabled() if no_grad is None else not validation.flag("no_grad", no_grad)
         )
         if as_one_item:
-            given = [inputs]
-        elif is_container(inputs):
-            given = list(inputs)
+            given, nesting = [inputs], [request_reader().read(inputs)]
         else:
-            raise TypeError(f"inputs must be a list of items; found {type(inputs).__name__}")
+            given, nesting = request_reader().read_items(inputs)
         items: list[list[Request]] = []
-
-        def check(request: ForwardInput, place: Place) -> ForwardInput:
-            within = place if as_one_item else place[1:]
-            try:
-                items[-1].append(_check(model, request, len(items) - 1, within, label, grad))
-            except (TypeError, ValueError) as error:
-                kind = TypeError if isinstance(error, TypeError) else ValueError
-                raise kind(f"{describe(place)}: {error}") from None
-            return request
-
-        nesting = []
-        for index, item in enumerate(given):
+        for index, item in enumerate(nesting):
             items.append([])
-            nesting.append(map_requests(item, check, () if as_one_item else (index,)))
-            if not is_rereadable(item):
-                given[index] = map_requests(nesting[-1], lambda request, _: request)
+            for place, request in leaves(item):
+                with naming(place if as_one_item else (index, *place)):
+                    items[index].append(_check(model, request, index, place, label, grad))
+            if has_iterator(given[index]):
+                given[index] = map_leaves(item, lambda request: request)
         return cls(model, given, nesting, items)
 
     @property
@@ -75,12 +67,13 @@ class RequestBatch:
     def nest(self, indices: Sequence[int], outputs: Mapping[Request, ForwardOutput]) -> list[Any]:
         """The outputs of these items, nested as their inputs are."""
         in_order = (outputs[request] for index in indices for request in self.items[index])
-        return [map_requests(self.nesting[index], lambda *_: next(in_order)) for index in indices]
+        return [map_leaves(self.nesting[index], lambda _: next(in_order)) for index in indices]
 
 
 def _check(
     model: CausalLM, given: ForwardInput, item: int, place: Place, adapter: str, grad: bool
 ) -> Request:
+    """Checks and copies one request. `adapter` and `grad` are the call's defaults."""
     tokens = validation.token_ids("input_tokens", given.input_tokens)
     if len(tokens) == 0:
         raise ValueError("input_tokens is empty; expected at least one token")

@@ -3,7 +3,6 @@
 import math
 import numbers
 import os
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +11,19 @@ import torch
 from numpy.typing import NDArray
 
 from trainer_rank.requests import IGNORE, Ints, OutputSpec
+from trainer_rank.utils.arrays import MAX_LENGTH, MAX_VALUES, as_array
 
 _SMALLEST_DIVISOR = 1e-30
 
 
 def token_ids(name: str, value: object) -> Ints:
     """`[T]` ids from a `[T]` or `[1, T]` tensor, array or list."""
-    return _one_row(name, _integers(name, value))
+    return _one_row(name, _integers(name, value, MAX_LENGTH))
 
 
 def target_ids(value: object, length: int) -> Ints:
     """`[T]` or `[T, K]` ids. A leading axis of one is dropped, as it is for the input."""
-    targets = _integers("target_tokens", value)
+    targets = _integers("target_tokens", value, MAX_VALUES)
     found = list(targets.shape)
     if targets.ndim > 1 and len(targets) == 1 and (length != 1 or targets.ndim == 3):
         targets = targets[0]
@@ -36,20 +36,20 @@ def target_ids(value: object, length: int) -> Ints:
 
 
 def mask(name: str, value: object, length: int) -> NDArray[np.bool_]:
-    array = _one_row(name, _booleans(name, value))
+    array = _one_row(name, _booleans(name, value, MAX_LENGTH))
     if len(array) != length:
         raise ValueError(f"{name} must have shape [{length}]; found {list(array.shape)}")
     return array
 
 
 def padded_ids(name: str, value: object, shape: tuple[int, ...] | None = None) -> Ints:
-    return _rows(name, _integers(name, value), shape)
+    return _rows(name, _integers(name, value, MAX_VALUES), shape)
 
 
 def padded_mask(
     name: str, value: object, shape: tuple[int, ...] | None = None
 ) -> NDArray[np.bool_]:
-    return _rows(name, _booleans(name, value), shape)
+    return _rows(name, _booleans(name, value, MAX_VALUES), shape)
 
 
 def check_range(name: str, ids: Ints, vocabulary: int, *, ignorable: bool = False) -> None:
@@ -124,32 +124,8 @@ def spec(
     )
 
 
-def _array(name: str, value: Any) -> NDArray[Any]:
-    if isinstance(value, torch.Tensor):
-        if value.is_meta or value.is_nested:
-            raise TypeError(f"{name} must be an ordinary tensor; found a meta or nested one")
-        host = value.detach().cpu().to_dense()
-        return (host.float() if host.is_floating_point() else host).numpy()
-    if np.ma.is_masked(value):
-        raise TypeError(f"{name} is a masked array; expected its compressed() or filled() values")
-    if hasattr(value, "__array__"):  # pandas and Arrow columns too
-        array = np.asarray(value)
-        if array.dtype != object or array.ndim == 0:
-            return array
-        value = array
-    elif isinstance(value, str | bytes) or not isinstance(value, Sequence | Iterator):
-        raise TypeError(f"{name} must be a tensor, array or list; found {type(value).__name__}")
-    value = list(value)
-    if value and isinstance(value[0], torch.Tensor):
-        value = [element.tolist() if torch.is_tensor(element) else element for element in value]
-    try:
-        return np.asarray(value)
-    except ValueError:
-        raise ValueError(f"{name} must be rectangular; found rows of different lengths") from None
-
-
-def _integers(name: str, value: object) -> Ints:
-    array = _array(name, value)
+def _integers(name: str, value: object, max_values: int) -> Ints:
+    array = as_array(name, value, max_values)
     if array.size and array.dtype.kind not in "iu":
         found = value.dtype if isinstance(value, torch.Tensor) else array.dtype
         raise TypeError(f"{name} must hold integer token ids; found {found}")
@@ -158,8 +134,8 @@ def _integers(name: str, value: object) -> Ints:
     return array.astype(np.int64)  # always a copy, so later changes by the caller do not reach it
 
 
-def _booleans(name: str, value: object) -> NDArray[np.bool_]:
-    array = _array(name, value)
+def _booleans(name: str, value: object, max_values: int) -> NDArray[np.bool_]:
+    array = as_array(name, value, max_values)
     if array.dtype.kind not in "biuf" or not np.isin(array, (0, 1)).all():
         raise ValueError(f"{name} must hold booleans, or 0 and 1; found other {array.dtype} values")
     return array.astype(np.bool_)
