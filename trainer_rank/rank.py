@@ -10,7 +10,7 @@ from torch.distributed import ReduceOp
 
 from trainer_rank.cost.profile_file import ProfileStore
 from trainer_rank.distributed import factory
-from trainer_rank.distributed.coordinator import Coordinator
+from trainer_rank.distributed.coordinator import Coordinator, Reduction
 from trainer_rank.inputs import ForwardInput, Unset, UnsetType
 from trainer_rank.loop.context import Context
 from trainer_rank.loop.log import Log
@@ -149,9 +149,7 @@ class TrainerRank:
         coordinator = factory.for_forward(self._model, self._data == "replicated", grad)
         return self._forward(coordinator, inputs, adapter, no_grad)
 
-    def reduce(
-        self, tensor: torch.Tensor, op: ReduceOp | ReduceOp.RedOpType = ReduceOp.SUM
-    ) -> torch.Tensor:
+    def reduce(self, tensor: torch.Tensor, op: Reduction = ReduceOp.SUM) -> torch.Tensor:
         """Reduces a count or a metric in place over the model's ranks, which must all call it."""
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"reduce() expects a tensor; found {type(tensor).__name__}")

@@ -33,10 +33,10 @@ def replicated(engine, count=7, **options):
 
 @engines
 @pytest.mark.parametrize("size", [2, 3])
-def test_replicated_items_are_shared_out_and_give_the_one_process_gradient(worlds, size, engine):
-    shares = worlds[size].run(replicated, engine)
-    assert all(len(share) >= 2 for share in shares)
-    assert sorted(index for share in shares for index in share) == list(range(9))
+def test_replicated_items_are_assigned_and_give_the_one_process_gradient(worlds, size, engine):
+    parts = worlds[size].run(replicated, engine)
+    assert all(len(part) >= 2 for part in parts)
+    assert sorted(index for part in parts for index in part) == list(range(9))
 
 
 def local(engine, counts, **options):

@@ -28,11 +28,11 @@ def required_bytes(rank, model, items):
     return stats.estimated_required_bytes
 
 
-def one_rank_replays(engine, share, log, **options):
+def one_rank_replays(engine, fraction, log, **options):
     model, twin = pair(engine, config=WIDE, **options)
     expected = own([one_process(twin, items) for items in (GROUP, SMALL)])
     rank, items = TrainerRank(model, data="local", oom_retries=0, log=log), own([GROUP, SMALL])
-    limit_bytes = int(required_bytes(rank, model, items) * own([share, 1.5]))
+    limit_bytes = int(required_bytes(rank, model, items) * own([fraction, 1.5]))
     with cpu_memory_limit(limit_bytes), recorded_collectives() as calls:
         [(_, stats)] = train(rank, items)
     assert_one_process_gradients(model, twin)
@@ -42,7 +42,7 @@ def one_rank_replays(engine, share, log, **options):
 
 
 @pytest.mark.parametrize(
-    ("engine", "share", "options"),
+    ("engine", "fraction", "options"),
     [
         ("ddp", 0.6, {}),
         ("fsdp", 0.6, {}),
@@ -53,10 +53,10 @@ def one_rank_replays(engine, share, log, **options):
     ids=str,
 )
 def test_only_one_rank_splits_and_both_stay_inside_their_memory(
-    two, tmp_path, engine, share, options
+    two, tmp_path, engine, fraction, options
 ):
     log = tmp_path / "log.jsonl"
-    first, second = two.run(one_rank_replays, engine, share, log, **options)
+    first, second = two.run(one_rank_replays, engine, fraction, log, **options)
     assert first[1] > 0  # its floor was recorded,
     assert first[2] == second[2]  # and by no collective
     assert first[0] > 0 or "checkpointing" in options

@@ -30,6 +30,7 @@ from tests.distributed.engines import (
 from tests.reference import assert_same_outputs, plain_output, request, tokens, with_lora
 from trainer_rank import TrainerRank, TrainerRankRuntimeSupportError
 from trainer_rank.distributed.rendezvous import Rendezvous
+from trainer_rank.sharding.steps import Step
 
 
 def accelerated_ddp(precision, lora):
@@ -173,7 +174,7 @@ def restarted():
         rendezvous = Rendezvous((0, 1))
         time.sleep(0.05 * (dist.get_rank() == attempt % 2))
         for _ in range(2 + attempt):
-            assert rendezvous.exchange("a step", attempt) == [attempt] * 2
+            assert rendezvous.exchange(Step.REDUCE, attempt) == [attempt] * 2
         dist.barrier()
 
 

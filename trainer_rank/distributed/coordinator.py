@@ -1,8 +1,7 @@
-"""What one call asks of the other ranks. For one process, that is nothing."""
+"""What one call needs from the other ranks."""
 
 from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,66 +16,89 @@ from trainer_rank.planning.plan import Child, ForwardKey
 from trainer_rank.requests import Request
 
 Outputs = dict[Request, ForwardOutput]
+Reduction = dist.ReduceOp | dist.ReduceOp.RedOpType
 
 
 class Coordinator:
-    """Made for each call. A loop goes through `read` and `begin`; then `another_round`, `run` and
-    `forwards_done` for each micro-batch; and `finish`. `forward()` has no rounds."""
+    """Keeps the ranks in agreement during one call. This base class serves a single process.
 
-    rank: int | None = None  # global
+    `TrainerRank` and `Scheduler` call these methods wherever other ranks could matter, and so
+    contain no code for DDP or FSDP2. `factory` makes a new coordinator for each call. A loop goes:
+
+    1. `read`, in `forward_micro_batches()` itself.
+    2. `begin` and `forward_keys`, when the generator starts.
+    3. For each micro-batch: `another_round`; `align_forwards` and `all_can`, until every rank's
+       plan fits; `run`; and `forwards_done`. The caller's loop body follows.
+    4. `finish` if the generator was exhausted, and `close` in any case.
+
+    `forward()` is one micro-batch, without `begin`, `another_round` or `finish`.
+    """
+
+    rank: int | None = None  # the global rank, if the model is distributed
 
     @property
     def is_first(self) -> bool:
+        """Whether this is the rank that shows the progress bar."""
         return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
 
     def propagating_errors(self) -> AbstractContextManager[None]:
-        """An error inside is raised on every rank."""
+        """A block whose errors are raised on every rank."""
         return nullcontext()
 
-    def read(self, model: CausalLM, items: Items, terms: Mapping[str, Any]) -> None:
-        """The call's inputs were found good. `terms` are settings that the ranks must share."""
+    def read(self, model: CausalLM, items: Items, settings: Mapping[str, object]) -> None:
+        """Takes the call's checked inputs, and the arguments that all ranks must have alike."""
 
     def begin(
         self,
         items: Items,
         shares_prefixes: Callable[[], bool],
         completed: Sequence[int],
-        room_bytes: Callable[[], int],
+        available_bytes: Callable[[], int],
     ) -> list[int]:
-        """This rank's items. `completed` will grow, and `room_bytes` is what may be allocated."""
+        """Starts the loop, and returns the indices of the items that this rank must run.
+
+        Args:
+            items: All the items that this rank was passed.
+            shares_prefixes: Says whether common prefixes are computed once, which decides how much
+                work an item is. It may run the self-check.
+            completed: The scheduler's list of yielded items, which grows as the loop goes on.
+            available_bytes: Says how much the call may still allocate.
+        """
         return list(range(len(items)))
 
     def another_round(self, has_items: bool) -> bool:
+        """Whether the loop goes on to another micro-batch, which may be empty on this rank."""
         return has_items
 
     def forward_keys(self, own: Set[ForwardKey]) -> Set[ForwardKey]:
-        """The kinds of child that this rank may have to run."""
+        """The adapters and gradient modes that this rank may have to run, given its own items'."""
         return own
 
     def align_forwards(self, runner: Runner, children: Sequence[Child]) -> Sequence[AlignedForward]:
-        """The forwards that all the ranks must make together, if any."""
+        """The forwards that all ranks must make together, if the engine has that rule."""
         return ()
 
     def all_can(self, fits: bool) -> bool:
+        """Whether the aligned forwards fit on every rank that takes part in them."""
         return fits
 
     def run(
         self, runner: Runner, children: Sequence[Child], monitor: MemoryMonitor
     ) -> Outputs | None:
-        """None if another rank ran out of memory, and all must line up again."""
+        """Runs the forwards. Returns None if another rank ran out of memory, so all must retry."""
         return runner.run(children, monitor)
 
     def ran_out_of_memory(self) -> None:
-        """In `run`."""
+        """Tells the ranks that depend on this one that its `run` ran out of memory."""
 
     def forwards_done(self, outputs: Outputs) -> None:
-        """The micro-batch is about to be handed over."""
+        """Called just before a micro-batch is handed to the caller."""
 
     def finish(self) -> None:
-        """The generator is exhausted."""
+        """Called when this rank has no more micro-batches."""
 
     def close(self) -> None:
-        """However the call ended."""
+        """Called once when the call ends, however it ends."""
 
-    def reduce(self, tensor: torch.Tensor, op: Any) -> None:
-        pass
+    def reduce(self, tensor: torch.Tensor, op: Reduction) -> None:
+        """Reduces the tensor in place over the model's ranks."""

@@ -1,4 +1,4 @@
-"""What DDP and FSDP2 have in common: the inputs, their shares, and `reduce()`."""
+"""What DDP and FSDP2 have in common."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -9,108 +9,143 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from trainer_rank.distributed.coordinator import Coordinator
-from trainer_rank.distributed.rendezvous import Rendezvous
+from trainer_rank.distributed.coordinator import Coordinator, Reduction
+from trainer_rank.distributed.group_state import group_state
 from trainer_rank.errors import TrainerRankMemoryError
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.planning.balance import assign_to_ranks
 from trainer_rank.planning.batching import Items
+from trainer_rank.sharding.steps import Step
+
+_DIGEST_BYTES = 8
 
 
 class DataParallelCoordinator(Coordinator):
-    """`groups` are the process groups along each dimension of the mesh that `ranks` make up."""
+    """The part of coordinating ranks that does not depend on the engine.
+
+    It checks that the ranks make the same call, assigns replicated items to them, tracks whether
+    the loop is open, and implements `reduce()`. All agreement goes through the ranks' `Rendezvous`.
+    `DDPCoordinator` and `FSDP2Coordinator` add how forwards run and how gradients are summed.
+
+    Args:
+        ranks: The global ranks that have the model.
+        groups: The process group along each dimension of the mesh that those ranks form.
+        device: The device that the groups' collectives take tensors on.
+        replicated: Whether every rank passes the same inputs.
+    """
 
     def __init__(
-        self, ranks: Sequence[int], groups: Sequence[Any], device: torch.device, replicated: bool
+        self,
+        ranks: Sequence[int],
+        groups: Sequence[dist.ProcessGroup],
+        device: torch.device,
+        replicated: bool,
     ) -> None:
-        self.rendezvous = Rendezvous.of(ranks)
-        self.rank = self.rendezvous.rank
+        self._state = group_state(ranks)
+        self._rendezvous = self._state.rendezvous
+        self.rank = self._rendezvous.rank
         self._groups, self._device, self._replicated = groups, device, replicated
         self._completed: Sequence[int] = ()
 
     @property
     def is_first(self) -> bool:
-        return self.rank == self.rendezvous.ranks[0]
+        return self.rank == self._rendezvous.ranks[0]
 
     def propagating_errors(self) -> AbstractContextManager[None]:
-        return self.rendezvous.propagating_errors()
+        return self._rendezvous.propagating_errors()
 
-    def exchange(self, step: str, value: Any = None, *, last: bool = False) -> list[Any]:
-        return self.rendezvous.exchange(step, value, last=last)
-
-    def read(self, model: CausalLM, items: Items, terms: Mapping[str, Any]) -> None:
-        mine = {**terms, "inputs": self._describe(items)}
-        first, *others = self.exchange("forward_micro_batches()", mine, last=True)
-        for rank, theirs in zip(self.rendezvous.ranks[1:], others, strict=True):
-            for name in (name for name in mine if theirs[name] != first[name]):
-                found = f"rank {self.rendezvous.ranks[0]} has {first[name]!r}"
-                found += f" and rank {rank} has {theirs[name]!r}"
-                hint = ' If each rank brings its own, pass data="local".' * (name == "inputs")
-                raise ValueError(f"{name} must be the same on every rank, but {found}.{hint}")
+    def read(self, model: CausalLM, items: Items, settings: Mapping[str, object]) -> None:
+        own = [settings, self._describe(items)]
+        everyone = self._exchange(Step.LOOP, own, last=True)
+        for name in settings:
+            self._check_alike(name, [theirs[name] for theirs, _ in everyone])
+        hint = ' If each rank brings its own, pass data="local".'
+        self._check_alike("inputs", [description for _, description in everyone], hint)
 
     def begin(
         self,
         items: Items,
         shares_prefixes: Callable[[], bool],
         completed: Sequence[int],
-        room_bytes: Callable[[], int],
+        available_bytes: Callable[[], int],
     ) -> list[int]:
         self._completed = completed
-        mine = list(range(len(items)))
+        rendezvous = self._rendezvous
+        own = list(range(len(items)))
         if self._replicated and items:
-            shared = all(self.exchange("the sharing out", any(items) and shares_prefixes()))
-            shares = assign_to_ranks(items, len(self.rendezvous.ranks), shared)
-            mine = shares[self.rendezvous.ranks.index(self.rendezvous.rank)]
-        self.rendezvous.loops.append(self)
-        return mine
+            # Every rank computes the same assignment, so no indices are sent.
+            with_prefixes = all(self._exchange(Step.ASSIGN_ITEMS, any(items) and shares_prefixes()))
+            assignment = assign_to_ranks(items, len(rendezvous.ranks), with_prefixes)
+            own = assignment[rendezvous.ranks.index(rendezvous.rank)]
+        rendezvous.loops.append(self)
+        return own
 
     def finish(self) -> None:
-        self.exchange("the end of the loop", last=True)
-        self.rendezvous.loops.remove(self)
+        self._exchange(Step.END_OF_LOOP, last=True)
+        self._rendezvous.loops.remove(self)
 
     def settle(self, error: Exception) -> None:
+        """With replicated inputs, gives a memory error the completed items of all ranks."""
         if self._replicated:
-            completed = self.rendezvous.exchange("a failure", list(self._completed), last=True)
+            completed = self._rendezvous.exchange(Step.SETTLE, list(self._completed), last=True)
             if isinstance(error, TrainerRankMemoryError):
                 error.completed_indices = tuple(sorted(i for part in completed for i in part))
 
     def close(self) -> None:
-        if self in self.rendezvous.loops:
-            self.rendezvous.leave()
+        if self in self._rendezvous.loops:
+            self._rendezvous.leave()
 
-    def reduce(self, tensor: torch.Tensor, op: Any) -> None:
+    def reduce(self, tensor: torch.Tensor, op: Reduction) -> None:
         # NCCL takes only dense tensors on its device, and Gloo has no average.
         averages = op == dist.ReduceOp.AVG
         if averages and not tensor.is_floating_point():
             raise TypeError(f"an average needs a floating tensor; found {tensor.dtype}")
         values = tensor.detach().to(self._device).contiguous()
-        forms = self.exchange("reduce()", f"{tensor.dtype} of shape {list(tensor.shape)}")
-        if len(set(forms)) > 1:
-            raise ValueError(f"reduce() expects one type and shape on every rank; found {forms}")
+        everyone = self._exchange(Step.REDUCE, [str(tensor.dtype), list(tensor.shape)])
+        if any(theirs != everyone[0] for theirs in everyone):
+            found = [f"{dtype} of shape {shape}" for dtype, shape in everyone]
+            raise ValueError(f"reduce() expects one type and shape on every rank; found {found}")
         for group in self._groups:
             dist.all_reduce(values, dist.ReduceOp.SUM if averages else op, group)
-        tensor.detach().copy_(values.div_(len(self.rendezvous.ranks)) if averages else values)
+        if averages:
+            values.div_(len(self._rendezvous.ranks))
+        tensor.detach().copy_(values)
+
+    def _exchange(self, step: Step, value: Any = None, *, last: bool = False) -> list[Any]:
+        """`Rendezvous.exchange`, at the steps where FSDP2 may have to join other work first."""
+        return self._rendezvous.exchange(step, value, last=last)
+
+    def _check_alike(self, name: str, values: Sequence[object], hint: str = "") -> None:
+        ranks = self._rendezvous.ranks
+        for rank, value in zip(ranks, values, strict=True):
+            if value != values[0]:
+                raise ValueError(
+                    f"{name} must be the same on every rank, but rank {ranks[0]} has "
+                    f"{values[0]!r} and rank {rank} has {value!r}.{hint}"
+                )
 
     def _check_still_open(self) -> None:
-        if self not in self.rendezvous.loops:
+        if self not in self._rendezvous.loops:
             raise RuntimeError("This loop was ended by a failure on some rank. Start a new one.")
 
     def _describe(self, items: Items) -> str | None:
+        """A short text that is equal on ranks with equal inputs, or None if they may differ."""
         return f"{len(items)} items with digest {_digest(items)}" if self._replicated else None
 
-    def _weight(self, descriptions: Sequence[str | None]) -> float:
-        """Of each rank's gradient after `forward()`. What all the ranks repeat counts once."""
+    def _gradient_scale(self, descriptions: Sequence[str | None]) -> float:
+        """The factor on a gradient from `forward()`, so that inputs all ranks have count once."""
         repeated = self._replicated and len(set(descriptions)) == 1
         return 1 / len(descriptions) if repeated else 1.0
 
 
 def _digest(items: Items) -> str:
-    digest = hashlib.blake2b(digest_size=8)
+    digest = hashlib.blake2b(digest_size=_DIGEST_BYTES)
     for item in items:
-        for one in item:
-            spec = one.spec
-            options = spec.kinds, spec.sizes, spec.temperature, one.adapter, one.grad
-            digest.update(repr((one.item, one.place, options)).encode())
-            for array in (one.tokens, spec.targets, spec.output_mask):
-                digest.update(b"" if array is None else np.ascontiguousarray(array).tobytes())
+        for request in item:
+            spec = request.spec
+            options = spec.kinds, spec.sizes, spec.temperature, request.adapter, request.grad
+            digest.update(repr((request.item, request.place, options)).encode())
+            for array in (request.tokens, spec.targets, spec.output_mask):
+                if array is not None:
+                    digest.update(np.ascontiguousarray(array).tobytes())
     return digest.hexdigest()

@@ -1,32 +1,43 @@
-"""DDP. Its reducer wants a known number of steps, so the ranks run the module inside it, each at
-its own pace, and the gradients are summed once, when the loop ends."""
+"""Calls on a model under `DistributedDataParallel` (DDP)."""
 
 import functools
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from trainer_rank.distributed.coordinator import Outputs
 from trainer_rank.distributed.data_parallel import DataParallelCoordinator
-from trainer_rank.distributed.ddp_gradients import Gradients, checksum
+from trainer_rank.distributed.ddp_gradients import GradientSum, checksum
 from trainer_rank.execution.weight_guard import WeightGuard
 from trainer_rank.memory.free import free_bytes
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.outputs import floating_tensors
 from trainer_rank.planning.batching import Items
-
-# Models whose gradients still await their sum, and the backward that will sum each one's next.
-_unsummed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-_summing: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+from trainer_rank.sharding.steps import Step
+from trainer_rank.utils import torch_internals
 
 
 class DDPCoordinator(DataParallelCoordinator):
-    def __init__(self, ddp: Any, replicated: bool) -> None:
+    """Sums gradients over DDP's replicas, without using DDP's own reducer.
+
+    That reducer needs every rank to run the same number of forwards and backwards, and our ranks
+    have different numbers of micro-batches and children. So we run the module inside the wrapper,
+    which needs no communication, and sum the gradients ourselves:
+
+    1. `_begin_sum` prepares the gradients that the model already has, so that they count once.
+    2. Each rank adds its own gradients, in any number of backwards.
+    3. `_finish_sum` all-reduces them.
+
+    Between the first step and the last, the ranks' gradients differ, and an optimizer step would
+    make their weights differ too. Wherever that may have happened, we compare checksums of the
+    weights. `DDPLoop` takes these steps around a whole loop, and `DDPForward` around one backward.
+    """
+
+    def __init__(self, ddp: DistributedDataParallel, replicated: bool) -> None:
         group, device = ddp.process_group, next(ddp.parameters()).device
         super().__init__(dist.get_process_group_ranks(group), [group], device, replicated)
         self._ddp = ddp
@@ -36,20 +47,25 @@ class DDPCoordinator(DataParallelCoordinator):
         named, ignored = self._ddp.module.named_parameters(), self._ddp.parameters_to_ignore
         return {name: p for name, p in named if p.requires_grad and name not in ignored}
 
-    def _begin_gradients(self) -> Gradients:
-        unsummed = self._ddp in _unsummed
-        self._check_weights(unsummed)
+    def _begin_sum(self) -> GradientSum:
+        was_left_unsummed = self._ddp in self._state.unsummed
+        self._check_weights(in_doubt=was_left_unsummed)
         # After a forward of the caller's that had no backward, the reducer would average ours.
-        self._ddp.reducer._reset_state()
-        gradients = Gradients(self._trained, self.rendezvous, self._ddp.process_group)
-        gradients.keep_earlier_ones_once(unsummed)
-        _unsummed.add(self._ddp)
-        return gradients
+        torch_internals.reset_ddp_reducer(self._ddp)
+        gradient_sum = GradientSum(self._trained, self._rendezvous, self._ddp.process_group)
+        gradient_sum.begin(was_left_unsummed)
+        self._state.unsummed.add(self._ddp)
+        return gradient_sum
+
+    def _finish_sum(self, gradient_sum: GradientSum, available_bytes: int) -> None:
+        gradient_sum.finish(available_bytes)
+        self._state.unsummed.discard(self._ddp)
 
     def _check_weights(self, in_doubt: bool) -> None:
-        if not any(self.exchange("the start or end of a loop or backward", in_doubt)):
+        """Compares the ranks' weights, if any rank has a reason to doubt them."""
+        if not any(self._exchange(Step.WEIGHTS_IN_DOUBT, in_doubt)):
             return
-        if len(set(self.exchange("the weights", checksum(self._trained)))) > 1:
+        if len(set(self._exchange(Step.WEIGHTS, checksum(self._trained)))) > 1:
             raise RuntimeError(
                 "The ranks' weights differ. Under DDP, gradients are summed when the loop ends, so "
                 "the optimizer must not step inside it, or after a loop that was left early."
@@ -57,101 +73,130 @@ class DDPCoordinator(DataParallelCoordinator):
 
 
 class DDPLoop(DDPCoordinator):
-    def read(self, model: CausalLM, items: Items, terms: Mapping[str, Any]) -> None:
-        super().read(model, items, {**terms, "the number of trained weights": len(self._trained)})
-        self._in_step = terms["yield_empty"]
-        self._gradients: Gradients | None = None
+    """One `forward_micro_batches()` under DDP. The sum begins with the loop, and ends with it.
+
+    In between, each rank goes at its own pace. Before each micro-batch it looks whether another has
+    failed, without waiting. With `yield_empty` the ranks go in lockstep instead, because the loop
+    body may then have collectives of its own.
+    """
+
+    def __init__(self, ddp: DistributedDataParallel, replicated: bool) -> None:
+        super().__init__(ddp, replicated)
+        self._in_lockstep = False
+        self._sum: GradientSum | None = None  # None if no rank has a request with gradients
+
+    @property
+    def sums_gradients(self) -> bool:
+        return self._sum is not None
+
+    def read(self, model: CausalLM, items: Items, settings: Mapping[str, object]) -> None:
+        super().read(model, items, settings)
+        counts = self._exchange(Step.COUNT_TRAINED, len(self._trained), last=True)
+        self._check_alike("the number of trained weights", counts)
+        self._in_lockstep = bool(settings["yield_empty"])
 
     def begin(
         self,
         items: Items,
         shares_prefixes: Callable[[], bool],
         completed: Sequence[int],
-        room_bytes: Callable[[], int],
+        available_bytes: Callable[[], int],
     ) -> list[int]:
-        self._room_bytes = room_bytes
-        mine = super().begin(items, shares_prefixes, completed, room_bytes)
-        if any(self.exchange("the loop", any(one.grad for item in items for one in item))):
+        self._available_bytes = available_bytes
+        own = super().begin(items, shares_prefixes, completed, available_bytes)
+        has_gradients = any(request.grad for item in items for request in item)
+        if any(self._exchange(Step.START_OF_LOOP, has_gradients)):
             self._weights = WeightGuard(self._trained)
-            self._gradients = self._begin_gradients()
-        return mine
-
-    @property
-    def sums(self) -> bool:
-        return self._gradients is not None
+            self._sum = self._begin_sum()
+        return own
 
     def another_round(self, has_items: bool) -> bool:
         self._check_still_open()
-        if self._in_step:
-            return any(self.exchange("the next micro-batch", has_items))
-        self.rendezvous.check()
+        if self._in_lockstep:
+            return any(self._exchange(Step.NEXT_MICRO_BATCH, has_items))
+        self._rendezvous.raise_if_any_failed()
         return has_items
 
     def forwards_done(self, outputs: Outputs) -> None:
-        if self._in_step:  # the body may have collectives of its own, which all must reach
-            self.exchange("the loop body")
+        if self._in_lockstep:  # no rank enters the body's collectives if another's forward failed
+            self._exchange(Step.LOOP_BODY)
 
     def finish(self) -> None:
-        self._sum()
+        self._sum_gradients()
         super().finish()
 
     def settle(self, error: Exception) -> None:
+        """Also sums the gradients of the items that were completed before the failure."""
         super().settle(error)
-        with suppress(RuntimeError), self.propagating_errors():
-            self._sum()
+        with suppress(RuntimeError), self.propagating_errors():  # `error` is the one to raise
+            self._sum_gradients()
 
-    def _sum(self) -> None:
-        if self._gradients is not None:
-            if self._ddp not in _unsummed:
-                raise RuntimeError(
-                    "Another loop's gradients were summed inside this loop, and would count once "
-                    "for each rank. Zero the gradients, and use forward() in a loop's body."
-                )
-            self._check_weights(self._weights.first_changed() is not None)
-            self._gradients.sum(self._room_bytes())
-            self._gradients = None
-            _unsummed.discard(self._ddp)
+    def _sum_gradients(self) -> None:
+        if self._sum is None:
+            return
+        if self._ddp not in self._state.unsummed:
+            raise RuntimeError(
+                "Another loop's gradients were summed inside this loop, and would count once "
+                "for each rank. Zero the gradients, and use forward() in a loop's body."
+            )
+        self._check_weights(in_doubt=self._weights.first_changed() is not None)
+        self._finish_sum(self._sum, self._available_bytes())
+        self._sum = None
 
 
 class DDPForward(DDPCoordinator):
-    """`forward()` needs the other ranks only for gradients, and only outside a loop's body."""
+    """One `forward()` under DDP, which needs the other ranks only to sum its gradients.
 
-    def __init__(self, ddp: Any, replicated: bool, grad: bool) -> None:
+    Without gradients, a rank may call it alone. In a loop's body it also may, because the loop sums
+    whatever its backward adds. Otherwise every rank must call it. A hook on the outputs then begins
+    the sum when a backward first reaches them, and the end of that backward finishes the sum.
+    """
+
+    def __init__(self, ddp: DistributedDataParallel, replicated: bool, grad: bool) -> None:
         super().__init__(ddp, replicated)
-        self._alone = not grad or bool(self._loops())
-        self._share = 1.0
+        self._alone = not grad or bool(self._open_loops())
+        self._description: str | None = None
+        self._scale = 1.0
 
     def propagating_errors(self) -> AbstractContextManager[None]:
         return nullcontext() if self._alone else super().propagating_errors()
 
-    def read(self, model: CausalLM, items: Items, terms: Mapping[str, Any]) -> None:
-        self._inputs = None if self._loops() else self._describe(items)
+    def read(self, model: CausalLM, items: Items, settings: Mapping[str, object]) -> None:
+        if not self._open_loops():
+            self._description = self._describe(items)
 
     def forwards_done(self, outputs: Outputs) -> None:
         tensors = [t for one in outputs.values() for t in floating_tensors(one) if t.requires_grad]
-        if not self._alone or (tensors and not self._loops()):
-            self._share = self._weight(self.exchange("forward()", self._inputs, last=True))
+        if not self._alone or (tensors and not self._open_loops()):
+            descriptions = self._exchange(Step.FORWARD, self._description, last=True)
+            self._scale = self._gradient_scale(descriptions)
         for tensor in tensors:
-            tensor.register_hook(self._backward_reaches)
+            tensor.register_hook(self._on_output_gradient)
 
-    def _loops(self) -> list[DDPLoop]:
-        loops = (loop for loop in self.rendezvous.loops if isinstance(loop, DDPLoop))
+    def _open_loops(self) -> list[DDPLoop]:
+        loops = (loop for loop in self._rendezvous.loops if isinstance(loop, DDPLoop))
         return [loop for loop in loops if loop._ddp is self._ddp]
 
-    def _backward_reaches(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        task, loops = torch._C._current_graph_task_id(), self._loops()
-        if loops and not any(loop.sums for loop in loops):
+    def _on_output_gradient(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        loops = self._open_loops()
+        if not loops:
+            self._sum_when_this_backward_ends()
+        elif not any(loop.sums_gradients for loop in loops):
             raise RuntimeError(
                 "Under DDP, a loop without gradients sums none, so its body cannot run a backward."
             )
-        if not loops and _summing.get(self._ddp) != task:
-            _summing[self._ddp] = task
-            with self.rendezvous.propagating_errors():
-                finish = functools.partial(self._sum, self._begin_gradients())
-            torch.autograd.Variable._execution_engine.queue_callback(finish)
-        return gradient if gradient is None or self._share == 1 else gradient * self._share
+        return gradient if gradient is None or self._scale == 1 else gradient * self._scale
 
-    def _sum(self, gradients: Gradients) -> None:
-        with self.rendezvous.propagating_errors():
-            gradients.sum(free_bytes(self._device))
-        _unsummed.discard(self._ddp)
+    def _sum_when_this_backward_ends(self) -> None:
+        backward = torch_internals.current_backward_id()
+        if self._state.summing_backward.get(self._ddp) == backward:
+            return  # it has already reached another output, of this call or of another
+        self._state.summing_backward[self._ddp] = backward
+        with self._rendezvous.propagating_errors():
+            gradient_sum = self._begin_sum()
+
+        def finish() -> None:
+            with self._rendezvous.propagating_errors():
+                self._finish_sum(gradient_sum, free_bytes(self._device))
+
+        torch_internals.call_after_backward(finish)

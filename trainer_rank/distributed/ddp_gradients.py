@@ -8,72 +8,93 @@ from torch import nn
 
 from trainer_rank.distributed.rendezvous import Rendezvous
 from trainer_rank.errors import TrainerRankMemoryError
+from trainer_rank.sharding.steps import Step
 from trainer_rank.utils.digest import digest
 from trainer_rank.utils.sizes import format_bytes
+from trainer_rank.utils.torch_internals import copy_each
 
-_BUCKET_BYTES = 25 * 2**20  # DDP's own default
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_LARGEST_BUCKET_BYTES = 25 * 2**20  # DDP's own default
+_INTEGER_OF_SIZE = {one.itemsize: one for one in (torch.int8, torch.int16, torch.int32, torch.long)}
 
 
 def checksum(tensors: Mapping[str, torch.Tensor]) -> str:
-    """Of the bits, so that it does not depend on the order of the additions."""
+    """Sums each tensor's bits as integers, so the order of the additions does not matter."""
     sums = []
     for tensor in tensors.values():
-        integers = _INTEGERS[tensor.element_size()]
-        sums.append(tensor.detach().to_dense().view(integers).sum(dtype=integers).long())
+        integer = _INTEGER_OF_SIZE[tensor.element_size()]
+        sums.append(tensor.detach().to_dense().view(integer).sum(dtype=integer).long())
     return digest((list(tensors), torch.stack(sums).tolist() if sums else []))
 
 
-class Gradients:
+class GradientSum:
+    """One sum over the ranks of the gradients that they add between `begin` and `finish`.
+
+    It works in place on `.grad`, and so needs no second copy of the gradients.
+    """
+
     def __init__(
-        self, parameters: Mapping[str, nn.Parameter], rendezvous: Rendezvous, group: object
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        rendezvous: Rendezvous,
+        group: dist.ProcessGroup,
     ) -> None:
         self._parameters, self._rendezvous, self._group = parameters, rendezvous, group
 
     @torch.no_grad()
-    def keep_earlier_ones_once(self, unsummed: bool) -> None:
-        """Gradients that are the same everywhere have been summed: one rank carries them into the
-        next sum. Ones that differ are still its terms if they are `unsummed` ones of ours. The
-        caller's own, from `no_sync`, are averaged as DDP's next backward would average them."""
+    def begin(self, was_left_unsummed: bool) -> None:
+        """Changes the gradients that are already there, so that the sum counts them once.
+
+        - If they are equal on all ranks, they have been reduced before. Only the first rank keeps
+          them.
+        - If they differ because an earlier sum was never finished, they are its terms, and stay.
+        - Otherwise they come from the caller's own backward under `no_sync`. They are divided by
+          the number of ranks, so that the sum averages them as DDP's next backward would have.
+        """
+        rendezvous = self._rendezvous
         earlier = {name: p.grad for name, p in self._parameters.items() if p.grad is not None}
-        checksums = self._rendezvous.exchange("the start of the gradients", checksum(earlier))
-        same, ranks = len(set(checksums)) == 1, self._rendezvous.ranks
+        are_equal = len(set(rendezvous.exchange(Step.EARLIER_GRADIENTS, checksum(earlier)))) == 1
         for gradient in earlier.values():
-            if same and self._rendezvous.rank != ranks[0]:
+            if are_equal and rendezvous.rank != rendezvous.ranks[0]:
                 gradient.zero_()
-            elif not same and not unsummed:
-                gradient.div_(len(ranks))
+            elif not are_equal and not was_left_unsummed:
+                gradient.div_(len(rendezvous.ranks))
 
     @torch.no_grad()
-    def sum(self, room_bytes: int) -> None:
-        """A parameter that no rank has a gradient for keeps none, as in one process."""
-        parameters = list(self._parameters.values())
-        present = sum(1 << index for index, p in enumerate(parameters) if p.grad is not None)
-        for theirs in self._rendezvous.exchange("the sum of the gradients", hex(present)):
-            present |= int(theirs, 16)
-        parameters = [p for index, p in enumerate(parameters) if present >> index & 1]
+    def finish(self, available_bytes: int) -> None:
+        """All-reduces the gradients. A parameter that no rank used gets none, as in one process."""
+        parameters = self._used_on_any_rank()
         missing_bytes = sum(p.nbytes for p in parameters if p.grad is None)
-        if missing_bytes > room_bytes:
+        if missing_bytes > available_bytes:
             raise TrainerRankMemoryError(
                 f"The other ranks' gradients need {format_bytes(missing_bytes)} here, and "
-                f"{format_bytes(room_bytes)} is left.",
+                f"{format_bytes(available_bytes)} is left.",
                 predicted_peak_bytes=missing_bytes,
-                usable_limit_bytes=room_bytes,
+                usable_limit_bytes=available_bytes,
                 suggestion="Raise memory_budget, or train fewer parameters, as with LoRA.",
             )
         gradients = []
         for p in parameters:
             p.grad = torch.zeros_like(p) if p.grad is None else p.grad.to_dense()
             gradients.append(p.grad)
-        # Everything is allocated before the last round, so that nothing can fail after it.
+        # The buffer takes at most half of what is left, in case the backend makes a copy of it.
         total_bytes = sum(gradient.nbytes for gradient in gradients)
-        size = min(_BUCKET_BYTES, total_bytes, (room_bytes - missing_bytes) // 2)
-        buffer = torch.empty(size, dtype=torch.uint8, device=gradients[0].device if size else None)
-        size = min(self._rendezvous.exchange("the buckets", size))
-        for bucket in _buckets(gradients, size):
-            self._sum_bucket(bucket, buffer)
+        own_bytes = min(_LARGEST_BUCKET_BYTES, total_bytes, (available_bytes - missing_bytes) // 2)
+        device = gradients[0].device if gradients else None
+        buffer = torch.empty(own_bytes, dtype=torch.uint8, device=device)
+        # This is the last chance to report a failure, so everything has been allocated before it.
+        bucket_bytes = min(self._rendezvous.exchange(Step.BUCKET_SIZE, own_bytes))
+        for bucket in _buckets(gradients, bucket_bytes):
+            self._all_reduce(bucket, buffer)
 
-    def _sum_bucket(self, bucket: Sequence[torch.Tensor], buffer: torch.Tensor) -> None:
+    def _used_on_any_rank(self) -> list[nn.Parameter]:
+        """The parameters that have a gradient somewhere. Each rank sends its own as a bit mask."""
+        parameters = list(self._parameters.values())
+        mask = sum(1 << index for index, p in enumerate(parameters) if p.grad is not None)
+        for theirs in self._rendezvous.exchange(Step.SUM_GRADIENTS, hex(mask)):
+            mask |= int(theirs, base=16)
+        return [p for index, p in enumerate(parameters) if mask >> index & 1]
+
+    def _all_reduce(self, bucket: Sequence[torch.Tensor], buffer: torch.Tensor) -> None:
         if len(bucket) == 1:
             dense = bucket[0].contiguous()
             dist.all_reduce(dense, group=self._group)
@@ -82,20 +103,21 @@ class Gradients:
         flat = buffer[: sum(one.nbytes for one in bucket)].view(bucket[0].dtype)
         pieces = flat.split([one.numel() for one in bucket])
         views = [piece.view(one.shape) for piece, one in zip(pieces, bucket, strict=True)]
-        torch._foreach_copy_(views, list(bucket))
+        copy_each(views, bucket)
         dist.all_reduce(flat, group=self._group)
-        torch._foreach_copy_(list(bucket), views)
+        copy_each(bucket, views)
 
 
-def _buckets(gradients: Sequence[torch.Tensor], size: int) -> Iterator[list[torch.Tensor]]:
-    """Small gradients of one type go together. A large one is summed where it lies."""
+def _buckets(gradients: Sequence[torch.Tensor], bucket_bytes: int) -> Iterator[list[torch.Tensor]]:
+    """Groups small gradients of one type. A large one is alone, and is summed without a copy."""
     bucket: list[torch.Tensor] = []
-    filled = 0
+    filled_bytes = 0
     for gradient in sorted(gradients, key=lambda one: (str(one.dtype), one.nbytes)):
-        if bucket and (gradient.dtype != bucket[0].dtype or filled + gradient.nbytes > size):
+        overflows = filled_bytes + gradient.nbytes > bucket_bytes
+        if bucket and (overflows or gradient.dtype != bucket[0].dtype):
             yield bucket
-            bucket, filled = [], 0
+            bucket, filled_bytes = [], 0
         bucket.append(gradient)
-        filled += gradient.nbytes
+        filled_bytes += gradient.nbytes
     if bucket:
         yield bucket

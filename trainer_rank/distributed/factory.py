@@ -1,4 +1,4 @@
-"""The coordinator that a model's engine calls for."""
+"""Chooses a call's coordinator, by what the model is wrapped in."""
 
 from collections.abc import Callable
 
@@ -14,6 +14,7 @@ from trainer_rank.sharding.wrappers import unwrap
 def for_loop(
     model: nn.Module, replicated: bool, join_forward: Callable[[Coordinator], object]
 ) -> Coordinator:
+    """For one `forward_micro_batches()`. `FSDP2Loop` explains `join_forward`."""
     module, ddp, _ = unwrap(model)
     if is_unit(module):
         return FSDP2Loop(module, replicated, join_forward)
@@ -21,6 +22,7 @@ def for_loop(
 
 
 def for_forward(model: nn.Module, replicated: bool, grad: bool) -> Coordinator:
+    """For one `forward()` or `reduce()`. `grad` says whether it will compute gradients."""
     module, ddp, _ = unwrap(model)
     if is_unit(module):
         return FSDP2Forward(module, replicated)

@@ -1,10 +1,6 @@
-"""FSDP2. Every rank joins every forward and backward, with a filler if it has nothing of its own.
+"""Calls on a model under `fully_shard` (FSDP2)."""
 
-A rank whose loop body is over, or that had none, waits for the next micro-batch in `exchange`. From
-there it joins whatever the others' bodies still do: a `forward()`, or a backward.
-"""
-
-import weakref
+import functools
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
@@ -22,146 +18,180 @@ from trainer_rank.model.self_check import sample_tokens
 from trainer_rank.planning.batching import Items
 from trainer_rank.planning.lockstep import AlignedForward, align_forwards, outline
 from trainer_rank.planning.plan import Child, ForwardKey
-from trainer_rank.sharding.fsdp2 import Sharding
-from trainer_rank.sharding.fsdp2_state import mesh_of
+from trainer_rank.sharding.fsdp2 import FSDP2Sharding
+from trainer_rank.sharding.fsdp2_state import device_of, mesh_of
+from trainer_rank.sharding.steps import Step
 
-_FORWARD, _BACKWARD = "forward() in a loop's body", "a backward"
-_OUT_OF_MEMORY = "a forward that ran out of memory"
-_DUMMY_TOKENS = 2  # one would take some models' path for decoding
+_DUMMY_TOKENS = 2  # with one token, some models would take their path for decoding
+# What a loop's body can do that every rank must join, in the order in which they are joined.
+_JOINED_STEPS = Step.FORWARD_IN_BODY, Step.BACKWARD
 
-# By a number that the ranks share. Their outputs own them, and so does the loop's current round.
-_graphs: weakref.WeakKeyDictionary[Rendezvous, weakref.WeakValueDictionary[int, DeferredBackward]]
-_graphs = weakref.WeakKeyDictionary()
+# For each `DeferredBackward` that a backward has reached, its number in `GroupState.deferred`, and
+# whether each of its children got a gradient.
+_Reached = Sequence[tuple[int, Sequence[bool]]]
 
 
-class _Again(Exception):
-    """Another rank's forward ran out of memory."""
+class _AnotherRankRanOutOfMemory(Exception):
+    """Stops this rank's forwards, so that all ranks can start theirs again."""
 
 
 class FSDP2Coordinator(DataParallelCoordinator):
-    def __init__(self, module: Any, replicated: bool) -> None:
-        mesh, device = mesh_of(module), module._get_fsdp_state()._device
-        super().__init__(mesh.mesh.flatten().tolist(), mesh.get_all_groups(), device, replicated)
-        self._module = module
-        self._graphs = _graphs.setdefault(self.rendezvous, weakref.WeakValueDictionary())
-        self._forward_keys: set[ForwardKey] = set()
-        self._slots: Sequence[AlignedForward] = ()
-        self._share = 1.0
+    """Keeps the ranks in lockstep, although each has its own items, memory and loss.
 
-    def exchange(self, step: str, value: Any = None, *, last: bool = False) -> list[Any]:
-        """In a loop's body, a forward or a backward gets the values of the ranks that want it."""
-        while True:
-            messages, loop = self.rendezvous.gather(step, value, last=last), self._loop()
-            steps = {message.step for message in messages}
-            joined = next((one for one in (_FORWARD, _BACKWARD) if one in steps), None)
-            if loop is None or joined is None:
-                self.rendezvous.expect_one_step(messages)
-                return [message.value for message in messages]
-            values = [message.value for message in messages if message.step == joined]
-            if joined == step:
-                return values
-            with self.propagating_errors():
-                if joined == _BACKWARD:
-                    loop.joined_a_backward = True
-                    self._backward(values)
-                else:
-                    loop.join_forward(FSDP2Forward(loop._module, self._replicated, values))
+    Under FSDP2, every forward and backward gathers weights from all ranks. So all of them must run
+    the same number of forwards, with the same adapters and gradient modes, and then the same
+    backwards in the same order. For each micro-batch:
+
+    1. Each rank plans its own children. In `align_forwards` the ranks exchange those plans, and
+       each puts a dummy forward wherever another rank has a child and it has none.
+    2. `all_can` asks whether that still fits on every rank. If not, the scheduler plans again.
+    3. `run` makes the aligned forwards, and returns outputs that are cut off from the model's
+       graphs by a `DeferredBackward`. If one rank runs out of memory, all go back to step 1.
+    4. The caller's backward only collects the outputs' gradients. When it ends, the ranks exchange
+       which children got any, and all of them run those children's backwards.
+
+    A rank whose loop body is over, or that had none, waits for the next micro-batch in `_exchange`.
+    From there it joins any `forward()` or backward that the other ranks' bodies still make.
+
+    This class decides what runs, and `FSDP2Sharding` runs each forward and backward. `FSDP2Loop`
+    and `FSDP2Forward` add how the two kinds of call begin and end.
+    """
+
+    def __init__(self, module: nn.Module, replicated: bool) -> None:
+        mesh = mesh_of(module)
+        ranks = mesh.mesh.flatten().tolist()
+        super().__init__(ranks, mesh.get_all_groups(), device_of(module), replicated)
+        self._module = module
+        self._forward_keys: set[ForwardKey] = set()  # of all ranks
+        self._aligned: Sequence[AlignedForward] = ()
+        self._scale = 1.0  # of the outputs' gradients
 
     def forward_keys(self, own: Set[ForwardKey]) -> Set[ForwardKey]:
         return self._forward_keys
 
     def align_forwards(self, runner: Runner, children: Sequence[Child]) -> Sequence[AlignedForward]:
-        everyone = self.rendezvous.exchange("the plans", outline(children))
+        everyone = self._rendezvous.exchange(Step.PLANS, outline(children))
         tokens = sample_tokens(runner.model, _DUMMY_TOKENS)
-        self._slots = align_forwards(children, everyone, tokens, runner.packed)
-        return self._slots
+        self._aligned = align_forwards(children, everyone, tokens, runner.packed)
+        return self._aligned
 
     def all_can(self, fits: bool) -> bool:
-        return all(self.rendezvous.exchange("admission", fits))
+        return all(self._rendezvous.exchange(Step.ADMISSION, fits))
 
     def run(
         self, runner: Runner, children: Sequence[Child], monitor: MemoryMonitor
     ) -> Outputs | None:
-        graphs, number = (
-            DeferredBackward(runner, self._after_the_callers_backward),
-            self.rendezvous.round,
-        )
+        number, loop = self._rendezvous.round, self._open_loop()
+        deferred = DeferredBackward(runner, self._scale, self._after_the_callers_backward)
         try:
-            outputs = graphs.forward(self._slots, monitor)
-            _meet(self.rendezvous, "the end of the forwards", None, last=self._loop() is None)
-        except _Again:
+            outputs = deferred.forward(self._aligned, monitor)
+            _exchange_in_pass(self._rendezvous, Step.END_OF_FORWARDS, None, last=loop is None)
+        except _AnotherRankRanOutOfMemory:
             return None
-        graphs.share, self._graphs[number] = self._share, graphs
-        if loop := self._loop():
-            loop.held.append(graphs)
+        self._state.deferred[number] = deferred
+        if loop is not None:
+            loop.deferred.append(deferred)
         return outputs
 
     def ran_out_of_memory(self) -> None:
-        self.rendezvous.gather(_OUT_OF_MEMORY)
+        self._rendezvous.gather(Step.OUT_OF_MEMORY)
 
-    def _adopt(self, model: CausalLM, everyone: Sequence[Sequence[ForwardKey]]) -> None:
-        assert isinstance(model.sharding, Sharding)
-        rendezvous = self.rendezvous
-        model.sharding.meet = lambda step, value: _meet(rendezvous, step, value)
-        self._forward_keys = {(adapter, grad) for theirs in everyone for adapter, grad in theirs}
+    def _exchange(self, step: Step, value: Any = None, *, last: bool = False) -> list[Any]:
+        """Inside a loop, first joins each forward and backward that other ranks are waiting for.
+
+        If `step` is itself one of those, the result has only the values of the ranks at that step.
+        """
+        while True:
+            messages, loop = self._rendezvous.gather(step, value, last=last), self._open_loop()
+            steps = {message.step for message in messages}
+            joined = next((one for one in _JOINED_STEPS if one in steps), None)
+            if loop is None or joined is None:
+                self._rendezvous.expect_one_step(messages)
+                return [message.value for message in messages]
+            values = [message.value for message in messages if message.step is joined]
+            if joined is step:
+                return values
+            with self.propagating_errors():
+                if joined is Step.BACKWARD:
+                    loop.joined_a_backward = True
+                    self._backward(values)
+                else:
+                    loop.join_forward(FSDP2Forward(loop._module, self._replicated, values))
+
+    def _prepare(self, model: CausalLM, forward_keys: Sequence[Sequence[ForwardKey]]) -> None:
+        """Connects the model to the other ranks, and checks that it has all their adapters."""
+        assert isinstance(model.sharding, FSDP2Sharding)
+        model.sharding.exchange = functools.partial(_exchange_in_pass, self._rendezvous)
+        self._forward_keys = {(name, grad) for theirs in forward_keys for name, grad in theirs}
         with self.propagating_errors():
             for adapter, _ in self._forward_keys:
                 model.adapters.learn(adapter)
 
-    def _loop(self) -> "FSDP2Loop | None":
-        loops = (loop for loop in reversed(self.rendezvous.loops) if isinstance(loop, FSDP2Loop))
+    def _open_loop(self) -> "FSDP2Loop | None":
+        """The innermost FSDP2 loop that is open on these ranks, over this model or another."""
+        loops = (loop for loop in reversed(self._rendezvous.loops) if isinstance(loop, FSDP2Loop))
         return next(loops, None)
 
     def _after_the_callers_backward(self) -> None:
-        wanted = {number: one.wanted() for number, one in self._graphs.items() if one.reached}
-        if wanted:  # or an earlier callback of this backward has seen to them
+        waiting = self._state.deferred.items()
+        reached = [(number, one.has_gradients()) for number, one in waiting if one.was_reached]
+        if reached:  # otherwise an earlier callback of the same backward has run them
             with self.propagating_errors():
-                self._backward(self.exchange(_BACKWARD, wanted))
+                self._backward(self._exchange(Step.BACKWARD, reached))
 
-    def _backward(self, everyone: Sequence[Mapping[str, list[bool]]]) -> None:
-        for number in sorted({key for theirs in everyone for key in theirs}, key=int, reverse=True):
-            if (graphs := self._graphs.get(int(number))) is None:
+    def _backward(self, everyone: Sequence[_Reached]) -> None:
+        """Runs the backward of each child that got a gradient on any rank, the latest first."""
+        reached = [dict(theirs) for theirs in everyone]
+        for number in sorted({number for theirs in reached for number in theirs}, reverse=True):
+            deferred = self._state.deferred.get(number)
+            if deferred is None:
                 raise RuntimeError(
                     "Another rank runs a backward through outputs that this one has let go. Under "
                     "FSDP2, every rank must take the backward of a forward() outside a loop."
                 )
-            flags = (theirs[number] for theirs in everyone if number in theirs)
-            graphs.backward([any(slot) for slot in zip(*flags, strict=True)])
-        self.rendezvous.exchange("the end of a backward", last=self._loop() is None)
+            by_rank = (theirs[number] for theirs in reached if number in theirs)
+            deferred.backward([any(of_child) for of_child in zip(*by_rank, strict=True)])
+        self._rendezvous.exchange(Step.END_OF_BACKWARD, last=self._open_loop() is None)
 
 
 class FSDP2Loop(FSDP2Coordinator):
-    """`join_forward` runs a `forward()` without inputs under the coordinator that it is given."""
+    """One `forward_micro_batches()` under FSDP2. It goes on while any rank has items.
+
+    `join_forward` must run a `forward()` without inputs, under the coordinator that it is given.
+    That is how this rank joins a `forward()` in another rank's loop body.
+    """
 
     def __init__(
         self, module: nn.Module, replicated: bool, join_forward: Callable[[Coordinator], object]
     ) -> None:
         super().__init__(module, replicated)
         self.join_forward = join_forward
-        self.held: list[DeferredBackward] = []
+        # This round's graphs. Another rank may need their backward after our caller dropped them.
+        self.deferred: list[DeferredBackward] = []
         self.joined_a_backward = False
         self._weights: WeightGuard | None = None
 
-    def read(self, model: CausalLM, items: Items, terms: Mapping[str, Any]) -> None:
-        super().read(model, items, terms)
-        self._adopt(model, self.exchange("the adapters", _forward_keys(items)))
+    def read(self, model: CausalLM, items: Items, settings: Mapping[str, object]) -> None:
+        super().read(model, items, settings)
+        self._prepare(model, self._exchange(Step.FORWARD_KEYS, _forward_keys(items)))
 
     def another_round(self, has_items: bool) -> bool:
         self._check_still_open()
-        more = any(self.exchange("the next micro-batch", has_items))
-        self._drop_held()
-        return more
+        any_has_items = any(self._exchange(Step.NEXT_MICRO_BATCH, has_items))
+        self._drop_graphs()
+        return any_has_items
 
     def align_forwards(self, runner: Runner, children: Sequence[Child]) -> Sequence[AlignedForward]:
-        if self._weights is None:  # no sooner: FSDP2 may move the shards at its first forward
+        if self._weights is None:  # not sooner, because FSDP2's first forward may move the shards
             parameters = runner.model.parameters.items()
             self._weights = WeightGuard({name: p for name, p in parameters if p.requires_grad})
         return super().align_forwards(runner, children)
 
     def finish(self) -> None:
         stepped = self._weights is not None and self._weights.first_changed() is not None
-        everyone = self.exchange("the weights", [stepped, self.joined_a_backward])
-        if all(map(any, zip(*everyone, strict=True))):
+        everyone = self._exchange(Step.WEIGHTS, [stepped, self.joined_a_backward])
+        any_stepped, any_joined = map(any, zip(*everyone, strict=True))
+        if any_stepped and any_joined:
             raise RuntimeError(
                 "The weights changed while some rank had no backward of its own, so its shards "
                 "missed that step. Under FSDP2, the optimizer must not step inside the loop."
@@ -169,41 +199,50 @@ class FSDP2Loop(FSDP2Coordinator):
         super().finish()
 
     def close(self) -> None:
-        self._drop_held()
+        self._drop_graphs()
         super().close()
 
-    def _drop_held(self) -> None:
-        while self.held:
-            self.held.pop().drop()
+    def _drop_graphs(self) -> None:
+        while self.deferred:
+            self.deferred.pop().drop()
 
 
 class FSDP2Forward(FSDP2Coordinator):
-    """`asked` has the other ranks' kinds, when this one is only joining them."""
+    """One `forward()` under FSDP2.
 
-    def __init__(self, module: nn.Module, replicated: bool, asked: list[Any] | None = None) -> None:
+    Outside a loop, every rank must call it. In the body of a loop over the same model, any rank
+    may, and the others join with dummy forwards. On a rank that only joins, `joining` has the
+    forward keys of the ranks that made the call.
+    """
+
+    def __init__(
+        self, module: nn.Module, replicated: bool, joining: Sequence[Sequence[ForwardKey]] = ()
+    ) -> None:
         super().__init__(module, replicated)
-        self._asked = asked
+        self._joining = joining
 
-    def read(self, model: CausalLM, items: Items, terms: Mapping[str, Any]) -> None:
-        loop = self._loop()
+    def read(self, model: CausalLM, items: Items, settings: Mapping[str, object]) -> None:
+        loop, own = self._open_loop(), _forward_keys(items)
         if loop is not None and loop._module is self._module:
-            self._adopt(model, self._asked or self.exchange(_FORWARD, _forward_keys(items)))
+            self._prepare(model, self._joining or self._exchange(Step.FORWARD_IN_BODY, own))
             return
-        everyone = self.exchange(
-            "forward()", [_forward_keys(items), self._describe(items)], last=True
-        )
-        kinds, descriptions = zip(*everyone, strict=True)
-        self._share = self._weight(descriptions) if loop is None else 1.0
-        self._adopt(model, kinds)
+        everyone = self._exchange(Step.FORWARD, [own, self._describe(items)], last=True)
+        forward_keys, descriptions = zip(*everyone, strict=True)
+        if loop is None:
+            self._scale = self._gradient_scale(descriptions)
+        self._prepare(model, forward_keys)
 
 
 def _forward_keys(items: Items) -> list[ForwardKey]:
-    return sorted({(one.adapter, one.grad) for item in items for one in item})
+    return sorted({(request.adapter, request.grad) for item in items for request in item})
 
 
-def _meet(rendezvous: Rendezvous, step: str, value: Any, *, last: bool = False) -> list[Any]:
-    messages = rendezvous.gather(step, value, last=last)
-    if any(message.step == _OUT_OF_MEMORY for message in messages):
-        raise _Again
+def _exchange_in_pass(
+    rendezvous: Rendezvous, step: Step, value: Any, *, unit: str = "", last: bool = False
+) -> list[Any]:
+    """An exchange inside a forward or a backward, where another rank may have run out of memory."""
+    messages = rendezvous.gather(step, value, unit=unit, last=last)
+    if any(message.step is Step.OUT_OF_MEMORY for message in messages):
+        raise _AnotherRankRanOutOfMemory
     rendezvous.expect_one_step(messages)
     return [message.value for message in messages]

@@ -1,11 +1,6 @@
-"""A micro-batch's graphs under FSDP2, kept apart from the caller's.
+"""A micro-batch's backward under FSDP2, which is put off until the caller's own has ended."""
 
-The caller's backward ends at a gate, which only takes the outputs' gradients. When it is over, each
-child gets a backward of its own, in an order that all ranks share. So no loss can change which
-collectives run, and each child's gradients are scattered before the next child's are made.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -18,155 +13,187 @@ from trainer_rank.execution.runner import Runner
 from trainer_rank.memory.monitor import MemoryMonitor
 from trainer_rank.outputs import ForwardOutput, floating_tensors
 from trainer_rank.planning.lockstep import AlignedForward
-from trainer_rank.sharding.fsdp2 import Order
+from trainer_rank.sharding.protocol import ForwardOrder
 from trainer_rank.utils.precision import gradient_mode
+from trainer_rank.utils.torch_internals import call_after_backward
 
-Gradients = list[torch.Tensor | None]
+_Gradients = list[torch.Tensor | None]
 
 
 @dataclass(eq=False)
-class _Backward:
-    slot: AlignedForward
-    root: torch.Tensor
-    order: Order
+class _ChildGraph:
+    """What the backward of one aligned forward needs."""
+
+    aligned: AlignedForward
+    root: torch.Tensor  # a scalar whose backward sends `gradients` into the child's graph
+    order: ForwardOrder
     replay: Callable[[], None] | None
-    gradients: Gradients  # of its outputs; the root takes them from here
+    gradients: _Gradients  # one for each differentiable output, once the caller's backward has run
 
     @property
-    def is_wanted(self) -> bool:
+    def has_gradients(self) -> bool:
         return any(gradient is not None for gradient in self.gradients)
 
 
 class DeferredBackward:
-    """`on_backward` is called when a backward of the caller's, which reached the gate, is over."""
+    """Keeps the graphs of a micro-batch's children apart from the graph of the caller's loss.
 
-    def __init__(self, runner: Runner, on_backward: Callable[[], None]) -> None:
-        self.share = 1.0  # by which the outputs' gradients are multiplied
-        self.reached = False
-        self._runner, self._on_backward = runner, on_backward
-        self._backwards: list[_Backward] | None = []
+    If the caller's backward ran through the model, each rank's loss would decide which collectives
+    run and in what order, and the ranks would disagree. Instead:
 
-    def forward(self, slots: Sequence[AlignedForward], monitor: MemoryMonitor) -> Outputs:
-        runner = self._runner
+    1. `forward` runs the children, keeps their graphs here, and returns detached outputs.
+    2. The caller's backward stops at those outputs, and leaves their gradients with `receive`.
+    3. When it has ended, `on_backward` lets `FSDP2Coordinator` find out which children got a
+       gradient on any rank.
+    4. `backward` runs one backward for each of those children, last to first, on every rank.
+
+    Each child's gradients are thus reduce-scattered before the next child's are computed.
+
+    Args:
+        runner: Runs the children.
+        scale: A factor on the outputs' gradients.
+        on_backward: Called at the end of a backward that reached the outputs.
+    """
+
+    def __init__(self, runner: Runner, scale: float, on_backward: Callable[[], None]) -> None:
+        self.was_reached = False  # by a backward of the caller's, and ours has yet to run
+        self._runner, self._scale, self._on_backward = runner, scale, on_backward
+        self._graphs: list[_ChildGraph] | None = []  # None once they are used or dropped
+
+    def forward(self, forwards: Sequence[AlignedForward], monitor: MemoryMonitor) -> Outputs:
         outputs: Outputs = {}
-        replays = Replays(runner.model) if any(slot.child.replayed for slot in slots) else None
-        for slot in slots:
-            child = slot.child
-            with nullcontext() if slot.is_dummy else monitor.child(), gradient_mode(child.grad):
-                found = self._forward(slot, replays if child.replayed else None)
-            if not slot.is_dummy:
+        any_is_replayed = any(aligned.child.replayed for aligned in forwards)
+        replays = Replays(self._runner.model) if any_is_replayed else None
+        for aligned in forwards:
+            child = aligned.child
+            with nullcontext() if aligned.is_dummy else monitor.child(), gradient_mode(child.grad):
+                found = self._run_child(aligned, replays if child.replayed else None)
+            if not aligned.is_dummy:
                 outputs.update(zip(child.tree.requests, found, strict=True))
         tensors = _differentiable(outputs.values())
         if not tensors:
             return outputs
         with gradient_mode(True):
-            gated = _Gate.apply(_anchor(tensors[0].device), self, tensors)
-        gated[0].grad_fn.register_prehook(monitor.backward_begins)
-        swaps = dict(zip(map(id, tensors), gated, strict=True))
-        return {request: _swapped(output, swaps) for request, output in outputs.items()}
-
-    def wanted(self) -> list[bool]:
-        return [one.is_wanted for one in self._unspent()]
-
-    def backward(self, wanted: Sequence[bool]) -> None:
-        """Of the children that some rank's loss wants."""
-        backwards, sharding = self._unspent(), self._runner.model.sharding
-        self.drop()
-        for anyone in reversed(wanted):
-            one = backwards.pop()
-            if anyone and one.slot.replayed_somewhere:
-                with sharding.forward():
-                    self._replay(one)
-            if anyone:
-                sharding.backward(one.root, one.order, counts=one.is_wanted)
-
-    def drop(self) -> None:
-        self._backwards, self.reached = None, False
+            detached = _CollectGradients.apply(_leaf(tensors[0].device), self, tensors)
+        detached[0].grad_fn.register_prehook(monitor.backward_begins)
+        by_id = dict(zip(map(id, tensors), detached, strict=True))
+        return {request: _with_tensors(output, by_id) for request, output in outputs.items()}
 
     def receive(self, gradients: Sequence[torch.Tensor | None]) -> None:
-        scaled = (g if g is None or self.share == 1 else g * self.share for g in gradients)
-        for one in self._unspent():
-            one.gradients[:] = [next(scaled) for _ in one.gradients]
-        self.reached = True
-        # Last of all: FSDP2 has a callback too, if the loss has a plain forward of the model in it.
-        queue = torch.autograd.Variable._execution_engine.queue_callback
-        queue(lambda: queue(self._on_backward))
+        """Takes the gradients of all the differentiable outputs, inside the caller's backward."""
+        scaled = (g if g is None or self._scale == 1 else g * self._scale for g in gradients)
+        for graph in self._unused_graphs():
+            graph.gradients[:] = [next(scaled) for _ in graph.gradients]
+        self.was_reached = True
+        # If the loss includes a plain forward of the model, FSDP2 queues a callback too. Queuing
+        # ours from a callback puts it after that one.
+        call_after_backward(lambda: call_after_backward(self._on_backward))
 
-    def _unspent(self) -> list[_Backward]:
-        if self._backwards is None:
+    def has_gradients(self) -> list[bool]:
+        """For each child with a graph, whether this rank's loss gave it a gradient."""
+        return [graph.has_gradients for graph in self._unused_graphs()]
+
+    def backward(self, needed: Sequence[bool]) -> None:
+        """Runs the backward of each child that any rank needs, and frees all the graphs."""
+        graphs, sharding = self._unused_graphs(), self._runner.model.sharding
+        self.drop()
+        for is_needed in reversed(needed):
+            graph = graphs.pop()
+            if not is_needed:
+                continue
+            if graph.aligned.replayed_somewhere:
+                with sharding.forward():
+                    self._replay(graph)
+            sharding.backward(graph.root, graph.order, is_dummy=not graph.has_gradients)
+
+    def drop(self) -> None:
+        self._graphs, self.was_reached = None, False
+
+    def _unused_graphs(self) -> list[_ChildGraph]:
+        if self._graphs is None:
             raise RuntimeError(
                 "Under FSDP2 a micro-batch gets exactly one backward, inside the loop body. Add "
                 "its losses up first."
             )
-        return self._backwards
+        return self._graphs
 
-    def _forward(self, slot: AlignedForward, replays: Replays | None) -> list[ForwardOutput]:
+    def _run_child(self, aligned: AlignedForward, replays: Replays | None) -> list[ForwardOutput]:
         with self._runner.model.sharding.forward() as order:
-            hidden, found = self._runner.run_child(slot.child, replays)
-        if slot.child.grad:
-            tensors = _differentiable(found)
-            gradients: Gradients = [None] * len(tensors)
-            root = _Root.apply(_anchor(hidden.device), gradients, hidden, *tensors)
+            hidden, outputs = self._runner.run_child(aligned.child, replays)
+        if aligned.child.grad:
+            tensors = _differentiable(outputs)
+            gradients: _Gradients = [None] * len(tensors)
+            root = _SupplyGradients.apply(_leaf(hidden.device), gradients, hidden, *tensors)
             replay = replays.latest() if replays else None
-            self._unspent().append(_Backward(slot, root, order, replay, gradients))
-        return found
+            self._unused_graphs().append(_ChildGraph(aligned, root, order, replay, gradients))
+        return outputs
 
-    def _replay(self, one: _Backward) -> None:
-        """A rank that has kept its child still has to join the others' all-gathers."""
-        if one.replay is not None:
-            one.replay()
+    def _replay(self, graph: _ChildGraph) -> None:
+        """A rank that kept its child's activations runs a dummy, to join the all-gathers."""
+        if graph.replay is not None:
+            graph.replay()
         else:
             with gradient_mode(False):
-                self._runner.run_child(one.slot.dummy, None)
+                self._runner.run_child(graph.aligned.dummy, None)
 
 
-def _anchor(device: torch.device) -> torch.Tensor:
+def _leaf(device: torch.device) -> torch.Tensor:
+    """An empty input that makes autograd record a function, whatever its other inputs are."""
     return torch.empty(0, device=device, requires_grad=True)
 
 
-def _differentiable(outputs: Any) -> list[torch.Tensor]:
+def _differentiable(outputs: Iterable[ForwardOutput]) -> list[torch.Tensor]:
     return [t for output in outputs for t in floating_tensors(output) if t.requires_grad]
 
 
-def _swapped(output: ForwardOutput, swaps: dict[int, torch.Tensor]) -> ForwardOutput:
-    changes: dict[str, Any] = {n: swaps.get(id(value), value) for n, value in vars(output).items()}
+def _with_tensors(output: ForwardOutput, by_id: dict[int, torch.Tensor]) -> ForwardOutput:
+    """A copy of `output`, in which each tensor whose id is in `by_id` is replaced."""
+    fields: dict[str, Any] = {name: by_id.get(id(old), old) for name, old in vars(output).items()}
     if (top := output.top_k) is not None:
-        changes["top_k"] = top._replace(logprobs=swaps.get(id(top.logprobs), top.logprobs))
-    return ForwardOutput(**changes)
+        fields["top_k"] = top._replace(logprobs=by_id.get(id(top.logprobs), top.logprobs))
+    return ForwardOutput(**fields)
 
 
-class _Gate(torch.autograd.Function):
+class _CollectGradients(torch.autograd.Function):
+    """Where the caller's graph begins. The outputs come in a list, which autograd ignores."""
+
     @staticmethod
     def forward(
-        ctx: Any, _anchor: torch.Tensor, graphs: DeferredBackward, boxed: list[torch.Tensor]
+        ctx: Any, _leaf: torch.Tensor, deferred: DeferredBackward, outputs: list[torch.Tensor]
     ) -> tuple[torch.Tensor, ...]:
-        ctx.graphs = graphs
+        ctx.deferred = deferred
         ctx.set_materialize_grads(False)
-        return tuple(tensor.detach() for tensor in boxed)
+        return tuple(tensor.detach() for tensor in outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[None, None, None]:
-        ctx.graphs.receive(gradients)
+        ctx.deferred.receive(gradients)
         return None, None, None
 
 
-class _Root(torch.autograd.Function):
-    """Holds a child's graph but not its outputs, and their gradients no longer than needed."""
+class _SupplyGradients(torch.autograd.Function):
+    """Where a child's graph ends: a scalar whose backward gives the outputs their `gradients`.
+
+    Unlike `torch.autograd.backward(outputs, gradients)`, it does not keep the outputs alive, and
+    lets each gradient go as soon as it is used.
+    """
 
     @staticmethod
     def forward(
         ctx: Any,
-        _anchor: torch.Tensor,
-        gradients: Gradients,
+        _leaf: torch.Tensor,
+        gradients: _Gradients,
         hidden: torch.Tensor,
-        *_: torch.Tensor,
+        *_outputs: torch.Tensor,
     ) -> torch.Tensor:
-        ctx.gradients, ctx.shape = gradients, hidden.shape
+        ctx.gradients, ctx.hidden_shape = gradients, hidden.shape
         return hidden.new_zeros(())
 
     @staticmethod
-    def backward(ctx: Any, one: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, of_root: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients = ctx.gradients[:]
         ctx.gradients.clear()
-        ignored = all(gradient is None for gradient in gradients)
-        return None, None, one.new_zeros(ctx.shape) if ignored else None, *gradients
+        if any(gradient is not None for gradient in gradients):
+            return None, None, None, *gradients
+        # The loss ignored this child. Zeros still take the backward through every collective.
+        return None, None, of_root.new_zeros(ctx.hidden_shape), *gradients

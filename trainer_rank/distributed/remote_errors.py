@@ -1,10 +1,10 @@
-"""What the ranks say of one another's trouble."""
+"""The errors that a rank raises because of another rank, and how an error travels between them."""
 
 import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypedDict
 
 from trainer_rank.errors import (
     TrainerRankMemoryError,
@@ -12,44 +12,59 @@ from trainer_rank.errors import (
     TrainerRankRuntimeSupportError,
 )
 
-# The most specific first. Any other error arrives as a RuntimeError.
-_KINDS: tuple[type[Exception], ...] = (
-    TrainerRankPartialExecutionError,
-    TrainerRankMemoryError,
-    TrainerRankRuntimeSupportError,
-    ValueError,
-    TypeError,
-    RuntimeError,
-)
-_FIELDS = ("predicted_peak_bytes", "usable_limit_bytes", "suggestion")
-_PATIENCE = 10  # seconds
+# The types that keep their identity on other ranks, so that one `except` clause serves every rank.
+# The most specific come first. Any other error arrives as a RuntimeError.
+_TYPES: dict[str, type[Exception]] = {
+    one.__name__: one
+    for one in (
+        TrainerRankPartialExecutionError,
+        TrainerRankMemoryError,
+        TrainerRankRuntimeSupportError,
+        ValueError,
+        TypeError,
+        RuntimeError,
+    )
+}
+_MEMORY_ERROR_FIELDS = ("predicted_peak_bytes", "usable_limit_bytes", "suggestion")
+_SILENT_WAIT_SECONDS = 10
 
 
-def describe(error: Exception) -> dict[str, Any]:
-    """As plain data, so that one `except` clause does for every rank."""
-    kind = next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError)
+class Report(TypedDict):
+    """An error as JSON."""
+
+    type_name: str
+    text: str
+    fields: dict[str, Any]
+
+
+def to_report(error: Exception) -> Report:
+    sent_as = next((one for one in _TYPES.values() if isinstance(error, one)), RuntimeError)
     text, fields = str(error), {}
     if isinstance(error, TrainerRankMemoryError):
-        text, fields = error.args[0], {name: getattr(error, name) for name in _FIELDS}
-    text = text if type(error) is kind else f"{type(error).__name__}: {text}"
-    return {"kind": _KINDS.index(kind), "text": text, "fields": fields}
+        text = error.args[0]  # without the suggestion, which is a field
+        fields = {name: getattr(error, name) for name in _MEMORY_ERROR_FIELDS}
+    if type(error) is not sent_as:
+        text = f"{type(error).__name__}: {text}"
+    return Report(type_name=sent_as.__name__, text=text, fields=fields)
+
+
+def from_report(rank: int, report: Report) -> Exception:
+    return _TYPES[report["type_name"]](f"Rank {rank} failed: {report['text']}", **report["fields"])
 
 
 @contextmanager
-def shown_if_slow(rank: int, error: Exception) -> Iterator[None]:
-    """Ranks in a collective of the caller's never come, and the wait would hide `error`."""
+def shown_if_slow(rank: int, error: BaseException) -> Iterator[None]:
+    """Prints `error` if the block, which waits to tell the other ranks of it, takes long.
+
+    Ranks that are in a collective of the caller's never come, and the wait would hide the error.
+    """
     text = f"trainer_rank: rank {rank} is waiting for the others, to raise {error!r}\n"
-    timer = threading.Timer(_PATIENCE, sys.stderr.write, [text])
+    timer = threading.Timer(_SILENT_WAIT_SECONDS, sys.stderr.write, [text])
     timer.start()
     try:
         yield
     finally:
         timer.cancel()
-
-
-def rebuilt(rank: int, report: Mapping[str, Any]) -> Exception:
-    kind: type[Exception] = _KINDS[report["kind"]]
-    return kind(f"Rank {rank} failed: {report['text']}", **report["fields"])
 
 
 def left_early(rank: int) -> RuntimeError:
@@ -59,8 +74,9 @@ def left_early(rank: int) -> RuntimeError:
     )
 
 
-def out_of_step(ranks_by_step: dict[str, int]) -> RuntimeError:
-    found = ", ".join(f"rank {rank} is at {step}" for step, rank in reversed(ranks_by_step.items()))
+def out_of_step(places: Mapping[int, str]) -> RuntimeError:
+    """`places` says where some of the ranks are."""
+    found = ", ".join(f"rank {rank} is at {place}" for rank, place in places.items())
     return RuntimeError(
         f"The ranks are out of step: {found}. All must make the same calls in the same order. They "
         "get different numbers of micro-batches, so a loop body that calls reduce() or another "
@@ -68,9 +84,9 @@ def out_of_step(ranks_by_step: dict[str, int]) -> RuntimeError:
     )
 
 
-def out_of_reach(step: str, cause: Exception) -> RuntimeError:
+def out_of_reach(place: str, cause: Exception) -> RuntimeError:
     first_line = str(cause).partition("\n")[0]
     return RuntimeError(
-        f"The other ranks did not come to {step} ({first_line}). One has died, or is not making "
+        f"The other ranks did not come to {place} ({first_line}). One has died, or is not making "
         "this call."
     )

@@ -1,192 +1,170 @@
-"""How ranks agree: small messages through the process group's store, in numbered rounds.
+"""How the ranks agree on what to do next, and how they learn of one another's failures."""
 
-These are not collectives, because a collective cannot be left or looked into. Here a rank can say
-that it has gone without waiting, a busy one can ask whether another has failed, and ranks that are
-at different steps find that out. A collective runs only after a round has shown that all will come.
-"""
-
-import functools
 import json
-import time
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Protocol
 
 import torch.distributed as dist
 
 from trainer_rank.distributed import remote_errors
-from trainer_rank.utils.digest import digest
-
-_FAILED, _LEFT = "failed", "left"
-# A round's counter has the arrivals in its low bits, and these above them.
-_HAS_FAILED, _HAS_LEFT = 2**20, 2**40
-_LONGEST_SLEEP = 0.01  # seconds
-
-_channels: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], "Rendezvous"]]
-_channels = weakref.WeakKeyDictionary()
+from trainer_rank.distributed.rounds import Rounds, Tally
+from trainer_rank.sharding.steps import Step
 
 
 class Message(NamedTuple):
+    """What one rank says in one round."""
+
     rank: int  # global
-    step: str
-    value: Any
-    loops: int  # that it has open
-    last: bool  # its process may exit after this round
+    step: Step
+    unit: str  # the FSDP2 unit that the step is about, if any
+    value: Any  # anything that JSON can carry
+    open_loops: int
+    last: bool  # the rank's process may exit after this round
+
+    @property
+    def place(self) -> str:
+        """Where the rank is, for an error message."""
+        return f"{self.step.description} of {self.unit}" if self.unit else self.step.description
+
+    def encode(self) -> str:
+        return json.dumps([self.rank, self.step.name, *self[2:]])
+
+    @classmethod
+    def decode(cls, line: bytes) -> "Message":
+        rank, step_name, *rest = json.loads(line)
+        return cls(rank, Step[step_name], *rest)
 
 
 class OpenLoop(Protocol):
     def settle(self, error: Exception) -> None:
-        """Every rank is about to raise, and all are here to put things in order."""
+        """Puts the loop's results in order after a failure. Every rank calls it, then raises."""
 
 
 class Rendezvous:
-    """One for each set of ranks, whatever the number of models. A failure ends all its loops."""
+    """Lets a set of ranks exchange small messages, and turns one rank's failure into everyone's.
+
+    In each round, every rank says which `Step` it is at and adds a value. It then waits for the
+    others' messages, and one of four things happens:
+
+    - All ranks are at the same step, and each gets all the values.
+    - A rank failed, and sent its error instead. Every rank settles its open loops, and raises.
+    - A rank left without waiting, as after a `break`. The others raise at once.
+    - The ranks are at different steps, and all raise.
+
+    After any of these the ranks are at the same round, so the next call works.
+
+    The messages go through the process group's store, because a collective could do none of this: a
+    rank cannot leave one, or look into one without joining it. We start a collective only after a
+    round has shown that every rank is about to start it too.
+
+    All the models on one set of ranks use one `Rendezvous`, and a failure ends all their loops.
+    """
 
     def __init__(self, ranks: tuple[int, ...]) -> None:
         self.ranks, self.rank = ranks, dist.get_rank()
-        self.loops: list[OpenLoop] = []
-        c10d: Any = dist.distributed_c10d  # whose stubs lack half of a store
-        store, world = c10d._get_default_store(), c10d._get_default_group()
-        self._shared: Any = c10d.PrefixStore(f"trainer_rank/{digest(ranks)}", store)
-        options = getattr(world._get_backend(world._device_types[0]), "options", None)
-        self._timeout = getattr(options, "_timeout", store.timeout).total_seconds()
-        self.round = self._oldest = self._endings = 0
+        self.loops: list[OpenLoop] = []  # the outermost first
+        self._rounds = Rounds(ranks)
+        self._failure_count = 0  # of failures and early exits that the other ranks know of
 
-    @classmethod
-    def of(cls, ranks: Sequence[int]) -> "Rendezvous":
-        known, key = _channels.setdefault(dist.group.WORLD, {}), tuple(sorted(ranks))
-        if key not in known:
-            known[key] = cls(key)
-        return known[key]
+    @property
+    def round(self) -> int:
+        """The number of the next round."""
+        return self._rounds.next_number
 
-    def exchange(self, step: str, value: Any = None, *, last: bool = False) -> list[Any]:
-        """Every rank's value. All must be at this step; `last` if the process may then exit."""
+    def exchange(self, step: Step, value: Any = None, *, last: bool = False) -> list[Any]:
+        """Returns every rank's value, in the order of `ranks`. All must be at this step.
+
+        Pass `last` if the process may exit before another round. The store's host then waits until
+        all ranks have read this one.
+        """
         messages = self.gather(step, value, last=last)
         self.expect_one_step(messages)
         return [message.value for message in messages]
 
-    def gather(self, step: str, value: Any = None, *, last: bool = False) -> list[Message]:
-        """Every rank's message, unless one has failed or left."""
-        messages = self._meet(step, value, 1, last)
+    def gather(
+        self, step: Step, value: Any = None, *, unit: str = "", last: bool = False
+    ) -> list[Message]:
+        """Returns every rank's message, whatever its step. Raises if a rank has failed or left."""
+        messages = self._run_round(self._message(step, value, unit, last))
         for message in messages:
-            if message.step == _FAILED:
-                raise self._ended(remote_errors.rebuilt(message.rank, message.value), messages)
+            if message.step is Step.FAILED:
+                error = remote_errors.from_report(message.rank, message.value)
+                raise self._end_loops(error, messages)
         for message in messages:
-            if message.step == _LEFT:
-                raise self._ended(remote_errors.left_early(message.rank), messages)
+            if message.step is Step.LEFT:
+                raise self._end_loops(remote_errors.left_early(message.rank), messages)
         return messages
 
     def expect_one_step(self, messages: Sequence[Message]) -> None:
-        if any(message.step != messages[0].step for message in messages):
-            self._wait_for_readers(self.round - 1)
-            steps = {message.step: message.rank for message in reversed(messages)}
-            raise self._ended(remote_errors.out_of_step(steps), messages)
+        """Raises unless all the messages of the latest round are from the same step."""
+        first_at: dict[tuple[Step, str], Message] = {}
+        for message in messages:
+            first_at.setdefault((message.step, message.unit), message)
+        if len(first_at) > 1:
+            self._wait_for_readers()
+            places = {message.rank: message.place for message in first_at.values()}
+            raise self._end_loops(remote_errors.out_of_step(places), messages)
 
-    def check(self) -> None:
-        """Raises if a rank has failed or left. It waits for nobody otherwise."""
-        if self._store.add(f"{self.round}/count", 0) >= _HAS_FAILED:
-            self.gather("working")
+    def raise_if_any_failed(self) -> None:
+        """Raises if a rank has failed or left. Otherwise it waits for nobody, and uses no round."""
+        tally = self._rounds.peek()
+        if tally.failed or tally.left:
+            self.gather(Step.READ_FAILURE)
 
     @contextmanager
     def propagating_errors(self) -> Iterator[None]:
-        """An error of this rank's own is raised on the others too."""
-        endings = self._endings
+        """Sends an error in the block to the other ranks, unless they already know of it."""
+        failure_count = self._failure_count
         try:
             yield
         except Exception as error:
-            if self._endings == endings:
-                # If the others are gone, this error says more than that one.
-                with suppress(RuntimeError), remote_errors.shown_if_slow(self.rank, error):
-                    report = remote_errors.describe(error)
-                    self._ended(error, self._meet(_FAILED, report, 1 + _HAS_FAILED, True))
+            if self._failure_count == failure_count:
+                self._fail(error)
             raise
 
     def leave(self) -> None:
-        """Waits for nobody: the others may be in a collective of the caller's."""
-        self._endings += 1
-        self.loops.clear()
+        """Ends this rank's loops without waiting: the others may be in the caller's collective."""
+        self._forget_loops()
         with suppress(RuntimeError):
-            self._post(_LEFT, None, 1 + _HAS_LEFT, False)
+            self._rounds.post(self._message(Step.LEFT).encode(), Tally(arrived=1, left=1))
 
-    @functools.cached_property
-    def _store(self) -> Any:
-        """Keys that no earlier processes have used: torchrun keeps its store over a restart. The
-        first rank picks their number, and its pulse shows that the number is not an old one."""
-        store, others = self._shared, len(self.ranks) - 1
-        if self.rank == self.ranks[0]:
-            number = store.add("number", 1)
-            self._poll(lambda: store.add("pulse", 1) and store.add(f"{number}", 0) == others)
-        else:
-            pulse = store.add("pulse", 0)
-            self._poll(lambda: store.add("pulse", 0) != pulse)
-            number = store.add("number", 0)
-            store.add(f"{number}", 1)
-        return type(store)(f"{number}", store)
+    def _fail(self, error: Exception) -> None:
+        message = self._message(Step.FAILED, remote_errors.to_report(error), last=True)
+        # If the others cannot be reached, `error` says more than that would.
+        with suppress(RuntimeError), remote_errors.shown_if_slow(self.rank, error):
+            self._end_loops(error, self._run_round(message))
 
-    def _ended(self, error: Exception, messages: Sequence[Message]) -> Exception:
-        self._endings += 1
-        loops, self.loops = self.loops, []
-        if all(one.step != _LEFT and one.loops == len(loops) for one in messages):
+    def _message(
+        self, step: Step, value: Any = None, unit: str = "", last: bool = False
+    ) -> Message:
+        return Message(self.rank, step, unit, value, len(self.loops), last)
+
+    def _run_round(self, own: Message) -> list[Message]:
+        arrival = Tally(arrived=1, failed=int(own.step is Step.FAILED))
+        try:
+            tally, lines = self._rounds.post_and_wait(own.encode(), arrival)
+        except (dist.DistError, TimeoutError) as error:
+            self._forget_loops()
+            raise remote_errors.out_of_reach(own.place, error) from error
+        messages = sorted(map(Message.decode, lines), key=lambda message: message.rank)
+        if not tally.left and (tally.failed or all(message.last for message in messages)):
+            self._wait_for_readers()
+        return messages
+
+    def _wait_for_readers(self) -> None:
+        with suppress(dist.DistError, TimeoutError):  # this rank has read all that it needs
+            self._rounds.wait_for_readers()
+
+    def _end_loops(self, error: Exception, messages: Sequence[Message]) -> Exception:
+        """Ends the open loops, and settles them if every rank is here to do so. Returns `error`."""
+        loops = self._forget_loops()
+        if all(one.step is not Step.LEFT and one.open_loops == len(loops) for one in messages):
             for loop in loops:
                 loop.settle(error)
         return error
 
-    def _post(self, step: str, value: Any, weight: int, last: bool) -> int:
-        number, self.round = self.round, self.round + 1
-        message = Message(self.rank, step, value, len(self.loops), last)
-        self._store.append(f"{number}/messages", json.dumps(message) + "\n")
-        return int(self._store.add(f"{number}/count", weight))
-
-    def _meet(self, step: str, value: Any, weight: int, last: bool) -> list[Message]:
-        number = self.round
-        try:
-            count = self._post(step, value, weight, last)
-            if count == len(self.ranks):  # the last to come: nobody reads older rounds any more
-                self._forget(range(self._oldest, number))
-            count = self._wait(f"{number}/count", count)
-            lines = self._store.get(f"{number}/messages").splitlines()
-        except (dist.DistError, TimeoutError) as error:
-            self._endings += 1
-            self.loops.clear()
-            raise remote_errors.out_of_reach(step, error) from error
-        if count == len(self.ranks):
-            self._oldest = number
-        messages = sorted((Message(*json.loads(line)) for line in lines), key=lambda one: one.rank)
-        if count < _HAS_LEFT and (count >= _HAS_FAILED or all(one.last for one in messages)):
-            self._wait_for_readers(number)
-        return messages
-
-    def _wait_for_readers(self, number: int) -> None:
-        """Rank 0 may be the store's host, so it must not exit while the others still read."""
-        with suppress(dist.DistError, TimeoutError):
-            count = self._store.add(f"{number}/read", 1)
-            if self.rank == 0:
-                self._wait(f"{number}/read", count)
-
-    def _wait(self, key: str, count: int) -> int:
-        def is_final(count: int) -> bool:
-            return count % _HAS_FAILED >= len(self.ranks) or count >= _HAS_LEFT
-
-        def read_again() -> bool:
-            nonlocal count
-            count = self._store.add(key, 0)
-            return is_final(count)
-
-        if not is_final(count):
-            self._poll(read_again)
-        return count
-
-    def _poll(self, is_done: Callable[[], bool]) -> None:
-        """The store's own wait locks other threads out and ignores signals."""
-        started = time.monotonic()
-        while not is_done():
-            waited = time.monotonic() - started
-            if waited > self._timeout:
-                raise TimeoutError(f"no answer in {self._timeout:.0f} s")
-            time.sleep(min(waited / 8, _LONGEST_SLEEP))
-
-    def _forget(self, rounds: range) -> None:
-        for number in rounds:
-            for name in ("messages", "count", "read"):
-                self._store.delete_key(f"{number}/{name}")
+    def _forget_loops(self) -> list[OpenLoop]:
+        self._failure_count += 1
+        loops, self.loops = self.loops, []
+        return loops

@@ -27,8 +27,9 @@ from trainer_rank.model.forward import ForwardToHead
 from trainer_rank.model.logit_transform import RampResponse
 from trainer_rank.model.mode import Mode, identity
 from trainer_rank.model.rope import find_length_dependence
-from trainer_rank.sharding.fsdp2 import Sharding, Unsharded
+from trainer_rank.sharding.fsdp2 import FSDP2Sharding
 from trainer_rank.sharding.fsdp2_state import is_unit
+from trainer_rank.sharding.protocol import Sharding, Unsharded
 from trainer_rank.sharding.wrappers import accelerates_autocast, check_wrappers, unsupported, unwrap
 from trainer_rank.utils.patching import Patch, last_hook
 from trainer_rank.utils.precision import autocast_dtype
@@ -64,11 +65,11 @@ class CausalLM:
         self.head: Any = discovery.find_head(self.module, self.modules)
         self.embeddings: nn.Module = self.module.get_input_embeddings()
         self.under_fsdp2 = any(map(is_unit, self.modules))
-        self.sharding = Unsharded()
+        self.sharding: Sharding = Unsharded()
         if self.under_fsdp2:
             if ddp is not None:
                 raise unsupported("both DDP and FSDP2")
-            self.sharding = Sharding(self.modules, self.head, self.embeddings)
+            self.sharding = FSDP2Sharding(self.modules, self.head, self.embeddings)
         self.parameters: dict[str, nn.Parameter] = dict(self.module.named_parameters())
         self.config = self.module.config.get_text_config()
         self.device = discovery.find_device(

@@ -9,6 +9,7 @@ from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.restore import restoring_state
 from trainer_rank.model.self_check import ModelTraits, self_check
 from trainer_rank.profiling.probe_shapes import SECOND_PROBE
+from trainer_rank.sharding.steps import Step
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.precision import gradient_mode
 
@@ -31,7 +32,7 @@ class SelfChecks:
                 f"{SECOND_PROBE.length}."
             )
         key = repr(model.numerics())
-        if model.sharding.on_any_rank("the self-check", key not in self._traits):
+        if model.sharding.on_any_rank(Step.SELF_CHECK, key not in self._traits):
             with (
                 ledgers.held_to(model.device, limit_bytes),
                 gradient_mode(False),

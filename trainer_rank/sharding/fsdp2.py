@@ -1,169 +1,107 @@
-"""Runs a child under FSDP2 as one ordinary forward and backward, from sharded weights to sharded.
-
-A rank that fails between two collectives would leave the others in the second for ever. So the
-ranks `meet` before each one, with everything allocated, and a failure is raised there.
-"""
+"""One child's forward and backward under FSDP2."""
 
 import functools
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from trainer_rank.cost.child_memory import UnshardedBytes
-from trainer_rank.sharding.fsdp2_comm import Collective
-from trainer_rank.sharding.fsdp2_state import Units, gathered_bytes, groups_of
+from trainer_rank.sharding.fsdp2_comm import Collective, GuardedCollective, SimulatedCollective
+from trainer_rank.sharding.fsdp2_state import ParameterGroup, Units
+from trainer_rank.sharding.protocol import ForwardOrder
+from trainer_rank.sharding.steps import Step
 from trainer_rank.utils.digest import digest
-from trainer_rank.utils.patching import Patch, patched, shadow
-
-Meet = Callable[[str, Any], list[Any]]  # from a step's name and this rank's value, every rank's
-Order = Sequence[Patch]  # in which a forward ran the units: its backward prefetches by it
+from trainer_rank.utils.patching import Patch, patched
 
 
-class Unsharded:
-    """What the rest of `execution` asks about sharding, answered for a model that has none."""
-
-    gathered: UnshardedBytes | None = None
-    signature: tuple[object, ...] = ()
-    head_unhooked: Sequence[Patch] = ()
-    head_outline: Sequence[Patch] = ()  # under which the head looks as it does when it runs
-    interrupted = False  # an error has come from the other ranks
-
-    def on_any_rank(self, step: str, value: bool) -> bool:
-        return value
-
-    def gradient_bytes(self, parameter: torch.Tensor) -> int:
-        """Of this rank's part."""
-        return parameter.nbytes
-
-    def forward(self) -> AbstractContextManager[Order]:
-        """Around the model's forward and all that uses its head."""
-        return nullcontext(())
-
-    def enter_head(self, hidden: torch.Tensor) -> torch.Tensor:
-        return hidden
-
-    def backward(self, loss: torch.Tensor, order: Order, *, counts: bool = True) -> None:
-        """A backward that `counts` for nothing only keeps the other ranks company."""
-        loss.backward()
-
-    def probing(self, aliases: Mapping[int, nn.Parameter]) -> AbstractContextManager[None]:
-        """`aliases` take the gradients of the parameters with those ids."""
-        return nullcontext()
+class Exchange(Protocol):
+    def __call__(self, step: Step, value: Any, *, unit: str) -> list[Any]:
+        """Waits until every rank is at this step of this unit, and returns all their values."""
 
 
-class Sharding(Unsharded):
+class FSDP2Sharding:
+    """The `Sharding` of a model under `fully_shard`: it runs each child as one whole FSDP2 step.
+
+    FSDP2 expects one forward of the root module, and then one backward from its logits. We run
+    several forwards before any backward, and apply the head ourselves after the root has returned.
+    So each child starts and ends with all weights sharded, and goes through these steps:
+
+    1. `forward()` gives FSDP2 an empty record of the order in which its units run. Each unit is
+       gathered, run and resharded, except those that hold the head's weights, which stay gathered.
+    2. `enter_head` gathers what the head still lacks, and the caller projects the rows it needs.
+       When the `forward()` block ends, the head is resharded too.
+    3. `backward` puts that forward's record back, gathers the head again, and runs the backward.
+       Each unit's gradients are reduce-scattered as a sum, where FSDP2 would average them.
+
+    A rank that failed between two collectives would leave the others waiting in the second. So each
+    collective first allocates its buffers, and then waits for all ranks through `exchange`, which
+    raises if one has failed. `FSDP2Coordinator` sets `exchange`, and decides which children the
+    ranks run together. FSDP2's settings are the user's own again after every block.
+    """
+
     def __init__(
         self, modules: Sequence[nn.Module], head: nn.Module, embeddings: nn.Module
     ) -> None:
         self._units = units = Units(modules, head)
-        self.meet: Meet | None = None  # None in a probe, which no other rank takes part in
-        self.signature = (digest(units.signature()),)
-        self.head_unhooked = units.head_unhooked()
-        self.head_outline = [*self.head_unhooked, *units.head_stand_ins()]
-        policies = (state._mp_policy for state in units.head_states if head in state._modules)
-        self._head_dtype = next((p.param_dtype for p in policies if p.cast_forward_inputs), None)
+        self.exchange: Exchange | None = None  # None in a probe, which involves no other rank
+        self.interrupted = False
+        self.gathered: UnshardedBytes | None = _unsharded_bytes(units, embeddings)
+        self.signature: tuple[object, ...] = (digest(units.signature()),)
+        self.head_unhooked: Sequence[Patch] = units.head_unhooked()
+        self.head_outline: Sequence[Patch] = [*self.head_unhooked, *units.dummy_head_weights()]
 
-        first = [group for state in units.head_states for group in groups_of(state)]
-        rest = (g for g in units.groups if g not in first and embeddings not in g.modules)
-        prefetched, sizes = max(map(gathered_bytes, rest), default=0), [*map(gathered_bytes, first)]
-        self.gathered = UnshardedBytes(
-            head_forward=sum(map(gathered_bytes, units.head_groups)),
-            head_backward=sum(sizes) + prefetched,
-            all_gather_peak=sum(sizes) + max(*sizes, 2 * prefetched),
-        )
-
-    def on_any_rank(self, step: str, value: bool) -> bool:
-        return any(self._meet(step, value))
+    def on_any_rank(self, step: Step, value: bool) -> bool:
+        return any(self._exchange(step, value))
 
     def gradient_bytes(self, parameter: torch.Tensor) -> int:
-        found = next(p for p in self._units.parameters if p.sharded_param is parameter)
-        return int(found.padded_sharded_param_size.numel() * parameter.itemsize)
+        return self._units.padded_shard_bytes(parameter)
 
     @contextmanager
-    def forward(self) -> Iterator[Order]:
-        units, grad = self._units, torch.is_grad_enabled()
-        # FSDP2 keeps the tensors that it first gathers into, so they must suit training.
+    def forward(self) -> Iterator[ForwardOrder]:
+        grad = torch.is_grad_enabled()
+        # FSDP2 keeps the tensors that it first gathers into, so they must not be inference tensors.
         with torch.inference_mode(False), torch.set_grad_enabled(grad):
-            units.states[0]._lazy_init()
-            order: list[Patch] = [(vars(units.states[0]._comm_ctx), "post_forward_order", [])]
-            order += [(vars(group), "_post_forward_indices", []) for group in units.groups]
-            # It would take a replay for a layer's recomputation, and leave every unit gathered.
-            with self._in_force([*order, (_library("param_group"), "is_bw", lambda: False)], True):
+            order = self._units.new_forward_order()
+            with self._one_pass([*order, self._units.not_in_backward()], is_dummy=False):
                 yield order
 
     def enter_head(self, hidden: torch.Tensor) -> torch.Tensor:
-        for group in self._units.head_groups:  # a unit inside the head has not run
-            group.unshard()
-            group.wait_for_unshard()
-        return hidden.to(self._head_dtype or hidden.dtype)
+        for group in self._units.head_groups:  # a unit inside the head has not run yet
+            group.gather()
+        return hidden.to(self._units.head_input_dtype or hidden.dtype)
 
-    def backward(self, loss: torch.Tensor, order: Order, *, counts: bool = True) -> None:
-        def begin(_: object) -> None:
-            for state in self._units.head_states:
-                state._pre_backward(None)
-
-        with self._in_force(order, counts), loss.register_hook(begin):
+    def backward(self, loss: torch.Tensor, order: ForwardOrder, *, is_dummy: bool = False) -> None:
+        with (
+            self._one_pass(order, is_dummy),
+            loss.register_hook(lambda _: self._units.begin_head_backward()),
+        ):
             loss.backward()
 
     @contextmanager
     def probing(self, aliases: Mapping[int, nn.Parameter]) -> Iterator[None]:
-        """Collectives only allocate here, so each rank probes when and what it likes."""
-        # Among a hybrid mesh's replicas, FSDP2 calls `dist.all_reduce` itself.
-        silent = SimpleNamespace(**vars(dist) | {"all_reduce": lambda *_, **__: None})
-        patches: list[Patch] = [
-            (vars(self), "meet", None),
-            (_library("collectives"), "dist", silent),
-        ]
-        patches += [(vars(group), "_all_reduce_hook", None) for group in self._units.groups]
-        for p in self._units.parameters:
-            patches.append(
-                (vars(p), "sharded_param", aliases.get(id(p.sharded_param), p.sharded_param))
-            )
-        with patched(patches):
+        """Collectives only allocate in this block, so each rank may probe on its own."""
+        units = self._units
+        alone = (vars(self), "exchange", None)
+        with patched([alone, *units.without_all_reduce(), *units.aliased(aliases)]):
             try:
                 yield
             finally:
-                self._units.drop_gathered_gradients()
-
-    def _meet(self, step: str, value: Any = None) -> list[Any]:
-        try:
-            return [value] if self.meet is None else self.meet(step, value)
-        except Exception:
-            self.interrupted = True
-            raise
+                units.drop_gathered_gradients()
 
     @contextmanager
-    def _in_force(self, more: Sequence[Patch], counts: bool) -> Iterator[None]:
+    def _one_pass(self, more: Sequence[Patch], is_dummy: bool) -> Iterator[None]:
+        """A block for one forward or one backward, which leaves every weight sharded."""
         units = self._units
-        patches = [*more, (vars(units.states[0]._state_ctx), "is_last_backward", True)]
-
-        def meeting(verb: str, name: str) -> Callable[[], object] | None:
-            return self.meet and functools.partial(self._meet, f"{verb} {name}")
-
+        patches = [*more, *units.summing_settings()]
         for group in units.groups:
-            name = group._module_fqn or "the root"
-            values = {
-                "post_forward_mesh_info": None if group in units.head_groups else group.mesh_info,
-                "gradient_divide_factor": 1.0,
-                "force_sum_reduction_for_comms": True,
-                "reduce_grads": True,
-                "all_reduce_grads": True,
-                "unshard_in_backward": True,
-                "reshard_after_backward": True,
-                "_all_gather_comm": Collective(group._all_gather_comm, meeting("gathering", name)),
-                "_reduce_scatter_comm": Collective(
-                    group._reduce_scatter_comm, meeting("scattering", name)
-                ),
-            }
-            patches += [(vars(group), key, value) for key, value in values.items()]
-            reduce = functools.partial(self._reduce, group, name, counts)
-            patches.append(shadow(group, "post_backward", reduce))
+            patches += group.intercepted(
+                all_gather=functools.partial(self._collective, Step.ALL_GATHER, group),
+                reduce_scatter=functools.partial(self._collective, Step.REDUCE_SCATTER, group),
+                before_reducing=functools.partial(self._match_gradients, group, is_dummy),
+            )
         with patched(patches):
             try:
                 units.reshard()
@@ -173,22 +111,50 @@ class Sharding(Unsharded):
                 units.recover()
                 raise
 
-    def _reduce(self, group: Any, name: str, counts: bool) -> None:
-        """FSDP2 packs whichever gradients a rank has, and those may differ: an expert without
-        tokens, or a head whose outputs were ignored. Each rank adds zeros for the others'."""
-        # A unit that has never run, such as a vision tower, has no gathered parameters.
-        gathered = (p for p in group.fsdp_params if hasattr(p, "_unsharded_param"))
-        trained = [p._unsharded_param for p in gathered if p.sharded_param.requires_grad]
-        if trained:
-            own = [counts and p.grad is not None for p in trained]
-            everyone = self._meet(f"the gradients of {name}", "".join("01"[one] for one in own))
-            for index, p in enumerate(trained):
-                if not own[index]:
-                    p.grad = None
-                    if any(theirs[index] == "1" for theirs in everyone):
-                        p.grad = torch.zeros_like(p)
-        type(group).post_backward(group)
+    def _collective(self, step: Step, group: ParameterGroup, real: Collective) -> Collective:
+        if self.exchange is None:
+            return SimulatedCollective()
+        return GuardedCollective(real, functools.partial(self._exchange, step, unit=group.name))
+
+    def _match_gradients(self, group: ParameterGroup, is_dummy: bool) -> None:
+        """Gives every rank gradients for the same parameters of `group`, by adding zeros.
+
+        FSDP2 packs whichever gradients a rank has into one buffer. Ranks can differ in that, when
+        an expert got no tokens or a loss ignored the head's outputs.
+        """
+        trained = group.gathered_trained_parameters()
+        if not trained:
+            return
+        if is_dummy:
+            for parameter in trained:
+                parameter.grad = None
+        used = [index for index, parameter in enumerate(trained) if parameter.grad is not None]
+        everyone = self._exchange(Step.USED_PARAMETERS, used, unit=group.name)
+        for index in sorted(set().union(*everyone).difference(used)):
+            trained[index].grad = torch.zeros_like(trained[index])
+
+    def _exchange(self, step: Step, value: Any = None, *, unit: str = "") -> list[Any]:
+        if self.exchange is None:
+            return [value]
+        try:
+            return self.exchange(step, value, unit=unit)
+        except Exception:
+            self.interrupted = True
+            raise
 
 
-def _library(part: str) -> dict[str, Any]:
-    return vars(sys.modules[f"torch.distributed.fsdp._fully_shard._fsdp_{part}"])
+def _unsharded_bytes(units: Units, embeddings: nn.Module) -> UnshardedBytes:
+    """Counts the whole weights that are live while the head runs forward and backward."""
+    first = units.first_groups_in_backward
+    first_sizes = [group.gathered_bytes for group in first]
+    # FSDP2 meanwhile prefetches one more group, but never the embeddings', which comes last.
+    others = [group for group in units.groups if group not in first and not group.wraps(embeddings)]
+    prefetched_bytes = max((group.gathered_bytes for group in others), default=0)
+    # While a group is gathered, its weights are also in the all-gather's output buffer. The
+    # prefetched one has Gloo's copy of that buffer too.
+    in_flight_bytes = max(*first_sizes, 2 * prefetched_bytes)
+    return UnshardedBytes(
+        head_forward=sum(group.gathered_bytes for group in units.head_groups),
+        head_backward=sum(first_sizes) + prefetched_bytes,
+        all_gather_peak=sum(first_sizes) + in_flight_bytes,
+    )

@@ -1,58 +1,90 @@
-"""Stands in for the all-gather or the reduce-scatter of one of FSDP2's units."""
+"""What `FSDP2Sharding` puts in the place of a unit's all-gather and reduce-scatter."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 
 from trainer_rank.memory import ledgers
+from trainer_rank.utils.torch_internals import storage_use_count
 
-_LONGEST_WAIT = 0.1  # seconds, for Gloo's thread
+_LONGEST_WAIT_SECONDS = 0.1  # for Gloo's thread to release a buffer
+_POLL_SECONDS = 1e-5
 
 
-@dataclass(frozen=True)
-class Collective:
-    """It runs once the ranks `meet`. A probe meets nobody: it only gets the allocations."""
+class Collective(Protocol):
+    """FSDP2's interface for a custom all-gather or reduce-scatter."""
 
-    real: Any
-    meet: Callable[[], object] | None
-
-    def allocate(self, size: Sequence[int], **options: Any) -> Any:
-        """A custom allocator may need the other ranks too."""
-        return (torch.empty if self.meet is None else self.real.allocate)(size, **options)
+    def allocate(self, size: Sequence[int], **options: Any) -> torch.Tensor: ...
 
     def __call__(
         self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **options: Any
-    ) -> Any:
+    ) -> "dist.Work | None": ...
+
+
+@dataclass(frozen=True)
+class GuardedCollective:
+    """Runs FSDP2's own collective, but only after `wait_for_ranks` has shown that all will come."""
+
+    real: Collective
+    wait_for_ranks: Callable[[], object]
+
+    def allocate(self, size: Sequence[int], **options: Any) -> torch.Tensor:
+        return self.real.allocate(size, **options)
+
+    def __call__(
+        self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **options: Any
+    ) -> "dist.Work | None":
         whole = max(output_tensor, input_tensor, key=torch.numel)
-        if whole.is_cpu:  # Gloo works on a copy. A probe must see it, and a failure come early.
-            torch.empty_like(whole)
-        if self.meet is not None:
-            self.meet()
-            with _let_go(whole) if whole.is_cpu and not options.get("async_op") else nullcontext():
-                return self.real(output_tensor=output_tensor, input_tensor=input_tensor, **options)
-        if whole is input_tensor:
+        _allocate_as_gloo_will(whole)  # if that fails, the other ranks can still be told
+        self.wait_for_ranks()
+        gloo_finishes_here = whole.is_cpu and not options.get("async_op")
+        with _until_gloo_releases(whole) if gloo_finishes_here else nullcontext():
+            return self.real(output_tensor=output_tensor, input_tensor=input_tensor, **options)
+
+
+class SimulatedCollective:
+    """Makes a collective's allocations without any other rank, for a probe to measure."""
+
+    def allocate(self, size: Sequence[int], **options: Any) -> torch.Tensor:
+        """Avoids the real collective's allocator, which may itself need the other ranks."""
+        return torch.empty(size, **options)
+
+    def __call__(
+        self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **options: Any
+    ) -> None:
+        whole = max(output_tensor, input_tensor, key=torch.numel)
+        _allocate_as_gloo_will(whole)
+        if whole is input_tensor:  # a reduce-scatter
             output_tensor.zero_()
-        else:  # this rank's shard, repeated, is as good as any weights
+        else:  # for measuring memory, this rank's shard repeated is as good as the real weights
             for shard in output_tensor.view(-1, input_tensor.numel()):
                 shard.copy_(input_tensor)
-        return None
+
+
+def _allocate_as_gloo_will(whole: torch.Tensor) -> None:
+    """Gloo works on a copy of the larger buffer. This allocates as much, and frees it at once."""
+    if whole.is_cpu:
+        torch.empty_like(whole)
 
 
 @contextmanager
-def _let_go(buffer: torch.Tensor) -> Iterator[None]:
-    """Gloo's thread reports that it is done, and only then drops the buffer and its copy. On a busy
-    machine the peak would now and then be a whole unit higher."""
+def _until_gloo_releases(buffer: torch.Tensor) -> Iterator[None]:
+    """Waits after the block until Gloo's thread has dropped `buffer` and its copy of it.
+
+    That thread reports a collective as done before it drops them. On a busy machine, the peak would
+    otherwise sometimes be higher by a whole unit.
+    """
     storage = buffer.untyped_storage()
-    users = torch._C._storage_Use_Count(storage._cdata)
+    users = storage_use_count(storage)
     with ledgers.meter(buffer.device) as copies:
         yield
-        deadline = time.monotonic() + _LONGEST_WAIT
+        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
         while time.monotonic() < deadline and (
-            torch._C._storage_Use_Count(storage._cdata) > users
-            or copies.read().own_bytes >= buffer.nbytes
+            storage_use_count(storage) > users or copies.read().own_bytes >= buffer.nbytes
         ):
-            time.sleep(1e-5)
+            time.sleep(_POLL_SECONDS)

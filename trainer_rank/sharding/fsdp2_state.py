@@ -1,86 +1,215 @@
-"""The units that `fully_shard` made of a model, read from FSDP2's own state."""
+"""The only module that reads or changes FSDP2's private state, so that an upgrade breaks one file.
+
+Each `fully_shard` call makes a *unit* of one or more modules. FSDP2 keeps a state object for the
+unit, and in it a *parameter group*: the parameters that are gathered and reduced together. Those
+objects have no public types, so they are `Any` here.
+"""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.sharding.fsdp2_comm import Collective
 from trainer_rank.sharding.wrappers import unsupported
-from trainer_rank.utils.patching import Patch
+from trainer_rank.utils.patching import Patch, preserved, shadow
+
+_PARAM_GROUP_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+_COLLECTIVES_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_collectives"
 
 
 def is_unit(module: nn.Module) -> bool:
+    """Whether `fully_shard` was applied to the module. This does not import FSDP2."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return fsdp is not None and isinstance(module, fsdp.FSDPModule)
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's shard of it."""
+    """This rank's shard of a DTensor, with its own version counter, or a plain tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def mesh_of(root: nn.Module) -> Any:
-    groups = (group for state in _states(list(root.modules())) for group in groups_of(state))
-    return next(groups).mesh_info.mesh
+def mesh_of(root: nn.Module) -> DeviceMesh:
+    groups = (group for state in _states(list(root.modules())) for group in _groups(state))
+    mesh: DeviceMesh = next(groups).mesh_info.mesh
+    return mesh
 
 
-def groups_of(state: Any) -> list[Any]:
-    """A unit's parameters are in one group, or none. Since torch 2.12 there may be more."""
-    found = vars(state).get("_fsdp_param_groups", [vars(state).get("_fsdp_param_group")])
-    return [group for group in found if group is not None]
+def device_of(root: nn.Module) -> torch.device:
+    device: torch.device = _state(root)._device
+    return device
 
 
-def gathered_dtype(parameter: Any) -> torch.dtype:
-    dtype: torch.dtype = parameter.sharded_param.dtype
-    return (parameter.mp_policy.param_dtype or dtype) if dtype.is_floating_point else dtype
+class ParameterGroup:
+    """The parameters of one unit, which one all-gather makes whole."""
 
+    def __init__(self, group: Any) -> None:
+        self._group = group
 
-def gathered_bytes(group: Any) -> int:
-    shards = (
-        p.padded_sharded_param_size.numel() * gathered_dtype(p).itemsize for p in group.fsdp_params
-    )
-    return int(sum(shards) * group.mesh_info.shard_mesh_size)
+    @property
+    def name(self) -> str:
+        """The path of the unit's module, which FSDP2 sets before its first forward."""
+        return self._group._module_fqn or "the root"
+
+    @property
+    def gathered_bytes(self) -> int:
+        shard_bytes = sum(
+            p.padded_sharded_param_size.numel() * _gathered_dtype(p).itemsize
+            for p in self._group.fsdp_params
+        )
+        return int(shard_bytes * self._group.mesh_info.shard_mesh_size)
+
+    def wraps(self, module: nn.Module) -> bool:
+        return module in self._group.modules
+
+    def gather(self) -> None:
+        self._group.unshard()
+        self._group.wait_for_unshard()
+
+    def gathered_trained_parameters(self) -> list[nn.Parameter]:
+        """A unit that has never run, such as a vision tower, has none."""
+        gathered = (p for p in self._group.fsdp_params if hasattr(p, "_unsharded_param"))
+        return [p._unsharded_param for p in gathered if p.sharded_param.requires_grad]
+
+    def intercepted(
+        self,
+        all_gather: Callable[[Collective], Collective],
+        reduce_scatter: Callable[[Collective], Collective],
+        before_reducing: Callable[[], None],
+    ) -> list[Patch]:
+        """Patches that wrap the two collectives, and add a call before gradients are reduced."""
+        group = self._group
+
+        def post_backward() -> None:
+            before_reducing()
+            type(group).post_backward(group)
+
+        return [
+            (vars(group), "_all_gather_comm", all_gather(group._all_gather_comm)),
+            (vars(group), "_reduce_scatter_comm", reduce_scatter(group._reduce_scatter_comm)),
+            shadow(group, "post_backward", post_backward),
+        ]
 
 
 class Units:
-    """`modules` are the model's, the root first."""
+    """All the units of one model, whose `modules` are given with the root first.
+
+    Making one refuses the set-ups that are not supported, and reshards every weight. Methods that
+    change how FSDP2 behaves return patches, so that the caller decides how long the change lasts.
+    """
 
     def __init__(self, modules: Sequence[nn.Module], head: nn.Module) -> None:
         if not is_unit(modules[0]):
             raise unsupported("FSDP2 without fully_shard on its outermost module")
-        self.states = _states(modules)
-        self.groups = [group for state in self.states for group in groups_of(state)]
-        self.parameters = [p for group in self.groups for p in group.fsdp_params]
-        self._check()
+        self._states = _states(modules)
+        self._root = self._states[0]
+        self._groups = [group for state in self._states for group in _groups(state)]
+        self._parameters = [p for group in self._groups for p in group.fsdp_params]
+        self._check_parallelism()
+        self._check_no_gradient_is_unreduced()
         self.reshard()
-        self._check_all_trained_are_sharded(modules[0])
-        self._in_head = set(head.modules())
-        self.head_groups = [g for g in self.groups if any(map(self._uses, g.fsdp_params))]
-        # Those whose backward begins before the head's: FSDP2 would wait for the model's logits.
-        self.head_states = [
+        _check_all_trained_are_sharded(modules[0])
+
+        self._head_modules = set(head.modules())
+        self._head_groups = [g for g in self._groups if any(map(self._is_in_head, g.fsdp_params))]
+        # The units that hold the head's weights or enclose the head. Backward starts in these.
+        self._head_states = [
             state
-            for state in self.states
-            if any(group in self.head_groups for group in groups_of(state))
+            for state in self._states
+            if any(group in self._head_groups for group in _groups(state))
             or any(head in module.modules() for module in state._modules)
+        ]
+        policies = (state._mp_policy for state in self._head_states if head in state._modules)
+        casts = (policy.param_dtype for policy in policies if policy.cast_forward_inputs)
+        self.head_input_dtype: torch.dtype | None = next(casts, None)
+
+        views = {group: ParameterGroup(group) for group in self._groups}
+        self.groups = list(views.values())
+        self.head_groups = [views[group] for group in self._head_groups]
+        self.first_groups_in_backward = [
+            views[group] for state in self._head_states for group in _groups(state)
         ]
 
     def signature(self) -> object:
-        """All that their memory depends on."""
-        shards = [[tuple(p.padded_sharded_param_size) for p in g.fsdp_params] for g in self.groups]
-        layouts = [(group.mesh_info.shard_mesh_size, group.mp_policy) for group in self.groups]
+        """Everything about the units that their memory depends on."""
+        shards = [[tuple(p.padded_sharded_param_size) for p in g.fsdp_params] for g in self._groups]
+        layouts = [(group.mesh_info.shard_mesh_size, group.mp_policy) for group in self._groups]
         prefetches = [
             (len(state._states_to_forward_prefetch), len(state._states_to_backward_prefetch))
-            for state in self.states
+            for state in self._states
         ]
         return shards, layouts, prefetches
 
+    def padded_shard_bytes(self, parameter: torch.Tensor) -> int:
+        found = next(p for p in self._parameters if p.sharded_param is parameter)
+        return int(found.padded_sharded_param_size.numel() * parameter.itemsize)
+
+    def summing_settings(self) -> list[Patch]:
+        """Patches under which every backward sums its gradients, and only the head stays gathered.
+
+        FSDP2 has public setters for all of this, but no getters. So this calls the setters, notes
+        what they changed, and undoes it.
+        """
+        owners = [self._root._state_ctx, *self._states, *self._groups]
+        before = [dict(vars(owner)) for owner in owners]
+        with preserved(map(vars, owners)):
+            for state in self._states:
+                unit = state._modules[0]
+                has_head = any(group in self._head_groups for group in _groups(state))
+                unit.set_reshard_after_forward(not has_head, recurse=False)
+                unit.set_unshard_in_backward(True)
+                unit.set_reshard_after_backward(True, recurse=False)
+                unit.set_requires_gradient_sync(True, recurse=False)
+                unit.set_gradient_divide_factor(1.0)
+                unit.set_force_sum_reduction_for_comms(True)
+                unit.set_is_last_backward(True)
+            return [
+                (vars(owner), name, value)
+                for owner, old in zip(owners, before, strict=True)
+                for name, value in vars(owner).items()
+                if value is not old.get(name)
+            ]
+
+    def new_forward_order(self) -> list[Patch]:
+        """Patches that give FSDP2 empty lists in which to record the order of one forward."""
+        self._root._lazy_init()
+        return [
+            (vars(self._root._comm_ctx), "post_forward_order", []),
+            *((vars(group), "_post_forward_indices", []) for group in self._groups),
+        ]
+
+    def not_in_backward(self) -> Patch:
+        """A patch that keeps FSDP2 from taking a replay for a checkpointed layer's recomputation.
+
+        It would then leave every unit gathered.
+        """
+        return vars(sys.modules[_PARAM_GROUP_MODULE]), "is_bw", lambda: False
+
+    def without_all_reduce(self) -> list[Patch]:
+        """Patches that skip the all-reduce among a hybrid mesh's replicas, and the user's hook."""
+        silent = SimpleNamespace(**vars(dist) | {"all_reduce": lambda *_, **__: None})
+        return [
+            (vars(sys.modules[_COLLECTIVES_MODULE]), "dist", silent),
+            *((vars(group), "_all_reduce_hook", None) for group in self._groups),
+        ]
+
+    def aliased(self, aliases: Mapping[int, nn.Parameter]) -> list[Patch]:
+        """Patches that send the gradient of each parameter with one of these ids to its alias."""
+        return [
+            (vars(p), "sharded_param", aliases.get(id(p.sharded_param), p.sharded_param))
+            for p in self._parameters
+        ]
+
     def head_unhooked(self) -> list[Patch]:
-        """A head that is called for each chunk must not gather its weights each time."""
+        """Patches that take FSDP2's hooks off the head, which we call once for each chunk."""
         patches: list[Patch] = []
-        for module in filter(is_unit, self._in_head):
+        for module in filter(is_unit, self._head_modules):
             state = _state(module)
             handles = state._pre_forward_hook_handle, state._post_forward_hook_handle
             ids = {one.id for handle in handles for one in getattr(handle, "handles", [handle])}
@@ -89,92 +218,119 @@ class Units:
                 patches.append((vars(module), name, others))
         return patches
 
-    def head_stand_ins(self) -> list[Patch]:
-        """Parameters without memory, in the shape and type that the head's have when gathered."""
+    def dummy_head_weights(self) -> list[Patch]:
+        """Patches that give the head meta parameters with its gathered shapes and types."""
         patches: list[Patch] = []
-        for p in filter(self._uses, (p for group in self.head_groups for p in group.fsdp_params)):
+        for p in filter(self._is_in_head, self._parameters):
             sharded = p.sharded_param
-            if type(sharded._local_tensor) is torch.Tensor:
-                empty = torch.empty(sharded.shape, dtype=gathered_dtype(p), device="meta")
-                stand_in = nn.Parameter(empty, sharded.requires_grad)
-                patches += [(module._parameters, name, stand_in) for module, name in _places(p)]
+            if type(local(sharded)) is torch.Tensor:
+                empty = torch.empty(sharded.shape, dtype=_gathered_dtype(p), device="meta")
+                dummy = nn.Parameter(empty, sharded.requires_grad)
+                patches += [(module._parameters, name, dummy) for module, name in _places(p)]
         return patches
 
+    def begin_head_backward(self) -> None:
+        """Does what FSDP2 does when a backward reaches the model's logits, which ours bypasses."""
+        for state in self._head_states:
+            state._pre_backward(None)
+
     def reshard(self) -> None:
-        """And ends the forward of any unit that has only partly run."""
-        for state in self.states:
+        """Shards every weight, and ends the forward of any unit that has only partly run."""
+        for state in self._states:
             state._training_state = type(state._training_state).IDLE
             state._modules_to_run_forward.clear()
-        for group in self.groups:
+        for group in self._groups:
             group._training_state = type(group._training_state).IDLE
             group.wait_for_unshard()  # for a prefetch that was not needed
             group.reshard()
 
     def drop_gathered_gradients(self) -> None:
-        for p in self.parameters:
+        for p in self._parameters:
             if hasattr(p, "_unsharded_param"):
                 p._unsharded_param.grad = None
 
     def recover(self) -> None:
-        """From an error in the middle of a forward or a backward."""
-        root = self.states[0]
+        """Makes FSDP2 usable again after an error in the middle of a forward or a backward.
+
+        The public `reset_iter_state()` has the same purpose, but torch 2.11 and 2.12 lack it.
+        """
+        root = self._root
         if root._device.type == "cuda":  # other streams may still use what is freed here
             torch.cuda.synchronize(root._device)
         root._state_ctx.iter_forward_root = None
         root._state_ctx.post_backward_final_callback_queued = False
-        in_flight = vars(root._comm_ctx)
-        in_flight.update(
-            dict.fromkeys(in_flight.keys() & {"all_gather_state", "reduce_scatter_state"})
-        )
-        in_flight.get("reduce_scatter_states", []).clear()
-        for group in self.groups:
+        root._comm_ctx.all_gather_state = None
+        if hasattr(root._comm_ctx, "reduce_scatter_states"):
+            root._comm_ctx.reduce_scatter_states.clear()
+        else:
+            root._comm_ctx.reduce_scatter_state = None  # older torch
+        for group in self._groups:
             group._all_gather_result = group._all_reduce_state = None
         self.reshard()
-        for p in self.parameters:
+        for p in self._parameters:
             p.to_sharded()
         self.drop_gathered_gradients()
 
-    def _uses(self, parameter: Any) -> bool:
-        return any(module in self._in_head for module, _ in _places(parameter))
+    def _is_in_head(self, parameter: Any) -> bool:
+        return any(module in self._head_modules for module, _ in _places(parameter))
 
-    def _check(self) -> None:
-        meshes = {group.mesh_info.mesh for group in self.groups}
-        if any(p.is_dtensor for p in self.parameters) or len(meshes) > 1:
+    def _check_parallelism(self) -> None:
+        meshes = {group.mesh_info.mesh for group in self._groups}
+        if any(p.is_dtensor for p in self._parameters) or len(meshes) > 1:
             raise unsupported("FSDP2 with tensor or expert parallelism, or on several meshes,")
-        if not all(hasattr(group.mesh_info, "shard_mesh_size") for group in self.groups):
+        if not all(hasattr(group.mesh_info, "shard_mesh_size") for group in self._groups):
             raise unsupported("the composable replicate()")
         if "pp" in (meshes.pop()._get_root_mesh().mesh_dim_names or ()):
             raise unsupported("pipeline parallelism")
-        if any(p.offload_to_cpu for p in self.parameters):
+        if any(p.offload_to_cpu for p in self._parameters):
             raise unsupported("FSDP2 with CPUOffloadPolicy")
-        waiting = [group._partial_reduce_output for group in self.groups]
-        for p in self.parameters:
-            gathered = getattr(p, "_unsharded_param", None)
-            waiting += [p.unsharded_accumulated_grad, None if gathered is None else gathered.grad]
+
+    def _check_no_gradient_is_unreduced(self) -> None:
+        waiting = [group._partial_reduce_output for group in self._groups]
+        for p in self._parameters:
+            waiting.append(p.unsharded_accumulated_grad)
+            if hasattr(p, "_unsharded_param"):
+                waiting.append(p._unsharded_param.grad)
         if any(gradient is not None for gradient in waiting):
             raise TrainerRankRuntimeSupportError(
                 "The model has gradients from a backward under set_requires_gradient_sync(False), "
                 "which FSDP2 has not reduced yet. Run that backward with the reduction on."
             )
 
-    def _check_all_trained_are_sharded(self, root: nn.Module) -> None:
-        for name, parameter in root.named_parameters():
-            if parameter.requires_grad and not hasattr(parameter, "device_mesh"):
-                raise TrainerRankRuntimeSupportError(
-                    f"{name} is trained, but FSDP2 does not manage it, so nothing would sum its "
-                    "gradient. Add adapters before fully_shard, and ignore only frozen parameters."
-                )
+
+def _check_all_trained_are_sharded(root: nn.Module) -> None:
+    for name, parameter in root.named_parameters():
+        if parameter.requires_grad and not hasattr(parameter, "device_mesh"):
+            raise TrainerRankRuntimeSupportError(
+                f"{name} is trained, but FSDP2 does not manage it, so nothing would sum its "
+                "gradient. Add adapters before fully_shard, and ignore only frozen parameters."
+            )
 
 
-def _state(module: Any) -> Any:
-    return module._get_fsdp_state()
+def _state(unit: Any) -> Any:
+    return unit._get_fsdp_state()
 
 
 def _states(modules: Sequence[nn.Module]) -> list[Any]:
+    """One state for each unit among `modules`. The modules of one unit have the same state."""
     return list(dict.fromkeys(map(_state, filter(is_unit, modules))))
 
 
+def _groups(state: Any) -> list[Any]:
+    """A unit has one parameter group, or none. Since torch 2.12 it may have several."""
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    group = state._fsdp_param_group  # older torch
+    return [] if group is None else [group]
+
+
+def _gathered_dtype(parameter: Any) -> torch.dtype:
+    dtype: torch.dtype = parameter.sharded_param.dtype
+    return (parameter.mp_policy.param_dtype or dtype) if dtype.is_floating_point else dtype
+
+
 def _places(parameter: Any) -> Iterator[tuple[nn.Module, str]]:
+    """Each module that has the parameter, with its name there. A tied weight has several."""
     info = parameter._module_info
     yield info.module, info.param_name
     yield from zip(info.shared_modules, info.shared_param_names, strict=True)

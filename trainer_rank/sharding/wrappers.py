@@ -8,8 +8,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.utils import torch_internals
 
-# By the name of a class, so that none of these libraries is imported.
+# From a class's name to what an error calls it. Going by name avoids importing these libraries.
 _REFUSED = {
     "DataParallel": "DataParallel",
     "DistributedDataParallel": "DDP around only a part of it",
@@ -17,24 +18,30 @@ _REFUSED = {
     "FullyShardedDataParallel": "FSDP1",
     "PipelineEngine": "DeepSpeed's pipeline parallelism",
     "DeepSpeedEngine": "DeepSpeed",
-    "_PipelineStageBase": "pipeline parallelism",
-    "_PipelineSchedule": "pipeline parallelism",
+    "PipelineScheduleSingle": "pipeline parallelism",
+    "PipelineScheduleMulti": "pipeline parallelism",
+    torch_internals.PIPELINE_STAGE_BASE: "pipeline parallelism",
     "Pipe": "pipeline parallelism",
 }
 
 
 class Unwrapped(NamedTuple):
+    """The Hugging Face or PEFT model, and the wrappers that were found around it."""
+
     module: Any
     ddp: DistributedDataParallel | None
     was_compiled: bool
 
 
 def unwrap(module: Any) -> Unwrapped:
-    """Children change shape from one to the next, so a compiled model would compile for each."""
+    """Takes off DDP and `torch.compile`, in any order.
+
+    We run the model uncompiled, because each child has another shape and would be compiled again.
+    """
     ddp, was_compiled = None, False
     while True:
-        if "_orig_mod" in module._modules:
-            module, was_compiled = module._orig_mod, True
+        if (original := torch_internals.compiled_original(module)) is not None:
+            module, was_compiled = original, True
         elif ddp is None and isinstance(module, DistributedDataParallel):
             ddp, module = module, module.module
         else:
@@ -42,17 +49,26 @@ def unwrap(module: Any) -> Unwrapped:
 
 
 def accelerates_autocast(module: nn.Module) -> torch.dtype | None:
-    """For mixed precision, accelerate wraps `forward` in an autocast, which our head is outside."""
-    function = vars(module).get("forward") if "_original_forward" in vars(module) else None
+    """The type of the autocast that accelerate has put around the module's `forward`, if any.
+
+    We apply the head outside that `forward`, and so have to enter the same autocast ourselves.
+    """
+    if torch_internals.forward_before_accelerate(module) is None:
+        return None
+    function = vars(module).get("forward")
     while function is not None:
         for cell in getattr(function, "__closure__", None) or ():
-            if isinstance(found := cell.cell_contents, torch.autocast) and found._enabled:
-                return found.fast_dtype
+            found = cell.cell_contents
+            if isinstance(found, torch.autocast) and (
+                dtype := torch_internals.dtype_of_autocast(found)
+            ):
+                return dtype
         function = getattr(function, "__wrapped__", None)
     return None
 
 
 def check_wrappers(parts: Iterable[object]) -> None:
+    """Refuses a model if it, or any of its modules, belongs to an engine that is not supported."""
     names = {base.__name__ for kind in set(map(type, parts)) for base in kind.__mro__}
     for name, engine in _REFUSED.items():
         if name in names:

@@ -4,7 +4,8 @@ FSDP2's are in `sharding/fsdp2_state.py`, and the attention operators in `attent
 """
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from torch.utils import _pytree
 
 # The attributes of a module that hold its hooks: dicts by the hooks' ids, in the order of calling.
 FORWARD_PRE_HOOKS, FORWARD_HOOKS = "_forward_pre_hooks", "_forward_hooks"
+
+# The class that every stage of `torch.distributed.pipelining` derives from.
+PIPELINE_STAGE_BASE = "_PipelineStageBase"
 
 SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
@@ -148,3 +152,41 @@ def _autocast_depth() -> int:
     steps = torch.autocast_increment_nesting, torch.autocast_decrement_nesting
     _, depth = map(operator.call, steps)
     return depth
+
+
+def current_backward_id() -> int:
+    """A number that is the same throughout one backward, and differs between backwards."""
+    return torch._C._current_graph_task_id()
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward, has autograd call `callback` when that backward has succeeded."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """Copies each source into its target, in few kernel launches."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def storage_use_count(storage: torch.UntypedStorage) -> int:
+    """How many references the storage has, including those that only C++ holds."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def default_store() -> Any:
+    """The key-value store through which the default process group was set up."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def process_group_timeout() -> timedelta:
+    """How long the default process group waits for a collective."""
+    world: Any = torch.distributed.group.WORLD
+    options = getattr(world._get_backend(world._device_types[0]), "options", None)
+    timeout: timedelta = getattr(options, "_timeout", default_store().timeout)
+    return timeout
+
+
+def reset_ddp_reducer(ddp: nn.parallel.DistributedDataParallel) -> None:
+    """Makes DDP's reducer stop expecting the backward of its latest forward."""
+    ddp.reducer._reset_state()

@@ -1,0 +1,56 @@
+"""The points in a call at which the ranks wait for one another.
+
+`distributed` does the waiting. The steps are defined in this lower layer because several of them
+lie inside one forward or backward under FSDP2.
+"""
+
+from enum import Enum, unique
+
+
+@unique
+class Step(Enum):
+    """Ranks send and compare a step's name. Its description is only for error messages."""
+
+    # The public calls.
+    LOOP = "forward_micro_batches()"
+    FORWARD = "forward()"
+    REDUCE = "reduce()"
+
+    # A loop, under either engine.
+    ASSIGN_ITEMS = "the assignment of items to ranks"
+    NEXT_MICRO_BATCH = "the next micro-batch"
+    WEIGHTS = "the comparison of the weights"
+    END_OF_LOOP = "the end of the loop"
+
+    # DDP.
+    COUNT_TRAINED = "the count of trained parameters"
+    START_OF_LOOP = "the start of the loop"
+    LOOP_BODY = "the loop body"
+    WEIGHTS_IN_DOUBT = "the start or end of a loop or backward"
+    EARLIER_GRADIENTS = "the comparison of earlier gradients"
+    SUM_GRADIENTS = "the sum of the gradients"
+    BUCKET_SIZE = "the choice of a bucket size"
+
+    # FSDP2.
+    FORWARD_KEYS = "the exchange of adapters and gradient modes"
+    SELF_CHECK = "the self-check"
+    PLANS = "the exchange of plans"
+    ADMISSION = "admission"
+    ALL_GATHER = "an all-gather"
+    END_OF_FORWARDS = "the end of the forwards"
+    FORWARD_IN_BODY = "forward() in a loop's body"
+    BACKWARD = "a backward"
+    USED_PARAMETERS = "the comparison of used parameters"
+    REDUCE_SCATTER = "a reduce-scatter"
+    END_OF_BACKWARD = "the end of a backward"
+
+    # Trouble. A rank sends one of these in place of the step that the others are at.
+    OUT_OF_MEMORY = "a forward that ran out of memory"
+    FAILED = "an error"
+    LEFT = "an early exit"
+    READ_FAILURE = "another rank's failure"
+    SETTLE = "the clean-up after a failure"
+
+    @property
+    def description(self) -> str:
+        return self.value
