@@ -3,7 +3,7 @@ import torch
 
 from tests.architectures import build
 from tests.reference import assert_same_gradients, from_logits, take_gradients, tokens
-from trainer_rank import ForwardOutput, TrainerRank, count_targets
+from trainer_rank import ForwardOutput, PeakTracker, TrainerRank, count_targets
 from trainer_rank.integrations import from_padded, to_padded
 
 # Left-padded prompts of 6 columns, then right-padded completions of 5, as RL code holds them.
@@ -81,6 +81,38 @@ def test_the_mask_and_the_labels_may_be_left_out():
     assert count_targets(requests) == 0
     assert from_padded(IDS[:0], MASK[:0]) == []
     assert to_padded([], MASK[:0]).target_logprobs is None
+
+
+def test_padding_takes_no_memory_but_the_result_and_backward_copies_nothing():
+    rows = [torch.randn(length, 4096, requires_grad=True) for length in MASK.sum(1).tolist()]
+    with PeakTracker("cpu") as forward:
+        logits = to_padded([ForwardOutput(logits=row) for row in rows], MASK).logits
+    assert logits.nbytes <= forward.peak_bytes <= logits.nbytes + rows[0][0].nbytes
+    gradient = torch.randn_like(logits)
+    with PeakTracker("cpu") as backward:
+        found = torch.autograd.grad(logits, rows, gradient)
+    assert backward.peak_bytes == 0
+    assert torch.equal(torch.cat(found), gradient[MASK == 1])
+
+
+def test_any_mask_puts_values_and_gradients_in_their_columns():
+    mask = torch.rand(40, 5, generator=torch.Generator().manual_seed(0)) < 0.5
+    mask = mask[mask.any(1)]
+    values = torch.randn(*mask.shape, 2, requires_grad=True)
+    rows = [row[real] for row, real in zip(values, mask, strict=True)]
+    found = to_padded([ForwardOutput(logits=row, target_logprobs=row) for row in rows], mask)
+    assert torch.equal(found.logits, values * mask[..., None])
+    predicted, predicting = mask & (mask.cumsum(1) > 1), mask & (mask.cumsum(1) < mask.sum(1, True))
+    assert torch.equal(found.target_logprobs[predicted], values[predicting])
+    assert not found.target_logprobs[~predicted].any()
+    (found.logits.sum() + found.target_logprobs.sum()).backward()
+    assert torch.equal(values.grad[..., 0], mask.float() + predicting)
+
+
+def test_rows_of_one_token_score_nothing_but_can_be_differentiated():
+    row = torch.ones(1, requires_grad=True)
+    to_padded([ForwardOutput(target_logprobs=row)], [[0, 1]]).target_logprobs.sum().backward()
+    assert row.grad.tolist() == [0]
 
 
 SEVEN = ForwardOutput(entropy=torch.ones(7))

@@ -103,6 +103,23 @@ def _pad(
             )
     if shifted:  # each position's result belongs to the token after it
         rows, real = [row[:-1] for row in rows], real & (real.cumsum(axis=1) > 1)
-    values = torch.cat(list(rows))
-    where = tuple(torch.from_numpy(axis).to(values.device) for axis in real.nonzero())
-    return values.new_zeros(*real.shape, *values.shape[1:]).index_put_(where, values)
+    # One `cat` of the rows and the zeros between them writes the result with no other copy, in few
+    # kernel launches. Its backward only takes views of the gradient.
+    zero = rows[0].new_zeros(1, *rows[0].shape[1:])
+    pieces, filled = [], 0
+    for index, row in enumerate(rows):
+        starts, ends = _runs(real[index]) + index * real.shape[1]
+        if len(starts) == 0:  # an empty piece still ties the result to this row's graph
+            pieces.append(row)
+            continue
+        runs = [row] if len(starts) == 1 else row.split((ends - starts).tolist())
+        for run, start, end in zip(runs, starts, ends, strict=True):
+            pieces += [zero.expand(start - filled, *zero.shape[1:]), run]
+            filled = end
+    pieces.append(zero.expand(real.size - filled, *zero.shape[1:]))
+    return torch.cat(pieces).unflatten(0, real.shape)
+
+
+def _runs(real: NDArray[np.bool_]) -> NDArray[np.intp]:
+    """`[2, runs]`: the columns at which each run of real tokens in one row starts and ends."""
+    return np.flatnonzero(np.diff(real, prepend=False, append=False)).reshape(-1, 2).T
