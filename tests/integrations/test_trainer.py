@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from peft import AdaLoraConfig, get_peft_model
 from transformers import (
     DataCollatorForLanguageModeling,
     DataCollatorWithFlattening,
@@ -12,6 +13,7 @@ from transformers import (
 
 from tests.architectures import build
 from tests.integrations.trainers import (
+    LENGTHS,
     BudgetedTrainer,
     assert_matches_stock,
     assert_same_training,
@@ -60,6 +62,39 @@ def zeros(batch):
     return torch.zeros_like(batch["input_ids"])
 
 
+def packed(rows_in_each=3, padding_positions=torch.arange, boundaries_cover_padding=True):
+    """Packs as TRL does: rows padded to a multiple, and boundaries padded with repeats."""
+
+    def collate(rows):
+        starts = range(0, len(rows), rows_in_each)
+        flat = [FLATTEN(rows[start : start + rows_in_each]) for start in starts]
+        longest = max(one["input_ids"].shape[1] for one in flat)
+        width = longest // 16 * 16 + 16
+
+        def padded(key, fill):
+            values = [one[key][0] for one in flat]
+            return torch.stack([torch.cat([one, fill(width - len(one)).long()]) for one in values])
+
+        positions = padded("position_ids", padding_positions)
+        is_start = positions.flatten() == 0
+        ends = [*is_start.nonzero().flatten().tolist(), positions.numel()]
+        if not boundaries_cover_padding:
+            ends = [*(end for end in ends if end < longest), longest]
+        ends = torch.tensor(ends + [ends[-1]] * 5, dtype=torch.int32)
+        return dict(
+            input_ids=padded("input_ids", torch.zeros),
+            labels=padded("labels", lambda count: torch.full([count], -100)),
+            position_ids=positions,
+            cu_seq_lens_q=ends,
+            cu_seq_lens_k=ends,
+            max_length_q=width,
+            max_length_k=width,
+            seq_idx=is_start.cumsum(0).view_as(positions).int() - 1,
+        )
+
+    return collate
+
+
 FLATTEN = DataCollatorWithFlattening()
 BATCHES = {
     "left": padding("left"),
@@ -70,6 +105,10 @@ BATCHES = {
         return_flash_attn_kwargs=True, return_seq_idx=True
     ),
     "flattened, with a separator": DataCollatorWithFlattening(separator_id=2),
+    "packed in one row": packed(),
+    "packed in several rows": packed(rows_in_each=2),
+    "packed, with padding at position 0": packed(padding_positions=torch.zeros),
+    "packed, with unmarked padding at position 1": packed(3, torch.ones, False),
     "shift_labels": edited(FLATTEN, shift_labels=shifted_with_gaps),
     "a label on the first pad": edited(padding(), labels=first_pad_labelled),
     "unused token types": edited(padding(), token_type_ids=zeros),
@@ -83,6 +122,19 @@ def test_right_padding_with_accumulation_under_a_budget(llama):
 @pytest.mark.parametrize("collator", BATCHES.values(), ids=BATCHES)
 def test_batches_as_collators_make_them(llama, collator):
     assert_matches_stock(llama, collator, budget_fraction=None)
+
+
+def test_the_padding_of_a_packed_batch_is_not_computed(llama, tmp_path):
+    options = {"log": tmp_path / "log.jsonl"}
+    make(BudgetedTrainer, llama, packed(rows_in_each=2), rank_options=options).train()
+    records = [json.loads(line) for line in options["log"].read_text().splitlines()]
+    assert sum(record["logical_tokens"] for record in records) == sum(LENGTHS)
+
+
+def test_the_advice_for_a_flattened_batch_with_a_cache_helps(llama):
+    with pytest.raises(TrainerRankRuntimeSupportError, match="set use_cache=False"):
+        make(BudgetedTrainer, llama, FLATTEN, arguments={"use_cache": True}).train()
+    assert train(make(BudgetedTrainer, llama, FLATTEN, arguments={"use_cache": False})).gradients
 
 
 def test_blocks_of_one_length_need_no_mask(llama):
@@ -237,18 +289,25 @@ def with_a_hole(batch):
         (edited(padding(), labels=lambda b: b["input_ids"]), r"labels\[.*predicted from padding"),
         (edited(padding(), attention_mask=with_a_hole), "padding between its tokens"),
         (edited(padding(), attention_mask=lambda b: torch.ones(3, 1, 9, 9)), "for each query"),
-        (edited(padding(), pixel_values=zeros), "has pixel_values"),
+        (edited(padding(), pixel_values=zeros), "has pixel_values.* empty placeholder.* stock"),
         (edited(padding(), token_type_ids=lambda b: zeros(b) + 1), "token_type_ids are not all"),
         (edited(FLATTEN, attention_mask=lambda b: zeros(b) + 1), "attends across"),
         (edited(FLATTEN, position_ids=lambda b: b["position_ids"] + 2), "begin at 2"),
         (edited(FLATTEN, seq_idx=zeros), "seq_idx marks"),
         (edited(FLATTEN, cu_seq_lens_q=lambda b: torch.tensor([0, 4])), "cu_seq_lens_q marks"),
+        (edited(packed(), cu_seq_lens_k=lambda b: b["cu_seq_lens_k"][:3]), "cu_seq_lens_k marks"),
+        (edited(packed(), cu_seq_lens_k=lambda b: b["cu_seq_lens_k"].flip(0)), "lens_k marks"),
         (DataCollatorWithFlattening(return_position_ids=False, return_seq_idx=True), "seq_idx"),
     ],
 )
 def test_a_batch_that_cannot_be_reproduced_is_refused_by_name(llama, collator, message):
     with pytest.raises(TrainerRankRuntimeSupportError, match=message):
         make(BudgetedTrainer, llama, collator).train()
+
+
+def with_adalora():
+    config = AdaLoraConfig(target_modules=["q_proj"], total_step=10, task_type="CAUSAL_LM")
+    return get_peft_model(build("llama"), config)
 
 
 def with_a_z_loss():
@@ -268,8 +327,9 @@ def with_a_z_loss():
         (lambda: build("lfm2"), FLATTEN, "a flattened batch changes what Lfm2"),
         (lambda: build("llama4_text", floor_scale=8192), BATCHES["left"], "left padding changes"),
         (lambda: build("phi3_longrope"), padding(), "Past 32 positions, the RoPE"),
-        (lambda: build("mixtral", output_router_logits=True), padding(), "router's auxiliary"),
-        (with_a_z_loss, padding(), "not the plain cross-entropy"),
+        (lambda: build("mixtral", output_router_logits=True), padding(), "router's aux.*balanced"),
+        (with_a_z_loss, padding(), "not the plain cross-entropy.* would be lost"),
+        (with_adalora, padding(), "orthogonality penalty, which is not supported"),
     ],
 )
 def test_a_model_that_would_differ_is_refused_by_name(model, collator, message):

@@ -17,6 +17,8 @@ BOUNDARY_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k
 TOKEN_TYPE_KEYS = ("token_type_ids", "mm_token_type_ids")
 _TOKEN_KEYS = ("input_ids", "labels", "attention_mask", "position_ids", "shift_labels")
 
+_Mask = NDArray[np.bool_]
+
 
 @dataclass(frozen=True, eq=False)
 class CollatedBatch:
@@ -24,6 +26,8 @@ class CollatedBatch:
 
     `attention_mask` says which tokens are padding. `position_ids` that start again say where a row
     holds several sequences, which transformers calls a flattened batch.
+
+    Sequences without a target are left out. In a flattened batch, padding is such a sequence.
     """
 
     keys: frozenset[str]
@@ -41,27 +45,34 @@ class CollatedBatch:
         real = np.ones(ids.shape, np.bool_)
         if "attention_mask" in batch:
             real = validation.padded_mask("attention_mask", batch["attention_mask"], ids.shape)
-        starts = _run_starts(real)
-        if (gapped := starts.sum(axis=1) > 1).any():
-            raise _refusal(
-                f"attention_mask[{gapped.argmax()}] has padding between its tokens", "Pad at an end"
-            )
+        starts = _row_starts(real)
+        targets = _targets(batch, real)
+        scored = targets != IGNORE
         position_count = ids.shape[1]
         if "position_ids" in batch:
-            given = batch["position_ids"]
-            shape = (
-                (1, position_count) if len(given) == 1 else ids.shape
-            )  # one row can serve for all
-            positions = validation.padded_ids("position_ids", given, shape)
-            starts = _sequence_starts(np.broadcast_to(positions, ids.shape), real, batch)
+            positions = _positions(batch["position_ids"], ids.shape)
             position_count = int(positions.max()) + 1
+            # transformers begins a sequence wherever a position is not one more than the last.
+            restarts = real & (np.diff(positions, axis=1, prepend=0) != 1)
+            if "attention_mask" in batch:
+                _check_no_restarts(starts, restarts, scored)
+            starts |= restarts
+            _check_first_positions(positions.flat[_start_of_each(scored, starts)])
+        _check_boundary_keys(batch, starts, scored)
 
         boundaries = np.flatnonzero(starts[real])
-        _check_boundaries(batch, boundaries, ids.size)
-        tokens, targets = (
-            np.split(rows[real], boundaries)[1:] for rows in (ids, _targets(batch, real))
+        tokens_of, targets_of = (np.split(rows[real], boundaries)[1:] for rows in (ids, targets))
+        kept = [index for index, one in enumerate(targets_of) if (one != IGNORE).any()]
+        if not kept:  # the stock backward still runs, and leaves gradients of zero
+            kept = list(range(len(boundaries)))
+        start_columns = starts.nonzero()[1]
+        return cls(
+            keys=frozenset(batch),
+            tokens=[tokens_of[index] for index in kept],
+            targets=[targets_of[index] for index in kept],
+            has_offsets=bool(start_columns[kept].any()),
+            position_count=position_count,
         )
-        return cls(frozenset(batch), tokens, targets, bool(starts[:, 1:].any()), position_count)
 
     @property
     def target_count(self) -> int:
@@ -92,64 +103,117 @@ def without_first_labels(batch: Any) -> Any:
 
 
 def _check_keys(batch: Mapping[str, Any]) -> None:
-    if unknown := sorted(batch.keys() - {*_TOKEN_KEYS, *BOUNDARY_KEYS, *TOKEN_TYPE_KEYS}):
+    if unknown := ", ".join(
+        sorted(batch.keys() - {*_TOKEN_KEYS, *BOUNDARY_KEYS, *TOKEN_TYPE_KEYS})
+    ):
         raise _refusal(
-            f"The batch has {', '.join(unknown)}, and only token ids position_count the model",
-            "Leave it out in the collator",
+            f"The batch has {unknown}, but only token ids can be passed to the model",
+            "Images, audio and other inputs are not supported: without them, the model would see "
+            "only their empty placeholder tokens. Use the stock Trainer, unless the model never "
+            f"reads {unknown}",
         )
     for key in ("input_ids", "labels"):
         if key not in batch:
-            raise ValueError(f"The batch has no {key}; found {sorted(batch)}")
+            raise ValueError(
+                f"The batch has no {key}; found {sorted(batch)}. The collator has to return "
+                "input_ids and labels, as DataCollatorForLanguageModeling(mlm=False) does."
+            )
     for key in batch.keys() & TOKEN_TYPE_KEYS:
         if validation.padded_ids(key, batch[key]).any():
-            raise _refusal(f"The batch's {key} are not all zero", "Leave them out in the collator")
+            raise _refusal(
+                f"The batch's {key} are not all zero",
+                "Without them, the model would lose the segments or the image tokens that they "
+                "mark. Use the stock Trainer, unless the model never reads them",
+            )
     if getattr(batch.get("attention_mask"), "ndim", 2) > 2:
         raise _refusal(
-            "attention_mask has a pattern for each query", "Mark packed sequences with position_ids"
+            "attention_mask has a pattern for each query",
+            "If it only keeps packed sequences apart, replace it with position_ids that begin at 0 "
+            "for each. Any other pattern would be lost, and needs the stock Trainer",
         )
 
 
-def _run_starts(real: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """True for each real token that begins its row or follows padding."""
-    return real & np.diff(real, axis=1, prepend=False)
-
-
-def _sequence_starts(
-    positions: Ints, real: NDArray[np.bool_], batch: Mapping[str, Any]
-) -> NDArray[np.bool_]:
-    """transformers begins a new sequence wherever a position is not one more than the last."""
-    first = _run_starts(real)
-    starts: NDArray[np.bool_] = first | real & (np.diff(positions, axis=1, prepend=0) != 1)
-    if "attention_mask" in batch and (starts != first).any():
+def _row_starts(real: _Mask) -> _Mask:
+    """True for the first real token of each row."""
+    starts: _Mask = real & np.diff(real, axis=1, prepend=False)
+    if (gapped := starts.sum(axis=1) > 1).any():
         raise _refusal(
-            "position_ids restart within a row that has an attention_mask, so the stock model "
-            "attends across its sequences",
-            "Leave the mask out to keep them apart",
-        )
-    if (offsets := positions[starts]).any():
-        raise _refusal(
-            f"A sequence's position_ids begin at {offsets[offsets != 0][0]}", "Begin each at 0"
+            f"attention_mask[{gapped.argmax()}] has padding between its tokens",
+            "Move the padding to one end of the row. If those are real tokens, such as an EOS "
+            "that is also the pad token, set their mask to 1 so that they are read",
         )
     return starts
 
 
-def _check_boundaries(batch: Mapping[str, Any], boundaries: NDArray[np.intp], size: int) -> None:
+def _positions(position_ids: Any, shape: tuple[int, ...]) -> Ints:
+    """`[B, T]` positions. A collator may give one row of them for all the rows."""
+    expected = (1, shape[1]) if len(position_ids) == 1 else shape
+    return np.broadcast_to(validation.padded_ids("position_ids", position_ids, expected), shape)
+
+
+def _start_of_each(tokens: _Mask, starts: _Mask) -> NDArray[np.intp]:
+    """For each of `tokens`, the flat index at which its sequence begins."""
+    indices = np.where(starts.ravel(), np.arange(starts.size), 0)
+    return np.maximum.accumulate(indices)[tokens.ravel()]
+
+
+def _same_context(starts: _Mask, other_starts: _Mask, scored: _Mask) -> bool:
+    """Whether two ways to cut a batch leave the same tokens before each scored token.
+
+    They may differ in everything else, such as how they cut up the padding.
+    """
+    return np.array_equal(_start_of_each(scored, starts), _start_of_each(scored, other_starts))
+
+
+def _check_no_restarts(row_starts: _Mask, restarts: _Mask, scored: _Mask) -> None:
+    if not _same_context(row_starts, row_starts | restarts, scored):
+        raise _refusal(
+            "position_ids restart within a row that has an attention_mask, so the stock model "
+            "attends across its sequences",
+            "If they are meant to be kept apart, pad on the right and pass no attention_mask. If "
+            "they are meant to see each other, use the stock Trainer",
+        )
+
+
+def _check_first_positions(first_positions: Ints) -> None:
+    if first_positions.any():
+        raise _refusal(
+            f"A sequence's position_ids begin at {first_positions[first_positions != 0][0]}",
+            "Begin each at 0, which changes the positions that the model sees. If it needs these "
+            "ones, use the stock Trainer",
+        )
+
+
+def _check_boundary_keys(batch: Mapping[str, Any], starts: _Mask, scored: _Mask) -> None:
     """Some kernels read `BOUNDARY_KEYS` and others `position_ids`, so the two have to agree."""
     for key in (key for key in BOUNDARY_KEYS if key in batch):
         agrees = "position_ids" in batch and "attention_mask" not in batch
         if agrees and key.startswith("cu_seq_lens"):
-            agrees = np.array_equal(validation.token_ids(key, batch[key]), [*boundaries, size])
+            agrees = _cumulative_lengths_agree(
+                validation.token_ids(key, batch[key]), starts, scored
+            )
         elif agrees and key == "seq_idx":
-            changes = np.diff(validation.padded_ids(key, batch[key]), axis=1, prepend=-1)
-            agrees = np.array_equal(np.flatnonzero(changes), boundaries)
+            numbers = validation.padded_ids(key, batch[key], starts.shape)
+            changes = np.diff(numbers, axis=1, prepend=numbers[:, :1] - 1) != 0
+            agrees = _same_context(starts, changes, scored)
         if not agrees:
             raise _refusal(
                 f"{key} marks sequences that position_ids do not",
-                "Pass position_ids that begin at 0 for each, and no attention_mask",
+                "Pass position_ids that begin at 0 for each of those sequences, and no "
+                "attention_mask",
             )
 
 
-def _targets(batch: Mapping[str, Any], real: NDArray[np.bool_]) -> Ints:
+def _cumulative_lengths_agree(lengths: Ints, starts: _Mask, scored: _Mask) -> bool:
+    """A repeated value is an empty sequence. TRL adds some, so that the list keeps its shape."""
+    if len(lengths) == 0 or lengths[0] != 0 or (np.diff(lengths) < 0).any():
+        return False
+    if lengths[-1] > starts.size or scored.ravel()[lengths[-1] :].any():
+        return False
+    return _same_context(starts, np.isin(np.arange(starts.size), lengths), scored)
+
+
+def _targets(batch: Mapping[str, Any], real: _Mask) -> Ints:
     """The `[B, T]` labels, shifted so that each lies under the token that predicts it."""
     name = "shift_labels" if "shift_labels" in batch else "labels"
     targets = validation.padded_ids(name, batch[name], real.shape)
@@ -161,7 +225,7 @@ def _targets(batch: Mapping[str, Any], real: NDArray[np.bool_]) -> Ints:
             column += 1
         raise _refusal(
             f"{name}[{row}, {column}] would be predicted from padding",
-            f"Set the labels of padding to {IGNORE}, as DataCollatorForLanguageModeling does",
+            f"Set the labels of padding, and of the first token after left padding, to {IGNORE}",
         )
     return targets
 

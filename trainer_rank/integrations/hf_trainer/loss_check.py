@@ -36,29 +36,34 @@ class StockBehaviour:
     name: str
     divides_by_items: bool  # it divides its loss by `num_items_in_batch`, not by its own count
     depends_on_offset: bool  # what comes before a sequence in its row changes its logits
+    uses_cache: bool  # the config's `use_cache`, which is one cause of that
     rope_length_limit: int | None  # past this, RoPE's frequencies follow the longest row
     dynamic_rope: bool  # they then change with every further position, and not just once
 
     def check(self, batch: CollatedBatch) -> None:
         """Raises if a sequence of `batch` would get other logits in it than it gets alone."""
         if batch.has_offsets and self.depends_on_offset:
-            left = "attention_mask" in batch.keys
-            raise TrainerRankRuntimeSupportError(
-                f"In the stock Trainer, {'left padding' if left else 'a flattened batch'} changes "
-                f"what {self.name} computes for a sequence, and TrainerRankMixin runs each as if "
-                "alone. Use a collator that pads on the right."
-            )
-        if self.rope_length_limit is not None and batch.position_count > self.rope_length_limit:
-            shortest = min(map(len, batch.tokens), default=batch.position_count)
-            if shortest < (
-                batch.position_count if self.dynamic_rope else self.rope_length_limit + 1
-            ):
+            raise TrainerRankRuntimeSupportError(self._offset_message(batch))
+        limit = self.rope_length_limit
+        if limit is not None and batch.position_count > limit:
+            same_rope_from = batch.position_count if self.dynamic_rope else limit + 1
+            if any(len(tokens) < same_rope_from for tokens in batch.tokens):
                 raise TrainerRankRuntimeSupportError(
-                    f"Past {self.rope_length_limit} positions, the RoPE of {self.name} follows the "
-                    f"batch's width ({batch.position_count}), and TrainerRankMixin runs each "
-                    "sequence as if alone. Use per_device_train_batch_size=1 with gradient "
-                    "accumulation."
+                    f"Past {limit} positions, the RoPE of {self.name} follows the batch's width "
+                    f"({batch.position_count}), and TrainerRankMixin runs each sequence as if "
+                    "alone. Use batches of one sequence, neither padded nor packed, with gradient "
+                    "accumulation. Each sequence then gets the RoPE of its own length."
                 )
+
+    def _offset_message(self, batch: CollatedBatch) -> str:
+        layout = "left padding" if "attention_mask" in batch.keys else "a flattened batch"
+        cure = "Use a collator that gives each sequence a row and pads on the right."
+        if self.uses_cache and "attention_mask" not in batch.keys:
+            cure += " Or set use_cache=False: with a cache, transformers lets the sequences mix."
+        return (
+            f"In the stock Trainer, {layout} changes what {self.name} computes for a sequence, "
+            f"and TrainerRankMixin runs each as if alone. {cure}"
+        )
 
 
 @interruptible
@@ -96,7 +101,8 @@ def measure(model: CausalLM, keys: Set[str], passes_items: bool) -> StockBehavio
         if changes_the_sequence(input_ids=sequence, **{key: torch.zeros_like(sequence)}):
             raise TrainerRankRuntimeSupportError(
                 f"{model.name} computes with the batch's {key}, which TrainerRankMixin cannot pass "
-                "on. Leave them out in the collator."
+                "on, so training would lose their effect. If the model will be used without them, "
+                "tokenize with return_token_type_ids=False. Otherwise use the stock Trainer."
             )
     offset_batch = _offset_batch(tokens, keys)
     depends_on_offset = offset_batch is not None and (
@@ -119,24 +125,37 @@ def measure(model: CausalLM, keys: Set[str], passes_items: bool) -> StockBehavio
         if output.loss is not None and torch.isclose(
             output.loss.float(), total / divisor, rtol=_LOSS_TOLERANCE, atol=0
         ):
-            dynamic = bool(model.dynamic_ropes)
             return StockBehaviour(
-                model.name,
-                divisor == _ITEM_COUNT,
-                depends_on_offset,
-                model.rope_length_limit,
-                dynamic,
+                name=model.name,
+                divides_by_items=divisor == _ITEM_COUNT,
+                depends_on_offset=depends_on_offset,
+                uses_cache=bool(getattr(model.config, "use_cache", False)),
+                rope_length_limit=model.rope_length_limit,
+                dynamic_rope=bool(model.dynamic_ropes),
             )
-    routed = getattr(model.config, "output_router_logits", False)
     raise TrainerRankRuntimeSupportError(
         f"The loss of {model.name} is not the plain cross-entropy of its "
         f"{'shift_labels' if 'shift_labels' in keys else 'next tokens'}, and TrainerRankMixin "
-        "computes no other. "
-        + (
-            "output_router_logits=True adds the router's auxiliary loss: turn it off."
-            if routed
-            else "Write the loop with forward_micro_batches()."
+        f"computes no other. {_about_the_other_term(model)}"
+    )
+
+
+def _about_the_other_term(model: CausalLM) -> str:
+    """What the model probably adds to its loss, and what training without it would lose."""
+    if getattr(model.config, "output_router_logits", False):
+        return (
+            "output_router_logits=True adds the router's auxiliary loss, which is not supported. "
+            "Without it nothing keeps the experts' load balanced. Use the stock Trainer to keep it."
         )
+    if "AdaLoraConfig" in model.adapters.methods:
+        return (
+            "AdaLoRA adds an orthogonality penalty, which is not supported. Without it "
+            "AdaLoRA's scores of which ranks to prune lose their meaning. Use the stock Trainer to "
+            "keep it."
+        )
+    return (
+        "Whatever else is in it, such as a z-loss or a penalty on the weights, would be lost. Use "
+        "the stock Trainer. A loop over forward_micro_batches() would have to add that term itself."
     )
 
 

@@ -147,7 +147,9 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
         """
         if self.label_smoother is not None and "shift_labels" in keys:
             raise TrainerRankRuntimeSupportError(
-                "The Trainer's label smoothing does not read shift_labels. Leave one of them out."
+                "The Trainer's label smoothing does not read shift_labels, and scores labels "
+                "instead. To train on shift_labels, set label_smoothing_factor=0. To smooth, put "
+                "the same targets in labels, not shifted, and pass no shift_labels."
             )
         kind = keys, has_items and self.model_accepts_loss_kwargs
         if kind not in self.__behaviours:

@@ -8,7 +8,10 @@ from trainer_rank.errors import TrainerRankRuntimeSupportError
 if TYPE_CHECKING:
     from transformers import Trainer
 
-_OWN_LOOP = "Write the loop with forward_micro_batches() and from_padded()"
+_OWN_LOOP = (
+    "To keep that code, use the stock Trainer, or move it into a loop of your own over "
+    "forward_micro_batches(from_padded(...))"
+)
 
 
 def check_trainer(trainer: "Trainer", mixin: type) -> None:
@@ -35,15 +38,24 @@ def _unsupported(trainer: "Trainer", mixin: type) -> Iterator[tuple[str, str]]:
     model = getattr(trainer.model, "get_base_model", lambda: trainer.model)()
     name = type(model).__name__.removeprefix("FSDP")
     if trainer.label_smoother and name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
-        yield f"label smoothing for {name}, whose labels the Trainer does not shift", "Turn it off"
+        yield (
+            f"label smoothing for {name}, whose labels the Trainer does not shift",
+            "Set label_smoothing_factor=0 to train without smoothing",
+        )
     if trainer.neftune_noise_alpha is not None:
-        yield "neftune_noise_alpha, whose noise depends on the padded width", "Turn it off"
+        yield (
+            "neftune_noise_alpha, whose noise depends on the padded width",
+            "Use the stock Trainer to keep the noise, or set it to None to train without",
+        )
     if trainer.args.optim in ("lomo", "adalomo"):
-        yield "LOMO, which steps during each backward", "Choose another optim"
+        yield (
+            "LOMO, for which the Trainer replaces the backward with the optimizer's own",
+            "Use the stock Trainer, or another optim, which will keep all the gradients in memory",
+        )
     if "underflow_overflow" in trainer.args.debug:
         yield (
             "debug=underflow_overflow, which the self-check's NaNs would set off",
-            "Turn it off",
+            "Use the stock Trainer to look for the overflow",
         )
 
     if trainer.args.n_gpu > 1:
