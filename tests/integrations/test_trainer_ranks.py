@@ -1,10 +1,14 @@
 """The mixin against the stock `Trainer`, both under the DDP or FSDP2 that accelerate sets up."""
 
+import warnings
+from types import SimpleNamespace
+
 import pytest
 import torch.distributed as dist
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
+from transformers import Trainer, TrainerCallback
 
 from tests.architectures import build
 from tests.distributed.world import World
@@ -12,13 +16,17 @@ from tests.integrations.trainers import (
     LENGTHS,
     BudgetedTrainer,
     assert_matches_stock,
+    assert_same_update,
+    clamp_accumulated_gradients,
+    clamp_gradients,
     examples,
     make,
     padding,
+    step_after_accumulating,
     train,
 )
 from tests.reference import with_lora
-from trainer_rank import TrainerRankRuntimeSupportError
+from trainer_rank import TrainerRankRuntimeSupportError, TrainerRankWarning
 
 DATA = examples([*LENGTHS, 9, 33, 47, 21, 15, 38])
 
@@ -117,3 +125,66 @@ def one_rank_has_a_bad_batch(sharded):
 @pytest.mark.parametrize("sharded", [False, True])
 def test_one_ranks_refusal_is_raised_on_all(world, sharded):
     world.run(one_rank_has_a_bad_batch, sharded)
+
+
+def hooks_match_under_ddp():
+    def clamp_on_one_rank(trainer):
+        if dist.get_rank() == 0:
+            clamp_gradients(trainer)
+
+    def clamp_the_head(trainer):
+        clamp_accumulated_gradients(SimpleNamespace(model=trainer.model.lm_head))
+
+    assert_same_update(build("llama"), clamp_on_one_rank, DATA)
+    assert_same_update(build("llama"), clamp_the_head, DATA)
+
+
+def hooks_match_under_fsdp2():
+    def prepare(trainer):
+        class HookTheShards(TrainerCallback):
+            def on_train_begin(self, *_, **__):
+                step_after_accumulating(trainer)
+
+        use_fsdp(trainer)
+        trainer.add_callback(HookTheShards())
+
+    assert_same_update(build("llama"), prepare, DATA)
+
+
+@pytest.mark.parametrize("case", [hooks_match_under_ddp, hooks_match_under_fsdp2])
+def test_gradient_hooks_give_the_stock_update(world, case):
+    world.run(case)
+
+
+def evaluation_matches(sharded):
+    """In the second batch, one rank has labels on padding, which only the stock code can score."""
+    odd_length = 46
+    held_out = examples([*LENGTHS, 9, 33, odd_length, 21, 15, 38])
+
+    def collate(rows):
+        batch = padding()(rows)
+        if any(len(row["input_ids"]) == odd_length for row in rows):
+            batch["labels"] = batch["input_ids"]
+        return batch
+
+    def eval_losses(kind):
+        arguments = {"eval_strategy": "steps", "eval_steps": 1, "per_device_eval_batch_size": 3}
+        trainer = make(kind, build("llama"), collate, DATA, arguments, eval_dataset=held_out)
+        if sharded:
+            use_fsdp(trainer)
+        trainer.train()
+        return [log["eval_loss"] for log in trainer.state.log_history if "eval_loss" in log]
+
+    expected = eval_losses(Trainer)
+    assert len(expected) == 2
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        assert eval_losses(BudgetedTrainer) == pytest.approx(expected, rel=1e-5)
+    return [str(one.message) for one in said if one.category is TrainerRankWarning]
+
+
+@pytest.mark.parametrize(("sharded", "counts"), [(False, [0, 1]), (True, [1, 1])])
+def test_evaluation_gives_the_stock_loss_when_one_rank_falls_back(world, sharded, counts):
+    said = world.run(evaluation_matches, sharded)
+    assert [len(messages) for messages in said] == counts
+    assert all("predicted from padding" in one for messages in said for one in messages)

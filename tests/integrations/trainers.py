@@ -5,6 +5,7 @@ import tempfile
 from typing import NamedTuple
 
 import pytest
+import torch
 import transformers
 from tokenizers import Tokenizer, models
 from transformers import Trainer, TrainerCallback, TrainingArguments
@@ -117,3 +118,39 @@ def assert_matches_stock(
         assert max(log["micro_batches"] for log in found.logs) > 1
         assert max(log["memory_peak_mib"] for log in found.logs) <= budget_mib
     return found
+
+
+def assert_same_update(model, prepare, data=None):
+    """Compares what training adds to the weights, with one sequence in each micro-batch."""
+
+    def update(kind, **options):
+        trainer = make(kind, model, data=data, **options)
+        prepare(trainer)
+        trainer.train()
+        before, after = model.state_dict(), trainer.model.state_dict()
+        return {n: getattr(p, "full_tensor", p.clone)() - before[n] for n, p in after.items()}
+
+    found = update(BudgetedTrainer, rank_options={"max_child_tokens": 1})
+    assert_same_gradients(found, update(Trainer), tolerance=1e-3)
+
+
+def step_after_accumulating(trainer):
+    """As the layer-wise GaLore and APOLLO optimizers do."""
+    for parameter in trainer.model.parameters():
+        optimizer = torch.optim.Adam([parameter], lr=0.01, eps=1e-4)
+        parameter.register_post_accumulate_grad_hook(
+            lambda _, optimizer=optimizer: optimizer.step() or optimizer.zero_grad()
+        )
+
+
+def clamp_gradients(trainer):
+    for parameter in trainer.model.parameters():
+        parameter.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+
+
+def clamp_accumulated_gradients(trainer):
+    def clamp(parameter):
+        parameter.grad.clamp_(-0.01, 0.01)
+
+    for parameter in trainer.model.parameters():
+        parameter.register_post_accumulate_grad_hook(clamp)

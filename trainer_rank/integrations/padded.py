@@ -117,7 +117,7 @@ def _pad(
             pieces += [zero.expand(start - filled, *zero.shape[1:]), run]
             filled = end
     pieces.append(zero.expand(real.size - filled, *zero.shape[1:]))
-    return torch.cat(pieces).unflatten(0, real.shape)
+    return torch.cat(pieces).view(*real.shape, *zero.shape[1:])
 
 
 def _runs(real: NDArray[np.bool_]) -> NDArray[np.intp]:

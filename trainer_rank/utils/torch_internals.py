@@ -19,6 +19,7 @@ FORWARD_PRE_HOOKS, FORWARD_HOOKS = "_forward_pre_hooks", "_forward_hooks"
 # The class that every stage of `torch.distributed.pipelining` derives from.
 PIPELINE_STAGE_BASE = "_PipelineStageBase"
 
+HookTable = dict[int, Callable[..., Any]]
 SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
 
@@ -65,6 +66,21 @@ def uncompiled_attributes(module: nn.Module) -> dict[str, Any]:
         elif hasattr(forward, "get_compiler_config"):
             values["forward"] = forward._torchdynamo_orig_callable
     return values
+
+
+def backward_hook_tables(module: nn.Module) -> tuple[HookTable, HookTable]:
+    """The dicts that hold the module's own backward pre-hooks and backward hooks."""
+    return module._backward_pre_hooks, module._backward_hooks
+
+
+def gradient_hooks(tensor: torch.Tensor) -> HookTable:
+    """The dict that holds the hooks from `register_hook`, or an empty one."""
+    return tensor._backward_hooks or {}
+
+
+def post_accumulate_hooks(tensor: torch.Tensor) -> HookTable:
+    """The dict that holds the hooks from `register_post_accumulate_grad_hook`, or an empty one."""
+    return tensor._post_accumulate_grad_hooks or {}
 
 
 def compiled_original(module: nn.Module) -> nn.Module | None:

@@ -39,7 +39,7 @@ class CollatedBatch:
     @classmethod
     def read(cls, batch: Mapping[str, Any]) -> Self:
         """Raises if running each sequence alone would not give the stock loss."""
-        batch = {key: batch[key] for key in keys_of(batch)}
+        batch = {key: value for key, value in batch.items() if value is not None}
         _check_keys(batch)
         ids = validation.padded_ids("input_ids", batch["input_ids"])
         real = np.ones(ids.shape, np.bool_)
@@ -77,11 +77,6 @@ class CollatedBatch:
     @property
     def target_count(self) -> int:
         return sum(int(np.count_nonzero(targets != IGNORE)) for targets in self.targets)
-
-
-def keys_of(batch: Mapping[str, Any]) -> frozenset[str]:
-    """A key whose value is `None` counts as absent, as it does for the model."""
-    return frozenset(key for key, value in batch.items() if value is not None)
 
 
 def without_first_labels(batch: Any) -> Any:

@@ -68,16 +68,17 @@ class StockBehaviour:
 
 @interruptible
 @torch.no_grad()
-def measure(model: CausalLM, keys: Set[str], passes_items: bool) -> StockBehaviour:
+def measure(model: CausalLM, keys: Set[str], passes_items: bool, training: bool) -> StockBehaviour:
     """Runs the model on a sample batch that has `keys`, and raises if its loss is not ours.
 
-    `passes_items` is whether the Trainer gives the model `num_items_in_batch`.
+    `passes_items` is whether the Trainer gives the model `num_items_in_batch`. `training` is the
+    mode in which the loss is checked: some models add a term in train mode only.
     """
     tokens = torch.from_numpy(sample_tokens(model, _OFFSET + _LENGTH)).to(model.device)[None]
     sequence = tokens[:, _OFFSET:]
 
-    def run(training: bool, **batch: Any) -> Any:
-        modes = model.train_mode(training)
+    def run(train_mode: bool, **batch: Any) -> Any:
+        modes = model.train_mode(train_mode)
         layers = (one for one in model.modules if "gradient_checkpointing" in vars(one))
         modes += [(vars(layer), "gradient_checkpointing", False) for layer in layers]
         outputs: list[Any] = []
@@ -117,7 +118,7 @@ def measure(model: CausalLM, keys: Set[str], passes_items: bool) -> StockBehavio
     targets[:, -1] = IGNORE
     if passes_items:
         batch["num_items_in_batch"] = torch.tensor(_ITEM_COUNT, device=model.device)
-    output = run(True, **batch)
+    output = run(training, **batch)
     if output.logits is None:  # a fused loss makes no logits in train mode
         output = run(False, **batch)
     total = cross_entropy(output.logits[0].float(), targets[0], reduction="sum")

@@ -20,6 +20,30 @@ def check_trainer(trainer: "Trainer", mixin: type) -> None:
         raise TrainerRankRuntimeSupportError(f"TrainerRankMixin does not support {found}. {cure}.")
 
 
+def check_evaluation(trainer: "Trainer", mixin: type, prediction_loss_only: bool) -> None:
+    """Raises if the stock `prediction_step` would do more, or less, than compute the loss."""
+    from transformers import Seq2SeqTrainer, Trainer
+
+    check_trainer(trainer, mixin)
+    if not prediction_loss_only:
+        raise TrainerRankRuntimeSupportError(
+            "predict(), compute_metrics and preprocess_logits_for_metrics are given the logits of "
+            "a whole batch, padding included. If the loss is all that you need, set "
+            "prediction_loss_only=True."
+        )
+    if list(trainer.label_names) != ["labels"]:
+        raise TrainerRankRuntimeSupportError(
+            f"label_names is {trainer.label_names}, and the mixin computes a loss for ['labels']."
+        )
+    bases = type(trainer).__mro__
+    for base in bases[bases.index(mixin) + 1 :]:
+        # For the loss alone, Seq2SeqTrainer's method just calls the Trainer's.
+        if "prediction_step" in vars(base) and base not in (Trainer, Seq2SeqTrainer):
+            raise TrainerRankRuntimeSupportError(
+                f"{base.__name__} has its own prediction_step, which has to run."
+            )
+
+
 def _unsupported(trainer: "Trainer", mixin: type) -> Iterator[tuple[str, str]]:
     """Yields each unsupported setting, with what to do about it."""
     from transformers import Trainer
