@@ -1,7 +1,10 @@
 """Random workloads on the tiny architectures, each on a device that is the size of its budget.
 
-Targets: none exceeds its budget; none is refused that needs at most 75% of it; 95% of predictions
-are within 5%; with many small items, the largest micro-batch uses 80% of the budget.
+Each draws one of ten losses, and makes six calls with new lengths, the first from cold.
+
+Targets: none runs out of memory when each item and its own loss fit; none is refused that needs at
+most 75% of its budget; with the light loss, 95% of predictions are within 5%, and with many small
+items the largest micro-batch uses 80% of the budget.
 """
 
 import argparse
@@ -17,24 +20,28 @@ import torch
 from common import describe_machine
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.losses import LOSSES
 from tests.workloads import Outcome, Workload, fill, run
 
 
-def report_promise(outcomes: list[Outcome]) -> None:
-    fitting = [one for one in outcomes if one.needed_bytes <= 0.75 * one.budget_bytes]
-    print(f"  {len(outcomes)} calls, of which {len(fitting)} need at most 75% of their budget")
-    print(f"  refused, of the others: {sum(o.refused and not o.wrongly_refused for o in outcomes)}")
-    faults = {
-        "exceeded the budget": [one for one in outcomes if one.ran_out],
-        "refused, of those that need at most 75%": [one for one in fitting if one.refused],
-    }
-    for name, found in faults.items():
-        print(f"  {name}: {len(found)}")
-        for one in found:
-            print(f"    {one.workload}")
+def report_promise(name: str, outcomes: list[Outcome]) -> None:
+    """Calls are grouped by what they need, as a fraction of their budget."""
+    print(name)
+    for label, low, high in (("at most 75%", 0, 0.75), ("75% to 100%", 0.75, 1), ("more", 1, 9)):
+        group = [one for one in outcomes if low < one.needed_bytes / one.budget_bytes <= high]
+        print(
+            f"  {len(group):5} calls need {label:12} ran out of memory: "
+            f"{sum(one.ran_out for one in group)}, refused: {sum(one.refused for one in group)} "
+            f"({sum(one.refused_late for one in group)} after a micro-batch had run)"
+        )
+    for one in outcomes:
+        if one.broke_the_promise or one.wrongly_refused:
+            print(f"    {'ran out' if one.ran_out else 'refused'}: {one.workload}")
 
 
 def report_predictions(name: str, batches: list[dict[str, Any]]) -> None:
+    if not batches:
+        return
     ratios = np.array([one["predicted_bytes"] / one["peak_bytes"] for one in batches])
     low, median, high = np.quantile(ratios, [0, 0.5, 0.95])
     print(
@@ -47,40 +54,39 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--heavy-loss", action="store_true", help="one with large temporaries")
+    parser.add_argument("--calls", type=int, default=6)
+    parser.add_argument("--loss", choices=LOSSES, help="this one for every workload")
+    parser.add_argument(
+        "--heavy-loss", dest="loss", action="store_const", const="Jensen-Shannon", help="that one"
+    )
     args = parser.parse_args()
-    seeds = range(args.first_seed, args.first_seed + args.count)
-    workloads = [replace(Workload.draw(seed), heavy_loss=args.heavy_loss) for seed in seeds]
+    workloads = [Workload.draw(args.first_seed + index) for index in range(args.count)]
+    workloads = [replace(one, loss=args.loss or one.loss) for one in workloads]
     print(describe_machine())
 
     # Bytes do not depend on what else runs, so each core takes workloads of its own.
     context = multiprocessing.get_context("spawn")
     with context.Pool(torch.get_num_threads(), torch.set_num_threads, [1]) as pool:
-        pairs = []
-        for pair in pool.imap_unordered(partial(run, calls=2), workloads):
-            pairs.append(pair)
-            faults = sum(one.ran_out or one.wrongly_refused for done in pairs for one in done)
-            print(f"{len(pairs)} workloads, {faults} faults", end="\r", file=sys.stderr)
-        cold, warm = zip(*pairs, strict=True)
-        fills = pool.map(fill, workloads[: max(1, args.count // 5)], 1)
+        runs, faults = [], 0
+        for calls in pool.imap_unordered(partial(run, calls=args.calls), workloads):
+            runs.append(calls)
+            faults += sum(one.broke_the_promise or one.wrongly_refused for one in calls)
+            print(f"{len(runs)} workloads, {faults} faults", end="\r", file=sys.stderr)
+        filled = workloads[: max(1, args.count // 5)]
+        fills = pool.map(fill, filled, 1)
 
-    for name, outcomes in (("From cold", cold), ("A second call, with other lengths", warm)):
-        print(name)
-        report_promise(list(outcomes))
+    cold, later = [calls[0] for calls in runs], [one for calls in runs for one in calls[1:]]
+    report_promise("From cold", cold)
+    report_promise("Later calls, with other lengths", later)
     print("Predictions before the margin")
-    first, second = ([b for one in outcomes for b in one.batches] for outcomes in (cold, warm))
-    report_predictions("all micro-batches", first + second)
-    report_predictions("the first call", first)
-    report_predictions("the second call", second)
-    report_predictions("cold starts", [b for b in first + second if b["cold_start"]])
-    report_predictions("the others", [b for b in first + second if not b["cold_start"]])
-    report_predictions(
-        "split or replayed", [b for b in first + second if b["subforward_count"] > 1]
-    )
-    report_predictions("over 2,000 rows", [b for b in first + second if b["packed_tokens"] > 2000])
-    print("The largest micro-batch's share of the budget, with many small items")
+    for name, outcomes in (("the first call", cold), ("later calls", later)):
+        report_predictions(name, [batch for one in outcomes for batch in one.batches])
+    for loss in LOSSES:
+        with_it = (one for one in cold + later if one.workload.loss == loss)
+        report_predictions(loss, [batch for one in with_it for batch in one.batches])
+    print("The largest micro-batch's share of the budget, with many small items, from cold")
     print(f"  {len(fills)} workloads: lowest {min(fills):.1%}, median {np.median(fills):.1%}")
-    for workload, share in zip(workloads, fills, strict=False):
+    for workload, share in zip(filled, fills, strict=True):
         if share < 0.8:
             print(f"    {share:.1%}: {workload}")
 

@@ -176,6 +176,12 @@ def assert_matches_plain_model(model, rank, items, tolerance=1e-4, plain=plain_o
     return stats
 
 
+def warmed(rank, **fields):
+    """`rank`, once it has measured a light loss, so that a call's first micro-batch is full."""
+    train(rank, [request(9, 0, **fields)])
+    return rank
+
+
 def train(rank, items, body=None, **options):
     """One call with a light loss. `body(batch)` runs before each backward."""
     stats = []

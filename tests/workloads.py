@@ -14,11 +14,13 @@ import torch
 import transformers
 
 from tests.architectures import ARCHITECTURES, VOCAB, build
-from tests.reference import request, tokens, with_lora
+from tests.losses import LOSSES, WIDE_VOCABULARY, Body, teacher_model
+from tests.reference import flatten, request, tokens, with_lora
 from trainer_rank import (
     ForwardInput,
     ForwardOutput,
     PeakTracker,
+    TopK,
     TrainerRank,
     TrainerRankMemoryError,
     TrainerRankWarning,
@@ -49,11 +51,11 @@ class Workload:
     dropout: bool
     checkpointing: bool
     gradients_exist: bool
-    mix: str  # one of MIXES, or "varied": another for each request
+    mix: str  # for a loss that takes any outputs: one of MIXES, or "varied" for each request
     longest: int
     budget_ratio: float  # to what the largest request needs
     head_adapter: bool  # with LoRA
-    heavy_loss: bool = False
+    loss: str  # one of LOSSES
 
     @classmethod
     def draw(cls, seed: int, longest: int = MAX_LENGTH) -> "Workload":
@@ -76,11 +78,14 @@ class Workload:
                 [rng.uniform(4 / 3, 1.4), _log_uniform(rng, 0.7, 3), _log_uniform(rng, 1.4, 10)]
             ),
             head_adapter=rng.random() < 0.2,
+            loss=list(LOSSES)[seed % len(LOSSES)],
         )
 
     def model(self) -> Any:
         positions = _LEARNED_POSITIONS.get(self.architecture)
         overrides = {positions: self.longest} if positions else {}
+        if LOSSES[self.loss].needs_logits:
+            overrides["vocab_size"] = WIDE_VOCABULARY
         if self.dropout:
             overrides["attention_dropout"] = 0.1
         model = build(self.architecture, attention=self.attention, **overrides)
@@ -99,12 +104,14 @@ class Workload:
             model.gradient_checkpointing_enable()
         return model
 
-    def items(self, call: int) -> list[list[ForwardInput]]:
+    def items(self, call: int, longest: int | None = None) -> list[list[ForwardInput]]:
         """Single requests, pairs and groups, with lengths that vary 100-fold."""
-        rng = random.Random(f"items {self.seed} {call}")
+        rng, longest = random.Random(f"items {self.seed} {call}"), longest or self.longest
 
         def one_request(prompt: torch.Tensor, length: int) -> ForwardInput:
             fields = MIXES[rng.choice(list(MIXES)) if self.mix == "varied" else self.mix]
+            if LOSSES[self.loss].fields is not None:
+                fields = LOSSES[self.loss].fields
             completion = tokens(length + 1 - len(prompt), rng.getrandbits(31), VOCAB)
             return ForwardInput.from_completion(prompt, completion, **fields)
 
@@ -114,9 +121,9 @@ class Workload:
             others = [rng.randint(shared, length) for _ in range(rng.choice([0, 0, 0, 1, 3, 7]))]
             return [one_request(prompt, one) for one in (length, *others)]
 
-        shortest = self.longest / 100
-        between = (_log_uniform(rng, shortest, self.longest) for _ in range(rng.randint(2, 14)))
-        items = [item(round(length)) for length in (self.longest, shortest, *between)]
+        shortest = max(1, longest / 100)
+        between = (_log_uniform(rng, shortest, longest) for _ in range(rng.randint(2, 14)))
+        items = [item(round(length)) for length in (longest, shortest, *between)]
         rng.shuffle(items)
         return items
 
@@ -140,60 +147,98 @@ class Outcome:
     budget_bytes: int
     peak_bytes: int = 0
     refused: bool = False
+    refused_late: bool = False  # after some micro-batch had run
     ran_out: bool = False  # an allocation failed, whether or not the call recovered
     batches: list[dict[str, Any]] = field(default_factory=list)  # as they were logged
+
+    @property
+    def broke_the_promise(self) -> bool:
+        """Each item and its own loss fit, and yet the call ran out of memory."""
+        return self.ran_out and self.needed_bytes <= self.budget_bytes
 
     @property
     def wrongly_refused(self) -> bool:
         return self.refused and self.needed_bytes <= 0.75 * self.budget_bytes
 
 
-def loss_of(item: list[ForwardOutput], heavy: bool) -> torch.Tensor:
-    """Uses every output, gives each a dense gradient, and couples the item's requests. The heavy
-    one also has temporaries: three copies of a request's outputs."""
+class Needs:
+    """Measures what a call needs, with no limit: the most that any of its items does.
 
-    def score(values: torch.Tensor) -> torch.Tensor:
-        return values.square().mean() if heavy else values.flatten()[::64].mean()
+    An item needs the measured peak of its largest request alone, its other outputs and their
+    gradients, and the parameter gradients. Or, if that is more, it needs what that request retains,
+    all its outputs, and the measured peak of its own loss.
+    """
 
-    scores = [sum(score(t).float() for t in floating_tensors(one)) for one in item]
-    return torch.stack(scores).logsumexp(0)
+    def __init__(self, workload: Workload, model: Any) -> None:
+        self._workload, self._model = workload, model
+        self._rank = TrainerRank(model, share_prefixes=False)
+        self._grad = workload.training != "no_grad"
+        trained = (p for p in model.parameters() if p.requires_grad and self._grad)
+        self._gradient_bytes = sum(p.nbytes for p in trained)
 
+    def of(self, items: list[list[ForwardInput]]) -> int:
+        with self._workload.fresh(self._model):
+            [sample] = self._rank.forward([request(2, 0, **MIXES["all"])], no_grad=True)
+            self._rank.forward(min(flatten(items), key=_length))
+            for parameter in self._model.parameters():
+                parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+            width = max(map(_length, flatten(items)))
+            outputs = [self._outputs_and_loss(item, sample, width) for item in items]
 
-def needed_bytes(
-    workload: Workload, model: Any, rank: TrainerRank, items: list[list[ForwardInput]]
-) -> int:
-    """For the item that needs most: the measured peak of its largest request alone, with no limit,
-    plus its other outputs and their gradients, plus the parameter gradients needed."""
-    most = 0
-    grad = workload.training != "no_grad"
-    gradients = grad * sum(p.nbytes for p in model.parameters() if p.requires_grad)
-    with workload.fresh(model):
-        rank.forward(items[0][-1])
-        for parameter in model.parameters():
-            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
-        # Leaving short items out can only lower the figure, which makes refusal less excusable.
-        for item in items:
-            if 2 * sum(len(one.input_tokens) for one in item) < workload.longest:
-                continue
-            outputs = [_output_bytes(one, grad) for one in rank.forward(item, no_grad=True)]
-            # Where outputs differ, the longest request need not be the largest.
-            for index in range(len(item) if workload.mix == "varied" else 1):
-                with PeakTracker("cpu") as tracker:
-                    _step(rank.forward([[item[index]]]), workload.heavy_loss)
-                # Several children hold a second copy of the gradients until the last is done.
-                copies = (not workload.gradients_exist) + (len(item) > 1)
-                others = sum(outputs) - outputs[index]
-                most = max(most, tracker.peak_bytes + others + copies * gradients)
-    return most
+            # No request takes more than the longest with the same outputs, so few have to be run.
+            longest = self._alone(max(flatten(items), key=_length))
+            bounds = [self._need(one, 0, longest) for one in outputs]
+            varied = self._workload.mix == "varied" and LOSSES[self._workload.loss].fields is None
+            most = 0
+            for index in sorted(range(len(items)), key=bounds.__getitem__, reverse=True):
+                if bounds[index] <= most and not varied:
+                    break
+                for place, one in enumerate(items[index] if varied else items[index][:1]):
+                    alone = longest if _length(one) == width and not varied else self._alone(one)
+                    most = max(most, self._need(outputs[index], place, alone))
+            return most
+
+    def _need(self, item: tuple[list[int], int, int], place: int, alone: tuple[int, int]) -> int:
+        (output_bytes, gradient_bytes, loss_bytes), (peak_bytes, retained_bytes) = item, alone
+        others = sum(output_bytes) - output_bytes[place]
+        share = others / sum(output_bytes)
+        in_model = peak_bytes + others + round(share * gradient_bytes)
+        if len(output_bytes) > 1:  # several children hold a second copy until the last is done
+            in_model += self._gradient_bytes
+        new_gradients = 0 if self._workload.gradients_exist else self._gradient_bytes
+        return max(in_model, retained_bytes + others + loss_bytes) + new_gradients
+
+    def _alone(self, one: ForwardInput) -> tuple[int, int]:
+        """A request's peak with a light loss, and what its forward retains."""
+        with PeakTracker("cpu") as tracker:
+            outputs = self._rank.forward([[one]])
+            retained_bytes = tracker.current_bytes
+            _step("light", Body(0), [[one]], outputs)
+        return tracker.peak_bytes, retained_bytes
+
+    def _outputs_and_loss(
+        self, item: list[ForwardInput], sample: ForwardOutput, width: int
+    ) -> tuple[list[int], int, int]:
+        """Each request's output bytes, those of all their gradients, and the loss's peak."""
+        outputs = [_made_up_output(one, sample, self._grad) for one in item]
+        with PeakTracker("cpu") as tracker:
+            _step(self._workload.loss, Body(width), [item], [outputs])
+        floating = [sum(tensor.nbytes for tensor in floating_tensors(one)) for one in outputs]
+        tokens = [one.top_k.tokens.nbytes if one.top_k else 0 for one in outputs]
+        gradient_bytes = sum(floating) if self._grad else 0
+        return list(map(int.__add__, floating, tokens)), gradient_bytes, tracker.peak_bytes
 
 
 def run(workload: Workload, calls: int = 1) -> list[Outcome]:
-    """Calls with other lengths each, the first from cold."""
+    """Calls with other lengths each, the first from cold. One of them has the workload's longest
+    request, and the others' longest are up to four times shorter."""
+    rng = random.Random(f"calls {workload.seed}")
+    shorter = (_log_uniform(rng, workload.longest / 4, workload.longest) for _ in range(calls - 1))
+    lengths = rng.sample([workload.longest, *map(round, shorter)], calls)
     with _cold(workload) as (model, call):
-        unlimited = TrainerRank(model, share_prefixes=False)
-        outcomes = []
-        for items in map(workload.items, range(calls)):
-            needed = needed_bytes(workload, model, unlimited, items)
+        needs, outcomes = Needs(workload, model), []
+        for items in map(workload.items, range(calls), lengths):
+            needed = needs.of(items)
             outcomes.append(call(items, needed, math.ceil(workload.budget_ratio * needed)))
         return outcomes
 
@@ -202,10 +247,11 @@ def fill(workload: Workload) -> float:
     """The largest micro-batch's peak as a share of the budget, with many short requests."""
     rng = random.Random(workload.seed)
     workload = replace(workload, longest=64)
-    fields = MIXES.get(workload.mix, {})
+    fields = LOSSES[workload.loss].fields
+    fields = MIXES.get(workload.mix, {}) if fields is None else fields
     items = [[request(rng.randint(24, 40), seed, **fields)] for seed in range(250)]
     with _cold(workload) as (model, call):
-        needed = needed_bytes(workload, model, TrainerRank(model), [[request(40, 0, **fields)]])
+        needed = Needs(workload, model).of([[request(40, 0, **fields)]])
         outcome = call(items, needed, 25 * needed)
     assert not outcome.ran_out and not outcome.refused, workload
     return max(batch["peak_bytes"] for batch in outcome.batches) / outcome.budget_bytes
@@ -227,6 +273,7 @@ def _cold(workload: Workload) -> Iterator[tuple[Any, Callable[..., Outcome]]]:
         warnings.simplefilter("ignore", TrainerRankWarning)
         warnings.filterwarnings("ignore", module="peft|transformers")
         transformers.logging.set_verbosity_error()
+        teacher_model()
         torch.manual_seed(workload.seed)
         model = workload.model()
         rank = TrainerRank(model, oom_retries=0, log=log.name)
@@ -235,28 +282,43 @@ def _cold(workload: Workload) -> Iterator[tuple[Any, Callable[..., Outcome]]]:
 
 def _call(rank: TrainerRank, items: list[list[ForwardInput]], outcome: Outcome) -> None:
     rank.memory_budget = outcome.budget_bytes
+    body = Body(width=max(map(_length, flatten(items))))
     with cpu_memory_limit(outcome.budget_bytes), PeakTracker("cpu") as tracker:
         try:
             for batch in rank.forward_micro_batches(items):
-                _step(batch.outputs, outcome.workload.heavy_loss)
+                _step(outcome.workload.loss, body, batch.inputs, batch.outputs)
         except TrainerRankMemoryError as error:
             outcome.ran_out = error.__cause__ is not None and "Measuring" not in str(error)
             outcome.refused = not outcome.ran_out
+            outcome.refused_late = outcome.refused and bool(error.completed_indices)
         except torch.OutOfMemoryError:
             outcome.ran_out = True
     outcome.peak_bytes = tracker.peak_bytes
 
 
-def _step(outputs: list[list[ForwardOutput]], heavy: bool) -> None:
-    loss = sum(loss_of(item, heavy) for item in outputs)
+def _step(name: str, body: Body, inputs: list[Any], outputs: list[Any]) -> None:
+    loss = LOSSES[name].function(body, inputs, outputs)
     if loss.requires_grad:
         with torch.autocast("cpu", enabled=False):
             loss.backward()
 
 
-def _output_bytes(output: ForwardOutput, with_gradients: bool) -> int:
-    floating = sum(tensor.nbytes for tensor in floating_tensors(output))
-    return floating * (1 + with_gradients) + (output.top_k.tokens.nbytes if output.top_k else 0)
+def _made_up_output(one: ForwardInput, sample: ForwardOutput, grad: bool) -> ForwardOutput:
+    """Zeros in the shapes and types of the outputs of `one`. `sample` has every kind of output."""
+
+    def like(tensor: torch.Tensor, *width: int) -> torch.Tensor:
+        zeros = tensor.new_zeros(_length(one), *(width or tensor.shape[1:]))
+        return zeros.requires_grad_(grad and zeros.is_floating_point())
+
+    names = [name for name in ("logits", "hidden_states", "entropy") if getattr(one, name)]
+    fields = {name: like(getattr(sample, name)) for name in ("target_logprobs", *names)}
+    if one.top_k:
+        fields["top_k"] = TopK(*(like(part, one.top_k) for part in sample.top_k))
+    return ForwardOutput(**fields)
+
+
+def _length(one: ForwardInput) -> int:
+    return len(one.input_tokens)
 
 
 def _adaptable(module: torch.nn.Module) -> bool:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.architectures import build
-from tests.reference import allocate, coupled_loss, group, request, train, with_lora
+from tests.reference import allocate, coupled_loss, group, request, train, warmed, with_lora
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
 from trainer_rank.testing import cpu_memory_limit
 
@@ -71,7 +71,7 @@ def test_a_change_of_mode_between_calls_is_noticed():
     checkpointed, _ = inside_budget(rank, ITEMS)
     model.eval()
     evaluating, _ = inside_budget(rank, ITEMS[:30])
-    assert evaluating[0].packed_tokens < checkpointed[0].packed_tokens / 2
+    assert evaluating[0].packed_tokens < checkpointed[1].packed_tokens / 2
     for change in (model.train, model.gradient_checkpointing_disable, model.requires_grad_):
         change()
         inside_budget(rank, ITEMS[:30])
@@ -90,7 +90,8 @@ def test_a_heavy_loss_shrinks_later_micro_batches_but_not_what_a_child_retains()
     def three_times_the_forward(batch):
         allocate(3 * 7000 * batch.stats.packed_tokens)
 
-    heavy = train(rank, ITEMS, three_times_the_forward)
+    with pytest.warns(TrainerRankWarning, match="over the memory_budget"):
+        heavy = train(rank, ITEMS, three_times_the_forward)
     assert heavy[1].packed_tokens < light[1].packed_tokens / 3
     repeat, _ = inside_budget(rank, ITEMS, three_times_the_forward)
     assert repeat[1].packed_tokens > light[1].packed_tokens / 8
@@ -99,7 +100,7 @@ def test_a_heavy_loss_shrinks_later_micro_batches_but_not_what_a_child_retains()
 
 @pytest.mark.parametrize("share", [0.3, 0.6])
 def test_what_the_caller_keeps_makes_the_next_micro_batch_smaller(share):
-    rank = TrainerRank(build("llama"), memory_budget=10 * MB)
+    rank = warmed(TrainerRank(build("llama"), memory_budget=10 * MB))
     kept, stats = [], []
     with PeakTracker("cpu") as tracker:
         for batch in rank.forward_micro_batches(ITEMS):
@@ -121,7 +122,7 @@ def test_no_reference_to_a_batch_is_kept():
 
 
 def test_forward_in_the_body_shares_the_loops_budget():
-    rank = TrainerRank(build("llama"), memory_budget=8 * MB)
+    rank = warmed(TrainerRank(build("llama"), memory_budget=8 * MB))
     large = request(700, 0)
     rank.forward(large)
     batches = rank.forward_micro_batches(ITEMS)
@@ -165,7 +166,7 @@ def test_short_rows_that_a_recurrent_kernel_rounds_up_are_priced():
 
 
 def test_room_is_made_before_the_forward_and_again_before_the_loss(monkeypatch):
-    """What making room does on CUDA is tested on the stand-in, where no model can run."""
+    """What making room does on CUDA is tested on the simulated runtime, where no model can run."""
     model, events = build("llama"), []
     rank = TrainerRank(model)
     rank.forward(ITEMS[0])

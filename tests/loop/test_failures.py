@@ -1,11 +1,17 @@
 import gc
-import pickle
 
 import pytest
 import torch
 
 from tests.architectures import build
-from tests.reference import assert_matches_plain_model, coupled_loss, request, take_gradients, train
+from tests.reference import (
+    assert_matches_plain_model,
+    coupled_loss,
+    request,
+    take_gradients,
+    train,
+    warmed,
+)
 from trainer_rank import (
     PeakTracker,
     TrainerRank,
@@ -29,23 +35,6 @@ def unpredictable(model, hungry):
     return model.model.norm.register_forward_pre_hook(hook)
 
 
-def test_a_refusal_explains_itself_pickles_and_keeps_earlier_gradients():
-    model = build("llama")
-    items = [request(3000, 0), request(9, 1), request(9, 2)]
-    items[0].input_tokens[0] = 256  # last in the order of prefixes
-    with pytest.raises(TrainerRankMemoryError) as caught:
-        train(TrainerRank(model, memory_budget=3 * MB), items)
-    error = pickle.loads(pickle.dumps(caught.value))
-    assert type(error) is TrainerRankMemoryError
-    assert str(error) == str(caught.value)
-    assert error.predicted_peak_bytes > 3 * MB >= error.usable_limit_bytes
-    assert error.completed_indices == (1, 2)
-    assert "activation checkpointing" in error.suggestion
-    assert "Item 0 does not fit" in str(error)
-    assert "for activations" in str(error)
-    assert take_gradients(model)
-
-
 def test_a_forward_that_runs_out_is_planned_smaller():
     model = build("llama")
     with (
@@ -59,7 +48,7 @@ def test_a_forward_that_runs_out_is_planned_smaller():
 @pytest.mark.parametrize("retries", [0, 2])
 def test_retries_are_counted_and_the_cause_is_chained(retries, recwarn):
     model, attempts = build("llama"), []
-    rank = TrainerRank(model, oom_retries=retries)
+    rank = warmed(TrainerRank(model, oom_retries=retries))
     with (
         unpredictable(model, lambda rows: rows >= 100 and not attempts.append(rows)),
         pytest.raises(TrainerRankMemoryError, match="ran out of memory") as caught,
@@ -69,6 +58,7 @@ def test_retries_are_counted_and_the_cause_is_chained(retries, recwarn):
     assert attempts == sorted(set(attempts), reverse=True)
     assert type(caught.value) is TrainerRankMemoryError
     assert isinstance(caught.value.__cause__, torch.OutOfMemoryError)
+    assert "Raise oom_retries" in caught.value.suggestion
 
 
 def test_a_failed_split_counts_its_children_and_records_no_floor():

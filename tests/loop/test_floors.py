@@ -207,7 +207,7 @@ def heavy(where, model, nbytes):
 
 @pytest.mark.parametrize("cap", [None, 200], ids=["split by budget", "split by cap"])
 @pytest.mark.parametrize("where", ["loss", "throughout", "early", "late", "after"])
-def test_a_repeat_of_a_heavy_split_goes_finer_or_is_refused_on_every_rung(where, cap):
+def test_a_repeat_of_a_heavy_split_goes_finer_or_is_refused_on_every_plan(where, cap):
     model = build("llama")
     group = make_group(lengths=[100] * 8)
     body = heavy(where, model, 12 * MB)
@@ -215,7 +215,7 @@ def test_a_repeat_of_a_heavy_split_goes_finer_or_is_refused_on_every_rung(where,
     outcomes = set()
     for share in (1.05, 0.95, 0.9, 0.8, 0.6, 0.3):
         rank = warm_rank(model, max_child_tokens=cap, memory_budget=0.97 * unsplit)
-        with PeakTracker("cpu") as tracker:
+        with PeakTracker("cpu") as tracker, pytest.warns(TrainerRankWarning, match="over"):  # noqa: PT031
             for first in rank.forward_micro_batches([group]):
                 body(first)
         assert first.stats.subforward_count > 1
@@ -242,7 +242,7 @@ def test_a_refusal_names_the_floor_that_decided():
     rank.forward(GROUP, no_grad=True)
     with model.register_forward_pre_hook(lambda *_: spike(20 * MB)):
         train(rank, [GROUP], no_grad=True)
-    for _ in range(40):  # all but the floor is forgotten
+    for _ in range(40):  # which contradict all but the floor
         train(rank, [request(100, 0)], no_grad=True)
     rank.memory_budget = 15 * MB
     with pytest.raises(TrainerRankMemoryError, match=r"A floor decided.*19\.1 MiB"):

@@ -31,6 +31,7 @@ def test_each_micro_batch_has_one_record_with_its_stats_and_measured_peak(path):
     found = records(path)
     assert all(asdict(s).items() <= one.items() for s, one in zip(stats, found, strict=True))
     assert [(one["call"], one["limited_by"]) for one in found] == [
+        (0, "loss_unknown"),
         (0, "memory"),
         (0, "items"),
         (1, "items"),
@@ -56,9 +57,9 @@ def test_a_miss_is_logged_with_the_micro_batch_that_replaced_it(path, caplog):
         pytest.warns(TrainerRankWarning, match="ran out"),
     ):
         train(TrainerRank(model, log=path), GROUP)
-    first, *others = records(path)
+    _, first, *others = records(path)
     [miss] = first["misses"]
-    assert miss["packed_tokens"] == 400 > first["packed_tokens"]
+    assert miss["packed_tokens"] == 300 > first["packed_tokens"]
     assert not any(one["misses"] for one in others)
     [message] = caplog.records
     assert (message.name, message.levelno) == ("trainer_rank", logging.WARNING)
@@ -81,9 +82,9 @@ def test_a_restart_appends_after_a_line_that_a_crash_cut_short(tmp_path):
     path = tmp_path / "log.jsonl"
     path.write_text('{"version": 1, "wri')
     with torch.no_grad():
-        train(TrainerRank(build("llama"), log=path), GROUP)
+        train(TrainerRank(build("llama"), log=path), [GROUP])
     cut, new = path.read_text().splitlines()
-    assert (cut, json.loads(new)["items"]) == ('{"version": 1, "wri', 4)
+    assert (cut, json.loads(new)["items"]) == ('{"version": 1, "wri', 1)
 
 
 @contextmanager
@@ -119,10 +120,10 @@ def test_a_log_that_cannot_be_written_raises_at_first_and_only_warns_later(path)
     path.unlink()
     path.parent.rmdir()
     with pytest.warns(TrainerRankWarning, match="cannot be written"):
-        assert len(train(rank, GROUP)) == 1
+        assert len(train(rank, [GROUP])) == 1
 
 
 def test_a_record_still_has_every_field_of_version_1(path):
-    train(TrainerRank(build("llama"), log=path, memory_budget="9MB"), GROUP)
+    train(TrainerRank(build("llama"), log=path, memory_budget="9MB"), [GROUP])
     [record], sample = records(path), records(SAMPLES / "log-v1.jsonl")[0]
     assert {name: type(record[name]) for name in sample} == {n: type(v) for n, v in sample.items()}

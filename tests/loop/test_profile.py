@@ -36,7 +36,7 @@ def stored(path):
     return json.loads(path.read_text())["learned"]
 
 
-def test_a_restart_has_the_probes_the_callers_share_and_the_floors(path):
+def test_a_restart_has_the_probes_the_loss_memory_and_the_floors(path):
     first_model, model, forwards = build("llama"), build("llama"), []
     first = start(path, first_model)
     train(first, [GROUP], lambda _: allocate(9 * MB))
@@ -76,7 +76,7 @@ SPOILED = {
     "cut short": lambda data: data[: len(data) // 2],
     "is not JSON": lambda _: bytes(range(256)),
     "not written by trainer_rank": lambda _: b"[1, 2]",
-    "format version 3": edit(version=3),
+    "format version 4": edit(version=4),
     "damaged": lambda data: data.replace(b'"probed":[1,', b'"probed":[2,'),
     r"stale: it was measured with torch 1\.0": other_torch,
 }
@@ -143,7 +143,7 @@ def test_processes_that_share_a_file_lose_nothing_and_a_reader_never_sees_half(p
         for worker in workers:
             worker.result()
     assert len(stored(path)["floors"]) == 24
-    assert len(stored(path)["callers"][0]["loss"]) == 24
+    assert len(stored(path)["losses"][0]["loss"]) == 24
 
 
 def test_only_the_512_most_recently_used_floors_are_loaded(path):
@@ -190,7 +190,7 @@ def test_bad_paths_are_refused_at_once(tmp_path):
         start(tmp_path / "one", log=tmp_path / "one")
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_profile_of_each_version_opens_whole(path, version):
     """The sample is what `learn` wrote. Only its key is replaced, by that of the libraries here."""
     learn(path)
@@ -204,8 +204,17 @@ def test_a_profile_of_each_version_opens_whole(path, version):
     assert (stats.cold_start, stats.floor_bytes) == (False, peak_bytes)
     assert stats.estimated_required_bytes == pytest.approx(1.1 * peak_bytes, rel=0.01)
     again = stored(path)  # written again, because the floor was used
-    assert json.loads(path.read_text())["version"] == 2
+    assert json.loads(path.read_text())["version"] == 3
     if version == 1:
         [model] = again["models"].values()
         assert {one.pop(10) for moments in model["envelopes"].values() for one in moments} == {0}
+    if version < 3:
+        [old], [new] = sample.pop("callers"), again.pop("losses")
+        assert old["mix"] == new["signature"]
+        for name in ("loss", "backward"):
+            assert old[name] == [[*row[:3], row[-1]] for row in new[name]]
     assert again == sample
+
+    items = [request(100, i) for i in range(3)]  # their loss is known, and still counts
+    [stats] = train(TrainerRank(build("llama"), profile=path), items)
+    assert stats.estimated_required_bytes > 9 * MB

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 from torch import nn
@@ -57,8 +56,7 @@ class Capacity:
         first = cost.estimate(children)
         uses = [_uses(first, 0, 0)]
         if not alone:
-            plan_memory = replace(cost.plan_memory, without_gradient=frozenset())
-            later = replace(cost, plan_memory=plan_memory).estimate(children)
+            later = cost.after_backward([(self._adapter, True)]).estimate(children)
             uses.append(_uses(later, self.gradient_bytes, later.output_bytes))
         return max(uses, key=lambda one: sum(one.values()))
 

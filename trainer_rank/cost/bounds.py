@@ -1,92 +1,134 @@
-"""Bytes that no probe predicts, learned as a function of a few sizes."""
+"""Bounds on memory that no probe can predict, from the micro-batches that have run."""
 
 import enum
-import itertools
 from collections import deque
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-MEMORY = 32  # observations; one heavy call is forgotten after this many ordinary ones
-_BINDING = 8  # the most recent ones that the upper bound is drawn through
-_CONTRADICTED = 0.9  # of the lower bound: an observation below this was of another loss
+from trainer_rank.cost.covering import cheapest_cover
+
+MAX_OBSERVATIONS = 32
+# An observation contradicts another if it is below this fraction of what that one implies.
+CONTRADICTION = 0.9
+UNKNOWN = 0  # a size that an older profile did not store; real sizes count as at least 1
+
+Floats = NDArray[np.float64]
 
 
 class Bound(enum.Enum):
-    LOWER = enum.auto()
-    UPPER = enum.auto()
+    LOWER = enum.auto()  # what the observations prove: only this may refuse an item
+    UPPER = enum.auto()  # the most that they allow: plans are chosen by this
+
+
+class Observation(NamedTuple):
+    sizes: tuple[int, ...]
+    nbytes: int
+
+    def implies(self, sizes: Sequence[int]) -> float:
+        """The least that `sizes` can take, if this much was taken here."""
+        pairs = zip(sizes, self.sizes, strict=True)
+        return self.nbytes * min(1.0, *(a / b for a, b in pairs if UNKNOWN not in (a, b)))
+
+    def is_at_least(self, other: Sequence[int], fraction: float = 1.0) -> bool:
+        """Whether each of its sizes is at least that fraction of the other's."""
+        return all(a >= fraction * b for a, b in zip(self.sizes, other, strict=True))
 
 
 class Bounds:
-    """Recent observations, each its sizes and then its bytes.
+    """A lower and an upper bound on some bytes, as functions of a micro-batch's sizes.
 
-    The bytes are taken to be a fixed part plus a part in proportion to each size. Until enough has
-    been seen, many such sums fit, so there are two bounds. Neither falls as a size grows.
+    The bytes are assumed to be a fixed part plus a part in proportion to each size, with unknown
+    coefficients. After one observation of 1,000 bytes at size 100, size 200 takes at least 1,000
+    (if it is all fixed) and at most 2,000 (if it is all proportional). Each further observation
+    brings the bounds closer, and neither falls as a size grows.
+
+    Observations can contradict each other when the caller changes the loss. A heavier one replaces
+    the lighter ones at once. A lighter one is believed only when the heavier one has been evicted,
+    which takes `MAX_OBSERVATIONS` micro-batches.
     """
 
-    def __init__(self, seen: Iterable[Sequence[int]] = ()) -> None:
-        self.seen = deque(map(tuple, seen), maxlen=MEMORY)
-        self.unsaved = 0  # how many of the last are not in the profile's file
-        self._fitted: tuple[NDArray[np.float64], NDArray[np.float64]] | None = None
+    def __init__(self, seen: Iterable[Observation] = ()) -> None:
+        self.seen = list(seen)  # the oldest first
+        self._arrays: tuple[Floats, Floats, Floats] | None = None
 
-    def add(self, sizes: Sequence[int], nbytes: int) -> None:
-        self.seen.append((*(max(1, size) for size in sizes), max(0, nbytes)))
-        self.unsaved = min(MEMORY, self.unsaved + 1)
-        self._fitted = None
+    def add(self, observation: Observation) -> None:
+        self.drop_contradicted_by(observation)
+        self.seen.append(observation)
+        if len(self.seen) > MAX_OBSERVATIONS:
+            del self.seen[next(filter(self._is_superseded, range(MAX_OBSERVATIONS)), 0)]
 
-    def age(self, count: int) -> None:
-        """By that many observations that say nothing."""
-        for _ in range(count if self.seen else 0):
-            self.add([1] * (len(self.seen[-1]) - 1), 0)
-
-    def add_unsaved_to(self, other: "Bounds") -> None:
-        for *sizes, nbytes in list(self.seen)[len(self.seen) - self.unsaved :]:
-            other.add(sizes, nbytes)
+    def drop_contradicted_by(self, heavier: Observation) -> None:
+        self._arrays = None
+        if heavier.nbytes:
+            self.seen = [one for one in self.seen if not _contradicts(one, heavier)]
 
     def read(self, bound: Bound, sizes: Sequence[int]) -> int:
         return self.upper(sizes) if bound is Bound.UPPER else self.lower(sizes)
 
     def lower(self, sizes: Sequence[int]) -> int:
-        """Proportional below an observation, and fixed above it."""
-        seen, _ = self._fit()
-        return round(_least(seen, np.array([sizes]))[0]) if len(seen) else 0
+        """It is proportional below an observation, and constant above it."""
+        seen_sizes, seen_bytes, _ = self._as_arrays()
+        if not len(seen_bytes):
+            return 0
+        return round(float(_implied(seen_sizes, seen_bytes, np.array([sizes])).max()))
 
     def upper(self, sizes: Sequence[int]) -> int:
-        """The most that any sum gives which exceeds no observation. After one, that is fixed below
-        it and proportional above it."""
-        seen, corners = self._fit()
-        if not len(seen):
+        """What the cheapest combination of observed micro-batches took that is at least as large
+        as `sizes` in every respect."""
+        seen_sizes, _, ceilings = self._as_arrays()
+        if not len(ceilings):
             return 0
-        return max(self.lower(sizes), round((corners @ (1, *sizes)).max()))
+        fixed = np.ones((len(ceilings), 1))
+        cover = cheapest_cover(np.hstack([fixed, seen_sizes]), ceilings, np.array([1, *sizes]))
+        return max(self.lower(sizes), round(cover))
 
-    def _fit(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        if self._fitted is None:
-            seen = np.array(self.seen, np.float64)
-            if any(one[-1] for one in self.seen):
-                heights = _least(seen, seen[:, :-1])
-                binding = np.flatnonzero(seen[:, -1] >= _CONTRADICTED * heights)[-_BINDING:]
-                self._fitted = seen, _corners(seen[binding, :-1], heights[binding])
-            else:
-                self._fitted = seen[:0], seen[:0]
-        return self._fitted
+    def _is_superseded(self, index: int) -> bool:
+        """Whether a later observation says something about the same sizes. One that nothing has
+        confirmed or contradicted is kept, however old."""
+        old = self.seen[index]
+        return _contradicts(self.seen[-1], old) or any(
+            later.is_at_least(old.sizes, 0.5) for later in reversed(self.seen[index + 1 :])
+        )
+
+    def _as_arrays(self) -> tuple[Floats, Floats, Floats]:
+        """The sizes, the bytes, and the bytes that the upper bound assumes. All are empty if no
+        observation took anything."""
+        if self._arrays is None:
+            self._arrays = np.empty((0, 0)), np.empty(0), np.empty(0)
+            if any(one.nbytes for one in self.seen):
+                sizes, nbytes = (
+                    np.array(part, np.float64) for part in zip(*self.seen, strict=True)
+                )
+                # An observation that is too light counts for as much as the one it contradicts.
+                too_light = nbytes[:, None] < CONTRADICTION * _implied(sizes, nbytes, sizes)
+                self._arrays = sizes, nbytes, np.maximum(nbytes, (too_light * nbytes).max(1))
+        return self._arrays
 
 
-def _least(seen: NDArray[np.float64], sizes: NDArray[np.float64]) -> NDArray[np.float64]:
-    shrunk = (sizes[:, None] / seen[:, :-1]).min(2).clip(max=1)
-    bounds: NDArray[np.float64] = (shrunk * seen[:, -1]).max(1)
-    return bounds
+class Corrections(Bounds):
+    """By how much real forwards exceeded the probes, as a function of the predicted peak."""
+
+    def __init__(self, seen: Iterable[Observation] = ()) -> None:
+        super().__init__(seen)
+        self.unsaved: deque[Observation] = deque(maxlen=MAX_OBSERVATIONS)
+
+    def observe(self, predicted_bytes: int, excess_bytes: int) -> None:
+        self.unsaved.append(Observation((max(1, predicted_bytes),), excess_bytes))
+        self.add(self.unsaved[-1])
 
 
-def _corners(sizes: NDArray[np.float64], heights: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Of the set of coefficients, none negative, whose sum is at most each height."""
-    terms = np.hstack([np.ones((len(sizes), 1)), sizes])
-    scale, count = terms.max(0), terms.shape[1]
-    planes = np.vstack([terms / scale, -np.eye(count)])
-    limits = np.append(heights, np.zeros(count))
-    choices = np.array(list(itertools.combinations(range(len(planes)), count)))
-    choices = choices[np.abs(np.linalg.det(planes[choices])) > 1e-12]
-    points = np.linalg.solve(planes[choices], limits[choices][..., None])[..., 0]
-    inside = (points @ planes.T <= limits + 0.5).all(1)
-    corners: NDArray[np.float64] = points[inside].clip(min=0) / scale
-    return corners
+def _contradicts(lighter: Observation, heavier: Observation) -> bool:
+    if lighter.nbytes >= CONTRADICTION * heavier.nbytes:
+        return False
+    return lighter.nbytes < CONTRADICTION * heavier.implies(lighter.sizes)
+
+
+def _implied(seen_sizes: Floats, seen_bytes: Floats, sizes: Floats) -> Floats:
+    """`Observation.implies`, with a row for each of `sizes` and a column for each observation."""
+    known = (sizes[:, None] != UNKNOWN) & (seen_sizes != UNKNOWN)
+    ratios = sizes[:, None] / np.maximum(seen_sizes, 1)
+    implied: Floats = ratios.min(2, initial=1, where=known) * seen_bytes
+    return implied

@@ -6,7 +6,7 @@ Profiles store the keys, so what goes into one must not change.
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from trainer_rank.planning.plan import Child
+from trainer_rank.planning.plan import Child, requests_of
 from trainer_rank.requests import Request
 from trainer_rank.utils.digest import digest
 
@@ -65,8 +65,7 @@ class Floors:
         key = _composition_key(children, mode)
         if key not in self._floors and len(self._floors) >= self.capacity:
             return False
-        requests = (request for child in children for request in child.tree.requests)
-        self._raise_to(Floor(key, _item_key(requests), peak_bytes, loss))
+        self._raise_to(Floor(key, _item_key(requests_of(children)), peak_bytes, loss))
         self.unsaved.add(key)
         return True
 

@@ -5,18 +5,22 @@ from dataclasses import replace
 
 from trainer_rank.cost.bounds import Bound
 from trainer_rank.cost.floors import LossMemory
-from trainer_rank.cost.memory_model import MemoryModel, signature_of
+from trainer_rank.cost.loss_profile import Measured, Overrun
+from trainer_rank.cost.loss_sizes import signature_of
+from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.cost.plan_memory import PlanBytes
-from trainer_rank.cost.profile import ModelProfile, Profile
 from trainer_rank.memory.monitor import ForwardUsage, LossUsage
-from trainer_rank.planning.plan import Plan
+from trainer_rank.planning.plan import Plan, requests_of
 
 # A prediction that is too low by no more than this fraction is left to the margin. If so small an
 # error were learned, extrapolating it to a larger micro-batch would multiply it.
 _NOISE = 0.05
 # In backward, the probes may be wrong by this fraction before the loss is blamed.
 _BACKWARD_NOISE = 0.25
-_AGE_OF_A_REFUSAL = 8  # in micro-batches
+# A micro-batch that ran out of memory is assumed to need this many times what it had asked for.
+_BEYOND_A_FAILURE = 1.5
+# However much it asked for, one failure makes micro-batches at most this many times smaller.
+_MOST_SHRINKAGE = 16
 
 
 def learn(
@@ -24,24 +28,50 @@ def learn(
 ) -> bool:
     """Learns from a micro-batch that ran to its end. False if its floor found the table full."""
     children, profile, plan_memory = plan.children, memory_model.profile, memory_model.plan_memory
-    if not children:
-        return True
-    signature = signature_of(children)
+    requests = requests_of(children)
+    signature = signature_of(requests)
     for child, seen in zip(children, forwards, strict=True):
-        model = plan_memory.models[child.key]
-        model.saw(signature)
+        entry = plan_memory.models[child.key]
+        entry.saw(signature)
         if not child.replayed:
-            predicted = plan_memory.child(child)
-            sizes = [predicted.forward]
-            model.forward_excess.add(sizes, _excess(seen.peak_bytes, predicted.forward))
-            model.retained_excess.add(sizes, _excess(seen.retained_bytes, predicted.retained))
+            cost = plan_memory.child(child)
+            entry.forward_excess.observe(cost.forward, _excess(seen.peak_bytes, cost.forward))
+            entry.retained_excess.observe(cost.forward, _excess(seen.retained_bytes, cost.retained))
 
-    loss = _loss_memory(plan_memory.plan(children, Bound.LOWER), usage)
-    profile.loss(signature).add(memory_model.output_sizes(children, signature), loss)
+    model = plan_memory.plan(children, Bound.LOWER)
+    loss, sizes = _loss_memory(model, usage), memory_model.loss_model.sizes(requests, signature)
+    leftover = leftover_bytes(memory_model, plan, usage)
+    profile.loss(signature).add(Measured(sizes, loss, model.output_gradients, leftover))
     if not plan.split:
         return True
     mode = memory_model.floor_mode(children)
     return profile.floors.record(children, mode, usage.peak_bytes, loss)
+
+
+def learn_overrun(memory_model: MemoryModel, plan: Plan, usage: LossUsage) -> None:
+    """Learns from a loop body that passed the budget."""
+    loss = _least_loss_memory(memory_model, plan, usage)
+    _add_overrun(memory_model, plan, loss, assumed_bytes=max(loss))
+
+
+def learn_failure(
+    memory_model: MemoryModel, plan: Plan, usage: LossUsage, wanted_bytes: int, limit_bytes: int
+) -> None:
+    """Learns from a loop body that ran out of memory on its way to a peak of `wanted_bytes`.
+
+    That shows only the least that the body needs. It is not a floor, which is a whole peak.
+    """
+    model = memory_model.plan_memory.plan(plan.children, Bound.LOWER)
+    peak_bytes = round(_BEYOND_A_FAILURE * max(wanted_bytes, plan.estimate.peak_bytes))
+    peak_bytes = min(peak_bytes, _MOST_SHRINKAGE * limit_bytes)
+    assumed_bytes = max(0, peak_bytes - max(model.forward, model.retained + model.backward))
+    _add_overrun(memory_model, plan, _least_loss_memory(memory_model, plan, usage), assumed_bytes)
+
+
+def leftover_bytes(memory_model: MemoryModel, plan: Plan, usage: LossUsage) -> int:
+    """What the loop body left alive, besides the parameter gradients."""
+    gradient_bytes = memory_model.plan_memory.new_gradients(child.key for child in plan.children)
+    return max(0, usage.kept_bytes - gradient_bytes)
 
 
 def mark_floors_used(memory_model: MemoryModel) -> None:
@@ -51,22 +81,21 @@ def mark_floors_used(memory_model: MemoryModel) -> None:
     memory_model.matched_floors.clear()
 
 
-def age_after_refusal(memory_model: MemoryModel, plan: Plan, available_bytes: int) -> None:
-    """A refusal brings no observation, so one heavy call could refuse all others for ever. The
-    observations that refused this plan therefore grow older. Floors and probes do not."""
-    children, profile, plan_memory = plan.children, memory_model.profile, memory_model.plan_memory
-    models = {key: ModelProfile(one.scaling) for key, one in plan_memory.models.items()}
-    unlearned = replace(
-        memory_model,
-        profile=Profile(profile.floors),
-        plan_memory=replace(plan_memory, models=models),
-    )
-    if unlearned.estimate(children).required_bytes <= available_bytes:
-        for key in {child.key for child in children}:
-            for bounds in plan_memory.models[key].corrections:
-                bounds.age(_AGE_OF_A_REFUSAL)
-        for bounds in profile.losses.get(signature_of(children), ()):
-            bounds.age(_AGE_OF_A_REFUSAL)
+def _add_overrun(
+    memory_model: MemoryModel, plan: Plan, loss: LossMemory, assumed_bytes: int
+) -> None:
+    requests = requests_of(plan.children)
+    signature = signature_of(requests)
+    sizes = memory_model.loss_model.sizes(requests, signature)
+    memory_model.profile.loss(signature).add(Overrun(sizes, loss, assumed_bytes))
+
+
+def _least_loss_memory(memory_model: MemoryModel, plan: Plan, usage: LossUsage) -> LossMemory:
+    """For a body that may have been cut short."""
+    model = memory_model.plan_memory.plan(plan.children, Bound.LOWER)
+    if not usage.reached_backward:  # part of its peak may have been the outputs' gradients
+        usage = replace(usage, live_at_backward_bytes=model.output_gradients)
+    return _loss_memory(model, usage)
 
 
 def _loss_memory(model: PlanBytes, usage: LossUsage) -> LossMemory:
@@ -78,7 +107,7 @@ def _loss_memory(model: PlanBytes, usage: LossUsage) -> LossMemory:
     """
     # The gradient of a plain sum is a view, and takes no memory.
     output_gradients = min(model.output_gradients, usage.live_at_backward_bytes)
-    loss_bytes = usage.loss_bytes - output_gradients
+    loss_bytes = max(0, usage.loss_bytes - output_gradients)
     live_bytes = usage.live_at_backward_bytes - output_gradients
     unexplained = usage.backward_bytes - model.backward_alone
     loss = LossMemory(loss_bytes, live_bytes)

@@ -1,127 +1,86 @@
-"""Estimates plans from the model's part and the caller's, and learns from the ones that ran."""
+"""Estimates the memory of a plan, from the model's part and the loss's."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from trainer_rank.cost.bounds import Bound
 from trainer_rank.cost.floors import LossMemory
+from trainer_rank.cost.loss_model import LossModel
+from trainer_rank.cost.loss_sizes import signature_of
 from trainer_rank.cost.plan_memory import PlanMemory
-from trainer_rank.cost.profile import (
-    LossProfile,
-    OutputSignature,
-    Profile,
-    is_part_of,
-    signature_entry,
-)
-from trainer_rank.planning.plan import Child, Estimate
-from trainer_rank.requests import Request
-
-# Until a loss has been seen, it is taken to make this many copies of the outputs.
-_UNSEEN_LOSS_COPIES = 4
+from trainer_rank.cost.profile import ModelProfile, Profile
+from trainer_rank.planning.plan import Child, Estimate, ForwardKey, requests_of
 
 
 @dataclass(frozen=True, eq=False)
 class MemoryModel:
-    """The cost model for one micro-batch, with the model as it is now.
+    """The planner's `CostModel` for one micro-batch, with the model as it is now.
 
-    A cautious one reads each learned curve at its upper bound. The other reads the lower bound, and
-    is for an item that would otherwise be refused on a guess.
+    A plan's peak is the highest of three phases:
+
+    1. The forwards, from `PlanMemory`.
+    2. The loss: what the forwards retain, the outputs' gradients, and the loss's own memory from
+       `LossModel`.
+    3. The model's backward, with whatever the loop body still holds.
+
+    It only reads the profile. `learning.py` writes to it.
     """
 
     profile: Profile
-    mode: str
+    mode: str  # a digest of all that the model's memory depends on
     plan_memory: PlanMemory
+    loss_model: LossModel
     bound: Bound = Bound.UPPER
-    # What the caller kept from one micro-batch of this call. The budget has been charged for it.
+    # The most that a loop body of this call has left alive. The budget has been charged for it, so
+    # the lower bound does not ask for it again.
     kept_bytes: int = 0
-    # The previous micro-batch's outputs, where they are counted through the forward only.
+    # The previous micro-batch's outputs, if the loop is expected to free them before the loss.
     freed_output_bytes: int = 0
+    # The floors that estimates have found, which the profile should keep as recently used.
     matched_floors: list[str] = field(default_factory=list)
 
     def estimate(self, children: Sequence[Child]) -> Estimate:
+        requests = requests_of(children)
         model = self.plan_memory.plan(children, self.bound)
-        share = self._share(children)
+        loss, leftover_bytes = self.loss_model.estimate(requests, self.bound)
+        if self.bound is Bound.LOWER:
+            loss = LossMemory(*(max(0, nbytes - self.kept_bytes) for nbytes in loss))
         floor_bytes = 0
-        if len({request.item for request in _requests(children)}) == 1:
-            share = share.union(self.profile.floors.loss_memory(_requests(children)) or share)
+        if all(request.item == requests[0].item for request in requests):
+            loss = loss.union(self.profile.floors.loss_memory(requests) or loss)
             if floor := self.profile.floors.find(children, self.floor_mode(children)):
                 floor_bytes = floor.peak_bytes
                 self.matched_floors.append(floor.composition)
-        loss = model.retained + model.output_gradients + share.loss_bytes
-        backward = model.retained + model.backward + share.backward_bytes
+        in_loss = model.retained + model.output_gradients + loss.loss_bytes
+        in_backward = model.retained + model.backward + loss.backward_bytes
         return Estimate(
-            peak_bytes=max(model.forward, loss, backward),
-            forward_beside_outputs_bytes=self.freed_output_bytes + model.forward,
+            peak_bytes=max(model.forward, in_loss, in_backward),
             floor_bytes=floor_bytes,
             output_bytes=model.outputs,
             output_gradient_bytes=model.output_gradients,
             gradient_bytes=model.gradients,
-            loss_bytes=share.loss_bytes if loss > backward else share.backward_bytes,
+            loss_bytes=loss.loss_bytes if in_loss > in_backward else loss.backward_bytes,
+            forward_beside_outputs_bytes=self.freed_output_bytes + model.forward,
+            leftover_bytes=leftover_bytes,
         )
 
     def is_cold(self, children: Sequence[Child]) -> bool:
-        signature = signature_of(children)
-        return any(
-            signature not in self.plan_memory.models[child.key].signatures_seen
-            for child in children
-        )
-
-    def _share(self, children: Sequence[Child]) -> LossMemory:
-        signature = signature_of(children)
-        if signature in self.profile.losses:
-            return self._seen_share(
-                self.profile.losses[signature], self.output_sizes(children, signature)
-            )
-        if self.bound is Bound.LOWER:
-            return LossMemory()
-        # Outputs that were seen in other company are taken to cost what they did there.
-        share, unseen = LossMemory(), signature
-        for other, caller in self.profile.losses.items():
-            if any(sizes := self.output_sizes(children, other)):
-                share = share.union(self._seen_share(caller, sizes))
-                unseen -= other
-        floating_bytes = sum(
-            self.plan_memory.item_output_bytes([r]) - 8 * r.spec.top_k * len(r.spec.returned)
-            for r in _requests(children)
-            if signature_entry(r) in unseen
-        )
-        return share._replace(loss_bytes=share.loss_bytes + _UNSEEN_LOSS_COPIES * floating_bytes)
-
-    def _seen_share(self, caller: LossProfile, output_sizes: Sequence[int]) -> LossMemory:
-        credit = 0 if self.bound is Bound.UPPER else self.kept_bytes
-        return LossMemory(
-            *(max(0, bounds.read(self.bound, output_sizes) - credit) for bounds in caller)
-        )
-
-    def output_sizes(
-        self, children: Sequence[Child], signature: OutputSignature
-    ) -> tuple[int, int, int]:
-        """The bytes of these outputs: all, the largest item's and the largest request's."""
-        by_item: Counter[int] = Counter()
-        largest = 0
-        for request in _requests(children):
-            entry = signature_entry(request)
-            parts = (
-                [entry]
-                if entry in signature
-                else [one for one in signature if is_part_of(one, entry)]
-            )
-            nbytes = max(
-                (self.plan_memory.head(request).output_bytes(request.spec, part) for part in parts),
-                default=0,
-            )
-            by_item[request.item] += nbytes
-            largest = max(largest, nbytes)
-        return by_item.total(), max(by_item.values()), largest
+        """Whether no loop body has finished yet for these outputs, in this mode of the model."""
+        signature, models = signature_of(requests_of(children)), self.plan_memory.models
+        return any(signature not in models[child.key].signatures_seen for child in children)
 
     def floor_mode(self, children: Sequence[Child]) -> object:
+        """The state of the model, as the keys of floors have it."""
         return self.mode, self.plan_memory.new_gradients(child.key for child in children)
 
+    def after_backward(self, keys: Iterable[ForwardKey]) -> Self:
+        """This model once forwards with these keys have made their gradients."""
+        return replace(self, plan_memory=self.plan_memory.after_backward(keys))
 
-def _requests(children: Sequence[Child]) -> Iterator[Request]:
-    return (request for child in children for request in child.tree.requests)
-
-
-def signature_of(children: Sequence[Child]) -> OutputSignature:
-    return frozenset(map(signature_entry, _requests(children)))
+    def unlearned(self) -> Self:
+        """This model with the probes alone, as it would be after `reset_profile()`."""
+        models = {key: ModelProfile(one.scaling) for key, one in self.plan_memory.models.items()}
+        plan_memory = replace(self.plan_memory, models=models)
+        loss_model = LossModel({}, plan_memory, 0)
+        return replace(self, profile=Profile(), plan_memory=plan_memory, loss_model=loss_model)

@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 from trainer_rank.cost.bounds import Bound
 from trainer_rank.cost.child_memory import ChildBytes, UnshardedBytes, child_bytes
@@ -103,6 +103,11 @@ class PlanMemory:
     def new_gradients(self, keys: Iterable[ForwardKey]) -> int:
         """The bytes of the parameter gradients that forwards with these keys would create."""
         return self._live_gradients(frozenset(keys), frozenset())
+
+    def after_backward(self, keys: Iterable[ForwardKey]) -> Self:
+        """The same model once those gradients exist."""
+        absent = self.without_gradient - self._gradients(frozenset(keys)).keys()
+        return replace(self, without_gradient=absent)
 
     def _backward(self, trained: Sequence[_TrainedChild]) -> tuple[int, int, int]:
         """Backward's peak, the peak of its own allocations, and the most gradients it holds."""

@@ -1,4 +1,8 @@
-"""A profile as JSON. docs/files.md describes it; every released version must stay readable."""
+"""A profile as JSON, which docs/files.md describes.
+
+Every released version must stay readable. The names in the file are its own, so that renaming a
+field in the code cannot change it.
+"""
 
 import json
 from collections.abc import Mapping
@@ -6,15 +10,30 @@ from typing import Any
 
 import numpy as np
 
-from trainer_rank.cost.bounds import Bounds
+from trainer_rank.cost.bounds import UNKNOWN, Bounds, Corrections, Observation
 from trainer_rank.cost.floors import Floor, Floors, LossMemory
-from trainer_rank.cost.profile import LossProfile, ModelProfile, Profile
-from trainer_rank.cost.scaling import Peaks, ProbeInfo, Scaling, Shape
+from trainer_rank.cost.loss_profile import LossProfile, Overrun
+from trainer_rank.cost.loss_sizes import OutputSignature, size_count
+from trainer_rank.cost.profile import ModelProfile, Profile
+from trainer_rank.cost.scaling import ProbeInfo, Scaling, Shape
 from trainer_rank.utils.digest import digest
 
 FORMAT = "trainer_rank profile"
-VERSION = 2
-_LAWS_IN_VERSION_1 = 10
+VERSION = 3
+_TERMS_IN_VERSION_1 = 10
+_SIZES_IN_VERSION_2 = 3
+# The file's names for the fields of `Peaks`, in their order.
+_PEAKS = (
+    "forward",
+    "retained",
+    "replayed_forward",
+    "replayed_retained",
+    "backward",
+    "first_backward",
+    "backward_alone",
+)
+
+Json = dict[str, Any]
 
 
 class UnusableProfileError(Exception):
@@ -23,11 +42,8 @@ class UnusableProfileError(Exception):
 
 def encode(profile: Profile, key: Mapping[str, str]) -> bytes:
     learned = {
-        "models": {name: _encode_model(memory) for name, memory in profile.models.items()},
-        "callers": [
-            {"mix": sorted(signature), "loss": list(loss.seen), "backward": list(backward.seen)}
-            for signature, (loss, backward) in profile.losses.items()
-        ],
+        "models": {name: _encode_model(model) for name, model in profile.models.items()},
+        "losses": [_encode_loss(*entry) for entry in profile.losses.items()],
         "floors": profile.floors.oldest_first(),
     }
     header = {"format": FORMAT, "version": VERSION, "key": key, "checksum": _checksum(learned)}
@@ -35,7 +51,7 @@ def encode(profile: Profile, key: Mapping[str, str]) -> bytes:
 
 
 def decode(data: bytes, key: Mapping[str, str], max_floors: int) -> Profile:
-    """With the `max_floors` most recently used floors."""
+    """Reads a file of any version, and keeps its `max_floors` most recently used floors."""
     try:
         stored = json.loads(data)
     except (ValueError, RecursionError):
@@ -57,58 +73,120 @@ def decode(data: bytes, key: Mapping[str, str], max_floors: int) -> Profile:
 
     assert learned is not None
     if stored["version"] == 1:
-        _add_blocked_rows(learned)
+        _add_scratch_term(learned)
+    if stored["version"] <= 2:
+        _add_loss_sizes(learned)
     floors = learned["floors"][-max_floors:]
     return Profile(
         floors=Floors(
-            Floor(name, item, peak, LossMemory(*share)) for name, item, peak, share in floors
+            Floor(name, item, peak, LossMemory(*loss)) for name, item, peak, loss in floors
         ),
         models={name: _decode_model(one) for name, one in learned["models"].items()},
-        losses={
-            frozenset(one["mix"]): LossProfile(Bounds(one["loss"]), Bounds(one["backward"]))
-            for one in learned["callers"]
-        },
+        losses={frozenset(one["signature"]): _decode_loss(one) for one in learned["losses"]},
     )
 
 
-def _add_blocked_rows(learned: dict[str, Any]) -> None:
-    """Version 1 has no coefficient for that law."""
+def _add_scratch_term(learned: Json) -> None:
+    """From version 1 to 2, which has one more scaling term."""
     for model in learned["models"].values():
-        for moments in model["envelopes"].values():
-            for moment in moments:
-                moment.insert(_LAWS_IN_VERSION_1, 0.0)
+        for candidates in model["envelopes"].values():
+            for candidate in candidates:
+                candidate.insert(_TERMS_IN_VERSION_1, 0.0)
+
+
+def _add_loss_sizes(learned: Json) -> None:
+    """From version 2 to 3, which holds a loss against more sizes than the first three."""
+
+    def measured(rows: list[list[int]]) -> list[list[int]]:
+        """Version 2 aged a table by adding rows of ones that took nothing."""
+        return [row for row in rows if row != [1] * (len(row) - 1) + [0]]
+
+    for model in learned["models"].values():
+        for name in ("forward_excess", "retained_excess"):
+            model[name] = measured(model[name])
+    learned["losses"] = []
+    for old in learned.pop("callers"):
+        unknown = [UNKNOWN] * (size_count(frozenset(old["mix"])) - _SIZES_IN_VERSION_2)
+        loss = {"signature": old["mix"], "loss_with_gradients": [], "leftover": [], "overruns": []}
+        for name in ("loss", "backward"):
+            loss[name] = [[*sizes, *unknown, nbytes] for *sizes, nbytes in measured(old[name])]
+        learned["losses"].append(loss)
 
 
 def _checksum(learned: object) -> str:
     return digest(json.dumps(learned, sort_keys=True))
 
 
-def _encode_model(memory: ModelProfile) -> dict[str, Any]:
-    measured = memory.scaling
-    moments = (envelope.tolist() for envelope in measured.peak_candidates)
+def _encode_observations(bounds: Bounds) -> list[list[int]]:
+    return [[*sizes, nbytes] for sizes, nbytes in bounds.seen]
+
+
+def _decode_observations(rows: list[list[int]]) -> list[Observation]:
+    return [Observation(tuple(sizes), nbytes) for *sizes, nbytes in rows]
+
+
+def _encode_loss(signature: OutputSignature, loss: LossProfile) -> Json:
     return {
-        "probed": measured.probed,
-        "chunk_rows": measured.chunk_rows,
-        "kernels": measured.attention_calls,
-        "envelopes": dict(zip(Peaks._fields, moments, strict=True)),
-        "facts": measured.info._asdict(),
-        "forward_excess": list(memory.forward_excess.seen),
-        "retained_excess": list(memory.retained_excess.seen),
-        "mixes_seen": sorted(map(sorted, memory.signatures_seen)),
+        "signature": sorted(signature),
+        "loss": _encode_observations(loss.loss),
+        "loss_with_gradients": _encode_observations(loss.loss_with_gradients),
+        "backward": _encode_observations(loss.backward),
+        "leftover": _encode_observations(loss.leftover),
+        "overruns": [[one.sizes, one.memory, one.assumed_bytes] for one in loss.overruns],
     }
 
 
-def _decode_model(stored: dict[str, Any]) -> ModelProfile:
-    measured = Scaling(
+def _decode_loss(stored: Json) -> LossProfile:
+    return LossProfile(
+        loss=Bounds(_decode_observations(stored["loss"])),
+        loss_with_gradients=Bounds(_decode_observations(stored["loss_with_gradients"])),
+        backward=Bounds(_decode_observations(stored["backward"])),
+        leftover=Bounds(_decode_observations(stored["leftover"])),
+        overruns=[
+            Overrun(tuple(sizes), LossMemory(*memory), assumed_bytes)
+            for sizes, memory, assumed_bytes in stored["overruns"]
+        ],
+    )
+
+
+def _encode_model(model: ModelProfile) -> Json:
+    scaling, info = model.scaling, model.scaling.info
+    candidates = (one.tolist() for one in scaling.peak_candidates)
+    return {
+        "probed": scaling.probed,
+        "chunk_rows": scaling.chunk_rows,
+        "kernels": scaling.attention_calls,
+        "envelopes": dict(zip(_PEAKS, candidates, strict=True)),
+        "facts": {
+            "gradients": info.gradients,
+            "hidden_width": info.hidden_width,
+            "hidden_dtype": info.hidden_dtype,
+            "head_chunk": info.head_chunk,
+        },
+        "forward_excess": _encode_observations(model.forward_excess),
+        "retained_excess": _encode_observations(model.retained_excess),
+        "mixes_seen": sorted(map(sorted, model.signatures_seen)),
+    }
+
+
+def _decode_model(stored: Json) -> ModelProfile:
+    facts = stored["facts"]
+    scaling = Scaling(
         probed=Shape(*stored["probed"]),
         chunk_rows=stored["chunk_rows"],
         attention_calls=tuple(map(tuple, stored["kernels"])),
-        peak_candidates=tuple(
-            np.array(stored["envelopes"][name], np.float64) for name in Peaks._fields
+        peak_candidates=tuple(np.array(stored["envelopes"][name], np.float64) for name in _PEAKS),
+        info=ProbeInfo(
+            gradients=facts["gradients"],
+            hidden_width=facts["hidden_width"],
+            hidden_dtype=facts["hidden_dtype"],
+            head_chunk=facts["head_chunk"],
         ),
-        info=ProbeInfo(**stored["facts"]),
     )
-    corrections = Bounds(stored["forward_excess"]), Bounds(stored["retained_excess"])
     return ModelProfile(
-        measured, *corrections, set(map(frozenset, stored["mixes_seen"])), saved=True
+        scaling,
+        forward_excess=Corrections(_decode_observations(stored["forward_excess"])),
+        retained_excess=Corrections(_decode_observations(stored["retained_excess"])),
+        signatures_seen=set(map(frozenset, stored["mixes_seen"])),
+        saved=True,
     )

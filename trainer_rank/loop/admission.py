@@ -7,7 +7,10 @@ from trainer_rank.cost.bounds import Bound
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.loop.pending import PendingItems
 from trainer_rank.planning.batching import plan_micro_batch
-from trainer_rank.planning.plan import Plan
+from trainer_rank.planning.plan import Plan, requests_of
+
+# Leftovers below this fraction of the free memory are no reason to change the order.
+_NEGLIGIBLE = 0.02
 
 
 @dataclass(frozen=True)
@@ -17,10 +20,21 @@ class Admission:
     plan: Plan
     memory_model: MemoryModel
     available_bytes: int
+    reserved_gradient_bytes: int = 0  # taken off `available_bytes`, for gradients still to come
+    also_refused: frozenset[int] = frozenset()  # other items, if this one does not fit
+
+    @property
+    def missing_bytes(self) -> int:
+        return self.plan.required_bytes - self.available_bytes
+
+    @property
+    def refused_indices(self) -> list[int]:
+        own = {request.item for request in requests_of(self.plan.children)}
+        return sorted(own | self.also_refused)
 
     @property
     def fits(self) -> bool:
-        return self.plan.required_bytes <= self.available_bytes
+        return self.missing_bytes <= 0
 
 
 @dataclass(frozen=True)
@@ -31,6 +45,8 @@ class Limits:
     # The previous micro-batch's outputs. They are not in `free_bytes`, and the caller's loop is
     # expected to free them between the forward and the loss.
     freeable_bytes: int = 0
+    # What the last loop body's variables still hold. The next body is likely to replace it.
+    leftover_bytes: int = 0
     # A lower limit that a plan keeps to if it can, for example after a forward ran out of memory.
     ceiling_bytes: int | None = None
 
@@ -44,7 +60,8 @@ def admit(
 
     1. Count on the loop freeing the previous outputs, even if it has not been seen to.
     2. Use only the loss memory that was really measured, without extrapolating it.
-    3. Run an item with small outputs first, which replaces the outputs that the loop holds.
+    3. Run an item with small outputs first, which replaces what the loop still holds of the
+       previous micro-batch. This comes before 2 if the loop body has left much behind.
 
     If none of that helps, the result is the nearest plan, and its `fits` is false.
     """
@@ -69,20 +86,24 @@ def admit(
     if best.fits:
         return best
 
+    def smaller_item_first() -> Admission | None:
+        def output_bytes(index: int) -> int:
+            return memory_model.plan_memory.item_output_bytes(pending.items[index])
+
+        smallest = min(filter(pending.items.__getitem__, candidates), key=output_bytes)
+        if smallest in best.plan.items:
+            return None
+        other = admit([smallest], pending, memory_model, limits)
+        frees = other.plan.estimate.carried_bytes < limits.freeable_bytes + limits.leftover_bytes
+        return other if other.fits and frees else None
+
+    if limits.leftover_bytes > _NEGLIGIBLE * limits.free_bytes and (other := smaller_item_first()):
+        return other
+
     # The nearest plan is kept if it now fits, because it leaves the most room for the loss.
     measured = replace(best.memory_model, bound=Bound.LOWER)
     nearest = replace(best.plan, estimate=measured.estimate(best.plan.children))
     best = Admission(nearest, measured, best.available_bytes)
     if not best.fits:
         best = attempt(nearest.items, measured)
-    if best.fits or not limits.freeable_bytes:
-        return best
-
-    def output_bytes(index: int) -> int:
-        return memory_model.plan_memory.item_output_bytes(pending.items[index])
-
-    smallest = min(candidates, key=output_bytes)
-    if smallest in best.plan.items or output_bytes(smallest) >= limits.freeable_bytes:
-        return best
-    other = admit([smallest], pending, memory_model, limits)
-    return other if other.fits else best
+    return best if best.fits else smaller_item_first() or best

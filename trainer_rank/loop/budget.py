@@ -36,5 +36,16 @@ class Budget:
         free, left = free_bytes(self.device), self.left_bytes()
         return free if left is None else min(free, left)
 
+    def is_the_limit(self) -> bool:
+        """Whether it is `memory_budget` that limits the call, and not the device."""
+        left = self.left_bytes()
+        return left is not None and left <= free_bytes(self.device)
+
+    def take_excess_peak(self) -> int | None:
+        """The call's peak since this was last asked, if that was above `memory_budget`."""
+        peak_bytes = self._meter.read().child_peak_bytes
+        self._meter.reset_child()
+        return peak_bytes if self.total_bytes and peak_bytes > self.total_bytes else None
+
     def close(self) -> None:
         self._meter.close()

@@ -6,25 +6,27 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from trainer_rank import native
-from trainer_rank.cost import learning
+from trainer_rank.cost.floors import MAX_FLOORS
 from trainer_rank.cost.lockstep import with_dummy_forwards
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.distributed.coordinator import Coordinator, Outputs
 from trainer_rank.execution.runner import Runner
 from trainer_rank.loop import oom
-from trainer_rank.loop.admission import Admission, Limits, admit
+from trainer_rank.loop.admission import Admission
 from trainer_rank.loop.budget import Budget
 from trainer_rank.loop.context import Context
-from trainer_rank.loop.held_outputs import HeldOutputs
 from trainer_rank.loop.pending import PendingItems
 from trainer_rank.loop.record import MicroBatchRecord, Miss, Outcome
+from trainer_rank.loop.refusal import Refusal
 from trainer_rank.loop.request_batch import RequestBatch
+from trainer_rank.loop.selector import Selector
 from trainer_rank.memory.free import make_room
 from trainer_rank.memory.monitor import MemoryMonitor
 from trainer_rank.outputs import MicroBatch
 from trainer_rank.planning.plan import Estimate, Plan
 from trainer_rank.utils.cleanup import interruptible
-from trainer_rank.utils.messages import first_line
+from trainer_rank.utils.messages import first_line, warn
+from trainer_rank.utils.sizes import format_bytes
 
 logger = logging.getLogger("trainer_rank")
 logger.addHandler(logging.NullHandler())
@@ -37,7 +39,7 @@ class Scheduler:
     loop body has ended. For each micro-batch the scheduler
 
     1. gets a `MemoryModel` for the model as it is now, which may run the self-check and probes;
-    2. asks `admit` for the largest plan that fits, and refuses the item if there is none;
+    2. asks the `Selector` for the next items and their plan, and raises if it refuses;
     3. has the coordinator run the plan's children, and plans smaller if they run out of memory;
     4. keeps measuring through the caller's loss and backward, and learns from that.
 
@@ -60,9 +62,7 @@ class Scheduler:
         self._huge_pages = native.extension().HugePages() if on_cpu else None
         self._take(list(range(len(call.items))))
         self._completed: list[int] = []
-        self._held = HeldOutputs()
-        self._kept_bytes = 0  # the most that one loop body has left alive
-        self._ceiling_bytes: int | None = None  # set by a forward that ran out of memory
+        self._gradient_bytes = 0  # that this call's backwards have made
         self._current: MicroBatchRecord | None = None
 
     @property
@@ -95,35 +95,31 @@ class Scheduler:
             return self._hand_over(self._current, {})
         with self._call.model.precision():
             runner, memory_model, limit_bytes = self._prepare()
-            return self._run(runner, memory_model, self._admit(memory_model, limit_bytes))
+            admission = self._selector.choose(memory_model, limit_bytes)
+            if not admission.fits and self._probes_were_wrong(runner, limit_bytes):
+                runner, memory_model, limit_bytes = self._prepare()
+                admission = self._selector.choose(memory_model, limit_bytes)
+            return self._run(runner, memory_model, admission)
 
     def learn(self) -> int:
         """Learns from a micro-batch whose loop body ended normally, and returns its tokens."""
-        record = self._current
+        tokens = 0 if self._current is None else self._current.stats.logical_tokens
         self._finish("completed")
-        if record is None or record.memory_model is None or record.monitor is None:
-            return 0
-        memory_model, usage = record.memory_model, record.monitor.read()
-        if not learning.learn(memory_model, record.plan, record.monitor.forwards, usage):
-            self._context.warn_once(
-                f"The table of floors is full ({memory_model.profile.floors.capacity:,}), so new "
-                "splits get none; their estimates still hold. reset_profile() empties it."
-            )
-        keys = (child.key for child in record.plan.children)
-        new_gradient_bytes = memory_model.plan_memory.new_gradients(keys)
-        self._kept_bytes = max(self._kept_bytes, usage.kept_bytes - new_gradient_bytes)
-        return record.stats.logical_tokens
+        return tokens
 
     def close(self, outcome: Outcome = "abandoned") -> None:
         """Ends the call. A micro-batch that is still under way is logged with `outcome`."""
         self._coordinator.close()
         self.budget.close()
         self._huge_pages = None
-        self._finish(outcome)
-        self._context.store.save()
+        try:
+            self._finish(outcome)
+        finally:  # a warning may have been made an error
+            self._context.store.save()
 
     def _take(self, own: list[int]) -> None:
         self._pending = PendingItems(self._call.items, own)
+        self._selector = Selector(self._pending)
         keys = {(request.adapter, request.grad) for request in self._pending.requests}
         self._forward_keys = self._coordinator.forward_keys(keys)
 
@@ -136,7 +132,8 @@ class Scheduler:
             if not oom.is_out_of_memory(error):
                 raise
             oom.release(error)
-            raise oom.out_of_memory(None, 0, self.budget.limit_bytes(), self._completed) from error
+            pending = [index for index in self._pending.indices if self._pending.items[index]]
+            raise oom.probe_error(self.budget, pending, self._completed) from error
 
     def _prepare(self) -> tuple[Runner, MemoryModel, int]:
         """The runner and the memory model for the model as it is now, and the memory limit."""
@@ -153,18 +150,12 @@ class Scheduler:
         self._pending.sort(packing, memory_model.plan_memory, limit_bytes)
         if self.budget.used_bytes != used_bytes:  # a probe has left a library's workspace behind
             limit_bytes = self.budget.limit_bytes()
-        return runner, replace(memory_model, kept_bytes=self._kept_bytes), limit_bytes
+        return runner, memory_model, limit_bytes
 
-    def _admit(
-        self, memory_model: MemoryModel, limit_bytes: int, ceiling_bytes: int | None = None
-    ) -> Admission:
-        ceiling_bytes = self._ceiling_bytes if ceiling_bytes is None else ceiling_bytes
-        limits = Limits(limit_bytes, self._held.freeable_bytes, ceiling_bytes)
-        if self._held.seen_freed:
-            memory_model = replace(memory_model, freed_output_bytes=limits.freeable_bytes)
-        admission = admit(self._pending.indices, self._pending, memory_model, limits)
-        learning.mark_floors_used(memory_model)
-        return admission
+    def _probes_were_wrong(self, runner: Runner, limit_bytes: int) -> bool:
+        """Before an item is refused, the probes that are in doubt are repeated."""
+        keys, longest = self._forward_keys, self._pending.longest
+        return self._context.profiler.reprobe(runner, keys, longest, limit_bytes)
 
     def _run(self, runner: Runner, memory_model: MemoryModel, admission: Admission) -> MicroBatch:
         """Runs the forwards, again and smaller for as long as some rank runs out of memory."""
@@ -177,7 +168,7 @@ class Scheduler:
             record = self._begin(agreed)
             record.misses = misses
             make_room(device, record.plan.required_bytes)
-            monitor = record.monitor = MemoryMonitor(device, self._held.backward_begins)
+            monitor = record.start(device, self._selector.held.backward_begins)
             try:
                 outputs = self._coordinator.run(runner, record.plan.children, monitor)
             except RuntimeError as error:
@@ -187,8 +178,9 @@ class Scheduler:
             if outputs is None:
                 monitor.close()
         make_room(device, max(0, record.plan.required_bytes - monitor.live_bytes))
-        monitor.body_begins()
-        return self._hand_over(record, outputs)
+        batch = self._hand_over(record, outputs)
+        record.body_begins()
+        return batch
 
     def _agree_with_other_ranks(
         self, own: Admission, runner: Runner, memory_model: MemoryModel
@@ -205,19 +197,19 @@ class Scheduler:
                 break
             if (excess := joint.plan.required_bytes - own.available_bytes) > 0:
                 before = own.plan.required_bytes
-                own = self._admit(memory_model, self.budget.limit_bytes(), before - excess)
+                own = self._selector.admit(memory_model, self.budget.limit_bytes(), before - excess)
                 if own.plan.required_bytes >= before:
                     break
         return joint
 
     def _refusal(self, admission: Admission) -> Exception:
-        plan, available_bytes = admission.plan, admission.available_bytes
         self._begin(admission)
-        if plan.children:
-            learning.age_after_refusal(admission.memory_model, plan, available_bytes)
         self._finish("refused")
-        by_budget = self.budget.left_bytes() == self.budget.limit_bytes()
-        return oom.refusal(plan, available_bytes, by_budget, self._completed)
+        held_bytes = self._selector.held.freeable_bytes
+        kept_bytes = max(0, self.budget.used_bytes - self._gradient_bytes - held_bytes)
+        packing = self._pending.prefixes.packing
+        refusal = Refusal(admission, self._call.model, packing, self.budget, held_bytes, kept_bytes)
+        return refusal.error(self._completed)
 
     def _plan_smaller(
         self,
@@ -232,12 +224,14 @@ class Scheduler:
         self._coordinator.ran_out_of_memory()
         failed, finished = record.plan, len(monitor.forwards)
         record.add_miss(finished, first_line(error))
-        self._ceiling_bytes = failed.required_bytes // 2
+        self._selector.ceiling_bytes = failed.required_bytes // 2
         limit_bytes = self.budget.limit_bytes()
-        admission = self._admit(memory_model, limit_bytes)
-        typed = oom.out_of_memory(failed, finished, limit_bytes, self._completed)
-        logger.warning("%s (%s)", typed.args[0], first_line(error))
+        admission = self._selector.admit(memory_model, limit_bytes)
         smaller = admission.fits and admission.plan.required_bytes < failed.required_bytes
+        typed = oom.forward_error(
+            failed, finished, limit_bytes, self._completed, can_shrink=smaller
+        )
+        logger.warning("%s (%s)", typed.args[0], first_line(error))
         if len(record.misses) > self._context.oom_retries or not smaller:
             self._finish("out_of_memory")
             try:
@@ -258,7 +252,7 @@ class Scheduler:
     def _hand_over(self, record: MicroBatchRecord, outputs: Outputs) -> MicroBatch:
         self._coordinator.forwards_done(outputs)
         indices = sorted(record.plan.items)
-        self._pending.remove(record.plan.items)
+        self._selector.handed_over(record.plan.items)
         self._completed += indices
         batch = MicroBatch(
             inputs=[self._call.inputs[index] for index in indices],
@@ -267,21 +261,34 @@ class Scheduler:
             stats=record.stats,
             _item_count=len(self._call.items),
         )
-        self._held.yielded(batch, outputs.values(), record.plan.estimate.output_bytes)
+        self._selector.held.yielded(batch, outputs.values(), record.plan.estimate.output_bytes)
         return batch
 
     def _finish(self, outcome: Outcome) -> None:
-        """Stops measuring the current micro-batch, and writes its line in the log."""
+        """Stops measuring the current micro-batch, learns what it shows, and logs it."""
         record, self._current = self._current, None
         if record is None:
             return
-        if record.monitor is not None:
-            record.monitor.close()
+        excess_peak_bytes = self.budget.take_excess_peak()
+        ending = record.stop(outcome, over_budget=excess_peak_bytes is not None)
         fields = {
             "call": self._call_number,
-            "outcome": outcome,
+            "outcome": ending.outcome,
             "budget_bytes": self.budget.total_bytes,
         }
         if self._coordinator.rank is not None:
             fields["rank"] = self._coordinator.rank
         self._context.log.write(fields | record.log_fields())
+        self._selector.body_ended(ending.leftover_bytes)
+        self._gradient_bytes += ending.gradient_bytes
+        if ending.floors_are_full:
+            self._context.warn_once(
+                f"The table of floors is full ({MAX_FLOORS:,}), so new splits get none; their "
+                "estimates still hold. reset_profile() empties it."
+            )
+        if excess_peak_bytes is not None and ending.outcome not in ("refused", "out_of_memory"):
+            warn(
+                f"Memory peaked at {format_bytes(excess_peak_bytes)}, which is over the "
+                f"memory_budget of {format_bytes(self.budget.total_bytes or 0)}. Later "
+                "micro-batches are planned for what was measured."
+            )

@@ -11,7 +11,8 @@ from trainer_rank.memory import ledgers
 
 @dataclass(frozen=True)
 class ForwardUsage:
-    """What one child's forward took, above the level at which it began."""
+    """What one child's forward took, above the level at which it began. The tensors of other
+    threads, such as a data loader's, are not the model's and are left out."""
 
     peak_bytes: int
     retained_bytes: int
@@ -26,6 +27,7 @@ class LossUsage:
     """
 
     peak_bytes: int  # the whole micro-batch
+    reached_backward: bool
     peak_in_backward: bool
     loss_bytes: int  # the loop body's peak until backward first reached an output
     live_at_backward_bytes: int  # what it held at that moment
@@ -63,12 +65,13 @@ class MemoryMonitor:
     @contextmanager
     def child(self) -> Iterator[None]:
         self._whole.reset_child()
-        baseline = self._whole.read().current_bytes
+        before = self._whole.read()
         yield
         after = self._whole.read()
-        self.forwards.append(
-            ForwardUsage(after.child_peak_bytes - baseline, after.current_bytes - baseline)
-        )
+        baseline = before.current_bytes - before.other_threads_bytes
+        peak_bytes = after.child_peak_bytes - after.other_threads_child_peak_bytes - baseline
+        retained_bytes = after.current_bytes - after.other_threads_bytes - baseline
+        self.forwards.append(ForwardUsage(peak_bytes, retained_bytes))
 
     def body_begins(self) -> None:
         self._body = ledgers.open_meter(self._device)
@@ -81,15 +84,30 @@ class MemoryMonitor:
             self._peak_before_backward = self.peak_bytes
             self._backward = ledgers.open_meter(self._device)
 
-    def read(self) -> LossUsage:
+    @property
+    def allocation_failed(self) -> bool:
+        """Whether an allocation has failed in the current phase of the loop body."""
+        meter = self._backward or self._body
+        return meter is not None and meter.read().failed_peak_bytes > 0
+
+    def read(self, *, with_failure: bool = False) -> LossUsage:
+        """`with_failure` counts the allocation that failed, as if it had succeeded."""
         assert self._body is not None
         body = self._body.read()
+
+        def peak(reading: ledgers.Reading) -> int:
+            if with_failure and self.allocation_failed:
+                return max(reading.own_peak_bytes, reading.failed_peak_bytes)
+            return reading.own_peak_bytes
+
+        peak_bytes, at_backward = peak(self._whole.read()), self._at_backward
         return LossUsage(
-            peak_bytes=self.peak_bytes,
-            peak_in_backward=self._peak_before_backward not in (None, self.peak_bytes),
-            loss_bytes=(self._at_backward or body).own_peak_bytes,
-            live_at_backward_bytes=0 if self._at_backward is None else self._at_backward.own_bytes,
-            backward_bytes=0 if self._backward is None else self._backward.read().own_peak_bytes,
+            peak_bytes=peak_bytes,
+            reached_backward=at_backward is not None,
+            peak_in_backward=self._peak_before_backward not in (None, peak_bytes),
+            loss_bytes=peak(body) if at_backward is None else at_backward.own_peak_bytes,
+            live_at_backward_bytes=0 if at_backward is None else at_backward.own_bytes,
+            backward_bytes=0 if self._backward is None else peak(self._backward.read()),
             kept_bytes=body.own_bytes,
         )
 

@@ -68,7 +68,7 @@ def plan_micro_batch(
         if count == len(pending):
             return None
         # A `for` loop still holds these outputs while the next item runs, so that must fit too.
-        following, left_bytes = pending[count], limit_bytes - candidate.estimate.output_bytes
+        following, left_bytes = pending[count], limit_bytes - candidate.estimate.carried_bytes
         beside = plan_item(following, items[following], prefixes, cost, left_bytes)
         return None if beside.required_bytes <= left_bytes else "memory"
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from trainer_rank.planning.tree import PrefixTree
+from trainer_rank.requests import Request
 
 MARGIN_PERCENT = 10
 
@@ -35,6 +36,10 @@ class Child:
         return self.adapter, self.grad
 
 
+def requests_of(children: Sequence[Child]) -> list[Request]:
+    return [request for child in children for request in child.tree.requests]
+
+
 @dataclass(frozen=True)
 class Estimate:
     """The predicted memory of a plan, above the level before its first child."""
@@ -48,6 +53,13 @@ class Estimate:
     loss_bytes: int = 0
     # The forward's peak together with the previous outputs, if those are freed before the loss.
     forward_beside_outputs_bytes: int = 0
+    # What the loop body's variables will still hold while the next micro-batch runs.
+    leftover_bytes: int = 0
+
+    @property
+    def carried_bytes(self) -> int:
+        """What a `for` loop carries from this micro-batch into the next."""
+        return self.output_bytes + self.leftover_bytes
 
     @property
     def required_bytes(self) -> int:

@@ -6,6 +6,7 @@ from weakref import WeakSet
 
 import torch
 
+from trainer_rank.cost.loss_model import LossModel
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.cost.plan_memory import PlanMemory
 from trainer_rank.cost.profile import ModelProfile
@@ -76,7 +77,9 @@ class Profiler:
         plan_memory = PlanMemory(
             entries, heads, absent, runner.attention_bytes, runner.model.sharding.gathered
         )
-        return MemoryModel(self._store.profile, mode, plan_memory)
+        profile = self._store.profile
+        loss_model = LossModel(profile.losses, plan_memory, longest)
+        return MemoryModel(profile, mode, plan_memory, loss_model)
 
     @interruptible
     def reprobe(

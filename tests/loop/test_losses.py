@@ -1,0 +1,242 @@
+"""Real losses: measured before they are trusted, and learned from when they fail."""
+
+import contextlib
+import json
+import random
+import threading
+
+import pytest
+import torch
+
+from tests.architectures import build
+from tests.losses import LOSSES, WIDE_VOCABULARY, Body, teacher_model
+from tests.reference import allocate, request, take_gradients, train, with_lora
+from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
+from trainer_rank.testing import cpu_memory_limit
+
+MB = 10**6
+ITEMS = [request(20 + i % 7, i) for i in range(100)]
+
+
+def ragged(rng, count, fields):
+    lengths = (min(250, 2 + round(rng.lognormvariate(3.2, 0.9))) for _ in range(count))
+    return [[request(length, rng.getrandbits(20), **fields)] for length in lengths]
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_stays_inside_a_small_device_from_cold_and_with_new_lengths(name):
+    rng, loss = random.Random(0), LOSSES[name]
+    rank = TrainerRank(build("llama", vocab_size=WIDE_VOCABULARY, num_hidden_layers=1))
+    teacher_model()
+    for _ in range(3):
+        items = ragged(rng, 60, loss.fields or {})
+        body = Body(width=max(len(one.input_tokens) for [one] in items))
+        with cpu_memory_limit(18 * MB), PeakTracker("cpu") as tracker:
+            for batch in rank.forward_micro_batches(items):
+                loss.function(body, batch.inputs, batch.outputs).backward()
+    assert tracker.peak_bytes > 9 * MB
+
+
+def test_a_light_loss_costs_one_small_micro_batch_and_none_later_or_after_a_restart(tmp_path):
+    options = dict(profile=tmp_path / "profile", log=tmp_path / "log")
+    rank = TrainerRank(build("llama"), **options)
+    assert [one.logical_tokens for one in train(rank, ITEMS)] == [20, 2275]
+    first = json.loads(options["log"].read_text().splitlines()[0])
+    assert first["limited_by"] == "loss_unknown"
+    longer = [request(100 + i, i) for i in range(50)]
+    for warm in (rank, TrainerRank(build("llama"), **options)):
+        assert len(train(warm, longer)) == 1
+
+
+def test_each_kind_of_output_is_measured_alone_before_it_joins_others():
+    items = [request(20 + i, i, logits=i % 2 == 1) for i in range(20)]
+    assert [one.logical_tokens for one in train(TrainerRank(build("llama")), items)][:2] == [20, 21]
+
+
+def test_an_item_that_shows_nothing_of_the_loss_is_not_the_one_measured():
+    nothing = request(5, 0, target_tokens=[-100] * 5)
+    batch = next(TrainerRank(build("llama")).forward_micro_batches([nothing, *ITEMS[:3]]))
+    assert batch.indices == [1]
+
+
+def heavier_at(where, bytes_per_item):
+    def body(batch):
+        def spike(_=None):
+            allocate(bytes_per_item * len(batch.indices))
+
+        if where == "loss":
+            spike()
+        else:
+            batch.outputs[0].target_logprobs.grad_fn.register_hook(lambda *_: spike())
+
+    return body
+
+
+@pytest.mark.parametrize("where", ["loss", "backward"])
+def test_a_body_that_ran_out_of_memory_gets_a_note_and_the_next_call_fits(where, tmp_path):
+    options = dict(profile=tmp_path / "profile", log=tmp_path / "log")
+    model, body = build("llama"), heavier_at(where, MB)
+    train(rank := TrainerRank(model, **options), ITEMS)
+    with cpu_memory_limit(16 * MB), pytest.raises(torch.OutOfMemoryError) as caught:
+        train(rank, ITEMS, body)
+    assert "the next call plans smaller" in caught.value.__notes__[0]
+    assert json.loads(options["log"].read_text().splitlines()[-1])["outcome"] == "out_of_memory"
+    assert json.loads(options["profile"].read_text())["learned"]["floors"] == []
+    del caught
+    for again in (TrainerRank(model, **options), rank):
+        with cpu_memory_limit(16 * MB):
+            assert 7 < len(train(again, ITEMS, body)) < 30
+
+
+def test_a_loss_that_fails_only_just_is_not_tried_only_just_smaller():
+    def body(batch):
+        return [allocate(10**4) for _ in range(100 * len(batch.indices))]
+
+    train(rank := TrainerRank(build("llama")), ITEMS)
+    with cpu_memory_limit(16 * MB):
+        with pytest.raises(torch.OutOfMemoryError):
+            train(rank, ITEMS, body)
+        train(rank, ITEMS, body)
+
+
+def test_an_allocation_that_fails_in_the_loops_own_frame_gets_the_note_and_no_later_one_does():
+    def loop():
+        for _ in TrainerRank(build("llama")).forward_micro_batches(ITEMS):
+            torch.empty(2**60, dtype=torch.uint8)
+
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        loop()
+    assert len(caught.value.__notes__) == 1
+    assert not hasattr(torch.OutOfMemoryError("elsewhere"), "__notes__")
+    assert "__init__" not in vars(torch.OutOfMemoryError)
+
+
+def test_a_loss_that_is_light_up_to_a_size_settles_below_it_and_stays_there():
+    def body(batch):
+        allocate(2**60 if len(batch.indices) > 30 else 0)
+
+    rank, failures = TrainerRank(build("llama")), []
+    for call in range(8):
+        try:
+            with cpu_memory_limit(16 * MB):
+                train(rank, ITEMS, body)
+        except torch.OutOfMemoryError:
+            failures.append(call)
+    assert failures == [0]
+
+
+def test_an_item_whose_loss_failed_alone_is_refused_first_the_next_time():
+    model, items = build("llama"), [*ITEMS[:5], request(300, 0)]
+    rank = TrainerRank(model)
+
+    def body(batch):
+        allocate(batch.stats.logical_tokens * 10**5)
+
+    with cpu_memory_limit(16 * MB):
+        with pytest.raises(torch.OutOfMemoryError):
+            train(rank, items, body)
+        model.zero_grad()
+        with pytest.raises(TrainerRankMemoryError, match="your loss as seen before") as caught:
+            train(rank, items, body)
+        assert caught.value.refused_indices == (5,)
+        assert not take_gradients(model)
+        train(rank, items[:5], body)
+
+
+def test_a_failure_that_the_body_catches_makes_batches_smaller_but_refuses_nothing():
+    def skip_what_fails(rank, items, bytes_per_item):
+        skipped = 0
+        for batch in rank.forward_micro_batches(items, no_grad=True):
+            try:
+                allocate(bytes_per_item * len(batch.indices))
+            except torch.OutOfMemoryError:
+                skipped += 1
+        return skipped
+
+    rank = TrainerRank(build("llama"))
+    with cpu_memory_limit(16 * MB):
+        assert skip_what_fails(rank, ITEMS, 0) == 0
+        assert skip_what_fails(rank, ITEMS, MB // 4) == 1
+        assert skip_what_fails(rank, ITEMS, MB // 4) == 0
+        assert [skip_what_fails(rank, ITEMS[:1], 20 * MB) for _ in range(2)] == [1, 1]
+
+
+@pytest.mark.parametrize("where", ["loss", "forward"])
+def test_a_call_that_passed_its_budget_is_refused_until_the_profile_is_reset(where):
+    model, items = build("llama"), [request(100, 0)]
+    rank, spikes = TrainerRank(model, memory_budget=8 * MB), [9 * MB]
+
+    def spike(*_):
+        allocate(spikes.pop() if spikes else 0)
+
+    rank.forward(items)
+    with (
+        model.register_forward_pre_hook(spike) if where == "forward" else contextlib.nullcontext(),
+        pytest.warns(TrainerRankWarning, match="over the memory_budget of 7.6 MiB"),
+    ):
+        train(rank, items, spike)
+    for _ in range(40):
+        with pytest.raises(TrainerRankMemoryError, match=r"call reset_profile\(\)"):
+            train(rank, items)
+    rank.reset_profile()
+    assert train(rank, items)[0].estimated_required_bytes < MB
+
+
+def test_smaller_micro_batches_do_not_make_an_overrun_be_forgotten():
+    def body(batch):
+        allocate(9 * MB if batch.stats.logical_tokens >= 100 else 0)
+
+    rank = TrainerRank(build("llama"), memory_budget=8 * MB)
+    with pytest.warns(TrainerRankWarning, match="over the memory_budget"):
+        train(rank, [request(100, 0)], body)
+    for _ in range(70):
+        train(rank, [request(60, 0)], body)
+    with pytest.raises(TrainerRankMemoryError):
+        train(rank, [request(100, 0)], body)
+
+
+def test_an_overrun_is_dropped_once_as_large_a_micro_batch_has_been_lighter():
+    rank, items = TrainerRank(build("llama"), memory_budget=8 * MB), [request(100, 0)]
+    with pytest.warns(TrainerRankWarning, match="over the memory_budget"):
+        train(rank, items, lambda _: allocate(9 * MB))
+    rank.memory_budget = None
+    for _ in range(33):
+        [stats] = train(rank, items)
+    assert stats.estimated_required_bytes < MB
+
+
+@pytest.mark.parametrize("leaves", [False, True], ids=["completed", "break"])
+def test_passing_the_budget_warns_every_time_and_at_the_callers_line(leaves):
+    rank = TrainerRank(build("llama"), memory_budget=8 * MB)
+    for _ in range(2):
+        with pytest.warns(TrainerRankWarning, match="peaked at 9.. MiB") as caught:  # noqa: PT031
+            for _ in rank.forward_micro_batches([request(100, 0)]):
+                allocate(9 * MB)
+                if leaves:
+                    break
+        assert [warning.filename for warning in caught] == [__file__]
+        rank.reset_profile()
+
+
+def test_room_is_left_for_a_long_item_beside_the_variables_of_the_last_loop_body():
+    loss = LOSSES["forward KL"]
+    rank = TrainerRank(with_lora(build("llama", vocab_size=WIDE_VOCABULARY)))
+    items = [[request(400 if i % 20 == 0 else 20, i, logits=True)] for i in range(60)]
+    for _ in range(2):
+        body = Body(width=400)
+        with cpu_memory_limit(15 * MB):
+            for batch in rank.forward_micro_batches(items):
+                loss.function(body, batch.inputs, batch.outputs).backward()
+    assert body.variables
+
+
+def test_another_threads_tensors_are_no_correction_to_the_model():
+    def prefetch(*_):
+        (thread := threading.Thread(target=allocate, args=[16 * MB])).start()
+        thread.join()
+
+    model = build("llama")
+    train(rank := TrainerRank(model), ITEMS[:1])
+    with model.model.layers[1].register_forward_hook(prefetch):
+        train(rank, ITEMS[:1])
+    assert train(rank, ITEMS[:1])[0].estimated_required_bytes < MB

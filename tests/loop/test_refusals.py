@@ -1,0 +1,156 @@
+"""Refusals come before any gradient, and each of their suggestions works."""
+
+import pickle
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.architectures import build
+from tests.reference import (
+    allocate,
+    assert_matches_plain_model,
+    request,
+    take_gradients,
+    train,
+    with_lora,
+)
+from trainer_rank import ForwardInput, TrainerRank, TrainerRankMemoryError
+from trainer_rank.testing import cpu_memory_limit
+
+MB = 10**6
+SHORT = [request(9 + i, i) for i in range(6)]
+
+
+def refusal(rank, items, body=None, **options):
+    with pytest.raises(TrainerRankMemoryError) as caught:
+        train(rank, items, body, **options)
+    return caught.value
+
+
+def gradient_heavy():
+    """Its gradients take 5.2 MB, and a token's activations 7 kB."""
+    return build("llama", vocab_size=20_000)
+
+
+def required_bytes(model, item):
+    return next(TrainerRank(model).forward_micro_batches([item])).stats.estimated_required_bytes
+
+
+def test_every_item_that_cannot_fit_is_named_before_any_forward_of_the_call():
+    model = build("llama")
+    items = [*SHORT[:3], request(3000, 0), [], [SHORT[3], request(2000, 1)], *SHORT[4:]]
+    rank = TrainerRank(model, memory_budget=3 * MB)
+    error = refusal(rank, items)
+    assert not take_gradients(model)
+    assert (error.refused_indices, error.completed_indices) == ((3, 5), ())
+    assert "Item 3 does not fit" in str(error) and "for activations" in str(error)
+    assert error.predicted_peak_bytes > 3 * MB >= error.usable_limit_bytes
+
+    copy = pickle.loads(pickle.dumps(error))
+    assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
+    rest = [item for index, item in enumerate(items) if index not in error.refused_indices]
+    assert_matches_plain_model(model, rank, rest)
+
+
+def test_an_item_that_fits_only_before_the_gradients_exist_goes_first():
+    model, long = gradient_heavy(), request(1000, 0)
+    rank = TrainerRank(model, memory_budget=1.02 * required_bytes(model, long))
+    batches = rank.forward_micro_batches([*SHORT, long])
+    assert next(batches).indices == [6]
+    batches.close()
+    assert sum(one.logical_tokens for one in train(rank, [*SHORT, long])) == 1069
+
+    model.zero_grad()
+    error = refusal(rank, [*SHORT, long, request(1000, 1)])
+    assert not take_gradients(model)
+    assert len(error.refused_indices) == 1 and error.refused_indices[0] in (6, 7)
+    assert "once the other items have made 5.0 MiB of gradients" in str(error)
+
+
+def test_a_refusal_that_only_the_loop_body_causes_keeps_the_earlier_gradients():
+    model, kept = build("llama"), []
+    rank = TrainerRank(model, memory_budget=6 * MB)
+    items = [SHORT[0], request(600, 1)]
+    error = refusal(rank, items, lambda _: kept.append(allocate(3 * MB)))
+    assert (error.completed_indices, error.refused_indices) == ((0,), (1,))
+    assert "Free the 2.9 MiB that earlier" in error.suggestion
+    assert "del batch" not in error.suggestion
+    assert take_gradients(model)
+
+
+def test_the_suggested_budget_and_length_both_work():
+    model, long = build("llama"), request(3000, 0)
+    rank = TrainerRank(model, memory_budget=3 * MB)
+    suggestion = refusal(rank, [*SHORT, long]).suggestion
+    assert "on the device" not in suggestion
+    length = int(re.search(r"to ([\d,]+) tokens", suggestion)[1].replace(",", ""))
+    train(rank, [*SHORT, request(length, 0)])
+    model.zero_grad()
+    refusal(rank, [*SHORT, request(length * 11 // 10, 0)])
+    rank.memory_budget = re.search(r"memory_budget to ([\d.]+ \w+)", suggestion)[1]
+    train(rank, [*SHORT, long])
+
+
+def test_a_budget_is_not_what_to_raise_when_the_device_is_full():
+    with cpu_memory_limit(3 * MB):
+        error = refusal(TrainerRank(build("llama"), memory_budget="1GiB"), [request(3000, 0)])
+    assert "on the device" in error.suggestion and "memory_budget" not in str(error)
+
+
+def test_checkpointing_is_suggested_only_where_it_is_off_and_would_be_enough():
+    model = build("llama", num_hidden_layers=8)
+    rank = TrainerRank(model, memory_budget=12 * MB)
+    assert "Use activation checkpointing" in refusal(rank, [request(1000, 0)]).suggestion
+    assert "checkpointing" not in refusal(rank, [request(9000, 0)]).suggestion
+    assert "checkpointing" not in refusal(rank, [request(19_000, 0)], no_grad=True).suggestion
+    model.gradient_checkpointing_enable()
+    assert "Call model.train()" in refusal(rank, [request(1000, 0)]).suggestion
+    model.train()
+    train(rank, [request(1000, 0)])
+    assert "checkpointing" not in refusal(rank, [request(3000, 0)]).suggestion
+
+
+def test_logits_are_blamed_only_where_doing_without_them_is_enough():
+    rank = TrainerRank(with_lora(build("llama", vocab_size=20_000)), memory_budget=10 * MB)
+    wide = request(300, 0, logits=True)
+    assert "map_logits" in refusal(rank, [wide]).suggestion
+    train(rank, [replace(wide, logits=False, hidden_states=True)])
+    suggestion = refusal(rank, [request(5000, 0, logits=True)]).suggestion
+    assert "map_logits" not in suggestion and "LoRA" not in suggestion
+
+
+def test_a_group_that_needs_a_second_copy_of_the_gradients_is_told_how_to_avoid_it():
+    model, group = gradient_heavy(), [request(200, i) for i in range(8)]
+    rank = TrainerRank(model, memory_budget=11.5 * MB)
+    suggestion = refusal(rank, [group, SHORT[0], group]).suggestion
+    assert "pass each as an item" in suggestion and "as with LoRA" in suggestion
+    train(rank, [*group, SHORT[0], *group])
+    train(TrainerRank(with_lora(model), memory_budget=11.5 * MB), [group, SHORT[0], group])
+
+
+def test_del_batch_is_suggested_where_the_last_outputs_are_all_that_is_in_the_way():
+    rank = TrainerRank(build("llama", vocab_size=20_000))
+    items = [ForwardInput(input_tokens=[3 + i] * 100, logits=True) for i in range(2)]
+    with cpu_memory_limit(12 * MB):
+        with pytest.raises(TrainerRankMemoryError, match="del batch"):
+            for _ in rank.forward_micro_batches(items, no_grad=True):
+                pass
+        del _
+        for batch in rank.forward_micro_batches(items, no_grad=True):
+            del batch
+
+
+def test_the_optimizers_state_is_named_when_it_took_the_room():
+    model, items = gradient_heavy(), [request(1500, 0)]
+    rank, optimizer = TrainerRank(model), torch.optim.AdamW(model.parameters(), foreach=False)
+    with cpu_memory_limit(22 * MB):
+        assert "optimizer" not in str(refusal(rank, [request(9000, 0)]))
+        train(rank, items)
+        optimizer.step()
+        optimizer.zero_grad()
+        error = refusal(rank, items)
+        assert "The optimizer's state has taken 9.9 MiB" in str(error)
+        assert "optimizer with less state" in error.suggestion
+        assert "optimizer" not in str(refusal(rank, [request(9000, 0)]))

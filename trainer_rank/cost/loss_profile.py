@@ -1,0 +1,107 @@
+"""What has been measured of the caller's loss, for one set of outputs."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from trainer_rank.cost.bounds import CONTRADICTION, Bound, Bounds, Observation
+from trainer_rank.cost.floors import LossMemory
+
+MAX_OVERRUNS = 32
+_MAX_UNSAVED = 256
+
+Sizes = tuple[int, ...]  # `loss_sizes.py` lists them; the first is the bytes of all outputs
+
+
+class Measured(NamedTuple):
+    """A loop body that ran to its end."""
+
+    sizes: Sizes
+    memory: LossMemory
+    output_gradient_bytes: int  # `memory` leaves these out, because they can be counted
+    leftover_bytes: int  # what it left alive, besides parameter gradients
+
+
+class Overrun(NamedTuple):
+    """A loop body that passed the budget, or ran out of memory."""
+
+    sizes: Sizes
+    memory: LossMemory  # it is known to need at least this
+    assumed_bytes: int  # plans leave this much for it, in proportion to their outputs
+
+
+@dataclass(eq=False)
+class LossProfile:
+    """Bounds on the loop body's memory, and the overruns that must not happen again.
+
+    Ordinary observations give way to later ones. An overrun is kept until a micro-batch that is at
+    least as large has been measured, since a smaller one cannot show that it would now fit.
+    """
+
+    loss: Bounds = field(default_factory=Bounds)
+    # A loss that pads has its peak before the outputs' gradients exist, so subtracting them makes
+    # it look lighter than it is. These observations have them added back.
+    loss_with_gradients: Bounds = field(default_factory=Bounds)
+    backward: Bounds = field(default_factory=Bounds)
+    leftover: Bounds = field(default_factory=Bounds)
+    overruns: list[Overrun] = field(default_factory=list)
+    unsaved: deque[Measured | Overrun] = field(default_factory=lambda: deque(maxlen=_MAX_UNSAVED))
+
+    @property
+    def is_known(self) -> bool:
+        """False if running out of memory has contradicted all that was measured."""
+        return bool(self.loss.seen and self.backward.seen)
+
+    def add(self, news: Measured | Overrun) -> None:
+        self.unsaved.append(news)
+        if isinstance(news, Measured):
+            self._add_measured(news)
+        else:
+            self._add_overrun(news)
+
+    def read(self, bound: Bound, sizes: Sizes, output_gradient_bytes: int) -> LossMemory:
+        """The loop body's memory in a micro-batch of these sizes."""
+        memory = LossMemory(self.loss.read(bound, sizes), self.backward.read(bound, sizes))
+        if bound is Bound.UPPER:
+            padded_bytes = self.loss_with_gradients.upper(sizes) - output_gradient_bytes
+            memory = memory.union(LossMemory(padded_bytes, 0))
+        return memory.union(self.read_overruns(bound, sizes))
+
+    def read_overruns(self, bound: Bound, sizes: Sizes) -> LossMemory:
+        memory = LossMemory()
+        for overrun in self.overruns:
+            if _is_at_least(sizes, overrun.sizes):
+                memory = memory.union(overrun.memory)
+            if bound is Bound.UPPER:
+                assumed = round(overrun.assumed_bytes * min(1, sizes[0] / overrun.sizes[0]))
+                memory = memory.union(LossMemory(assumed, assumed))
+        return memory
+
+    def _add_measured(self, measured: Measured) -> None:
+        sizes, (loss_bytes, backward_bytes), output_gradient_bytes, leftover_bytes = measured
+        self.loss.add(Observation(sizes, loss_bytes))
+        # A loss that takes little besides the gradients has no large peak that they could hide.
+        hidden_bytes = min(loss_bytes, output_gradient_bytes)
+        self.loss_with_gradients.add(Observation(sizes, loss_bytes + hidden_bytes))
+        self.backward.add(Observation(sizes, backward_bytes))
+        self.leftover.add(Observation(sizes, leftover_bytes))
+
+        overruns = []
+        for overrun in self.overruns:
+            if not _is_at_least(sizes, overrun.sizes):
+                overruns.append(overrun)
+            elif max(measured.memory) >= CONTRADICTION * max(overrun.memory) > 0:
+                overruns.append(overrun._replace(assumed_bytes=0))  # there is no need to guess
+        self.overruns = overruns
+
+    def _add_overrun(self, overrun: Overrun) -> None:
+        loss, backward = (Observation(overrun.sizes, nbytes) for nbytes in overrun.memory)
+        self.loss.drop_contradicted_by(loss)
+        self.loss_with_gradients.drop_contradicted_by(loss)
+        self.backward.drop_contradicted_by(backward)
+        self.overruns = [*self.overruns, overrun][-MAX_OVERRUNS:]
+
+
+def _is_at_least(sizes: Sequence[int], other: Sequence[int]) -> bool:
+    return all(a >= b for a, b in zip(sizes, other, strict=True))

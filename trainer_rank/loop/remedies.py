@@ -1,0 +1,135 @@
+"""Tries changes to a refused item on the memory model, to find the ones that would make it fit."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from trainer_rank.cost.bounds import Bound
+from trainer_rank.cost.memory_model import MemoryModel
+from trainer_rank.loop.admission import Admission
+from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.checkpointing import Checkpointing
+from trainer_rank.planning.plan import Child, Estimate, requests_of
+from trainer_rank.planning.tree import PackingOptions, PrefixIndex, PrefixTree
+from trainer_rank.requests import Request
+
+# Where more than this fraction of the weights is trained, an adapter would save most gradients.
+_FULL_TRAINING = 0.5
+_TURN_CHECKPOINTING_ON = {
+    Checkpointing.OFF: "Use activation checkpointing, with the model in train mode.",
+    Checkpointing.IDLE_IN_EVAL_MODE: (
+        "Call model.train(): activation checkpointing is on, but does nothing in eval mode."
+    ),
+}
+
+
+class Remedies:
+    """Each remedy is a sentence for the user, given only if its estimate is inside the limit."""
+
+    def __init__(self, admission: Admission, model: CausalLM, packing: PackingOptions) -> None:
+        self._admission, self._model, self._packing = admission, model, packing
+        self._children = admission.plan.children
+        self._requests = requests_of(self._children)
+        self._memory_model = admission.memory_model
+
+    def that_help(self) -> Iterator[str]:
+        unlearned = self._memory_model.unlearned()
+        has_logits = any(request.spec.logits for request in self._requests)
+        if self._fits(unlearned.estimate(self._children)):
+            yield (
+                "What was measured in earlier micro-batches is in the way. If the loop body has "
+                "become lighter since, or that was a one-off, call reset_profile()."
+            )
+        if has_logits and self._fits_with(_without_logits, unlearned):
+            yield "Ask for hidden_states in place of logits and use map_logits(), or ask for top_k."
+        if len(self._requests) > 1 and self._each_request_fits():
+            yield "If the loss does not couple this item's requests, pass each as an item."
+        if self._fits_with_an_adapter():
+            yield "Train fewer parameters, as with LoRA."
+        advice = _TURN_CHECKPOINTING_ON.get(self._model.checkpointing)
+        if advice and self._fits_with_checkpointing():
+            yield advice
+        if length := self._longest_that_fits():
+            yield f"Cut its requests to {length:,} tokens."
+
+    def _fits(self, estimate: Estimate) -> bool:
+        return estimate.required_bytes <= self._admission.available_bytes
+
+    def _fits_with(self, change: Callable[[Request], Request], memory_model: MemoryModel) -> bool:
+        """Whether the same plan fits when `change` is made to every request."""
+        children = [
+            replace(child, tree=tree)
+            for child in self._children
+            for tree in self._trees([change(request) for request in child.tree.requests])
+        ]
+        return self._fits(memory_model.estimate(children))
+
+    def _trees(self, requests: Sequence[Request]) -> list[PrefixTree]:
+        return PrefixIndex(requests, self._packing).trees(requests)
+
+    def _each_request_fits(self) -> bool:
+        """As items of their own, all but the first run beside the gradients."""
+        keys = {child.key for child in self._children}
+        later = self._memory_model.after_backward(keys)
+        limit = self._admission.available_bytes - self._memory_model.plan_memory.new_gradients(keys)
+        alone = ([Child(self._trees([request])[0])] for request in self._requests)
+        return all(later.estimate(children).required_bytes <= limit for children in alone)
+
+    def _fits_with_an_adapter(self) -> bool:
+        parameters = self._model.parameters.values()
+        trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+        if trained <= _FULL_TRAINING * sum(parameter.numel() for parameter in parameters):
+            return False
+        estimate = self._admission.plan.estimate
+        if estimate.floor_bytes > estimate.peak_bytes:
+            return False
+        # Without gradients the loss's phase remains, and backward needs at least as much.
+        model = self._memory_model.plan_memory.plan(self._children, Bound.LOWER)
+        in_loss = model.retained + model.output_gradients + estimate.loss_bytes
+        peak_bytes = max(model.forward, in_loss, estimate.peak_bytes - estimate.gradient_bytes)
+        limit = self._admission.available_bytes + self._admission.reserved_gradient_bytes
+        return Estimate(peak_bytes).required_bytes <= limit
+
+    def _fits_with_checkpointing(self) -> bool:
+        """That mode has not been probed, so this is approximate: of the largest child's saved
+        activations, one layer's remain, and the input of every layer."""
+        layers = getattr(self._model.config, "num_hidden_layers", 1)
+        plan_memory, estimate = self._memory_model.plan_memory, self._admission.plan.estimate
+        trained = [child for child in self._children if child.grad]
+        if not trained:
+            return False
+        largest = Child(max((child.tree for child in trained), key=lambda tree: tree.rows))
+        cost = plan_memory.child(largest)
+        inputs = layers * largest.tree.rows * plan_memory.heads[largest.key].hidden_row_bytes
+        saved = (cost.retained - cost.outputs) * (layers - 1) // layers - inputs
+        # The gradients are all there at the end of backward, whatever the activations take.
+        others = estimate.gradient_bytes + estimate.output_bytes + estimate.loss_bytes
+        return self._fits(Estimate(max(estimate.peak_bytes - saved, others)))
+
+    def _longest_that_fits(self) -> int:
+        """The upper bound decides, so that a loss that has been measured fits too."""
+        cautious = replace(self._memory_model, bound=Bound.UPPER)
+
+        def too_long(length: int) -> bool:
+            return not self._fits_with(lambda request: _cut(request, length), cautious)
+
+        longest = max(len(request.tokens) for request in self._requests)
+        return bisect_left(range(1, longest), True, key=too_long)
+
+
+def _without_logits(request: Request) -> Request:
+    spec = request.spec
+    hidden_states = spec.logits or spec.hidden_states
+    return replace(request, spec=replace(spec, logits=False, hidden_states=hidden_states))
+
+
+def _cut(request: Request, length: int) -> Request:
+    """It keeps the outputs of the last positions, which are usually the scored ones."""
+    spec = request.spec
+    if spec.length <= length:
+        return request
+    targets, mask = (
+        None if values is None else values[-length:] for values in (spec.targets, spec.output_mask)
+    )
+    spec = replace(spec, length=length, targets=targets, output_mask=mask)  # type: ignore[arg-type]
+    return replace(request, tokens=request.tokens[:length], spec=spec)
