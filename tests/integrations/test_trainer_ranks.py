@@ -96,7 +96,8 @@ def matches_stock_under_fsdp2(name, lora, arguments, tolerance, wrapped=False):
 @pytest.mark.parametrize(
     "case",
     [
-        ("qwen2", False, {"bf16": True}, 0.05),
+        # In bfloat16, the stock gradients and ours are each up to 5% from those in float32.
+        ("qwen2", False, {"bf16": True}, 0.1),
         ("llama", True, {"gradient_checkpointing": True}, 1e-4),
         ("llama", False, {}, 1e-4, True),
     ],
