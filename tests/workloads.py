@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -161,11 +161,19 @@ class Outcome:
         return self.refused and self.needed_bytes <= 0.75 * self.budget_bytes
 
 
+class _ItemBytes(NamedTuple):
+    outputs: list[int]  # of each request
+    output_gradients: int
+    loss: int  # the peak of the loss and its backward
+    variables: int  # what the loop body holds through the model's backward
+
+
 class Needs:
     """Measures what a call needs, with no limit: the most that any of its items does.
 
     An item needs the measured peak of its largest request alone, its other outputs and their
-    gradients, and the parameter gradients. Or, if that is more, it needs what that request retains,
+    gradients, the loop body's variables, and the parameter gradients.
+    Or, if that is more, it needs what that request retains,
     all its outputs, and the measured peak of its own loss.
     """
 
@@ -198,15 +206,16 @@ class Needs:
                     most = max(most, self._need(outputs[index], place, alone))
             return most
 
-    def _need(self, item: tuple[list[int], int, int], place: int, alone: tuple[int, int]) -> int:
-        (output_bytes, gradient_bytes, loss_bytes), (peak_bytes, retained_bytes) = item, alone
-        others = sum(output_bytes) - output_bytes[place]
-        share = others / sum(output_bytes)
-        in_model = peak_bytes + others + round(share * gradient_bytes)
-        if len(output_bytes) > 1:  # several children hold a second copy until the last is done
+    def _need(self, item: _ItemBytes, place: int, alone: tuple[int, int]) -> int:
+        """If the request at `place` takes what `alone` says."""
+        peak_bytes, retained_bytes = alone
+        others = sum(item.outputs) - item.outputs[place]
+        their_gradients = item.output_gradients * others // sum(item.outputs)
+        in_model = peak_bytes + others + their_gradients + item.variables
+        if len(item.outputs) > 1:  # several children hold a second copy until the last is done
             in_model += self._gradient_bytes
         new_gradients = 0 if self._workload.gradients_exist else self._gradient_bytes
-        return max(in_model, retained_bytes + others + loss_bytes) + new_gradients
+        return max(in_model, retained_bytes + others + item.loss) + new_gradients
 
     def _alone(self, one: ForwardInput) -> tuple[int, int]:
         """A request's peak with a light loss, and what its forward retains."""
@@ -218,15 +227,17 @@ class Needs:
 
     def _outputs_and_loss(
         self, item: list[ForwardInput], sample: ForwardOutput, width: int
-    ) -> tuple[list[int], int, int]:
-        """Each request's output bytes, those of all their gradients, and the loss's peak."""
+    ) -> _ItemBytes:
         outputs = [_made_up_output(one, sample, self._grad) for one in item]
+        body = Body(width)
         with PeakTracker("cpu") as tracker:
-            _step(self._workload.loss, Body(width), [item], [outputs])
+            _step(self._workload.loss, body, [item], [outputs])
         floating = [sum(tensor.nbytes for tensor in floating_tensors(one)) for one in outputs]
         tokens = [one.top_k.tokens.nbytes if one.top_k else 0 for one in outputs]
         gradient_bytes = sum(floating) if self._grad else 0
-        return list(map(int.__add__, floating, tokens)), gradient_bytes, tracker.peak_bytes
+        each = list(map(int.__add__, floating, tokens))
+        variables = sum(tensor.nbytes for tensor in body.variables.values())
+        return _ItemBytes(each, gradient_bytes, tracker.peak_bytes, variables)
 
 
 def run(workload: Workload, calls: int = 1) -> list[Outcome]:
