@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests.architectures import VOCAB, build
 from trainer_rank import ForwardInput, PeakTracker, TrainerRank, TrainerRankMemoryError
@@ -107,6 +107,36 @@ def test_learned_positions_limit_a_sequence_but_not_a_micro_batch(plan, command,
     assert words.index("Outside the budget") < words.index("optimizer state")
 
 
+@pytest.mark.parametrize(
+    ("name", "left_out"), [("mamba2", ["out_proj"]), ("llama4_text", ["router"]), ("qwen3_moe", [])]
+)
+def test_a_lora_leaves_out_only_the_layers_that_peft_cannot_adapt(plan, name, left_out):
+    model = build(name).train()
+    found = plan(model, 3_000_000, "--lora", "4")
+    assert found["layers_without_lora"] == left_out
+    lora = LoraConfig(r=4, target_modules="all-linear", exclude_modules=left_out or None)
+    model = get_peft_model(model, lora)
+    assert found["trained_parameters"] == model.get_nb_trainable_parameters()[0]
+
+
+def test_a_vision_language_model_is_planned_for_text(plan):
+    vision = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+    text = build("llama").config.to_dict()
+    config = AutoConfig.for_model("smolvlm", text_config=text, vision_config=vision, pad_token_id=0)
+    model = AutoModelForImageTextToText.from_config(config).train()
+    found = plan(model, 4_000_000)
+    assert (found["architecture"], found["text_only"]) == (type(model).__name__, True)
+    assert step(model, 2, found["longest_sequence"], 4_000_000)[1] > 3_000_000
+
+
+def test_a_lora_is_suggested_only_where_it_helps(plan, refusal, tmp_path):
+    model = build("llama", vocab_size=40_000)
+    model.config.save_pretrained(tmp_path)
+    assert "--lora" not in refusal("plan", tmp_path, "--budget", "50kB", "--device", "cpu")
+    assert "or pass --lora" in refusal("plan", tmp_path, "--budget", "9MB", "--device", "cpu")
+    assert plan(model, "9MB", "--lora", "4")["longest_sequence"] >= 128
+
+
 def test_dummy_weights_take_one_matrix_and_keep_ties():
     config = build("qwen2", num_hidden_layers=8, hidden_size=128, intermediate_size=512).config
     with PeakTracker("cpu") as tracker:
@@ -160,7 +190,7 @@ def test_a_model_that_fails_in_its_forward_is_one_line(refusal, tmp_path):
     build("llama").config.save_pretrained(tmp_path)
 
     def fail(*_):
-        raise AttributeError("no dtype")  # as PEFT does on Llama 4's router
+        raise AttributeError("no dtype")
 
     with torch.nn.modules.module.register_module_forward_pre_hook(fail):
         said = refusal("plan", tmp_path, "--budget", "1GiB", "--lora", "2")
@@ -171,5 +201,6 @@ def test_a_models_own_code_is_not_run(refusal, tmp_path):
     config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    assert "code" in refusal("plan", tmp_path, "--budget", "1GiB")
+    said = refusal("plan", tmp_path, "--budget", "1GiB")
+    assert "own code" in said and "trust_remote_code" not in said  # which is no option here
     assert not (tmp_path / "ran").exists()

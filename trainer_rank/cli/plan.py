@@ -10,7 +10,7 @@ from trainer_rank.cli.capacity import MOST_TOKENS, RESERVE_PERCENT, Capacity
 from trainer_rank.errors import TrainerRankMemoryError
 from trainer_rank.memory import ledgers
 from trainer_rank.memory.free import free_bytes
-from trainer_rank.model.from_config import read_config, with_dummy_weights
+from trainer_rank.model.from_config import layers_without_lora, read_config, with_dummy_weights
 from trainer_rank.planning.plan import MARGIN_PERCENT
 from trainer_rank.utils.sizes import format_bytes
 
@@ -44,6 +44,8 @@ class Answer(TypedDict):
     dtype: str
     device: str
     lora_rank: int | None
+    layers_without_lora: list[str]
+    text_only: bool
     checkpointing: bool
     parameters: int
     trained_parameters: int
@@ -98,6 +100,8 @@ def make(
         "dtype": str(model.embeddings.weight.dtype).removeprefix("torch."),
         "device": torch.cuda.get_device_name(where) if where.type == "cuda" else "cpu",
         "lora_rank": lora_rank,
+        "layers_without_lora": layers_without_lora(module),
+        "text_only": getattr(module.config, "vision_config", None) is not None,
         "checkpointing": checkpointing,
         "parameters": count,
         "trained_parameters": sum(p.numel() for p in parameters if p.requires_grad),
@@ -172,6 +176,10 @@ def _notes(plan: Answer) -> list[str]:
         notes.append(
             f"As a step's only micro-batch, before gradients exist, {alone:,} tokens would fit."
         )
+    if names := plan["layers_without_lora"]:
+        notes.append(f"PEFT cannot adapt {', '.join(names)}: put that in exclude_modules.")
+    if plan["text_only"]:
+        notes.append("This is for text alone: the vision encoder does not run, and is not trained.")
     if not plan["shares_prefixes"]:
         notes.append("This model runs as padded rows: padding counts, and no prefix is shared.")
     if plan["device"] == "cpu":
@@ -212,10 +220,12 @@ def _measure(module: torch.nn.Module, budget_bytes: int, device: torch.device) -
         capacity = Capacity(module, free_bytes(device))
     length = min(_LENGTHS[0], capacity.model.max_positions or MOST_TOKENS)
     uses = capacity.uses(1, length)
+    needed_bytes = sum(uses.values())
     trains_all = all(parameter.requires_grad for parameter in module.parameters())
+    lora_helps = trains_all and needed_bytes - uses["gradient_bytes"] < budget_bytes
     raise TrainerRankMemoryError(
         f"A budget of {format_bytes(budget_bytes)} is too small for this model. A sequence of "
-        f"{length} tokens needs {format_bytes(sum(uses.values()))}, of which "
+        f"{length} tokens needs {format_bytes(needed_bytes)}, of which "
         f"{format_bytes(uses['gradient_bytes'])} is parameter gradients.",
-        suggestion="Raise --budget, or pass --lora." if trains_all else "Raise --budget.",
+        suggestion="Raise --budget, or pass --lora." if lora_helps else "Raise --budget.",
     )

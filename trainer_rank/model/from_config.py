@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -37,11 +37,17 @@ def read_config(name: str) -> "PreTrainedConfig":
         raise ValueError(f"{name} does not exist.")
     with _quiet_transformers() as transformers:
         try:
-            return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            entries, _ = transformers.PreTrainedConfig.get_config_dict(name)
+            known = entries.get("model_type") in transformers.CONFIG_MAPPING
+            if known or "auto_map" not in entries:
+                return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         except Exception as error:  # the hub's client and each config have errors of their own
-            raise ValueError(
-                f"Cannot read the configuration of {name}: {_first_paragraph(error)}"
-            ) from None
+            cause = _first_paragraph(error)
+            raise ValueError(f"Cannot read the configuration of {name}: {cause}") from None
+    raise ValueError(
+        f"{name} needs its repository's own code, which this command never runs. Load the model "
+        "yourself, and pass it to TrainerRank with a memory_budget."
+    )
 
 
 def tiny_config() -> "PreTrainedConfig":
@@ -64,17 +70,16 @@ def with_dummy_weights(
     if getattr(config, "quantization_config", None):
         raise TrainerRankRuntimeSupportError(
             "A quantised model cannot be measured without its weights. Name the model that it was "
-            "made from."
+            "made from, or a copy of its config.json without quantization_config."
         )
     if lora_rank is not None:
         _require("peft")
     with _quiet_transformers() as transformers:
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise ValueError(f"A model of type {config.model_type!r} is not a causal LM.")
+        auto_class = _auto_class(transformers, config)
         try:
             # torch's annotation leaves out that the hook may return a replacement.
             with register_module_parameter_registration_hook(_without_storage):  # type: ignore[arg-type]
-                model = transformers.AutoModelForCausalLM.from_config(
+                model = auto_class.from_config(
                     config, dtype=dtype or config.dtype or torch.float32, trust_remote_code=False
                 )
         except Exception as error:
@@ -89,9 +94,59 @@ def with_dummy_weights(
         if lora_rank is not None:
             from peft import LoraConfig, get_peft_model
 
-            model = get_peft_model(model, LoraConfig(r=lora_rank, target_modules="all-linear"))
+            excluded = _cannot_take_lora(model) or None
+            lora = LoraConfig(r=lora_rank, target_modules="all-linear", exclude_modules=excluded)
+            model = get_peft_model(model, lora)
     trained: nn.Module = model.train()
     return trained
+
+
+def layers_without_lora(model: nn.Module) -> list[str]:
+    """The names of the linear layers that `with_dummy_weights` left out of the LoRA."""
+    configs = getattr(model, "peft_config", {}).values()
+    return sorted(name for config in configs for name in config.exclude_modules or ())
+
+
+def _auto_class(transformers: ModuleType, config: "PreTrainedConfig") -> Any:
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    # On text alone, a vision-language model is a causal LM.
+    reads_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if reads_images and not config.is_encoder_decoder:
+        return transformers.AutoModelForImageTextToText
+    raise ValueError(
+        f"A model of type {config.model_type!r} is not a causal LM, nor a vision-language model "
+        "that is built on one."
+    )
+
+
+def _cannot_take_lora(model: nn.Module) -> list[str]:
+    """The names of the linear layers on which a LoRA would fail, found by trying one of each.
+
+    PEFT refuses a layer whose weight the model may read without calling it, as Mamba's kernels do.
+    Its wrapper breaks on a layer that returns more than one tensor, as Llama 4's router does.
+    """
+    from peft import LoraConfig, inject_adapter_in_model
+
+    def takes_lora(name: str, layer: nn.Linear) -> bool:
+        holder = nn.Module()
+        holder.config = model.config
+        holder.add_module(name, nn.Linear(1, 1))
+        try:
+            inject_adapter_in_model(LoraConfig(r=1, target_modules=[name]), holder)
+        except ValueError:
+            return False
+        if type(layer).forward is nn.Linear.forward:
+            return True
+        with torch.no_grad():
+            return isinstance(layer(layer.weight.new_zeros(1, layer.in_features)), torch.Tensor)
+
+    layers = {
+        path.rpartition(".")[2]: layer
+        for path, layer in model.named_modules()
+        if isinstance(layer, nn.Linear)
+    }
+    return [name for name, layer in layers.items() if not takes_lora(name, layer)]
 
 
 def _without_storage(_: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
@@ -113,8 +168,10 @@ def _fill_from_one_block(model: nn.Module, device: torch.device) -> None:
         block = torch.empty(count, dtype=dtype, device=device)
         generator = torch.Generator(device).manual_seed(0)
         blocks[dtype] = block.normal_(0, _WEIGHT_STD, generator=generator)
+    # `.data` gives each view its own version counter. Otherwise an in-place operation on one, as
+    # PEFT does on experts, would invalidate every weight that autograd has saved.
     views = {
-        id(p): nn.Parameter(blocks[p.dtype][: p.numel()].view(p.shape), p.requires_grad)
+        id(p): nn.Parameter(blocks[p.dtype][: p.numel()].view(p.shape).data, p.requires_grad)
         for p in empty
     }
     for module in model.modules():  # by identity, so that ties are kept
