@@ -7,6 +7,7 @@ import torch
 
 from tests.architectures import VOCAB, build
 from tests.isolated import ROOT
+from tests.reference import group, train, with_lora
 from trainer_rank import ForwardInput, TrainerRank
 from trainer_rank.testing import cpu_memory_limit
 from trainer_rank.utils.sizes import format_bytes
@@ -97,6 +98,29 @@ def test_a_real_run_shows_its_splits_and_replays(report, tmp_path):
     assert share == pytest.approx(split.replayed_count / split.subforward_count, abs=0.01)
 
 
+def test_a_pair_under_two_adapters_is_not_a_split(report, tmp_path):
+    rank = TrainerRank(with_lora(build("llama")), log=tmp_path / "real.jsonl")
+    pair = [*group(9, [3, 4], 0), *group(9, [3, 4], 0, adapter=None, no_grad=True)]
+    assert [stats.subforward_count for stats in train(rank, [pair])] == [2]
+    page, _ = report((tmp_path / "real.jsonl").read_text())
+    assert "Split 0 0 with replays" in page.text
+
+
+@pytest.mark.parametrize(
+    ("fields", "shown"),
+    [
+        ({"limited_by": "items"}, "Split 0 0 with replays Sharing"),
+        ({"replayed_count": 1}, "Split 1 1 with replays Sharing"),
+        ({}, "Split 0 to 1 0 with replays; this older log cannot tell"),
+        ({"split": False}, "Split 0 0 with replays Sharing"),
+        ({"split": True}, "Split 1 0 with replays Sharing"),
+    ],
+)
+def test_only_what_is_known_to_be_split_counts_as_split(report, fields, shown):
+    page, _ = report(lines([RECORDS[0] | {"subforward_count": 2} | fields]))
+    assert shown in page.text
+
+
 def test_a_run_whose_loss_ran_out_of_memory_is_not_said_to_have_fitted(report, tmp_path):
     rank = TrainerRank(build("llama"), log=tmp_path / "real.jsonl")
     requests = [ForwardInput(input_tokens=[1], target_tokens=[2])]
@@ -108,7 +132,29 @@ def test_a_run_whose_loss_ran_out_of_memory_is_not_said_to_have_fitted(report, t
     with cpu_memory_limit(10**7), pytest.raises(torch.OutOfMemoryError):
         step()
     page, _ = report((tmp_path / "real.jsonl").read_text())
-    assert "Micro-batches 1 1 abandoned" in page.text and "Left by a break or an error" in page.text
+    assert "Micro-batches 1 1 out of memory" in page.text
+    assert "Your loss or backward ran out of memory" in page.text
+
+
+@pytest.mark.parametrize(
+    ("fields", "said", "bars"),
+    [
+        ({"misses": []}, "Your loss or backward ran out", 1),
+        ({}, "Your loss or backward ran out", 1),  # after a forward that was retried
+        ({"estimated_required_bytes": 2755549}, "1 forward ran out", 0),
+    ],
+)
+def test_running_out_in_the_loop_body_is_told_from_a_forward(report, fields, said, bars):
+    page, _ = report(lines([RECORDS[4] | {"outcome": "out_of_memory"} | fields]))
+    assert said in page.text
+    assert len(page.heights("measured")) == len(page.heights("bad")) == bars
+
+
+def test_micro_batches_that_were_kept_small_for_an_unknown_loss_are_explained(report):
+    page, _ = report(lines([RECORDS[0] | {"limited_by": "loss_unknown"}, RECORDS[1]]))
+    assert "loss_unknown 1 50% Your loss had not been measured" in page.text
+    # Each reason's bars are painted over those of the one before.
+    assert len(page.heights("by-loss_unknown")) - len(page.heights("by-padding")) == 1
 
 
 def test_names_stay_text_and_nothing_is_fetched(report):

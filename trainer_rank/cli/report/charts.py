@@ -9,7 +9,7 @@ from trainer_rank.cli.report.markup import Markup, counted, duration, number, si
 from trainer_rank.cli.report.records import Record
 from trainer_rank.cli.report.summary import Summary
 
-LIMITS = ("memory", "items", "max_child_tokens", "padding")
+LIMITS = ("memory", "items", "max_child_tokens", "padding", "loss_unknown")
 
 # Sizes in the SVG's own units, which are about a pixel on a wide screen.
 _WIDTH, _LEFT, _RIGHT, _TOP = 1080, 64, 8, 14
@@ -40,7 +40,7 @@ class Timeline:
         # A column shows the memory of its fullest micro-batch, so no near miss is averaged away.
         self._shown = [column.fullest or column.records[0] for column in self._columns]
         self._highest = max(
-            (max(r.peak_bytes or 0, r.predicted_bytes) for r in self._shown if not r.failed),
+            (max(r.peak_bytes or 0, r.predicted_bytes) for r in self._shown if r.ran),
             default=max(r.available_bytes for r in self._shown),
         )
 
@@ -49,15 +49,18 @@ class Timeline:
         return not any(self._on_scale(record.available_bytes) for record in self._shown)
 
     def memory(self, height: int) -> Markup:
-        peaks = [None if r.failed else r.peak_bytes for r in self._shown]
-        predicted = [None if r.failed else r.predicted_bytes for r in self._shown]
+        peaks = [r.peak_bytes if r.ran else None for r in self._shown]
+        predicted = [r.predicted_bytes if r.ran else None for r in self._shown]
         available = [self._on_scale(r.available_bytes) for r in self._shown]
         budget = [self._on_scale(r.budget_bytes) for r in self._shown]
         top = max(self._highest, *(value or 0 for value in (*available, *budget)), 1)
         power = min(len(_UNITS) - 1, int(math.log(top, 1024)))
         unit = _UNITS[power]
         scale = _Scale(top, height, ticks=4, unit=1024**power)
-        over = [p if r.fullness > 1 else None for p, r in zip(peaks, self._shown, strict=True)]
+        over = [
+            peak if r.fullness > 1 or r.loop_body_ran_out else None
+            for peak, r in zip(peaks, self._shown, strict=True)
+        ]
         shapes = [
             self._steps(available, scale, "free", filled=True),
             scale.grid(lambda value: f"{value:,g} {unit}"),
@@ -139,7 +142,7 @@ class Timeline:
             )
             for index, column in enumerate(self._columns)
         )
-        return tag(
+        svg = tag(
             "svg",
             shapes,
             tag("g", hovers, class_="hover"),
@@ -148,6 +151,8 @@ class Timeline:
             role="img",
             aria_label=title,
         )
+        # On a phone it scrolls sideways. Scaled to fit, its labels would be too small to read.
+        return tag("div", svg, class_="scroll")
 
     def _memory_note(self, column: Summary) -> str:
         record = column.fullest or column.records[0]

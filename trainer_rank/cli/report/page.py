@@ -32,6 +32,8 @@ _LIMITS = {
     "items": "The call had no item left: more items in a call would fill it.",
     "max_child_tokens": "A child had reached the cap that you set.",
     "padding": "A further item would have made it mostly padding.",
+    "loss_unknown": "Your loss had not been measured at a larger size. With profile=, a restart "
+    "keeps what was measured.",
 }
 # These keep the page small however long the log is. A table that was cut short says so.
 _MOST_ROWS, _MOST_TROUBLES, _MOST_WRITERS, _MOST_WRITER_CHARTS = 500, 50, 256, 16
@@ -86,10 +88,18 @@ def _tiles(whole: Summary) -> Iterator[Markup]:
         yield tile("Fullest", f"{fullest.fullness:.0%}", note, fullest.fullness > 1)
     close = NOTHING if whole.close_percent is None else f"{whole.close_percent}%"
     yield tile("Predictions", close, f"within {CLOSE:.0%} of the peak")
-    yield tile("Split", f"{whole.split_count:,}", f"{whole.replay_count:,} with replays")
+    note = f"{whole.replay_count:,} with replays"
+    if whole.doubtful_split_count:
+        note += "; this older log cannot tell a split from mixed adapters"
+    yield tile("Split", _split_count(whole), note)
     times = "\N{MULTIPLICATION SIGN}" if whole.sharing else ""
     yield tile("Sharing", number(whole.sharing, ".2f") + times, "tokens per row run")
     yield tile("Speed", number(whole.tokens_per_second), "tokens/s in each process")
+
+
+def _split_count(summary: Summary) -> str:
+    certain, doubtful = summary.split_count, summary.doubtful_split_count
+    return f"{certain:,} to {certain + doubtful:,}" if doubtful else f"{certain:,}"
 
 
 def _heading(title: str, keys: dict[str, str]) -> Markup:
@@ -124,7 +134,8 @@ def _charts(whole: Summary) -> Markup:
     limits = {f"by-{limit_class(why)}": limit_class(why) for why, _ in whole.limits.most_common()}
     note = (
         "Available is what was left of the budget, or of the device, when the micro-batch began: "
-        "new gradients and kept outputs lower it. Children also multiply where adapters are mixed."
+        "new gradients and kept outputs lower it. A micro-batch has several children when it is "
+        "split, and also when it mixes adapters or gradient modes."
     )
     if timeline.per_column > 1:
         note += (
@@ -136,7 +147,7 @@ def _charts(whole: Summary) -> Markup:
         _memory(whole, timeline, "Peak memory", _MAIN_CHART_HEIGHT),
         _heading("Limited by", limits),
         timeline.limits(),
-        _heading("Splits and replays", {"children": "children kept", "replayed": "replayed"}),
+        _heading("Children and replays", {"children": "kept", "replayed": "replayed"}),
         timeline.children(),
         _heading("Sharing", {"asked": "tokens asked for", "computed": "rows computed"}),
         timeline.tokens(),
@@ -177,8 +188,10 @@ def _troubles(whole: Summary) -> Markup:
 
 def _explanation(kind: Trouble, record: Record) -> str:
     if kind is Trouble.ABANDONED:
-        return "Left by a break or an error, such as your loss or backward running out of memory."
-    if record.misses:
+        return "Left by a break or an error in the loop body."
+    if record.loop_body_ran_out:
+        return "Your loss or backward ran out of memory. It needed more than was measured."
+    if record.misses and kind is not Trouble.OVER_ITS_LIMIT:
         misses = counted(len(record.misses), "forward")
         return clipped(f"{misses} ran out of memory: {record.misses[-1]}")
     if kind is not Trouble.REFUSED:
@@ -213,7 +226,9 @@ def _writers(writers: dict[str, Summary]) -> Markup:
     rows = (
         [
             writer,
-            *map(number, (len(one.records), len(one.troubles), one.split_count, one.replay_count)),
+            *map(number, (len(one.records), len(one.troubles))),
+            _split_count(one),
+            number(one.replay_count),
             number(fullness(writer) if one.fullest else None, ".0%"),
             number(one.sharing, ".2f"),
             number(one.tokens_per_second),

@@ -15,13 +15,15 @@ _LINES_NAMED = 5
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """One micro-batch, from line `line` of the log. The other fields have the log's names."""
+    """One micro-batch, from line `line` of the log. Most fields have the log's names."""
 
     line: int
     writer: str
     outcome: str
     limited_by: str
     misses: tuple[str, ...]  # the error of each forward that ran out of memory
+    split: bool | None  # `None` where a log from before this field leaves it in doubt
+    loop_body_ran_out: bool  # of memory, in the caller's loss or backward
     time: float
     seconds: float
     rank: int | None
@@ -43,8 +45,9 @@ class Record:
         return self.outcome in ("completed", "returned")
 
     @property
-    def failed(self) -> bool:
-        return self.outcome in ("refused", "out_of_memory")
+    def ran(self) -> bool:
+        """Whether it got as far as its outputs."""
+        return self.loop_body_ran_out or self.outcome not in ("refused", "out_of_memory")
 
     @property
     def fullness(self) -> float:
@@ -108,7 +111,27 @@ def _record(found: dict[str, object], line: int) -> Record:
     misses = found.get("misses") or []
     if not isinstance(misses, list) or not all(isinstance(miss, dict) for miss in misses):
         raise ValueError("misses is not a list of objects")
-    return Record(**values, misses=tuple(str(miss.get("error", "")) for miss in misses))
+    split = found.get("split")
+    if not isinstance(split, bool | None):
+        raise ValueError("split is not true or false")
+    # A forward that ended the call is its own last miss. The plan after a miss is a smaller one.
+    required = [miss.get("estimated_required_bytes") for miss in misses]
+    forward_ran_out = required[-1:] == [values["estimated_required_bytes"]]
+    return Record(
+        **values,
+        misses=tuple(str(miss.get("error", "")) for miss in misses),
+        split=_infer_split(values) if split is None else split,
+        loop_body_ran_out=values["outcome"] == "out_of_memory" and not forward_ran_out,
+    )
+
+
+def _infer_split(values: dict[str, Any]) -> bool | None:
+    """For a log without `split`. Several children may just as well be a mix of adapters."""
+    if values["replayed_count"] > 0:
+        return True
+    # Those logs give a split micro-batch one of these two limits.
+    may_be_split = values["limited_by"] in ("memory", "max_child_tokens")
+    return None if may_be_split and values["subforward_count"] > 1 else False
 
 
 def _number(found: dict[str, object], name: str) -> float:

@@ -41,8 +41,8 @@ section, .tile, .warning {
 .tile h2 { font-size: 12px; font-weight: 500; color: var(--soft); }
 .tile b { font-size: 26px; font-weight: 620; letter-spacing: -.02em; }
 .alarm p, td b { color: var(--red); font-weight: 550; }
-svg + .heading, summary + *, .scroll + details { margin-top: 10px; }
-svg { display: block; width: 100%; }
+.scroll + .heading, summary + *, .scroll + details { margin-top: 10px; }
+svg { display: block; width: 100%; min-width: 960px; }
 svg text { font-size: 11px; fill: var(--soft); }
 svg .strong { fill: var(--ink); }
 .hover rect { fill: transparent; }
@@ -61,7 +61,7 @@ path.budget { stroke-width: 1.4; stroke-dasharray: 6 4; }
 .measured, .by-memory, .computed { --color: var(--blue); }
 .asked { --color: var(--pale); }
 .speed, .by-padding { --color: var(--teal); }
-.replayed, .retried { --color: var(--amber); }
+.replayed, .retried, .by-loss_unknown { --color: var(--amber); }
 .by-max_child_tokens { --color: var(--violet); }
 .bad { --color: var(--red); }
 .key { display: inline-block; }
@@ -84,4 +84,8 @@ th, td { padding: 6px 16px 6px 0; text-align: left; vertical-align: top; white-s
 td { border-top: 1px solid var(--rule); }
 td:last-child:not(.n) { white-space: normal; width: 100%; min-width: 240px; color: var(--soft); }
 .n { text-align: right; font-variant-numeric: tabular-nums; }
+@media (max-width: 600px) {
+  main { padding: 12px; }
+  section { padding: 12px; }
+}
 """

@@ -57,7 +57,7 @@ class Summary:
 
     @classmethod
     def of(cls, records: Sequence[Record]) -> Self:
-        ran = [record for record in records if not record.failed]
+        ran = [record for record in records if record.ran]
         finished = [record for record in ran if record.finished]
         seconds = sum(record.seconds for record in finished)
         close = [
@@ -83,7 +83,12 @@ class Summary:
 
     @property
     def split_count(self) -> int:
-        return sum(record.subforward_count > 1 for record in self.ran)
+        return sum(record.split is True for record in self.ran)
+
+    @property
+    def doubtful_split_count(self) -> int:
+        """Those with several children in an older log, which does not say why they had them."""
+        return sum(record.split is None for record in self.ran)
 
     @property
     def replay_count(self) -> int:
@@ -100,8 +105,10 @@ class Summary:
 
 
 def _trouble(record: Record) -> Trouble | None:
-    if record.failed:
-        return Trouble.REFUSED if record.outcome == "refused" else Trouble.OUT_OF_MEMORY
+    if record.outcome == "refused":
+        return Trouble.REFUSED
+    if record.outcome == "out_of_memory":
+        return Trouble.OUT_OF_MEMORY
     if record.fullness > 1:
         return Trouble.OVER_ITS_LIMIT
     if record.outcome == "abandoned":
