@@ -3,7 +3,7 @@
 import os
 from collections.abc import Generator, Iterable
 from contextlib import ExitStack
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch.distributed import ReduceOp
@@ -129,9 +129,11 @@ class TrainerRank:
         with coordinator.propagating_errors():
             requests = RequestBatch.read(CausalLM(self._model), inputs, adapter, no_grad)
             yield_empty = validation.flag("yield_empty", yield_empty)
-        settings = {"data": self._data, "yield_empty": yield_empty}
-        coordinator.read(requests.model, requests.items, settings)
-        return self._iterate(requests, coordinator, self.memory_budget, yield_empty)
+            settings = {"data": self._data, "yield_empty": yield_empty}
+            coordinator.read(requests.model, requests.items, settings)
+            batches = self._iterate(requests, coordinator, self.memory_budget, yield_empty)
+            next(batches)  # takes the None
+            return cast(Generator[MicroBatch, None, None], batches)
 
     def forward(
         self,
@@ -145,15 +147,16 @@ class TrainerRank:
         The inputs are admitted as one item, with memory left for one backward. Nothing is learned
         from that backward. `adapter` and `no_grad` are as in `forward_micro_batches`.
         """
-        grad = torch.is_grad_enabled() if no_grad is None else no_grad is not True
-        coordinator = factory.for_forward(self._model, self._data == "replicated", grad)
+        coordinator = factory.for_forward(self._model, self._data == "replicated", inputs, no_grad)
         return self._forward(coordinator, inputs, adapter, no_grad)
 
     def reduce(self, tensor: torch.Tensor, op: Reduction = ReduceOp.SUM) -> torch.Tensor:
         """Reduces a count or a metric in place over the model's ranks, which must all call it."""
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"reduce() expects a tensor; found {type(tensor).__name__}")
-        factory.for_forward(self._model, replicated=False, grad=False).reduce(tensor, op)
+        coordinator = factory.for_reduce(self._model)
+        with coordinator.propagating_errors():
+            if not isinstance(tensor, torch.Tensor):
+                raise TypeError(f"reduce() expects a tensor; found {type(tensor).__name__}")
+            coordinator.reduce(tensor, op)
         return tensor
 
     def reset_profile(self) -> None:
@@ -183,6 +186,7 @@ class TrainerRank:
             model = CausalLM(self._model)
             requests = RequestBatch.read(model, inputs, adapter, no_grad, as_one_item=True)
             coordinator.read(model, requests.items, {})
+        with coordinator.propagating_errors():  # `read` may have changed which ranks take part
             scheduler = self._new_scheduler(requests, coordinator, self.memory_budget, self._loop)
             outcome: Outcome = "abandoned"
             try:
@@ -204,9 +208,19 @@ class TrainerRank:
         coordinator: Coordinator,
         budget_bytes: int | None,
         yield_empty: bool,
-    ) -> Generator[MicroBatch, None, None]:
-        """Yields each micro-batch, and learns its peak memory when the caller resumes the loop."""
+    ) -> Generator[MicroBatch | None, None, None]:
+        """Yields each micro-batch, and learns its peak memory when the caller resumes the loop.
+
+        It first yields a None that the caller never sees. A generator that has not started runs no
+        code when it is dropped, and the other ranks would then wait for this one in vain.
+        """
+        try:
+            yield None
+        except BaseException:
+            coordinator.cancel()
+            raise
         self._end_loop(self._loop)
+        coordinator.start()
         with ExitStack() as stack:
             with coordinator.propagating_errors():
                 scheduler = self._new_scheduler(requests, coordinator, budget_bytes, None)

@@ -26,12 +26,12 @@ class Coordinator:
     contain no code for DDP or FSDP2. `factory` makes a new coordinator for each call. A loop goes:
 
     1. `read`, in `forward_micro_batches()` itself.
-    2. `begin` and `forward_keys`, when the generator starts.
+    2. `start`, `begin` and `forward_keys`, when the generator starts, or `cancel` if it never does.
     3. For each micro-batch: `another_round`; `align_forwards` and `all_can`, until every rank's
        plan fits; `run`; and `forwards_done`. The caller's loop body follows.
     4. `finish` if the generator was exhausted, and `close` in any case.
 
-    `forward()` is one micro-batch, without `begin`, `another_round` or `finish`.
+    `forward()` is `read`, and then one micro-batch without `another_round`.
     """
 
     rank: int | None = None  # the global rank, if the model is distributed
@@ -48,6 +48,12 @@ class Coordinator:
     def read(self, model: CausalLM, items: Items, settings: Mapping[str, object]) -> None:
         """Takes the call's checked inputs, and the arguments that all ranks must have alike."""
 
+    def start(self) -> None:
+        """Waits until every rank has started its generator, and raises if one never will."""
+
+    def cancel(self) -> None:
+        """Called if the generator is closed or dropped before it has started."""
+
     def begin(
         self,
         items: Items,
@@ -55,7 +61,7 @@ class Coordinator:
         completed: Sequence[int],
         available_bytes: Callable[[], int],
     ) -> list[int]:
-        """Starts the loop, and returns the indices of the items that this rank must run.
+        """Opens the loop, and returns the indices of the items that this rank must run.
 
         Args:
             items: All the items that this rank was passed.

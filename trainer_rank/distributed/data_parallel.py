@@ -11,11 +11,13 @@ import torch.distributed as dist
 
 from trainer_rank.distributed.coordinator import Coordinator, Reduction
 from trainer_rank.distributed.group_state import group_state
+from trainer_rank.distributed.remote_errors import Departure
 from trainer_rank.errors import TrainerRankMemoryError
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.planning.balance import assign_to_ranks
 from trainer_rank.planning.batching import Items
 from trainer_rank.sharding.steps import Step
+from trainer_rank.utils import interrupts
 
 _DIGEST_BYTES = 8
 
@@ -46,6 +48,7 @@ class DataParallelCoordinator(Coordinator):
         self.rank = self._rendezvous.rank
         self._groups, self._device, self._replicated = groups, device, replicated
         self._completed: Sequence[int] = ()
+        self._loop_number = 0  # the same on every rank, and different for every loop
 
     @property
     def is_first(self) -> bool:
@@ -61,6 +64,13 @@ class DataParallelCoordinator(Coordinator):
             self._check_alike(name, [theirs[name] for theirs, _ in everyone])
         hint = ' If each rank brings its own, pass data="local".'
         self._check_alike("inputs", [description for _, description in everyone], hint)
+        self._loop_number = self._rendezvous.round
+
+    def start(self) -> None:
+        self._rendezvous.wait_for_start(self._loop_number)
+
+    def cancel(self) -> None:
+        self._rendezvous.cancel_start(self._loop_number)
 
     def begin(
         self,
@@ -85,15 +95,19 @@ class DataParallelCoordinator(Coordinator):
         self._rendezvous.loops.remove(self)
 
     def settle(self, error: Exception) -> None:
-        """With replicated inputs, gives a memory error the completed items of all ranks."""
-        if self._replicated:
-            completed = self._rendezvous.exchange(Step.SETTLE, list(self._completed), last=True)
-            if isinstance(error, TrainerRankMemoryError):
-                error.completed_indices = tuple(sorted(i for part in completed for i in part))
+        """With replicated inputs, gives a memory error all ranks' completed and refused items."""
+        if not self._replicated:
+            return
+        refused = error.refused_indices if isinstance(error, TrainerRankMemoryError) else ()
+        everyone = self._rendezvous.exchange(Step.SETTLE, [self._completed, refused], last=True)
+        if isinstance(error, TrainerRankMemoryError):
+            all_completed, all_refused = zip(*everyone, strict=True)
+            error.completed_indices = tuple(sorted(set().union(*all_completed)))
+            error.refused_indices = tuple(sorted(set().union(*all_refused)))
 
     def close(self) -> None:
         if self in self._rendezvous.loops:
-            self._rendezvous.leave()
+            self._rendezvous.leave(Departure.LOOP_BODY)
 
     def reduce(self, tensor: torch.Tensor, op: Reduction) -> None:
         # NCCL takes only dense tensors on its device, and Gloo has no average.
@@ -101,12 +115,16 @@ class DataParallelCoordinator(Coordinator):
         if averages and not tensor.is_floating_point():
             raise TypeError(f"an average needs a floating tensor; found {tensor.dtype}")
         values = tensor.detach().to(self._device).contiguous()
-        everyone = self._exchange(Step.REDUCE, [str(tensor.dtype), list(tensor.shape)])
-        if any(theirs != everyone[0] for theirs in everyone):
+        own = [str(tensor.dtype), list(tensor.shape)]
+        everyone = self._exchange(Step.REDUCE, own)
+        if any(theirs != own for theirs in everyone):
             found = [f"{dtype} of shape {shape}" for dtype, shape in everyone]
             raise ValueError(f"reduce() expects one type and shape on every rank; found {found}")
-        for group in self._groups:
-            dist.all_reduce(values, dist.ReduceOp.SUM if averages else op, group)
+        # The exchange above may join whole backwards, which is too long to hold an interrupt for.
+        with interrupts.held():
+            self._rendezvous.exchange(Step.ALL_REDUCE)
+            for group in self._groups:
+                dist.all_reduce(values, dist.ReduceOp.SUM if averages else op, group)
         if averages:
             values.div_(len(self._rendezvous.ranks))
         tensor.detach().copy_(values)

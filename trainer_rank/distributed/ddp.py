@@ -1,6 +1,7 @@
 """Calls on a model under `DistributedDataParallel` (DDP)."""
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 
@@ -12,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from trainer_rank.distributed.coordinator import Outputs
 from trainer_rank.distributed.data_parallel import DataParallelCoordinator
 from trainer_rank.distributed.ddp_gradients import GradientSum, checksum
+from trainer_rank.distributed.remote_errors import Departure
 from trainer_rank.execution.weight_guard import WeightGuard
 from trainer_rank.memory.free import free_bytes
 from trainer_rank.model.causal_lm import CausalLM
@@ -75,14 +77,16 @@ class DDPCoordinator(DataParallelCoordinator):
 class DDPLoop(DDPCoordinator):
     """One `forward_micro_batches()` under DDP. The sum begins with the loop, and ends with it.
 
-    In between, each rank goes at its own pace. Before each micro-batch it looks whether another has
-    failed, without waiting. With `yield_empty` the ranks go in lockstep instead, because the loop
-    body may then have collectives of its own.
+    The ranks wait for each other once before the first loop body, so that none adds a gradient if
+    another refuses its items. From then on each goes at its own pace, and only looks before each
+    micro-batch whether another has failed. With `yield_empty` they stay in lockstep instead,
+    because the loop body may then have collectives of its own.
     """
 
     def __init__(self, ddp: DistributedDataParallel, replicated: bool) -> None:
         super().__init__(ddp, replicated)
         self._in_lockstep = False
+        self._all_have_accepted = False  # every rank has checked its items, and refused none
         self._sum: GradientSum | None = None  # None if no rank has a request with gradients
 
     @property
@@ -105,7 +109,7 @@ class DDPLoop(DDPCoordinator):
         self._available_bytes = available_bytes
         own = super().begin(items, shares_prefixes, completed, available_bytes)
         has_gradients = any(request.grad for item in items for request in item)
-        if any(self._exchange(Step.START_OF_LOOP, has_gradients)):
+        if any(self._exchange(Step.ANY_GRADIENTS, has_gradients)):
             self._weights = WeightGuard(self._trained)
             self._sum = self._begin_sum()
         return own
@@ -114,12 +118,17 @@ class DDPLoop(DDPCoordinator):
         self._check_still_open()
         if self._in_lockstep:
             return any(self._exchange(Step.NEXT_MICRO_BATCH, has_items))
-        self._rendezvous.raise_if_any_failed()
+        # Until all have accepted, this rank goes on to its own check even if another has refused.
+        # The error can then list the refused items of both.
+        if self._all_have_accepted:
+            self._rendezvous.raise_if_any_failed()
+        elif not has_items:
+            self._wait_before_body()
         return has_items
 
     def forwards_done(self, outputs: Outputs) -> None:
-        if self._in_lockstep:  # no rank enters the body's collectives if another's forward failed
-            self._exchange(Step.LOOP_BODY)
+        if self._in_lockstep or not self._all_have_accepted:
+            self._wait_before_body()
 
     def finish(self) -> None:
         self._sum_gradients()
@@ -130,6 +139,11 @@ class DDPLoop(DDPCoordinator):
         super().settle(error)
         with suppress(RuntimeError), self.propagating_errors():  # `error` is the one to raise
             self._sum_gradients()
+
+    def _wait_before_body(self) -> None:
+        """Raises if any rank has refused its items, or failed in this micro-batch's forwards."""
+        self._exchange(Step.LOOP_BODY)
+        self._all_have_accepted = True
 
     def _sum_gradients(self) -> None:
         if self._sum is None:
@@ -150,6 +164,9 @@ class DDPForward(DDPCoordinator):
     Without gradients, a rank may call it alone. In a loop's body it also may, because the loop sums
     whatever its backward adds. Otherwise every rank must call it. A hook on the outputs then begins
     the sum when a backward first reaches them, and the end of that backward finishes the sum.
+
+    `grad` is a first guess at whether any request has gradients. It decides whether the other ranks
+    are told of an error in the inputs, and `read` then replaces it with the truth.
     """
 
     def __init__(self, ddp: DistributedDataParallel, replicated: bool, grad: bool) -> None:
@@ -162,12 +179,15 @@ class DDPForward(DDPCoordinator):
         return nullcontext() if self._alone else super().propagating_errors()
 
     def read(self, model: CausalLM, items: Items, settings: Mapping[str, object]) -> None:
-        if not self._open_loops():
-            self._description = self._describe(items)
+        if self._open_loops():
+            return
+        if modes := [request.grad for item in items for request in item]:
+            self._alone = not any(modes)
+        self._description = self._describe(items)
 
     def forwards_done(self, outputs: Outputs) -> None:
         tensors = [t for one in outputs.values() for t in floating_tensors(one) if t.requires_grad]
-        if not self._alone or (tensors and not self._open_loops()):
+        if not self._alone:
             descriptions = self._exchange(Step.FORWARD, self._description, last=True)
             self._scale = self._gradient_scale(descriptions)
         for tensor in tensors:
@@ -194,9 +214,17 @@ class DDPForward(DDPCoordinator):
         self._state.summing_backward[self._ddp] = backward
         with self._rendezvous.propagating_errors():
             gradient_sum = self._begin_sum()
+        next_round = self._rendezvous.round
+
+        def give_up() -> None:
+            if self._rendezvous.round == next_round:  # the others are still waiting for the sum
+                self._rendezvous.leave(Departure.BACKWARD)
 
         def finish() -> None:
+            if_dropped.detach()
             with self._rendezvous.propagating_errors():
                 self._finish_sum(gradient_sum, free_bytes(self._device))
 
+        # A backward that fails drops its callbacks without calling them.
+        if_dropped = weakref.finalize(finish, give_up)
         torch_internals.call_after_backward(finish)

@@ -9,6 +9,7 @@ from torch import nn
 from trainer_rank.distributed.rendezvous import Rendezvous
 from trainer_rank.errors import TrainerRankMemoryError
 from trainer_rank.sharding.steps import Step
+from trainer_rank.utils import interrupts
 from trainer_rank.utils.digest import digest
 from trainer_rank.utils.sizes import format_bytes
 from trainer_rank.utils.torch_internals import copy_each
@@ -82,9 +83,10 @@ class GradientSum:
         device = gradients[0].device if gradients else None
         buffer = torch.empty(own_bytes, dtype=torch.uint8, device=device)
         # This is the last chance to report a failure, so everything has been allocated before it.
-        bucket_bytes = min(self._rendezvous.exchange(Step.BUCKET_SIZE, own_bytes))
-        for bucket in _buckets(gradients, bucket_bytes):
-            self._all_reduce(bucket, buffer)
+        with interrupts.held():
+            bucket_bytes = min(self._rendezvous.exchange(Step.BUCKET_SIZE, own_bytes))
+            for bucket in _buckets(gradients, bucket_bytes):
+                self._all_reduce(bucket, buffer)
 
     def _used_on_any_rank(self) -> list[nn.Parameter]:
         """The parameters that have a gradient somewhere. Each rank sends its own as a bit mask."""

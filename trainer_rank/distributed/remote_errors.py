@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from enum import Enum
 from typing import Any, TypedDict
 
 from trainer_rank.errors import (
@@ -27,6 +28,14 @@ _TYPES: dict[str, type[Exception]] = {
 }
 _MEMORY_ERROR_FIELDS = ("predicted_peak_bytes", "usable_limit_bytes", "suggestion")
 _SILENT_WAIT_SECONDS = 10
+
+
+class Departure(Enum):
+    """Why a rank left without waiting. Ranks send the name, and the value is for the message."""
+
+    LOOP_BODY = "left the loop early, by a break or an error in its body"
+    INTERRUPT = "left the call early, by KeyboardInterrupt, SystemExit or the like"
+    BACKWARD = "left a backward early, by an error in it"
 
 
 class Report(TypedDict):
@@ -53,7 +62,7 @@ def from_report(rank: int, report: Report) -> Exception:
 
 
 @contextmanager
-def shown_if_slow(rank: int, error: BaseException) -> Iterator[None]:
+def shown_if_slow(rank: int, error: Exception) -> Iterator[None]:
     """Prints `error` if the block, which waits to tell the other ranks of it, takes long.
 
     Ranks that are in a collective of the caller's never come, and the wait would hide the error.
@@ -67,10 +76,16 @@ def shown_if_slow(rank: int, error: BaseException) -> Iterator[None]:
         timer.cancel()
 
 
-def left_early(rank: int) -> RuntimeError:
+def left_early(rank: int, reason: Departure) -> RuntimeError:
     return RuntimeError(
-        f"Rank {rank} left the loop early, by a break or an error in its body. The gradients are "
-        "incomplete: zero them before going on."
+        f"Rank {rank} {reason.value}. The gradients are incomplete: zero them before going on."
+    )
+
+
+def never_started(rank: int) -> RuntimeError:
+    return RuntimeError(
+        f"Rank {rank} left the loop early: it closed or dropped the generator without starting it. "
+        "Every rank must iterate over forward_micro_batches(), even one that has no items."
     )
 
 

@@ -1,5 +1,6 @@
 """How the ranks agree on what to do next, and how they learn of one another's failures."""
 
+import functools
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -8,8 +9,10 @@ from typing import Any, NamedTuple, Protocol
 import torch.distributed as dist
 
 from trainer_rank.distributed import remote_errors
+from trainer_rank.distributed.remote_errors import Departure
 from trainer_rank.distributed.rounds import Rounds, Tally
 from trainer_rank.sharding.steps import Step
+from trainer_rank.utils import interrupts
 
 
 class Message(NamedTuple):
@@ -49,14 +52,14 @@ class Rendezvous:
 
     - All ranks are at the same step, and each gets all the values.
     - A rank failed, and sent its error instead. Every rank settles its open loops, and raises.
-    - A rank left without waiting, as after a `break`. The others raise at once.
+    - A rank left without waiting, as after a `break` or a Ctrl-C. The others raise at once.
     - The ranks are at different steps, and all raise.
 
     After any of these the ranks are at the same round, so the next call works.
 
     The messages go through the process group's store, because a collective could do none of this: a
     rank cannot leave one, or look into one without joining it. We start a collective only after a
-    round has shown that every rank is about to start it too.
+    round has shown that every rank is about to start it too, and hold interrupts back in between.
 
     All the models on one set of ranks use one `Rendezvous`, and a failure ends all their loops.
     """
@@ -82,6 +85,7 @@ class Rendezvous:
         self.expect_one_step(messages)
         return [message.value for message in messages]
 
+    @interrupts.held()
     def gather(
         self, step: Step, value: Any = None, *, unit: str = "", last: bool = False
     ) -> list[Message]:
@@ -93,7 +97,8 @@ class Rendezvous:
                 raise self._end_loops(error, messages)
         for message in messages:
             if message.step is Step.LEFT:
-                raise self._end_loops(remote_errors.left_early(message.rank), messages)
+                error = remote_errors.left_early(message.rank, Departure[message.value])
+                raise self._end_loops(error, messages)
         return messages
 
     def expect_one_step(self, messages: Sequence[Message]) -> None:
@@ -112,23 +117,46 @@ class Rendezvous:
         if tally.failed or tally.left:
             self.gather(Step.READ_FAILURE)
 
+    def cancel_start(self, loop_number: int) -> None:
+        """Says that this rank has dropped a loop's generator without starting it."""
+        with suppress(RuntimeError):  # the others may have exited
+            self._rounds.cancel_start(loop_number)
+
+    def wait_for_start(self, loop_number: int) -> None:
+        """Waits for the other ranks to start a loop's generator, and raises if one never will."""
+        with self.propagating_errors(), self._reaching(Step.START_OF_LOOP.description):
+            cancelled_by = self._rounds.wait_for_start(loop_number)
+        if cancelled_by is not None:  # every rank that starts the loop finds this for itself
+            raise remote_errors.never_started(cancelled_by)
+
     @contextmanager
     def propagating_errors(self) -> Iterator[None]:
-        """Sends an error in the block to the other ranks, unless they already know of it."""
+        """Tells the other ranks of anything that ends the block early, unless they know already.
+
+        After an error this rank waits for them, so that all can settle their loops. After an
+        interrupt, `SystemExit` or the closing of a generator, it leaves at once.
+        """
         failure_count = self._failure_count
         try:
             yield
-        except Exception as error:
+        except BaseException as error:
             if self._failure_count == failure_count:
-                self._fail(error)
+                if isinstance(error, Exception):
+                    self._fail(error)
+                elif isinstance(error, GeneratorExit):
+                    self.leave(Departure.LOOP_BODY)
+                else:
+                    self.leave(Departure.INTERRUPT)
             raise
 
-    def leave(self) -> None:
+    @interrupts.held()
+    def leave(self, reason: Departure) -> None:
         """Ends this rank's loops without waiting: the others may be in the caller's collective."""
         self._forget_loops()
-        with suppress(RuntimeError):
-            self._rounds.post(self._message(Step.LEFT).encode(), Tally(arrived=1, left=1))
+        with suppress(RuntimeError, TimeoutError):
+            self._rounds.post(self._farewell(reason), Tally(arrived=1, left=1))
 
+    @interrupts.held()
     def _fail(self, error: Exception) -> None:
         message = self._message(Step.FAILED, remote_errors.to_report(error), last=True)
         # If the others cannot be reached, `error` says more than that would.
@@ -140,14 +168,26 @@ class Rendezvous:
     ) -> Message:
         return Message(self.rank, step, unit, value, len(self.loops), last)
 
-    def _run_round(self, own: Message) -> list[Message]:
-        arrival = Tally(arrived=1, failed=int(own.step is Step.FAILED))
+    def _farewell(self, reason: Departure) -> str:
+        return self._message(Step.LEFT, reason.name).encode()
+
+    @contextmanager
+    def _reaching(self, place: str) -> Iterator[None]:
+        """Gives a clear error if the store, or the other ranks, do not answer in the block."""
         try:
-            tally, lines = self._rounds.post_and_wait(own.encode(), arrival)
+            yield
         except (dist.DistError, TimeoutError) as error:
             self._forget_loops()
-            raise remote_errors.out_of_reach(own.place, error) from error
+            raise remote_errors.out_of_reach(place, error) from error
+
+    def _run_round(self, own: Message) -> list[Message]:
+        arrival = Tally(arrived=1, failed=int(own.step is Step.FAILED))
+        farewell = functools.partial(self._farewell, Departure.INTERRUPT)
+        with self._reaching(own.place):
+            tally, lines = self._rounds.post_and_wait(own.encode(), arrival, farewell)
         messages = sorted(map(Message.decode, lines), key=lambda message: message.rank)
+        if not tally.left:  # a rank that tried to leave too late is still in the round
+            messages = [message for message in messages if message.step is not Step.LEFT]
         if not tally.left and (tally.failed or all(message.last for message in messages)):
             self._wait_for_readers()
         return messages

@@ -1,13 +1,12 @@
 """Numbered rounds of messages through the process group's key-value store."""
 
-import functools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from trainer_rank.utils import torch_internals
+from trainer_rank.utils import interrupts, torch_internals
 from trainer_rank.utils.digest import digest
 
 _LONGEST_SLEEP_SECONDS = 0.01
@@ -38,9 +37,10 @@ class Tally(NamedTuple):
 class Rounds:
     """Carries the messages of a `Rendezvous`, without knowing what they mean.
 
-    Every rank posts exactly one line of text in each round, so all ranks count the rounds alike. To
-    post, a rank appends its line to the round's key, and then adds itself to the round's `Tally`. A
-    round is over when all ranks have arrived, or as soon as one has left.
+    Every rank posts exactly once in each round, so all ranks count the rounds alike. To post, a
+    rank appends a line of text to the round's key, and then adds itself to the round's `Tally`. A
+    round is over when all ranks have arrived, or as soon as one has left. Post only inside
+    `interrupts.held()`, because half a post would put this rank out of count.
 
     A wait raises `TimeoutError` after the process group's timeout, and `dist.DistError` if the
     store is gone.
@@ -49,7 +49,9 @@ class Rounds:
     def __init__(self, ranks: tuple[int, ...]) -> None:
         self.next_number = 0
         self._ranks, self._rank = ranks, dist.get_rank()
-        self._oldest_number = 0  # of the rounds that may still have keys in the store
+        self._old_keys: list[str] = []  # that can go when all ranks have come to a later round
+        self._attempt: int | None = None
+        self._attempt_store: Any = None
         prefix = f"trainer_rank/{digest(ranks)}"
         self._common = _under(prefix, torch_internals.default_store())
         self._timeout_seconds = torch_internals.process_group_timeout().total_seconds()
@@ -60,21 +62,34 @@ class Rounds:
 
     def post(self, line: str, own: Tally) -> Tally:
         """Posts in the next round without waiting, and returns the round's tally so far."""
-        number = self.next_number
+        store, number = self._store, self.next_number
         self.next_number += 1
-        self._store.append(f"{number}/lines", line + "\n")
+        store.append(f"{number}/lines", line + "\n")
+        self._old_keys += [f"{number}/{name}" for name in ("lines", "tally", "readers")]
         return self._add(f"{number}/tally", own)
 
-    def post_and_wait(self, line: str, own: Tally) -> tuple[Tally, list[bytes]]:
-        """Posts in the next round, and returns its tally and its lines when it is over."""
+    def post_and_wait(
+        self, line: str, own: Tally, farewell: Callable[[], str]
+    ) -> tuple[Tally, list[bytes]]:
+        """Posts in the next round, and returns its tally and its lines when it is over.
+
+        If an interrupt comes first, this rank adds the line from `farewell` and leaves the round.
+        That line counts only if the tally says that a rank has left.
+        """
         number, everyone = self.next_number, Tally(arrived=len(self._ranks))
+        lines_key, tally_key = f"{number}/lines", f"{number}/tally"
+        earlier_keys = self._old_keys[:]
         tally = self.post(line, own)
-        if tally == everyone:  # this rank came last, so nobody reads the older rounds any more
-            self._delete(range(self._oldest_number, number))
-        tally = self._wait(f"{number}/tally", tally)
+        if tally == everyone:  # this rank came last, so it does the cleaning
+            for key in earlier_keys:
+                self._store.delete_key(key)
+        tally = self._wait(tally_key, tally)
+        if not self._is_over(tally):
+            self._store.append(lines_key, farewell() + "\n")
+            tally = self._withdraw(tally_key, tally)
         if tally == everyone:
-            self._oldest_number = number
-        return tally, self._store.get(f"{number}/lines").splitlines()
+            del self._old_keys[: len(earlier_keys)]
+        return tally, self._store.get(lines_key).splitlines()
 
     def wait_for_readers(self) -> None:
         """Holds rank 0 until all have read the latest round, because it may host the store."""
@@ -83,9 +98,42 @@ class Rounds:
         if self._rank == 0:
             self._wait(key, tally)
 
-    @functools.cached_property
+    def cancel_start(self, loop_number: int) -> None:
+        """Says that this rank will never start that loop. This uses no round, because a generator
+        can be dropped at any time, even by the garbage collector in the middle of one."""
+        self._store.set(f"start/{loop_number}/cancelled_by", str(self._rank))
+        self._add(f"start/{loop_number}", Tally(arrived=1, left=1))
+
+    def wait_for_start(self, loop_number: int) -> int | None:
+        """Waits for all ranks to start that loop. Returns a rank that has cancelled it, if any.
+
+        It also stops waiting if a rank has posted in the next round, which will show the reason.
+        """
+        key = f"start/{loop_number}"
+        tally = self._add(key, Tally(arrived=1))
+
+        def read_again() -> bool:
+            nonlocal tally
+            any_went_on = self.peek().arrived > 0  # first, so that its cancellation is not missed
+            tally = self._add(key, Tally())
+            return any_went_on or self._is_over(tally)
+
+        self._poll(read_again)
+        if tally.left:
+            return int(self._store.get(f"{key}/cancelled_by"))
+        if self._is_over(tally):
+            self._old_keys.append(key)
+        return None
+
+    @property
     def _store(self) -> Any:
-        """A part of the store that no earlier processes have used. The ranks agree on it here.
+        if self._attempt_store is None:
+            with interrupts.held():
+                self._attempt_store = _under(f"{self._agree_on_attempt()}", self._common)
+        return self._attempt_store
+
+    def _agree_on_attempt(self) -> int:
+        """Finds a number under which no earlier processes have stored anything.
 
         torchrun keeps its store when it restarts the workers, so old keys may be there. The first
         rank draws a new attempt number, and raises a pulse until all the others have answered. They
@@ -93,14 +141,27 @@ class Rounds:
         """
         store, others = self._common, len(self._ranks) - 1
         if self._rank == self._ranks[0]:
-            attempt = store.add("attempt", 1)
-            self._poll(lambda: store.add("pulse", 1) and store.add(f"{attempt}", 0) == others)
+            if self._attempt is None:  # or an earlier wait was interrupted
+                self._attempt = int(store.add("attempt", 1))
+            answers = f"{self._attempt}"
+            if not self._poll(lambda: store.add("pulse", 1) and store.add(answers, 0) == others):
+                interrupts.raise_if_pending()
         else:
             pulse = store.add("pulse", 0)
-            self._poll(lambda: store.add("pulse", 0) != pulse)
-            attempt = store.add("attempt", 0)
-            store.add(f"{attempt}", 1)
-        return _under(f"{attempt}", store)
+            if not self._poll(lambda: store.add("pulse", 0) != pulse):
+                interrupts.raise_if_pending()
+            self._attempt = int(store.add("attempt", 0))
+            store.add(f"{self._attempt}", 1)
+        return self._attempt
+
+    def _withdraw(self, key: str, tally: Tally) -> Tally:
+        """Marks this rank as having left a round, unless the round is over. Others may then be
+        starting a collective already, and this rank has to join it before it stops."""
+        while not self._is_over(tally):
+            wanted = tally._replace(left=1)
+            found = self._store.compare_set(key, str(tally.pack()), str(wanted.pack()))
+            tally = Tally.unpack(int(found))
+        return tally
 
     def _add(self, key: str, tally: Tally) -> Tally:
         return Tally.unpack(self._store.add(key, tally.pack()))
@@ -109,6 +170,8 @@ class Rounds:
         return tally.arrived >= len(self._ranks) or tally.left > 0
 
     def _wait(self, key: str, tally: Tally) -> Tally:
+        """Returns the tally under `key` when it is final, or sooner if an interrupt is pending."""
+
         def read_again() -> bool:
             nonlocal tally
             tally = self._add(key, Tally())
@@ -118,19 +181,20 @@ class Rounds:
             self._poll(read_again)
         return tally
 
-    def _poll(self, is_done: Callable[[], bool]) -> None:
-        """Used in place of the store's own wait, which blocks other threads and ignores signals."""
+    def _poll(self, is_done: Callable[[], bool]) -> bool:
+        """Waits until `is_done`, or returns False as soon as an interrupt is pending.
+
+        The store's own wait would block other threads and ignore signals.
+        """
         started = time.monotonic()
         while not is_done():
+            if interrupts.is_pending():
+                return False
             waited = time.monotonic() - started
             if waited > self._timeout_seconds:
                 raise TimeoutError(f"no answer in {self._timeout_seconds:.0f} s")
             time.sleep(min(waited * _SLEEP_FRACTION, _LONGEST_SLEEP_SECONDS))
-
-    def _delete(self, numbers: range) -> None:
-        for number in numbers:
-            for name in ("lines", "tally", "readers"):
-                self._store.delete_key(f"{number}/{name}")
+        return True
 
 
 def _under(prefix: str, store: Any) -> Any:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from trainer_rank.memory import ledgers
+from trainer_rank.utils import interrupts
 from trainer_rank.utils.torch_internals import storage_use_count
 
 _LONGEST_WAIT_SECONDS = 0.1  # for Gloo's thread to release a buffer
@@ -41,10 +42,11 @@ class GuardedCollective:
     ) -> "dist.Work | None":
         whole = max(output_tensor, input_tensor, key=torch.numel)
         _allocate_as_gloo_will(whole)  # if that fails, the other ranks can still be told
-        self.wait_for_ranks()
         gloo_finishes_here = whole.is_cpu and not options.get("async_op")
-        with _until_gloo_releases(whole) if gloo_finishes_here else nullcontext():
-            return self.real(output_tensor=output_tensor, input_tensor=input_tensor, **options)
+        with interrupts.held():
+            self.wait_for_ranks()
+            with _until_gloo_releases(whole) if gloo_finishes_here else nullcontext():
+                return self.real(output_tensor=output_tensor, input_tensor=input_tensor, **options)
 
 
 class SimulatedCollective:

@@ -18,6 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.sharding.fsdp2_comm import Collective
 from trainer_rank.sharding.wrappers import unsupported
+from trainer_rank.utils import interrupts
 from trainer_rank.utils.patching import Patch, preserved, shadow
 
 _PARAM_GROUP_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
@@ -88,7 +89,8 @@ class ParameterGroup:
 
         def post_backward() -> None:
             before_reducing()
-            type(group).post_backward(group)
+            with interrupts.held():  # on a hybrid mesh, an all-reduce follows the reduce-scatter
+                type(group).post_backward(group)
 
         return [
             (vars(group), "_all_gather_comm", all_gather(group._all_gather_comm)),

@@ -15,8 +15,10 @@ class Step(Enum):
     LOOP = "forward_micro_batches()"
     FORWARD = "forward()"
     REDUCE = "reduce()"
+    ALL_REDUCE = "the all-reduce of reduce()"
 
     # A loop, under either engine.
+    START_OF_LOOP = "the start of the loop"
     ASSIGN_ITEMS = "the assignment of items to ranks"
     NEXT_MICRO_BATCH = "the next micro-batch"
     WEIGHTS = "the comparison of the weights"
@@ -24,7 +26,7 @@ class Step(Enum):
 
     # DDP.
     COUNT_TRAINED = "the count of trained parameters"
-    START_OF_LOOP = "the start of the loop"
+    ANY_GRADIENTS = "the exchange of gradient modes"
     LOOP_BODY = "the loop body"
     WEIGHTS_IN_DOUBT = "the start or end of a loop or backward"
     EARLIER_GRADIENTS = "the comparison of earlier gradients"
