@@ -2,7 +2,8 @@
 
 Each `fully_shard` call makes a *unit* of one or more modules. FSDP2 keeps a state object for the
 unit, and in it a *parameter group*: the parameters that are gathered and reduced together. Those
-objects have no public types, so they are `Any` here.
+objects have no public types, so they are `Any` here. `tests/test_private_names.py` looks for every
+name in the installed torch, and reads the comments that say which versions have one.
 """
 
 import sys
@@ -262,10 +263,10 @@ class Units:
         root._state_ctx.iter_forward_root = None
         root._state_ctx.post_backward_final_callback_queued = False
         root._comm_ctx.all_gather_state = None
-        if hasattr(root._comm_ctx, "reduce_scatter_states"):
+        if hasattr(root._comm_ctx, "reduce_scatter_states"):  # since torch 2.12
             root._comm_ctx.reduce_scatter_states.clear()
         else:
-            root._comm_ctx.reduce_scatter_state = None  # older torch
+            root._comm_ctx.reduce_scatter_state = None  # before torch 2.12
         for group in self._groups:
             group._all_gather_result = group._all_reduce_state = None
         self.reshard()
@@ -320,9 +321,9 @@ def _states(modules: Sequence[nn.Module]) -> list[Any]:
 
 def _groups(state: Any) -> list[Any]:
     """A unit has one parameter group, or none. Since torch 2.12 it may have several."""
-    if hasattr(state, "_fsdp_param_groups"):
+    if hasattr(state, "_fsdp_param_groups"):  # since torch 2.12
         return list(state._fsdp_param_groups)
-    group = state._fsdp_param_group  # older torch
+    group = state._fsdp_param_group  # before torch 2.12
     return [] if group is None else [group]
 
 
