@@ -105,6 +105,7 @@ def unequal_budgets(engine):
     model, twin = pair(engine, config=WIDE)
     items = [request(120, seed) for seed in range(8)]
     rank = TrainerRank(model, oom_retries=0)
+    train(rank, items)  # the first call starts small, to measure the loss
     rank.memory_budget = own([None, int(0.55 * required_bytes(rank, model, items))])
     seen = train(rank, items, one_process(twin, items))
     assert_one_process_gradients(model, twin)

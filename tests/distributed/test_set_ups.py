@@ -130,7 +130,8 @@ def alone():
         one = request(9, 1)
         found = TrainerRank(model).forward(one, no_grad=True)
         assert_same_outputs(found, plain_output(twin, one))
-        assert len(train(TrainerRank(twin), ragged(3))[0][0]) == 3
+        seen = train(TrainerRank(twin), ragged(3))
+        assert sorted(index for indices, _ in seen for index in indices) == [0, 1, 2]
 
 
 def test_one_rank_may_evaluate_under_ddp_or_run_a_plain_model_by_itself(two):
