@@ -144,3 +144,17 @@ def test_an_interrupt_at_a_random_point(set_up, cold):
         gc.collect(0)
         assert state(model) == before, interrupter.at
     assert hits >= INTERRUPTS / 2  # one that is raised in a finaliser is lost
+
+
+def test_an_interrupt_is_not_hidden_by_the_error_that_it_causes_in_a_clean_up():
+    def interrupted_hook(*_):
+        try:
+            raise KeyboardInterrupt
+        finally:
+            raise RuntimeError("the clean-up failed")
+
+    model = build("llama")
+    rank, before = TrainerRank(model), state(model)
+    with model.model.norm.register_forward_hook(interrupted_hook), pytest.raises(KeyboardInterrupt):
+        rank.forward(request(9, 0))
+    assert state(model) == before

@@ -15,6 +15,7 @@ from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.nan_shield import shield_hooks
 from trainer_rank.model.observers import RowNumbers
 from trainer_rank.requests import Ints
+from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.patching import last_hook
 from trainer_rank.utils.precision import relative_difference
 
@@ -117,6 +118,7 @@ class PackingCheck:
             traceback.clear_frames(error.__traceback__)  # they hold its activations
             return error
 
+    @interruptible
     def _packed(self, change: _Change) -> _Packed:
         """A packed forward, in which `change` replaces the sibling's own embeddings."""
         model, layout = self.model, self._layout

@@ -7,6 +7,7 @@ stack. The functions through which the library is entered do the same for the ou
 """
 
 import functools
+import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -53,19 +54,36 @@ def interruptible(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        depth, state = len(_pending.stack), ThreadState()
+        depth, state, handled = len(_pending.stack), ThreadState(), sys.exception()
         try:
             return function(*args, **kwargs)
         except BaseException as error:
-            if not isinstance(error, Exception):
+            interrupt = _interrupt_behind(error, handled)
+            if interrupt is not None:
                 # The traceback keeps context managers alive that were never exited. They would
                 # clean up whenever it is dropped, which in a notebook may be hours later.
-                traceback.clear_frames(error.__traceback__)
+                traceback.clear_frames(interrupt.__traceback__)
             _unwind(depth)
             state.restore()
-            raise
+            if interrupt is None or interrupt is error:
+                raise
+            raise interrupt from None
 
     return wrapped
+
+
+def _interrupt_behind(
+    error: BaseException | None, handled: BaseException | None
+) -> BaseException | None:
+    """An interrupt can make another library's clean-up fail, with an error that then hides it.
+
+    `handled` is what the caller was already handling, and is none of our business.
+    """
+    while error is not None and error is not handled:
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            return error
+        error = error.__context__
+    return None
 
 
 def _unwind(depth: int) -> None:
