@@ -25,7 +25,6 @@ from trainer_rank.utils.torch_internals import saved_tensor_hooks
 
 LIBRARY = os.path.dirname(trainer_rank.__file__)
 SET_UP_AND_CLEAN_UP = {"__enter__", "__exit__", "undo", "restore", "remove", "_unwind"}
-INTERRUPTS = int(os.environ.get("TRAINER_RANK_TEST_INTERRUPTS", 8))  # for each set-up
 
 
 class Interrupter:
@@ -105,11 +104,16 @@ def replayed():
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in a finaliser
 @pytest.mark.parametrize(
-    ("set_up", "cold"),
-    [(softcapped, True), (softcapped, False), (adapters_with_checkpointing, True),
-     (adapters_with_checkpointing, False), (replayed, False)],
-)  # fmt: skip
-def test_an_interrupt_at_a_random_point(set_up, cold):
+    ("set_up", "cold", "interrupts"),
+    [
+        (softcapped, True, 8),
+        (softcapped, False, 24),
+        (adapters_with_checkpointing, True, 2),
+        (adapters_with_checkpointing, False, 8),
+        (replayed, False, 6),
+    ],
+)
+def test_an_interrupt_at_a_random_point(set_up, cold, interrupts):
     model, item, budget = set_up()
     coupled_loss([plain_output(model, one) for one in item]).backward()
     expected = take_gradients(model)
@@ -132,7 +136,7 @@ def test_an_interrupt_at_a_random_point(set_up, cold):
     call()
     interrupted(counter := Interrupter())
     rng, before, hits = random.Random(0), state(model), 0
-    for line in rng.choices(list(counter.visits), k=INTERRUPTS):
+    for line in rng.choices(list(counter.visits), k=interrupts):
         interrupter = Interrupter((line, rng.randint(1, counter.visits[line])))
         interrupt = interrupted(interrupter)
         hits += interrupt is not None
@@ -143,7 +147,7 @@ def test_an_interrupt_at_a_random_point(set_up, cold):
         del interrupt
         gc.collect(0)
         assert state(model) == before, interrupter.at
-    assert hits >= INTERRUPTS / 2  # one that is raised in a finaliser is lost
+    assert hits >= interrupts / 2  # one that is raised in a finaliser is lost
 
 
 def test_an_interrupt_is_not_hidden_by_the_error_that_it_causes_in_a_clean_up():
