@@ -1,7 +1,7 @@
 """`TrainerRank`, the entry point: it checks a call's inputs and drives the loop over them."""
 
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack
 from typing import Any, Literal, cast
 
@@ -12,6 +12,7 @@ from trainer_rank.cost.profile_file import ProfileStore
 from trainer_rank.distributed import factory
 from trainer_rank.distributed.coordinator import Coordinator, Reduction
 from trainer_rank.inputs import ForwardInput, Unset, UnsetType
+from trainer_rank.logit_map.mapper import LogitMapper
 from trainer_rank.loop.context import Context
 from trainer_rank.loop.log import Log
 from trainer_rank.loop.progress import token_bar
@@ -90,6 +91,7 @@ class TrainerRank:
             profiler=Profiler(store, warn_once),
             warn_once=warn_once,
         )
+        self._mapper = LogitMapper(model, self._context.self_checks, data == "replicated")
         self._loop: Scheduler | None = None  # of the `forward_micro_batches()` under way
 
     @property
@@ -159,6 +161,31 @@ class TrainerRank:
             coordinator.reduce(tensor, op)
         return tensor
 
+    def map_logits(
+        self,
+        fn: Callable[..., torch.Tensor],
+        hidden_states: torch.Tensor,
+        *per_row: torch.Tensor,
+        adapter: str | UnsetType | None = Unset,
+    ) -> torch.Tensor:
+        """Equals `fn(logits, *per_row)` for the model's logits of `hidden_states`, in chunks.
+
+        Only one chunk's logits exist at a time, and backward computes them again. Gradients reach
+        the hidden states, the head, `per_row`, and any parameters that `fn` uses.
+
+        Args:
+            fn: Takes the logits of some rows and those rows of each `per_row`, and returns one
+                tensor with a value for each row. It must treat rows apart. It runs several times on
+                a row, so it must have no side effects.
+            hidden_states: `[rows, H]` or `[B, T, H]`, from requests with `hidden_states=True`.
+            per_row: Tensors whose shapes begin with `[rows]` or `[B, T]`.
+            adapter: That of the hidden states' requests. It matters only if the head has one.
+        """
+        loop_budget = None if self._loop is None else self._loop.budget
+        return self._mapper.map(
+            fn, hidden_states, per_row, adapter, self.memory_budget, loop_budget
+        )
+
     def reset_profile(self) -> None:
         """Forgets the probes, the loss memory and the floors, in the profile's file too."""
         self._context.store.reset()
@@ -172,6 +199,7 @@ class TrainerRank:
         outer: Scheduler | None,
     ) -> Scheduler:
         self._context.store.load(requests.model.identity)
+        self._mapper.note_adapters(requests)
         return Scheduler(requests, coordinator, self._context, budget_bytes, outer)
 
     def _forward(
@@ -191,6 +219,7 @@ class TrainerRank:
             outcome: Outcome = "abandoned"
             try:
                 outputs = scheduler.next_batch().outputs[0]
+                self._mapper.note_gradient_scale(requests, coordinator.gradient_scale)
                 outcome = "returned"
                 return outputs
             finally:

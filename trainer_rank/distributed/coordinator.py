@@ -100,6 +100,11 @@ class Coordinator:
     def forwards_done(self, outputs: Outputs) -> None:
         """Called just before a micro-batch is handed to the caller."""
 
+    @property
+    def gradient_scale(self) -> float | None:
+        """After a `forward()`, the factor on its gradients, if the ranks have agreed on one."""
+        return None
+
     def finish(self) -> None:
         """Called when this rank has no more micro-batches."""
 

@@ -197,6 +197,10 @@ class DDPForward(DDPCoordinator):
         loops = (loop for loop in self._rendezvous.loops if isinstance(loop, DDPLoop))
         return [loop for loop in loops if loop._ddp is self._ddp]
 
+    @property
+    def gradient_scale(self) -> float | None:
+        return None if self._alone else self._scale
+
     def _on_output_gradient(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
         loops = self._open_loops()
         if not loops:

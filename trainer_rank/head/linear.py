@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from trainer_rank.head.backward import Upstream, from_mean, from_tiles, softmax_gradient
@@ -41,6 +42,9 @@ class LinearHead:
         projection = self.projection(hidden, request)
         with no_autocast(hidden.device):
             return HeadResult(*_Project.apply(hidden, self.weight, self.bias, projection))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.transform.apply_rounded(F.linear(hidden, self.weight, self.bias))
 
     def projection(self, hidden: Tensor, request: HeadRequest) -> Projection:
         tiling, dtype = self._tiling(hidden), matmul_dtype(hidden)

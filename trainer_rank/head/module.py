@@ -48,9 +48,12 @@ class ModuleHead:
                 values.new_empty(length, *values.shape[1:])
                 for length, values in zip(lengths, chunk, strict=True)
             ]
-            fields = list(map(_Write.apply, fields, (targets, rows, rows, rows, rows), chunk))
+            fields = list(map(write_rows, fields, (targets, rows, rows, rows, rows), chunk))
             del chunk
         return HeadResult(*fields)
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.transform.apply_rounded(self.layer(hidden))
 
     def cost(self, hidden: torch.Tensor, measured: Workspaces) -> HeadCost:
         logits_dtype = matmul_dtype(hidden)
@@ -105,9 +108,13 @@ def _checkpointed(
     return result
 
 
-class _Write(torch.autograd.Function):
-    """`whole[span] = part`. The spans never overlap, so backward need not copy the gradient."""
+def write_rows(whole: torch.Tensor, span: slice, part: torch.Tensor) -> torch.Tensor:
+    """`whole[span] = part`, for spans that never overlap. Backward then copies no gradient."""
+    written: torch.Tensor = _Write.apply(whole, span, part)
+    return written
 
+
+class _Write(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: torch.Tensor, span: slice, part: torch.Tensor) -> torch.Tensor:
         whole[span] = part

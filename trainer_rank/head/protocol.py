@@ -22,6 +22,12 @@ class Transform:
             return torch.tanh(raw * (self.scale / self.softcap)) * self.softcap
         return raw if self.scale == 1 else raw * self.scale
 
+    def apply_rounded(self, raw: torch.Tensor) -> torch.Tensor:
+        """The same in the type of `raw`. It computes in at least float32, and rounds once."""
+        if type(self) is Transform and self == Transform():
+            return raw
+        return self.apply(raw.to(torch.promote_types(raw.dtype, torch.float32))).to(raw.dtype)
+
     def apply_(self, raw: torch.Tensor) -> None:
         """Turns `raw` into the logits, in place."""
         if self.softcap is not None:
@@ -66,7 +72,14 @@ class Projects(Protocol):
 
 
 class Head(Projects, Protocol):
-    """A model's head, which can also say what its projections will cost."""
+    """A model's head, which can also give whole logits, and say what a projection will cost."""
+
+    @property
+    def transform(self) -> Transform: ...
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """All the logits of these rows at once, in the head's type, through ordinary autograd."""
+        ...
 
     def cost(self, hidden: torch.Tensor, measured: Workspaces) -> HeadCost:
         """The memory that `project` takes for rows of this width, type and device. A head that

@@ -31,6 +31,7 @@ class Step(Enum):
     WEIGHTS_IN_DOUBT = "the start or end of a loop or backward"
     EARLIER_GRADIENTS = "the comparison of earlier gradients"
     SUM_GRADIENTS = "the sum of the gradients"
+    MAP_LOGITS = "the backward of map_logits"
     BUCKET_SIZE = "the choice of a bucket size"
 
     # FSDP2.

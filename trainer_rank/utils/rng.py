@@ -17,6 +17,9 @@ class RandomState:
         on_cuda = device.type == "cuda"
         self._cuda = torch.cuda.get_rng_state(device).numpy().tobytes() if on_cuda else None
 
+    def same_as(self, other: "RandomState") -> bool:
+        return (self._host, self._cuda) == (other._host, other._cuda)
+
     def restore(self) -> None:
         torch.set_rng_state(_tensor(self._host))
         if self._cuda is not None:
