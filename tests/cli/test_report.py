@@ -190,6 +190,11 @@ def test_a_log_that_went_through_other_tools_gives_the_same_page(report):
     assert (page.source, warnings) == (expected.source, "")
 
 
+def test_an_unknown_outcome_does_not_pass_for_a_success_in_silence(report):
+    _, warnings = report(lines([RECORDS[0], RECORDS[3] | {"outcome": "Refused"}]))
+    assert "the outcome is unknown on line 2" in warnings
+
+
 def test_a_newer_version_is_read_with_a_warning(report):
     page, warnings = report(lines(record | {"version": 2} for record in RECORDS))
     assert "the log has version 2" in warnings

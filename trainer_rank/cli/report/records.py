@@ -4,9 +4,10 @@ import json
 from collections import defaultdict
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from trainer_rank.loop.log import VERSION
+from trainer_rank.loop.record import Outcome
 
 _LAST_TIME = 2**37  # in seconds since the epoch; much later times cannot be written as dates
 _LARGEST_COUNT = 2**63 - 1
@@ -85,6 +86,8 @@ def read_log(path: Path) -> tuple[list[Record], list[str]]:
                 skipped[str(error)].append(number)
 
     warnings = [f"skipped {_lines(numbers)}: {why}" for why, numbers in skipped.items()]
+    if unknown := [record.line for record in records if record.outcome not in get_args(Outcome)]:
+        warnings.append(f"the outcome is unknown on {_lines(unknown)}, so a failure may not show")
     if newest > VERSION:
         warnings.append(
             f"the log has version {newest}, and was read as version {VERSION}: if a field has "
