@@ -66,7 +66,8 @@ def test_help_describes_every_field(kind):
 
 def test_a_batch_and_its_parts_print_shapes_in_one_line_each():
     items = [request(20, seed, top_k=3, logits=True) for seed in range(32)]
-    rank = TrainerRank(build("llama"))
+    rank = TrainerRank(build("llama"), memory_budget="1GiB")
+    assert repr(rank) == "TrainerRank(LlamaForCausalLM, memory_budget='1.0 GiB', data='replicated')"
     output = rank.forward(items[0])
     assert repr(output) == (
         "ForwardOutput(target_logprobs=<float32[20] requires_grad>, "

@@ -26,7 +26,7 @@ from trainer_rank.profiling.profiler import Profiler
 from trainer_rank.profiling.self_checks import SelfChecks
 from trainer_rank.utils import validation
 from trainer_rank.utils.messages import WarnOnce
-from trainer_rank.utils.sizes import parse_bytes
+from trainer_rank.utils.sizes import format_bytes, parse_bytes
 
 
 class TrainerRank:
@@ -93,6 +93,11 @@ class TrainerRank:
         )
         self._mapper = LogitMapper(model, self._context.self_checks, data == "replicated")
         self._loop: Scheduler | None = None  # of the `forward_micro_batches()` under way
+
+    def __repr__(self) -> str:
+        budget = None if self.memory_budget is None else format_bytes(self.memory_budget)
+        model = type(self._model).__name__
+        return f"{type(self).__name__}({model}, memory_budget={budget!r}, data={self._data!r})"
 
     @property
     def memory_budget(self) -> int | None:
