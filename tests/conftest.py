@@ -8,19 +8,33 @@ from trainer_rank import native
 native.extension()  # built here if need be, and not inside whichever test is first
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick",
+        action="store_true",
+        help="run one case of each test, and none that is slow, downloads or compiles",
+    )
+
+
 def pytest_collection_modifyitems(config, items):
-    gpus = torch.cuda.device_count()
-    available = {
-        "cuda_build": torch.version.cuda,
-        "cupy": find_spec("cupy"),
-        "gpu": gpus,
-        "two_gpus": gpus > 1,
+    gpus, quick = torch.cuda.device_count(), config.getoption("--quick")
+    wanted = {
+        "cuda_build": torch.version.cuda and not quick,
+        "cupy": find_spec("cupy") and not quick,
+        "gpu": gpus and not quick,
+        "two_gpus": gpus > 1 and not quick,
+        "build": not quick,
+        "pretrained": not quick,
+        "slow": not quick,
     }
-    for marker, present in available.items():
-        if not present:
-            dropped = [item for item in items if item.get_closest_marker(marker)]
-            config.hook.pytest_deselected(items=dropped)
-            items[:] = [item for item in items if item not in dropped]
+    kept = [item for item in items if all(wanted.get(m.name, True) for m in item.iter_markers())]
+    if quick:  # a new test joins by itself, with the first of its parameters
+        first_cases = {}
+        for item in kept:
+            first_cases.setdefault(item.function, item)
+        kept = list(first_cases.values())
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
 
 
 @pytest.hookimpl(wrapper=True)
