@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import pickle
 import pkgutil
+import re
 import subprocess
 import sys
 
@@ -49,6 +50,17 @@ RELEASED = {
 def test_every_name_that_the_first_release_documented_can_be_imported(module):
     for name in RELEASED[module].split():
         assert pkgutil.resolve_name(f"{module}:{name}") is not None
+
+
+def test_the_api_page_has_every_exported_name_and_describes_no_other():
+    page = (ROOT / "docs/api.md").read_text()
+    code = " ".join(re.findall(r"`([^`\n]+)`", page))
+    assert set(trainer_rank.__all__) - set(re.findall(r"\w+", code)) == set()
+
+    headings = " ".join(re.findall(r"^## .*", page, re.MULTILINE))
+    described = re.findall(r"`(?:trainer_rank\.)?(\w+)[^`]*`", headings)
+    described += re.findall(r"\bTrainerRank\w*(?:Error|Warning)\b", code)
+    assert set(described) - set(trainer_rank.__all__) <= {"integrations", "trainer_rank"}
 
 
 def test_the_package_is_built_with_the_version_that_it_reports():
