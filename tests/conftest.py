@@ -31,7 +31,9 @@ def pytest_collection_modifyitems(config, items):
     if quick:  # a new test joins by itself, with the first of its parameters
         first_cases = {}
         for item in kept:
-            first_cases.setdefault(item.function, item)
+            # Tests on several processes take a second or more each, so a file gives only one.
+            test = item.module if "worlds" in item.fixturenames else item.function
+            first_cases.setdefault(test, item)
         kept = list(first_cases.values())
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept
