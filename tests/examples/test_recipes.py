@@ -106,6 +106,7 @@ def each_recipe_under_ddp():
     return sum(one.logical_tokens for one in stats)
 
 
+@pytest.mark.slow
 def test_each_recipe_gives_that_gradient_in_two_processes():
     world = World(2)
     try:
@@ -185,6 +186,7 @@ def test_the_small_budget_is_only_for_the_default_model_and_data(monkeypatch, fl
     assert common.start(common.flags("", "answers.jsonl", 1)).budget == budget
 
 
+@pytest.mark.slow
 def test_grpo_runs_under_torchrun(folder, tmp_path):
     launch = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
     launch += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]

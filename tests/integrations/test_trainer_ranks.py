@@ -61,6 +61,7 @@ def matches_stock(counted, arguments, lora):
     ],
     ids=["one count", "a count for each rank", "no count"],
 )
+@pytest.mark.slow
 def test_every_rank_gets_the_stock_gradient_and_the_same_figures(world, counted, arguments, lora):
     first, second = world.run(matches_stock, counted, arguments, lora)
     assert first == second
@@ -103,6 +104,7 @@ def matches_stock_under_fsdp2(name, lora, arguments, tolerance, wrapped=False):
     ],
     ids=["tied, mixed precision", "lora, checkpointed", "FSDP's own checkpointing"],
 )
+@pytest.mark.slow
 def test_fsdp2_gives_the_stock_gradient(world, case):
     first, second = world.run(matches_stock_under_fsdp2, *case)
     assert first == second
@@ -153,6 +155,7 @@ def hooks_match_under_fsdp2():
 
 
 @pytest.mark.parametrize("case", [hooks_match_under_ddp, hooks_match_under_fsdp2])
+@pytest.mark.slow
 def test_gradient_hooks_give_the_stock_update(world, case):
     world.run(case)
 

@@ -64,6 +64,7 @@ def test_the_estimate_never_falls_when_work_is_added():
         assert estimates == sorted(set(estimates))
 
 
+@pytest.mark.slow
 def test_a_change_of_mode_between_calls_is_noticed():
     model = with_lora(build("llama", num_hidden_layers=6), lora_dropout=0.1).train()
     model.gradient_checkpointing_enable()

@@ -170,6 +170,7 @@ def test_the_key_has_the_adapter_and_autocast():
         assert floor(rank, no_grad=True) == 0
 
 
+@pytest.mark.slow
 def test_a_full_table_says_so_and_keeps_what_it_has():
     rank = warm_rank(build("llama", num_hidden_layers=1))
     items = [make_group(lengths=(1 + i // 33, 1 + i % 33)) for i in range(MAX_FLOORS + 1)]
@@ -207,6 +208,7 @@ def heavy(where, model, nbytes):
 
 @pytest.mark.parametrize("cap", [None, 200], ids=["split by budget", "split by cap"])
 @pytest.mark.parametrize("where", ["loss", "throughout", "early", "late", "after"])
+@pytest.mark.slow
 def test_a_repeat_of_a_heavy_split_goes_finer_or_is_refused_on_every_plan(where, cap):
     model = build("llama")
     group = make_group(lengths=[100] * 8)

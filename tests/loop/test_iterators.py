@@ -177,6 +177,7 @@ def test_endless_values_are_refused():
         from_padded(np.ones(4096, int) for _ in itertools.count())
 
 
+@pytest.mark.slow
 def test_endless_requests_are_refused_by_their_tokens_or_by_their_number(rank):
     long = request(10_000, 0)
     for inputs in (itertools.cycle([long]), [itertools.cycle([long])], itertools.repeat([long])):

@@ -162,6 +162,7 @@ def test_a_failure_that_the_body_catches_makes_batches_smaller_but_refuses_nothi
 
 
 @pytest.mark.parametrize("where", ["loss", "forward"])
+@pytest.mark.slow
 def test_a_call_that_passed_its_budget_is_refused_until_the_profile_is_reset(where):
     model, items = build("llama"), [request(100, 0)]
     rank, spikes = TrainerRank(model, memory_budget=8 * MB), [9 * MB]

@@ -251,6 +251,7 @@ def test_wide_outputs_fill_the_budget_once_the_loop_is_seen_to_let_them_go():
     assert max(peaks) > 0.8 * 30 * MB
 
 
+@pytest.mark.slow
 def test_a_huge_item_is_replayed_in_few_children():
     item = [request(8, i) for i in range(1000)]
     [stats] = train(TrainerRank(build("llama"), memory_budget=1.2 * MB), [item])

@@ -135,6 +135,7 @@ def learn_many(path, worker):
         train(rank, [make_group(lengths=(worker + 1, length))])
 
 
+@pytest.mark.slow
 def test_processes_that_share_a_file_lose_nothing_and_a_reader_never_sees_half(path):
     with ThreadPoolExecutor() as pool:
         workers = [pool.submit(run_isolated, learn_many, str(path), n) for n in range(2)]
@@ -146,6 +147,7 @@ def test_processes_that_share_a_file_lose_nothing_and_a_reader_never_sees_half(p
     assert len(stored(path)["losses"][0]["loss"]) == 24
 
 
+@pytest.mark.slow
 def test_only_the_512_most_recently_used_floors_are_loaded(path):
     model = build("llama", num_hidden_layers=1)
     items = [make_group(lengths=(1 + i // 25, 1 + i % 25), no_grad=True) for i in range(600)]

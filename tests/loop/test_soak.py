@@ -71,6 +71,7 @@ def one_call(rank, number, draw):
         train(rank, requests(3, 1, CHILD_TOKENS // 3))
 
 
+@pytest.mark.slow
 def test_2000_calls_with_changing_lengths_grow_nothing(tmp_path):
     model, draw = build("llama", num_hidden_layers=1), random.Random(0)
     profile, log = tmp_path / "profile.json", tmp_path / "log.jsonl"

@@ -91,5 +91,6 @@ def heap_in_a_small_cgroup():
     assert peak - start <= limit
 
 
+@pytest.mark.slow
 def test_the_heap_is_given_back_only_when_it_would_pass_the_hosts_limit():
     run_isolated(heap_in_a_small_cgroup)

@@ -125,6 +125,7 @@ def churn_fork_and_exit():
     globals()["alive_at_exit"] = tracker, kept, cpu_memory_limit(10**9).__enter__()
 
 
+@pytest.mark.slow
 def test_threads_fork_and_exit_with_a_tracker_open():
     run_isolated(churn_fork_and_exit)
 
@@ -138,6 +139,7 @@ def replace_the_allocator():
         PeakTracker("cpu")
 
 
+@pytest.mark.slow
 def test_another_cpu_allocator_is_refused_and_never_read_as_zero():
     run_isolated(replace_the_allocator)
 
@@ -185,5 +187,6 @@ def huge_pages_only_inside_a_call():
     assert (inside, is_advised()) == ([supported], False)
 
 
+@pytest.mark.slow
 def test_large_tensors_ask_for_huge_pages_only_inside_a_call():
     run_isolated(huge_pages_only_inside_a_call)
