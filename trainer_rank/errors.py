@@ -7,7 +7,8 @@ class TrainerRankMemoryError(RuntimeError):
     """No plan was found that fits, or a forward ran out of memory and the retries are spent.
 
     Attributes:
-        refused_indices: The items that cannot fit. Drop them, and call again.
+        refused_indices: The items that cannot fit. Drop them, and call again. It is empty for
+            `forward()`, which takes all its inputs as one item.
         completed_indices: The items that were yielded before, whose gradients stay. It is empty
             whenever the refusal could be known at the start of the call.
         predicted_peak_bytes: What the smallest plan needs, with the margin.

@@ -4,6 +4,7 @@ import contextlib
 import json
 import random
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -141,6 +142,20 @@ def test_an_item_whose_loss_failed_alone_is_refused_first_the_next_time():
         assert caught.value.refused_indices == (5,)
         assert not take_gradients(model)
         train(rank, items[:5], body)
+
+
+def test_a_teacher_that_is_refused_in_the_body_makes_the_next_call_smaller():
+    teacher = TrainerRank(build("llama", vocab_size=500))
+
+    def body(batch):
+        teacher.forward([replace(one, logits=True) for one in batch.inputs], no_grad=True)
+
+    train(rank := TrainerRank(build("llama")), ITEMS)
+    teacher.forward(request(99, 0), no_grad=True)
+    with cpu_memory_limit(12 * MB):
+        with pytest.raises(TrainerRankMemoryError, match="input of forward"):
+            train(rank, ITEMS, body)
+        train(rank, ITEMS, body)
 
 
 def test_a_failure_that_the_body_catches_makes_batches_smaller_but_refuses_nothing():

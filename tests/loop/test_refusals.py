@@ -54,6 +54,12 @@ def test_every_item_that_cannot_fit_is_named_before_any_forward_of_the_call():
     assert_matches_plain_model(model, rank, rest)
 
 
+def test_forward_has_no_item_to_drop():
+    with pytest.raises(TrainerRankMemoryError, match=r"input of forward\(\) does not") as caught:
+        TrainerRank(build("llama"), memory_budget=3 * MB).forward([SHORT[0], request(3000, 0)])
+    assert caught.value.refused_indices == () and "refused_indices" not in str(caught.value)
+
+
 def test_an_item_that_fits_only_before_the_gradients_exist_goes_first():
     model, long = gradient_heavy(), request(1000, 0)
     rank = TrainerRank(model, memory_budget=1.02 * required_bytes(model, long))

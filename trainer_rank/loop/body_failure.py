@@ -37,6 +37,13 @@ class BodyFailure:
 _watchers: list[BodyFailure] = []
 
 
+def report_to_open_bodies() -> None:
+    """Marks the loop bodies that are running as out of memory. A refusal inside one counts too,
+    such as that of a teacher's `forward()`: a smaller micro-batch would have left it more."""
+    for watcher in _watchers:
+        watcher.raised = True
+
+
 def _set_watchers(watchers: list[BodyFailure]) -> None:
     _watchers[:] = watchers
     if watchers:
@@ -48,6 +55,5 @@ def _set_watchers(watchers: list[BodyFailure]) -> None:
 def _init_with_note(error: torch.OutOfMemoryError, *args: object) -> None:
     RuntimeError.__init__(error, *args)
     error.add_note(_NOTE)
-    for watcher in _watchers:
-        watcher.raised = True
+    report_to_open_bodies()
     _set_watchers([one for one in _watchers if not one._closed])

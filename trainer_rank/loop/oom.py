@@ -46,9 +46,16 @@ def probe_error(
 
 
 def forward_error(
-    plan: Plan, finished: int, limit_bytes: int, completed: Sequence[int], *, can_shrink: bool
+    plan: Plan,
+    finished: int,
+    limit_bytes: int,
+    completed: Sequence[int],
+    *,
+    can_shrink: bool,
+    by_index: bool,
 ) -> TrainerRankMemoryError:
-    """For a plan of which `finished` children ran. `can_shrink` is whether a smaller one exists."""
+    """For a plan of which `finished` children ran. `can_shrink` is whether a smaller one exists,
+    and `by_index` whether the caller can drop an item by its index."""
     kind = TrainerRankMemoryError
     message = (
         f"The forward of items {sorted(plan.items)} ({describe_plan(plan)}) ran out of memory, "
@@ -64,7 +71,7 @@ def forward_error(
         refused = set()
         lower = format_bytes(plan.required_bytes // 2)
         suggestion = f"Raise oom_retries, or plan smaller from the start: memory_budget={lower!r}."
-    elif len(refused) != 1:
+    elif len(refused) != 1 or not by_index:
         refused, suggestion = set(), "Free memory on the device."
     return kind(
         message,

@@ -31,8 +31,9 @@ class Refusal:
     held_bytes: int  # the previous outputs, which the caller's loop variable still holds
     kept_bytes: int  # what else this call's loop bodies have left alive, gradients apart
 
-    def error(self, completed: Sequence[int]) -> TrainerRankMemoryError:
-        refused = self.admission.refused_indices
+    def error(self, completed: Sequence[int], *, by_index: bool) -> TrainerRankMemoryError:
+        """`by_index` is whether the caller can drop an item by its index."""
+        refused = self.admission.refused_indices if by_index else []
         optimizer_bytes = self._optimizer_bytes_in_the_way()
         return TrainerRankMemoryError(
             " ".join(self._findings(refused, optimizer_bytes)),
@@ -47,9 +48,8 @@ class Refusal:
         plan, estimate = self.admission.plan, self.admission.plan.estimate
         subject = "Joining the other ranks' forwards"
         if plan.children:
-            subject = (
-                f"Item {plan.items[-1]} does not fit. Its smallest plan ({describe_plan(plan)})"
-            )
+            name = f"Item {plan.items[-1]}" if refused else "The input of forward()"
+            subject = f"{name} does not fit. Its smallest plan ({describe_plan(plan)})"
         left = "left of memory_budget" if self.budget.is_the_limit() else "free"
         if reserved := self.admission.reserved_gradient_bytes:
             left += f" once the other items have made {format_bytes(reserved)} of gradients"
@@ -76,7 +76,7 @@ class Refusal:
             more = ", ..." if len(refused) > _LISTED_ITEMS else ""
             yield f"In all, {len(refused):,} items are refused: {listed}{more}."
 
-    def _suggestions(self, has_items: bool, optimizer_bytes: int) -> Iterator[str]:
+    def _suggestions(self, has_indices: bool, optimizer_bytes: int) -> Iterator[str]:
         if self.held_bytes >= self.admission.missing_bytes:
             yield "Put `del batch` at the end of the loop body, to free its outputs sooner."
         elif (
@@ -89,10 +89,10 @@ class Refusal:
             yield "Step the optimizer after the loop, and then call reset_profile()."
         elif optimizer_bytes:
             yield "Use an optimizer with less state, such as an 8-bit one or Adafactor."
-        if has_items:
+        if self.admission.plan.children:
             yield from Remedies(self.admission, self.model, self.packing).that_help()
         yield self._more_memory()
-        if has_items:
+        if has_indices:
             yield "Or drop the items in refused_indices, and call again."
 
     def _more_memory(self) -> str:

@@ -24,12 +24,14 @@ class RequestBatch:
         inputs: Each item as the caller gave it. One that had an iterator in it is a copy.
         nesting: A private copy of each item's containers, which gives its outputs their nesting.
         items: Each item's requests, flattened in order.
+        is_one_item: Whether they came from `forward()`, whose caller has no item indices.
     """
 
     model: CausalLM
     inputs: list[Any]
     nesting: list[Any]
     items: list[list[Request]]
+    is_one_item: bool
 
     @classmethod
     def read(
@@ -58,7 +60,7 @@ class RequestBatch:
                     items[index].append(_check(model, request, index, place, label, grad))
             if has_iterator(given[index]):
                 given[index] = map_leaves(item, lambda request: request)
-        return cls(model, given, nesting, items)
+        return cls(model, given, nesting, items, as_one_item)
 
     @property
     def requests(self) -> Iterable[Request]:

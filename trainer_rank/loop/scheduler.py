@@ -13,6 +13,7 @@ from trainer_rank.distributed.coordinator import Coordinator, Outputs
 from trainer_rank.execution.runner import Runner
 from trainer_rank.loop import oom
 from trainer_rank.loop.admission import Admission
+from trainer_rank.loop.body_failure import report_to_open_bodies
 from trainer_rank.loop.budget import Budget
 from trainer_rank.loop.context import Context
 from trainer_rank.loop.pending import PendingItems
@@ -133,6 +134,7 @@ class Scheduler:
                 raise
             oom.release(error)
             pending = [index for index in self._pending.indices if self._pending.items[index]]
+            pending = [] if self._call.is_one_item else pending
             raise oom.probe_error(self.budget, pending, self._completed) from error
 
     def _prepare(self) -> tuple[Runner, MemoryModel, int]:
@@ -209,7 +211,8 @@ class Scheduler:
         kept_bytes = max(0, self.budget.used_bytes - self._gradient_bytes - held_bytes)
         packing = self._pending.prefixes.packing
         refusal = Refusal(admission, self._call.model, packing, self.budget, held_bytes, kept_bytes)
-        return refusal.error(self._completed)
+        report_to_open_bodies()
+        return refusal.error(self._completed, by_index=not self._call.is_one_item)
 
     def _plan_smaller(
         self,
@@ -229,7 +232,12 @@ class Scheduler:
         admission = self._selector.admit(memory_model, limit_bytes)
         smaller = admission.fits and admission.plan.required_bytes < failed.required_bytes
         typed = oom.forward_error(
-            failed, finished, limit_bytes, self._completed, can_shrink=smaller
+            failed,
+            finished,
+            limit_bytes,
+            self._completed,
+            can_shrink=smaller,
+            by_index=not self._call.is_one_item,
         )
         logger.warning("%s (%s)", typed.args[0], first_line(error))
         if len(record.misses) > self._context.oom_retries or not smaller:
@@ -286,7 +294,7 @@ class Scheduler:
                 f"The table of floors is full ({MAX_FLOORS:,}), so new splits get none; their "
                 "estimates still hold. reset_profile() empties it."
             )
-        if excess_peak_bytes is not None and ending.outcome not in ("refused", "out_of_memory"):
+        if excess_peak_bytes is not None and outcome not in ("refused", "out_of_memory"):
             warn(
                 f"Memory peaked at {format_bytes(excess_peak_bytes)}, which is over the "
                 f"memory_budget of {format_bytes(self.budget.total_bytes or 0)}. Later "
