@@ -66,8 +66,8 @@ def test_what_is_said_to_fit_does_and_half_as_much_again_does_not(plan, name, op
     assert 0.8 * budget < sum(found["inside_budget"].values()) <= budget
 
     for batch in found["micro_batches"]:
-        sizes, _ = step(model, 2 * batch["sequences"] + 1, batch["length"], budget)
-        assert min(sizes[:2]) >= batch["sequences"]
+        sizes, _ = step(model, 2 * batch["sequences"] + 2, batch["length"], budget)
+        assert min(sizes[1:3]) >= batch["sequences"]  # the first measures the loss
     assert batch["length"] == found["longest_sequence"]
     step(model, 1, found["longest_sequence_alone"], budget)
 

@@ -119,6 +119,10 @@ def test_right_padding_with_accumulation_under_a_budget(llama):
     assert len(assert_matches_stock(llama).gradients) == 2
 
 
+def test_the_overflow_debugger_is_not_set_off_by_the_self_check(llama):
+    assert_matches_stock(llama, arguments={"debug": "underflow_overflow"}, budget_fraction=None)
+
+
 @pytest.mark.parametrize("collator", BATCHES.values(), ids=BATCHES)
 def test_batches_as_collators_make_them(llama, collator):
     assert_matches_stock(llama, collator, budget_fraction=None)
@@ -380,7 +384,6 @@ class Stepped(Trainer):
         (Trainer, {"compute_loss_func": lambda *_, **__: 0}, "compute_loss_func"),
         (Trainer, {"arguments": {"neftune_noise_alpha": 5}}, "neftune_noise_alpha"),
         (Trainer, {"arguments": {"optim": "lomo"}}, "LOMO"),
-        (Trainer, {"arguments": {"debug": "underflow_overflow"}}, "underflow_overflow"),
     ],
 )
 def test_a_step_that_cannot_be_reproduced_is_refused_at_once(llama, base, options, message):

@@ -19,6 +19,7 @@ from tests.reference import (
     take_gradients,
     tokens,
     train,
+    warmed,
     with_lora,
 )
 from trainer_rank import ForwardInput, ForwardOutput, TrainerRank, count_targets
@@ -66,7 +67,9 @@ def shuffled_items(seed):
 def test_loose_tight_and_forced_to_split(seed, lora):
     model = with_lora(build("qwen2")) if lora else build("qwen2")
     items = shuffled_items(seed)
-    [loose] = assert_matches_plain_model(model, TrainerRank(model), items)
+    rank = TrainerRank(model)
+    assert_matches_plain_model(model, rank, items)  # from cold, it measures the loss first
+    [loose] = assert_matches_plain_model(model, rank, items)
     assert loose.subforward_count == 1
     assert loose.logical_tokens == sum(len(one.input_tokens) for one in flatten(items))
 
@@ -84,7 +87,7 @@ def test_loose_tight_and_forced_to_split(seed, lora):
 
 def test_outputs_are_nested_as_inputs_are():
     model = build("llama")
-    rank, (a, b, c) = TrainerRank(model), (request(n, n) for n in (9, 4, 7))
+    rank, (a, b, c) = warmed(TrainerRank(model)), (request(n, n) for n in (9, 4, 7))
     items = [a, Pair(b, [c, ()]), []]
     [batch] = rank.forward_micro_batches(items)
     assert all(found is given for found, given in zip(batch.inputs, items, strict=True))
@@ -113,7 +116,7 @@ def test_sequences_with_3_and_100_targets_give_one_gradient_under_three_budgets(
     assert total == 412
     sum(plain_output(model, one).target_logprobs.sum() / total for one in items).backward()
     expected = take_gradients(model)
-    needed = train(TrainerRank(model), items)[0].estimated_required_bytes
+    needed = train(warmed(TrainerRank(model)), items)[0].estimated_required_bytes
     counts = set()
     for budget in (needed, 0.7 * needed, 0.4 * needed):
         model.zero_grad()

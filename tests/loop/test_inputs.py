@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from tests.architectures import build
-from tests.reference import flatten, group, request, tokens, train, with_lora
+from tests.reference import flatten, group, request, tokens, train, warmed, with_lora
 from trainer_rank import ForwardInput, TrainerRank, count_targets
 
 
 @pytest.fixture(scope="module")
 def rank():
-    return TrainerRank(build("gpt2", n_positions=80))
+    return warmed(TrainerRank(build("gpt2", n_positions=80)))
 
 
 @pytest.fixture

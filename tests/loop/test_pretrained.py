@@ -40,14 +40,14 @@ def test_loose_tight_and_split(lora):
     # The reference is in float64: in float32 its own error, up to 7e-5, depends on the processor.
     check = functools.partial(assert_matches_plain_model, model, twin=copy.deepcopy(model).double())
     rank = TrainerRank(model)
-    [loose] = check(rank, groups)
+    loose = check(rank, groups)[-1]  # the first has one group, to measure the loss
     split = check(TrainerRank(model, max_child_tokens=14), groups)
     assert max(stats.subforward_count for stats in split) > 1
     model.train().gradient_checkpointing_enable()
     check(rank, groups[:1])
     model.eval()
     if lora:  # in full training, these few tokens are nothing beside the gradients
-        rank.memory_budget = 0.6 * loose.estimated_required_bytes
+        rank.memory_budget = 0.9 * loose.estimated_required_bytes
         assert len(check(rank, groups)) > 1
         with cpu_memory_limit(rank.memory_budget):
             train(TrainerRank(model, oom_retries=0), groups)

@@ -131,7 +131,8 @@ def test_the_call_takes_the_active_adapter_and_a_request_overrides_it():
 
 
 def test_naming_the_active_adapter_adds_no_child():
-    [stats] = train(TrainerRank(two_adapters()), [request(9, 0), request(9, 1, adapter="default")])
+    item = [request(9, 0), request(9, 1, adapter="default")]
+    [stats] = train(TrainerRank(two_adapters()), [item])
     assert stats.subforward_count == 1
 
 

@@ -17,6 +17,7 @@ from trainer_rank.planning.plan import Plan, requests_of
 _NOISE = 0.05
 # In backward, the probes may be wrong by this fraction before the loss is blamed.
 _BACKWARD_NOISE = 0.25
+_FAR_LESS = 0.5
 # A micro-batch that ran out of memory is assumed to need this many times what it had asked for.
 _BEYOND_A_FAILURE = 1.5
 # However much it asked for, one failure makes micro-batches at most this many times smaller.
@@ -66,6 +67,15 @@ def learn_failure(
     peak_bytes = min(peak_bytes, _MOST_SHRINKAGE * limit_bytes)
     assumed_bytes = max(0, peak_bytes - max(model.forward, model.retained + model.backward))
     _add_overrun(memory_model, plan, _least_loss_memory(memory_model, plan, usage), assumed_bytes)
+
+
+def doubts_the_probes(
+    memory_model: MemoryModel, plan: Plan, forwards: Sequence[ForwardUsage]
+) -> bool:
+    """Whether a real forward took far less than predicted. Corrections only ever add."""
+    kept = (pair for pair in zip(plan.children, forwards, strict=True) if not pair[0].replayed)
+    predicted = memory_model.plan_memory.child
+    return any(seen.peak_bytes < _FAR_LESS * predicted(child).forward for child, seen in kept)
 
 
 def leftover_bytes(memory_model: MemoryModel, plan: Plan, usage: LossUsage) -> int:

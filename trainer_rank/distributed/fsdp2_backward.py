@@ -14,6 +14,7 @@ from trainer_rank.memory.monitor import MemoryMonitor
 from trainer_rank.outputs import ForwardOutput, floating_tensors
 from trainer_rank.planning.lockstep import AlignedForward
 from trainer_rank.sharding.protocol import ForwardOrder
+from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.precision import gradient_mode
 from trainer_rank.utils.torch_internals import call_after_backward
 
@@ -93,6 +94,7 @@ class DeferredBackward:
         """For each child with a graph, whether this rank's loss gave it a gradient."""
         return [graph.has_gradients for graph in self._unused_graphs()]
 
+    @interruptible
     def backward(self, needed: Sequence[bool]) -> None:
         """Runs the backward of each child that any rank needs, and frees all the graphs."""
         graphs, sharding = self._unused_graphs(), self._runner.model.sharding

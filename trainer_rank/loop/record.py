@@ -34,6 +34,7 @@ class Ending(NamedTuple):
     leftover_bytes: int = 0  # what its loop body left alive, besides the gradients
     gradient_bytes: int = 0  # the parameter gradients that it made
     floors_are_full: bool = False
+    doubts_the_probes: bool = False
 
 
 class MicroBatchRecord:
@@ -111,7 +112,9 @@ class MicroBatchRecord:
         if over_budget and not ran_out:
             learning.learn_overrun(memory_model, plan, usage)
         leftover_bytes = learning.leftover_bytes(memory_model, plan, usage)
-        return Ending(outcome, leftover_bytes, usage.kept_bytes - leftover_bytes, floors_are_full)
+        doubts = learning.doubts_the_probes(memory_model, plan, monitor.forwards)
+        gradient_bytes = usage.kept_bytes - leftover_bytes
+        return Ending(outcome, leftover_bytes, gradient_bytes, floors_are_full, doubts)
 
     def add_miss(self, finished_children: int, error: str) -> None:
         required_bytes, tokens = self.plan.required_bytes, self.stats.packed_tokens

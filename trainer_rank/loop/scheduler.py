@@ -64,6 +64,7 @@ class Scheduler:
         self._take(list(range(len(call.items))))
         self._completed: list[int] = []
         self._gradient_bytes = 0  # that this call's backwards have made
+        self._doubts_the_probes = False
         self._current: MicroBatchRecord | None = None
 
     @property
@@ -97,7 +98,8 @@ class Scheduler:
         with self._call.model.precision():
             runner, memory_model, limit_bytes = self._prepare()
             admission = self._selector.choose(memory_model, limit_bytes)
-            if not admission.fits and self._probes_were_wrong(runner, limit_bytes):
+            in_doubt = self._doubts_the_probes or not admission.fits
+            if in_doubt and self._probes_were_wrong(runner, limit_bytes):
                 runner, memory_model, limit_bytes = self._prepare()
                 admission = self._selector.choose(memory_model, limit_bytes)
             return self._run(runner, memory_model, admission)
@@ -155,7 +157,8 @@ class Scheduler:
         return runner, memory_model, limit_bytes
 
     def _probes_were_wrong(self, runner: Runner, limit_bytes: int) -> bool:
-        """Before an item is refused, the probes that are in doubt are repeated."""
+        """Repeats the probes that this process has not measured cleanly. That is worth its time
+        before an item is refused, and after a forward took far less than they predict."""
         keys, longest = self._forward_keys, self._pending.longest
         return self._context.profiler.reprobe(runner, keys, longest, limit_bytes)
 
@@ -289,6 +292,7 @@ class Scheduler:
         self._context.log.write(fields | record.log_fields())
         self._selector.body_ended(ending.leftover_bytes)
         self._gradient_bytes += ending.gradient_bytes
+        self._doubts_the_probes = ending.doubts_the_probes
         if ending.floors_are_full:
             self._context.warn_once(
                 f"The table of floors is full ({MAX_FLOORS:,}), so new splits get none; their "

@@ -76,11 +76,6 @@ def _unsupported(trainer: "Trainer", mixin: type) -> Iterator[tuple[str, str]]:
             "LOMO, for which the Trainer replaces the backward with the optimizer's own",
             "Use the stock Trainer, or another optim, which will keep all the gradients in memory",
         )
-    if "underflow_overflow" in trainer.args.debug:
-        yield (
-            "debug=underflow_overflow, which the self-check's NaNs would set off",
-            "Use the stock Trainer to look for the overflow",
-        )
 
     if trainer.args.n_gpu > 1:
         yield "DataParallel", "Start one process for each GPU with torchrun"
