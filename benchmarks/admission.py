@@ -67,11 +67,12 @@ def main() -> None:
     # Bytes do not depend on what else runs, so each core takes workloads of its own.
     context = multiprocessing.get_context("spawn")
     with context.Pool(torch.get_num_threads(), torch.set_num_threads, [1]) as pool:
-        runs, faults = [], 0
+        runs, faults = [], []
         for calls in pool.imap_unordered(partial(run, calls=args.calls), workloads):
             runs.append(calls)
-            faults += sum(one.broke_the_promise or one.wrongly_refused for one in calls)
-            print(f"{len(runs)} workloads, {faults} faults", end="\r", file=sys.stderr)
+            if any(one.broke_the_promise or one.wrongly_refused for one in calls):
+                faults.append(calls[0].workload.seed)
+            print(f"{len(runs)} workloads, faults in seeds {faults}", end="\r", file=sys.stderr)
         filled = workloads[: max(1, args.count // 5)]
         fills = pool.map(fill, filled, 1)
 

@@ -38,6 +38,17 @@ def test_a_loss_stays_inside_a_small_device_from_cold_and_with_new_lengths(name)
     assert tracker.peak_bytes > 9 * MB
 
 
+def test_a_loss_in_chunks_lets_micro_batches_grow_on_a_small_device():
+    rank, sizes = TrainerRank(with_lora(build("llama", vocab_size=8000))), []
+    items = [request(40, i, hidden_states=True) for i in range(60)]
+    with cpu_memory_limit(16 * MB):
+        for batch in rank.forward_micro_batches(items):
+            hidden = torch.cat([output.hidden_states for output in batch.outputs])
+            rank.map_logits(lambda logits: logits.logsumexp(-1), hidden).sum().backward()
+            sizes.append(len(batch.indices))
+    assert sizes[0] == 1 and len(sizes) < 8
+
+
 def test_a_light_loss_costs_one_small_micro_batch_and_none_later_or_after_a_restart(tmp_path):
     options = dict(profile=tmp_path / "profile", log=tmp_path / "log")
     rank = TrainerRank(build("llama"), **options)

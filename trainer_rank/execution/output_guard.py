@@ -8,8 +8,9 @@ import torch
 from trainer_rank.outputs import ForwardOutput, floating_tensors
 from trainer_rank.utils.precision import no_autocast
 
-# A CPU repeats a forward exactly. Some GPU kernels add in whatever order their threads finish.
-_TOLERANCE = {"cpu": 1e-5, "cuda": 0.02}
+# A CPU repeats a forward exactly. Some GPU kernels add in whatever order their threads finish. In
+# 16 bits that can change an expert's choice, so only a gross difference is an error there.
+_TOLERANCE = {"cpu": 1e-5, "cuda": 0.1}
 
 
 class OutputGuard:

@@ -88,7 +88,10 @@ class LogitMapper:
 
         function = RowFunction(fn, bind(), len(rows), hidden.device)
         operands = [one.flatten(0, len(rows) - 1) for one in (hidden, *per_row)]
-        workspace_bytes = _workspace_bytes(hidden.device, budget_bytes)
+        total_bytes = budget_bytes
+        if loop_budget is not None:  # a device with little free acts as the loop's budget
+            total_bytes = loop_budget.limit_bytes() + max(0, loop_budget.used_bytes)
+        workspace_bytes = _workspace_bytes(hidden.device, total_bytes)
         most_rows = rows_per_chunk(function, operands, workspace_bytes, limit_bytes())
         values = map_chunks(function, operands, most_rows)
         return values.reshape(*rows, *values.shape[1:]) if len(rows) > 1 else values
