@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from tests.architectures import build
 from tests.reference import flatten, group, request
-from trainer_rank import ForwardInput, TrainerRank, count_targets, project_head
+from trainer_rank import ForwardInput, TrainerRank, TrainerRankWarning, count_targets, project_head
 from trainer_rank.integrations import from_padded
 
 GROUP = group(5, [3, 4], 0)
@@ -65,8 +65,10 @@ PLACES = {
 
 
 @pytest.mark.parametrize("form", ONE_SHOT.values(), ids=ONE_SHOT)
-def test_what_was_used_up_is_refused_wherever_it_is_and_whoever_read_it(rank, form):
-    readers = count_targets, rank.forward_micro_batches, flatten
+def test_what_was_used_up_is_refused_wherever_it_is(rank, form):
+    readers = [count_targets, rank.forward_micro_batches]
+    if form in PYTHONS_OWN.values():  # these show that the caller has read them, too
+        readers.append(flatten)
     for (place, nest), first_reader in itertools.product(PLACES.items(), readers):
         inputs = nest(form(GROUP))
         first_reader(inputs)
@@ -95,6 +97,14 @@ def test_what_is_truly_empty_is_allowed(rank, form):
 @pytest.mark.parametrize("form", PYTHONS_OWN.values(), ids=PYTHONS_OWN)
 def test_a_completion_may_be_truly_empty(form):
     assert count_targets(ForwardInput.from_completion([1], form([]))) == 0
+
+
+@pytest.mark.parametrize(
+    "form", [itertools.chain, lambda values: itertools.islice(values, 9), Stream]
+)
+def test_an_empty_iterator_that_cannot_show_its_history_warns(rank, form):
+    with pytest.warns(TrainerRankWarning, match="taken to be empty, but may have been used up"):
+        assert list(rank.forward_micro_batches(form([]))) == []
 
 
 def test_a_filter_may_keep_nothing():

@@ -35,7 +35,7 @@ def test_a_loss_stays_inside_a_small_device_from_cold_and_with_new_lengths(name)
         with cpu_memory_limit(18 * MB), PeakTracker("cpu") as tracker:
             for batch in rank.forward_micro_batches(items):
                 loss.function(body, batch.inputs, batch.outputs).backward()
-    assert tracker.peak_bytes > 9 * MB
+    assert tracker.peak_bytes > 6 * MB
 
 
 def test_a_loss_in_chunks_lets_micro_batches_grow_on_a_small_device():

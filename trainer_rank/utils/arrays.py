@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trainer_rank.utils.iterators import may_be_used_up, used_up
+from trainer_rank.utils.iterators import EmptinessCheck
 
 MAX_LENGTH: Final = 2**24
 """The most tokens in one sequence, and the most values that are read from one iterator."""
@@ -82,7 +82,7 @@ def _read_sequence(name: str, values: Sequence[object], max_values: int) -> NDAr
 
 def _read_iterator(name: str, values: Iterator[object]) -> NDArray[Any]:
     """Converts a chunk at a time, because a Python object takes many times an array's 8 bytes."""
-    suspect = may_be_used_up(values)
+    check = EmptinessCheck(name, values)
     chunks: list[NDArray[Any]] = []
     rows, count = 1, 0
     while chunk := list(itertools.islice(values, rows)):
@@ -97,8 +97,7 @@ def _read_iterator(name: str, values: Iterator[object]) -> NDArray[Any]:
                 f"{name} is a {type(values).__name__} that yields more than {MAX_LENGTH:,} values, "
                 "the most that are read from an iterator. Is it endless?"
             )
-    if not chunks and suspect:
-        raise used_up(name, values)
+    check.finish(was_empty=not chunks)
     return np.concatenate(chunks) if chunks else np.empty(0, np.int64)
 
 

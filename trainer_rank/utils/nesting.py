@@ -11,7 +11,7 @@ from typing import Any, Final, Generic, TypeGuard, TypeVar
 import torch
 
 from trainer_rank.utils.arrays import MAX_VALUES
-from trainer_rank.utils.iterators import may_be_used_up, used_up
+from trainer_rank.utils.iterators import EmptinessCheck
 
 MAX_DEPTH: Final = 32
 
@@ -67,7 +67,7 @@ class NestingReader(Generic[Leaf]):
                 f"{self._leaf_type.__name__}, or a list or tuple of them"
             )
         is_stream = not isinstance(container, list | tuple | Sequence)
-        suspect = is_stream and may_be_used_up(container)
+        check = EmptinessCheck(describe(place), container) if is_stream else None
         streamed = streamed or is_stream
         copies: list[object] = []
         for index, part in enumerate(container):
@@ -84,8 +84,8 @@ class NestingReader(Generic[Leaf]):
                 copies.append(part)
             else:
                 copies.append(_like(part, self._read_parts(part, (*place, index), streamed)))
-        if suspect and not copies:
-            raise used_up(describe(place), container)
+        if check is not None:
+            check.finish(was_empty=not copies)
         return copies
 
     def _add_tokens(self, count: int, streamed: bool) -> None:
