@@ -73,7 +73,9 @@ class TrainerRank:
         self._progress = validation.flag("progress", progress)
         self.memory_budget = memory_budget
         packing = PackingOptions(
-            True, validation.flag("share_prefixes", share_prefixes), max_child_tokens
+            packed=True,  # until the self-check says otherwise
+            share_prefixes=validation.flag("share_prefixes", share_prefixes),
+            max_child_tokens=max_child_tokens,
         )
         oom_retries = validation.integer("oom_retries", oom_retries, 0)
         profile_path, log_path = validation.file("profile", profile), validation.file("log", log)
@@ -254,7 +256,7 @@ class TrainerRank:
             coordinator.cancel()
             raise
         self._end_loop(self._loop)
-        coordinator.start()
+        coordinator.wait_for_ranks()
         with ExitStack() as stack:
             with coordinator.propagating_errors():
                 scheduler = self._new_scheduler(requests, coordinator, budget_bytes, None)

@@ -99,7 +99,7 @@ def test_splitting_takes_the_cheapest_plan_that_fits(limit, children, replayed):
     assert plan.split == (children > 1)
 
 
-def test_an_item_that_cannot_fit_gets_its_nearest_plan():
+def test_an_item_that_cannot_fit_gets_its_smallest_plan():
     [plan] = plans(make_items(distinct(8)), 219, RowCost(transient=1))
     assert plan.required_bytes == 220
 

@@ -26,7 +26,7 @@ class Capacity:
     """For sequences that share nothing and have a target at every position.
 
     A step's first micro-batch makes the gradients as its activations go. A later one runs beside
-    all of them, and beside the outputs of the one before. What fits is what fits as either.
+    all of them, and beside the outputs of the one before. A size must fit as both.
     """
 
     def __init__(self, module: nn.Module, budget_bytes: int) -> None:

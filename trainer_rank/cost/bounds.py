@@ -13,6 +13,8 @@ from trainer_rank.cost.covering import cheapest_cover
 MAX_OBSERVATIONS = 32
 # An observation contradicts another if it is below this fraction of what that one implies.
 CONTRADICTION = 0.9
+# A micro-batch of at least this fraction of another's sizes can take its place in the table.
+_COMPARABLE = 0.5
 UNKNOWN = 0  # a size that an older profile did not store; real sizes count as at least 1
 
 Floats = NDArray[np.float64]
@@ -86,11 +88,11 @@ class Bounds:
         return max(self.lower(sizes), round(cover))
 
     def _is_superseded(self, index: int) -> bool:
-        """Whether a later observation says something about the same sizes. One that nothing has
-        confirmed or contradicted is kept, however old."""
+        """Whether a later observation says something about the same sizes. Those are evicted
+        first, and the oldest only if there is none."""
         old = self.seen[index]
         return _contradicts(self.seen[-1], old) or any(
-            later.is_at_least(old.sizes, 0.5) for later in reversed(self.seen[index + 1 :])
+            later.is_at_least(old.sizes, _COMPARABLE) for later in reversed(self.seen[index + 1 :])
         )
 
     def _as_arrays(self) -> tuple[Floats, Floats, Floats]:
@@ -104,7 +106,11 @@ class Bounds:
                 )
                 # An observation that is too light counts for as much as the one it contradicts.
                 too_light = nbytes[:, None] < CONTRADICTION * _implied(sizes, nbytes, sizes)
-                self._arrays = sizes, nbytes, np.maximum(nbytes, (too_light * nbytes).max(1))
+                self._arrays = (
+                    sizes,
+                    nbytes,
+                    np.maximum(nbytes, np.where(too_light, nbytes, 0).max(1)),
+                )
         return self._arrays
 
 

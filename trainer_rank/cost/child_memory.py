@@ -16,7 +16,7 @@ class ChildBytes:
     forward: int  # the peak of its forward
     retained: int  # what is alive after that, outputs included
     output_gradients: int = 0
-    released: int = 0  # how much of those two its backward frees
+    released: int = 0  # how much of `retained` and `output_gradients` its backward frees
     # The peak of its backward, above `retained` and `output_gradients`:
     backward: int = 0  # when it adds to gradients that exist
     first_backward: int = 0  # when it creates them
@@ -33,36 +33,41 @@ class UnshardedBytes(NamedTuple):
 
 def child_bytes(
     child: Child,
-    model: Peaks,
+    peaks: Peaks,
     head_cost: HeadCost,
     unsharded: UnshardedBytes | None,
     *,
     trains: bool,
 ) -> ChildBytes:
-    """`model` has the peaks at this child's size. `trains` is whether any gradient results."""
+    """`peaks` are the model's at this child's size. `trains` is whether any gradient results."""
     tree = child.tree
     specs = [request.spec for request in tree.requests]
     head = head_cost.of(specs, tree.shared.tolist(), tree.rows, trains)
     if unsharded:
         head = _with_unsharded_weights(head, unsharded)
     hidden = tree.rows * head_cost.hidden_row_bytes
-    forward = max(model.forward, model.retained + hidden + head.forward)
+    forward = max(peaks.forward, peaks.retained + hidden + head.forward)
     if not trains:
         return ChildBytes(head.outputs, forward, head.outputs)
     if not child.replayed:
-        return _with_backward(model, head, forward, model.retained + head.saved)
+        return _with_backward(peaks, head, forward, peaks.retained + head.saved)
 
-    graph = model.replayed_retained  # what a graph holds even when it saves no activation
-    first_forward = max(model.replayed_forward, graph + hidden + head.forward)
-    if child.head_replayed:  # the replay makes the outputs again, and then drops them
+    graph = peaks.replayed_retained  # what a graph holds even when it saves no activation
+    first_forward = max(peaks.replayed_forward, graph + hidden + head.forward)
+    if child.head_replayed:
+        # The whole forward runs again beside the graph and the outputs' gradients. It drops the
+        # new outputs, and the head's backward then runs beside all that was saved.
         again = graph + forward + head.output_gradients
-        replay = max(again, model.retained + head.saved + head.backward)
-        return _with_backward(model, head, first_forward, graph, replay)
-    if unsharded:  # the replay comes before all of the child's backward
-        replay = head.saved + max(graph + model.forward, model.retained + head.backward)
-    else:  # the head's backward runs first, and its gradients wait through the replay
-        replay = graph + model.forward + hidden + head_cost.gradient_bytes - head.output_gradients
-    return _with_backward(model, head, first_forward, graph + head.saved, replay)
+        replay = max(again, peaks.retained + head.saved + head.backward)
+        return _with_backward(peaks, head, first_forward, graph, replay)
+    if unsharded:
+        # The model's forward runs again first, and the head's backward beside its activations.
+        replay = head.saved + max(graph + peaks.forward, peaks.retained + head.backward)
+    else:
+        # The head's backward runs first. It frees the outputs' gradients, and leaves those of the
+        # hidden states and of its own weights, which wait while the model's forward runs again.
+        replay = graph + peaks.forward + hidden + head_cost.gradient_bytes - head.output_gradients
+    return _with_backward(peaks, head, first_forward, graph + head.saved, replay)
 
 
 def _with_unsharded_weights(head: HeadBytes, unsharded: UnshardedBytes) -> HeadBytes:
@@ -75,16 +80,16 @@ def _with_unsharded_weights(head: HeadBytes, unsharded: UnshardedBytes) -> HeadB
 
 
 def _with_backward(
-    model: Peaks, head: HeadBytes, forward: int, saved: int, replay: int | None = None
+    peaks: Peaks, head: HeadBytes, forward: int, saved: int, replay: int | None = None
 ) -> ChildBytes:
     """`saved` is what the child keeps for backward, and `replay` is the peak of running it again.
     Neither includes the outputs or their gradients."""
     before_the_model = max(saved + head.backward, replay or 0)
     backward, first_backward = (
         max(before_the_model, peak - head.output_gradients)
-        for peak in (model.backward, model.first_backward)
+        for peak in (peaks.backward, peaks.first_backward)
     )
-    alone = max(head.backward_alone, model.backward_alone)
+    alone = max(head.backward_alone, peaks.backward_alone)
     if replay is not None:
         alone = max(alone, backward + head.output_gradients)
     return ChildBytes(
@@ -92,7 +97,7 @@ def _with_backward(
         forward=forward,
         retained=saved + head.outputs,
         output_gradients=head.output_gradients,
-        released=saved - model.replayed_retained + head.output_gradients,
+        released=saved - peaks.replayed_retained + head.output_gradients,
         backward=backward - saved,
         first_backward=first_backward - saved,
         backward_alone=alone,

@@ -1,26 +1,17 @@
 """Floors: the highest peak that has been measured for one way of splitting one item.
 
-Profiles store the keys, so what goes into one must not change.
+Profiles store the keys, so the key of a plan that exists today must not change.
 """
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from trainer_rank.cost.loss_profile import LossMemory
 from trainer_rank.planning.plan import Child, requests_of
 from trainer_rank.requests import Request
 from trainer_rank.utils.digest import digest
 
 MAX_FLOORS = 1024
-
-
-class LossMemory(NamedTuple):
-    """What the caller's loop body adds to a micro-batch, in each of its two phases."""
-
-    loss_bytes: int = 0  # while the loss runs: above what the children retain
-    backward_bytes: int = 0  # while the model's backward runs: above that backward's peak
-
-    def union(self, other: "LossMemory") -> "LossMemory":
-        return LossMemory(*map(max, self, other))
 
 
 class Floor(NamedTuple):
@@ -93,11 +84,17 @@ def _describe(request: Request) -> tuple[object, ...]:
     return request.place, request.adapter, request.grad, spec.kinds, tuple(spec.sizes)
 
 
+def _replay_level(child: Child) -> int:
+    if child.head_replayed:
+        return 2
+    return 1 if child.replayed else 0
+
+
 def _composition_key(children: Sequence[Child], mode: object) -> str:
     described = [
         (
             sorted(map(_describe, child.tree.requests)),
-            int(child.replayed) + int(child.head_replayed),
+            _replay_level(child),
             child.tree.packed,
             sorted(child.tree.shared.tolist()),
         )

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trainer_rank.cost.bounds import Bound
-from trainer_rank.cost.floors import LossMemory
-from trainer_rank.cost.loss_profile import Measured, Overrun
+from trainer_rank.cost.loss_profile import LossMemory, Measured, Overrun
 from trainer_rank.cost.loss_sizes import signature_of
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.cost.plan_memory import PlanBytes
@@ -17,6 +16,7 @@ from trainer_rank.planning.plan import Plan, requests_of
 _NOISE = 0.05
 # In backward, the probes may be wrong by this fraction before the loss is blamed.
 _BACKWARD_NOISE = 0.25
+# A forward that takes under this fraction of its prediction casts doubt on the probes.
 _FAR_LESS = 0.5
 # A micro-batch that ran out of memory is assumed to need this many times what it had asked for.
 _BEYOND_A_FAILURE = 1.5
@@ -39,10 +39,13 @@ def learn(
             entry.forward_excess.observe(cost.forward, _excess(seen.peak_bytes, cost.forward))
             entry.retained_excess.observe(cost.forward, _excess(seen.retained_bytes, cost.retained))
 
-    model = plan_memory.plan(children, Bound.LOWER)
-    loss, sizes = _loss_memory(model, usage), memory_model.loss_model.sizes(requests, signature)
+    plan_bytes = plan_memory.plan(children, Bound.LOWER)
+    loss, sizes = (
+        _loss_memory(plan_bytes, usage),
+        memory_model.loss_model.sizes(requests, signature),
+    )
     leftover = leftover_bytes(memory_model, plan, usage)
-    profile.loss(signature).add(Measured(sizes, loss, model.output_gradients, leftover))
+    profile.loss(signature).add(Measured(sizes, loss, plan_bytes.output_gradients, leftover))
     if not plan.split:
         return True
     mode = memory_model.floor_mode(children)
@@ -62,10 +65,12 @@ def learn_failure(
 
     That shows only the least that the body needs. It is not a floor, which is a whole peak.
     """
-    model = memory_model.plan_memory.plan(plan.children, Bound.LOWER)
+    plan_bytes = memory_model.plan_memory.plan(plan.children, Bound.LOWER)
     peak_bytes = round(_BEYOND_A_FAILURE * max(wanted_bytes, plan.estimate.peak_bytes))
     peak_bytes = min(peak_bytes, _MOST_SHRINKAGE * limit_bytes)
-    assumed_bytes = max(0, peak_bytes - max(model.forward, model.retained + model.backward))
+    assumed_bytes = max(
+        0, peak_bytes - max(plan_bytes.forward, plan_bytes.retained + plan_bytes.backward)
+    )
     _add_overrun(memory_model, plan, _least_loss_memory(memory_model, plan, usage), assumed_bytes)
 
 
@@ -81,7 +86,7 @@ def doubts_the_probes(
 def leftover_bytes(memory_model: MemoryModel, plan: Plan, usage: LossUsage) -> int:
     """What the loop body left alive, besides the parameter gradients."""
     gradient_bytes = memory_model.plan_memory.new_gradients(child.key for child in plan.children)
-    return max(0, usage.kept_bytes - gradient_bytes)
+    return max(0, usage.alive_after_body_bytes - gradient_bytes)
 
 
 def mark_floors_used(memory_model: MemoryModel) -> None:
@@ -101,14 +106,14 @@ def _add_overrun(
 
 
 def _least_loss_memory(memory_model: MemoryModel, plan: Plan, usage: LossUsage) -> LossMemory:
-    """For a body that may have been cut short."""
-    model = memory_model.plan_memory.plan(plan.children, Bound.LOWER)
+    """The least that the loss needs, from a body that may have been cut short."""
+    plan_bytes = memory_model.plan_memory.plan(plan.children, Bound.LOWER)
     if not usage.reached_backward:  # part of its peak may have been the outputs' gradients
-        usage = replace(usage, live_at_backward_bytes=model.output_gradients)
-    return _loss_memory(model, usage)
+        usage = replace(usage, live_at_backward_bytes=plan_bytes.output_gradients)
+    return _loss_memory(plan_bytes, usage)
 
 
-def _loss_memory(model: PlanBytes, usage: LossUsage) -> LossMemory:
+def _loss_memory(plan_bytes: PlanBytes, usage: LossUsage) -> LossMemory:
     """Separates the loop body's own memory from the model's.
 
     Until backward reaches an output only the loss runs, so that part is exact. After it the two
@@ -116,18 +121,20 @@ def _loss_memory(model: PlanBytes, usage: LossUsage) -> LossMemory:
     it may come at any moment.
     """
     # The gradient of a plain sum is a view, and takes no memory.
-    output_gradients = min(model.output_gradients, usage.live_at_backward_bytes)
+    output_gradients = min(plan_bytes.output_gradients, usage.live_at_backward_bytes)
     loss_bytes = max(0, usage.loss_bytes - output_gradients)
     live_bytes = usage.live_at_backward_bytes - output_gradients
-    unexplained = usage.backward_bytes - model.backward_alone
+    unexplained = usage.backward_bytes - plan_bytes.backward_alone
     loss = LossMemory(loss_bytes, live_bytes)
-    if unexplained > _BACKWARD_NOISE * model.backward_alone:
-        early_bytes = live_bytes + usage.backward_bytes - model.gradients
+    if unexplained > _BACKWARD_NOISE * plan_bytes.backward_alone:
+        early_bytes = live_bytes + usage.backward_bytes - plan_bytes.gradients
         loss = LossMemory(max(loss_bytes, early_bytes), live_bytes + unexplained)
     # A backward that retains its graph allocates no more than another, but frees nothing.
-    at_the_loss = model.retained + model.output_gradients + loss.loss_bytes
+    at_the_loss = plan_bytes.retained + plan_bytes.output_gradients + loss.loss_bytes
     if usage.peak_in_backward and usage.peak_bytes > at_the_loss:
-        return loss.union(LossMemory(0, _excess(usage.peak_bytes, model.retained + model.backward)))
+        return loss.union(
+            LossMemory(0, _excess(usage.peak_bytes, plan_bytes.retained + plan_bytes.backward))
+        )
     return loss
 
 

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from trainer_rank.cost.bounds import Bound
-from trainer_rank.cost.floors import LossMemory
-from trainer_rank.cost.loss_profile import LossProfile, Sizes
+from trainer_rank.cost.loss_profile import LossMemory, LossProfile, Sizes
 from trainer_rank.cost.loss_sizes import (
     OutputSignature,
     is_part_of,

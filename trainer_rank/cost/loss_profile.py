@@ -6,12 +6,21 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from trainer_rank.cost.bounds import CONTRADICTION, Bound, Bounds, Observation
-from trainer_rank.cost.floors import LossMemory
 
 MAX_OVERRUNS = 32
 _MAX_UNSAVED = 256
 
 Sizes = tuple[int, ...]  # `loss_sizes.py` lists them; the first is the bytes of all outputs
+
+
+class LossMemory(NamedTuple):
+    """What the caller's loop body adds to a micro-batch, in each of its two phases."""
+
+    loss_bytes: int = 0  # while the loss runs: above what the children retain
+    backward_bytes: int = 0  # while the model's backward runs: above that backward's peak
+
+    def union(self, other: "LossMemory") -> "LossMemory":
+        return LossMemory(*map(max, self, other))
 
 
 class Measured(NamedTuple):
@@ -35,8 +44,9 @@ class Overrun(NamedTuple):
 class LossProfile:
     """Bounds on the loop body's memory, and the overruns that must not happen again.
 
-    Ordinary observations give way to later ones. An overrun is kept until a micro-batch that is at
-    least as large has been measured, since a smaller one cannot show that it would now fit.
+    Ordinary observations give way to later ones. An overrun is dropped only when a micro-batch that
+    is at least as large has been lighter, since a smaller one cannot show that it would now fit, or
+    when it is the oldest of more than `MAX_OVERRUNS`.
     """
 
     loss: Bounds = field(default_factory=Bounds)
@@ -53,12 +63,12 @@ class LossProfile:
         """False if running out of memory has contradicted all that was measured."""
         return bool(self.loss.seen and self.backward.seen)
 
-    def add(self, news: Measured | Overrun) -> None:
-        self.unsaved.append(news)
-        if isinstance(news, Measured):
-            self._add_measured(news)
+    def add(self, result: Measured | Overrun) -> None:
+        self.unsaved.append(result)
+        if isinstance(result, Measured):
+            self._add_measured(result)
         else:
-            self._add_overrun(news)
+            self._add_overrun(result)
 
     def read(self, bound: Bound, sizes: Sizes, output_gradient_bytes: int) -> LossMemory:
         """The loop body's memory in a micro-batch of these sizes."""

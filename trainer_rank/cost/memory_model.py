@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from trainer_rank.cost.bounds import Bound
-from trainer_rank.cost.floors import LossMemory
 from trainer_rank.cost.loss_model import LossModel
+from trainer_rank.cost.loss_profile import LossMemory
 from trainer_rank.cost.loss_sizes import signature_of
 from trainer_rank.cost.plan_memory import PlanMemory
 from trainer_rank.cost.profile import ModelProfile, Profile
@@ -34,34 +34,35 @@ class MemoryModel:
     bound: Bound = Bound.UPPER
     # The most that a loop body of this call has left alive. The budget has been charged for it, so
     # the lower bound does not ask for it again.
-    kept_bytes: int = 0
+    largest_leftover_bytes: int = 0
     # The previous micro-batch's outputs, if the loop is expected to free them before the loss.
     freed_output_bytes: int = 0
-    # The floors that estimates have found, which the profile should keep as recently used.
+    # `estimate` adds each floor that it finds to this list, which copies of the model share. The
+    # scheduler then marks them as recently used.
     matched_floors: list[str] = field(default_factory=list)
 
     def estimate(self, children: Sequence[Child]) -> Estimate:
         requests = requests_of(children)
-        model = self.plan_memory.plan(children, self.bound)
+        plan_bytes = self.plan_memory.plan(children, self.bound)
         loss, leftover_bytes = self.loss_model.estimate(requests, self.bound)
         if self.bound is Bound.LOWER:
-            loss = LossMemory(*(max(0, nbytes - self.kept_bytes) for nbytes in loss))
+            loss = LossMemory(*(max(0, nbytes - self.largest_leftover_bytes) for nbytes in loss))
         floor_bytes = 0
         if all(request.item == requests[0].item for request in requests):
             loss = loss.union(self.profile.floors.loss_memory(requests) or loss)
             if floor := self.profile.floors.find(children, self.floor_mode(children)):
                 floor_bytes = floor.peak_bytes
                 self.matched_floors.append(floor.composition)
-        in_loss = model.retained + model.output_gradients + loss.loss_bytes
-        in_backward = model.retained + model.backward + loss.backward_bytes
+        in_loss = plan_bytes.retained + plan_bytes.output_gradients + loss.loss_bytes
+        in_backward = plan_bytes.retained + plan_bytes.backward + loss.backward_bytes
         return Estimate(
-            peak_bytes=max(model.forward, in_loss, in_backward),
+            peak_bytes=max(plan_bytes.forward, in_loss, in_backward),
             floor_bytes=floor_bytes,
-            output_bytes=model.outputs,
-            output_gradient_bytes=model.output_gradients,
-            gradient_bytes=model.gradients,
+            output_bytes=plan_bytes.outputs,
+            output_gradient_bytes=plan_bytes.output_gradients,
+            gradient_bytes=plan_bytes.gradients,
             loss_bytes=loss.loss_bytes if in_loss > in_backward else loss.backward_bytes,
-            forward_beside_outputs_bytes=self.freed_output_bytes + model.forward,
+            forward_beside_outputs_bytes=self.freed_output_bytes + plan_bytes.forward,
             leftover_bytes=leftover_bytes,
         )
 

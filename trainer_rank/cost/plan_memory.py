@@ -36,6 +36,12 @@ class _TrainedChild(NamedTuple):
     excess: int  # by how much real forwards retained more than the probes predict
 
 
+class _BackwardBytes(NamedTuple):
+    peak: int  # above what is retained, and the outputs' gradients
+    alone: int
+    gradients: int
+
+
 @dataclass(eq=False)
 class PlanMemory:
     """Adds up the memory of a plan's children, for the model as it is at one micro-batch.
@@ -57,9 +63,9 @@ class PlanMemory:
         forward = level = outputs = 0
         trained = []
         for child in children:
-            cost, model = self.child(child), self.models[child.key]
-            excess = model.retained_excess.read(bound, [cost.forward])
-            peak = cost.forward + max(excess, model.forward_excess.read(bound, [cost.forward]))
+            cost, profile = self.child(child), self.models[child.key]
+            excess = profile.retained_excess.read(bound, [cost.forward])
+            peak = cost.forward + max(excess, profile.forward_excess.read(bound, [cost.forward]))
             forward = max(forward, level + peak)
             level += cost.retained
             outputs += cost.outputs
@@ -109,8 +115,9 @@ class PlanMemory:
         absent = self.without_gradient - self._gradients(frozenset(keys)).keys()
         return replace(self, without_gradient=absent)
 
-    def _backward(self, trained: Sequence[_TrainedChild]) -> tuple[int, int, int]:
-        """Backward's peak, the peak of its own allocations, and the most gradients it holds."""
+    def _backward(self, trained: Sequence[_TrainedChild]) -> _BackwardBytes:
+        """Follows backward through the children, last to first. At each child, `gradients` are
+        the parameter gradients alive so far, and `freed` is what the later children have freed."""
         waiting = Counter(one.child.key for one in trained)
         done: Keys = frozenset()
         peak = alone = most_gradients = gradients = freed = 0
@@ -131,7 +138,7 @@ class PlanMemory:
                 alone = max(alone, most_gradients + cost.backward_alone)
                 freed += cost.released + excess
             gradients = gradients_after
-        return peak, alone, most_gradients
+        return _BackwardBytes(peak, alone, most_gradients)
 
     def _live_gradients(self, done: Keys, waiting: Keys) -> int:
         """The gradients that take new memory once the `done` forwards have had their backward.

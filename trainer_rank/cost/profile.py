@@ -41,8 +41,8 @@ class ModelProfile:
             self.saved = False
 
     def merged_into(self, stored: "ModelProfile | None") -> "ModelProfile":
-        """`stored` with this entry's news. Of two probes the larger is kept, and corrections
-        carry over only to the probe that they were measured against."""
+        """`stored` with what this entry has not saved yet. Of two probes the larger is kept, and
+        corrections carry over only to the probe that they were measured against."""
         probed = self.scaling.probed
         if stored is None or self.replaces_stored or stored.scaling.probed.rows < probed.rows:
             stored = ModelProfile(self.scaling)
@@ -88,11 +88,12 @@ class Profile:
         )
 
     def add_unsaved_to(self, other: "Profile") -> None:
-        """Nothing then counts twice, and what another process has reset stays forgotten."""
+        """Adds to `other` only what was learned since the last save, so that nothing counts twice
+        and what another process has reset stays forgotten."""
         self.floors.add_unsaved_to(other.floors)
         for signature, loss in self.losses.items():
-            for news in loss.unsaved:
-                other.loss(signature).add(news)
+            for result in loss.unsaved:
+                other.loss(signature).add(result)
         for key, model in self.models.items():
             if model.has_unsaved:
                 other.remember(key, model.merged_into(other.models.get(key)))

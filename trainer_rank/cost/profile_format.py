@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from trainer_rank.cost.bounds import UNKNOWN, Bounds, Corrections, Observation
-from trainer_rank.cost.floors import Floor, Floors, LossMemory
-from trainer_rank.cost.loss_profile import LossProfile, Overrun
+from trainer_rank.cost.floors import Floor, Floors
+from trainer_rank.cost.loss_profile import LossMemory, LossProfile, Overrun
 from trainer_rank.cost.loss_sizes import OutputSignature, size_count
 from trainer_rank.cost.profile import ModelProfile, Profile
 from trainer_rank.cost.scaling import ProbeInfo, Scaling, Shape

@@ -23,12 +23,13 @@ class Coordinator:
     """Keeps the ranks in agreement during one call. This base class serves a single process.
 
     `TrainerRank` and `Scheduler` call these methods wherever other ranks could matter, and so
-    contain no code for DDP or FSDP2. `factory` makes a new coordinator for each call. A loop goes:
+    do no communication themselves. `factory` makes a new coordinator for each call. A loop goes:
 
     1. `read`, in `forward_micro_batches()` itself.
-    2. `start`, `begin` and `forward_keys`, when the generator starts, or `cancel` if it never does.
-    3. For each micro-batch: `another_round`; `align_forwards` and `all_can`, until every rank's
-       plan fits; `run`; and `forwards_done`. The caller's loop body follows.
+    2. `wait_for_ranks`, `assign_items` and `forward_keys` when the generator starts, or `cancel` if
+       it never does.
+    3. For each micro-batch: `another_round`; `align_forwards` and `fits_on_all_ranks`, until every
+       rank's plan fits; `run`; and `forwards_done`. The caller's loop body follows.
     4. `finish` if the generator was exhausted, and `close` in any case.
 
     `forward()` is `read`, and then one micro-batch without `another_round`.
@@ -48,13 +49,13 @@ class Coordinator:
     def read(self, model: CausalLM, items: Items, settings: Mapping[str, object]) -> None:
         """Takes the call's checked inputs, and the arguments that all ranks must have alike."""
 
-    def start(self) -> None:
+    def wait_for_ranks(self) -> None:
         """Waits until every rank has started its generator, and raises if one never will."""
 
     def cancel(self) -> None:
         """Called if the generator is closed or dropped before it has started."""
 
-    def begin(
+    def assign_items(
         self,
         items: Items,
         shares_prefixes: Callable[[], bool],
@@ -84,7 +85,7 @@ class Coordinator:
         """The forwards that all ranks must make together, if the engine has that rule."""
         return ()
 
-    def all_can(self, fits: bool) -> bool:
+    def fits_on_all_ranks(self, fits: bool) -> bool:
         """Whether the aligned forwards fit on every rank that takes part in them."""
         return fits
 

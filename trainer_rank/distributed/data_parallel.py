@@ -66,13 +66,13 @@ class DataParallelCoordinator(Coordinator):
         self._check_alike("inputs", [description for _, description in everyone], hint)
         self._loop_number = self._rendezvous.round
 
-    def start(self) -> None:
+    def wait_for_ranks(self) -> None:
         self._rendezvous.wait_for_start(self._loop_number)
 
     def cancel(self) -> None:
         self._rendezvous.cancel_start(self._loop_number)
 
-    def begin(
+    def assign_items(
         self,
         items: Items,
         shares_prefixes: Callable[[], bool],

@@ -99,7 +99,7 @@ class DDPLoop(DDPCoordinator):
         self._check_alike("the number of trained weights", counts)
         self._in_lockstep = bool(settings["yield_empty"])
 
-    def begin(
+    def assign_items(
         self,
         items: Items,
         shares_prefixes: Callable[[], bool],
@@ -107,7 +107,7 @@ class DDPLoop(DDPCoordinator):
         available_bytes: Callable[[], int],
     ) -> list[int]:
         self._available_bytes = available_bytes
-        own = super().begin(items, shares_prefixes, completed, available_bytes)
+        own = super().assign_items(items, shares_prefixes, completed, available_bytes)
         has_gradients = any(request.grad for item in items for request in item)
         if any(self._exchange(Step.ANY_GRADIENTS, has_gradients)):
             self._weights = WeightGuard(self._trained)

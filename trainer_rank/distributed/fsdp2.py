@@ -44,7 +44,7 @@ class FSDP2Coordinator(DataParallelCoordinator):
 
     1. Each rank plans its own children. In `align_forwards` the ranks exchange those plans, and
        each puts a dummy forward wherever another rank has a child and it has none.
-    2. `all_can` asks whether that still fits on every rank. If not, the scheduler plans again.
+    2. `fits_on_all_ranks` asks whether that still fits. If not, the scheduler plans again.
     3. `run` makes the aligned forwards, and returns outputs that are cut off from the model's
        graphs by a `DeferredBackward`. If one rank runs out of memory, all go back to step 1.
     4. The caller's backward only collects the outputs' gradients. When it ends, the ranks exchange
@@ -75,7 +75,7 @@ class FSDP2Coordinator(DataParallelCoordinator):
         self._aligned = align_forwards(children, everyone, tokens, runner.packed)
         return self._aligned
 
-    def all_can(self, fits: bool) -> bool:
+    def fits_on_all_ranks(self, fits: bool) -> bool:
         return all(self._rendezvous.exchange(Step.ADMISSION, fits))
 
     def run(

@@ -1,4 +1,4 @@
-"""Chooses the next micro-batch, and decides whether it may run."""
+"""Plans a micro-batch, and relaxes the cautious assumptions until the plan fits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from trainer_rank.loop.pending import PendingItems
 from trainer_rank.planning.batching import plan_micro_batch
 from trainer_rank.planning.plan import Plan, requests_of
 
-# Leftovers below this fraction of the free memory are no reason to change the order.
+# Leftovers below this fraction of the limit are no reason to change the order of items.
 _NEGLIGIBLE = 0.02
 
 
@@ -19,9 +19,13 @@ class Admission:
 
     plan: Plan
     memory_model: MemoryModel
-    available_bytes: int
+    available_bytes: int  # the limit, plus the previous outputs if they are expected to be freed
     reserved_gradient_bytes: int = 0  # taken off `available_bytes`, for gradients still to come
     also_refused: frozenset[int] = frozenset()  # other items, if this one does not fit
+
+    @property
+    def fits(self) -> bool:
+        return self.missing_bytes <= 0
 
     @property
     def missing_bytes(self) -> int:
@@ -32,78 +36,67 @@ class Admission:
         own = {request.item for request in requests_of(self.plan.children)}
         return sorted(own | self.also_refused)
 
-    @property
-    def fits(self) -> bool:
-        return self.missing_bytes <= 0
-
 
 @dataclass(frozen=True)
-class Limits:
-    """The memory that the next micro-batch may use."""
+class Admitter:
+    """Admits one micro-batch. `carryover.py` explains the held outputs and the leftovers."""
 
-    free_bytes: int  # what may be allocated now
-    # The previous micro-batch's outputs. They are not in `free_bytes`, and the caller's loop is
-    # expected to free them between the forward and the loss.
-    freeable_bytes: int = 0
-    # What the last loop body's variables still hold. The next body is likely to replace it.
+    pending: PendingItems
+    limit_bytes: int  # what may be allocated now
+    held_bytes: int = 0
     leftover_bytes: int = 0
     # A lower limit that a plan keeps to if it can, for example after a forward ran out of memory.
     ceiling_bytes: int | None = None
 
+    def admit(self, candidates: Sequence[int], memory_model: MemoryModel) -> Admission:
+        """Plans the first `candidates`, as many as fit. If not even the first does, and nothing
+        below helps, the result is its smallest plan and `fits` is false."""
+        best = self._plan(candidates, memory_model)
+        if best.fits:
+            return best
 
-def admit(
-    candidates: Sequence[int], pending: PendingItems, memory_model: MemoryModel, limits: Limits
-) -> Admission:
-    """Plans a micro-batch of the first `candidates`, as many as fit.
+        # Count on the loop freeing the held outputs, even if it has not been seen to.
+        if self.held_bytes > memory_model.freed_output_bytes:
+            hopeful = replace(memory_model, freed_output_bytes=self.held_bytes)
+            best = self._plan(best.plan.items, hopeful)
+            if best.fits:
+                return best
 
-    If not even the first fits, each cautious assumption is dropped in turn before it is refused:
+        # Getting rid of large leftovers is safer than assuming a light loss, so it comes first.
+        much_is_left = self.leftover_bytes > _NEGLIGIBLE * self.limit_bytes
+        if much_is_left and (other := self._smaller_item(candidates, memory_model, best.plan)):
+            return other
+        best = self._with_the_measured_loss(best)
+        if best.fits:
+            return best
+        return self._smaller_item(candidates, memory_model, best.plan) or best
 
-    1. Count on the loop freeing the previous outputs, even if it has not been seen to.
-    2. Use only the loss memory that was really measured, without extrapolating it.
-    3. Run an item with small outputs first, which replaces what the loop still holds of the
-       previous micro-batch. This comes before 2 if the loop body has left much behind.
-
-    If none of that helps, the result is the nearest plan, and its `fits` is false.
-    """
-
-    def attempt(candidates: Sequence[int], memory_model: MemoryModel) -> Admission:
-        available = limits.free_bytes + memory_model.freed_output_bytes
-        ceiling = available if limits.ceiling_bytes is None else limits.ceiling_bytes
+    def _plan(self, candidates: Sequence[int], memory_model: MemoryModel) -> Admission:
+        pending, available = self.pending, self.limit_bytes + memory_model.freed_output_bytes
+        aim = available if self.ceiling_bytes is None else min(available, self.ceiling_bytes)
         plan = plan_micro_batch(
-            candidates,
-            pending.items,
-            pending.prefixes,
-            memory_model,
-            min(available, ceiling),
-            pending.last_count,
+            candidates, pending.items, pending.prefixes, memory_model, aim, pending.last_count
         )
         return Admission(plan, memory_model, available)
 
-    best = attempt(candidates, memory_model)
-    if not best.fits and limits.freeable_bytes > memory_model.freed_output_bytes:
-        hopeful = replace(memory_model, freed_output_bytes=limits.freeable_bytes)
-        best = attempt(best.plan.items, hopeful)
-    if best.fits:
-        return best
+    def _with_the_measured_loss(self, too_large: Admission) -> Admission:
+        """Estimates an item by the lower bound, so that a guess never refuses it. It keeps its
+        smallest plan if that fits, which leaves the most room for a heavier loss."""
+        measured = replace(too_large.memory_model, bound=Bound.LOWER)
+        smallest = replace(too_large.plan, estimate=measured.estimate(too_large.plan.children))
+        admission = Admission(smallest, measured, too_large.available_bytes)
+        return admission if admission.fits else self._plan(smallest.items, measured)
 
-    def smaller_item_first() -> Admission | None:
-        def output_bytes(index: int) -> int:
-            return memory_model.plan_memory.item_output_bytes(pending.items[index])
-
-        smallest = min(filter(pending.items.__getitem__, candidates), key=output_bytes)
-        if smallest in best.plan.items:
+    def _smaller_item(
+        self, candidates: Sequence[int], memory_model: MemoryModel, too_large: Plan
+    ) -> Admission | None:
+        """The candidate with the smallest outputs, if running it first would free memory. Its
+        outputs and variables replace the larger ones that the loop holds now."""
+        items, output_bytes = self.pending.items, memory_model.plan_memory.item_output_bytes
+        with_requests = (index for index in candidates if items[index])
+        smallest = min(with_requests, key=lambda index: output_bytes(items[index]))
+        if smallest in too_large.items:
             return None
-        other = admit([smallest], pending, memory_model, limits)
-        frees = other.plan.estimate.carried_bytes < limits.freeable_bytes + limits.leftover_bytes
+        other = self.admit([smallest], memory_model)
+        frees = other.plan.estimate.carried_bytes < self.held_bytes + self.leftover_bytes
         return other if other.fits and frees else None
-
-    if limits.leftover_bytes > _NEGLIGIBLE * limits.free_bytes and (other := smaller_item_first()):
-        return other
-
-    # The nearest plan is kept if it now fits, because it leaves the most room for the loss.
-    measured = replace(best.memory_model, bound=Bound.LOWER)
-    nearest = replace(best.plan, estimate=measured.estimate(best.plan.children))
-    best = Admission(nearest, measured, best.available_bytes)
-    if not best.fits:
-        best = attempt(nearest.items, measured)
-    return best if best.fits else smaller_item_first() or best

@@ -7,7 +7,7 @@ from trainer_rank.memory.free import free_bytes
 
 
 class Budget:
-    """Holds one call to its `memory_budget`, and to what the device has free.
+    """Tracks what one call has left of its `memory_budget`, and what the device has free.
 
     A meter opens with the call, so whatever the call or its loop body allocates and keeps, such as
     gradients, counts against the budget. A `forward()` in a loop's body passes that loop's budget
@@ -43,7 +43,7 @@ class Budget:
 
     def take_excess_peak(self) -> int | None:
         """The call's peak since this was last asked, if that was above `memory_budget`."""
-        peak_bytes = self._meter.read().child_peak_bytes
+        peak_bytes = self._meter.read().child_peak_bytes  # the peak since the last reset
         self._meter.reset_child()
         return peak_bytes if self.total_bytes and peak_bytes > self.total_bytes else None
 

@@ -31,7 +31,7 @@ def release(error: BaseException | None) -> None:
 def probe_error(
     budget: Budget, pending: Sequence[int], completed: Sequence[int]
 ) -> TrainerRankMemoryError:
-    """If a few tokens do not fit, no item does."""
+    """The error for a probe. If its few tokens do not fit, every pending item is refused."""
     limit_bytes = budget.limit_bytes()
     return TrainerRankMemoryError(
         f"Measuring the model on a few tokens ran out of {format_bytes(limit_bytes)}.",
@@ -58,7 +58,7 @@ def forward_error(
     and `by_index` whether the caller can drop an item by its index."""
     kind = TrainerRankMemoryError
     message = (
-        f"The forward of items {sorted(plan.items)} ({describe_plan(plan)}) ran out of memory, "
+        f"The forward of items {sorted(plan.items)} ({plan.describe()}) ran out of memory, "
         f"though it was predicted to need {format_bytes(plan.required_bytes)} of "
         f"{format_bytes(limit_bytes)}."
     )
@@ -81,14 +81,3 @@ def forward_error(
         completed_indices=completed,
         refused_indices=refused,
     )
-
-
-def describe_plan(plan: Plan) -> str:
-    """As in "4 children, 3 replayed, up to 2,048 tokens"."""
-    if not plan.children:
-        return "only joining the other ranks'"
-    parts = ["1 child" if len(plan.children) == 1 else f"{len(plan.children)} children"]
-    if replayed := sum(child.replayed for child in plan.children):
-        parts.append(f"{replayed} replayed")
-    parts.append(f"up to {max(child.tree.rows for child in plan.children):,} tokens")
-    return ", ".join(parts)

@@ -7,8 +7,11 @@ import torch
 
 
 def optimizer_state_bytes(parameters: Iterable[torch.Tensor], device: torch.device) -> int:
-    """We are never given the optimizer, so this looks through all live objects. That is too slow
-    for every call, and fast enough for an error."""
+    """The bytes on `device` that any optimizer keeps for these parameters.
+
+    We are never given the optimizer, so this looks through all live objects. That is too slow for
+    every call, and fast enough for an error.
+    """
     own = set(map(id, parameters))
     tensors: dict[int, torch.Tensor] = {}
     for found in gc.get_objects():

@@ -27,6 +27,7 @@ class PendingItems:
         self.items = [item if index in mine else [] for index, item in enumerate(items)]
         self.requests = [request for item in self.items for request in item]
         self.longest = max((len(request.tokens) for request in self.requests), default=0)
+        self.is_untouched = True  # no micro-batch has been taken yet
         self.last_count = 1  # the items in the last micro-batch, where the next search starts
         self._packing: PackingOptions | None = None
         self._signatures = {index: signature_of(items[index]) for index in own if items[index]}
@@ -38,8 +39,9 @@ class PendingItems:
     def sort(self, packing: PackingOptions, memory: PlanMemory, limit_bytes: int) -> None:
         """Builds the prefix index and orders the queue, unless that was done for this `packing`.
 
-        Items with a common prefix become neighbours. Those with bulky outputs go first, while
-        there are small ones left to put between two whose outputs do not fit together.
+        Empty items come first, then those with bulky outputs, and then the small ones, which are
+        saved in case one has to run between two bulky ones. Within each of these stages, items
+        with a common prefix are neighbours.
         """
         if packing == self._packing:
             return
@@ -86,6 +88,7 @@ class PendingItems:
             self.indices.remove(index)
             if self.items[index]:
                 self._signature_counts[self._signatures.pop(index)] -= 1
+        self.is_untouched = False
         self.last_count = len(taken) or self.last_count
 
     def _is_bulky(self, index: int, memory: PlanMemory, limit_bytes: int) -> bool:

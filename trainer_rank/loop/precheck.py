@@ -17,7 +17,7 @@ from trainer_rank.requests import Request
 
 @dataclass(frozen=True)
 class Verdict:
-    # Each item that cannot fit, with its nearest plan.
+    # Each item that cannot fit, with its smallest plan.
     refused: dict[int, Admission]
     # Items that fit only while no gradients exist, as one micro-batch that has to run first.
     first: Admission | None = None
@@ -49,8 +49,11 @@ def precheck(pending: PendingItems, memory_model: MemoryModel, limit_bytes: int)
 def _too_large_beside_gradients(
     pending: PendingItems, memory_model: MemoryModel, limit_bytes: int
 ) -> dict[int, Admission]:
-    """Planning every item of a large call would take too long. Memory does not fall as an item
-    grows, so one that is smaller in every respect than another that fits is not planned."""
+    """The items that do not fit once the other items have made their gradients.
+
+    Planning every item of a large call would take too long. Memory does not fall as an item grows,
+    so one that is smaller in every respect than another that fits is not planned.
+    """
     keys = {index: _forward_keys(pending.items[index]) for index in pending.indices}
     users = Counter(key for own in keys.values() for key in own)
     sizes = {index: _sizes(index, pending, memory_model) for index, own in keys.items() if own}

@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from trainer_rank.cost import learning
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.loop.body_failure import BodyFailure
 from trainer_rank.memory.monitor import MemoryMonitor
@@ -27,16 +26,6 @@ class Miss(NamedTuple):
     error: str
 
 
-class Ending(NamedTuple):
-    """How a micro-batch ended, and what it left for the rest of the call."""
-
-    outcome: Outcome
-    leftover_bytes: int = 0  # what its loop body left alive, besides the gradients
-    gradient_bytes: int = 0  # the parameter gradients that it made
-    floors_are_full: bool = False
-    doubts_the_probes: bool = False
-
-
 class MicroBatchRecord:
     """Keeps a micro-batch's plan beside its measurements, for learning and for the log.
 
@@ -48,7 +37,7 @@ class MicroBatchRecord:
     ) -> None:
         self.plan, self.memory_model = plan, memory_model
         self.monitor: MemoryMonitor | None = None
-        self._failure: BodyFailure | None = None  # from the moment that it is yielded
+        self.failure: BodyFailure | None = None  # from the moment that it is yielded
         self.misses: list[Miss] = []  # its own, and those of the plans that it replaces
         self.stats = MicroBatchStats(
             logical_tokens=sum(int(child.tree.lengths.sum()) for child in plan.children),
@@ -67,8 +56,8 @@ class MicroBatchRecord:
 
         def backward_begins() -> None:
             on_backward()
-            if (record := alive()) is not None and record._failure is not None:
-                record._failure.forget()
+            if (record := alive()) is not None and record.failure is not None:
+                record.failure.forget()
 
         alive = weakref.ref(self)  # the outputs' graph keeps this function
         self.monitor = MemoryMonitor(device, backward_begins)
@@ -77,53 +66,17 @@ class MicroBatchRecord:
     def body_begins(self) -> None:
         assert self.monitor is not None
         self.monitor.body_begins()
-        self._failure = BodyFailure()
-
-    def stop(self, outcome: Outcome, *, over_budget: bool) -> Ending:
-        """Stops measuring, and teaches the profile whatever this ending shows.
-
-        Only a loop body that ran to its end is a measurement, or records a floor. One that ran out
-        of memory or passed the budget is an overrun, however it ended.
-        """
-        monitor, memory_model, plan = self.monitor, self.memory_model, self.plan
-        if monitor is not None:
-            monitor.close()
-        if monitor is None or memory_model is None or self._failure is None:
-            return Ending(outcome)
-        # If the body went on, a library has caught the failed allocation and made do with less.
-        left_by_failure = outcome == "abandoned" and monitor.allocation_failed
-        ran_out = self._failure.raised or left_by_failure
-        self._failure.close(error_is_coming=left_by_failure)
-        if not plan.children or outcome == "returned":
-            return Ending(outcome)
-
-        # An error that the body caught must not lead to a refusal that it cannot catch.
-        usage = monitor.read(with_failure=outcome == "abandoned")
-        floors_are_full = False
-        if ran_out:
-            wanted_bytes, limit = (
-                monitor.read(with_failure=True).peak_bytes,
-                self.stats.available_bytes,
-            )
-            learning.learn_failure(memory_model, plan, usage, wanted_bytes, limit)
-            outcome = "out_of_memory"
-        elif outcome == "completed":
-            floors_are_full = not learning.learn(memory_model, plan, monitor.forwards, usage)
-        if over_budget and not ran_out:
-            learning.learn_overrun(memory_model, plan, usage)
-        leftover_bytes = learning.leftover_bytes(memory_model, plan, usage)
-        doubts = learning.doubts_the_probes(memory_model, plan, monitor.forwards)
-        gradient_bytes = usage.kept_bytes - leftover_bytes
-        return Ending(outcome, leftover_bytes, gradient_bytes, floors_are_full, doubts)
+        self.failure = BodyFailure()
 
     def add_miss(self, finished_children: int, error: str) -> None:
         required_bytes, tokens = self.plan.required_bytes, self.stats.packed_tokens
         self.misses.append(Miss(required_bytes, tokens, finished_children, error))
 
-    def log_fields(self) -> dict[str, object]:
+    def log_fields(self, outcome: Outcome) -> dict[str, object]:
         """docs/files.md describes them. Released names must stay."""
         estimate = self.plan.estimate
         return {
+            "outcome": outcome,
             "items": len(self.plan.items),
             **asdict(self.stats),
             "split": self.plan.split,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from trainer_rank.errors import TrainerRankMemoryError
 from trainer_rank.loop.admission import Admission
 from trainer_rank.loop.budget import Budget
-from trainer_rank.loop.oom import describe_plan
+from trainer_rank.loop.carryover import Carryover
 from trainer_rank.loop.optimizer_state import optimizer_state_bytes
 from trainer_rank.loop.remedies import Remedies
 from trainer_rank.memory.free import free_bytes
@@ -17,19 +17,20 @@ from trainer_rank.planning.tree import PackingOptions
 from trainer_rank.utils.sizes import format_bytes
 
 _LISTED_ITEMS = 8
+# A loop body that takes between these multiples of the optimizer's state has probably made it.
+_STEP_IN_BODY = 0.9, 2
 _SLACK = 0.05  # with more memory the model gets a larger probe, which moves the estimate a little
 
 
 @dataclass(frozen=True)
 class Refusal:
-    """Words the refusal of `admission`. A cure is suggested only if it would make the item fit."""
+    """Words the refusal of `admission`. A remedy is suggested only if it would be enough."""
 
     admission: Admission
     model: CausalLM
     packing: PackingOptions
     budget: Budget
-    held_bytes: int  # the previous outputs, which the caller's loop variable still holds
-    kept_bytes: int  # what else this call's loop bodies have left alive, gradients apart
+    carryover: Carryover
 
     def error(self, completed: Sequence[int], *, by_index: bool) -> TrainerRankMemoryError:
         """`by_index` is whether the caller can drop an item by its index."""
@@ -44,12 +45,18 @@ class Refusal:
             refused_indices=refused,
         )
 
+    @property
+    def _total_leftover_bytes(self) -> int:
+        """All that this call's loop bodies have left alive, but for gradients and held outputs."""
+        carryover = self.carryover
+        return max(0, self.budget.used_bytes - carryover.gradient_bytes - carryover.held_bytes)
+
     def _findings(self, refused: Sequence[int], optimizer_bytes: int) -> Iterator[str]:
         plan, estimate = self.admission.plan, self.admission.plan.estimate
         subject = "Joining the other ranks' forwards"
         if plan.children:
             name = f"Item {plan.items[-1]}" if refused else "The input of forward()"
-            subject = f"{name} does not fit. Its smallest plan ({describe_plan(plan)})"
+            subject = f"{name} does not fit. Its smallest plan ({plan.describe()})"
         left = "left of memory_budget" if self.budget.is_the_limit() else "free"
         if reserved := self.admission.reserved_gradient_bytes:
             left += f" once the other items have made {format_bytes(reserved)} of gradients"
@@ -77,13 +84,13 @@ class Refusal:
             yield f"In all, {len(refused):,} items are refused: {listed}{more}."
 
     def _suggestions(self, has_indices: bool, optimizer_bytes: int) -> Iterator[str]:
-        if self.held_bytes >= self.admission.missing_bytes:
+        if self.carryover.held_bytes >= self.admission.missing_bytes:
             yield "Put `del batch` at the end of the loop body, to free its outputs sooner."
         elif (
-            self.held_bytes + self.kept_bytes >= self.admission.missing_bytes
+            self.carryover.held_bytes + self._total_leftover_bytes >= self.admission.missing_bytes
             and not optimizer_bytes
         ):
-            kept = format_bytes(self.held_bytes + self.kept_bytes)
+            kept = format_bytes(self.carryover.held_bytes + self._total_leftover_bytes)
             yield f"Free the {kept} that earlier micro-batches' variables and outputs still hold."
         if optimizer_bytes and self.budget.is_the_limit():
             yield "Step the optimizer after the loop, and then call reset_profile()."
@@ -97,24 +104,24 @@ class Refusal:
 
     def _more_memory(self) -> str:
         budget, missing = self.budget, self.admission.missing_bytes
-        cures, left = [], budget.left_bytes()
+        remedies, left = [], budget.left_bytes()
         needed = budget.limit_bytes() + missing + round(_SLACK * self.admission.plan.required_bytes)
         if budget.total_bytes is not None and left is not None and left < needed:
             total = _at_least(budget.total_bytes + needed - left)
-            cures.append(f"raise memory_budget to {total}")
+            remedies.append(f"raise memory_budget to {total}")
         if (free := free_bytes(budget.device)) < needed:
-            cures.append(f"free {_at_least(needed - free)} on the device")
-        return f"To run it as it is, {' and '.join(cures)}."
+            remedies.append(f"free {_at_least(needed - free)} on the device")
+        return f"To run it as it is, {' and '.join(remedies)}."
 
     def _optimizer_bytes_in_the_way(self) -> int:
         """The optimizer's state, if the item would fit without it. That state is made by the first
         step, so in full training it is why a second step can fail where the first did not."""
-        in_the_body = max(self.kept_bytes, self.admission.plan.estimate.loss_bytes)
+        in_the_body = max(self._total_leftover_bytes, self.admission.plan.estimate.loss_bytes)
         # State that was made before the call is outside the budget.
         if self.budget.is_the_limit() and in_the_body < self.admission.missing_bytes:
             return 0
         nbytes = optimizer_state_bytes(self.model.parameters.values(), self.budget.device)
-        made_in_the_body = 0.9 * nbytes <= in_the_body <= 2 * nbytes
+        made_in_the_body = _STEP_IN_BODY[0] * nbytes <= in_the_body <= _STEP_IN_BODY[1] * nbytes
         if nbytes < self.admission.missing_bytes or (
             self.budget.is_the_limit() and not made_in_the_body
         ):

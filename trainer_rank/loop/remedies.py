@@ -68,7 +68,7 @@ class Remedies:
         return PrefixIndex(requests, self._packing).trees(requests)
 
     def _each_request_fits(self) -> bool:
-        """As items of their own, all but the first run beside the gradients."""
+        """Whether each request fits as an item of its own, beside the others' gradients."""
         keys = {child.key for child in self._children}
         later = self._memory_model.after_backward(keys)
         limit = self._admission.available_bytes - self._memory_model.plan_memory.new_gradients(keys)
@@ -84,15 +84,15 @@ class Remedies:
         if estimate.floor_bytes > estimate.peak_bytes:
             return False
         # Without gradients the loss's phase remains, and backward needs at least as much.
-        model = self._memory_model.plan_memory.plan(self._children, Bound.LOWER)
-        in_loss = model.retained + model.output_gradients + estimate.loss_bytes
-        peak_bytes = max(model.forward, in_loss, estimate.peak_bytes - estimate.gradient_bytes)
+        plan_bytes = self._memory_model.plan_memory.plan(self._children, Bound.LOWER)
+        in_loss = plan_bytes.retained + plan_bytes.output_gradients + estimate.loss_bytes
+        peak_bytes = max(plan_bytes.forward, in_loss, estimate.peak_bytes - estimate.gradient_bytes)
         limit = self._admission.available_bytes + self._admission.reserved_gradient_bytes
         return Estimate(peak_bytes).required_bytes <= limit
 
     def _fits_with_checkpointing(self) -> bool:
-        """That mode has not been probed, so this is approximate: of the largest child's saved
-        activations, one layer's remain, and the input of every layer."""
+        """Whether checkpointing would be enough. That mode has not been probed, so this assumes
+        that the largest child then saves one layer's activations, and every layer's input."""
         layers = getattr(self._model.config, "num_hidden_layers", 1)
         plan_memory, estimate = self._memory_model.plan_memory, self._admission.plan.estimate
         trained = [child for child in self._children if child.grad]
@@ -107,7 +107,7 @@ class Remedies:
         return self._fits(Estimate(max(estimate.peak_bytes - saved, others)))
 
     def _longest_that_fits(self) -> int:
-        """The upper bound decides, so that a loss that has been measured fits too."""
+        """The most tokens that the requests can keep, or 0. It is by the loss's upper bound."""
         cautious = replace(self._memory_model, bound=Bound.UPPER)
 
         def too_long(length: int) -> bool:
@@ -124,7 +124,7 @@ def _without_logits(request: Request) -> Request:
 
 
 def _cut(request: Request, length: int) -> Request:
-    """It keeps the outputs of the last positions, which are usually the scored ones."""
+    """`request` with at most `length` tokens, and the outputs of its last positions."""
     spec = request.spec
     if spec.length <= length:
         return request

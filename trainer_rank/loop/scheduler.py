@@ -7,15 +7,17 @@ from dataclasses import replace
 
 from trainer_rank import native
 from trainer_rank.cost.floors import MAX_FLOORS
-from trainer_rank.cost.lockstep import with_dummy_forwards
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.distributed.coordinator import Coordinator, Outputs
 from trainer_rank.execution.runner import Runner
 from trainer_rank.loop import oom
 from trainer_rank.loop.admission import Admission
+from trainer_rank.loop.alignment import align_with_other_ranks
 from trainer_rank.loop.body_failure import report_to_open_bodies
 from trainer_rank.loop.budget import Budget
+from trainer_rank.loop.carryover import Carryover
 from trainer_rank.loop.context import Context
+from trainer_rank.loop.ending import end
 from trainer_rank.loop.pending import PendingItems
 from trainer_rank.loop.record import MicroBatchRecord, Miss, Outcome
 from trainer_rank.loop.refusal import Refusal
@@ -61,9 +63,9 @@ class Scheduler:
         self._call_number = context.log.begin_call()
         on_cpu = self.budget.device.type == "cpu"
         self._huge_pages = native.extension().HugePages() if on_cpu else None
+        self._carryover = Carryover()
         self._take(list(range(len(call.items))))
         self._completed: list[int] = []
-        self._gradient_bytes = 0  # that this call's backwards have made
         self._doubts_the_probes = False
         self._current: MicroBatchRecord | None = None
 
@@ -86,7 +88,9 @@ class Scheduler:
             return runner.packed and self._context.packing.share_prefixes
 
         with self._profiling(), model.precision():
-            own = self._coordinator.begin(self._call.items, shares_prefixes, self._completed, limit)
+            own = self._coordinator.assign_items(
+                self._call.items, shares_prefixes, self._completed, limit
+            )
             self._take(own)
 
     @interruptible
@@ -102,7 +106,7 @@ class Scheduler:
             if in_doubt and self._probes_were_wrong(runner, limit_bytes):
                 runner, memory_model, limit_bytes = self._prepare()
                 admission = self._selector.choose(memory_model, limit_bytes)
-            return self._run(runner, memory_model, admission)
+            return self._run_or_refuse(runner, memory_model, admission)
 
     def learn(self) -> int:
         """Learns from a micro-batch whose loop body ended normally, and returns its tokens."""
@@ -122,7 +126,7 @@ class Scheduler:
 
     def _take(self, own: list[int]) -> None:
         self._pending = PendingItems(self._call.items, own)
-        self._selector = Selector(self._pending)
+        self._selector = Selector(self._pending, self._carryover)
         keys = {(request.adapter, request.grad) for request in self._pending.requests}
         self._forward_keys = self._coordinator.forward_keys(keys)
 
@@ -162,18 +166,25 @@ class Scheduler:
         keys, longest = self._forward_keys, self._pending.longest
         return self._context.profiler.reprobe(runner, keys, longest, limit_bytes)
 
-    def _run(self, runner: Runner, memory_model: MemoryModel, admission: Admission) -> MicroBatch:
-        """Runs the forwards, again and smaller for as long as some rank runs out of memory."""
+    def _run_or_refuse(
+        self, runner: Runner, memory_model: MemoryModel, admission: Admission
+    ) -> MicroBatch:
+        """Raises if the plan does not fit. Otherwise it runs the forwards, again and smaller for
+        as long as some rank runs out of memory."""
+
+        def replan(ceiling_bytes: int) -> Admission:
+            return self._selector.replan(memory_model, self.budget.limit_bytes(), ceiling_bytes)
+
         device, outputs = self.budget.device, None
         misses: list[Miss] = []
         while outputs is None:
-            agreed = self._agree_with_other_ranks(admission, runner, memory_model)
+            agreed = align_with_other_ranks(admission, self._coordinator, runner, replan)
             if not agreed.fits:
                 raise self._refusal(agreed)
             record = self._begin(agreed)
             record.misses = misses
             make_room(device, record.plan.required_bytes)
-            monitor = record.start(device, self._selector.held.backward_begins)
+            monitor = record.start(device, self._carryover.backward_begins)
             try:
                 outputs = self._coordinator.run(runner, record.plan.children, monitor)
             except RuntimeError as error:
@@ -187,34 +198,12 @@ class Scheduler:
         record.body_begins()
         return batch
 
-    def _agree_with_other_ranks(
-        self, own: Admission, runner: Runner, memory_model: MemoryModel
-    ) -> Admission:
-        """Under FSDP2 a rank also joins the others' forwards. This adds their memory to the plan,
-        and shrinks the plan until the sum fits. In one process, and under DDP, it returns `own`."""
-        joint = own
-        while own.fits:
-            aligned = self._coordinator.align_forwards(runner, own.plan.children)
-            joint = own
-            if aligned:
-                joint = replace(own, plan=with_dummy_forwards(own.plan, aligned, own.memory_model))
-            if self._coordinator.all_can(joint.fits):
-                break
-            if (excess := joint.plan.required_bytes - own.available_bytes) > 0:
-                before = own.plan.required_bytes
-                own = self._selector.admit(memory_model, self.budget.limit_bytes(), before - excess)
-                if own.plan.required_bytes >= before:
-                    break
-        return joint
-
     def _refusal(self, admission: Admission) -> Exception:
         self._begin(admission)
         self._finish("refused")
-        held_bytes = self._selector.held.freeable_bytes
-        kept_bytes = max(0, self.budget.used_bytes - self._gradient_bytes - held_bytes)
-        packing = self._pending.prefixes.packing
-        refusal = Refusal(admission, self._call.model, packing, self.budget, held_bytes, kept_bytes)
         report_to_open_bodies()
+        packing = self._pending.prefixes.packing
+        refusal = Refusal(admission, self._call.model, packing, self.budget, self._carryover)
         return refusal.error(self._completed, by_index=not self._call.is_one_item)
 
     def _plan_smaller(
@@ -232,7 +221,7 @@ class Scheduler:
         record.add_miss(finished, first_line(error))
         self._selector.ceiling_bytes = failed.required_bytes // 2
         limit_bytes = self.budget.limit_bytes()
-        admission = self._selector.admit(memory_model, limit_bytes)
+        admission = self._selector.replan(memory_model, limit_bytes)
         smaller = admission.fits and admission.plan.required_bytes < failed.required_bytes
         typed = oom.forward_error(
             failed,
@@ -263,7 +252,7 @@ class Scheduler:
     def _hand_over(self, record: MicroBatchRecord, outputs: Outputs) -> MicroBatch:
         self._coordinator.forwards_done(outputs)
         indices = sorted(record.plan.items)
-        self._selector.handed_over(record.plan.items)
+        self._pending.remove(record.plan.items)
         self._completed += indices
         batch = MicroBatch(
             inputs=[self._call.inputs[index] for index in indices],
@@ -272,7 +261,7 @@ class Scheduler:
             stats=record.stats,
             _item_count=len(self._call.items),
         )
-        self._selector.held.yielded(batch, outputs.values(), record.plan.estimate.output_bytes)
+        self._carryover.yielded(batch, outputs.values(), record.plan.estimate.output_bytes)
         return batch
 
     def _finish(self, outcome: Outcome) -> None:
@@ -281,17 +270,12 @@ class Scheduler:
         if record is None:
             return
         excess_peak_bytes = self.budget.take_excess_peak()
-        ending = record.stop(outcome, over_budget=excess_peak_bytes is not None)
-        fields = {
-            "call": self._call_number,
-            "outcome": ending.outcome,
-            "budget_bytes": self.budget.total_bytes,
-        }
+        ending = end(record, outcome, over_budget=excess_peak_bytes is not None)
+        call = {"call": self._call_number, "budget_bytes": self.budget.total_bytes}
         if self._coordinator.rank is not None:
-            fields["rank"] = self._coordinator.rank
-        self._context.log.write(fields | record.log_fields())
-        self._selector.body_ended(ending.leftover_bytes)
-        self._gradient_bytes += ending.gradient_bytes
+            call["rank"] = self._coordinator.rank
+        self._context.log.write(call | record.log_fields(ending.outcome))
+        self._carryover.body_ended(ending.leftover_bytes, ending.gradient_bytes)
         self._doubts_the_probes = ending.doubts_the_probes
         if ending.floors_are_full:
             self._context.warn_once(

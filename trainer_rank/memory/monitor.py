@@ -32,7 +32,7 @@ class LossUsage:
     loss_bytes: int  # the loop body's peak until backward first reached an output
     live_at_backward_bytes: int  # what it held at that moment
     backward_bytes: int  # its peak from then on
-    kept_bytes: int  # what it left alive
+    alive_after_body_bytes: int  # what it left alive, parameter gradients included
 
 
 class MemoryMonitor:
@@ -108,7 +108,7 @@ class MemoryMonitor:
             loss_bytes=peak(body) if at_backward is None else at_backward.own_peak_bytes,
             live_at_backward_bytes=0 if at_backward is None else at_backward.own_bytes,
             backward_bytes=0 if self._backward is None else peak(self._backward.read()),
-            kept_bytes=body.own_bytes,
+            alive_after_body_bytes=body.own_bytes,
         )
 
     def close(self) -> None:

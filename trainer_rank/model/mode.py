@@ -1,7 +1,7 @@
 """The keys under which a profile keeps its measurements of a model.
 
-They are stored in files. A change to what goes into one, or to its order, makes every existing
-profile start cold.
+They are stored in files. The key of a set-up that has one today must not change, or every existing
+profile would start cold.
 """
 
 import functools

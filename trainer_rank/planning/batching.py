@@ -1,11 +1,11 @@
-"""Chooses how many of the pending items the next micro-batch takes."""
+"""Finds how many items fit in one micro-batch."""
 
 import functools
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
-from trainer_rank.planning.plan import CostModel, Estimate, Limit, Plan
+from trainer_rank.planning.plan import CostModel, Estimate, Plan, StopReason
 from trainer_rank.planning.splitting import arrange, plan_item, within_cap
 from trainer_rank.planning.tree import PrefixIndex, PrefixTree
 from trainer_rank.requests import Request
@@ -39,11 +39,12 @@ def plan_micro_batch(
     """A plan for the first items of `pending`, as many as fit. The search starts at `guess` items.
 
     Several items always run unsplit. If the first needs a split, it gets the micro-batch to itself.
-    If it does not fit at all, the result is its nearest plan, which requires more than the limit.
-    Empty items go with one that has requests, so that the caller has a loss to take.
+    If it does not fit at all, the result is its smallest plan, which requires more than the limit.
+    Empty items must come first in `pending`. They go with one that has requests, so that the caller
+    has a loss to take.
     """
-    empty = bisect_left(pending, True, key=lambda item: bool(items[item]))
-    if empty == len(pending):
+    empty_count = bisect_left(pending, True, key=lambda item: bool(items[item]))
+    if empty_count == len(pending):
         return Plan(tuple(pending), (), Estimate(0), limited_by="items")
 
     @functools.cache
@@ -53,7 +54,7 @@ def plan_micro_batch(
         return Plan(chosen, children, cost.estimate(children))
 
     @functools.cache
-    def obstacle(count: int) -> Limit | None:
+    def obstacle(count: int) -> StopReason | None:
         """Why the first `count` items cannot go together."""
         if count > len(pending):
             return "items"
@@ -74,8 +75,8 @@ def plan_micro_batch(
 
     # `good` is a count of items that is known to work.
     good = min(guess, len(pending))
-    if good <= empty + 1 or obstacle(good):
-        first, good = pending[empty], empty + 1
+    if good <= empty_count + 1 or obstacle(good):
+        first, good = pending[empty_count], empty_count + 1
         alone = plan_item(first, items[first], prefixes, cost, limit_bytes)
         if alone.split or alone.required_bytes > limit_bytes:
             return replace(alone, items=tuple(pending[:good]))

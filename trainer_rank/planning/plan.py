@@ -12,7 +12,7 @@ MARGIN_PERCENT = 10
 # An adapter, and whether gradients are wanted. Only requests with one key can share a forward.
 ForwardKey = tuple[str, bool]
 # Why a micro-batch takes no more items. "items" means that none is left. The log stores these.
-Limit = Literal["items", "memory", "max_child_tokens", "padding", "loss_unknown"]
+StopReason = Literal["items", "memory", "max_child_tokens", "padding", "loss_unknown"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,8 +82,18 @@ class Plan:
     children: tuple[Child, ...]
     estimate: Estimate
     split: bool = False  # it has more children than its forward keys demand, or replays one
-    limited_by: Limit = "memory"
+    limited_by: StopReason = "memory"
 
     @property
     def required_bytes(self) -> int:
         return self.estimate.required_bytes
+
+    def describe(self) -> str:
+        """For a message, as in "4 children, 3 replayed, up to 2,048 tokens"."""
+        if not self.children:
+            return "only joining the other ranks'"
+        parts = ["1 child" if len(self.children) == 1 else f"{len(self.children)} children"]
+        if replayed := sum(child.replayed for child in self.children):
+            parts.append(f"{replayed} replayed")
+        parts.append(f"up to {max(child.tree.rows for child in self.children):,} tokens")
+        return ", ".join(parts)

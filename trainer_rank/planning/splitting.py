@@ -20,13 +20,13 @@ _HEADS_TO_REPLAY: tuple[ReplaysHead, ...] = (
 )
 # However short a child is, it reads every weight, which takes as long as this many rows.
 _OVERHEAD_ROWS = 16
-_FORWARDS_PER_BACKWARD = 2
+_FORWARDS_PER_BACKWARD = 2  # a backward takes about twice the time of its forward
 
 
 def plan_item(
     item: int, requests: Sequence[Request], prefixes: PrefixIndex, cost: CostModel, limit_bytes: int
 ) -> Plan:
-    """The fastest plan that fits or, if none does, the one that comes nearest.
+    """The fastest plan that fits or, if none does, the smallest.
 
     It tries ever smaller and slower plans:
 

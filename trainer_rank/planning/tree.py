@@ -19,7 +19,7 @@ from trainer_rank.requests import Ints, Request
 class PackingOptions:
     """How requests may be put together in a child."""
 
-    packed: bool  # one row of tokens with tree attention, or else right-padded rows
+    packed: bool  # as one sequence with tree attention, or else as a right-padded batch
     share_prefixes: bool = True
     max_child_tokens: int | None = None
     # Past this length the model's RoPE depends on the longest request in the child, so a longer

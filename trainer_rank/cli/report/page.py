@@ -32,7 +32,7 @@ _LIMITS = {
     "items": "The call had no item left: more items in a call would fill it.",
     "max_child_tokens": "A child had reached the cap that you set.",
     "padding": "A further item would have made it mostly padding.",
-    "loss_unknown": "Your loss had not been measured at a larger size. With profile=, a restart "
+    "loss_unknown": "Your loss had not been measured yet. With profile=, a restart "
     "keeps what was measured.",
 }
 # These keep the page small however long the log is. A table that was cut short says so.
@@ -198,7 +198,7 @@ def _explanation(kind: Trouble, record: Record) -> str:
         return f"{size(record.predicted_bytes)} was predicted."
     if record.floor_bytes > record.predicted_bytes:
         return f"A floor decided: this split was seen to peak at {size(record.floor_bytes)}."
-    return f"Its cheapest plan was predicted at {size(record.predicted_bytes)}, before the margin."
+    return f"Its smallest plan was predicted at {size(record.predicted_bytes)}, before the margin."
 
 
 def _limits(whole: Summary) -> Markup:

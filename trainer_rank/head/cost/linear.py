@@ -128,7 +128,7 @@ class LinearHeadCost(HeadCost):
         return self.can_save_mean and grad and not work.logits_rows
 
     def _saved(self, work: HeadWorkload, grad: bool) -> int:
-        """The `Summary`, the rows, and what the hand-out's own backward needs."""
+        """The `Summary`, the rows, and what is needed to differentiate each request's copy."""
         row_bytes = reference.STATE_COLUMNS * self.sum_bytes
         if self._saves_mean(work, grad):
             row_bytes += self.sum_row_bytes
