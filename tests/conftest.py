@@ -1,3 +1,4 @@
+import gc
 from importlib.util import find_spec
 
 import pytest
@@ -46,3 +47,9 @@ def pytest_runtest_makereport():
         report.outcome = "failed"
         report.longrepr = f"Tests are selected by marker, and never skip: {report.longrepr}"
     return report
+
+
+@pytest.fixture
+def no_garbage():
+    """An earlier test's tensors that are collected in the middle of a call add to its budget."""
+    gc.collect()

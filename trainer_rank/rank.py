@@ -134,7 +134,7 @@ class TrainerRank:
         coordinator = factory.for_loop(self._model, self._data == "replicated", self._forward)
         if coordinator.rank is not None:
             # This call talks to the other ranks, which it cannot do from inside a suspended loop.
-            self._end_loop(self._loop)
+            self._end_suspended_loop()
         with coordinator.propagating_errors():
             requests = RequestBatch.read(CausalLM(self._model), inputs, adapter, no_grad)
             yield_empty = validation.flag("yield_empty", yield_empty)
@@ -232,6 +232,11 @@ class TrainerRank:
             finally:
                 scheduler.close(outcome)
 
+    def _end_suspended_loop(self) -> None:
+        if self._loop is not None:
+            self._loop.give_way()
+            self._end_loop(self._loop)
+
     def _end_loop(self, scheduler: Scheduler | None) -> None:
         """Closes this loop's scheduler, unless a later loop has already done so."""
         if scheduler is not None and scheduler is self._loop:
@@ -255,7 +260,7 @@ class TrainerRank:
         except BaseException:
             coordinator.cancel()
             raise
-        self._end_loop(self._loop)
+        self._end_suspended_loop()
         coordinator.wait_for_ranks()
         with ExitStack() as stack:
             with coordinator.propagating_errors():

@@ -14,7 +14,7 @@ def test_text_alone_is_exact_and_shares_prefixes():
     config = AutoConfig.for_model("gemma4_unified", text_config=ARCHITECTURES["gemma3_text"][1])
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     rank = TrainerRank(model)
-    [stats] = assert_matches_plain_model(model, rank, [group(20, [3, 17, 9], 1), request(12, 2)])
+    [stats] = assert_matches_plain_model(model, rank, [[*group(20, [3, 17, 9], 1), request(12, 2)]])
     assert stats.packed_tokens < stats.logical_tokens
     for length in (1, 30):  # the table then ends at the last position
         assert_matches_plain_model(model, rank, [request(length, 3)])

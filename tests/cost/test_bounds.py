@@ -39,7 +39,13 @@ def test_bounds_never_fall_and_cover_what_is_kept():
     for bound in (bounds.lower, bounds.upper):
         for a, b in itertools.product(range(1, 600, 60), repeat=2):
             assert bound((a, b)) <= min(bound((a + 30, b)), bound((a, b + 30)))
-        assert all(bound(sizes) >= nbytes for *sizes, nbytes in rows)
+    assert all(bounds.upper(sizes) >= nbytes for *sizes, nbytes in rows)
+
+
+def test_a_lighter_micro_batch_that_is_as_large_ends_refusals_at_once():
+    assert bounds_of((100, 10**6), (50, 7)).lower([100]) == 10**6
+    bounds = bounds_of((100, 10**6), (100, 7))
+    assert (bounds.lower([100]), bounds.upper([100])) == (7, 10**6)
 
 
 def test_a_light_loss_seen_before_does_not_cap_a_heavy_one():

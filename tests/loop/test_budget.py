@@ -142,6 +142,8 @@ def test_a_later_budget_applies_to_forward_beside_a_suspended_loop():
     next(suspended)
     rank.memory_budget = 20 * MB
     assert len(rank.forward(request(700, 0)).target_logprobs) == 700
+    with pytest.warns(TrainerRankWarning, match="over the memory_budget"):  # the loop's own
+        suspended.close()
 
 
 def first_peak_and_requirement(model, items):

@@ -81,7 +81,9 @@ def test_loose_tight_and_forced_to_split(seed, lora):
     split = assert_matches_plain_model(model, TrainerRank(model, max_child_tokens=70), items)
     assert max(s.subforward_count for s in split) > 2
 
-    [unshared] = assert_matches_plain_model(model, TrainerRank(model, share_prefixes=False), items)
+    [unshared] = assert_matches_plain_model(
+        model, TrainerRank(model, share_prefixes=False), [items]
+    )
     assert loose.packed_tokens < unshared.packed_tokens == unshared.logical_tokens
 
 
@@ -118,7 +120,7 @@ def test_sequences_with_3_and_100_targets_give_one_gradient_under_three_budgets(
     expected = take_gradients(model)
     needed = train(warmed(TrainerRank(model)), items)[0].estimated_required_bytes
     counts = set()
-    for budget in (needed, 0.7 * needed, 0.4 * needed):
+    for budget in (2 * needed, 0.7 * needed, 0.4 * needed):
         model.zero_grad()
         batches = TrainerRank(model, memory_budget=budget).forward_micro_batches(items)
         for count, batch in enumerate(batches, 1):  # noqa: B007

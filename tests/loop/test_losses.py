@@ -15,6 +15,8 @@ from tests.reference import allocate, request, take_gradients, train, with_lora
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
 from trainer_rank.testing import cpu_memory_limit
 
+pytestmark = pytest.mark.usefixtures("no_garbage")
+
 MB = 10**6
 ITEMS = [request(20 + i % 7, i) for i in range(100)]
 
@@ -65,9 +67,71 @@ def test_each_kind_of_output_is_measured_alone_before_it_joins_others():
     assert [one.logical_tokens for one in train(TrainerRank(build("llama")), items)][:2] == [20, 21]
 
 
+def test_outputs_that_were_measured_apart_are_measured_again_in_one_item():
+    rank = TrainerRank(build("llama"))
+    for no_grad in (False, True):
+        train(rank, ITEMS[:3], no_grad=no_grad)
+    pairs = [[one, replace(one, no_grad=True)] for one in ITEMS[:9]]
+    assert train(rank, pairs)[0].logical_tokens == 40
+
+
+def test_a_body_that_skips_the_first_item_has_its_loss_measured_on_the_next():
+    rank = TrainerRank(build("llama"))
+    with cpu_memory_limit(16 * MB):
+        for number, batch in enumerate(rank.forward_micro_batches(ITEMS)):
+            if number:
+                allocate(MB * len(batch.indices))
+                sum(output.target_logprobs.sum() for output in batch.outputs).backward()
+    assert number < 20
+    never_trains = TrainerRank(build("llama")).forward_micro_batches(ITEMS)
+    assert [len(batch.indices) for batch in never_trains] == [1, 1, 1, 97]
+
+
+def test_memory_that_is_used_after_backward_is_not_hidden_by_the_gradients():
+    rank, sizes = TrainerRank(build("llama", vocab_size=20_000)), []
+    with cpu_memory_limit(20 * MB):
+        for batch in rank.forward_micro_batches(ITEMS):
+            sum(output.target_logprobs.sum() for output in batch.outputs).backward()
+            allocate(MB * len(batch.indices))
+            sizes.append(len(batch.indices))
+    assert 8 < max(sizes) < 15
+
+
+def test_state_that_the_first_body_makes_once_refuses_no_later_call():
+    model = build("llama", vocab_size=10_000)
+    rank, optimizer = TrainerRank(model), torch.optim.Adam(model.parameters(), foreach=False)
+    with cpu_memory_limit(13 * MB):
+        for _ in range(3):
+            for batch in rank.forward_micro_batches(ITEMS[:4]):
+                sum(output.target_logprobs.sum() for output in batch.outputs).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    assert min(state["step"] for state in optimizer.state.values()) > 3
+
+
+def test_what_is_allocated_while_a_generator_lies_suspended_is_not_its_loss():
+    rank = TrainerRank(build("llama"), memory_budget=8 * MB)
+    suspended = rank.forward_micro_batches(ITEMS)
+    next(suspended).outputs[0].target_logprobs.sum().backward()
+    allocate(9 * MB)
+    assert len(train(rank, ITEMS)) < 6
+
+
+def test_one_item_that_failed_does_not_shrink_micro_batches_of_short_ones():
+    def body(batch):
+        allocate(200 * max(len(one.input_tokens) for one in batch.inputs) ** 2)
+
+    rank = TrainerRank(build("llama"))
+    with cpu_memory_limit(16 * MB):
+        with pytest.raises(torch.OutOfMemoryError):
+            train(rank, [request(300, 0)], body)
+        assert len(train(rank, ITEMS, body)) < 6
+
+
 def test_an_item_that_shows_nothing_of_the_loss_is_not_the_one_measured():
-    nothing = request(5, 0, target_tokens=[-100] * 5)
-    batch = next(TrainerRank(build("llama")).forward_micro_batches([nothing, *ITEMS[:3]]))
+    nothing = request(5, 0, target_tokens=[-100] * 5, logits=True)
+    items = [nothing, *(replace(one, logits=True) for one in ITEMS[:3])]
+    batch = next(TrainerRank(build("llama")).forward_micro_batches(items))
     assert batch.indices == [1]
 
 

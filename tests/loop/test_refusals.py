@@ -19,6 +19,8 @@ from tests.reference import (
 from trainer_rank import ForwardInput, TrainerRank, TrainerRankMemoryError
 from trainer_rank.testing import cpu_memory_limit
 
+pytestmark = pytest.mark.usefixtures("no_garbage")
+
 MB = 10**6
 SHORT = [request(9 + i, i) for i in range(6)]
 
@@ -140,10 +142,11 @@ def test_del_batch_is_suggested_where_the_last_outputs_are_all_that_is_in_the_wa
     rank = TrainerRank(build("llama", vocab_size=20_000))
     items = [ForwardInput(input_tokens=[3 + i] * 100, logits=True) for i in range(2)]
     with cpu_memory_limit(12 * MB):
-        with pytest.raises(TrainerRankMemoryError, match="del batch"):
+        with pytest.raises(TrainerRankMemoryError, match="del batch") as caught:
             for _ in rank.forward_micro_batches(items, no_grad=True):
                 pass
-        del _
+        assert "LoRA" not in caught.value.suggestion
+        del _, caught
         for batch in rank.forward_micro_batches(items, no_grad=True):
             del batch
 

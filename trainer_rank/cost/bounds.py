@@ -39,6 +39,15 @@ class Observation(NamedTuple):
         return all(a >= fraction * b for a, b in zip(self.sizes, other, strict=True))
 
 
+class _Arrays(NamedTuple):
+    """The observations, for NumPy. They are empty if none took anything."""
+
+    sizes: Floats
+    nbytes: Floats
+    proven: Floats  # the bytes, or 0 if a later and larger micro-batch was lighter
+    assumed: Floats  # the bytes or, if they are too few, those of the observation they contradict
+
+
 class Bounds:
     """A lower and an upper bound on some bytes, as functions of a micro-batch's sizes.
 
@@ -48,13 +57,13 @@ class Bounds:
     brings the bounds closer, and neither falls as a size grows.
 
     Observations can contradict each other when the caller changes the loss. A heavier one replaces
-    the lighter ones at once. A lighter one is believed only when the heavier one has been evicted,
-    which takes `MAX_OBSERVATIONS` micro-batches.
+    the lighter ones at once. A lighter one that is at least as large lowers the lower bound at
+    once, and the upper bound only when the heavier one is evicted, `MAX_OBSERVATIONS` later.
     """
 
     def __init__(self, seen: Iterable[Observation] = ()) -> None:
         self.seen = list(seen)  # the oldest first
-        self._arrays: tuple[Floats, Floats, Floats] | None = None
+        self._arrays: _Arrays | None = None
 
     def add(self, observation: Observation) -> None:
         self.drop_contradicted_by(observation)
@@ -72,20 +81,20 @@ class Bounds:
 
     def lower(self, sizes: Sequence[int]) -> int:
         """It is proportional below an observation, and constant above it."""
-        seen_sizes, seen_bytes, _ = self._as_arrays()
-        if not len(seen_bytes):
+        seen = self._as_arrays()
+        if not len(seen.sizes):
             return 0
-        return round(float(_implied(seen_sizes, seen_bytes, np.array([sizes])).max()))
+        return round(float(_implied(seen.sizes, seen.proven, np.array([sizes])).max()))
 
     def upper(self, sizes: Sequence[int]) -> int:
         """What the cheapest combination of observed micro-batches took that is at least as large
         as `sizes` in every respect."""
-        seen_sizes, _, ceilings = self._as_arrays()
-        if not len(ceilings):
+        seen = self._as_arrays()
+        if not len(seen.sizes):
             return 0
-        fixed = np.ones((len(ceilings), 1))
-        cover = cheapest_cover(np.hstack([fixed, seen_sizes]), ceilings, np.array([1, *sizes]))
-        return max(self.lower(sizes), round(cover))
+        with_fixed_part = np.hstack([np.ones((len(seen.sizes), 1)), seen.sizes])
+        cover = cheapest_cover(with_fixed_part, seen.assumed, np.array([1, *sizes]))
+        return round(max(cover, float(_implied(seen.sizes, seen.nbytes, np.array([sizes])).max())))
 
     def _is_superseded(self, index: int) -> bool:
         """Whether a later observation says something about the same sizes. Those are evicted
@@ -95,22 +104,17 @@ class Bounds:
             later.is_at_least(old.sizes, _COMPARABLE) for later in reversed(self.seen[index + 1 :])
         )
 
-    def _as_arrays(self) -> tuple[Floats, Floats, Floats]:
-        """The sizes, the bytes, and the bytes that the upper bound assumes. All are empty if no
-        observation took anything."""
+    def _as_arrays(self) -> _Arrays:
         if self._arrays is None:
-            self._arrays = np.empty((0, 0)), np.empty(0), np.empty(0)
+            self._arrays = _Arrays(np.empty((0, 0)), *np.empty((3, 0)))
             if any(one.nbytes for one in self.seen):
-                sizes, nbytes = (
-                    np.array(part, np.float64) for part in zip(*self.seen, strict=True)
-                )
-                # An observation that is too light counts for as much as the one it contradicts.
+                sizes, nbytes = (np.array(one, np.float64) for one in zip(*self.seen, strict=True))
+                # Row i and column j say that observation i contradicts observation j.
                 too_light = nbytes[:, None] < CONTRADICTION * _implied(sizes, nbytes, sizes)
-                self._arrays = (
-                    sizes,
-                    nbytes,
-                    np.maximum(nbytes, np.where(too_light, nbytes, 0).max(1)),
-                )
+                refutes = np.tril(too_light & (sizes[:, None] >= sizes).all(2))
+                proven = np.where(refutes.any(0), 0, nbytes)
+                assumed = np.maximum(nbytes, np.where(too_light, nbytes, 0).max(1))
+                self._arrays = _Arrays(sizes, nbytes, proven, assumed)
         return self._arrays
 
 

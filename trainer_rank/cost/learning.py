@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trainer_rank.cost.bounds import Bound
-from trainer_rank.cost.loss_profile import LossMemory, Measured, Overrun
+from trainer_rank.cost.loss_profile import LossMemory, LossProfile, Measured, Overrun
 from trainer_rank.cost.loss_sizes import signature_of
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.cost.plan_memory import PlanBytes
@@ -22,10 +22,15 @@ _FAR_LESS = 0.5
 _BEYOND_A_FAILURE = 1.5
 # However much it asked for, one failure makes micro-batches at most this many times smaller.
 _MOST_SHRINKAGE = 16
+_MAX_SKIPPED_TRIALS = 2
 
 
 def learn(
-    memory_model: MemoryModel, plan: Plan, forwards: Sequence[ForwardUsage], usage: LossUsage
+    memory_model: MemoryModel,
+    plan: Plan,
+    forwards: Sequence[ForwardUsage],
+    usage: LossUsage,
+    leftover_bytes: int,
 ) -> bool:
     """Learns from a micro-batch that ran to its end. False if its floor found the table full."""
     children, profile, plan_memory = plan.children, memory_model.profile, memory_model.plan_memory
@@ -44,8 +49,12 @@ def learn(
         _loss_memory(plan_bytes, usage),
         memory_model.loss_model.sizes(requests, signature),
     )
-    leftover = leftover_bytes(memory_model, plan, usage)
-    profile.loss(signature).add(Measured(sizes, loss, plan_bytes.output_gradients, leftover))
+    if not _is_a_skipped_trial(profile.loss(signature), plan_bytes, usage):
+        gradient_bytes = plan_memory.new_gradients(child.key for child in children)
+        variable_bytes = max(0, usage.live_after_backward_bytes - gradient_bytes)
+        after_bytes = variable_bytes + usage.after_backward_bytes
+        measured = Measured(sizes, loss, plan_bytes.output_gradients, after_bytes, leftover_bytes)
+        profile.loss(signature).add(measured)
     if not plan.split:
         return True
     mode = memory_model.floor_mode(children)
@@ -53,25 +62,27 @@ def learn(
 
 
 def learn_overrun(memory_model: MemoryModel, plan: Plan, usage: LossUsage) -> None:
-    """Learns from a loop body that passed the budget."""
-    loss = _least_loss_memory(memory_model, plan, usage)
+    """Learns from a loop body that ran to its end, and passed the budget."""
+    loss = _loss_memory(memory_model.plan_memory.plan(plan.children, Bound.LOWER), usage)
     _add_overrun(memory_model, plan, loss, assumed_bytes=max(loss))
 
 
 def learn_failure(
-    memory_model: MemoryModel, plan: Plan, usage: LossUsage, wanted_bytes: int, limit_bytes: int
+    memory_model: MemoryModel, plan: Plan, usage: LossUsage, limit_bytes: int, *, may_refuse: bool
 ) -> None:
-    """Learns from a loop body that ran out of memory on its way to a peak of `wanted_bytes`.
+    """Learns from a loop body that ran out of memory, where `usage` counts the failed allocation.
 
-    That shows only the least that the body needs. It is not a floor, which is a whole peak.
+    That shows only the least that the body needs. It is not a floor, which is a whole peak. Later
+    micro-batches are smaller in any case, but an item is refused for it only with `may_refuse`.
     """
     plan_bytes = memory_model.plan_memory.plan(plan.children, Bound.LOWER)
-    peak_bytes = round(_BEYOND_A_FAILURE * max(wanted_bytes, plan.estimate.peak_bytes))
+    peak_bytes = round(_BEYOND_A_FAILURE * max(usage.peak_bytes, plan.estimate.peak_bytes))
     peak_bytes = min(peak_bytes, _MOST_SHRINKAGE * limit_bytes)
     assumed_bytes = max(
         0, peak_bytes - max(plan_bytes.forward, plan_bytes.retained + plan_bytes.backward)
     )
-    _add_overrun(memory_model, plan, _least_loss_memory(memory_model, plan, usage), assumed_bytes)
+    loss = _least_loss_memory(memory_model, plan, usage) if may_refuse else LossMemory()
+    _add_overrun(memory_model, plan, loss, assumed_bytes)
 
 
 def doubts_the_probes(
@@ -83,17 +94,20 @@ def doubts_the_probes(
     return any(seen.peak_bytes < _FAR_LESS * predicted(child).forward for child, seen in kept)
 
 
-def leftover_bytes(memory_model: MemoryModel, plan: Plan, usage: LossUsage) -> int:
-    """What the loop body left alive, besides the parameter gradients."""
-    gradient_bytes = memory_model.plan_memory.new_gradients(child.key for child in plan.children)
-    return max(0, usage.alive_after_body_bytes - gradient_bytes)
-
-
 def mark_floors_used(memory_model: MemoryModel) -> None:
     """A floor that keeps a plan from running is never recorded again, but it is still in use."""
     for composition in memory_model.matched_floors:
         memory_model.profile.floors.mark_used(composition)
     memory_model.matched_floors.clear()
+
+
+def _is_a_skipped_trial(profile: LossProfile, plan_bytes: PlanBytes, usage: LossUsage) -> bool:
+    """Whether the body seems to have skipped an unknown loss, as GRPO may for a group without
+    advantages. Some loops never run a backward, so this is believed only a few times."""
+    if profile.is_known or usage.reached_backward or not plan_bytes.output_gradients:
+        return False
+    profile.skipped_trials += 1
+    return profile.skipped_trials <= _MAX_SKIPPED_TRIALS
 
 
 def _add_overrun(

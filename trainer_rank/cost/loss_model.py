@@ -22,15 +22,16 @@ _UNKNOWN_LOSS_COPIES = 4
 
 class LossEstimate(NamedTuple):
     memory: LossMemory = LossMemory()
+    after_backward_bytes: int = 0
     leftover_bytes: int = 0  # what the body's variables still hold during the next micro-batch
 
 
 class LossModel:
     """Looks a micro-batch's loss up by its output signature. It is made for one micro-batch.
 
-    If the signature itself has not been measured, each kind of request in it is taken to cost what
-    it did in the latest micro-batch that had it. If some kind has never been measured, the loss is
-    *unknown*, and the scheduler runs one small item before it trusts any estimate.
+    While an item's own signature has not been measured, its loss is *unknown*, and the `Selector`
+    runs one small such item alone. Items of several signatures may then make a new one together.
+    Each kind of request in it is taken to cost what it did in the latest micro-batch that had it.
     """
 
     def __init__(
@@ -44,9 +45,7 @@ class LossModel:
         self._estimates: dict[tuple[Bound, frozenset[Request]], LossEstimate] = {}
 
     def is_known(self, signature: OutputSignature) -> bool:
-        if signature in self._losses:
-            return self._losses[signature].is_known
-        return all(self._latest_with(entry) for entry in signature)
+        return signature in self._losses and self._losses[signature].is_known
 
     def sizes(self, requests: Sequence[Request], signature: OutputSignature) -> Sizes:
         def outputs(request: Request) -> tuple[str, int]:
@@ -80,13 +79,15 @@ class LossModel:
         profile, sizes = self._losses[signature], self.sizes(requests, signature)
         gradient_bytes = self._differentiable_bytes([one for one in requests if one.grad])
         memory = profile.read(bound, sizes, gradient_bytes)
-        return LossEstimate(memory, profile.leftover.read(bound, sizes))
+        # Its lower bound is part of `memory`, since backward's phase is measured to the end.
+        after_bytes = profile.after_backward.upper(sizes) if bound is Bound.UPPER else 0
+        return LossEstimate(memory, after_bytes, profile.leftover.read(bound, sizes))
 
     def _guess(self, requests: Sequence[Request]) -> LossEstimate:
         by_entry = defaultdict(list)
         for request in requests:
             by_entry[signature_entry(request)].append(request)
-        loss_bytes = backward_bytes = leftover_bytes = 0
+        loss_bytes = backward_bytes = after_bytes = leftover_bytes = 0
         for entry, alike in by_entry.items():
             if (signature := self._latest_with(entry)) is None:
                 loss_bytes += _UNKNOWN_LOSS_COPIES * self._differentiable_bytes(alike)
@@ -95,8 +96,9 @@ class LossModel:
                 part = self._measured(alike, signature, Bound.UPPER)
                 loss_bytes += part.memory.loss_bytes
                 backward_bytes += part.memory.backward_bytes
+                after_bytes += part.after_backward_bytes
                 leftover_bytes += part.leftover_bytes
-        return LossEstimate(LossMemory(loss_bytes, backward_bytes), leftover_bytes)
+        return LossEstimate(LossMemory(loss_bytes, backward_bytes), after_bytes, leftover_bytes)
 
     def _latest_with(self, entry: str, *, or_a_part: bool = False) -> OutputSignature | None:
         for signature in reversed(list(self._losses)):

@@ -10,7 +10,7 @@ from trainer_rank.cost.bounds import CONTRADICTION, Bound, Bounds, Observation
 MAX_OVERRUNS = 32
 _MAX_UNSAVED = 256
 
-Sizes = tuple[int, ...]  # `loss_sizes.py` lists them; the first is the bytes of all outputs
+Sizes = tuple[int, ...]  # `loss_sizes.py` lists them; the first two are all outputs and one item's
 
 
 class LossMemory(NamedTuple):
@@ -29,6 +29,7 @@ class Measured(NamedTuple):
     sizes: Sizes
     memory: LossMemory
     output_gradient_bytes: int  # `memory` leaves these out, because they can be counted
+    after_backward_bytes: int  # its peak once backward had ended, above outputs and gradients
     leftover_bytes: int  # what it left alive, besides parameter gradients
 
 
@@ -37,7 +38,15 @@ class Overrun(NamedTuple):
 
     sizes: Sizes
     memory: LossMemory  # it is known to need at least this
-    assumed_bytes: int  # plans leave this much for it, in proportion to their outputs
+    assumed_bytes: int  # plans of that size leave this much for it
+
+    def assumed_at(self, sizes: Sizes) -> int:
+        """Several items are assumed to have failed by their number, so the bytes shrink with the
+        outputs. One item has failed by its own size, and says little about smaller ones."""
+        output_bytes, item_bytes, *_ = self.sizes
+        if item_bytes == output_bytes:
+            return round(Observation(self.sizes, self.assumed_bytes).implies(sizes))
+        return round(self.assumed_bytes * min(1, sizes[0] / output_bytes))
 
 
 @dataclass(eq=False)
@@ -54,13 +63,15 @@ class LossProfile:
     # it look lighter than it is. These observations have them added back.
     loss_with_gradients: Bounds = field(default_factory=Bounds)
     backward: Bounds = field(default_factory=Bounds)
+    after_backward: Bounds = field(default_factory=Bounds)
     leftover: Bounds = field(default_factory=Bounds)
+    skipped_trials: int = 0  # bodies that ran no backward while the loss was unknown; not stored
     overruns: list[Overrun] = field(default_factory=list)
     unsaved: deque[Measured | Overrun] = field(default_factory=lambda: deque(maxlen=_MAX_UNSAVED))
 
     @property
     def is_known(self) -> bool:
-        """False if running out of memory has contradicted all that was measured."""
+        """False until a body has been measured, and again if a failure contradicts all of them."""
         return bool(self.loss.seen and self.backward.seen)
 
     def add(self, result: Measured | Overrun) -> None:
@@ -84,18 +95,19 @@ class LossProfile:
             if _is_at_least(sizes, overrun.sizes):
                 memory = memory.union(overrun.memory)
             if bound is Bound.UPPER:
-                assumed = round(overrun.assumed_bytes * min(1, sizes[0] / overrun.sizes[0]))
+                assumed = overrun.assumed_at(sizes)
                 memory = memory.union(LossMemory(assumed, assumed))
         return memory
 
     def _add_measured(self, measured: Measured) -> None:
-        sizes, (loss_bytes, backward_bytes), output_gradient_bytes, leftover_bytes = measured
+        sizes, (loss_bytes, backward_bytes) = measured.sizes, measured.memory
         self.loss.add(Observation(sizes, loss_bytes))
         # A loss that takes little besides the gradients has no large peak that they could hide.
-        hidden_bytes = min(loss_bytes, output_gradient_bytes)
+        hidden_bytes = min(loss_bytes, measured.output_gradient_bytes)
         self.loss_with_gradients.add(Observation(sizes, loss_bytes + hidden_bytes))
         self.backward.add(Observation(sizes, backward_bytes))
-        self.leftover.add(Observation(sizes, leftover_bytes))
+        self.after_backward.add(Observation(sizes, measured.after_backward_bytes))
+        self.leftover.add(Observation(sizes, measured.leftover_bytes))
 
         overruns = []
         for overrun in self.overruns:

@@ -17,12 +17,13 @@ from trainer_rank.planning.plan import Child, Estimate, ForwardKey, requests_of
 class MemoryModel:
     """The planner's `CostModel` for one micro-batch, with the model as it is now.
 
-    A plan's peak is the highest of three phases:
+    A plan's peak is the highest of four phases:
 
     1. The forwards, from `PlanMemory`.
     2. The loss: what the forwards retain, the outputs' gradients, and the loss's own memory from
        `LossModel`.
     3. The model's backward, with whatever the loop body still holds.
+    4. The rest of the loop body, beside the outputs and the gradients.
 
     It only reads the profile. `learning.py` writes to it.
     """
@@ -44,7 +45,7 @@ class MemoryModel:
     def estimate(self, children: Sequence[Child]) -> Estimate:
         requests = requests_of(children)
         plan_bytes = self.plan_memory.plan(children, self.bound)
-        loss, leftover_bytes = self.loss_model.estimate(requests, self.bound)
+        loss, after_backward_bytes, leftover_bytes = self.loss_model.estimate(requests, self.bound)
         if self.bound is Bound.LOWER:
             loss = LossMemory(*(max(0, nbytes - self.largest_leftover_bytes) for nbytes in loss))
         floor_bytes = 0
@@ -55,8 +56,9 @@ class MemoryModel:
                 self.matched_floors.append(floor.composition)
         in_loss = plan_bytes.retained + plan_bytes.output_gradients + loss.loss_bytes
         in_backward = plan_bytes.retained + plan_bytes.backward + loss.backward_bytes
+        after_backward = plan_bytes.outputs + plan_bytes.gradients + after_backward_bytes
         return Estimate(
-            peak_bytes=max(plan_bytes.forward, in_loss, in_backward),
+            peak_bytes=max(plan_bytes.forward, in_loss, in_backward, after_backward),
             floor_bytes=floor_bytes,
             output_bytes=plan_bytes.outputs,
             output_gradient_bytes=plan_bytes.output_gradients,

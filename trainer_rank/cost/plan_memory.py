@@ -110,6 +110,11 @@ class PlanMemory:
         """The bytes of the parameter gradients that forwards with these keys would create."""
         return self._live_gradients(frozenset(keys), frozenset())
 
+    def gradient_bytes_of(self, names: Iterable[str]) -> int:
+        """The bytes of these parameters' gradients on this rank, as the probes saw them."""
+        sizes = self._gradients(frozenset(self.models))
+        return sum(sizes.get(name, 0) for name in names)
+
     def after_backward(self, keys: Iterable[ForwardKey]) -> Self:
         """The same model once those gradients exist."""
         absent = self.without_gradient - self._gradients(frozenset(keys)).keys()

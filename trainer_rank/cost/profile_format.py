@@ -21,7 +21,6 @@ from trainer_rank.utils.digest import digest
 FORMAT = "trainer_rank profile"
 VERSION = 3
 _TERMS_IN_VERSION_1 = 10
-_SIZES_IN_VERSION_2 = 3
 # The file's names for the fields of `Peaks`, in their order.
 _PEAKS = (
     "forward",
@@ -106,10 +105,14 @@ def _add_loss_sizes(learned: Json) -> None:
             model[name] = measured(model[name])
     learned["losses"] = []
     for old in learned.pop("callers"):
-        unknown = [UNKNOWN] * (size_count(frozenset(old["mix"])) - _SIZES_IN_VERSION_2)
-        loss = {"signature": old["mix"], "loss_with_gradients": [], "leftover": [], "overruns": []}
+        signature = frozenset(old["mix"])
+        loss = _encode_loss(signature, LossProfile())
         for name in ("loss", "backward"):
-            loss[name] = [[*sizes, *unknown, nbytes] for *sizes, nbytes in measured(old[name])]
+            for total, item, request, nbytes in measured(old[name]):
+                # Assuming that it had no padding is the cautious reading for a loss that pads.
+                sizes = [total, item, request, total]
+                sizes += [UNKNOWN] * (size_count(signature) - len(sizes))
+                loss[name].append([*sizes, nbytes])
         learned["losses"].append(loss)
 
 
@@ -131,6 +134,7 @@ def _encode_loss(signature: OutputSignature, loss: LossProfile) -> Json:
         "loss": _encode_observations(loss.loss),
         "loss_with_gradients": _encode_observations(loss.loss_with_gradients),
         "backward": _encode_observations(loss.backward),
+        "after_backward": _encode_observations(loss.after_backward),
         "leftover": _encode_observations(loss.leftover),
         "overruns": [[one.sizes, one.memory, one.assumed_bytes] for one in loss.overruns],
     }
@@ -141,6 +145,7 @@ def _decode_loss(stored: Json) -> LossProfile:
         loss=Bounds(_decode_observations(stored["loss"])),
         loss_with_gradients=Bounds(_decode_observations(stored["loss_with_gradients"])),
         backward=Bounds(_decode_observations(stored["backward"])),
+        after_backward=Bounds(_decode_observations(stored["after_backward"])),
         leftover=Bounds(_decode_observations(stored["leftover"])),
         overruns=[
             Overrun(tuple(sizes), LossMemory(*memory), assumed_bytes)

@@ -60,6 +60,7 @@ class DeferredBackward:
         self.was_reached = False  # by a backward of the caller's, and ours has yet to run
         self._runner, self._scale, self._on_backward = runner, scale, on_backward
         self._graphs: list[_ChildGraph] | None = []  # None once they are used or dropped
+        self._monitor: MemoryMonitor | None = None
 
     def forward(self, forwards: Sequence[AlignedForward], monitor: MemoryMonitor) -> Outputs:
         outputs: Outputs = {}
@@ -77,6 +78,7 @@ class DeferredBackward:
         with gradient_mode(True):
             detached = _CollectGradients.apply(_leaf(tensors[0].device), self, tensors)
         detached[0].grad_fn.register_prehook(monitor.backward_begins)
+        self._monitor = monitor
         by_id = dict(zip(map(id, tensors), detached, strict=True))
         return {request: _with_tensors(output, by_id) for request, output in outputs.items()}
 
@@ -107,6 +109,8 @@ class DeferredBackward:
                 with sharding.forward():
                     self._replay(graph)
             sharding.backward(graph.root, graph.order, is_dummy=not graph.has_gradients)
+        if self._monitor is not None:
+            self._monitor.backward_ends()
 
     def drop(self) -> None:
         self._graphs, self.was_reached = None, False

@@ -9,7 +9,7 @@ import torch
 
 _NOTE = (
     "trainer_rank: the loop body ran out of memory. This has been recorded, in the profile too: "
-    "the next call plans smaller micro-batches, and refuses an item that failed alone. This "
+    "the next call plans smaller micro-batches, or refuses an item that failed alone. This "
     "micro-batch may have added a part of its gradient, so zero the gradients before you try again."
 )
 
@@ -38,8 +38,8 @@ _watchers: list[BodyFailure] = []
 
 
 def report_to_open_bodies() -> None:
-    """Marks the loop bodies that are running as out of memory. A refusal inside one counts too,
-    such as that of a teacher's `forward()`: a smaller micro-batch would have left it more."""
+    """Marks the loop bodies that are running as out of memory. A refused `forward()` inside one,
+    such as a teacher's, counts too: a smaller micro-batch would have left it more."""
     for watcher in _watchers:
         watcher.raised = True
 

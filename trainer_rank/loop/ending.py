@@ -1,17 +1,18 @@
 """Decides what may be learned from a micro-batch, by how its loop body ended.
 
-| The body                     | Is recorded as                            |
-|------------------------------|-------------------------------------------|
-| ran to its end               | a measurement, and a floor if it is split |
-| passed the budget            | an overrun, too                           |
-| ran out of memory            | an overrun, and nothing else              |
-| was left in any other way    | nothing                                   |
+| The body                      | Is recorded as                            |
+|-------------------------------|-------------------------------------------|
+| ran to its end                | a measurement, and a floor if it is split |
+| did so, and passed the budget | an overrun, too                           |
+| ran out of memory             | an overrun, and nothing else              |
+| was left in any other way     | nothing                                   |
 """
 
 from typing import NamedTuple
 
 from trainer_rank.cost import learning
 from trainer_rank.loop.record import MicroBatchRecord, Outcome
+from trainer_rank.model.causal_lm import CausalLM
 
 
 class Ending(NamedTuple):
@@ -22,7 +23,9 @@ class Ending(NamedTuple):
     doubts_the_probes: bool = False
 
 
-def end(record: MicroBatchRecord, outcome: Outcome, *, over_budget: bool) -> Ending:
+def end(
+    record: MicroBatchRecord, outcome: Outcome, model: CausalLM, *, over_budget: bool
+) -> Ending:
     """Stops measuring `record`, and updates the profile."""
     monitor, failure, memory_model = record.monitor, record.failure, record.memory_model
     if monitor is not None:
@@ -37,24 +40,28 @@ def end(record: MicroBatchRecord, outcome: Outcome, *, over_budget: bool) -> End
     if not plan.children or outcome == "returned":
         return Ending(outcome)
 
-    # A body that catches its own failure, to skip that micro-batch, must be able to do so again.
-    # So the failed allocation counts towards a refusal only if the error ended the loop.
-    usage = monitor.read(with_failure=outcome == "abandoned")
-    floors_are_full = False
+    usage, floors_are_full = monitor.read(), False
+    # The body may have dropped the gradients again, so they are looked up and not predicted.
+    plan_memory, parameters = memory_model.plan_memory, model.parameters
+    made = (name for name in plan_memory.without_gradient if parameters[name].grad is not None)
+    gradient_bytes = plan_memory.gradient_bytes_of(made)
+    leftover_bytes = max(0, usage.alive_after_body_bytes - gradient_bytes)
     if ran_out:
-        wanted_bytes = monitor.read(with_failure=True).peak_bytes
-        limit_bytes = record.stats.available_bytes
-        learning.learn_failure(memory_model, plan, usage, wanted_bytes, limit_bytes)
-    else:
-        if outcome == "completed":
-            floors_are_full = not learning.learn(memory_model, plan, monitor.forwards, usage)
+        # A body that catches its failure, to skip that micro-batch, must be able to do so again.
+        # And what fails after backward may be outside a loop whose generator is still suspended.
+        may_refuse = outcome == "abandoned" and not monitor.backward_has_ended
+        wanted, limit_bytes = monitor.read(with_failure=True), record.stats.available_bytes
+        learning.learn_failure(memory_model, plan, wanted, limit_bytes, may_refuse=may_refuse)
+    elif outcome == "completed":
+        floors_are_full = not learning.learn(
+            memory_model, plan, monitor.forwards, usage, leftover_bytes
+        )
         if over_budget:
             learning.learn_overrun(memory_model, plan, usage)
-    leftover_bytes = learning.leftover_bytes(memory_model, plan, usage)
     return Ending(
         outcome="out_of_memory" if ran_out else outcome,
         leftover_bytes=leftover_bytes,
-        gradient_bytes=usage.alive_after_body_bytes - leftover_bytes,
+        gradient_bytes=gradient_bytes,
         floors_are_full=floors_are_full,
         doubts_the_probes=learning.doubts_the_probes(memory_model, plan, monitor.forwards),
     )

@@ -74,7 +74,8 @@ class PendingItems:
 
         def order(index: int) -> tuple[bool, bool, int, int]:
             specs = [request.spec for request in self.items[index]]
-            shows_nothing = not any(len(spec.scored) or len(spec.returned) for spec in specs)
+            rows = (spec.returned if spec.targets is None else spec.scored for spec in specs)
+            shows_nothing = not any(map(len, rows))
             is_needed = small_ones_are_needed and index not in bulky
             output_bytes = memory.item_output_bytes(self.items[index])
             return shows_nothing, is_needed, output_bytes, sum(spec.length for spec in specs)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from trainer_rank.cost.bounds import Bound
+from trainer_rank.cost.loss_sizes import signature_of
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.loop.admission import Admission
 from trainer_rank.model.causal_lm import CausalLM
@@ -81,14 +82,15 @@ class Remedies:
         if trained <= _FULL_TRAINING * sum(parameter.numel() for parameter in parameters):
             return False
         estimate = self._admission.plan.estimate
-        if estimate.floor_bytes > estimate.peak_bytes:
+        gradient_bytes = estimate.gradient_bytes + self._admission.reserved_gradient_bytes
+        if not gradient_bytes or estimate.floor_bytes > estimate.peak_bytes:
             return False
         # Without gradients the loss's phase remains, and backward needs at least as much.
         plan_bytes = self._memory_model.plan_memory.plan(self._children, Bound.LOWER)
         in_loss = plan_bytes.retained + plan_bytes.output_gradients + estimate.loss_bytes
         peak_bytes = max(plan_bytes.forward, in_loss, estimate.peak_bytes - estimate.gradient_bytes)
         limit = self._admission.available_bytes + self._admission.reserved_gradient_bytes
-        return Estimate(peak_bytes).required_bytes <= limit
+        return replace(estimate, peak_bytes=peak_bytes).required_bytes <= limit
 
     def _fits_with_checkpointing(self) -> bool:
         """Whether checkpointing would be enough. That mode has not been probed, so this assumes
@@ -104,10 +106,14 @@ class Remedies:
         saved = (cost.retained - cost.outputs) * (layers - 1) // layers - inputs
         # The gradients are all there at the end of backward, whatever the activations take.
         others = estimate.gradient_bytes + estimate.output_bytes + estimate.loss_bytes
-        return self._fits(Estimate(max(estimate.peak_bytes - saved, others)))
+        beside_outputs = self._memory_model.freed_output_bytes + estimate.output_bytes
+        return self._fits(Estimate(max(estimate.peak_bytes - saved, others, beside_outputs)))
 
     def _longest_that_fits(self) -> int:
         """The most tokens that the requests can keep, or 0. It is by the loss's upper bound."""
+        is_known = self._memory_model.loss_model.is_known(signature_of(self._requests))
+        if self._admission.plan.estimate.loss_bytes and not is_known:
+            return 0  # the loss has only been seen to fail, and may do so at any length
         cautious = replace(self._memory_model, bound=Bound.UPPER)
 
         def too_long(length: int) -> bool:

@@ -124,6 +124,11 @@ class Scheduler:
         finally:  # a warning may have been made an error
             self._context.store.save()
 
+    def give_way(self) -> None:
+        """For a suspended loop that a later call is about to close. The caller's code has long
+        left its body, so what was allocated in the meantime is not held against its budget."""
+        self.budget.take_excess_peak()
+
     def _take(self, own: list[int]) -> None:
         self._pending = PendingItems(self._call.items, own)
         self._selector = Selector(self._pending, self._carryover)
@@ -201,7 +206,8 @@ class Scheduler:
     def _refusal(self, admission: Admission) -> Exception:
         self._begin(admission)
         self._finish("refused")
-        report_to_open_bodies()
+        if self._call.is_one_item:
+            report_to_open_bodies()
         packing = self._pending.prefixes.packing
         refusal = Refusal(admission, self._call.model, packing, self.budget, self._carryover)
         return refusal.error(self._completed, by_index=not self._call.is_one_item)
@@ -270,7 +276,7 @@ class Scheduler:
         if record is None:
             return
         excess_peak_bytes = self.budget.take_excess_peak()
-        ending = end(record, outcome, over_budget=excess_peak_bytes is not None)
+        ending = end(record, outcome, self._call.model, over_budget=excess_peak_bytes is not None)
         call = {"call": self._call_number, "budget_bytes": self.budget.total_bytes}
         if self._coordinator.rank is not None:
             call["rank"] = self._coordinator.rank
@@ -285,6 +291,5 @@ class Scheduler:
         if excess_peak_bytes is not None and outcome not in ("refused", "out_of_memory"):
             warn(
                 f"Memory peaked at {format_bytes(excess_peak_bytes)}, which is over the "
-                f"memory_budget of {format_bytes(self.budget.total_bytes or 0)}. Later "
-                "micro-batches are planned for what was measured."
+                f"memory_budget of {format_bytes(self.budget.total_bytes or 0)}."
             )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from trainer_rank.memory import ledgers
+from trainer_rank.utils.torch_internals import call_after_backward
 
 
 @dataclass(frozen=True)
@@ -32,15 +33,18 @@ class LossUsage:
     loss_bytes: int  # the loop body's peak until backward first reached an output
     live_at_backward_bytes: int  # what it held at that moment
     backward_bytes: int  # its peak from then on
+    live_after_backward_bytes: int  # what it held when backward ended, gradients included
+    after_backward_bytes: int  # its peak from then on
     alive_after_body_bytes: int  # what it left alive, parameter gradients included
 
 
 class MemoryMonitor:
-    """Splits a micro-batch's memory into three phases, with one meter opened at the start of each.
+    """Splits a micro-batch's memory into four phases, with one meter opened at the start of each.
 
     1. The forwards. The runner wraps each in `child()`.
     2. The loss, from `body_begins()`. It includes the loss's own backward.
     3. The model's backward, from the moment that autograd reaches an output.
+    4. Whatever follows that backward, such as metrics.
     """
 
     def __init__(self, device: torch.device, on_backward: Callable[[], None]) -> None:
@@ -50,6 +54,8 @@ class MemoryMonitor:
         self._whole = ledgers.open_meter(device)
         self._body: ledgers.Meter | None = None
         self._backward: ledgers.Meter | None = None
+        self._after_backward: ledgers.Meter | None = None
+        self._in_backward, self._live_after_backward_bytes = False, 0
         self._at_backward: ledgers.Reading | None = None
         self._peak_before_backward: int | None = None
         self._closed = False
@@ -78,22 +84,39 @@ class MemoryMonitor:
 
     def backward_begins(self, _gradients: object) -> None:
         """An autograd hook for the outputs. They may outlive the monitor."""
-        if self._body is not None and self._backward is None and not self._closed:
+        if self._body is None or self._closed or self._in_backward:
+            return
+        self._in_backward = True
+        call_after_backward(self.backward_ends)
+        if self._backward is None:
             self._on_backward()
             self._at_backward = self._body.read()
             self._peak_before_backward = self.peak_bytes
             self._backward = ledgers.open_meter(self._device)
 
+    def backward_ends(self) -> None:
+        """Starts the last phase, or starts it again if the body has run another backward."""
+        if self._body is None or self._backward is None or self._closed:
+            return
+        if self._after_backward is not None:
+            self._after_backward.close()
+        self._in_backward, self._live_after_backward_bytes = False, self._body.read().own_bytes
+        self._after_backward = ledgers.open_meter(self._device)
+
+    @property
+    def backward_has_ended(self) -> bool:
+        return self._after_backward is not None and not self._in_backward
+
     @property
     def allocation_failed(self) -> bool:
-        """Whether an allocation has failed in the current phase of the loop body."""
+        """Whether an allocation has failed since backward began or, before that, in the loss."""
         meter = self._backward or self._body
         return meter is not None and meter.read().failed_peak_bytes > 0
 
     def read(self, *, with_failure: bool = False) -> LossUsage:
         """`with_failure` counts the allocation that failed, as if it had succeeded."""
         assert self._body is not None
-        body = self._body.read()
+        body, after = self._body.read(), self._after_backward
 
         def peak(reading: ledgers.Reading) -> int:
             if with_failure and self.allocation_failed:
@@ -108,11 +131,13 @@ class MemoryMonitor:
             loss_bytes=peak(body) if at_backward is None else at_backward.own_peak_bytes,
             live_at_backward_bytes=0 if at_backward is None else at_backward.own_bytes,
             backward_bytes=0 if self._backward is None else peak(self._backward.read()),
+            live_after_backward_bytes=self._live_after_backward_bytes,
+            after_backward_bytes=0 if after is None else after.read().own_peak_bytes,
             alive_after_body_bytes=body.own_bytes,
         )
 
     def close(self) -> None:
         self._closed = True
-        for meter in (self._whole, self._body, self._backward):
+        for meter in (self._whole, self._body, self._backward, self._after_backward):
             if meter is not None:
                 meter.close()
