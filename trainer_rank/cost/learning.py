@@ -50,9 +50,7 @@ def learn(
         memory_model.loss_model.sizes(requests, signature),
     )
     if not _is_a_skipped_trial(profile.loss(signature), plan_bytes, usage):
-        gradient_bytes = plan_memory.new_gradients(child.key for child in children)
-        variable_bytes = max(0, usage.live_after_backward_bytes - gradient_bytes)
-        after_bytes = variable_bytes + usage.after_backward_bytes
+        after_bytes = _after_backward_bytes(memory_model, plan, usage)
         measured = Measured(sizes, loss, plan_bytes.output_gradients, after_bytes, leftover_bytes)
         profile.loss(signature).add(measured)
     if not plan.split:
@@ -63,7 +61,12 @@ def learn(
 
 def learn_overrun(memory_model: MemoryModel, plan: Plan, usage: LossUsage) -> None:
     """Learns from a loop body that ran to its end, and passed the budget."""
-    loss = _loss_memory(memory_model.plan_memory.plan(plan.children, Bound.LOWER), usage)
+    plan_bytes = memory_model.plan_memory.plan(plan.children, Bound.LOWER)
+    # An overrun has no figure for the last phase, so backward's stands for that peak too.
+    after_bytes = _after_backward_bytes(memory_model, plan, usage)
+    after_bytes += plan_bytes.outputs + plan_bytes.gradients
+    beyond_backward = LossMemory(0, after_bytes - plan_bytes.retained - plan_bytes.backward)
+    loss = _loss_memory(plan_bytes, usage).union(beyond_backward)
     _add_overrun(memory_model, plan, loss, assumed_bytes=max(loss))
 
 
@@ -110,6 +113,12 @@ def _is_a_skipped_trial(profile: LossProfile, plan_bytes: PlanBytes, usage: Loss
     return profile.skipped_trials <= _MAX_SKIPPED_TRIALS
 
 
+def _after_backward_bytes(memory_model: MemoryModel, plan: Plan, usage: LossUsage) -> int:
+    """The loop body's peak once backward had ended, above the outputs and the gradients."""
+    gradient_bytes = memory_model.plan_memory.new_gradients(child.key for child in plan.children)
+    return max(0, usage.live_after_backward_bytes - gradient_bytes) + usage.after_backward_bytes
+
+
 def _add_overrun(
     memory_model: MemoryModel, plan: Plan, loss: LossMemory, assumed_bytes: int
 ) -> None:
@@ -145,10 +154,9 @@ def _loss_memory(plan_bytes: PlanBytes, usage: LossUsage) -> LossMemory:
         loss = LossMemory(max(loss_bytes, early_bytes), live_bytes + unexplained)
     # A backward that retains its graph allocates no more than another, but frees nothing.
     at_the_loss = plan_bytes.retained + plan_bytes.output_gradients + loss.loss_bytes
-    if usage.peak_in_backward and usage.peak_bytes > at_the_loss:
-        return loss.union(
-            LossMemory(0, _excess(usage.peak_bytes, plan_bytes.retained + plan_bytes.backward))
-        )
+    if (peak_bytes := usage.whole_peak_in_backward_bytes) > at_the_loss:
+        predicted_bytes = plan_bytes.retained + plan_bytes.backward
+        return loss.union(LossMemory(0, _excess(peak_bytes, predicted_bytes)))
     return loss
 
 

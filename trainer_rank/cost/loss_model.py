@@ -79,8 +79,7 @@ class LossModel:
         profile, sizes = self._losses[signature], self.sizes(requests, signature)
         gradient_bytes = self._differentiable_bytes([one for one in requests if one.grad])
         memory = profile.read(bound, sizes, gradient_bytes)
-        # Its lower bound is part of `memory`, since backward's phase is measured to the end.
-        after_bytes = profile.after_backward.upper(sizes) if bound is Bound.UPPER else 0
+        after_bytes = profile.after_backward.read(bound, sizes)
         return LossEstimate(memory, after_bytes, profile.leftover.read(bound, sizes))
 
     def _guess(self, requests: Sequence[Request]) -> LossEstimate:

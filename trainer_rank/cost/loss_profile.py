@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from trainer_rank.cost.bounds import CONTRADICTION, Bound, Bounds, Observation
+from trainer_rank.cost.bounds import COMPARABLE, CONTRADICTION, Bound, Bounds, Observation
 
 MAX_OVERRUNS = 32
 _MAX_UNSAVED = 256
@@ -42,10 +42,10 @@ class Overrun(NamedTuple):
 
     def assumed_at(self, sizes: Sizes) -> int:
         """Several items are assumed to have failed by their number, so the bytes shrink with the
-        outputs. One item has failed by its own size, and says little about smaller ones."""
+        outputs. One item has failed by its own size, and says nothing about much smaller ones."""
         output_bytes, item_bytes, *_ = self.sizes
         if item_bytes == output_bytes:
-            return round(Observation(self.sizes, self.assumed_bytes).implies(sizes))
+            return self.assumed_bytes if sizes[1] >= COMPARABLE * item_bytes else 0
         return round(self.assumed_bytes * min(1, sizes[0] / output_bytes))
 
 
@@ -109,11 +109,11 @@ class LossProfile:
         self.after_backward.add(Observation(sizes, measured.after_backward_bytes))
         self.leftover.add(Observation(sizes, measured.leftover_bytes))
 
-        overruns = []
+        overruns, most_bytes = [], max(*measured.memory, measured.after_backward_bytes)
         for overrun in self.overruns:
             if not _is_at_least(sizes, overrun.sizes):
                 overruns.append(overrun)
-            elif max(measured.memory) >= CONTRADICTION * max(overrun.memory) > 0:
+            elif most_bytes >= CONTRADICTION * max(overrun.memory) > 0:
                 overruns.append(overrun._replace(assumed_bytes=0))  # there is no need to guess
         self.overruns = overruns
 

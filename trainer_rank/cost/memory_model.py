@@ -48,22 +48,26 @@ class MemoryModel:
         loss, after_backward_bytes, leftover_bytes = self.loss_model.estimate(requests, self.bound)
         if self.bound is Bound.LOWER:
             loss = LossMemory(*(max(0, nbytes - self.largest_leftover_bytes) for nbytes in loss))
+            after_backward_bytes = max(0, after_backward_bytes - self.largest_leftover_bytes)
         floor_bytes = 0
         if all(request.item == requests[0].item for request in requests):
             loss = loss.union(self.profile.floors.loss_memory(requests) or loss)
             if floor := self.profile.floors.find(children, self.floor_mode(children)):
                 floor_bytes = floor.peak_bytes
                 self.matched_floors.append(floor.composition)
-        in_loss = plan_bytes.retained + plan_bytes.output_gradients + loss.loss_bytes
-        in_backward = plan_bytes.retained + plan_bytes.backward + loss.backward_bytes
-        after_backward = plan_bytes.outputs + plan_bytes.gradients + after_backward_bytes
+        phases = (  # the model's part of each, and the loop body's
+            (plan_bytes.retained + plan_bytes.backward, loss.backward_bytes),
+            (plan_bytes.retained + plan_bytes.output_gradients, loss.loss_bytes),
+            (plan_bytes.outputs + plan_bytes.gradients, after_backward_bytes),
+        )
+        model_bytes, body_bytes = max(phases, key=sum)
         return Estimate(
-            peak_bytes=max(plan_bytes.forward, in_loss, in_backward, after_backward),
+            peak_bytes=max(plan_bytes.forward, model_bytes + body_bytes),
             floor_bytes=floor_bytes,
             output_bytes=plan_bytes.outputs,
             output_gradient_bytes=plan_bytes.output_gradients,
             gradient_bytes=plan_bytes.gradients,
-            loss_bytes=loss.loss_bytes if in_loss > in_backward else loss.backward_bytes,
+            loss_bytes=body_bytes,
             forward_beside_outputs_bytes=self.freed_output_bytes + plan_bytes.forward,
             leftover_bytes=leftover_bytes,
         )

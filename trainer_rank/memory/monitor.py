@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -27,15 +28,23 @@ class LossUsage:
     the previous outputs or the activations, therefore cannot hide a peak.
     """
 
-    peak_bytes: int  # the whole micro-batch
-    reached_backward: bool
-    peak_in_backward: bool
+    peak_bytes: int  # of the whole micro-batch
     loss_bytes: int  # the loop body's peak until backward first reached an output
-    live_at_backward_bytes: int  # what it held at that moment
-    backward_bytes: int  # its peak from then on
-    live_after_backward_bytes: int  # what it held when backward ended, gradients included
-    after_backward_bytes: int  # its peak from then on
     alive_after_body_bytes: int  # what it left alive, parameter gradients included
+    reached_backward: bool = False
+    live_at_backward_bytes: int = 0  # what the body held when backward reached an output
+    backward_bytes: int = 0  # its peak from then until backward ended
+    whole_peak_in_backward_bytes: int = 0  # the micro-batch's peak by then, if backward set it
+    live_after_backward_bytes: int = 0  # what it held when backward ended, gradients included
+    after_backward_bytes: int = 0  # its peak from then on
+
+
+class _Moment(NamedTuple):
+    """The readings at the start or the end of backward."""
+
+    whole: ledgers.Reading
+    body: ledgers.Reading
+    backward: ledgers.Reading
 
 
 class MemoryMonitor:
@@ -43,21 +52,20 @@ class MemoryMonitor:
 
     1. The forwards. The runner wraps each in `child()`.
     2. The loss, from `body_begins()`. It includes the loss's own backward.
-    3. The model's backward, from the moment that autograd reaches an output.
-    4. Whatever follows that backward, such as metrics.
+    3. The model's backward, from the moment that autograd reaches an output. If the body runs
+       several backwards, this lasts until the last has ended.
+    4. The rest of the body, such as metrics.
     """
 
     def __init__(self, device: torch.device, on_backward: Callable[[], None]) -> None:
-        self._on_backward = on_backward
         self.forwards: list[ForwardUsage] = []
-        self._device = device
+        self._device, self._on_backward = device, on_backward
         self._whole = ledgers.open_meter(device)
         self._body: ledgers.Meter | None = None
         self._backward: ledgers.Meter | None = None
         self._after_backward: ledgers.Meter | None = None
-        self._in_backward, self._live_after_backward_bytes = False, 0
-        self._at_backward: ledgers.Reading | None = None
-        self._peak_before_backward: int | None = None
+        self._start: _Moment | None = None  # of the first backward
+        self._end: _Moment | None = None  # of the last one, unless another is running
         self._closed = False
 
     @property
@@ -67,6 +75,16 @@ class MemoryMonitor:
     @property
     def live_bytes(self) -> int:
         return self._whole.read().own_bytes
+
+    @property
+    def backward_has_ended(self) -> bool:
+        return self._end is not None
+
+    @property
+    def allocation_failed(self) -> bool:
+        """Whether an allocation has failed since backward began or, before that, in the loss."""
+        meter = self._backward or self._body
+        return meter is not None and meter.read().failed_peak_bytes > 0
 
     @contextmanager
     def child(self) -> Iterator[None]:
@@ -83,57 +101,49 @@ class MemoryMonitor:
         self._body = ledgers.open_meter(self._device)
 
     def backward_begins(self, _gradients: object) -> None:
-        """An autograd hook for the outputs. They may outlive the monitor."""
-        if self._body is None or self._closed or self._in_backward:
+        """An autograd hook for each of the outputs, which may outlive the monitor."""
+        is_running = self._start is not None and self._end is None
+        if self._body is None or self._closed or is_running:
             return
-        self._in_backward = True
         call_after_backward(self.backward_ends)
-        if self._backward is None:
+        self._end = None
+        if self._start is None:
             self._on_backward()
-            self._at_backward = self._body.read()
-            self._peak_before_backward = self.peak_bytes
             self._backward = ledgers.open_meter(self._device)
+            self._start = self._now()
 
     def backward_ends(self) -> None:
-        """Starts the last phase, or starts it again if the body has run another backward."""
-        if self._body is None or self._backward is None or self._closed:
+        if self._start is None or self._closed:
             return
         if self._after_backward is not None:
             self._after_backward.close()
-        self._in_backward, self._live_after_backward_bytes = False, self._body.read().own_bytes
-        self._after_backward = ledgers.open_meter(self._device)
-
-    @property
-    def backward_has_ended(self) -> bool:
-        return self._after_backward is not None and not self._in_backward
-
-    @property
-    def allocation_failed(self) -> bool:
-        """Whether an allocation has failed since backward began or, before that, in the loss."""
-        meter = self._backward or self._body
-        return meter is not None and meter.read().failed_peak_bytes > 0
+        self._end, self._after_backward = self._now(), ledgers.open_meter(self._device)
 
     def read(self, *, with_failure: bool = False) -> LossUsage:
         """`with_failure` counts the allocation that failed, as if it had succeeded."""
         assert self._body is not None
-        body, after = self._body.read(), self._after_backward
 
         def peak(reading: ledgers.Reading) -> int:
             if with_failure and self.allocation_failed:
                 return max(reading.own_peak_bytes, reading.failed_peak_bytes)
             return reading.own_peak_bytes
 
-        peak_bytes, at_backward = peak(self._whole.read()), self._at_backward
+        body, peak_bytes = self._body.read(), peak(self._whole.read())
+        if self._start is None:
+            return LossUsage(peak_bytes, peak(body), body.own_bytes)
+        start, end = self._start, self._end or self._now()
+        backward_set_the_peak = peak(end.whole) > start.whole.own_peak_bytes
+        after = self._after_backward if self.backward_has_ended else None
         return LossUsage(
             peak_bytes=peak_bytes,
-            reached_backward=at_backward is not None,
-            peak_in_backward=self._peak_before_backward not in (None, peak_bytes),
-            loss_bytes=peak(body) if at_backward is None else at_backward.own_peak_bytes,
-            live_at_backward_bytes=0 if at_backward is None else at_backward.own_bytes,
-            backward_bytes=0 if self._backward is None else peak(self._backward.read()),
-            live_after_backward_bytes=self._live_after_backward_bytes,
-            after_backward_bytes=0 if after is None else after.read().own_peak_bytes,
+            loss_bytes=start.body.own_peak_bytes,
             alive_after_body_bytes=body.own_bytes,
+            reached_backward=True,
+            live_at_backward_bytes=start.body.own_bytes,
+            backward_bytes=peak(end.backward),
+            whole_peak_in_backward_bytes=peak(end.whole) if backward_set_the_peak else 0,
+            live_after_backward_bytes=end.body.own_bytes,
+            after_backward_bytes=0 if after is None else after.read().own_peak_bytes,
         )
 
     def close(self) -> None:
@@ -141,3 +151,7 @@ class MemoryMonitor:
         for meter in (self._whole, self._body, self._backward, self._after_backward):
             if meter is not None:
                 meter.close()
+
+    def _now(self) -> _Moment:
+        assert self._body is not None and self._backward is not None
+        return _Moment(self._whole.read(), self._body.read(), self._backward.read())
