@@ -40,6 +40,18 @@ def test_a_loss_stays_inside_a_small_device_from_cold_and_with_new_lengths(name)
     assert tracker.peak_bytes > 6 * MB
 
 
+def test_a_teacher_that_was_measured_without_padding_has_room_for_its_mask():
+    loss, rank = LOSSES["padded teacher"], TrainerRank(build("llama", num_hidden_layers=1))
+    teacher_model()
+    with cpu_memory_limit(90 * MB):
+        for lengths in ([2400], [2400, 2300, 2200]):
+            for batch in rank.forward_micro_batches(
+                [[request(n, n)] for n in lengths], no_grad=True
+            ):
+                loss.function(None, batch.inputs, batch.outputs)
+    assert len(batch.indices) == 1
+
+
 def test_a_loss_in_chunks_lets_micro_batches_grow_on_a_small_device():
     rank, sizes = TrainerRank(with_lora(build("llama", vocab_size=8000))), []
     items = [request(40, i, hidden_states=True) for i in range(60)]
@@ -121,10 +133,10 @@ def test_one_item_that_failed_does_not_shrink_micro_batches_of_short_ones():
     def body(batch):
         allocate(200 * max(len(one.input_tokens) for one in batch.inputs) ** 2)
 
-    rank = TrainerRank(build("llama"))
+    train(rank := TrainerRank(build("llama")), ITEMS)
     with cpu_memory_limit(16 * MB):
         with pytest.raises(torch.OutOfMemoryError):
-            train(rank, [request(300, 0)], body)
+            train(rank, [*ITEMS, request(300, 0)], body)
         assert len(train(rank, ITEMS, body)) < 6
 
 

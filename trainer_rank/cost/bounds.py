@@ -14,7 +14,7 @@ MAX_OBSERVATIONS = 32
 # An observation contradicts another if it is below this fraction of what that one implies.
 CONTRADICTION = 0.9
 # A micro-batch of at least this fraction of another's sizes can take its place in the table.
-COMPARABLE = 0.5
+_COMPARABLE = 0.5
 UNKNOWN = 0  # a size that an older profile did not store; real sizes count as at least 1
 
 Floats = NDArray[np.float64]
@@ -101,7 +101,7 @@ class Bounds:
         first, and the oldest only if there is none."""
         old = self.seen[index]
         return _contradicts(self.seen[-1], old) or any(
-            later.is_at_least(old.sizes, COMPARABLE) for later in reversed(self.seen[index + 1 :])
+            later.is_at_least(old.sizes, _COMPARABLE) for later in reversed(self.seen[index + 1 :])
         )
 
     def _as_arrays(self) -> _Arrays:

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from trainer_rank.cost.bounds import Bound
-from trainer_rank.cost.loss_profile import LossMemory, LossProfile, Sizes
+from trainer_rank.cost.loss_profile import LossMemory, LossProfile
 from trainer_rank.cost.loss_sizes import (
     OutputSignature,
+    Sizes,
     is_part_of,
     loss_sizes,
     signature_entry,

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from trainer_rank.cost.bounds import COMPARABLE, CONTRADICTION, Bound, Bounds, Observation
+from trainer_rank.cost.bounds import CONTRADICTION, Bound, Bounds, Observation
+from trainer_rank.cost.loss_sizes import Sizes, named
 
 MAX_OVERRUNS = 32
 _MAX_UNSAVED = 256
-
-Sizes = tuple[int, ...]  # `loss_sizes.py` lists them; the first two are all outputs and one item's
+_OUTLIER = 4  # an item of this many times the others' outputs
+_MASK_BYTES_PER_PAIR = 8  # as booleans, as float32, and their temporaries
+_MOST_FOR_PADDING = 4  # times the loss without it, so that a light loss stays light
 
 
 class LossMemory(NamedTuple):
@@ -41,12 +43,12 @@ class Overrun(NamedTuple):
     assumed_bytes: int  # plans of that size leave this much for it
 
     def assumed_at(self, sizes: Sizes) -> int:
-        """Several items are assumed to have failed by their number, so the bytes shrink with the
-        outputs. One item has failed by its own size, and says nothing about much smaller ones."""
-        output_bytes, item_bytes, *_ = self.sizes
-        if item_bytes == output_bytes:
-            return self.assumed_bytes if sizes[1] >= COMPARABLE * item_bytes else 0
-        return round(self.assumed_bytes * min(1, sizes[0] / output_bytes))
+        """It shrinks with the outputs. If the failed micro-batch had an item far larger than any
+        at `sizes`, that item is taken for the cause, and nothing is assumed."""
+        failed, asked = named(self.sizes), named(sizes)
+        if _OUTLIER * asked.item_bytes < failed.item_bytes:
+            return 0
+        return round(self.assumed_bytes * min(1, asked.output_bytes / failed.output_bytes))
 
 
 @dataclass(eq=False)
@@ -59,9 +61,7 @@ class LossProfile:
     """
 
     loss: Bounds = field(default_factory=Bounds)
-    # A loss that pads has its peak before the outputs' gradients exist, so subtracting them makes
-    # it look lighter than it is. These observations have them added back.
-    loss_with_gradients: Bounds = field(default_factory=Bounds)
+    padded: Bounds = field(default_factory=Bounds)  # see `_with_padding`
     backward: Bounds = field(default_factory=Bounds)
     after_backward: Bounds = field(default_factory=Bounds)
     leftover: Bounds = field(default_factory=Bounds)
@@ -84,9 +84,9 @@ class LossProfile:
     def read(self, bound: Bound, sizes: Sizes, output_gradient_bytes: int) -> LossMemory:
         """The loop body's memory in a micro-batch of these sizes."""
         memory = LossMemory(self.loss.read(bound, sizes), self.backward.read(bound, sizes))
-        if bound is Bound.UPPER:
-            padded_bytes = self.loss_with_gradients.upper(sizes) - output_gradient_bytes
-            memory = memory.union(LossMemory(padded_bytes, 0))
+        if bound is Bound.UPPER and named(sizes).requests > 1:
+            loss_bytes = self._with_padding(memory.loss_bytes, sizes, output_gradient_bytes)
+            memory = memory._replace(loss_bytes=loss_bytes)
         return memory.union(self.read_overruns(bound, sizes))
 
     def read_overruns(self, bound: Bound, sizes: Sizes) -> LossMemory:
@@ -99,12 +99,30 @@ class LossProfile:
                 memory = memory.union(LossMemory(assumed, assumed))
         return memory
 
+    def _with_padding(self, loss_bytes: int, sizes: Sizes, output_gradient_bytes: int) -> int:
+        """Raises the upper bound for what observations without padding cannot show.
+
+        A second model builds a square attention mask only for a batch that has padding. And a loss
+        that pads has its peak before the outputs' gradients exist, so subtracting those makes it
+        look lighter than it is. Both are allowed for, unless ragged micro-batches rule them out.
+        """
+        batch = named(sizes)
+        hidden_bytes = output_gradient_bytes * (batch.call_padded_tokens - batch.tokens)
+        hidden_bytes //= batch.tokens
+        mask_bytes = _MASK_BYTES_PER_PAIR * batch.padded_pairs if batch.is_ragged else 0
+        allowed_bytes = min(loss_bytes + hidden_bytes + mask_bytes, _MOST_FOR_PADDING * loss_bytes)
+        if not self.padded.seen or not loss_bytes:
+            return allowed_bytes
+        measured_bytes = self.padded.upper(sizes) - output_gradient_bytes
+        return max(loss_bytes, min(allowed_bytes, measured_bytes))
+
     def _add_measured(self, measured: Measured) -> None:
         sizes, (loss_bytes, backward_bytes) = measured.sizes, measured.memory
         self.loss.add(Observation(sizes, loss_bytes))
-        # A loss that takes little besides the gradients has no large peak that they could hide.
-        hidden_bytes = min(loss_bytes, measured.output_gradient_bytes)
-        self.loss_with_gradients.add(Observation(sizes, loss_bytes + hidden_bytes))
+        if named(sizes).is_ragged:
+            # A loss that takes little besides the gradients has no large peak that they could hide.
+            hidden_bytes = min(loss_bytes, measured.output_gradient_bytes)
+            self.padded.add(Observation(sizes, loss_bytes + hidden_bytes))
         self.backward.add(Observation(sizes, backward_bytes))
         self.after_backward.add(Observation(sizes, measured.after_backward_bytes))
         self.leftover.add(Observation(sizes, measured.leftover_bytes))
@@ -120,7 +138,7 @@ class LossProfile:
     def _add_overrun(self, overrun: Overrun) -> None:
         loss, backward = (Observation(overrun.sizes, nbytes) for nbytes in overrun.memory)
         self.loss.drop_contradicted_by(loss)
-        self.loss_with_gradients.drop_contradicted_by(loss)
+        self.padded.drop_contradicted_by(loss)
         self.backward.drop_contradicted_by(backward)
         self.overruns = [*self.overruns, overrun][-MAX_OVERRUNS:]
 

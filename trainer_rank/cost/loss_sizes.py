@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from trainer_rank.cost.loss_profile import Sizes
 from trainer_rank.requests import Request
 
 # The kinds of request in a micro-batch, such as {"targets", "targets+logits+no_grad"}. We cannot
 # see the caller's code, so micro-batches with one signature are taken to have one loss.
 OutputSignature = frozenset[str]
+Sizes = tuple[int, ...]  # as `loss_sizes` returns them
 
 
 class LossSizes(NamedTuple):
@@ -25,6 +25,10 @@ class LossSizes(NamedTuple):
     padded_tokens: int  # one that pads the inputs to the micro-batch's longest
     call_padded_tokens: int  # or to the call's longest, as `to_padded` does
     padded_pairs: int  # a padded teacher's mask and attention scores
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.padded_tokens > self.tokens
 
 
 def signature_entry(request: Request) -> str:
@@ -74,6 +78,10 @@ def loss_sizes(
     )
     each_entry = by_entry.values() if len(by_entry) > 1 else ()
     return tuple(max(1, size) for size in (*sizes, *each_entry))
+
+
+def named(sizes: Sizes) -> LossSizes:
+    return LossSizes(*sizes[: len(LossSizes._fields)])
 
 
 def size_count(signature: OutputSignature) -> int:

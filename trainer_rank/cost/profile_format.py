@@ -132,7 +132,7 @@ def _encode_loss(signature: OutputSignature, loss: LossProfile) -> Json:
     return {
         "signature": sorted(signature),
         "loss": _encode_observations(loss.loss),
-        "loss_with_gradients": _encode_observations(loss.loss_with_gradients),
+        "padded": _encode_observations(loss.padded),
         "backward": _encode_observations(loss.backward),
         "after_backward": _encode_observations(loss.after_backward),
         "leftover": _encode_observations(loss.leftover),
@@ -143,7 +143,7 @@ def _encode_loss(signature: OutputSignature, loss: LossProfile) -> Json:
 def _decode_loss(stored: Json) -> LossProfile:
     return LossProfile(
         loss=Bounds(_decode_observations(stored["loss"])),
-        loss_with_gradients=Bounds(_decode_observations(stored["loss_with_gradients"])),
+        padded=Bounds(_decode_observations(stored["padded"])),
         backward=Bounds(_decode_observations(stored["backward"])),
         after_backward=Bounds(_decode_observations(stored["after_backward"])),
         leftover=Bounds(_decode_observations(stored["leftover"])),
