@@ -119,6 +119,18 @@ def test_no_chunk_is_alive_when_the_next_is_projected(head, mode, grad):
     assert torch.cuda.is_initialized() == initialized
 
 
+@pytest.mark.parametrize("used", ["target_logprobs", "logits", "entropy"])
+@pytest.mark.parametrize("head", HEADS)
+def test_outputs_that_the_loss_ignores_keep_no_chunk_alive(head, used):
+    hidden, weight = (torch.randn(n, WIDTH, requires_grad=True) for n in (ROWS, VOCABULARY))
+    wanted = [OutputSpec(ROWS, **MODES["mixed"])]
+    [output] = read_outputs(HEADS[head](weight), hidden, wanted, [np.arange(ROWS)])
+    with Chunks() as backward:
+        getattr(output, used).square().sum().backward()
+    assert set(backward.alive_at_projections) <= {0 if head == "module" else 1}
+    assert all(ref.expired() for ref in backward.storages)
+
+
 def test_the_watcher_notices_a_chunk_that_is_kept():
     hidden, weight = torch.randn(ROWS, WIDTH), torch.randn(VOCABULARY, WIDTH)
     with Chunks() as chunks:

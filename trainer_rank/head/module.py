@@ -105,7 +105,25 @@ def _checkpointed(
     result: HeadResult = checkpoint(
         repeatable, hidden, use_reentrant=False, preserve_rng_state=False
     )
-    return result
+    return HeadResult(*_Together.apply(*result))
+
+
+class _Together(torch.autograd.Function):
+    """Makes backward visit the nodes of all these tensors, if it visits any.
+
+    `checkpoint` recomputes all that a chunk saved, and lets go of each tensor when its node runs.
+    An output that the loss ignores, such as an entropy that is only logged, would keep tensors of
+    the vocabulary's width for every chunk. Its nodes get no gradient, so they compute nothing.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tensors
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return grads
 
 
 def write_rows(whole: torch.Tensor, span: slice, part: torch.Tensor) -> torch.Tensor:
