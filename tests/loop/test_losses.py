@@ -52,6 +52,19 @@ def test_a_teacher_that_was_measured_without_padding_has_room_for_its_mask():
     assert len(batch.indices) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*padded rows")
+def test_an_item_whose_loss_may_not_fit_leaves_it_all_the_room_that_it_can():
+    rank = TrainerRank(build("qwen3_next", attention="eager"))
+    items = [
+        [request(2, 0, logits=True)],
+        [request(200 + 10 * i, i, logits=True) for i in range(8)],
+    ]
+    with cpu_memory_limit(27 * MB):
+        for batch in rank.forward_micro_batches(items):
+            LOSSES["Jensen-Shannon"].function(None, batch.inputs, batch.outputs).backward()
+    assert batch.stats.replayed_count == 8
+
+
 def test_a_loss_in_chunks_lets_micro_batches_grow_on_a_small_device():
     rank, sizes = TrainerRank(with_lora(build("llama", vocab_size=8000))), []
     items = [request(40, i, hidden_states=True) for i in range(60)]

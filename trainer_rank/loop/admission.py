@@ -80,12 +80,18 @@ class Admitter:
         return Admission(plan, memory_model, available)
 
     def _with_the_measured_loss(self, too_large: Admission) -> Admission:
-        """Estimates an item by the lower bound, so that a guess never refuses it. It keeps its
-        smallest plan if that fits, which leaves the most room for a heavier loss."""
+        """Estimates an item by the lower bound, so that a guess never refuses it.
+
+        The loss may well be heavier than that, so the item never gets a faster plan for it. It
+        keeps the plan that is smallest by the upper bound or, if that does not fit, takes the one
+        that is smallest by the lower bound.
+        """
         measured = replace(too_large.memory_model, bound=Bound.LOWER)
         smallest = replace(too_large.plan, estimate=measured.estimate(too_large.plan.children))
         admission = Admission(smallest, measured, too_large.available_bytes)
-        return admission if admission.fits else self._plan(smallest.items, measured)
+        if admission.fits:
+            return admission
+        return replace(self, ceiling_bytes=0)._plan(smallest.items, measured)
 
     def _smaller_item(
         self, candidates: Sequence[int], memory_model: MemoryModel, too_large: Plan

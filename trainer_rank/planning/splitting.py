@@ -46,7 +46,8 @@ def plan_item(
     for replays_head in _HEADS_TO_REPLAY:
         if plans := list(search.with_replays(splits, replays_head)):
             return min(plans, key=_work)
-    return min(search.too_large, key=lambda plan: plan.required_bytes)
+    # Plans tie when the loss sets their peak. The last has the most room to spare in other phases.
+    return min(reversed(search.too_large), key=lambda plan: plan.required_bytes)
 
 
 @dataclass(frozen=True)
