@@ -29,9 +29,10 @@ def test_a_random_workload_from_cold_is_inside_its_budget_or_rightly_refused(see
     [outcome] = run(replace(workload, loss="light") if seed % 2 else workload)
     assert not outcome.broke_the_promise
     assert not outcome.wrongly_refused
+    scratch_bytes = 8192  # oneDNN's differs between processors, and outweighs a few tokens
     for one in outcome.batches:  # a lone item may be the first to show how heavy the loss is
         if one["items"] > 1 or outcome.workload.loss == "light":
-            assert one["peak_bytes"] <= 1.05 * one["predicted_bytes"]
+            assert one["peak_bytes"] <= 1.05 * one["predicted_bytes"] + scratch_bytes
 
 
 @pytest.mark.parametrize("mix", MIXES)

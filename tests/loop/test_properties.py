@@ -117,17 +117,23 @@ def backward(item_outputs):
         loss.backward()
 
 
+def assert_outputs_match(batch, items, expected):
+    """It is a function, so that its variables keep no output alive in the next micro-batch."""
+    assert skeleton(batch.outputs) == skeleton(batch.inputs) == skeleton(batch.select(items))
+    wanted = flatten(batch.select(expected))
+    for one, found, plain in zip(
+        flatten(batch.inputs), flatten(batch.outputs), wanted, strict=True
+    ):
+        assert_same_outputs(found, plain)
+        assert not (one.no_grad and any(t.requires_grad for t in floating_tensors(found)))
+
+
 def assert_call_matches(model, rank, items, expected, gradients):
     model.zero_grad()
     indices = []
     for batch in rank.forward_micro_batches(items):
         backward(batch.outputs)
-        assert skeleton(batch.outputs) == skeleton(batch.inputs) == skeleton(batch.select(items))
-        wanted = flatten(batch.select(expected))
-        triples = zip(flatten(batch.inputs), flatten(batch.outputs), wanted, strict=True)
-        for one, found, plain in triples:
-            assert_same_outputs(found, plain)
-            assert not (one.no_grad and any(t.requires_grad for t in floating_tensors(found)))
+        assert_outputs_match(batch, items, expected)
         indices += batch.indices
     assert sorted(indices) == list(range(len(items)))
     assert_same_gradients(take_gradients(model), gradients)
