@@ -212,6 +212,7 @@ def test_a_profile_of_each_version_opens_whole(path, version):
         assert {one.pop(10) for moments in model["envelopes"].values() for one in moments} == {0}
     if version < 3:
         [old], [new] = sample.pop("callers"), again.pop("losses")
+        assert [loss.pop() for *_, loss in again["floors"]] == [0]  # for the phase after backward
         assert old["mix"] == new["signature"]
         for name in ("loss", "backward"):
             assert old[name] == [[*row[:3], row[-1]] for row in new[name]]

@@ -45,13 +45,10 @@ def learn(
             entry.retained_excess.observe(cost.forward, _excess(seen.retained_bytes, cost.retained))
 
     plan_bytes = plan_memory.plan(children, Bound.LOWER)
-    loss, sizes = (
-        _loss_memory(plan_bytes, usage),
-        memory_model.loss_model.sizes(requests, signature),
-    )
+    loss = _whole_loss_memory(memory_model, plan, usage)
     if not _is_a_skipped_trial(profile.loss(signature), plan_bytes, usage):
-        after_bytes = _after_backward_bytes(memory_model, plan, usage)
-        measured = Measured(sizes, loss, plan_bytes.output_gradients, after_bytes, leftover_bytes)
+        sizes = memory_model.loss_model.sizes(requests, signature)
+        measured = Measured(sizes, loss, plan_bytes.output_gradients, leftover_bytes)
         profile.loss(signature).add(measured)
     if not plan.split:
         return True
@@ -61,12 +58,7 @@ def learn(
 
 def learn_overrun(memory_model: MemoryModel, plan: Plan, usage: LossUsage) -> None:
     """Learns from a loop body that ran to its end, and passed the budget."""
-    plan_bytes = memory_model.plan_memory.plan(plan.children, Bound.LOWER)
-    # An overrun has no figure for the last phase, so backward's stands for that peak too.
-    after_bytes = _after_backward_bytes(memory_model, plan, usage)
-    after_bytes += plan_bytes.outputs + plan_bytes.gradients
-    beyond_backward = LossMemory(0, after_bytes - plan_bytes.retained - plan_bytes.backward)
-    loss = _loss_memory(plan_bytes, usage).union(beyond_backward)
+    loss = _whole_loss_memory(memory_model, plan, usage)
     _add_overrun(memory_model, plan, loss, assumed_bytes=max(loss))
 
 
@@ -113,12 +105,6 @@ def _is_a_skipped_trial(profile: LossProfile, plan_bytes: PlanBytes, usage: Loss
     return profile.skipped_trials <= _MAX_SKIPPED_TRIALS
 
 
-def _after_backward_bytes(memory_model: MemoryModel, plan: Plan, usage: LossUsage) -> int:
-    """The loop body's peak once backward had ended, above the outputs and the gradients."""
-    gradient_bytes = memory_model.plan_memory.new_gradients(child.key for child in plan.children)
-    return max(0, usage.live_after_backward_bytes - gradient_bytes) + usage.after_backward_bytes
-
-
 def _add_overrun(
     memory_model: MemoryModel, plan: Plan, loss: LossMemory, assumed_bytes: int
 ) -> None:
@@ -126,6 +112,15 @@ def _add_overrun(
     signature = signature_of(requests)
     sizes = memory_model.loss_model.sizes(requests, signature)
     memory_model.profile.loss(signature).add(Overrun(sizes, loss, assumed_bytes))
+
+
+def _whole_loss_memory(memory_model: MemoryModel, plan: Plan, usage: LossUsage) -> LossMemory:
+    """What the loss needs in every phase, from a body that ran to its end."""
+    plan_memory = memory_model.plan_memory
+    loss = _loss_memory(plan_memory.plan(plan.children, Bound.LOWER), usage)
+    gradient_bytes = plan_memory.new_gradients(child.key for child in plan.children)
+    variable_bytes = max(0, usage.live_after_backward_bytes - gradient_bytes)
+    return loss._replace(after_backward_bytes=variable_bytes + usage.after_backward_bytes)
 
 
 def _least_loss_memory(memory_model: MemoryModel, plan: Plan, usage: LossUsage) -> LossMemory:
@@ -137,7 +132,7 @@ def _least_loss_memory(memory_model: MemoryModel, plan: Plan, usage: LossUsage) 
 
 
 def _loss_memory(plan_bytes: PlanBytes, usage: LossUsage) -> LossMemory:
-    """Separates the loop body's own memory from the model's.
+    """Separates the loop body's own memory from the model's, up to the end of backward.
 
     Until backward reaches an output only the loss runs, so that part is exact. After it the two
     are mixed. What the model does not explain is then charged to the loss in both phases, because

@@ -23,7 +23,6 @@ _UNKNOWN_LOSS_COPIES = 4
 
 class LossEstimate(NamedTuple):
     memory: LossMemory = LossMemory()
-    after_backward_bytes: int = 0
     leftover_bytes: int = 0  # what the body's variables still hold during the next micro-batch
 
 
@@ -80,8 +79,7 @@ class LossModel:
         profile, sizes = self._losses[signature], self.sizes(requests, signature)
         gradient_bytes = self._differentiable_bytes([one for one in requests if one.grad])
         memory = profile.read(bound, sizes, gradient_bytes)
-        after_bytes = profile.after_backward.read(bound, sizes)
-        return LossEstimate(memory, after_bytes, profile.leftover.read(bound, sizes))
+        return LossEstimate(memory, profile.leftover.read(bound, sizes))
 
     def _guess(self, requests: Sequence[Request]) -> LossEstimate:
         by_entry = defaultdict(list)
@@ -96,9 +94,9 @@ class LossModel:
                 part = self._measured(alike, signature, Bound.UPPER)
                 loss_bytes += part.memory.loss_bytes
                 backward_bytes += part.memory.backward_bytes
-                after_bytes += part.after_backward_bytes
+                after_bytes += part.memory.after_backward_bytes
                 leftover_bytes += part.leftover_bytes
-        return LossEstimate(LossMemory(loss_bytes, backward_bytes), after_bytes, leftover_bytes)
+        return LossEstimate(LossMemory(loss_bytes, backward_bytes, after_bytes), leftover_bytes)
 
     def _latest_with(self, entry: str, *, or_a_part: bool = False) -> OutputSignature | None:
         for signature in reversed(list(self._losses)):

@@ -16,10 +16,11 @@ _MOST_FOR_PADDING = 4  # times the loss without it, so that a light loss stays l
 
 
 class LossMemory(NamedTuple):
-    """What the caller's loop body adds to a micro-batch, in each of its two phases."""
+    """What the caller's loop body adds to a micro-batch, in each of its three phases."""
 
     loss_bytes: int = 0  # while the loss runs: above what the children retain
     backward_bytes: int = 0  # while the model's backward runs: above that backward's peak
+    after_backward_bytes: int = 0  # once that has ended: above the outputs and the gradients
 
     def union(self, other: "LossMemory") -> "LossMemory":
         return LossMemory(*map(max, self, other))
@@ -31,7 +32,6 @@ class Measured(NamedTuple):
     sizes: Sizes
     memory: LossMemory
     output_gradient_bytes: int  # `memory` leaves these out, because they can be counted
-    after_backward_bytes: int  # its peak once backward had ended, above outputs and gradients
     leftover_bytes: int  # what it left alive, besides parameter gradients
 
 
@@ -83,7 +83,8 @@ class LossProfile:
 
     def read(self, bound: Bound, sizes: Sizes, output_gradient_bytes: int) -> LossMemory:
         """The loop body's memory in a micro-batch of these sizes."""
-        memory = LossMemory(self.loss.read(bound, sizes), self.backward.read(bound, sizes))
+        phases = self.loss, self.backward, self.after_backward
+        memory = LossMemory(*(phase.read(bound, sizes) for phase in phases))
         if bound is Bound.UPPER and named(sizes).requests > 1:
             loss_bytes = self._with_padding(memory.loss_bytes, sizes, output_gradient_bytes)
             memory = memory._replace(loss_bytes=loss_bytes)
@@ -117,29 +118,30 @@ class LossProfile:
         return max(loss_bytes, min(allowed_bytes, measured_bytes))
 
     def _add_measured(self, measured: Measured) -> None:
-        sizes, (loss_bytes, backward_bytes) = measured.sizes, measured.memory
+        sizes, (loss_bytes, backward_bytes, after_bytes) = measured.sizes, measured.memory
         self.loss.add(Observation(sizes, loss_bytes))
         if named(sizes).is_ragged:
             # A loss that takes little besides the gradients has no large peak that they could hide.
             hidden_bytes = min(loss_bytes, measured.output_gradient_bytes)
             self.padded.add(Observation(sizes, loss_bytes + hidden_bytes))
         self.backward.add(Observation(sizes, backward_bytes))
-        self.after_backward.add(Observation(sizes, measured.after_backward_bytes))
+        self.after_backward.add(Observation(sizes, after_bytes))
         self.leftover.add(Observation(sizes, measured.leftover_bytes))
 
-        overruns, most_bytes = [], max(*measured.memory, measured.after_backward_bytes)
+        overruns = []
         for overrun in self.overruns:
             if not _is_at_least(sizes, overrun.sizes):
                 overruns.append(overrun)
-            elif most_bytes >= CONTRADICTION * max(overrun.memory) > 0:
+            elif max(measured.memory) >= CONTRADICTION * max(overrun.memory) > 0:
                 overruns.append(overrun._replace(assumed_bytes=0))  # there is no need to guess
         self.overruns = overruns
 
     def _add_overrun(self, overrun: Overrun) -> None:
-        loss, backward = (Observation(overrun.sizes, nbytes) for nbytes in overrun.memory)
+        loss, backward, after = (Observation(overrun.sizes, nbytes) for nbytes in overrun.memory)
         self.loss.drop_contradicted_by(loss)
         self.padded.drop_contradicted_by(loss)
         self.backward.drop_contradicted_by(backward)
+        self.after_backward.drop_contradicted_by(after)
         self.overruns = [*self.overruns, overrun][-MAX_OVERRUNS:]
 
 

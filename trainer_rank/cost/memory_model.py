@@ -45,10 +45,9 @@ class MemoryModel:
     def estimate(self, children: Sequence[Child]) -> Estimate:
         requests = requests_of(children)
         plan_bytes = self.plan_memory.plan(children, self.bound)
-        loss, after_backward_bytes, leftover_bytes = self.loss_model.estimate(requests, self.bound)
+        loss, leftover_bytes = self.loss_model.estimate(requests, self.bound)
         if self.bound is Bound.LOWER:
             loss = LossMemory(*(max(0, nbytes - self.largest_leftover_bytes) for nbytes in loss))
-            after_backward_bytes = max(0, after_backward_bytes - self.largest_leftover_bytes)
         floor_bytes = 0
         if all(request.item == requests[0].item for request in requests):
             loss = loss.union(self.profile.floors.loss_memory(requests) or loss)
@@ -58,7 +57,7 @@ class MemoryModel:
         phases = (  # the model's part of each, and the loop body's
             (plan_bytes.retained + plan_bytes.backward, loss.backward_bytes),
             (plan_bytes.retained + plan_bytes.output_gradients, loss.loss_bytes),
-            (plan_bytes.outputs + plan_bytes.gradients, after_backward_bytes),
+            (plan_bytes.outputs + plan_bytes.gradients, loss.after_backward_bytes),
         )
         model_bytes, body_bytes = max(phases, key=sum)
         return Estimate(
