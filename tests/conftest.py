@@ -53,3 +53,10 @@ def pytest_runtest_makereport():
 def no_garbage():
     """An earlier test's tensors that are collected in the middle of a call add to its budget."""
     gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def _no_abandoned_backward():
+    """A backward that raises leaves its tasks, and their tensors, in autograd's queue for the CPU.
+    The next backward frees them, which would lower the peak that a later test measures."""
+    torch.ones((), requires_grad=True).neg().backward()

@@ -1,5 +1,4 @@
 import ctypes
-import gc
 import os
 import re
 import threading
@@ -15,10 +14,7 @@ from tests.reference import allocate, request, tokens
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankRuntimeSupportError
 from trainer_rank.testing import cpu_memory_limit
 
-
-@pytest.fixture(autouse=True)
-def _no_older_garbage():
-    gc.collect()
+pytestmark = pytest.mark.usefixtures("no_garbage")
 
 
 def profiled_peaks(step):
