@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from trainer_rank import native
+from trainer_rank.loop.oom import release_failed_backward
 
 native.extension()  # built here if need be, and not inside whichever test is first
 
@@ -57,6 +58,5 @@ def no_garbage():
 
 @pytest.fixture(autouse=True)
 def _no_abandoned_backward():
-    """A backward that raises leaves its tasks, and their tensors, in autograd's queue for the CPU.
-    The next backward frees them, which would lower the peak that a later test measures."""
-    torch.ones((), requires_grad=True).neg().backward()
+    """The next backward would free an earlier test's failed one, and measure too low a peak."""
+    release_failed_backward()

@@ -1,6 +1,7 @@
 """Real losses: measured before they are trusted, and learned from when they fail."""
 
 import contextlib
+import gc
 import json
 import random
 import threading
@@ -187,6 +188,24 @@ def test_a_body_that_ran_out_of_memory_gets_a_note_and_the_next_call_fits(where,
     for again in (TrainerRank(model, **options), rank):
         with cpu_memory_limit(16 * MB):
             assert 7 < len(train(again, ITEMS, body)) < 30
+
+
+def test_a_backward_that_ran_out_of_memory_leaves_no_graph_behind():
+    rank = TrainerRank(with_lora(build("llama")))
+    items = [request(200, 0, hidden_states=True)]
+
+    def step():
+        for batch in rank.forward_micro_batches(items):
+            [output] = batch.outputs
+            value = output.hidden_states.sum()
+            value.grad_fn.register_prehook(lambda _: allocate(100 * MB))
+            (output.target_logprobs.sum() + value).backward()
+
+    with cpu_memory_limit(20 * MB), PeakTracker("cpu") as tracker:
+        with pytest.raises(torch.OutOfMemoryError):
+            step()
+        gc.collect()
+    assert tracker.current_bytes < tracker.peak_bytes / 100
 
 
 def test_a_loss_that_fails_only_just_is_not_tried_only_just_smaller():

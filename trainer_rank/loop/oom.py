@@ -1,4 +1,4 @@
-"""The errors for a forward or a probe that runs out of memory."""
+"""Frees what running out of memory leaves behind, and makes the errors for a forward or a probe."""
 
 import traceback
 from collections.abc import Sequence
@@ -26,6 +26,14 @@ def release(error: BaseException | None) -> None:
         error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
         error.__traceback__ = None
         error = error.__cause__
+
+
+def release_failed_backward() -> None:
+    """A backward that raises leaves its tasks in autograd's queue for the CPU, and they hold the
+    whole graph. Only another backward empties that queue, so this runs one that takes no memory."""
+    with torch.inference_mode(False):
+        leaf = torch.empty(0, device="cpu", requires_grad=True)
+        leaf.backward(leaf.detach())
 
 
 def probe_error(
