@@ -44,7 +44,8 @@ class Process:
         return scaling.at(LONG, [0] * len(scaling.attention_calls)), scaling.info.head_chunk
 
     def reprobe(self, limit_bytes=2**30):
-        return self.profiler.reprobe(self.runner, self.keys, LONG.length, limit_bytes)
+        memory_model = self.profiler.memory_model(self.runner, self.keys, LONG.length, limit_bytes)
+        return self.profiler.reprobe(self.runner, memory_model, LONG.length, limit_bytes)
 
 
 def on_another_thread(function, *args):

@@ -103,7 +103,7 @@ class Scheduler:
             runner, memory_model, limit_bytes = self._prepare()
             admission = self._selector.choose(memory_model, limit_bytes)
             in_doubt = self._doubts_the_probes or not admission.fits
-            if in_doubt and self._probes_were_wrong(runner, limit_bytes):
+            if in_doubt and self._probes_were_wrong(runner, memory_model, limit_bytes):
                 runner, memory_model, limit_bytes = self._prepare()
                 admission = self._selector.choose(memory_model, limit_bytes)
             return self._run_or_refuse(runner, memory_model, admission)
@@ -165,11 +165,13 @@ class Scheduler:
             limit_bytes = self.budget.limit_bytes()
         return runner, memory_model, limit_bytes
 
-    def _probes_were_wrong(self, runner: Runner, limit_bytes: int) -> bool:
+    def _probes_were_wrong(
+        self, runner: Runner, memory_model: MemoryModel, limit_bytes: int
+    ) -> bool:
         """Repeats the probes that this process has not measured cleanly. That is worth its time
         before an item is refused, and after a forward took far less than they predict."""
-        keys, longest = self._forward_keys, self._pending.longest
-        return self._context.profiler.reprobe(runner, keys, longest, limit_bytes)
+        longest = self._pending.longest
+        return self._context.profiler.reprobe(runner, memory_model, longest, limit_bytes)
 
     def _run_or_refuse(
         self, runner: Runner, memory_model: MemoryModel, admission: Admission

@@ -50,8 +50,8 @@ class Profiler:
         self, runner: Runner, keys: Set[ForwardKey], longest: int, limit_bytes: int
     ) -> MemoryModel:
         """The memory model for children with these keys, and requests of up to `longest` tokens."""
-        mode, past_window = _mode(runner, longest)
-        plain_head = runner.plain_head
+        plain_head, past_window = runner.plain_head, _past_window(runner, longest)
+        mode = digest((runner.model.mode(), runner.packed, plain_head, past_window))
         entries = {}
         for key in sorted(keys):
             name = digest((mode, key))
@@ -83,20 +83,18 @@ class Profiler:
 
     @interruptible
     def reprobe(
-        self, runner: Runner, keys: Set[ForwardKey], longest: int, limit_bytes: int
+        self, runner: Runner, memory_model: MemoryModel, longest: int, limit_bytes: int
     ) -> bool:
-        """Repeats the probes that are in doubt, and replaces those that turn out to be wrong.
+        """Repeats the probes of `memory_model` that are in doubt, and replaces the wrong ones.
 
         A probe is in doubt if it was loaded from a file, or if another thread allocated while it
         ran. Returns whether any was replaced, and so whether `memory_model` has a new answer.
         """
-        mode, past_window = _mode(runner, longest)
-        replaced = False
-        for key in sorted(keys):
-            name = digest((mode, key))
-            entry = self._store.profile.models.get(name)
-            if entry is None or entry.scaling in self._trusted:
+        past_window, replaced = _past_window(runner, longest), False
+        for key, entry in memory_model.plan_memory.models.items():
+            if entry.scaling in self._trusted:
                 continue
+            name = digest((memory_model.mode, key))
             try:
                 new = self._probe(Prober(runner, *key, past_window), name, None, limit_bytes)
             except torch.OutOfMemoryError:
@@ -120,11 +118,10 @@ class Profiler:
         return scaling
 
 
-def _mode(runner: Runner, longest: int) -> tuple[str, bool]:
-    """The digest of the model's mode, and whether padded rows this long pass the model's window."""
+def _past_window(runner: Runner, longest: int) -> bool:
+    """Whether padded rows this long pass the model's sliding window."""
     window = None if runner.packed else runner.model.window
-    past_window = window is not None and SECOND_PROBE.length <= window <= longest
-    return digest((runner.model.mode(), runner.packed, runner.plain_head, past_window)), past_window
+    return window is not None and SECOND_PROBE.length <= window <= longest
 
 
 def _compare(old: Scaling, new: Scaling, longest: int) -> tuple[bool, bool]:
