@@ -58,5 +58,6 @@ def no_garbage():
 
 @pytest.fixture(autouse=True)
 def _no_abandoned_backward():
-    """The next backward would free an earlier test's failed one, and measure too low a peak."""
+    """If an earlier test's backward raised, its graph is still alive. This test's first backward
+    would free it, and so measure too low a peak."""
     release_failed_backward()

@@ -88,7 +88,7 @@ class Profiler:
         """Repeats the probes of `memory_model` that are in doubt, and replaces the wrong ones.
 
         A probe is in doubt if it was loaded from a file, or if another thread allocated while it
-        ran. Returns whether any was replaced, and so whether `memory_model` has a new answer.
+        ran. Returns whether any was replaced, in which case `memory_model` is out of date.
         """
         past_window, replaced = _past_window(runner, longest), False
         for key, entry in memory_model.plan_memory.models.items():
