@@ -1,0 +1,22 @@
+"""The one place where the library learns that its GPU is the simulated card.
+
+Under `scripts/simulate-gpu`, PyTorch's argument checks, workspaces and allocator are real, but
+kernels are counted and dropped. A check that compares values still runs there, and is then taken as
+passed. No option or environment variable can cause that: the mark is a symbol of the library that
+replaces CUDA's runtime, and a process that has loaded it cannot reach a real card.
+"""
+
+import ctypes
+import functools
+
+import torch
+
+
+def has_values(device: torch.device) -> bool:
+    """Whether tensors on `device` hold the results of their kernels."""
+    return device.type != "cuda" or not _card_is_simulated()
+
+
+@functools.cache
+def _card_is_simulated() -> bool:
+    return hasattr(ctypes.CDLL(None), "trainer_rank_simulated_card")
