@@ -15,6 +15,7 @@ from trainer_rank.model.logit_trace import LogitTrace
 from trainer_rank.model.logit_transform import RAMP_VALUES, RampResponse, ramp
 from trainer_rank.utils.patching import Patch, first_pre_hook, last_hook, patched, shadow
 from trainer_rank.utils.precision import matmul_dtype
+from trainer_rank.utils.transfer import upload
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,12 +36,12 @@ class ForwardToHead:
     def __call__(
         self, layout: Layout, patches: Sequence[Patch]
     ) -> tuple[torch.Tensor, RampResponse]:
-        tokens = torch.from_numpy(layout.tokens).to(self.device)
+        tokens = upload(layout.tokens, self.device)
         # A mask of ones keeps transformers from reading the positions as its own kind of packing.
         arguments = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
         if layout.positions is not None:
-            arguments["position_ids"] = torch.from_numpy(layout.positions).to(self.device)[None]
-        ramp_values = torch.from_numpy(RAMP_VALUES).to(self.device)
+            arguments["position_ids"] = upload(layout.positions, self.device)[None]
+        ramp_values = upload(RAMP_VALUES, self.device)
         captured: list[torch.Tensor] = []
         traces: list[LogitTrace] = []
 
