@@ -1,13 +1,15 @@
 """Requests as the rest of the library sees them: checked, copied, and free of torch."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 IGNORE = -100  # a target that is not scored, as in PyTorch's cross-entropy
+STATISTICS = ("is_top1", "mean_logits", "log_sum_sq_probs")  # see `DetailedOutput`
 
 Ints = NDArray[np.int64]
 
@@ -16,7 +18,7 @@ Ints = NDArray[np.int64]
 class OutputSpec:
     """The outputs wanted for one sequence, and the positions that each of them needs.
 
-    The fields are those of `ForwardInput` after checking, with `top_k=0` for none. The head reads
+    The fields are those of `DetailedInput` after checking, with `top_k=0` for none. The head reads
     the properties to know which rows to project onto the vocabulary, and the memory model reads
     them to predict what that will take.
     """
@@ -29,6 +31,19 @@ class OutputSpec:
     entropy: bool = False
     temperature: float = 1.0
     output_mask: NDArray[np.bool_] | None = None
+    statistics: tuple[str, ...] = ()  # in the order of `STATISTICS`
+    # [length, S]: the different ids that a scored position is normalised over, and `IGNORE`.
+    support: Ints | None = None
+
+    def last(self, length: int) -> Self:
+        """The same outputs, for only the last `length` positions."""
+        return replace(
+            self,
+            length=length,
+            targets=None if self.targets is None else self.targets[-length:],
+            output_mask=None if self.output_mask is None else self.output_mask[-length:],
+            support=None if self.support is None else self.support[-length:],
+        )
 
     @cached_property
     def scored(self) -> Ints:
@@ -37,6 +52,12 @@ class OutputSpec:
             return np.arange(self.length if self.entropy else 0)
         present = self.targets != IGNORE
         return np.flatnonzero(present if present.ndim == 1 else present.any(axis=1))
+
+    @cached_property
+    def labels(self) -> Ints:
+        """The target of each `scored` position, or the first of its K."""
+        assert self.targets is not None
+        return self.targets.reshape(self.length, -1)[self.scored, :1].ravel()
 
     @cached_property
     def returned(self) -> Ints:
@@ -51,6 +72,11 @@ class OutputSpec:
     def target_count(self) -> int:
         """How many target logits are read: one for each target that is not ignored."""
         return 0 if self.targets is None else int(np.count_nonzero(self.targets != IGNORE))
+
+    @cached_property
+    def support_count(self) -> int:
+        """How many more logits are read, to normalise the targets over their support."""
+        return 0 if self.support is None else int(np.count_nonzero(self.support != IGNORE))
 
     @cached_property
     def pool(self) -> tuple[float, int] | None:
@@ -87,17 +113,18 @@ class OutputSpec:
         """
         names = "targets", "top_k", "logits", "hidden_states", "entropy"
         flags = self.targets is not None, self.top_k, self.logits, self.hidden_states, self.entropy
-        return "+".join(itertools.compress(names, flags))
+        return "+".join([*itertools.compress(names, flags), *self.statistics])
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
         """The length, the targets (ignored ones too), the scored and returned positions, and k.
 
         With `kinds`, this is all that the memory of the outputs depends on. The keys of stored
-        floors are made of it, so it must stay a plain tuple in this order.
+        floors are made of it, so it must stay a plain tuple in this order. A support adds its size.
         """
         target_count = 0 if self.targets is None else self.targets.size
-        return self.length, target_count, len(self.scored), len(self.returned), self.top_k
+        sizes = self.length, target_count, len(self.scored), len(self.returned), self.top_k
+        return sizes if self.support is None else (*sizes, self.support_count)
 
     def _bits(self, positions: Ints) -> int:
         mask = np.zeros(self.length, bool)

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 
+from trainer_rank.detailed import DetailedInput, with_details
 from trainer_rank.inputs import ForwardInput, UnsetType, request_reader
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.outputs import ForwardOutput
@@ -96,6 +97,8 @@ def _check(
         temperature=given.temperature,
         output_mask=given.output_mask,
     )
+    if isinstance(given, DetailedInput):
+        spec = with_details(spec, given, model.vocabulary)
     if not isinstance(given.adapter, UnsetType):
         adapter = model.adapters.label(given.adapter)
     if given.no_grad is not None:
