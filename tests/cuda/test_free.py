@@ -36,9 +36,9 @@ def blocks(count, nbytes):
 
 @contextmanager
 def releases(expected):
-    before = runtime().host_runtime_frees()
+    before = runtime().simulated_frees()
     yield
-    assert (runtime().host_runtime_frees() > before) == expected
+    assert (runtime().simulated_frees() > before) == expected
 
 
 def the_reserve_other_users_and_the_fraction_count():
@@ -90,11 +90,11 @@ def a_private_pool_is_not_free():
 def a_block_that_waits_for_another_stream_is_free():
     tensor = block(12 * GIB)
     tensor.record_stream(torch.cuda.Stream())
-    runtime().host_runtime_set_streams_busy(1)
+    runtime().simulated_set_streams_busy(1)
     del tensor
     assert free_bytes(DEVICE) == FREE
     block(FREE)
-    runtime().host_runtime_set_streams_busy(0)
+    runtime().simulated_set_streams_busy(0)
 
 
 def test_free_memory_is_what_can_be_allocated(simulated_runtime):
@@ -186,10 +186,10 @@ def a_cache_that_the_step_would_take_back_stays_until_the_reserve_is_gone():
 
 def releases_keep_to_their_fraction_of_the_time():
     """A step takes a second and so does a release. Each step leaves part of the reserve taken."""
-    steps, start = 0, runtime().host_runtime_frees()
+    steps, start = 0, runtime().simulated_frees()
 
     def seconds_releasing():
-        return runtime().host_runtime_frees() - start
+        return runtime().simulated_frees() - start
 
     memory = CudaFreeMemory(DEVICE, clock=lambda: steps + seconds_releasing())
     while steps < 490:

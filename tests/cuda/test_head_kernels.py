@@ -56,13 +56,13 @@ def with_the_host_build(path):
     assert disagreement(torch.ops.trainer_rank, torch.device("cuda:1"), torch.float16) is None
 
     # On the tensors' device and its current stream, with no wait, and the caller's device kept.
-    runtime, library = ctypes.CDLL(os.environ["LD_PRELOAD"]), ctypes.CDLL(path)
+    runtime, library = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL(path)
     stream = torch.cuda.Stream(1)
     torch.cuda.set_stream(stream)
     torch.cuda.set_device(0)
-    waits = runtime.host_runtime_synchronizations()
+    waits = runtime.simulated_synchronizations()
     accumulate(**arguments)
-    assert runtime.host_runtime_synchronizations() == waits
+    assert runtime.simulated_synchronizations() == waits
     assert ctypes.c_int.in_dll(library, "host_cuda_device").value == 1
     assert ctypes.c_void_p.in_dll(library, "host_cuda_stream").value == stream.cuda_stream
     assert torch.cuda.current_device() == 0

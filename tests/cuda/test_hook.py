@@ -72,7 +72,7 @@ def test_tracker_equals_memory_stats_on_two_devices(simulated_runtime, seed, cud
 def neither_reading_is_spoiled():
     runtime = ctypes.CDLL("libcuda.so.1")
     block(5 * GIB)
-    synchronizations = runtime.host_runtime_synchronizations()
+    synchronizations = runtime.simulated_synchronizations()
     with PeakTracker("cuda") as tracker:
         block(4 * GIB + 1)
         tracker.reset_child()
@@ -83,7 +83,7 @@ def neither_reading_is_spoiled():
         with pytest.raises(torch.OutOfMemoryError):
             block(17 * GIB)
     assert (tracker.peak_bytes, tracker.child_peak_bytes) == (4 * GIB + 1, 19 * MIB)
-    assert runtime.host_runtime_synchronizations() == synchronizations
+    assert runtime.simulated_synchronizations() == synchronizations
     with pytest.raises(ValueError, match="no cuda:2"):
         PeakTracker("cuda:2")
 
@@ -114,11 +114,11 @@ def block_in_use_on_another_stream():
     with PeakTracker("cuda") as tracker:
         tensor = block(8 * MIB)
         tensor.record_stream(torch.cuda.Stream())
-        runtime.host_runtime_set_streams_busy(1)
+        runtime.simulated_set_streams_busy(1)
         del tensor
         block(MIB)
         assert tracker.current_bytes == stat("requested") == 8 * MIB
-        runtime.host_runtime_set_streams_busy(0)
+        runtime.simulated_set_streams_busy(0)
         block(MIB)
         assert tracker.current_bytes == stat("requested") == 0
     assert tracker.peak_bytes == stat("requested", kind="peak") == 9 * MIB

@@ -11,7 +11,7 @@ on_each_device = pytest.mark.parametrize("device", ["cpu", CUDA])
 
 
 def _is_card(device):
-    return device == "cuda" and torch.cuda.get_device_name() != "simulated runtime"
+    return device == "cuda" and torch.cuda.get_device_name() != "simulated H100"
 
 
 def scale(device):

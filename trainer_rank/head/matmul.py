@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trainer_rank import native
 from trainer_rank.utils.messages import first_line, warn
+from trainer_rank.utils.simulation import has_values
 
 # A matmul with a side of up to this many rows counts as thin.
 FEW_ROWS = 32
@@ -110,4 +111,4 @@ def wide_sum_problem(device: torch.device, dtype: torch.dtype) -> str | None:
         raise
     except (RuntimeError, TypeError) as error:
         return f"failed ({first_line(error)})"
-    return None if torch.equal(total.cpu(), expected) else "are wrong"
+    return None if torch.equal(total.cpu(), expected) or not has_values(device) else "are wrong"

@@ -13,6 +13,7 @@ import torch
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.head.protocol import Transform
 from trainer_rank.model.logit_trace import LogitTrace
+from trainer_rank.utils.simulation import has_values
 
 # The ramp repeats these powers of two, which every floating type holds exactly. The smallest comes
 # first and shows the scale. The largest comes next and shows the softcap.
@@ -85,6 +86,8 @@ def _fit(logits: torch.Tensor) -> Transform | None:
     found = np.array(logits[0, 0].tolist())
     if len(found) <= _LARGEST:
         return None
+    if not has_values(logits.device):
+        return Transform(1.0)
     given = np.resize(RAMP_VALUES, len(found)).astype(np.float64)
     tolerance = max(_LEAST_TOLERANCE, 2 * torch.finfo(logits.dtype).eps)
     slope, softcap = float(found[_SMALLEST] / given[_SMALLEST]), float(abs(found[_LARGEST]))

@@ -19,6 +19,7 @@ from trainer_rank.model.packing_check import PackingCheck, WhyNotPacked
 from trainer_rank.requests import Ints
 from trainer_rank.utils.patching import patched
 from trainer_rank.utils.precision import matmul_dtype, relative_difference
+from trainer_rank.utils.simulation import has_values
 
 # The sample is two sequences with a common prefix, each with a branch of its own.
 _PREFIX, _BRANCH = 3, 4
@@ -69,7 +70,7 @@ def self_check(model: CausalLM) -> ModelTraits:
         finite = bool(hidden.isfinite().all())
         fault = "is not causal: later tokens change earlier ones" if finite else "computes NaN"
         raise TrainerRankRuntimeSupportError(f"{model.name} {fault}.")
-    if not torch.equal(response.logits, other_response.logits):
+    if has_values(model.device) and not torch.equal(response.logits, other_response.logits):
         raise TrainerRankRuntimeSupportError(
             f"{model.name} does more to its head's output than scale and softcap it: what it does "
             "differs from one input to the next."

@@ -9,6 +9,7 @@ import torch
 from trainer_rank import native
 from trainer_rank.native import cache
 from trainer_rank.native.recipe import BuildError, compile_kernels, kernels_name
+from trainer_rank.utils.simulation import has_values
 
 
 @functools.cache
@@ -18,7 +19,8 @@ def load() -> str | None:
         return "this torch was built without CUDA"
     extension = native.extension()
     try:
-        path = library()
+        # The simulated card's driver has stand-ins for the kernels, which count their launches.
+        path = library() if has_values(torch.device("cuda")) else Path("libcuda.so.1")
     except (BuildError, OSError) as error:
         return str(error)
     try:

@@ -1,9 +1,10 @@
 """The one place where the library learns that its GPU is the simulated card.
 
 Under `scripts/simulate-gpu`, PyTorch's argument checks, workspaces and allocator are real, but
-kernels are counted and dropped. A check that compares values still runs there, and is then taken as
-passed. No option or environment variable can cause that: the mark is a symbol of the library that
-replaces CUDA's runtime, and a process that has loaded it cannot reach a real card.
+kernels are counted and dropped, and whatever is read back is zero. A check that compares values
+still runs there, and is then taken as passed. No option or environment variable can cause that: the
+mark is a symbol of the library that replaces CUDA's runtime, and a process that has loaded it
+cannot reach a real card.
 """
 
 import ctypes

@@ -15,6 +15,7 @@ from trainer_rank.head.kernels import reference
 from trainer_rank.head.kernels.protocol import Kernels
 from trainer_rank.head.protocol import Transform
 from trainer_rank.utils.messages import first_line
+from trainer_rank.utils.simulation import has_values
 
 _ROWS, _TOP, _WIDTH = 9, 5, 12  # more rows than a block has warps
 _TARGETS = (1, 0, 3, 1, 1, 2, 0, 1, 4)  # for each row
@@ -47,7 +48,7 @@ def disagreement(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> 
         except RuntimeError as error:
             return f"failed ({first_line(error)})"
         for name, values in expected.items():
-            if not _close(found[name], values):
+            if has_values(device) and not _close(found[name], values):
                 return f"disagree with PyTorch on {name} in {dtype}"
     return None
 

@@ -1,0 +1,158 @@
+// The simulated devices' memory, which is host address space, and copies to and from it.
+// PyTorch's real caching allocator runs on it, with and without expandable segments.
+#include <sys/mman.h>
+
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "runtime.h"
+
+using namespace simulated;
+
+namespace {
+
+constexpr int kHost = -1;  // in place of a device, for pinned memory
+constexpr int kMapFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+
+struct Allocation {
+  int device;
+  size_t bytes;
+};
+
+// The tables are never destroyed, because libraries still free memory while the process exits.
+std::mutex mutex;
+auto& allocations = *new std::map<const void*, Allocation>;
+auto& used_bytes = *new std::map<int, size_t>;
+auto& others_bytes = *new std::map<int, size_t>;  // what other processes hold
+std::atomic<int64_t> mallocs{0}, frees{0};
+
+size_t free_bytes(int device) { return device_bytes() - used_bytes[device] - others_bytes[device]; }
+
+void* map_pages(size_t bytes) {
+  return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, kMapFlags, -1, 0);
+}
+
+cudaError_t allocate(void** pointer, size_t bytes, int device) {
+  if (bytes == 0) return give<void*>(pointer, nullptr);
+  const std::lock_guard lock(mutex);
+  if (device != kHost && bytes > free_bytes(device)) return cudaErrorMemoryAllocation;
+  void* const pages = map_pages(bytes);
+  if (pages == MAP_FAILED) return cudaErrorMemoryAllocation;
+  used_bytes[device] += bytes;
+  allocations[pages] = {device, bytes};
+  mallocs += device != kHost;
+  return give(pointer, pages);
+}
+
+cudaError_t release(void* pointer) {
+  const std::lock_guard lock(mutex);
+  if (const auto node = allocations.extract(pointer)) {
+    const auto [device, bytes] = node.mapped();
+    used_bytes[device] -= bytes;
+    munmap(pointer, bytes);
+    frees += device != kHost;
+  }
+  return cudaSuccess;
+}
+
+bool is_pinned(const void* pointer) {
+  const std::lock_guard lock(mutex);
+  auto after = allocations.upper_bound(pointer);
+  if (after == allocations.begin()) return false;
+  const auto& [start, allocation] = *--after;
+  return allocation.device == kHost && pointer < static_cast<const char*>(start) + allocation.bytes;
+}
+
+void copy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, bool blocks) {
+  if (!kDropsKernels) {
+    std::memcpy(to, from, bytes);
+  } else if (kind == cudaMemcpyDeviceToHost) {
+    std::memset(to, 0, bytes);
+  }
+  launch();
+  if (blocks) {
+    ++synchronizations;
+    has_just_waited = true;
+  }
+}
+
+}  // namespace
+
+extern "C" {
+
+int64_t simulated_mallocs() { return mallocs; }
+int64_t simulated_frees() { return frees; }
+
+// Has other processes take or give back memory, until `bytes` are free. False if that is too many.
+bool simulated_set_free_bytes(int device, size_t bytes) {
+  const std::lock_guard lock(mutex);
+  const size_t most = device_bytes() - used_bytes[device];
+  if (bytes <= most) others_bytes[device] = most - bytes;
+  return bytes <= most;
+}
+
+cudaError_t cudaMalloc(void** pointer, size_t bytes) {
+  return allocate(pointer, bytes, current_device());
+}
+cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned) {
+  return allocate(pointer, bytes, kHost);
+}
+cudaError_t cudaFree(void* pointer) { return release(pointer); }
+cudaError_t cudaFreeHost(void* pointer) { return release(pointer); }
+
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  const std::lock_guard lock(mutex);
+  *total = device_bytes();
+  return give(free, free_bytes(current_device()));
+}
+
+// PyTorch asks this only to learn whether host memory is pinned.
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
+  *attributes = {};
+  return give(&attributes->type,
+              is_pinned(pointer) ? cudaMemoryTypeHost : cudaMemoryTypeUnregistered);
+}
+
+cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {
+  copy(to, from, bytes, kind, kind != cudaMemcpyDeviceToDevice);
+  return cudaSuccess;
+}
+
+// A copy from or to pageable memory may wait for the stream, in spite of this function's name.
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t) {
+  const bool pageable = (kind == cudaMemcpyHostToDevice && !is_pinned(from)) ||
+                        (kind == cudaMemcpyDeviceToHost && !is_pinned(to));
+  copy(to, from, bytes, kind, pageable);
+  return cudaSuccess;
+}
+
+// Expandable segments. Their pages count against the device, but are not mapped at their addresses.
+
+CUresult cuMemAddressReserve(CUdeviceptr* address, size_t bytes, size_t, CUdeviceptr,
+                             unsigned long long) {
+  void* const range = map_pages(bytes);
+  *address = reinterpret_cast<CUdeviceptr>(range);
+  return range == MAP_FAILED ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
+}
+
+CUresult cuMemAddressFree(CUdeviceptr address, size_t bytes) {
+  munmap(reinterpret_cast<void*>(address), bytes);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes, const CUmemAllocationProp*,
+                     unsigned long long) {
+  void* page = nullptr;
+  if (cudaMalloc(&page, bytes) != cudaSuccess) return CUDA_ERROR_OUT_OF_MEMORY;
+  *handle = reinterpret_cast<CUmemGenericAllocationHandle>(page);
+  return CUDA_SUCCESS;
+}
+
+}  // extern "C"
+
+SIMULATED(cuMemRelease, (void* page), release(page))
+SUCCEEDS(cuMemMap)
+SUCCEEDS(cuMemUnmap)
+SUCCEEDS(cuMemSetAccess)

@@ -1,0 +1,42 @@
+"""Models of real sizes for the simulated card, where weights take no host memory and no time."""
+
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from transformers import AutoModelForCausalLM, Qwen3Config
+
+_QWEN3_SHARED = {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151_936}
+QWEN3_SIZES = {
+    "0.6B": {
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "tie_word_embeddings": True,
+    },
+    "8B": {
+        "hidden_size": 4096,
+        "intermediate_size": 12_288,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 32,
+        "tie_word_embeddings": False,
+    },
+}
+
+
+def qwen3_config(size: str, **overrides: Any) -> Qwen3Config:
+    settings = {"max_position_embeddings": 40_960, **_QWEN3_SHARED, **QWEN3_SIZES[size]}
+    return Qwen3Config(**settings | overrides)
+
+
+def qwen3(
+    size: str, *, lora: bool = False, dtype: torch.dtype = torch.bfloat16, **overrides: Any
+) -> nn.Module:
+    """On the card and in train mode. The overrides are the configuration's."""
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(qwen3_config(size, **overrides), dtype=dtype)
+        if lora:
+            model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))
+    return model.train()
