@@ -1,4 +1,5 @@
 import gc
+import itertools
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from trainer_rank import (
     TrainerRankRuntimeSupportError,
 )
 from trainer_rank.testing import cpu_memory_limit
+from trainer_rank.utils.download import Download
 
 # Of one length, so that children run in one order whether or not they are replayed.
 GROUP = [request(130, i) for i in range(8)]
@@ -304,4 +306,38 @@ def test_a_frozen_head_written_through_data_raises_when_the_head_is_replayed():
     outputs = TrainerRank(model, memory_budget=smallest_budget(model, item)).forward(item)
     model.get_output_embeddings().weight.data.mul_(2)
     with pytest.raises(RuntimeError, match="changed between the forward and its backward"):
+        coupled_loss(outputs).backward()
+
+
+def step_a_fused_optimizer(model):
+    trained = [p for p in model.parameters() if p.requires_grad]
+    for parameter in trained:
+        parameter.grad = torch.ones_like(parameter)
+    torch.optim.AdamW(trained, lr=1e-7, fused=True).step()  # too little for a checksum to show
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [(step_a_fused_optimizer, r"lora_A\.default\.weight changed"), (write_a_buffer, "differ")],
+)
+def test_a_device_that_lags_is_waited_for_only_when_backward_ends(
+    monkeypatch, change, message, reentrant
+):
+    model = with_lora(build("llama")).train()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    item = [request(200, i, top_k=20) for i in range(8)]
+    rank = TrainerRank(model, memory_budget=smallest_budget(model, item))
+    events, arrays = [], Download.arrays
+    monkeypatch.setattr(Download, "has_arrived", lambda _: False)
+    monkeypatch.setattr(Download, "arrays", lambda self: events.append("wait") or arrays(self))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.register_hook(lambda _: events.append("gradient"))
+    coupled_loss(rank.forward(item)).backward()
+    assert [event for event, _ in itertools.groupby(events)] == ["gradient", "wait"]
+
+    outputs = rank.forward(item)
+    change(model)
+    with pytest.raises(RuntimeError, match=message):
         coupled_loss(outputs).backward()

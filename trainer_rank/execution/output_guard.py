@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from trainer_rank.outputs import ForwardOutput, floating_tensors
+from trainer_rank.utils.download import Download
 from trainer_rank.utils.precision import no_autocast
 
 # A CPU repeats a forward exactly. Some GPU kernels add in whatever order their threads finish. In
@@ -18,29 +19,26 @@ class OutputGuard:
 
     A replay's gradients are right only if it computes what the forward did. Comparing the results
     finds any cause of a difference: a write through `.data`, a changed buffer or attribute, or a
-    forward that keeps state. Making a guard does not wait for the device, but `matches` does.
+    forward that keeps state. Taking checksums does not wait for the device. Comparing some that
+    have not arrived yet does.
     """
 
     def __init__(self, results: object, device: torch.device) -> None:
         self._device = device
-        self._checksums = self._checksums_of(results)
-
-    def matches(self, results: object) -> bool:
-        checksums = self._checksums_of(results)
-        if self._device.type == "cuda":
-            torch.cuda.current_stream(self._device).synchronize()
-        tolerance = _TOLERANCE[self._device.type]
-        return len(checksums) == len(self._checksums) and all(
-            _close(new, old, tolerance) for new, old in zip(checksums, self._checksums, strict=True)
-        )
+        self._expected = self.checksums(results)
 
     @torch.no_grad()
-    def _checksums_of(self, results: object) -> list[np.ndarray]:
+    def checksums(self, results: object) -> Download:
         with no_autocast(self._device):
-            checksums = [_row_checksums(tensor).float() for tensor in _tensors_in(results)]
-        if self._device.type == "cuda":  # the arrays are filled when the device gets there
-            return [one.to("cpu", non_blocking=True).numpy() for one in checksums]
-        return [one.numpy().copy() for one in checksums]  # a tensor would count against the budget
+            rows = (_row_checksums(tensor).float() for tensor in _tensors_in(results))
+            return Download(rows, self._device)
+
+    def matches(self, checksums: Download) -> bool:
+        found, expected = checksums.arrays(), self._expected.arrays()
+        tolerance = _TOLERANCE[self._device.type]
+        return len(found) == len(expected) and all(
+            _close(new, old, tolerance) for new, old in zip(found, expected, strict=True)
+        )
 
 
 def _tensors_in(results: object) -> Iterator[torch.Tensor]:
@@ -57,6 +55,7 @@ def _row_checksums(tensor: torch.Tensor) -> torch.Tensor:
     """The weights are irregular, because a plain sum is the same for every normalised row."""
     if tensor.ndim == 1:
         return tensor
+    tensor = tensor.flatten(1)
     weights = torch.arange(tensor.shape[1], dtype=torch.float32, device=tensor.device).cos_()
     return tensor @ weights.to(tensor.dtype)
 

@@ -6,11 +6,17 @@ When backward asks for an empty one, the child's forward runs again and fills th
 `torch.utils.checkpoint` works that way too, but a plan needs more: one child must be freed before
 the next is replayed, and a loss that ignores a child, or `retain_graph`, frees nothing. So even the
 children that keep their activations use placeholders, and a replay first empties all the others'.
+
+A replay must compute what the forward did. The evidence for that is copied from the device without
+waiting, and is judged when it has arrived, at the latest when the backward ends. So `backward()`
+raises before any optimizer's step that follows it. If it has to wait, it waits only for the last
+replay's forward, while that child's backward keeps the device busy.
 """
 
 import weakref
+from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
@@ -20,13 +26,27 @@ from trainer_rank.execution.output_guard import OutputGuard
 from trainer_rank.execution.weight_guard import WeightGuard
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.utils.cleanup import interruptible
+from trainer_rank.utils.download import Download
 from trainer_rank.utils.precision import autocast_dtype, gradient_mode
 from trainer_rank.utils.rng import RandomState
-from trainer_rank.utils.torch_internals import saved_tensor_hooks, version_counter
+from trainer_rank.utils.torch_internals import (
+    call_after_backward,
+    current_backward_id,
+    saved_tensor_hooks,
+    version_counter,
+)
 
 T = TypeVar("T")
 
 _STEP_LATER = "Run backward before the optimizer's step."
+
+
+class _Evidence(NamedTuple):
+    """What shows whether one replay repeated its forward. The checksums arrive last."""
+
+    weights: Download
+    checksums: Download
+    expected: OutputGuard
 
 
 class Replays:
@@ -40,6 +60,7 @@ class Replays:
         self._holding: weakref.WeakSet[_Child] = weakref.WeakSet()
         self._weights = WeightGuard(model.parameters)
         self._latest: Callable[[], _Child | None] = lambda: None
+        self._unjudged: deque[_Evidence] = deque()
 
     def run(self, forward: Callable[[], T], *, keep: bool) -> T:
         """Calls `forward`. With `keep`, what it saves is held until another child is replayed."""
@@ -57,19 +78,37 @@ class Replays:
         """A function that replays the child that ran last, or None if that child saved nothing."""
         return None if (child := self._latest()) is None else child.refill
 
-    def check_weights(self, *, counters_only: bool = False) -> None:
-        """Reading more than the counters waits for the device."""
-        weights = self._weights
-        if name := weights.first_counted() if counters_only else weights.first_changed():
-            raise RuntimeError(
-                f"{name} changed between a replayed child's forward and its backward. {_STEP_LATER}"
-            )
-
     def before_replay(self, replayed: "_Child") -> None:
-        self.check_weights(counters_only=True)
+        _refuse_change_of(self._weights.first_counted())
         for child in self._holding:
             child.release()
         self._holding = weakref.WeakSet([replayed])
+
+    def after_replay(self, results: object, expected: OutputGuard) -> None:
+        _refuse_change_of(self._weights.first_counted())
+        evidence = _Evidence(self._weights.sample(), expected.checksums(results), expected)
+        self._unjudged.append(evidence)
+        while self._unjudged and self._unjudged[0].checksums.has_arrived():
+            self._judge(self._unjudged.popleft())
+        if current_backward_id() < 0:  # no backward is running, so none will end
+            self.confirm()
+        elif self._unjudged:
+            call_after_backward(self.confirm)
+
+    def confirm(self) -> None:
+        """Raises unless every replay so far repeated its forward. It may wait for the last one."""
+        while self._unjudged:
+            self._judge(self._unjudged.popleft())
+
+    def _judge(self, evidence: _Evidence) -> None:
+        _refuse_change_of(self._weights.first_changed_in(evidence.weights))
+        if not evidence.expected.matches(evidence.checksums):
+            raise TrainerRankRuntimeSupportError(
+                f"{self.model.name} did not repeat its forward when a child was replayed: the "
+                "results differ. A weight, buffer or attribute changed between the forward and its "
+                "backward, or the forward keeps state of its own. Change the model only after "
+                "backward."
+            )
 
 
 class _Saved:
@@ -144,19 +183,20 @@ class _Child:
             results = self._forward()
         if next(references, None) is not None:
             raise self._unrepeatable()
-        self._replays.check_weights()
-        if self.expected is not None and not self.expected.matches(results):
-            raise TrainerRankRuntimeSupportError(
-                f"{self._replays.model.name} did not repeat its forward when a child was replayed: "
-                "the results differ. A weight, buffer or attribute changed between the forward and "
-                "its backward, or the forward keeps state of its own. Change the model only after "
-                "backward."
-            )
+        if self.expected is not None:
+            self._replays.after_replay(results, self.expected)
 
     def _unrepeatable(self) -> TrainerRankRuntimeSupportError:
         return TrainerRankRuntimeSupportError(
             f"{self._replays.model.name} did not repeat its forward when a child was replayed. Do "
             "not change the model, or its requires_grad flags, before backward."
+        )
+
+
+def _refuse_change_of(weight: str | None) -> None:
+    if weight is not None:
+        raise RuntimeError(
+            f"{weight} changed between a replayed child's forward and its backward. {_STEP_LATER}"
         )
 
 

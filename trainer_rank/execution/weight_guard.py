@@ -1,10 +1,13 @@
 """Notices that weights have changed, without a copy of them."""
 
+import itertools
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 
 from trainer_rank.sharding.fsdp2_state import local
+from trainer_rank.utils.download import Download
 from trainer_rank.utils.torch_internals import version_counter
 
 _SAMPLES_PER_WEIGHT = 64
@@ -14,14 +17,16 @@ class WeightGuard:
     """Tells which parameter has been written to since this guard was made.
 
     It remembers each parameter's version counter and address. Fused optimizers change neither, so
-    it also keeps a few values of each trained parameter. Reading those waits for the device.
+    it also keeps a few values of each trained parameter. Making a guard and taking a `sample` do
+    not wait for the device. Comparing a sample that has not arrived yet does.
     """
 
     def __init__(self, parameters: Mapping[str, torch.Tensor]) -> None:
         self._parameters = parameters
         self._counters = {name: _counter(p) for name, p in parameters.items()}
         self._sampled = [n for n, p in parameters.items() if p.requires_grad and p.is_contiguous()]
-        self._samples = self._sample()
+        self._ends: list[int] = []  # of each parameter's part of a sample, in bytes
+        self._first_sample = self.sample()
 
     def excuse_writes_so_far(self) -> None:
         """Stops watching the counters that have moved, after a forward.
@@ -38,20 +43,33 @@ class WeightGuard:
 
     def first_changed(self) -> str | None:
         """The same, or else the name of one whose sampled values have changed."""
-        samples = zip(self._sampled, self._samples, self._sample(), strict=True)
-        return self.first_counted() or next((n for n, old, new in samples if old != new), None)
+        return self.first_counted() or self.first_changed_in(self.sample())
+
+    def first_changed_in(self, sample: Download) -> str | None:
+        """The name of a parameter that had other values when `sample` was taken, if any had."""
+        if not self._sampled:
+            return None
+        [old], [new] = self._first_sample.arrays(), sample.arrays()
+        if old.shape != new.shape:
+            return "A parameter's size or type"
+        changed = np.flatnonzero(old != new)
+        if not len(changed):
+            return None
+        return self._sampled[np.searchsorted(self._ends, changed[0], side="right")]
 
     @torch.no_grad()
-    def _sample(self) -> list[bytes]:
+    def sample(self) -> Download:
+        """The bytes of a few values of each trained parameter."""
         if not self._sampled:
-            return []
+            return Download([], torch.device("cpu"))
         # The stride is odd, so that the samples do not all lie in one column.
         weights = (local(self._parameters[name]) for name in self._sampled)
         parts = [
             weight.view(-1)[:: weight.numel() // _SAMPLES_PER_WEIGHT | 1] for weight in weights
         ]
-        values = torch.cat(parts).cpu().split([len(part) for part in parts])
-        return [part.view(torch.uint8).numpy().tobytes() for part in values]
+        values = torch.cat(parts)
+        self._ends = list(itertools.accumulate(len(part) * values.itemsize for part in parts))
+        return Download([values.view(torch.uint8)], values.device)
 
 
 def _counter(parameter: torch.Tensor) -> tuple[int, int]:

@@ -171,7 +171,7 @@ def _autocast_depth() -> int:
 
 
 def current_backward_id() -> int:
-    """A number that is the same throughout one backward, and differs between backwards."""
+    """A number that is the same throughout one backward, and no other. Outside them it is -1."""
     return torch._C._current_graph_task_id()
 
 
