@@ -157,7 +157,7 @@ def _with_tensors(output: ForwardOutput, by_id: dict[int, torch.Tensor]) -> Forw
     fields: dict[str, Any] = {name: by_id.get(id(old), old) for name, old in vars(output).items()}
     if (top := output.top_k) is not None:
         fields["top_k"] = top._replace(logprobs=by_id.get(id(top.logprobs), top.logprobs))
-    return ForwardOutput(**fields)
+    return type(output)(**fields)
 
 
 class _CollectGradients(torch.autograd.Function):
