@@ -134,8 +134,4 @@ def _cut(request: Request, length: int) -> Request:
     spec = request.spec
     if spec.length <= length:
         return request
-    targets, mask = (
-        None if values is None else values[-length:] for values in (spec.targets, spec.output_mask)
-    )
-    spec = replace(spec, length=length, targets=targets, output_mask=mask)  # type: ignore[arg-type]
-    return replace(request, tokens=request.tokens[:length], spec=spec)
+    return replace(request, tokens=request.tokens[:length], spec=spec.last(length))
