@@ -331,7 +331,7 @@ def with_a_z_loss():
         (lambda: build("lfm2"), FLATTEN, "a flattened batch changes what Lfm2"),
         (lambda: build("llama4_text", floor_scale=8192), BATCHES["left"], "left padding changes"),
         (lambda: build("phi3_longrope"), padding(), "Past 32 positions, the RoPE"),
-        (lambda: build("mixtral", output_router_logits=True), padding(), "router's aux.*balanced"),
+        (lambda: build("mixtral", output_router_logits=True), padding(), "auxiliary.*balanced"),
         (with_a_z_loss, padding(), "not the plain cross-entropy.* would be lost"),
         (with_adalora, padding(), "orthogonality penalty, which is not supported"),
     ],
@@ -382,7 +382,6 @@ class Stepped(Trainer):
         (Weighted, {}, "the compute_loss of Weighted"),
         (Stepped, {}, "the training_step of Stepped"),
         (Trainer, {"compute_loss_func": lambda *_, **__: 0}, "compute_loss_func"),
-        (Trainer, {"arguments": {"neftune_noise_alpha": 5}}, "neftune_noise_alpha"),
         (Trainer, {"arguments": {"optim": "lomo"}}, "LOMO"),
     ],
 )

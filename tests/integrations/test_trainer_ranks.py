@@ -4,14 +4,17 @@ import warnings
 from types import SimpleNamespace
 
 import pytest
+import torch
 import torch.distributed as dist
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
-from transformers import Trainer, TrainerCallback
+from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback
 
 from tests.architectures import build
 from tests.distributed.world import World
+from tests.integrations.test_trainer import edited, zeros
+from tests.integrations.test_trainer_evaluation import AT_ONCE, BUDGET, LONG, likeliest_and_margin
 from tests.integrations.trainers import (
     LENGTHS,
     BudgetedTrainer,
@@ -26,7 +29,7 @@ from tests.integrations.trainers import (
     train,
 )
 from tests.reference import with_lora
-from trainer_rank import TrainerRankRuntimeSupportError, TrainerRankWarning
+from trainer_rank import PeakTracker, TrainerRankRuntimeSupportError, TrainerRankWarning
 
 DATA = examples([*LENGTHS, 9, 33, 47, 21, 15, 38])
 
@@ -161,7 +164,7 @@ def test_gradient_hooks_give_the_stock_update(world, case):
 
 
 def evaluation_matches(sharded):
-    """In the second batch, one rank has labels on padding, which only the stock code can score."""
+    """In the second batch, one rank has labels on padding, which only padded rows can score."""
     odd_length = 46
     held_out = examples([*LENGTHS, 9, 33, odd_length, 21, 15, 38])
 
@@ -181,14 +184,52 @@ def evaluation_matches(sharded):
 
     expected = eval_losses(Trainer)
     assert len(expected) == 2
+    assert eval_losses(BudgetedTrainer) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_evaluation_gives_the_stock_loss_when_one_rank_needs_padded_rows(world, sharded):
+    world.run(evaluation_matches, sharded)
+
+
+def predictions_match(sharded, flattened, refused_on=None):
+    """The ranks' batches have different widths, and their budgets give different cuts."""
+    budget = BUDGET * (1 + dist.get_rank())
+    collator = DataCollatorWithFlattening() if flattened else padding()
+    if dist.get_rank() == refused_on:
+        collator = edited(collator, weights=zeros)
+    data = examples([*LONG, *(length - 9 for length in LONG[:13])])
+
+    def run(kind, **options):
+        trainer = make(
+            kind,
+            build("llama", vocab_size=4096),
+            collator,
+            DATA[:6],
+            AT_ONCE,
+            preprocess_logits_for_metrics=likeliest_and_margin,
+            **options,
+        )
+        if sharded:
+            use_fsdp(trainer)
+            trainer.train()
+        with PeakTracker("cpu") as tracker:
+            output = trainer.predict(data)
+        loss = output.metrics["test_loss"]
+        return (output.predictions, output.label_ids, loss), tracker.peak_bytes
+
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
-        assert eval_losses(BudgetedTrainer) == pytest.approx(expected, rel=1e-5)
-    return [str(one.message) for one in said if one.category is TrainerRankWarning]
+        found, peak_bytes = run(BudgetedTrainer, memory_budget=budget)
+    torch.testing.assert_close(found, run(Trainer)[0], atol=1e-4, rtol=1e-4)
+    return peak_bytes <= budget, sum(one.category is TrainerRankWarning for one in said)
 
 
-@pytest.mark.parametrize(("sharded", "counts"), [(False, [0, 1]), (True, [1, 1])])
-def test_evaluation_gives_the_stock_loss_when_one_rank_falls_back(world, sharded, counts):
-    said = world.run(evaluation_matches, sharded)
-    assert [len(messages) for messages in said] == counts
-    assert all("predicted from padding" in one for messages in said for one in messages)
+@pytest.mark.parametrize("flattened", [False, True], ids=["padded", "flattened"])
+@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
+def test_predictions_are_the_stock_ones_within_each_ranks_budget(world, sharded, flattened):
+    assert world.run(predictions_match, sharded, flattened) == [(True, 0)] * 2
+
+
+def test_predictions_are_the_stock_ones_when_one_rank_falls_back(world):
+    assert [said for _, said in world.run(predictions_match, False, False, 1)] == [0, 1]

@@ -16,6 +16,7 @@ from trainer_rank.utils import validation
 BOUNDARY_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 TOKEN_TYPE_KEYS = ("token_type_ids", "mm_token_type_ids")
 _TOKEN_KEYS = ("input_ids", "labels", "attention_mask", "position_ids", "shift_labels")
+ROW_KEYS = (*_TOKEN_KEYS, *TOKEN_TYPE_KEYS, "seq_idx")  # have a row for each row of the batch
 
 _Mask = NDArray[np.bool_]
 
@@ -27,18 +28,24 @@ class CollatedBatch:
     `attention_mask` says which tokens are padding. `position_ids` that start again say where a row
     holds several sequences, which transformers calls a flattened batch.
 
-    Sequences without a target are left out. In a flattened batch, padding is such a sequence.
+    Sequences without a target are left out, unless `keep_unscored` is asked for. In a flattened
+    batch, padding is such a sequence.
     """
 
     keys: frozenset[str]
     tokens: list[Ints]  # one array for each sequence
     targets: list[Ints]  # for each token, the one that should follow it
+    starts: Ints  # where each sequence begins, as a flat index into the `[B, T]` tensors
     has_offsets: bool  # some sequence comes after left padding, or after another in its row
+    width: int  # columns, padding included
     position_count: int  # the highest position in the stock forward, plus one
 
     @classmethod
-    def read(cls, batch: Mapping[str, Any]) -> Self:
-        """Raises if running each sequence alone would not give the stock loss."""
+    def read(cls, batch: Mapping[str, Any], *, keep_unscored: bool = False) -> Self:
+        """Raises if running each sequence alone would not give the stock loss.
+
+        With `keep_unscored`, the results of tokens without a target must be the stock ones too.
+        """
         batch = {key: value for key, value in batch.items() if value is not None}
         _check_keys(batch)
         ids = validation.padded_ids("input_ids", batch["input_ids"])
@@ -48,6 +55,7 @@ class CollatedBatch:
         starts = _row_starts(real)
         targets = _targets(batch, real)
         scored = targets != IGNORE
+        needed = real if keep_unscored else scored
         position_count = ids.shape[1]
         if "position_ids" in batch:
             positions = _positions(batch["position_ids"], ids.shape)
@@ -55,22 +63,24 @@ class CollatedBatch:
             # transformers begins a sequence wherever a position is not one more than the last.
             restarts = real & (np.diff(positions, axis=1, prepend=0) != 1)
             if "attention_mask" in batch:
-                _check_no_restarts(starts, restarts, scored)
+                _check_no_restarts(starts, restarts, needed)
             starts |= restarts
-            _check_first_positions(positions.flat[_start_of_each(scored, starts)])
+            _check_first_positions(positions.flat[_start_of_each(needed, starts)])
         _check_boundary_keys(batch, starts, scored)
 
         boundaries = np.flatnonzero(starts[real])
         tokens_of, targets_of = (np.split(rows[real], boundaries)[1:] for rows in (ids, targets))
         kept = [index for index, one in enumerate(targets_of) if (one != IGNORE).any()]
-        if not kept:  # the stock backward still runs, and leaves gradients of zero
+        if keep_unscored or not kept:  # without targets, the stock backward still leaves zeros
             kept = list(range(len(boundaries)))
         start_columns = starts.nonzero()[1]
         return cls(
             keys=frozenset(batch),
             tokens=[tokens_of[index] for index in kept],
             targets=[targets_of[index] for index in kept],
+            starts=np.flatnonzero(starts)[kept],
             has_offsets=bool(start_columns[kept].any()),
+            width=ids.shape[1],
             position_count=position_count,
         )
 
@@ -226,6 +236,4 @@ def _targets(batch: Mapping[str, Any], real: _Mask) -> Ints:
 
 
 def _refusal(found: str, cure: str) -> TrainerRankRuntimeSupportError:
-    return TrainerRankRuntimeSupportError(
-        f"{found}. TrainerRankMixin cannot reproduce that. {cure}."
-    )
+    return TrainerRankRuntimeSupportError(f"{found}. trainer_rank cannot reproduce that. {cure}.")

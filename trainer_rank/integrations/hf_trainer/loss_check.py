@@ -1,7 +1,7 @@
-"""Measures, on a few tokens, what the model's own forward makes of a kind of batch.
+"""Measures, on a few tokens, what loss the model's own forward computes for a kind of batch.
 
-The mixin runs each sequence alone and adds up cross-entropy. That is the stock loss only if the
-model adds nothing to it, and if a sequence's result does not depend on where in its row it lies.
+The mixin adds up cross-entropy, and the router's loss if the model has one. That is the stock loss
+only if the model adds nothing else.
 """
 
 from collections.abc import Set
@@ -12,58 +12,30 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
-from trainer_rank.integrations.hf_trainer.batch import BOUNDARY_KEYS, TOKEN_TYPE_KEYS, CollatedBatch
+from trainer_rank.integrations.hf_trainer import layout_check
+from trainer_rank.integrations.hf_trainer.batch import TOKEN_TYPE_KEYS
+from trainer_rank.integrations.hf_trainer.router_loss import RouterLoss
+from trainer_rank.integrations.hf_trainer.sample_batch import LENGTH, OFFSET, run_sample, sample_row
 from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.model.packing_check import Obstacle
-from trainer_rank.model.restore import restoring_state
-from trainer_rank.model.self_check import sample_tokens, self_check
 from trainer_rank.requests import IGNORE
 from trainer_rank.utils.cleanup import interruptible
-from trainer_rank.utils.patching import patched
-from trainer_rank.utils.precision import matmul_dtype
 
-_LENGTH = 6  # tokens in the sample sequence
-_OFFSET = 9  # tokens of padding, or of another sequence, that are put before it
-_WINDOW_SIZE = 4  # replaces the model's attention window, which is longer than the sample
 _ITEM_COUNT = 37  # a `num_items_in_batch` that cannot be mistaken for the sample's own count
 _LOSS_TOLERANCE = 2e-6  # relative; both losses are computed from the same logits
+_ROUTER_TOLERANCE = 1e-4  # relative, unless the router's logits have 16 bits
+_ROUTER_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef")
 
 
 @dataclass(frozen=True)
 class StockBehaviour:
     """What the model's own forward does with batches that have a given set of keys."""
 
-    name: str
+    layout: layout_check.StockLayout
     divides_by_items: bool  # it divides its loss by `num_items_in_batch`, not by its own count
-    depends_on_offset: bool  # what comes before a sequence in its row changes its logits
-    uses_cache: bool  # the config's `use_cache`, which is one cause of that
-    rope_length_limit: int | None  # past this, RoPE's frequencies follow the longest row
-    dynamic_rope: bool  # they then change with every further position, and not just once
-
-    def check(self, batch: CollatedBatch) -> None:
-        """Raises if a sequence of `batch` would get other logits in it than it gets alone."""
-        if batch.has_offsets and self.depends_on_offset:
-            raise TrainerRankRuntimeSupportError(self._offset_message(batch))
-        limit = self.rope_length_limit
-        if limit is not None and batch.position_count > limit:
-            same_rope_from = batch.position_count if self.dynamic_rope else limit + 1
-            if any(len(tokens) < same_rope_from for tokens in batch.tokens):
-                raise TrainerRankRuntimeSupportError(
-                    f"Past {limit} positions, the RoPE of {self.name} follows the batch's width "
-                    f"({batch.position_count}), and TrainerRankMixin runs each sequence as if "
-                    "alone. Use batches of one sequence, neither padded nor packed, with gradient "
-                    "accumulation. Each sequence then gets the RoPE of its own length."
-                )
-
-    def _offset_message(self, batch: CollatedBatch) -> str:
-        layout = "left padding" if "attention_mask" in batch.keys else "a flattened batch"
-        cure = "Use a collator that gives each sequence a row and pads on the right."
-        if self.uses_cache and "attention_mask" not in batch.keys:
-            cure += " Or set use_cache=False: with a cache, transformers lets the sequences mix."
-        return (
-            f"In the stock Trainer, {layout} changes what {self.name} computes for a sequence, "
-            f"and TrainerRankMixin runs each as if alone. {cure}"
-        )
+    router: RouterLoss | None  # what it adds to the cross-entropy
+    outputs: tuple[str, ...]  # what it returns besides the loss
+    logits_dtype: torch.dtype
+    vocabulary: int
 
 
 @interruptible
@@ -74,42 +46,8 @@ def measure(model: CausalLM, keys: Set[str], passes_items: bool, training: bool)
     `passes_items` is whether the Trainer gives the model `num_items_in_batch`. `training` is the
     mode in which the loss is checked: some models add a term in train mode only.
     """
-    tokens = torch.from_numpy(sample_tokens(model, _OFFSET + _LENGTH)).to(model.device)[None]
-    sequence = tokens[:, _OFFSET:]
-
-    def run(train_mode: bool, **batch: Any) -> Any:
-        modes = model.train_mode(train_mode)
-        layers = (one for one in model.modules if "gradient_checkpointing" in vars(one))
-        modes += [(vars(layer), "gradient_checkpointing", False) for layer in layers]
-        outputs: list[Any] = []
-        with (
-            restoring_state(model),
-            patched([*modes, *model.narrowed_window(_WINDOW_SIZE)]),
-            # The output is taken before FSDP2's hook, which may round the loss to 16 bits.
-            model.module.register_forward_hook(lambda *a: outputs.append(a[2]), prepend=True),
-        ):
-            model.module(**batch, return_dict=True)
-        return outputs[0]
-
-    def changes_the_sequence(**batch: Any) -> bool:
-        found = run(False, **batch).logits[0, -_LENGTH:].float().log_softmax(-1)
-        spread = (alone - alone.mean(-1, keepdim=True)).norm()
-        return not (found - alone).norm() <= _tolerance(model, logits) * spread
-
-    logits = run(False, input_ids=sequence).logits
-    alone = logits[0].float().log_softmax(-1)
-    for key in keys & set(TOKEN_TYPE_KEYS):
-        if changes_the_sequence(input_ids=sequence, **{key: torch.zeros_like(sequence)}):
-            raise TrainerRankRuntimeSupportError(
-                f"{model.name} computes with the batch's {key}, which TrainerRankMixin cannot pass "
-                "on, so training would lose their effect. If the model will be used without them, "
-                "tokenize with return_token_type_ids=False. Otherwise use the stock Trainer."
-            )
-    offset_batch = _offset_batch(tokens, keys)
-    depends_on_offset = offset_batch is not None and (
-        changes_the_sequence(**offset_batch) or _counts_columns(model)
-    )
-
+    layout = layout_check.measure(model, keys)
+    sequence = sample_row(model)[:, OFFSET:]
     batch: dict[str, Any] = {key: torch.zeros_like(sequence) for key in keys & set(TOKEN_TYPE_KEYS)}
     batch |= {"input_ids": sequence, "labels": sequence}
     targets = sequence.roll(-1)
@@ -118,21 +56,23 @@ def measure(model: CausalLM, keys: Set[str], passes_items: bool, training: bool)
     targets[:, -1] = IGNORE
     if passes_items:
         batch["num_items_in_batch"] = torch.tensor(_ITEM_COUNT, device=model.device)
-    output = run(training, **batch)
+    output = run_sample(model, training, **batch)
     if output.logits is None:  # a fused loss makes no logits in train mode
-        output = run(False, **batch)
+        output = run_sample(model, False, **batch)
     total = cross_entropy(output.logits[0].float(), targets[0], reduction="sum")
-    for divisor in (_ITEM_COUNT, _LENGTH - 1):
+    router = None if "aux_loss" in output else _router_loss(model, output)
+    added = 0.0 if router is None else router.coefficient * output.aux_loss.float()
+    for divisor in (_ITEM_COUNT, LENGTH - 1):
         if output.loss is not None and torch.isclose(
-            output.loss.float(), total / divisor, rtol=_LOSS_TOLERANCE, atol=0
+            output.loss.float(), total / divisor + added, rtol=_LOSS_TOLERANCE, atol=0
         ):
             return StockBehaviour(
-                name=model.name,
+                layout=layout,
                 divides_by_items=divisor == _ITEM_COUNT,
-                depends_on_offset=depends_on_offset,
-                uses_cache=bool(getattr(model.config, "use_cache", False)),
-                rope_length_limit=model.rope_length_limit,
-                dynamic_rope=bool(model.dynamic_ropes),
+                router=router if router and router.coefficient else None,
+                outputs=tuple(key for key in output if key != "loss"),
+                logits_dtype=output.logits.dtype,
+                vocabulary=output.logits.shape[-1],
             )
     raise TrainerRankRuntimeSupportError(
         f"The loss of {model.name} is not the plain cross-entropy of its "
@@ -141,12 +81,33 @@ def measure(model: CausalLM, keys: Set[str], passes_items: bool, training: bool)
     )
 
 
+def _router_loss(model: CausalLM, output: Any) -> RouterLoss | None:
+    """The `RouterLoss` that gives this output's `aux_loss`, if there is one."""
+    layers, found = getattr(output, "router_logits", None), getattr(output, "aux_loss", None)
+    if not layers or not isinstance(found, torch.Tensor):
+        return None
+
+    def setting(*names: str) -> Any:
+        """A model copies these from its config when it is made, and then reads its own."""
+        values = (vars(one).get(name) for one in (*model.modules, model.config) for name in names)
+        return next((value for value in values if value is not None), None)
+
+    top_k, coefficient = setting("num_experts_per_tok"), setting(*_ROUTER_COEFFICIENTS)
+    if not isinstance(top_k, int) or not isinstance(coefficient, int | float):
+        return None
+    router = RouterLoss(top_k, coefficient)
+    ours = router.unweighted(map(router.sums, layers))
+    tolerance = max(_ROUTER_TOLERANCE, 2 * torch.finfo(layers[0].dtype).eps)
+    return router if torch.isclose(ours, found.float(), rtol=tolerance, atol=0) else None
+
+
 def _about_the_other_term(model: CausalLM) -> str:
     """What the model probably adds to its loss, and what training without it would lose."""
     if getattr(model.config, "output_router_logits", False):
         return (
-            "output_router_logits=True adds the router's auxiliary loss, which is not supported. "
-            "Without it nothing keeps the experts' load balanced. Use the stock Trainer to keep it."
+            "With output_router_logits=True it adds more, or something else, than the Switch "
+            "Transformer's auxiliary loss. Without that nothing may keep the experts' load "
+            "balanced. Use the stock Trainer to keep it."
         )
     if "AdaLoraConfig" in model.adapters.methods:
         return (
@@ -158,45 +119,3 @@ def _about_the_other_term(model: CausalLM) -> str:
         "Whatever else is in it, such as a z-loss or a penalty on the weights, would be lost. Use "
         "the stock Trainer. A loop over forward_micro_batches() would have to add that term itself."
     )
-
-
-def _offset_batch(tokens: torch.Tensor, keys: Set[str]) -> dict[str, Any] | None:
-    """A batch with `keys` in which the sample follows left padding or another sequence.
-
-    Returns `None` if these keys can express neither.
-    """
-    columns = torch.arange(tokens.shape[1], device=tokens.device)[None]
-    in_sample = columns >= _OFFSET
-    positions = torch.where(in_sample, columns - _OFFSET, columns)
-    offered: dict[str, Any]
-    if "attention_mask" in keys:
-        offered = {
-            "attention_mask": in_sample.long(),
-            "position_ids": positions.where(in_sample, 0),
-        }
-    elif "position_ids" in keys:
-        ends = tokens.new_tensor([0, _OFFSET, _OFFSET + _LENGTH], dtype=torch.int32)
-        marks = (ends, ends, _OFFSET, _OFFSET, in_sample.int())
-        offered = {"position_ids": positions, **dict(zip(BOUNDARY_KEYS, marks, strict=True))}
-    else:
-        return None
-    return {"input_ids": tokens} | {key: value for key, value in offered.items() if key in keys}
-
-
-def _counts_columns(model: CausalLM) -> bool:
-    """Whether the model computes with a token's column, and not only with its position.
-
-    Llama 4 scales attention every 8,192 columns, which no short sample shows. The self-check does.
-    """
-    with restoring_state(model):
-        why = self_check(model).why_not_packed
-    return why is not None and why.obstacle is Obstacle.DEPENDS_ON_ROW
-
-
-def _tolerance(model: CausalLM, logits: torch.Tensor) -> float:
-    """How far rounding alone may move the sample's logprobs, relative to their spread."""
-    dtypes = {p.dtype for p in model.parameters.values()}
-    dtypes |= {logits.dtype, matmul_dtype(logits)}
-    if any(dtype.itemsize < torch.float32.itemsize for dtype in dtypes):
-        return 0.1
-    return 0.02 if model.device.type == "cuda" else 1e-3  # CUDA may use TF32

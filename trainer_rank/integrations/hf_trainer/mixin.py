@@ -1,34 +1,35 @@
 """`TrainerRankMixin`: transformers' `Trainer`, with steps and evaluation that fit in memory."""
 
-import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.distributed import ReduceOp
 
-from trainer_rank.errors import TrainerRankMemoryError, TrainerRankRuntimeSupportError
-from trainer_rank.integrations.hf_trainer import loss_check
-from trainer_rank.integrations.hf_trainer.batch import CollatedBatch, without_first_labels
-from trainer_rank.integrations.hf_trainer.cross_entropy import Usage, summed_cross_entropy
-from trainer_rank.integrations.hf_trainer.module_hooks import checking_module_hooks
-from trainer_rank.integrations.hf_trainer.parameter_hooks import deferring_parameter_hooks
-from trainer_rank.integrations.hf_trainer.refusals import REFUSALS, raising_on_every_rank
+from trainer_rank.integrations.hf_trainer.batch import without_first_labels
+from trainer_rank.integrations.hf_trainer.cross_entropy import summed_loss
+from trainer_rank.integrations.hf_trainer.evaluation import Evaluation, EvaluationStep
+from trainer_rank.integrations.hf_trainer.hooks import guarding_hooks
+from trainer_rank.integrations.hf_trainer.options import rank_arguments
+from trainer_rank.integrations.hf_trainer.predictions import Preprocess
+from trainer_rank.integrations.hf_trainer.refusals import REFUSALS
+from trainer_rank.integrations.hf_trainer.stock_loss import Behaviours, StockLoss
 from trainer_rank.integrations.hf_trainer.unsupported import check_evaluation, check_trainer
+from trainer_rank.integrations.hf_trainer.usage import HighestUsage
 from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.neftune import noise_at_width
 from trainer_rank.rank import TrainerRank
-from trainer_rank.sharding.wrappers import unwrap
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.messages import WarnOnce, warn
-from trainer_rank.utils.sizes import parse_bytes
+from trainer_rank.utils.patching import patched
+from trainer_rank.utils.sizes import format_bytes
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
 else:
     _Base = object
 
-_SET_BY_THE_MIXIN = {"model", "memory_budget", "data"}  # arguments of `TrainerRank`
+_CACHE_KEYS = ("cache", "past_key_values")  # the name differs between versions of transformers
 
 
 class TrainerRankMixin(_Base):  # type: ignore[misc]
@@ -46,13 +47,15 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
     4. It runs the parameters' gradient hooks, once (`parameter_hooks.py`). Modules' backward hooks
        have run for each micro-batch, which it checks to be harmless (`module_hooks.py`).
 
-    In training, what it cannot reproduce raises `TrainerRankRuntimeSupportError`. In evaluation, it
-    warns once and runs the stock code.
+    Evaluation has its own steps (`evaluation.py`). In training, what it cannot reproduce raises
+    `TrainerRankRuntimeSupportError`. In evaluation, it warns once and runs the stock code.
 
     Args:
         memory_budget: As for `TrainerRank`. It applies to each batch, in training and evaluation.
         rank_options: Other arguments of `TrainerRank`, such as `profile` and `log`.
     """
+
+    preprocess_logits_for_metrics: Preprocess | None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -70,16 +73,12 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
         rank_options: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        self.__options = dict(rank_options or {})
-        known = inspect.signature(TrainerRank).parameters.keys() - _SET_BY_THE_MIXIN
-        for name in self.__options.keys() - known:
-            raise TypeError(f"rank_options may have {sorted(known)}; found {name!r}")
-        if memory_budget is not None:
-            self.__options["memory_budget"] = parse_bytes("memory_budget", memory_budget)
+        self.__options = rank_arguments(memory_budget, rank_options)
         # Training and evaluation have one each: under DDP, only training gets the wrapped model.
         self.__ranks: dict[bool, tuple[nn.Module, TrainerRank]] = {}
-        self.__behaviours: dict[tuple[frozenset[str], bool, bool], loss_check.StockBehaviour] = {}
-        self.__highest_usage: dict[str, float] = {}
+        self.__behaviours: Behaviours = {}
+        self.__evaluation: Evaluation | None = None  # of the evaluation loop under way
+        self.__usage = HighestUsage()
         self.__warn_once = WarnOnce()
         self.__warned_of_evaluation = False
         super().__init__(*args, **kwargs)
@@ -104,75 +103,127 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()
         rank = self.__rank(model, training=True)
-        inputs = self._prepare_inputs(self.__without_first_labels(inputs))
-        batch, behaviour = self.__read(rank, inputs, has_items=num_items_in_batch is not None)
-        weight, count = self.__weight_and_count(batch, behaviour, num_items_in_batch)
+        stock = StockLoss(self, rank, self.__behaviours, has_items=num_items_in_batch is not None)
+        batch, behaviour = stock.read(self._prepare_inputs(self.__without_first_labels(inputs)))
+        weight, count = stock.weight_and_count(behaviour, batch.target_count, num_items_in_batch)
         if not self.__is_scaled_for_accumulation(num_items_in_batch):
             weight /= self.current_gradient_accumulation_steps
 
         # The stock gradient is the mean over processes, and a TrainerRank gives their sum.
-        scale = weight / (count or 1) / self.accelerator.num_processes
-        state = self.accelerator.gradient_state
-        syncs = state.sync_gradients or state.plugin_kwargs.get("sync_each_batch", False)
-        causal_lm = CausalLM(model)
+        scale = weight / self.accelerator.num_processes
         with (
-            deferring_parameter_hooks(causal_lm, unwrap(model).ddp, rank, syncs),
-            checking_module_hooks(causal_lm, rank),
+            guarding_hooks(model, rank, self.accelerator),
+            patched(noise_at_width(CausalLM(model).embeddings, batch.width)),
         ):
-            total, usage = self.__sum(
-                rank, batch, backward=lambda loss: self.accelerator.backward(loss * scale)
+            terms, usage = summed_loss(
+                rank,
+                batch,
+                stock.objective(behaviour),
+                device=self.args.device,
+                forward_context=self.compute_loss_context_manager,
+                backward=lambda part: self.accelerator.backward(scale * part.loss(count or 1)),
             )
-        highest = rank.reduce(total.new_tensor(usage), ReduceOp.MAX).tolist()
-        for name, value in zip(Usage._fields, highest, strict=True):
-            self.__highest_usage[name] = max(value, self.__highest_usage.get(name, 0))
+        self.__usage.add(rank, usage, self.args.device)
 
         every = self.args.torch_empty_cache_steps
         if every is not None and self.state.global_step % every == 0:
             torch.cuda.empty_cache()
-        return total * weight / count  # NaN without targets, which the Trainer's logging expects
+        return weight * terms.loss(count)  # NaN without targets, as the Trainer's logging expects
 
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """Lets the steps preprocess their own logits, and keeps earlier batches' off the device."""
+        preprocess, settings = self.preprocess_logits_for_metrics, self.args
+        accumulation_steps = settings.eval_accumulation_steps
+        evaluation = Evaluation()
+        # A subclass's step expects plain logits from ours, on the device.
+        if getattr(self.prediction_step, "__func__", None) is TrainerRankMixin.prediction_step:
+            needed_on_device = self.accelerator.num_processes > 1 or settings.batch_eval_metrics
+            evaluation = Evaluation(preprocess, on_host=not needed_on_device)
+        outer, self.__evaluation = self.__evaluation, evaluation
+        try:
+            return super().evaluation_loop(*args, **kwargs)
+        finally:
+            self.__evaluation, self.preprocess_logits_for_metrics = outer, preprocess
+            settings.eval_accumulation_steps = accumulation_steps
+
+    @torch.no_grad()
     def prediction_step(
         self,
         model: nn.Module,
         inputs: dict[str, Any],
         prediction_loss_only: bool,
-        *args: Any,
+        ignore_keys: Sequence[str] | None = None,
         **kwargs: Any,
     ) -> Any:
-        """Computes the loss within the budget if it can, and otherwise runs the stock method."""
-        try:
-            check_evaluation(self, TrainerRankMixin, prediction_loss_only)
-            return self.__evaluation_loss(model, inputs), None, None
-        except (*REFUSALS, TrainerRankMemoryError) as error:
-            reason = str(error)
-        if not self.__warned_of_evaluation:
-            self.__warned_of_evaluation = True
-            warn(
-                "Evaluation runs the stock forward on a whole batch, so per_device_eval_batch_size "
-                f"sets its memory, and memory_budget does not. {reason}"
+        """Evaluates the batch within the budget if it can, and otherwise runs the stock method."""
+        evaluation = self.__evaluation or Evaluation()
+        step = self.__evaluation_step(evaluation, model, inputs, prediction_loss_only, ignore_keys)
+        width = 0 if step is None else inputs["input_ids"].shape[1]
+        if evaluation.preprocess is not None and not prediction_loss_only:
+            # The loop gathers what the processes return, so they all preprocess or none does.
+            widths = self.accelerator.gather(torch.tensor([width], device=self.args.device))
+            step, width = step if widths.all() else None, int(widths.max())
+            self.preprocess_logits_for_metrics = evaluation.preprocess if step is None else None
+        elif self.__evaluation is not None and not prediction_loss_only:
+            self.args.eval_accumulation_steps = self.args.eval_accumulation_steps or 1
+        if step is None:
+            return super().prediction_step(
+                model, inputs, prediction_loss_only, ignore_keys=ignore_keys, **kwargs
             )
-        return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+        result = step.run(width)
+        if step.peak_over_budget_bytes is not None:
+            self.__warn_of_evaluation(
+                f"Evaluation took {format_bytes(step.peak_over_budget_bytes)}, which "
+                f"memory_budget does not cover. {step.why_over_budget}"
+            )
+        return result
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         """Logs, with each training loss, the highest memory figures since the previous one."""
         if "loss" in logs:
-            logs.update(self.__highest_usage)
-            self.__highest_usage = {}
+            logs.update(self.__usage.take())
         super().log(logs, *args, **kwargs)
 
-    def __evaluation_loss(self, model: nn.Module, inputs: dict[str, Any]) -> torch.Tensor:
-        rank, inputs = self.__rank(model, training=False), self._prepare_inputs(inputs)
-        batch, behaviour = self.__read(rank, inputs, has_items=self.model_accepts_loss_kwargs)
-        total, _ = self.__sum(rank, batch, backward=None)
-        # Counting is a collective, and the stock method counts too. So it comes after all that can
-        # be refused, and each process counts once, whichever way it evaluates this batch.
-        num_items_in_batch = self._get_num_items_in_batch([inputs], self.args.device)
-        weight, count = self.__weight_and_count(batch, behaviour, num_items_in_batch)
-        return total * weight / count
+    def __evaluation_step(
+        self,
+        evaluation: Evaluation,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        loss_only: bool,
+        ignore_keys: Sequence[str] | None,
+    ) -> EvaluationStep | None:
+        if ignore_keys is None:
+            ignore_keys = getattr(self.model.config, "keys_to_ignore_at_inference", _CACHE_KEYS)
+        try:
+            check_evaluation(self, TrainerRankMixin, loss_only)
+            rank = self.__rank(model, training=False)
+            return EvaluationStep(
+                evaluation,
+                StockLoss(self, rank, self.__behaviours, has_items=True),
+                model,
+                self._prepare_inputs(inputs),
+                predicts=not loss_only,
+                ignore_keys=ignore_keys,
+            )
+        except REFUSALS as error:
+            reason = str(error)
+        self.__warn_of_evaluation(
+            "Evaluation runs the stock forward on a whole batch, so per_device_eval_batch_size "
+            f"sets its memory, and memory_budget does not. {reason}"
+        )
+        return None
+
+    def __warn_of_evaluation(self, message: str) -> None:
+        if not self.__warned_of_evaluation:
+            self.__warned_of_evaluation = True
+            warn(message)
 
     def __rank(self, model: nn.Module, *, training: bool) -> TrainerRank:
         if training not in self.__ranks or self.__ranks[training][0] is not model:
-            options = self.__options if training else {**self.__options, "log": None}
+            if training:  # NEFTune draws each sequence's noise anew, also for a common prefix
+                options = {"share_prefixes": self.neftune_noise_alpha is None, **self.__options}
+            else:
+                options = {**self.__options, "log": None}
             self.__ranks[training] = model, TrainerRank(model, data="local", **options)
             self.__behaviours.clear()
         return self.__ranks[training][1]
@@ -185,62 +236,6 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
                 "from padding. It is left out: loss and gradient are those of right padding."
             )
         return cleaned
-
-    def __read(
-        self, rank: TrainerRank, inputs: Mapping[str, Any], *, has_items: bool
-    ) -> tuple[CollatedBatch, loss_check.StockBehaviour]:
-        """The batch's sequences, and what the model does with such a batch. Either may be refused.
-
-        The ranks agree after each of the two, because under FSDP2 all must measure or none.
-        """
-        with raising_on_every_rank(rank):
-            batch = CollatedBatch.read(inputs)
-            if self.label_smoother is not None and "shift_labels" in batch.keys:
-                raise TrainerRankRuntimeSupportError(
-                    "The Trainer's label smoothing does not read shift_labels, and scores labels "
-                    "instead. To train on shift_labels, set label_smoothing_factor=0. To smooth, "
-                    "put the same targets in labels, not shifted, and pass no shift_labels."
-                )
-        with raising_on_every_rank(rank):
-            kind = batch.keys, has_items and self.model_accepts_loss_kwargs, self.model.training
-            if kind not in self.__behaviours:
-                model = CausalLM(self.model)
-                with self.compute_loss_context_manager(), model.precision():
-                    self.__behaviours[kind] = loss_check.measure(model, *kind)
-            self.__behaviours[kind].check(batch)
-        return batch, self.__behaviours[kind]
-
-    def __sum(
-        self,
-        rank: TrainerRank,
-        batch: CollatedBatch,
-        backward: Callable[[torch.Tensor], None] | None,
-    ) -> tuple[torch.Tensor, Usage]:
-        return summed_cross_entropy(
-            rank,
-            batch,
-            device=self.args.device,
-            smoothing=0.0 if self.label_smoother is None else self.label_smoother.epsilon,
-            forward_context=self.compute_loss_context_manager,
-            backward=backward,
-        )
-
-    def __weight_and_count(
-        self,
-        batch: CollatedBatch,
-        behaviour: loss_check.StockBehaviour,
-        num_items_in_batch: torch.Tensor | int | None,
-    ) -> tuple[float, float]:
-        """The stock `compute_loss` returns `weight * summed loss / count`."""
-        if num_items_in_batch is None:
-            return 1, batch.target_count
-        counts_all_ranks = (
-            self.model_accepts_loss_kwargs and self.args.average_tokens_across_devices
-        )
-        weight = self.accelerator.num_processes if counts_all_ranks else 1
-        if behaviour.divides_by_items or self.label_smoother is not None:
-            return weight, float(num_items_in_batch)
-        return weight, batch.target_count
 
     def __is_scaled_for_accumulation(self, num_items_in_batch: torch.Tensor | int | None) -> bool:
         """Whether the loss is already divided by the count of all the accumulated batches."""

@@ -86,7 +86,7 @@ class _CheckedHook:
         if self._not_linear:
             raise TrainerRankRuntimeSupportError(
                 f"A backward hook on {self._module_name or 'the model'} is not linear in the "
-                "gradient, as clamping and clipping are not. TrainerRankMixin runs it for each "
+                "gradient, as clamping and clipping are not. trainer_rank runs it for each "
                 "micro-batch, which gives another update. Use the stock Trainer to keep it. Hooks "
                 "on parameters, and max_grad_norm, do see the whole batch's gradient."
             )
@@ -94,7 +94,7 @@ class _CheckedHook:
 
 def _stepped(found: str) -> TrainerRankRuntimeSupportError:
     return TrainerRankRuntimeSupportError(
-        f"{found} in the middle of a batch. TrainerRankMixin runs a backward for each micro-batch, "
+        f"{found} in the middle of a batch. trainer_rank runs a backward for each micro-batch, "
         "so that step would use only a part of the gradient. Step in a hook from the parameter's "
         "register_post_accumulate_grad_hook(), which runs once for each batch."
     )

@@ -29,7 +29,7 @@ class RouterLoss(NamedTuple):
         """The model's `aux_loss`, for the tokens of all these `sums`."""
         sent, probabilities = torch.stack(list(sums)).sum(0)
         rows = sent.detach().sum() / self.top_k
-        return len(sent) * (sent / rows * (probabilities / rows)).sum()
+        return torch.sum(sent / rows * (probabilities / rows)) * len(sent)
 
     def weighted(self, sums: Iterable[torch.Tensor]) -> torch.Tensor:
         """What the model adds to its cross-entropy."""

@@ -12,32 +12,36 @@ _OWN_LOOP = (
     "To keep that code, use the stock Trainer, or move it into a loop of your own over "
     "forward_micro_batches(from_padded(...))"
 )
+_TRL_TRAINERS = {f"{name}Trainer" for name in ("SFT", "DPO", "KTO", "GRPO", "RLOO", "Reward")}
 
 
 def check_trainer(trainer: "Trainer", mixin: type) -> None:
     """Raises for the first unsupported setting. `mixin` is `TrainerRankMixin`."""
     for found, cure in _unsupported(trainer, mixin):
         raise TrainerRankRuntimeSupportError(f"TrainerRankMixin does not support {found}. {cure}.")
+    check_engine(trainer)
+
+
+def check_engine(trainer: "Trainer") -> None:
+    """Raises if the `Trainer` runs its backward, or divides its work, in an unsupported way."""
+    for found, cure in _unsupported_engines(trainer):
+        raise TrainerRankRuntimeSupportError(f"trainer_rank does not support {found}. {cure}.")
 
 
 def check_evaluation(trainer: "Trainer", mixin: type, prediction_loss_only: bool) -> None:
-    """Raises if the stock `prediction_step` would do more, or less, than compute the loss."""
+    """Raises if the stock `prediction_step` would do other than one forward and its loss."""
     from transformers import Seq2SeqTrainer, Trainer
 
     check_trainer(trainer, mixin)
-    if not prediction_loss_only:
-        raise TrainerRankRuntimeSupportError(
-            "predict(), compute_metrics and preprocess_logits_for_metrics are given the logits of "
-            "a whole batch, padding included. If the loss is all that you need, set "
-            "prediction_loss_only=True."
-        )
     if list(trainer.label_names) != ["labels"]:
         raise TrainerRankRuntimeSupportError(
             f"label_names is {trainer.label_names}, and the mixin computes a loss for ['labels']."
         )
+    if not prediction_loss_only and getattr(trainer.args, "predict_with_generate", False):
+        raise TrainerRankRuntimeSupportError("predict_with_generate=True calls generate().")
     bases = type(trainer).__mro__
     for base in bases[bases.index(mixin) + 1 :]:
-        # For the loss alone, Seq2SeqTrainer's method just calls the Trainer's.
+        # Unless it generates, Seq2SeqTrainer's method just calls the Trainer's.
         if "prediction_step" in vars(base) and base not in (Trainer, Seq2SeqTrainer):
             raise TrainerRankRuntimeSupportError(
                 f"{base.__name__} has its own prediction_step, which has to run."
@@ -50,6 +54,13 @@ def _unsupported(trainer: "Trainer", mixin: type) -> Iterator[tuple[str, str]]:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     bases = type(trainer).__mro__
+    for base in bases:
+        if base.__module__.startswith("trl.") and base.__name__ in _TRL_TRAINERS:
+            yield (
+                f"TRL's {base.__name__}, whose compute_loss it would not call",
+                f"Use `from trainer_rank.integrations.trl import {base.__name__}` instead, without "
+                "the mixin",
+            )
     for name, skipped in (("compute_loss", bases), ("training_step", bases[bases.index(mixin) :])):
         for base in skipped:
             if name in vars(base) and base not in (Trainer, mixin):
@@ -66,11 +77,9 @@ def _unsupported(trainer: "Trainer", mixin: type) -> Iterator[tuple[str, str]]:
             f"label smoothing for {name}, whose labels the Trainer does not shift",
             "Set label_smoothing_factor=0 to train without smoothing",
         )
-    if trainer.neftune_noise_alpha is not None:
-        yield (
-            "neftune_noise_alpha, whose noise depends on the padded width",
-            "Use the stock Trainer to keep the noise, or set it to None to train without",
-        )
+
+
+def _unsupported_engines(trainer: "Trainer") -> Iterator[tuple[str, str]]:
     if trainer.args.optim in ("lomo", "adalomo"):
         yield (
             "LOMO, for which the Trainer replaces the backward with the optimizer's own",

@@ -1,0 +1,61 @@
+"""NEFTune's noise has the stock scale and is drawn for each sequence, however a batch is cut."""
+
+import pytest
+import torch
+from transformers import DataCollatorWithFlattening, Trainer
+
+from tests.architectures import build
+from tests.integrations.trainers import (
+    BudgetedTrainer,
+    assert_matches_stock,
+    assert_same_training,
+    examples,
+    make,
+    padding,
+    train,
+)
+from tests.reference import with_lora
+from trainer_rank import TrainerRankRuntimeSupportError
+from trainer_rank.model.neftune import noise_at_width
+
+NOISY = {"neftune_noise_alpha": 15}
+
+
+@pytest.mark.parametrize(
+    ("model", "collator", "arguments"),
+    [
+        (lambda: build("llama"), padding(pad_to_multiple_of=64), {}),
+        (lambda: build("llama"), DataCollatorWithFlattening(), {}),
+        (lambda: with_lora(build("llama")), padding("left"), {"gradient_checkpointing": True}),
+    ],
+    ids=["padded", "flattened", "lora, checkpointed"],
+)
+def test_the_same_draws_give_the_stock_gradient(monkeypatch, model, collator, arguments):
+    def same_for_every_token(noise, _low, high):
+        return noise.copy_(high * torch.arange(noise.shape[-1]).sin())
+
+    model = model()
+    monkeypatch.setattr(torch.Tensor, "uniform_", same_for_every_token)
+    noisy = assert_matches_stock(model, collator, None, NOISY | arguments)
+    quiet = train(make(Trainer, model, collator, None, arguments))
+    assert noisy.logs[0]["loss"] != pytest.approx(quiet.logs[0]["loss"], rel=1e-3)
+
+
+def test_batches_of_one_sequence_get_the_stock_draws():
+    setup = build("llama"), padding(), None, NOISY | {"per_device_train_batch_size": 1}
+    assert_same_training(train(make(BudgetedTrainer, *setup)), train(make(Trainer, *setup)))
+
+
+def test_a_common_prefix_gets_other_noise_in_each_sequence():
+    trainer = make(BudgetedTrainer, build("llama"), None, examples([20]) * 6, NOISY)
+    rows = []
+    trainer.model.model.layers[0].register_forward_pre_hook(lambda _, x: rows.append(x[0][0]))
+    trainer.train()
+    assert len(rows[-1].unique(dim=0)) == 3 * 20
+
+
+def test_other_noise_is_refused():
+    embeddings = build("llama").get_input_embeddings()
+    embeddings.neftune_noise_alpha = 5
+    with pytest.raises(TrainerRankRuntimeSupportError, match="own NEFTune hook"):
+        noise_at_width(embeddings, 10)

@@ -1,0 +1,151 @@
+"""Measures, on a few tokens, whether a sequence's result depends on where in its batch it lies."""
+
+from collections.abc import Set
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.integrations.hf_trainer.batch import BOUNDARY_KEYS, TOKEN_TYPE_KEYS, CollatedBatch
+from trainer_rank.integrations.hf_trainer.sample_batch import LENGTH, OFFSET, run_sample, sample_row
+from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.packing_check import Obstacle
+from trainer_rank.model.restore import restoring_state
+from trainer_rank.model.self_check import self_check
+from trainer_rank.utils.cleanup import interruptible
+from trainer_rank.utils.precision import matmul_dtype
+
+
+@dataclass(frozen=True)
+class StockLayout:
+    """What the model's own forward does with the rows of batches that have a given set of keys."""
+
+    name: str
+    depends_on_offset: bool  # what comes before a sequence in its row changes its logits
+    uses_cache: bool  # `use_cache`, which is one cause of that
+    treats_one_row_otherwise: bool  # as models do that mask padding only in batches of several
+    rope_length_limit: int | None  # past this, RoPE's frequencies follow the longest row
+    dynamic_rope: bool  # they then change with every further position, and not just once
+
+    def difference(self, batch: CollatedBatch) -> str | None:
+        """Why a sequence of `batch` gets other logits in it than it gets alone, if one does."""
+        if self._offsets_matter(batch):
+            layout = "left padding" if "attention_mask" in batch.keys else "a flattened batch"
+            return (
+                f"In the stock Trainer, {layout} changes what {self.name} computes for a sequence."
+            )
+        limit = self.rope_length_limit
+        if limit is not None and batch.position_count > limit:
+            same_rope_from = batch.position_count if self.dynamic_rope else limit + 1
+            if any(len(tokens) < same_rope_from for tokens in batch.tokens):
+                return (
+                    f"Past {limit} positions, the RoPE of {self.name} follows the batch's width "
+                    f"({batch.position_count})."
+                )
+        return None
+
+    def check(self, batch: CollatedBatch) -> None:
+        """Raises if there is a `difference`."""
+        if (difference := self.difference(batch)) is None:
+            return
+        if self._offsets_matter(batch):
+            cure = "Use a collator that gives each sequence a row and pads on the right."
+            if self.uses_cache and "attention_mask" not in batch.keys:
+                cure += (
+                    " Or set use_cache=False: with a cache, transformers lets the sequences mix."
+                )
+        else:
+            cure = (
+                "Use batches of one sequence, neither padded nor packed, with gradient "
+                "accumulation. Each sequence then gets the RoPE of its own length."
+            )
+        raise TrainerRankRuntimeSupportError(
+            f"{difference} trainer_rank runs each sequence as if alone. {cure}"
+        )
+
+    def _offsets_matter(self, batch: CollatedBatch) -> bool:
+        return batch.has_offsets and self.depends_on_offset
+
+
+@interruptible
+@torch.no_grad()
+def measure(model: CausalLM, keys: Set[str], **keywords: Any) -> StockLayout:
+    """Runs the model on sample batches that have `keys`. `keywords` go to every forward."""
+    tokens = sample_row(model)
+    sequence = tokens[:, OFFSET:]
+
+    def logits_of(**batch: Any) -> Any:
+        return run_sample(model, False, **batch, **keywords).logits[0, -LENGTH:]
+
+    def differ(found: torch.Tensor, expected: torch.Tensor) -> bool:
+        tolerance = _tolerance(model, expected)
+        found, expected = (logits.float().log_softmax(-1) for logits in (found, expected))
+        spread = (expected - expected.mean(-1, keepdim=True)).norm()
+        return not (found - expected).norm() <= tolerance * spread
+
+    alone = logits_of(input_ids=sequence)
+    for key in keys & set(TOKEN_TYPE_KEYS):
+        if differ(logits_of(input_ids=sequence, **{key: torch.zeros_like(sequence)}), alone):
+            raise TrainerRankRuntimeSupportError(
+                f"{model.name} computes with the batch's {key}, which trainer_rank cannot pass "
+                "on, so training would lose their effect. If the model will be used without them, "
+                "tokenize with return_token_type_ids=False. Otherwise use the stock Trainer."
+            )
+    depends_on_offset = treats_one_row_otherwise = False
+    if (offset_batch := _offset_batch(tokens, keys)) is not None:
+        at_offset = logits_of(**offset_batch)
+        depends_on_offset = differ(at_offset, alone) or _counts_columns(model)
+        if keys.isdisjoint(BOUNDARY_KEYS):
+            twice = {key: value.repeat(2, 1) for key, value in offset_batch.items()}
+            treats_one_row_otherwise = differ(logits_of(**twice), at_offset)
+    return StockLayout(
+        name=model.name,
+        depends_on_offset=depends_on_offset,
+        uses_cache=bool(keywords.get("use_cache", getattr(model.config, "use_cache", False))),
+        treats_one_row_otherwise=treats_one_row_otherwise,
+        rope_length_limit=model.rope_length_limit,
+        dynamic_rope=bool(model.dynamic_ropes),
+    )
+
+
+def _offset_batch(tokens: torch.Tensor, keys: Set[str]) -> dict[str, Any] | None:
+    """A batch with `keys` in which the sample follows left padding or another sequence.
+
+    Returns `None` if these keys can express neither.
+    """
+    columns = torch.arange(tokens.shape[1], device=tokens.device)[None]
+    in_sample = columns >= OFFSET
+    positions = torch.where(in_sample, columns - OFFSET, columns)
+    offered: dict[str, Any]
+    if "attention_mask" in keys:
+        offered = {
+            "attention_mask": in_sample.long(),
+            "position_ids": positions.where(in_sample, 0),
+        }
+    elif "position_ids" in keys:
+        ends = tokens.new_tensor([0, OFFSET, OFFSET + LENGTH], dtype=torch.int32)
+        marks = (ends, ends, OFFSET, OFFSET, in_sample.int())
+        offered = {"position_ids": positions, **dict(zip(BOUNDARY_KEYS, marks, strict=True))}
+    else:
+        return None
+    return {"input_ids": tokens} | {key: value for key, value in offered.items() if key in keys}
+
+
+def _counts_columns(model: CausalLM) -> bool:
+    """Whether the model computes with a token's column, and not only with its position.
+
+    Llama 4 scales attention every 8,192 columns, which no short sample shows. The self-check does.
+    """
+    with restoring_state(model):
+        why = self_check(model).why_not_packed
+    return why is not None and why.obstacle is Obstacle.DEPENDS_ON_ROW
+
+
+def _tolerance(model: CausalLM, logits: torch.Tensor) -> float:
+    """How far rounding alone may move the sample's logprobs, relative to their spread."""
+    dtypes = {p.dtype for p in model.parameters.values()}
+    dtypes |= {logits.dtype, matmul_dtype(logits)}
+    if any(dtype.itemsize < torch.float32.itemsize for dtype in dtypes):
+        return 0.1
+    return 0.02 if model.device.type == "cuda" else 1e-3  # CUDA may use TF32
