@@ -51,6 +51,13 @@ float largest(const float* logits, int count, float max) {
   return max;
 }
 
+float sum_of(const float* logits, int count) {
+  float sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int i = 0; i < count; ++i) sum += logits[i];
+  return sum;
+}
+
 void select_top(const float* logits, int count, int64_t first_token, const TopHeap heap) {
   int i = 0;
   for (; i < count && first_token + i < heap.k; ++i) heap.offer(logits[i], first_token + i);
@@ -77,21 +84,25 @@ float rounded(float x, int dropped) {
 }
 
 // Adds the row's terms to a `state` that has their maximum. `leave` sees each logit and its term.
-template <typename Leave>
-void add_terms(float* logits, int count, float inverse_temperature, Softmax& state, Leave leave) {
+// With `kSquares`, it returns the sum of the terms' squares.
+template <bool kSquares, typename Leave>
+float add_terms(float* logits, int count, float inverse_temperature, Softmax& state, Leave leave) {
   const float max = state.max;
   float sum = 0;
   float weighted = 0;
-#pragma omp simd reduction(+ : sum, weighted)
+  float squares = 0;
+#pragma omp simd reduction(+ : sum, weighted, squares)
   for (int i = 0; i < count; ++i) {
     const float exponent = clamp_exponent((logits[i] - max) * inverse_temperature);
     const float term = exp_clamped(exponent);
     sum += term;
     weighted += term * exponent;
+    if constexpr (kSquares) squares += term * term;
     leave(logits[i], term);
   }
   state.sum += sum;
   state.weighted += weighted;
+  return squares;
 }
 
 void accumulate(const Accumulation& pass, int64_t row) {
@@ -115,9 +126,22 @@ void accumulate(const Accumulation& pass, int64_t row) {
 
   float* const stored = pass.state.row(row);
   Softmax state{stored[0], stored[1], stored[2]};
-  const float shrink = raise_max(state, std::max(state.max, max), transform.inverse_temperature);
+  const auto [best_tokens, logit_sums, square_sums] = pass.statistics;
+  if (best_tokens != nullptr && max > state.max) {
+    best_tokens[row] = tile.first_token + (std::find(logits, logits + tile.columns, max) - logits);
+  }
+  if (logit_sums != nullptr) logit_sums[row] += sum_of(logits, tile.columns);
+
+  const float inverse_temperature = transform.inverse_temperature;
+  const float shrink = raise_max(state, std::max(state.max, max), inverse_temperature);
+  float* const squares = square_sums == nullptr ? nullptr : square_sums + row;
   const auto add = [&](auto leave) {
-    add_terms(logits, tile.columns, transform.inverse_temperature, state, leave);
+    if (squares == nullptr) {
+      add_terms<false>(logits, tile.columns, inverse_temperature, state, leave);
+    } else {
+      *squares = *squares * shrink * shrink +
+                 add_terms<true>(logits, tile.columns, inverse_temperature, state, leave);
+    }
   };
   const float gain = pass.gain;
   if (pass.mean.data == nullptr) {

@@ -87,8 +87,8 @@ __device__ __forceinline__ void for_each_pack(int count, bool wide, const Body& 
 
 // Combines one value of each thread, in a fixed order, and gives every thread the result. It is
 // also a barrier. `scratch` is shared memory that nothing else uses.
-template <typename Combine>
-__device__ __forceinline__ float reduce(float value, float (&scratch)[kWarps], Combine combine) {
+template <typename T, typename Combine>
+__device__ __forceinline__ T reduce(T value, T (&scratch)[kWarps], Combine combine) {
 #pragma unroll
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
     value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));

@@ -70,8 +70,31 @@ __global__ void __launch_bounds__(kThreads) select_top(const Accumulation pass) 
   offer_columns<1>(tile, raw, heap, packed, tile.columns);
 }
 
+// One thread's share of what a tile adds to a row's `Statistics`.
+struct PartialStatistics {
+  // Joins the shares of all the block's threads, which must all call it.
+  __device__ __forceinline__ void add_to(const Accumulation& pass, int64_t row, bool max_rose,
+                                         float shrink) const {
+    __shared__ int columns[kWarps];
+    __shared__ float sums[2][kWarps];
+    const auto add = [](float a, float b) { return a + b; };
+    const int column = reduce(best_column, columns, [](int a, int b) { return a < b ? a : b; });
+    const float logits = reduce(logit_sum, sums[0], add);
+    const float squares = reduce(square_sum, sums[1], add);
+    if (threadIdx.x != 0) return;
+    const auto [best_tokens, logit_sums, square_sums] = pass.statistics;
+    if (best_tokens != nullptr && max_rose) best_tokens[row] = pass.tile.first_token + column;
+    if (logit_sums != nullptr) logit_sums[row] += logits;
+    if (square_sums != nullptr) square_sums[row] = square_sums[row] * shrink * shrink + squares;
+  }
+
+  int best_column = INT32_MAX;  // the first that has the row's maximum
+  float logit_sum = 0;
+  float square_sum = 0;
+};
+
 // A block to a row, which it reads twice: for the maximum, and then from the cache for the terms.
-template <typename T>
+template <typename T, bool kStatistics>
 __global__ void __launch_bounds__(kThreads) accumulate(const Accumulation pass) {
   __shared__ float scratch[3][kWarps];
   const Tile& tile = pass.tile;
@@ -94,11 +117,13 @@ __global__ void __launch_bounds__(kThreads) accumulate(const Accumulation pass) 
   });
   // Nothing that was read above is written before this barrier.
   max = reduce(max, scratch[0], [](float a, float b) { return fmaxf(a, b); });
+  const bool max_rose = max > state.max;
   const float shrink = raise_max(state, max, transform.inverse_temperature);
 
   const bool averages = pass.mean.data != nullptr;
   float sum = 0;
   float weighted = 0;
+  PartialStatistics partial;
   for_each_pack<kWide<T>>(tile.columns, wide, [&](auto width, int column) {
     constexpr int N = decltype(width)::value;
     const Floats<N> logits = load_logits<N>(tile, raw, column);
@@ -110,6 +135,12 @@ __global__ void __launch_bounds__(kThreads) accumulate(const Accumulation pass) 
       sum += term;
       weighted += term * exponent;
       weights.at[i] = pass.gain * term;
+      if constexpr (kStatistics) {
+        const bool is_best = logits.at[i] == max && column + i < partial.best_column;
+        partial.best_column = is_best ? column + i : partial.best_column;
+        partial.logit_sum += logits.at[i];
+        partial.square_sum += term * term;
+      }
     }
     if (averages && transform.softcap != 0) {
       // Rounded first, as backward rounds it: the largest logit's weight is then exact.
@@ -144,6 +175,7 @@ __global__ void __launch_bounds__(kThreads) accumulate(const Accumulation pass) 
     stored[1] = state.sum;
     stored[2] = state.weighted;
   }
+  if constexpr (kStatistics) partial.add_to(pass, row, max_rose, shrink);
 }
 
 constexpr int kSegment = 8192;  // columns: 32 KiB of shared memory
@@ -220,7 +252,8 @@ cudaError_t queue(const Accumulation& pass, cudaStream_t stream) {
     const cudaError_t error = launch(select_top<T>, grid, pass, stream);
     if (error != cudaSuccess) return error;
   }
-  return launch(accumulate<T>, dim3(pass.tile.rows), pass, stream);
+  const auto kernel = pass.statistics.any() ? accumulate<T, true> : accumulate<T, false>;
+  return launch(kernel, dim3(pass.tile.rows), pass, stream);
 }
 
 template <typename T>

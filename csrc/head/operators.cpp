@@ -73,6 +73,14 @@ class Operands {
             matrix<float>("top_values", *values, at::kFloat, k), k};
   }
 
+  Statistics statistics(const Optional& best_tokens, const Optional& logit_sums,
+                        const Optional& square_sums) const {
+    const int64_t rows = tile_.size(0);
+    return {best_tokens ? vector<int64_t>("best_tokens", *best_tokens, rows) : nullptr,
+            logit_sums ? vector<float>("logit_sums", *logit_sums, rows) : nullptr,
+            square_sums ? vector<float>("square_sums", *square_sums, rows) : nullptr};
+  }
+
  private:
   void check(const char* name, const Tensor& tensor, at::ScalarType dtype,
              at::IntArrayRef shape) const {
@@ -138,7 +146,9 @@ void accumulate(const Tensor& tile, const Tensor& state, double temperature, dou
                 std::optional<double> softcap, const Optional& bias, int64_t first_token,
                 const Optional& target_starts, const Optional& target_tokens,
                 const Optional& target_values, const Optional& top_tokens,
-                const Optional& top_values, const Optional& mean, double gain) {
+                const Optional& top_values, const Optional& mean, double gain,
+                const Optional& best_tokens, const Optional& logit_sums,
+                const Optional& square_sums) {
   const Operands operands(tile);
   const int64_t width = mean ? mean->size(-1) : 0;
   TORCH_CHECK(width <= kLargestSide, "mean must have at most ", kLargestSide, " columns");
@@ -147,7 +157,8 @@ void accumulate(const Tensor& tile, const Tensor& state, double temperature, dou
                    operands.targets(target_starts, target_tokens, target_values),
                    operands.top(top_tokens, top_values),
                    mean ? operands.matrix<float>("mean", *mean, at::kFloat, width) : Rows<float>{},
-                   width, static_cast<float>(gain)},
+                   width, static_cast<float>(gain),
+                   operands.statistics(best_tokens, logit_sums, square_sums)},
       tile.device());
 }
 
@@ -204,7 +215,9 @@ TORCH_LIBRARY(trainer_rank, library) {
       "accumulate(Tensor(a!) tile, Tensor(b!) state, float temperature, float scale=1., "
       "float? softcap=None, Tensor? bias=None, int first_token=0, Tensor? target_starts=None, "
       "Tensor? target_tokens=None, Tensor(c!)? target_values=None, Tensor(d!)? top_tokens=None, "
-      "Tensor(e!)? top_values=None, Tensor(f!)? mean=None, float gain=1.) -> ()");
+      "Tensor(e!)? top_values=None, Tensor(f!)? mean=None, float gain=1., "
+      "Tensor(g!)? best_tokens=None, Tensor(h!)? logit_sums=None, Tensor(i!)? square_sums=None) "
+      "-> ()");
   library.def(
       "differentiate(Tensor(a!) tile, Tensor coefficients, float temperature, float scale=1., "
       "float? softcap=None, Tensor? bias=None, int first_token=0, Tensor? target_starts=None, "

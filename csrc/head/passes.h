@@ -69,6 +69,15 @@ struct Top {
   int64_t k = 0;
 };
 
+// More to keep for each row, over the tiles so far. One that is null is not wanted.
+struct Statistics {
+  bool any() const { return best_tokens || logit_sums || square_sums; }
+
+  int64_t* best_tokens = nullptr;  // the first token that has the largest logit
+  float* logit_sums = nullptr;
+  float* square_sums = nullptr;  // of exp(d)^2, with d as in `Softmax`
+};
+
 // Folds a tile into each row's softmax, and notes the logits of its targets and of its top k.
 // It leaves the logits in the tile. With a `mean`, it leaves each one's weight in that mean, and
 // restates the mean relative to the row's new maximum.
@@ -80,6 +89,7 @@ struct Accumulation {
   Rows<float> mean;  // [rows, width]
   int64_t width = 0;
   float gain = 1;  // the weight of the largest logit
+  Statistics statistics = {};
 };
 
 // Replaces each raw logit by its gradient. The values of the targets and of the top are added last.

@@ -28,11 +28,12 @@ struct Case {
   int width = 0;         // of the mean, if there is one
   bool bias = false;
   bool direct = false;
+  bool statistics = false;
   double temperature = 1, scale = 1, softcap = 0;
 };
 
 inline const std::vector<Case> kAwkwardCases = {
-    {.rows = 1, .tiles = {1}, .k = 1},
+    {.rows = 1, .tiles = {1}, .k = 1, .statistics = true},
     {.rows = 2, .tiles = {7, 8, 9}, .alignment = 1, .k = 24, .width = 5, .temperature = 2},
     {.rows = 9, .tiles = {261}, .k = 20, .bias = true, .direct = true, .scale = -0.5},
     {.rows = 3,
@@ -41,9 +42,11 @@ inline const std::vector<Case> kAwkwardCases = {
      .most_targets = 300,
      .width = 1030,
      .bias = true,
+     .statistics = true,
      .temperature = 0.7,
      .scale = 1.5,
      .softcap = 12},
+    {.rows = 4, .tiles = {9, 300, 77}, .statistics = true, .temperature = 1.3, .scale = -0.5},
     {.rows = 2, .tiles = {8203}, .alignment = 1, .k = 3, .direct = true, .softcap = 5},
 };
 
@@ -76,6 +79,9 @@ class Comparison {
     target_values_.resize(tokens_.size(), NAN);
     top_.resize(c.rows * c.k, INFINITY);
     top_tokens_.resize(c.rows * c.k, -1);
+    best_tokens_.resize(c.rows);
+    logit_sums_.resize(c.rows);
+    square_sums_.resize(c.rows);
   }
 
   void check_accumulation() {
@@ -85,7 +91,8 @@ class Comparison {
     for_each_tile([&](const Tile& tile, int first) {
       std::ranges::fill(mean, 1);
       const Rows<float> means{c_.width ? mean.data() : nullptr, c_.width};
-      run_(Accumulation{tile, {state.data(), 3}, targets(), top(), means, c_.width, kGain});
+      run_(Accumulation{
+          tile, {state.data(), 3}, targets(), top(), means, c_.width, kGain, statistics()});
       for (int row = 0; row < c_.rows; ++row) {
         const double before = max[row];
         for (int i = 0; i < tile.columns; ++i) max[row] = std::max(max[row], logit(row, first + i));
@@ -173,6 +180,10 @@ class Comparison {
     return {starts_.data(), tokens_.data(), target_values_.data(), std::ssize(tokens_)};
   }
   Top top() { return {{top_tokens_.data(), c_.k}, {top_.data(), c_.k}, c_.k}; }
+  Statistics statistics() {
+    if (!c_.statistics) return {};
+    return {best_tokens_.data(), logit_sums_.data(), square_sums_.data()};
+  }
 
   std::vector<Stored> cut(const std::vector<float>& matrix, int first, int columns) const {
     std::vector<Stored> part((c_.rows - 1) * stride(columns) + columns, Format::store(kPadding));
@@ -207,17 +218,23 @@ class Comparison {
 
   void check_row(int row, const float* state, double max) {
     std::vector<double> logits;
-    double sum = 0, weighted = 0;
+    double sum = 0, weighted = 0, squares = 0;
     for (int token = 0; token < vocabulary_; ++token) {
       logits.push_back(logit(row, token));
       const double value = term(logits.back(), max);
       sum += value;
+      squares += value * value;
       weighted += value == 0 ? 0 : value * std::log(value);
     }
     CHECK(close(state[0], max) && close(state[1], sum) && close(state[2], weighted));
     CHECK(state[1] >= 1);  // with the next, no logprob is above zero
     for (int64_t i = start(row); i < start(row + 1); ++i) {
       CHECK(close(target_values_[i], logits[tokens_[i]]) && target_values_[i] <= state[0]);
+    }
+    if (c_.statistics) {
+      CHECK(best_tokens_[row] == std::ranges::max_element(logits) - logits.begin());
+      CHECK(close(logit_sums_[row], std::reduce(logits.begin(), logits.end()), 0, 1e-3));
+      CHECK(close(square_sums_[row], squares));
     }
     std::vector<float> values(top_.begin() + row * c_.k, top_.begin() + (row + 1) * c_.k);
     std::set<int64_t> tokens;
@@ -234,8 +251,8 @@ class Comparison {
   const Run& run_;
   const int vocabulary_;
   std::mt19937 random_{0};
-  std::vector<float> raw_, direct_, bias_, target_values_, top_;
-  std::vector<int64_t> starts_{40}, tokens_, top_tokens_;
+  std::vector<float> raw_, direct_, bias_, target_values_, top_, logit_sums_, square_sums_;
+  std::vector<int64_t> starts_{40}, tokens_, top_tokens_, best_tokens_;
 };
 
 template <typename Format, typename Run>
@@ -244,6 +261,21 @@ void check_awkward_cases(const Run& run) {
     Comparison<Format, Run> comparison(c, run);
     comparison.check_accumulation();
     comparison.check_differentiation();
+  }
+}
+
+// Equal maxima lie in one pack, in other threads and warps, and in a later tile.
+template <typename Run>
+void check_the_first_maximum_is_best(const Run& run) {
+  constexpr int kColumns = 2051;
+  float state[] = {-FLT_MAX, 0, 0};
+  int64_t best = 0;
+  for (const int first : {0, kColumns}) {
+    std::vector<float> raw(kColumns);
+    for (const int column : {901, 902, 910, 1024, 2050}) raw[first ? column - 900 : column] = 2;
+    const Tile tile{{raw.data(), kColumns}, Element::kFloat32, 1, kColumns, first, nullptr, {}};
+    run(Accumulation{tile, {state, 3}, {}, {}, {}, 0, 1, {.best_tokens = &best}});
+    CHECK(best == 901);
   }
 }
 
@@ -260,10 +292,11 @@ void check_large_offsets(const Run& run) {
   far[1] = Format::store(3);
   const Tile tile{{memory, kFar}, Format::kElement, 2, 2, kFar, nullptr, {}};
   const int64_t starts[] = {0, 0, 2}, tokens[] = {kFar + 1, 9};
-  int64_t top_tokens[] = {0, 0};
+  int64_t top_tokens[] = {0, 0}, best[] = {0, 0};
   float state[] = {0, 1, 0, 0, 1, 0}, values[] = {-1, -1}, top[] = {1, 1};
   const Targets targets{starts, tokens, values, 2};
-  run(Accumulation{tile, {state, 3}, targets, {{top_tokens, 1}, {top, 1}, 1}, {}});
+  run(Accumulation{tile, {state, 3}, targets, {{top_tokens, 1}, {top, 1}, 1}, {}, 0, 1, {best}});
+  CHECK(best[0] == 0 && best[1] == kFar + 1);
   CHECK(state[0] == 0 && state[3] == 3 && values[0] == 3 && values[1] == -1);
   CHECK(top_tokens[0] == 0 && top_tokens[1] == kFar + 1);
   float coefficients[] = {0, 0, 0, 0, 3, 0, 2, 0};

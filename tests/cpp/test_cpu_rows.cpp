@@ -31,6 +31,7 @@ TEST(both_passes_match_on_awkward_shapes_and_past_32_bits) {
       }
     };
     reference::check_awkward_cases<reference::Float32>(run);
+    reference::check_the_first_maximum_is_best(run);
     reference::check_large_offsets<reference::Float32>(run);
   }
 }

@@ -40,6 +40,7 @@ struct Launch {
 TEST(float32_matches_on_awkward_shapes) { reference::check_awkward_cases<Float32>(Launch{}); }
 TEST(bfloat16_matches_on_awkward_shapes) { reference::check_awkward_cases<BFloat16>(Launch{}); }
 TEST(float16_matches_on_awkward_shapes) { reference::check_awkward_cases<Float16>(Launch{}); }
+TEST(the_first_maximum_is_best) { reference::check_the_first_maximum_is_best(Launch{}); }
 TEST(offsets_and_tokens_have_64_bits) { reference::check_large_offsets<BFloat16>(Launch{}); }
 
 TEST(a_confident_target_is_rounded_after_it_cancels) {

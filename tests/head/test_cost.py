@@ -16,7 +16,7 @@ from trainer_rank.head.readout import read_outputs
 from trainer_rank.head.tiles import Tiling
 from trainer_rank.outputs import floating_tensors
 from trainer_rank.profiling.head_probe import measure_chunk
-from trainer_rank.requests import OutputSpec
+from trainer_rank.requests import STATISTICS, OutputSpec
 
 SHARED = 40
 ROWS_OF = [np.arange(ROWS), np.append(np.arange(SHARED), np.arange(ROWS, 2 * ROWS - SHARED))]
@@ -24,6 +24,8 @@ FIELDS = {
     **MODES,
     "masked": {**MODES["mixed"], "output_mask": np.arange(ROWS) % 3 == 0},
     "few targets": {"targets": np.where(np.arange(ROWS) < 70, -100, 5)},
+    "statistics": {**MODES["targets"], "entropy": True, "statistics": STATISTICS},
+    "support": {**MODES["targets"], "support": np.tile(np.arange(20), (ROWS, 1))},
 }
 
 

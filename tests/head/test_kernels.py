@@ -14,6 +14,7 @@ from trainer_rank.head.kernels.check import disagreement
 from trainer_rank.head.linear import LinearHead
 from trainer_rank.head.matmul import wide_sum_problem
 from trainer_rank.head.protocol import HeadRequest, Transform
+from trainer_rank.head.statistics import Statistics
 from trainer_rank.head.tiles import Tiling
 from trainer_rank.native.recipe import BuildError, find_nvcc
 from trainer_rank.requests import OutputSpec
@@ -38,8 +39,10 @@ def calls(device="cpu", dtype=torch.float32):
     }
     tile = torch.randn(4, 9, dtype=dtype)
     state = reference.initial_state(4, CPU, torch.float32)
+    kept = {"mean": torch.ones(4, 5), "gain": 2, "best_tokens": torch.arange(4)}
+    kept |= {"logit_sums": torch.ones(4), "square_sums": torch.ones(4)}
     both = {
-        "accumulate": {"tile": tile, "state": state, **common, "mean": torch.ones(4, 5), "gain": 2},
+        "accumulate": {"tile": tile, "state": state, **common, **kept},
         "differentiate": {"tile": tile, "coefficients": torch.ones(4, 4), **common, "direct": tile},
     }
     return {
@@ -135,6 +138,30 @@ def test_the_check_finds_a_fault(name, fault):
     problem = disagreement(kernels, CPU, torch.bfloat16)
     expected = "failed (no kernel image is available)" if fault is fails else "disagree with"
     assert problem.startswith(expected)
+
+
+def keeps_the_last_maximum(tile, *arguments):
+    columns = tile.flip(1).argmax(1)
+    reference.accumulate(tile, *arguments)
+    best, first_token = arguments[13], arguments[5]
+    best.copy_(best.where(best < first_token, first_token + tile.shape[1] - 1 - columns))
+
+
+@pytest.mark.parametrize("name", [*Statistics._fields, "ties"])
+def test_the_check_finds_a_fault_in_a_statistic(name):
+    def accumulate(*arguments):
+        if len(arguments) == 14:
+            reference.accumulate(*arguments)
+        elif name == "ties":
+            keeps_the_last_maximum(*arguments)
+        else:  # it forgets the tiles before this one
+            changed(14 + Statistics._fields.index(name), torch.Tensor.zero_)(
+                reference.accumulate, *arguments
+            )
+
+    kernels = SimpleNamespace(accumulate=accumulate, differentiate=reference.differentiate)
+    expected = "best_tokens" if name == "ties" else name
+    assert f"on {expected} in" in disagreement(kernels, CPU, torch.bfloat16)
 
 
 def test_running_out_of_memory_is_no_verdict_on_the_kernels():

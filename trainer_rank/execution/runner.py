@@ -6,15 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import nn
 
 from trainer_rank.attention.cost import AttentionCall, temporary_bytes
 from trainer_rank.attention.layout import Layout, lay_out, pack, pad
 from trainer_rank.cost.scaling import AttentionCallFields, ProbeInfo, Shape
 from trainer_rank.execution.replay import Replays
+from trainer_rank.head.choice import is_plain_linear, linear_head, module_head
 from trainer_rank.head.cost import HeadCost
-from trainer_rank.head.linear import LinearHead
-from trainer_rank.head.module import ModuleHead
 from trainer_rank.head.protocol import Head, Transform
 from trainer_rank.head.readout import read_outputs
 from trainer_rank.memory.monitor import MemoryMonitor
@@ -27,11 +25,8 @@ from trainer_rank.requests import Request
 from trainer_rank.utils.patching import Patch, call_patched, patched, preserved
 from trainer_rank.utils.precision import gradient_mode
 from trainer_rank.utils.rng import RandomState
-from trainer_rank.utils.torch_internals import buffer_table, has_hooks
+from trainer_rank.utils.torch_internals import buffer_table
 
-# A head that is not a plain linear layer is called on chunks of rows, within both of these limits.
-_MODULE_HEAD_CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**24}
-_MODULE_HEAD_CHUNK_ROWS = 1024
 _TINY_FORWARD = Shape(1, 2)  # a single token would take some models' path for decoding
 
 
@@ -46,6 +41,7 @@ class Runner:
 
     model: CausalLM
     traits: ModelTraits
+    limit_bytes: int = 0  # of the micro-batch. It sizes a module head's chunks on a GPU
 
     @property
     def packed(self) -> bool:
@@ -55,7 +51,7 @@ class Runner:
     def plain_head(self) -> bool:
         """Whether the fused head can work from the head's weight, without calling the module."""
         with patched(self.model.sharding.head_outline):
-            return _is_plain_linear(self.model.head) and not self.traits.transforms.needs_recording
+            return is_plain_linear(self.model.head) and not self.traits.transforms.needs_recording
 
     def run(
         self, children: Sequence[Child], monitor: MemoryMonitor
@@ -109,15 +105,11 @@ class Runner:
                 transform = self.forward(self.sample_layout(_TINY_FORWARD), patches)[1]
         layer = self.model.head
         if self.plain_head:
-            return LinearHead(layer.weight, layer.bias, transform)
-        logits = _MODULE_HEAD_CHUNK_LOGITS[self.model.device.type]
-        return ModuleHead(
-            functools.partial(call_patched, [*patches, *self.model.sharding.head_unhooked], layer),
-            transform,
-            self.model.vocabulary,
-            gradient_bytes=sum(p.nbytes for p in layer.parameters() if p.requires_grad),
-            chunk_rows=min(_MODULE_HEAD_CHUNK_ROWS, max(1, logits // self.model.vocabulary)),
-        )
+            return linear_head(layer, transform)
+        patches = [*patches, *self.model.sharding.head_unhooked]
+        call = functools.partial(call_patched, patches, layer)
+        vocabulary, device = self.model.vocabulary, self.model.device
+        return module_head(layer, call, transform, vocabulary, device, self.limit_bytes)
 
     def run_child(
         self, child: Child, replays: Replays | None
@@ -143,12 +135,3 @@ class Runner:
         if replays is not None and child.grad:
             return read(*replays.run(forward, keep=not child.replayed))
         return read(*forward())
-
-
-def _is_plain_linear(layer: nn.Module) -> bool:
-    return (
-        type(layer).forward is nn.Linear.forward
-        and "forward" not in vars(layer)
-        and not has_hooks(layer)
-        and type(layer.weight) is nn.Parameter
-    )

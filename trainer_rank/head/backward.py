@@ -44,7 +44,7 @@ def softmax_gradient(
     softcap's derivative alike, to `derivative_dtype`.
     """
     temperature, scale, softcap = projection.settings
-    row_max, log_sum, entropy = summary.statistics()
+    row_max, log_sum, entropy = summary.softmax()
     targets = Targets(projection.request, len(entropy), entropy.device)
     slope = torch.zeros_like(entropy)
     if upstream.entropy is not None:

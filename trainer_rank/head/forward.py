@@ -9,8 +9,9 @@ from torch import Tensor
 from trainer_rank.head.kernels.reference import FLOAT16_GAIN, initial_state
 from trainer_rank.head.matmul import add_over_vocabulary
 from trainer_rank.head.protocol import HeadRequest, Transform
+from trainer_rank.head.statistics import Statistics
 from trainer_rank.head.tiles import Tiles, Tiling
-from trainer_rank.requests import Ints
+from trainer_rank.utils.transfer import upload
 
 
 class Projection(NamedTuple):
@@ -37,7 +38,7 @@ class Summary(NamedTuple):
     top_tokens: Tensor
     mean: Tensor | None  # the gradient of each row's log-sum-exp, times the temperature
 
-    def statistics(self) -> tuple[Tensor, Tensor, Tensor]:
+    def softmax(self) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's maximum, the log of its sum, and its entropy."""
         row_max, total, weighted = self.state.unbind(1)
         log_sum = total.log()
@@ -46,11 +47,11 @@ class Summary(NamedTuple):
     def outputs(
         self, targets: "Targets", request: HeadRequest
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The fields of a `HeadResult`, except its logits.
+        """The fields of a `HeadResult`, except its logits and statistics.
 
         The maximum is subtracted first, which keeps a logprob precise and never above zero.
         """
-        row_max, log_sum, entropy = self.statistics()
+        row_max, log_sum, entropy = self.softmax()
         rows, temperature = targets.rows, request.temperature
         logprobs = (self.target_logits - row_max[rows]) / temperature - log_sum[rows]
         top_logprobs = (self.top_logits - row_max[:, None]) / temperature - log_sum[:, None]
@@ -65,12 +66,10 @@ class Targets:
     """
 
     def __init__(self, request: HeadRequest, row_count: int, device: torch.device) -> None:
-        def on_device(indices: Ints) -> Tensor:
-            return torch.from_numpy(np.ascontiguousarray(indices)).to(device, non_blocking=True)
-
         self._host_starts = np.searchsorted(request.target_rows, np.arange(row_count + 1))
-        self._starts = on_device(self._host_starts)
-        self.rows, self.tokens = on_device(request.target_rows), on_device(request.target_tokens)
+        self._starts = upload(self._host_starts, device)
+        self.rows = upload(request.target_rows, device)
+        self.tokens = upload(request.target_tokens, device)
 
     def of(self, rows: slice, values: Tensor | None) -> tuple[Tensor | None, ...]:
         """The starts, tokens and `values` of the targets in `rows`, as the kernels take them."""
@@ -89,9 +88,9 @@ def top_of(rows: slice, tokens: Tensor, values: Tensor | None) -> tuple[Tensor |
 
 def scan(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets, projection: Projection
-) -> tuple[Summary, Tensor]:
-    """Walks the tiles once. Returns their summary, whose top-k is not yet sorted, and the logits,
-    which are empty unless they were asked for."""
+) -> tuple[Summary, Tensor, Statistics]:
+    """Walks the tiles once. Returns their summary, whose top-k is not yet sorted, the logits, which
+    are empty unless they were asked for, and the statistics."""
     request, transform, tiling, logits_dtype, saves_mean = projection
     count, kernels = len(hidden), tiling.kernels_on(hidden.device)
     state = initial_state(count, hidden.device, tiling.sum_dtype)
@@ -100,6 +99,7 @@ def scan(
     top_tokens = state.new_empty(count, request.top_k, dtype=torch.int64)
     logits = state.new_empty((count, len(weight)) if request.logits else 0, dtype=logits_dtype)
     mean = state.new_empty(hidden.shape) if saves_mean else None
+    statistics = Statistics.zeros(request.statistics, count, state.device, state.dtype)
     gain = FLOAT16_GAIN if tiling.operand_dtype == torch.float16 else 1.0
 
     tiles = Tiles(tiling, hidden, weight, bias, request.child_rows)
@@ -109,11 +109,12 @@ def scan(
             mean_part = None if mean is None else mean[rows]
             noted = *targets.of(rows, target_logits), *top_of(rows, top_tokens, top), mean_part
             settings = *projection.settings, bias_part, columns.start
-            kernels.accumulate(tile, state[rows], *settings, *noted, gain)
+            kernels.accumulate(tile, state[rows], *settings, *noted, gain, *statistics.of(rows))
             if mean_part is not None:
                 add_over_vocabulary(mean_part, tile, weight_part, first=columns.start == 0)
             if request.logits:
                 logits[rows, columns] = tile
     if mean is not None:
         mean.mul_((transform.scale / gain) / state[:, 1:2])
-    return Summary(state, target_logits, top, top_tokens, mean), logits
+    statistics.finish_sums(state[:, 1], request.temperature, len(weight))
+    return Summary(state, target_logits, top, top_tokens, mean), logits, statistics

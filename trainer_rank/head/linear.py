@@ -12,6 +12,7 @@ from trainer_rank.head.cost import HeadCost, Workspaces
 from trainer_rank.head.cost.linear import LinearHeadCost
 from trainer_rank.head.forward import Projection, Summary, Targets, scan
 from trainer_rank.head.protocol import HeadRequest, HeadResult, Transform
+from trainer_rank.head.statistics import Statistics
 from trainer_rank.head.tiles import Tiling
 from trainer_rank.utils.precision import backward_without_autocast, matmul_dtype, no_autocast
 
@@ -32,6 +33,7 @@ class LinearHead:
     bias: Tensor | None
     transform: Transform
     tiling: Tiling | None = None  # by default, the one for the rows' device
+    dtype: torch.dtype | None = None  # of the logits; by default that of `F.linear`, under autocast
 
     def __post_init__(self) -> None:
         # A GPU's first-use checks allocate, so they must run before a projection is measured.
@@ -44,22 +46,23 @@ class LinearHead:
             return HeadResult(*_Project.apply(hidden, self.weight, self.bias, projection))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.transform.apply_rounded(F.linear(hidden, self.weight, self.bias))
+        return self.transform.apply_rounded(linear(hidden, self.weight, self.bias, self.dtype))
 
     def projection(self, hidden: Tensor, request: HeadRequest) -> Projection:
-        tiling, dtype = self._tiling(hidden), matmul_dtype(hidden)
+        tiling, dtype = self._tiling(hidden), self._logits_dtype(hidden)
         saves_mean = torch.is_grad_enabled() and hidden.requires_grad and not request.logits
         saves_mean = saves_mean and self._can_save_mean(tiling, dtype)
         return Projection(request, self.transform, tiling, dtype, saves_mean)
 
     def cost(self, hidden: Tensor, measured: Workspaces) -> HeadCost:
-        tiling = self._tiling(hidden)
+        tiling, dtype = self._tiling(hidden), self._logits_dtype(hidden)
         return LinearHeadCost.for_operands(
             hidden,
             self.weight,
             self.bias,
             tiling,
-            can_save_mean=self._can_save_mean(tiling, matmul_dtype(hidden)),
+            logits_dtype=dtype,
+            can_save_mean=self._can_save_mean(tiling, dtype),
             has_softcap=self.transform.softcap is not None,
         )
 
@@ -72,7 +75,18 @@ class LinearHead:
         return small and not trained
 
     def _tiling(self, hidden: Tensor) -> Tiling:
-        return self.tiling or Tiling.for_device(hidden.device, matmul_dtype(hidden))
+        return self.tiling or Tiling.for_device(hidden.device, self._logits_dtype(hidden))
+
+    def _logits_dtype(self, hidden: Tensor) -> torch.dtype:
+        return self.dtype or matmul_dtype(hidden)
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Tensor:
+    """`F.linear`. With a `dtype` it computes in that, whatever the operands and autocast are."""
+    if dtype is None:
+        return F.linear(rows, weight, bias)
+    with no_autocast(rows.device):
+        return F.linear(rows.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
 
 class _Project(torch.autograd.Function):
@@ -81,10 +95,10 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, projection: Projection
-    ) -> tuple[Tensor, ...]:
+    ) -> tuple[Tensor | Statistics, ...]:
         request = projection.request
         targets = Targets(request, len(hidden), hidden.device)
-        summary, logits = scan(hidden, weight, bias, targets, projection)
+        summary, logits, statistics = scan(hidden, weight, bias, targets, projection)
         top, order = summary.top_logits.sort(descending=True)
         summary = summary._replace(top_logits=top)
         summary = summary._replace(top_tokens=summary.top_tokens.gather(1, order))
@@ -94,7 +108,7 @@ class _Project(torch.autograd.Function):
         ctx.projection, ctx.device = projection, hidden.device
         ctx.mark_non_differentiable(summary.top_tokens)
         ctx.set_materialize_grads(False)
-        return *summary.outputs(targets, request), logits
+        return *summary.outputs(targets, request), logits, statistics
 
     @staticmethod
     @backward_without_autocast
@@ -102,9 +116,10 @@ class _Project(torch.autograd.Function):
         ctx: Any,
         target_logprobs: Tensor | None,
         top: Tensor | None,
-        _: None,
+        _top_tokens: None,
         entropy: Tensor | None,
         logits: Tensor | None,
+        _statistics: None,
     ) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, *saved = ctx.saved_tensors
         projection, summary = ctx.projection, Summary(*saved)

@@ -1,8 +1,7 @@
 """A head that is more than a weight, such as one with LoRA, quantisation or hooks."""
 
-import itertools
+import functools
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +13,15 @@ from trainer_rank.head.cost import HeadCost, Workspaces
 from trainer_rank.head.cost.module import ModuleHeadCost
 from trainer_rank.head.cost.sizes import FLOAT_BYTES, index_bytes
 from trainer_rank.head.protocol import HeadRequest, HeadResult, Transform
+from trainer_rank.head.statistics import Statistics
 from trainer_rank.utils.precision import matmul_dtype
 from trainer_rank.utils.rng import RandomState
 from trainer_rank.utils.spans import spans
+from trainer_rank.utils.transfer import upload
 
 _LOWEST_LOGPROB = -1e30  # keeps 0 * -inf out of an entropy
+
+Tensors = tuple[torch.Tensor, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,18 +42,20 @@ class ModuleHead:
         count = len(hidden)
         entropies, logits_rows = count if request.entropy else 0, count if request.logits else 0
         lengths = len(request.target_rows), count, count, entropies, logits_rows
-        fields: list[torch.Tensor] = []
+        fields: list[Any] = []
+        statistics = Statistics.zeros(request.statistics, count, hidden.device, torch.float32)
         chunks = list(spans(count, self.chunk_rows)) or [slice(0, 0)]
         for rows, part in zip(chunks, hidden.split(self.chunk_rows), strict=True):
             targets = slice(*np.searchsorted(request.target_rows, [rows.start, rows.stop]))
-            chunk = _checkpointed(self._chunk, part, rows, targets, request)
+            run = functools.partial(self._chunk, rows, targets, request)
+            chunk = _checkpointed(run, part, statistics.of(rows))
             fields = fields or [
                 values.new_empty(length, *values.shape[1:])
                 for length, values in zip(lengths, chunk, strict=True)
             ]
             fields = list(map(write_rows, fields, (targets, rows, rows, rows, rows), chunk))
             del chunk
-        return HeadResult(*fields)
+        return HeadResult(*fields)._replace(statistics=statistics)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self.transform.apply_rounded(self.layer(hidden))
@@ -69,43 +74,52 @@ class ModuleHead:
         )
 
     def _chunk(
-        self, hidden: torch.Tensor, rows: slice, targets: slice, request: HeadRequest
-    ) -> HeadResult:
+        self,
+        rows: slice,
+        targets: slice,
+        request: HeadRequest,
+        hidden: torch.Tensor,
+        statistics: Statistics,
+    ) -> Tensors:
+        """Returns the tensors of a `HeadResult`, and fills in the chunk's `statistics`."""
         raw = self.layer(hidden)
         logits = self.transform.apply(raw.float())
         logprobs = (logits / request.temperature).log_softmax(1)
+        statistics.fill(logits, logprobs, request.temperature)
         row_starts = (request.target_rows[targets] - rows.start) * self.vocabulary
         offsets = row_starts + request.target_tokens[targets]
-        target_logprobs = logprobs.flatten().index_select(
-            0, torch.from_numpy(offsets).to(hidden.device)
-        )
+        target_logprobs = logprobs.flatten().index_select(0, upload(offsets, hidden.device))
         top_logprobs, top_tokens = logprobs.topk(request.top_k)
         entropy = logprobs.new_empty(0)
         if request.entropy:
             entropy = -(logprobs.exp() * logprobs.clamp(min=_LOWEST_LOGPROB)).sum(1)
         returned = logits.to(raw.dtype) if request.logits else raw.new_empty(0)
-        return HeadResult(target_logprobs, top_logprobs, top_tokens, entropy, returned)
+        return target_logprobs, top_logprobs, top_tokens, entropy, returned
 
 
 def _checkpointed(
-    function: Callable[..., HeadResult], hidden: torch.Tensor, *args: object
-) -> HeadResult:
-    """Runs `function` again in backward, with the same random numbers.
+    chunk: Callable[[torch.Tensor, Statistics], Tensors],
+    hidden: torch.Tensor,
+    statistics: Statistics,
+) -> Tensors:
+    """Runs `chunk` again in backward, with the same random numbers and without the statistics.
 
-    `checkpoint` could restore them itself, but it would keep every chunk's state as a tensor.
+    `checkpoint` could restore the numbers itself, but it would keep every chunk's state as a
+    tensor.
     """
     if not torch.is_grad_enabled():
-        return function(hidden, *args)
-    random, calls = RandomState(hidden.device), itertools.count()
+        return chunk(hidden, statistics)
+    random, unfilled = RandomState(hidden.device), [statistics]
 
-    def repeatable(hidden: torch.Tensor) -> HeadResult:
-        with random.restored() if next(calls) else nullcontext():
-            return function(hidden, *args)
+    def repeatable(hidden: torch.Tensor) -> Tensors:
+        if unfilled:
+            return chunk(hidden, unfilled.pop())
+        with random.restored():
+            return chunk(hidden, Statistics())
 
-    result: HeadResult = checkpoint(
-        repeatable, hidden, use_reentrant=False, preserve_rng_state=False
-    )
-    return HeadResult(*_Together.apply(*result))
+    tensors = checkpoint(repeatable, hidden, use_reentrant=False, preserve_rng_state=False)
+    together: Tensors = _Together.apply(*tensors)
+    return together
 
 
 class _Together(torch.autograd.Function):

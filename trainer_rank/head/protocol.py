@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from trainer_rank.head.cost import HeadCost, Workspaces
+from trainer_rank.head.statistics import Statistics
 from trainer_rank.requests import Ints
 
 
@@ -53,6 +54,7 @@ class HeadRequest:
     # The rows of all the child's projections. Every tile is sized for them, so that the allocator
     # can give each projection the block that the one before it freed.
     child_rows: int = 0
+    statistics: tuple[str, ...] = ()  # named as in `DetailedOutput`
 
 
 class HeadResult(NamedTuple):
@@ -63,6 +65,7 @@ class HeadResult(NamedTuple):
     top_tokens: torch.Tensor  # [rows, k]
     entropy: torch.Tensor  # [rows] float32
     logits: torch.Tensor  # [rows, V]
+    statistics: Statistics = Statistics()
 
 
 class Projects(Protocol):

@@ -1,6 +1,5 @@
 """From a child's hidden states to each request's outputs. Only rows that need it are projected."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,9 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainer_rank.detailed import DetailedOutput
+from trainer_rank.head.parts import gather, scatter, select
 from trainer_rank.head.protocol import HeadRequest, HeadResult, Projects
+from trainer_rank.head.support import within_support
 from trainer_rank.outputs import ForwardOutput, TopK
-from trainer_rank.requests import IGNORE, Ints, OutputSpec
+from trainer_rank.requests import IGNORE, STATISTICS, Ints, OutputSpec
+from trainer_rank.utils.transfer import upload
 
 _NONE: Ints = np.arange(0)
 
@@ -23,6 +26,9 @@ class _Reader:
     spec: OutputSpec
     rows: Ints  # the child's row for each position, ascending
     found: dict[str, Any] = field(default_factory=dict)
+
+    def output(self) -> ForwardOutput:
+        return (DetailedOutput if self.spec.statistics else ForwardOutput)(**self.found)
 
 
 def read_outputs(
@@ -47,7 +53,7 @@ def read_outputs(
 
     def project(rows: Ints, request: HeadRequest) -> HeadResult:
         whole = borrow and len(rows) == len(hidden)
-        part = hidden if whole else hidden.index_select(0, _index(rows, hidden))
+        part = hidden if whole else select(hidden, rows)
         return head.project(part, replace(request, child_rows=child_rows))
 
     pools: dict[tuple[float, int], list[_Reader]] = defaultdict(list)
@@ -63,9 +69,9 @@ def read_outputs(
     for pool in pools.values():
         _read_pool(project, pool, logits=False)
     if asking := [reader for reader in readers if reader.spec.hidden_states]:
-        parts = _gather(hidden, [reader.rows[reader.spec.returned] for reader in asking])
+        parts = gather(hidden, [reader.rows[reader.spec.returned] for reader in asking])
         _hand_out("hidden_states", asking, parts)
-    return [ForwardOutput(**reader.found) for reader in readers]
+    return [reader.output() for reader in readers]
 
 
 def _projected_rows(readers: list[_Reader], *, logits: bool) -> Ints:
@@ -85,69 +91,69 @@ def _read_pool(
     def among_projected(reader: _Reader, positions: Ints) -> Ints:
         return np.searchsorted(rows, reader.rows[positions])
 
-    scoring = [(r, r.spec.targets) for r in pool if r.spec.targets is not None]
-    present = [targets != IGNORE for _, targets in scoring]
+    # The head is given every request's targets and then every support, all sorted by row.
+    tables = [(r, r.spec.targets) for r in pool] + [(r, r.spec.support) for r in pool]
     target_rows, target_tokens = [_NONE], [_NONE]
-    for (reader, targets), mask in zip(scoring, present, strict=True):
-        target_rows.append(among_projected(reader, np.nonzero(mask)[0]))
-        target_tokens.append(targets[mask])
+    for reader, ids in tables:
+        if ids is not None:
+            present = ids != IGNORE
+            target_rows.append(among_projected(reader, np.nonzero(present)[0]))
+            target_tokens.append(ids[present])
     order = np.argsort(np.concatenate(target_rows), kind="stable")
-    with_entropy = [reader for reader in pool if reader.spec.entropy]
     request = HeadRequest(
         np.concatenate(target_rows)[order],
         np.concatenate(target_tokens)[order],
         top_k=first.top_k,
-        entropy=bool(with_entropy),
+        entropy=any(reader.spec.entropy for reader in pool),
         logits=logits,
         temperature=first.temperature,
+        statistics=tuple({name for reader in pool for name in reader.spec.statistics}),
     )
     result = project(rows, request)
 
     if logits:
         pool[0].found["logits"] = result.logits
-    if scoring:
-        slots = np.flatnonzero(np.concatenate([mask.ravel() for mask in present]))[order]
-        parts = _scatter(result.target_logprobs, slots, [mask.shape for mask in present])
-        _hand_out("target_logprobs", [reader for reader, _ in scoring], parts)
-    if with_entropy:
-        sources = np.concatenate([among_projected(r, r.spec.scored) for r in with_entropy])
-        starts = np.cumsum([0] + [reader.spec.length for reader in with_entropy])
-        slots = np.concatenate([r.spec.scored + starts[i] for i, r in enumerate(with_entropy)])
-        values = result.entropy.index_select(0, _index(sources, result.entropy))
-        parts = _scatter(values, slots, [(reader.spec.length,) for reader in with_entropy])
-        _hand_out("entropy", with_entropy, parts)
+    _hand_out_targets(pool, result.target_logprobs, order)
+    for_each_row = result.entropy, *result.statistics
+    for name, of_rows in zip(("entropy", *STATISTICS), for_each_row, strict=True):
+        if asking := [reader for reader in pool if name in reader.spec.kinds.split("+")]:
+            assert of_rows is not None
+            sources = [among_projected(reader, reader.spec.scored) for reader in asking]
+            _hand_out_scored(name, asking, select(of_rows, np.concatenate(sources)))
     if first.top_k:
         returned = [among_projected(reader, reader.spec.returned) for reader in pool]
-        logprobs = _gather(result.top_logprobs, returned)
-        _hand_out("top_k", pool, list(map(TopK, logprobs, _gather(result.top_tokens, returned))))
+        logprobs = gather(result.top_logprobs, returned)
+        _hand_out("top_k", pool, list(map(TopK, logprobs, gather(result.top_tokens, returned))))
+
+
+def _hand_out_targets(pool: list[_Reader], logprobs: torch.Tensor, order: Ints) -> None:
+    """`logprobs` are those of the pool's targets and supports, after sorting into this `order`."""
+    present = {r: r.spec.targets != IGNORE for r in pool if r.spec.targets is not None}
+    if not present:
+        return
+    slots = np.flatnonzero(np.concatenate([mask.ravel() for mask in present.values()]))
+    if len(order) == len(slots):
+        slots = slots[order]
+    else:
+        unsorted = select(logprobs, np.argsort(order))
+        targets, support = unsorted.split([len(slots), len(order) - len(slots)])
+        logprobs = within_support(targets, support, [reader.spec for reader in present])
+    parts = scatter(logprobs, slots, [mask.shape for mask in present.values()])
+    _hand_out("target_logprobs", list(present), parts)
+
+
+def _hand_out_scored(name: str, readers: list[_Reader], values: torch.Tensor) -> None:
+    """`values` has one number for each scored position of these requests."""
+    specs = [reader.spec for reader in readers]
+    if name == "is_top1":
+        values = values == upload(np.concatenate([spec.labels for spec in specs]), values.device)
+    else:
+        values = values.float()
+    starts = np.cumsum([0] + [spec.length for spec in specs])
+    slots = np.concatenate([spec.scored + starts[i] for i, spec in enumerate(specs)])
+    _hand_out(name, readers, scatter(values, slots, [(spec.length,) for spec in specs]))
 
 
 def _hand_out(name: str, readers: list[_Reader], values: Sequence[object]) -> None:
     for reader, value in zip(readers, values, strict=True):
         reader.found[name] = value
-
-
-def _index(indices: Ints, like: torch.Tensor) -> torch.Tensor:
-    return torch.from_numpy(indices).to(like.device)
-
-
-def _gather(values: torch.Tensor, rows: list[Ints]) -> Sequence[torch.Tensor]:
-    together = values.index_select(0, _index(np.concatenate(rows), values))
-    return _split(together, [len(part) for part in rows])
-
-
-def _scatter(
-    values: torch.Tensor, slots: Ints, shapes: Sequence[tuple[int, ...]]
-) -> list[torch.Tensor]:
-    sizes = [math.prod(shape) for shape in shapes]
-    together = values.new_zeros(sum(sizes)).index_copy_(0, _index(slots, values), values)
-    return [part.view(shape) for part, shape in zip(_split(together, sizes), shapes, strict=True)]
-
-
-def _split(values: torch.Tensor, sizes: list[int]) -> Sequence[torch.Tensor]:
-    """Copies each request's part, so that the caller may keep one or change it in place.
-
-    It is one operator, because the backward of every separate slice would allocate the whole.
-    """
-    parts: Sequence[torch.Tensor] = torch.ops.aten.split_with_sizes_copy(values, sizes)
-    return parts

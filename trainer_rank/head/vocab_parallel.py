@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.head.backward import Upstream, from_mean, from_tiles, softmax_gradient
 from trainer_rank.head.cost.sizes import FLOAT_BYTES, TOP_ENTRY_BYTES
 from trainer_rank.head.forward import Projection, Summary, Targets, scan
@@ -34,6 +35,10 @@ class VocabParallelHead:
     shards: VocabShards
 
     def project(self, hidden: Tensor, request: HeadRequest) -> HeadResult:
+        if request.statistics:
+            raise TrainerRankRuntimeSupportError(
+                f"A head that is sharded by vocabulary gives no {' or '.join(request.statistics)}."
+            )
         local, shards = self.local, self.shards
         row_values = STATE_COLUMNS + request.top_k * TOP_ENTRY_BYTES // FLOAT_BYTES
         if request.logits:
@@ -130,7 +135,7 @@ def _fill(
         child_rows=0,
     )
     located = Targets(chunk, len(hidden), hidden.device)
-    own, own_logits = scan(*operands, located, projection._replace(request=chunk))
+    own, own_logits, _ = scan(*operands, located, projection._replace(request=chunk))
     summary.target_logits[targets] = own.target_logits
 
     maxima, totals, weighted = shards.gather(own.state).unbind(2)

@@ -70,9 +70,10 @@ inline const uint32_t* exchange(uint32_t value) {
 inline void __syncthreads() { host_cuda::block->wait(); }
 inline void __syncwarp() { host_cuda::warp->barrier.wait(); }
 
-inline float __shfl_xor_sync(unsigned, float value, int distance) {
+template <typename T>
+T __shfl_xor_sync(unsigned, T value, int distance) {
   const uint32_t* const lanes = host_cuda::exchange(std::bit_cast<uint32_t>(value));
-  return std::bit_cast<float>(lanes[(threadIdx.x % host_cuda::kLanes) ^ distance]);
+  return std::bit_cast<T>(lanes[(threadIdx.x % host_cuda::kLanes) ^ distance]);
 }
 
 inline unsigned __ballot_sync(unsigned, bool vote) {

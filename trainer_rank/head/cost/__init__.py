@@ -6,7 +6,8 @@ mirrors the code that allocates, and has to change with it:
 
     sizes.py     names the bytes of one logprob, token and index
     workload.py  mirrors how `head/readout.py` groups requests into projections
-    readout.py   mirrors the order in which `head/readout.py` and its backward run them
+    readout.py   mirrors the order in which `head/readout.py` and its backward run them,
+                 and what `head/{parts,statistics,support}.py` add
     linear.py    mirrors one projection by `head/{linear,forward,backward,tiles}.py`
     module.py    mirrors one projection by `head/module.py`
 

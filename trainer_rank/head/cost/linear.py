@@ -13,7 +13,6 @@ from trainer_rank.head.cost.workload import HeadWorkload
 from trainer_rank.head.kernels import reference
 from trainer_rank.head.matmul import FEW_ROWS
 from trainer_rank.head.tiles import Tiling, bytes_per_logit, padded
-from trainer_rank.utils.precision import matmul_dtype
 
 # How many values in the sums' type each row has, in the function that is named.
 _STATISTICS = 4  # `Summary.outputs`: the log-sum, the entropy and their temporaries
@@ -61,13 +60,14 @@ class LinearHeadCost(HeadCost):
         bias: Tensor | None,
         tiling: Tiling,
         *,
+        logits_dtype: torch.dtype,
         can_save_mean: bool,
         has_softcap: bool,
     ) -> Self:
         """Only the width, type and device of `hidden` matter."""
         vocabulary, width = weight.shape
         kernels, columns = tiling.kernels_on(hidden.device), min(tiling.columns, vocabulary)
-        logits_dtype, operand_dtype = matmul_dtype(hidden), tiling.operand_dtype
+        operand_dtype = tiling.operand_dtype
         sum_bytes, operand_bytes = tiling.sum_dtype.itemsize, operand_dtype.itemsize
         hidden_row_bytes, sum_row_bytes = width * hidden.element_size(), width * sum_bytes
 
@@ -138,7 +138,7 @@ class LinearHeadCost(HeadCost):
             work.rows * row_bytes
             + work.targets * (self.sum_bytes + FLOAT_BYTES)
             + work.top_entries * (self.sum_bytes + TOKEN_BYTES)
-            + work.entropies * FLOAT_BYTES
+            + (work.entropies + work.supported_positions) * FLOAT_BYTES
             + work.readout_indices * self.index_bytes
         )
 

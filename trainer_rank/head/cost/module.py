@@ -36,7 +36,7 @@ class ModuleHeadCost(HeadCost):
     def _saved(self, work: HeadWorkload, grad: bool) -> int:
         return (
             work.rows * self.hidden_row_bytes
-            + (work.targets + work.entropies) * FLOAT_BYTES
+            + (work.targets + work.entropies + work.supported_positions) * FLOAT_BYTES
             + work.readout_indices * self.index_bytes
         )
 

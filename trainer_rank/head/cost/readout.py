@@ -4,8 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trainer_rank.head.cost.sizes import FLOAT_BYTES, TOKEN_BYTES, TOP_ENTRY_BYTES
-from trainer_rank.head.cost.workload import HeadWorkload, distinct_rows, target_slots, workloads
+from trainer_rank.head.cost.sizes import FLOAT_BYTES, STATISTIC_BYTES, TOKEN_BYTES, TOP_ENTRY_BYTES
+from trainer_rank.head.cost.workload import (
+    HeadWorkload,
+    distinct_rows,
+    statistic_bytes,
+    target_slots,
+    workloads,
+)
 from trainer_rank.requests import OutputSpec
 
 
@@ -46,11 +52,14 @@ class HeadCost(ABC):
             "logits": returned * self.logits_row_bytes,
             "hidden_states": returned * self.hidden_row_bytes,
         }
-        return sum(nbytes for kind, nbytes in by_kind.items() if kind in kinds)
+        for name in spec.statistics:
+            by_kind[name] = spec.length * STATISTIC_BYTES[name]
+        return sum(by_kind.get(kind, 0) for kind in kinds.split("+"))
 
     def output_gradient_bytes(self, spec: OutputSpec) -> int:
-        """The bytes of the outputs that can have a gradient: all but the tokens of the top-k."""
-        return self.output_bytes(spec) - len(spec.returned) * spec.top_k * TOKEN_BYTES
+        """The bytes of the outputs that can have a gradient: not top-k tokens, nor statistics."""
+        top_tokens = len(spec.returned) * spec.top_k * TOKEN_BYTES
+        return self.output_bytes(spec) - top_tokens - statistic_bytes(spec)
 
     def of(
         self, specs: Sequence[OutputSpec], shared: Sequence[int], rows: int, grad: bool
@@ -65,24 +74,26 @@ class HeadCost(ABC):
         hidden_outputs = hidden_rows * self.hidden_row_bytes
         hidden_indices = hidden_rows * self.index_bytes
 
-        forward = level = 0
+        forward = level = saved = without_gradient = 0
         for work in works:
-            forward = max(forward, level + self._forward_peak(work, tile_rows, grad))
-            level += self._outputs(work)
+            peak = self._forward_peak(work, tile_rows, grad) + self._statistics(work)
+            forward = max(forward, level + saved + peak)
+            level += self._outputs(work) + work.statistic_output_bytes
+            without_gradient += work.returned_top_entries * TOKEN_BYTES
+            without_gradient += work.statistic_output_bytes
             if grad:
-                level += self._saved(work, grad)
+                saved += self._saved(work, grad)
         # The hidden states are gathered into one tensor, and then copied for each request.
-        forward = max(forward, level + 2 * hidden_outputs + hidden_indices)
+        forward = max(forward, level + saved + 2 * hidden_outputs + hidden_indices)
         if not grad:
             return HeadBytes(outputs, forward)
 
         backward, backward_alone = self._backward_peaks(works, tile_rows, rows, hidden_outputs)
-        top_tokens = sum(work.returned_top_entries for work in works) * TOKEN_BYTES
         return HeadBytes(
             outputs=outputs,
             forward=forward,
-            output_gradients=outputs - top_tokens,
-            saved=sum(self._saved(work, grad) for work in works) + hidden_indices,
+            output_gradients=outputs - without_gradient,
+            saved=saved + hidden_indices,
             backward=backward,
             backward_alone=backward_alone,
         )
@@ -105,6 +116,7 @@ class HeadCost(ABC):
             # A later projection's gradient of the parameters waits beside the sum of the earlier.
             level = summed + self.gradient_bytes * min(2, work.projections)
             joining = summed + work.returned_top_entries * FLOAT_BYTES
+            joining += 2 * work.normalised * FLOAT_BYTES
             projecting = level + self._backward_peak(work, tile_rows)
             spreading = level + spread + work.rows * self.hidden_row_bytes
 
@@ -138,7 +150,18 @@ class HeadCost(ABC):
     def _hand_out(self, work: HeadWorkload) -> int:
         """The tensors that hold all the requests' values just before each request gets its copy."""
         scattered = work.target_slots + work.entropies  # as computed, and in their positions
-        return work.returned_top_entries * TOKEN_BYTES + 2 * scattered * FLOAT_BYTES
+        # With a support: as computed, in the requests' order, and two steps of a log-sum-exp.
+        normalising = 4 * work.normalised + 3 * work.supported_positions
+        return work.returned_top_entries * TOKEN_BYTES + (2 * scattered + normalising) * FLOAT_BYTES
+
+    def _statistics(self, work: HeadWorkload) -> int:
+        """What statistics add to a forward's peak. None takes more for a row than a token does.
+
+        They are handed out one at a time: selected, compared with the labels, and scattered.
+        """
+        for_rows = work.rows * len(work.statistics) * TOKEN_BYTES
+        handing_out = work.statistic_positions * (TOKEN_BYTES + FLOAT_BYTES + self.index_bytes)
+        return for_rows + handing_out + work.statistic_output_bytes
 
     def _target_indices(self, work: HeadWorkload) -> int:
         """A row and a token for each target, and the bounds of each row's targets."""

@@ -7,6 +7,11 @@ FLOAT_BYTES = torch.float32.itemsize
 INT_BYTES = torch.int64.itemsize
 TOKEN_BYTES = INT_BYTES
 TOP_ENTRY_BYTES = FLOAT_BYTES + TOKEN_BYTES
+STATISTIC_BYTES = {
+    "is_top1": torch.bool.itemsize,
+    "mean_logits": FLOAT_BYTES,
+    "log_sum_sq_probs": FLOAT_BYTES,
+}
 
 
 def index_bytes(device: torch.device) -> int:

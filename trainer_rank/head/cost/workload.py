@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from trainer_rank.head.cost.sizes import STATISTIC_BYTES
 from trainer_rank.requests import OutputSpec
 
 
@@ -15,21 +16,27 @@ class HeadWorkload(NamedTuple):
 
     projections: int
     rows: int
-    targets: int  # without the ignored ones
-    target_slots: int  # with them
+    targets: int  # with the supports' tokens, and without the ignored ones
+    target_slots: int  # the requests' own, with the ignored ones
     most_targets_per_row: int
     entropies: int
     top_entries: int  # those that are computed, once for a row that requests share
     returned_top_entries: int  # those that are handed out, once for each request
     largest_top_k: int  # 1 if there is none
     logits_rows: int
+    normalised: int  # all of `targets` if any request has a support, and otherwise 0
+    supported_positions: int
+    statistics: frozenset[str]  # that are computed for every row
+    statistic_positions: int  # the lengths of the requests that want any
+    statistic_output_bytes: int
 
     @property
     def readout_indices(self) -> int:
         """The indices that select the rows and hand out the results. Autograd saves them all."""
         returned_top_rows = self.returned_top_entries // self.largest_top_k
-        # An entropy is gathered from its row, and then scattered to its position.
-        return self.rows + self.targets + 2 * self.entropies + returned_top_rows
+        # An entropy is gathered from its row, and then scattered to its position. A normalised
+        # logprob is also put back in the requests' order, and matched with its position's sum.
+        return self.rows + self.targets + 2 * (self.entropies + self.normalised) + returned_top_rows
 
 
 def workloads(specs: Sequence[OutputSpec], shared: Sequence[int]) -> list[HeadWorkload]:
@@ -76,13 +83,20 @@ def target_slots(spec: OutputSpec) -> int:
     return 0 if spec.targets is None else spec.targets.size
 
 
+def statistic_bytes(spec: OutputSpec) -> int:
+    return spec.length * sum(STATISTIC_BYTES[name] for name in spec.statistics)
+
+
 def _workload(
     specs: list[OutputSpec], rows: int, top_entries: int, logits_rows: int = 0, projections: int = 1
 ) -> HeadWorkload:
+    targets = sum(spec.target_count + spec.support_count for spec in specs)
+    supported = [spec for spec in specs if spec.support is not None]
+    detailed = [spec for spec in specs if spec.statistics]
     return HeadWorkload(
         projections=projections,
         rows=rows,
-        targets=sum(spec.target_count for spec in specs),
+        targets=targets,
         target_slots=sum(map(target_slots, specs)),
         most_targets_per_row=max((target_slots(spec) // spec.length for spec in specs), default=0),
         entropies=sum(spec.length for spec in specs if spec.entropy),
@@ -90,4 +104,9 @@ def _workload(
         returned_top_entries=sum(spec.top_k * len(spec.returned) for spec in specs),
         largest_top_k=max([1, *(spec.top_k for spec in specs)]),
         logits_rows=logits_rows,
+        normalised=targets if supported else 0,
+        supported_positions=sum(len(spec.scored) for spec in supported),
+        statistics=frozenset(name for spec in detailed for name in spec.statistics),
+        statistic_positions=sum(spec.length for spec in detailed),
+        statistic_output_bytes=sum(map(statistic_bytes, detailed)),
     )

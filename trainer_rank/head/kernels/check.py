@@ -14,6 +14,8 @@ from torch import Tensor
 from trainer_rank.head.kernels import reference
 from trainer_rank.head.kernels.protocol import Kernels
 from trainer_rank.head.protocol import Transform
+from trainer_rank.head.statistics import Statistics
+from trainer_rank.requests import STATISTICS
 from trainer_rank.utils.messages import first_line
 from trainer_rank.utils.simulation import has_values
 
@@ -28,12 +30,14 @@ class _Case(NamedTuple):
     transform: tuple[float, float, float | None]  # temperature, scale and softcap
     bias: bool
     saves_mean: bool
+    statistics: tuple[str, ...] = ()
 
 
 _CASES = (
     _Case((3, 8203), 8, (1.0, 1.0, None), bias=False, saves_mean=True),
     _Case((264, 77), 8, (0.7, 1.5, 9.0), bias=True, saves_mean=True),
     _Case((301, 64), 1, (1.3, 0.5, None), bias=True, saves_mean=False),
+    _Case((1032, 77), 8, (0.7, 1.0, None), bias=False, saves_mean=True, statistics=STATISTICS),
 )
 
 
@@ -83,6 +87,8 @@ def _run(
     )
     top_tokens = there(torch.zeros(_ROWS, _TOP, dtype=torch.int64, device=_CPU))
     state = there(reference.initial_state(_ROWS, _CPU, torch.float32))
+    zeros = Statistics.zeros(case.statistics, _ROWS, _CPU, torch.float32)
+    statistics = [there(one) for one in zeros if one is not None]
 
     # Any coefficients will do. These keep every column's gradient well above the tolerance.
     centres = torch.tensor([5, 0, 2, 0], device=_CPU)
@@ -94,6 +100,8 @@ def _run(
     for first, columns in zip(starts, case.tiles, strict=False):
         stride = columns + -columns % case.alignment
         raw = sample(_ROWS, stride, dtype=dtype, spread=1.5)
+        if statistics:  # equal maxima, within the tiles and across them, and a sum far from zero
+            raw.add_(1)[::2].clamp_(max=4)
         bias = sample(columns) if case.bias else None
         logits = raw[:, :columns].float() + (0 if bias is None else bias)
         Transform(*case.transform[1:]).apply_(logits)
@@ -102,9 +110,8 @@ def _run(
 
         tile = there(raw)
         outputs = target_logits, top_tokens, top, mean if case.saves_mean else None
-        kernels.accumulate(
-            tile[:, :columns], state, *settings, *targets, *outputs, reference.FLOAT16_GAIN
-        )
+        last = reference.FLOAT16_GAIN, *statistics
+        kernels.accumulate(tile[:, :columns], state, *settings, *targets, *outputs, *last)
         yield f"the tile from {first}", tile.cpu()  # with its padding, which must not change
 
         tile = there(raw)
@@ -115,6 +122,8 @@ def _run(
     yield "the softmax", state.cpu()
     yield "the targets", target_logits.cpu()
     yield "the mean", mean.cpu()
+    for name, values in zip(Statistics._fields, statistics, strict=False):
+        yield name, values.cpu().float()
     # Equal logits may be chosen either way, so tokens are compared by their logits.
     values, order = top.cpu().sort()
     chosen = top_tokens.cpu().gather(1, order)

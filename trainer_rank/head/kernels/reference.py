@@ -44,6 +44,9 @@ def accumulate(
     top_values: Tensor | None = None,
     mean: Tensor | None = None,
     gain: float = 1.0,
+    best_tokens: Tensor | None = None,
+    logit_sums: Tensor | None = None,
+    square_sums: Tensor | None = None,
 ) -> None:
     """Folds a tile into each row's (max, sum of exp(d), sum of d exp(d)), where
     d = (logit - max) / temperature over all tiles so far. Tiles come from token 0 upwards.
@@ -51,6 +54,9 @@ def accumulate(
     It writes the logits of the targets, and keeps each row's k largest logits, in no order.
     The tile is left with its logits. With a `mean`, it is left with `gain * exp(d)` times the
     cap's derivative, and the mean is restated relative to the new maximum.
+
+    The last three start at zero. For each row they keep the first token that has the maximum, the
+    sum of the logits, and the sum of exp(d) squared.
     """
     logits = _logits(tile, state.dtype, bias, scale, softcap)
     if target_starts is not None and target_tokens is not None and target_values is not None:
@@ -61,6 +67,12 @@ def accumulate(
         _select_top(logits, first_token, top_tokens, top_values)
 
     old_max, total, weighted = state.unbind(1)
+    if best_tokens is not None:
+        largest, columns = logits.max(1)
+        torch.where(largest > old_max, columns.add_(first_token), best_tokens, out=best_tokens)
+        del largest, columns
+    if logit_sums is not None:
+        logit_sums.add_(logits.sum(1))
     new_max = torch.maximum(old_max, logits.amax(1))
     shift = (old_max - new_max).div_(temperature).clamp_(min=LOWEST_EXPONENT)
     shrink = shift.exp()
@@ -68,6 +80,8 @@ def accumulate(
     terms = exponents.exp()
     weighted.addcmul_(shift, total).mul_(shrink).add_(exponents.mul_(terms).sum(1))
     total.mul_(shrink).add_(terms.sum(1))
+    if square_sums is not None:
+        square_sums.mul_(shrink).mul_(shrink).add_(torch.square(terms, out=exponents).sum(1))
     old_max.copy_(new_max)
     del exponents
 
