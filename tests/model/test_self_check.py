@@ -9,6 +9,9 @@ from transformers.debug_utils import DebugUnderflowOverflow
 from tests.architectures import VOCAB, build
 from tests.reference import assert_matches_plain_model, group, request, train
 from trainer_rank import TrainerRank, TrainerRankWarning
+from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.packing_check import Obstacle
+from trainer_rank.model.self_check import self_check
 
 SHARING = [group(20, [5, 7], 1)]
 
@@ -135,3 +138,27 @@ def test_the_users_own_error_passes_through_the_self_check(failing_call, once):
         train(rank, SHARING)
     [stats] = train(rank, SHARING)
     assert stats.packed_tokens < stats.logical_tokens
+
+
+def six_layers_of_experts(name, seed):
+    experts = "n_routed_experts" if name == "deepseek_v3" else "num_local_experts"
+    return build(name, seed, num_hidden_layers=6, **{experts: 16}).bfloat16()
+
+
+@pytest.mark.parametrize("name", ["mixtral", "deepseek_v3"])
+def test_rounding_that_swaps_two_experts_does_not_turn_packing_off(name):
+    for seed in range(8):  # in about half of these, rounding would swap a pair
+        assert self_check(CausalLM(six_layers_of_experts(name, seed))).why_not_packed is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_router_whose_choice_depends_on_the_row_is_still_found(dtype):
+    model = six_layers_of_experts("deepseek_v3", 0).to(dtype)
+    gate = model.model.layers[1].mlp.gate
+    bias = torch.randn(64, 16, generator=torch.Generator().manual_seed(0)) / 4
+
+    def bias_by_row(_gate, args):  # this bias changes which experts are chosen, and nothing else
+        gate.e_score_correction_bias = bias[: args[0].shape[:-1].numel()]
+
+    gate.register_forward_pre_hook(bias_by_row)
+    assert self_check(CausalLM(model)).why_not_packed.obstacle is Obstacle.DEPENDS_ON_ROW

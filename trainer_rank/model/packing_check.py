@@ -12,6 +12,7 @@ import torch
 from trainer_rank.attention.layout import Layout, pack, pad
 from trainer_rank.attention.mask import NotPackableError
 from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.choices import Choices
 from trainer_rank.model.nan_shield import shield_hooks
 from trainer_rank.model.observers import RowNumbers
 from trainer_rank.requests import Ints
@@ -67,6 +68,7 @@ class PackingCheck:
     sibling: Ints
     prefix_length: int  # that the two have in common
     expected: torch.Tensor  # the hidden states of `sequence` alone
+    choices: Choices  # that the model made for `sequence` alone
     tolerance: float
 
     def why_not_packed(self) -> WhyNotPacked | None:
@@ -132,7 +134,8 @@ class PackingCheck:
 
         patches = [*model.in_eval_mode(packed=True), *shield_hooks(model.modules)]
         patches.append(last_hook(model.embeddings, replace))
-        with model.sharding.forward(), RowNumbers(layout.tokens.size) as rows:
+        same_choices = self.choices.repeated(layout.tokens.size, sequence_rows, self.tolerance)
+        with model.sharding.forward(), RowNumbers(layout.tokens.size) as rows, same_choices:
             hidden, _ = model.forward(layout, patches)
         return _Packed(hidden[sequence_rows], rows.used_as_positions)
 

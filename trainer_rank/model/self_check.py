@@ -13,6 +13,7 @@ from trainer_rank.attention.layout import pad
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.head.protocol import Transform
 from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.choices import Choices
 from trainer_rank.model.logit_transform import LogitTransforms
 from trainer_rank.model.observers import Rounding
 from trainer_rank.model.packing_check import PackingCheck, WhyNotPacked
@@ -53,7 +54,8 @@ def self_check(model: CausalLM) -> ModelTraits:
     sequence, sibling = tokens[:-_BRANCH], np.delete(tokens, np.s_[_PREFIX:-_BRANCH])
     plain = model.in_eval_mode(packed=False)
     with model.sharding.forward():
-        hidden, response = model.forward(pad([sequence]), plain)
+        with Choices(len(sequence)) as choices:
+            hidden, response = model.forward(pad([sequence]), plain)
         with patched([*plain, *model.sharding.head_unhooked]):
             found = model.head(hidden[:1]).shape[-1]
     if found != model.vocabulary:
@@ -64,7 +66,8 @@ def self_check(model: CausalLM) -> ModelTraits:
     transform = transforms.of(response)
 
     tolerance = _tolerance(model, hidden)
-    with model.sharding.forward(), Rounding(len(sibling)) as rounding:
+    same_choices = choices.repeated(len(sibling), np.arange(_PREFIX), tolerance)
+    with model.sharding.forward(), Rounding(len(sibling)) as rounding, same_choices:
         other, other_response = model.forward(pad([sibling]), plain)
     if not relative_difference(other[:_PREFIX], hidden[:_PREFIX]) <= tolerance:
         finite = bool(hidden.isfinite().all())
@@ -76,7 +79,7 @@ def self_check(model: CausalLM) -> ModelTraits:
             "differs from one input to the next."
         )
     why_not_packed = PackingCheck(
-        model, sequence, sibling, _PREFIX, hidden, tolerance
+        model, sequence, sibling, _PREFIX, hidden, choices, tolerance
     ).why_not_packed()
     chunk_rows = None if why_not_packed is None else rounding.chunk_rows or _USUAL_CHUNK_ROWS
     return ModelTraits(transform, transforms, why_not_packed, chunk_rows)
