@@ -1,7 +1,7 @@
 """Registers tree attention with transformers, as an attention and a mask implementation."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -10,6 +10,7 @@ import torch
 from trainer_rank.attention.function import tree_attention
 from trainer_rank.attention.layout import Layout
 from trainer_rank.attention.mask import MaskRule, NotPackableError, TreeMask
+from trainer_rank.utils.patching import patched
 
 _layout: ContextVar[Layout] = ContextVar("layout")
 
@@ -31,11 +32,22 @@ def masks_from(layout: Layout) -> Iterator[None]:
 
     Layers get the layout from their mask, so a checkpointed layer still has it when it runs again.
     """
+    from transformers import masking_utils
+
+    name = "find_packed_sequence_indices"
+    unless_in_child = functools.partial(_find_sequences, getattr(masking_utils, name))
     token = _layout.set(layout)
     try:
-        yield
+        with patched([(vars(masking_utils), name, unless_in_child)]):
+            yield
     finally:
         _layout.reset(token)
+
+
+def _find_sequences(original: Callable[[torch.Tensor], object], positions: torch.Tensor) -> object:
+    """transformers reads the positions from the device, to see whether a row holds several
+    sequences. A padded child's rows never do. Other threads' models still get the real answer."""
+    return None if _layout.get(None) is not None else original(positions)
 
 
 def _mask(

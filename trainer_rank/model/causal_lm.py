@@ -132,7 +132,7 @@ class CausalLM:
 
         Whatever recomputes part of that child in backward must apply the same patches again.
         """
-        patches = child_patches(self._namespaces, packed=packed)
+        patches = child_patches(self.modules, packed=packed)
         return [*self.adapters.patches(adapter), *self._uncompiled, *patches]
 
     def train_mode(self, training: bool) -> list[Patch]:

@@ -11,16 +11,19 @@ from trainer_rank.utils.patching import Patch, shadow
 from trainer_rank.utils.torch_internals import uncompiled_attributes
 
 _WINDOW_OPTIONS = ("sliding_window", "attention_chunk_size")
+# Some models call this when they get no mask. It reads the tokens from the device, to warn of
+# padding, which does no harm where a child has it.
+_PADDING_WARNING = "warn_if_padding_and_no_attention_mask"
 
 
-def child_patches(namespaces: Iterable[dict[str, Any]], *, packed: bool) -> list[Patch]:
-    """`namespaces` are the `vars` of the model's modules.
+def child_patches(modules: Iterable[nn.Module], *, packed: bool) -> list[Patch]:
+    """Most of these patches hold the values of this moment, and change nothing in a forward.
 
-    Most of these patches hold the values of this moment, and change nothing in the child's forward.
-    They matter in its backward, which may recompute layers after the caller has called `eval()`.
+    They matter in the backward, which may recompute layers after the caller has called `eval()`.
     """
     patches: list[Patch] = []
-    for namespace in namespaces:
+    for module in modules:
+        namespace = vars(module)
         for name in ("training", "gradient_checkpointing"):
             if name in namespace:
                 patches.append((namespace, name, namespace[name]))
@@ -30,6 +33,8 @@ def child_patches(namespaces: Iterable[dict[str, Any]], *, packed: bool) -> list
             # On a GPU, "auto" copies an expert for each token when there are few tokens. A probe
             # has few, and would then say nothing about a long child.
             patches += hf_internals.replace_experts(config, "auto", "grouped_mm")
+            if hasattr(type(module), _PADDING_WARNING):
+                patches.append(shadow(module, _PADDING_WARNING, lambda *_args, **_kwargs: None))
     return patches
 
 

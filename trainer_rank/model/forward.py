@@ -37,9 +37,11 @@ class ForwardToHead:
         self, layout: Layout, patches: Sequence[Patch]
     ) -> tuple[torch.Tensor, RampResponse]:
         tokens = upload(layout.tokens, self.device)
-        # A mask of ones keeps transformers from reading the positions as its own kind of packing.
-        arguments = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+        # Padding comes last, where a causal model needs no mask. One would be read from the device.
+        arguments = {"input_ids": tokens, "attention_mask": None}
         if layout.positions is not None:
+            # A mask of ones keeps a model from reading the positions as its own kind of packing.
+            arguments["attention_mask"] = torch.ones_like(tokens)
             arguments["position_ids"] = upload(layout.positions, self.device)[None]
         ramp_values = upload(RAMP_VALUES, self.device)
         captured: list[torch.Tensor] = []

@@ -76,8 +76,9 @@ class LogitTrace(TorchFunctionMode):
     """Watches the operations on `head_output`, and on all that is made from it, inside its block.
 
     Two things can be asked afterwards. If the operations took only Python constants, `signature`
-    names them, and an equal signature means an equal transform. If they took other tensors, whose
-    values the host cannot know, `recording` may be able to repeat them.
+    names them, an equal signature means an equal transform, and `repeat_on_host` shows which one.
+    If they took other tensors, whose values the host cannot know, `recording` may be able to repeat
+    them on the device.
     """
 
     def __init__(self, head_output: torch.Tensor) -> None:
@@ -85,7 +86,7 @@ class LogitTrace(TorchFunctionMode):
         self._shape, self._grad = head_output.shape, torch.is_grad_enabled()
         self._results: Any = WeakIdKeyDictionary({head_output: _Result(0)})
         self._count = 1
-        self._descriptions: list[str] = []
+        self._with_constants: list[tuple[Callable[..., Any], Any]] = []
         self._only_constants = True
         self._steps: list[_Step] = []
         self._repeatable = {_Result(0)}
@@ -93,7 +94,22 @@ class LogitTrace(TorchFunctionMode):
     def signature(self, logits: torch.Tensor) -> str | None:
         if not self._only_constants or logits not in self._results:
             return None
-        return repr((self._descriptions, self._results[logits]))
+        return repr((self._with_constants, self._results[logits]))
+
+    def repeat_on_host(self, head_output: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        """What `logits`, which have a signature, would be for this `head_output` on the CPU."""
+        results = [head_output]
+
+        def resolve(argument: object) -> object:
+            if isinstance(argument, _Result):
+                return results[argument.number]
+            return head_output.device if isinstance(argument, torch.device) else argument
+
+        for function, arguments in self._with_constants:
+            args, kwargs = map_leaves(resolve, arguments)
+            results += filter(torch.is_tensor, leaves_of(function(*args, **kwargs)))
+        repeated: torch.Tensor = results[self._results[logits].number]
+        return repeated
 
     def recording(self, logits: torch.Tensor) -> RecordedTransform | None:
         """None unless `logits` came from elementwise operations that took another tensor."""
@@ -131,7 +147,7 @@ class LogitTrace(TorchFunctionMode):
         if not tensors and name.strip("_") in _QUERIES:
             return
         if tensors and all(isinstance(one, (_Result, *_CONSTANTS)) for one in leaves_of(arguments)):
-            self._descriptions.append(f"{function!r}{arguments!r}")
+            self._with_constants.append((function, arguments))
         else:
             self._only_constants = False
         inputs = {one for one in leaves_of(arguments) if isinstance(one, _Result)}

@@ -5,6 +5,7 @@ of real logits, each forward hands the model's code one known row, the *ramp*. W
 the transform, even if it has changed since the last forward.
 """
 
+import contextlib
 from typing import NamedTuple
 
 import numpy as np
@@ -41,8 +42,9 @@ def ramp(values: torch.Tensor, vocabulary: int) -> torch.Tensor:
 class LogitTransforms:
     """Turns each forward's `RampResponse` into the transform for that child's head.
 
-    Fitting a scale and a softcap reads the logits, which waits for the device. So a fit is kept
-    under the signature of the operations that were traced, and is repeated only when they change.
+    A fit of a scale and a softcap is kept under the signature of the operations that were traced,
+    and is repeated only when they change. Reading a GPU's logits for it would wait for the device,
+    so those operations are done again on the host.
     """
 
     def __init__(self, model_name: str, vocabulary: int) -> None:
@@ -65,6 +67,10 @@ class LogitTransforms:
                 "elementwise arithmetic, and they would get no gradient. Take that step out of the "
                 "model, and do it in your loss with map_logits() or logits=True."
             )
+        if signature is not None and logits.device.type != "cpu":
+            with contextlib.suppress(NotImplementedError):  # an operator that only a GPU has
+                on_host = ramp(torch.from_numpy(RAMP_VALUES), self._vocabulary)
+                logits = trace.repeat_on_host(on_host, logits)
         transform = _fit(logits) if logits.shape == (1, 1, self._vocabulary) else None
         if transform is None:
             raise TrainerRankRuntimeSupportError(
