@@ -202,7 +202,7 @@ ARCHITECTURES = {
 }
 
 
-def build(name, seed=0, attention="eager", **overrides):
+def build(name, seed=0, attention="eager", auto=AutoModelForCausalLM, **overrides):
     """An fp32, eval-mode, eager-attention model. Leaves the global RNG untouched.
 
     Eager is the reference on purpose: gemma2, gpt_oss and mamba2 refuse sdpa.
@@ -211,9 +211,7 @@ def build(name, seed=0, attention="eager", **overrides):
     config = AutoConfig.for_model(model_type, **copy.deepcopy(kwargs | overrides))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, attn_implementation=attention
-        )
+        model = auto.from_config(config, dtype=torch.float32, attn_implementation=attention)
     gen = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for key, p in sorted(model.named_parameters()):

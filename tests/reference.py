@@ -1,5 +1,6 @@
 """The reference for everything: each sequence alone through the unmodified model, full logits."""
 
+import dataclasses
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -89,15 +90,25 @@ def _adapter(model, name):
     restore()
 
 
+def head_of(model):
+    return model.get_output_embeddings() or getattr(model, "score", None) or model.classifier
+
+
 def plain_output(model, one):
-    hidden = []
+    hidden, scores, from_backbone = [], [], []
+    backbone = getattr(model, "get_base_model", lambda: model)().base_model
+    options = {"output_router_logits": True} if one.router_logits else {}
     with (
         nullcontext() if one.adapter is Unset else _adapter(model, one.adapter),
         torch.no_grad() if one.no_grad else nullcontext(),
-        model.get_output_embeddings().register_forward_pre_hook(lambda _, x: hidden.append(x[0])),
+        head_of(model).register_forward_pre_hook(lambda _, x: hidden.append(x[0])),
+        # A classification model returns no router logits, and may keep one position's scores.
+        head_of(model).register_forward_hook(lambda _, x, y: scores.append(y)),
+        backbone.register_forward_hook(lambda _, x, y: from_backbone.append(y)),
     ):
         ids = torch.as_tensor(one.input_tokens, device=next(model.parameters()).device)
-        logits = model(ids[None], use_cache=False).logits[0]
+        result = model(ids[None], use_cache=False, **options)
+    logits = scores[0][0] if model.get_output_embeddings() is None else result.logits[0]
     fields = from_logits(
         logits,
         target_tokens=one.target_tokens,
@@ -112,6 +123,11 @@ def plain_output(model, one):
         fields["logits"] = logits[rows]
     if one.hidden_states:
         fields["hidden_states"] = hidden[0][0][rows]
+    if one.scores:
+        fields["scores"] = logits[rows]
+    if one.router_logits:
+        layers = (from_backbone[0] if from_backbone else result).router_logits
+        fields["router_logits"] = torch.stack([x.view(len(ids), -1) for x in layers], 1)[rows]
     return ForwardOutput(**fields)
 
 
@@ -137,7 +153,7 @@ def take_gradients(model):
 
 
 def assert_same_outputs(found, expected, tolerance=1e-4):
-    for name in ("target_logprobs", "logits", "hidden_states", "entropy", "top_k"):
+    for name in (field.name for field in dataclasses.fields(ForwardOutput)):
         torch.testing.assert_close(
             getattr(found, name), getattr(expected, name), atol=tolerance, rtol=0, check_dtype=False
         )

@@ -43,6 +43,8 @@ class RequestOptions(TypedDict, total=False):
     logits: bool
     hidden_states: bool
     entropy: bool
+    router_logits: bool
+    scores: bool
     temperature: float
     no_grad: bool | None
     adapter: str | UnsetType | None
@@ -65,17 +67,19 @@ class ForwardInput:
         top_k: How many of the likeliest tokens to return at each position, with their logprobs.
         logits: Whether to return the model's logits. They are as wide as the vocabulary, so they
             take far more memory than any other output.
-        hidden_states: Whether to return the input of the vocabulary head.
+        hidden_states: Whether to return the input of the model's head.
         entropy: Whether to return the entropy at each position that has a target, or at every
             position if `target_tokens` is `None`.
+        router_logits: Whether to return the logits of every router of a mixture of experts.
+        scores: Whether to return a classification model's scores, such as rewards or values.
         temperature: Divides the logits before the softmax, for target logprobs, top-k and entropy.
             The returned `logits` are not divided.
         no_grad: True runs this request without gradients, and False with them. `None` follows
             the call.
         adapter: The name of the PEFT adapter to run with, or `None` for the base model. `Unset`
             follows the call, and then the model's active adapter.
-        output_mask: `[T]` booleans. Top-k, logits and hidden states are returned only for the
-            positions where it is true. It does not affect target logprobs or entropy.
+        output_mask: `[T]` booleans. Every output but the target logprobs and the entropy is
+            returned only for the positions where it is true.
     """
 
     input_tokens: Values
@@ -84,6 +88,8 @@ class ForwardInput:
     logits: bool = False
     hidden_states: bool = False
     entropy: bool = False
+    router_logits: bool = False
+    scores: bool = False
     temperature: float = 1.0
     no_grad: bool | None = None
     adapter: str | UnsetType | None = Unset

@@ -32,17 +32,21 @@ class TopK(NamedTuple):
 class ForwardOutput:
     """One request's outputs, on the model's device. What was not asked for is `None`.
 
-    T is the request's length. With an `output_mask`, top-k, logits and hidden states have one row
-    for each true position instead. Every floating output can be differentiated, once.
+    T is the request's length. With an `output_mask`, all but the target logprobs and the entropy
+    have one row for each true position instead. Every floating output can be differentiated, once.
 
     Attributes:
         target_logprobs: Float32, `[T]` or `[T, K]` as `target_tokens` is. An ignored target's
             logprob is 0.0.
         top_k: The likeliest tokens and their logprobs, each `[T, k]`.
         logits: `[T, vocabulary]`, in the head's type and without the temperature.
-        hidden_states: `[T, hidden size]`, the input of the vocabulary head.
+        hidden_states: `[T, hidden size]`, the input of the model's head.
         entropy: Float32, `[T]`, in nats. If the request has targets, it is 0.0 at the positions
             that have none.
+        router_logits: `[T, layers, experts]`, for the layers that have a router, as transformers
+            gives them. A position that several requests share appears in each of them.
+        scores: `[T, labels]`, in the head's type. Row `i` is what a classification model gives for
+            `input_tokens[: i + 1]`, so the last row scores the whole sequence.
     """
 
     target_logprobs: torch.Tensor | None = None
@@ -50,6 +54,8 @@ class ForwardOutput:
     logits: torch.Tensor | None = None
     hidden_states: torch.Tensor | None = None
     entropy: torch.Tensor | None = None
+    router_logits: torch.Tensor | None = None
+    scores: torch.Tensor | None = None
 
     def __repr__(self) -> str:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -60,7 +66,8 @@ def floating_tensors(output: ForwardOutput) -> Iterator[torch.Tensor]:
     """The tensors of `output` that a gradient can flow through: all but the top-k token ids."""
     top_logprobs = output.top_k.logprobs if output.top_k else None
     tensors = (output.target_logprobs, top_logprobs, output.logits, output.hidden_states)
-    return (tensor for tensor in (*tensors, output.entropy) if tensor is not None)
+    more = (output.entropy, output.router_logits, output.scores)
+    return (tensor for tensor in (*tensors, *more) if tensor is not None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,7 +38,8 @@ class TrainerRank:
     agreement if the model is under DDP or FSDP2.
 
     Args:
-        model: The model, with or without PEFT: on one CPU or CUDA device, or under DDP or FSDP2.
+        model: A causal LM, or a classification model on a causal backbone, with or without PEFT:
+            on one CPU or CUDA device, or under DDP or FSDP2.
         memory_budget: The tensor memory that one call may use above what was live when it began:
             bytes, or text such as "1.5GiB". Admission also stays inside what the device has free.
         data: With "replicated", every rank passes the same inputs and is assigned a part of them.
@@ -69,7 +70,7 @@ class TrainerRank:
             raise ValueError(f"data must be 'replicated' or 'local'; found {data!r}")
         if max_child_tokens is not None:
             max_child_tokens = validation.integer("max_child_tokens", max_child_tokens, 1)
-        self._model, self._data = model, data
+        self._model, self._data, self._is_classifier = model, data, checked.is_classifier
         self._progress = validation.flag("progress", progress)
         self.memory_budget = memory_budget
         packing = PackingOptions(
@@ -188,6 +189,11 @@ class TrainerRank:
             per_row: Tensors whose shapes begin with `[rows]` or `[B, T]`.
             adapter: That of the hidden states' requests. It matters only if the head has one.
         """
+        if self._is_classifier:
+            raise ValueError(
+                "map_logits() needs a vocabulary head, and this is a classification model. Ask for "
+                "scores=True."
+            )
         loop_budget = None if self._loop is None else self._loop.budget
         return self._mapper.map(
             fn, hidden_states, per_row, adapter, self.memory_budget, loop_budget
@@ -207,6 +213,11 @@ class TrainerRank:
     ) -> Scheduler:
         self._context.store.load(requests.model.identity)
         self._mapper.note_adapters(requests)
+        if requests.leaves_out_router_loss:
+            self._context.warn_once(
+                "The config has output_router_logits=True, but the router's auxiliary loss is in "
+                "none of the outputs. Ask for router_logits=True, and add it to your loss."
+            )
         return Scheduler(requests, coordinator, self._context, budget_bytes, outer)
 
     def _forward(

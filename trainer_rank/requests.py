@@ -29,6 +29,8 @@ class OutputSpec:
     logits: bool = False
     hidden_states: bool = False
     entropy: bool = False
+    router_logits: bool = False
+    scores: bool = False
     temperature: float = 1.0
     output_mask: NDArray[np.bool_] | None = None
     statistics: tuple[str, ...] = ()  # in the order of `STATISTICS`
@@ -61,8 +63,9 @@ class OutputSpec:
 
     @cached_property
     def returned(self) -> Ints:
-        """The positions that get top-k, logits or hidden states, ascending."""
-        if not (self.top_k or self.logits or self.hidden_states):
+        """The positions that get the outputs which `output_mask` applies to, ascending."""
+        wanted = self.top_k, self.logits, self.hidden_states, self.router_logits, self.scores
+        if not any(wanted):
             return np.arange(0)
         if self.output_mask is None:
             return np.arange(self.length)
@@ -111,9 +114,16 @@ class OutputSpec:
 
         Profiles store this in their keys, so the names and their order must not change.
         """
-        names = "targets", "top_k", "logits", "hidden_states", "entropy"
-        flags = self.targets is not None, self.top_k, self.logits, self.hidden_states, self.entropy
-        return "+".join([*itertools.compress(names, flags), *self.statistics])
+        wanted = {
+            "targets": self.targets is not None,
+            "top_k": self.top_k,
+            "logits": self.logits,
+            "hidden_states": self.hidden_states,
+            "entropy": self.entropy,
+            "router_logits": self.router_logits,
+            "scores": self.scores,
+        }
+        return "+".join([*itertools.compress(wanted, wanted.values()), *self.statistics])
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from trainer_rank.cost.output_cost import OutputCost
 from trainer_rank.cost.scaling import Peaks
-from trainer_rank.head.cost import HeadBytes, HeadCost
+from trainer_rank.head.cost import HeadBytes
 from trainer_rank.planning.plan import Child
 
 
@@ -34,7 +35,7 @@ class UnshardedBytes(NamedTuple):
 def child_bytes(
     child: Child,
     peaks: Peaks,
-    head_cost: HeadCost,
+    head_cost: OutputCost,
     unsharded: UnshardedBytes | None,
     *,
     trains: bool,
@@ -46,6 +47,9 @@ def child_bytes(
     if unsharded:
         head = _with_unsharded_weights(head, unsharded)
     hidden = tree.rows * head_cost.hidden_row_bytes
+    routers = head_cost.router_table_bytes(specs, tree.rows)
+    if routers:
+        peaks = _with_router_logits(peaks, routers, hidden)
     forward = max(peaks.forward, peaks.retained + hidden + head.forward)
     if not trains:
         return ChildBytes(head.outputs, forward, head.outputs)
@@ -65,9 +69,23 @@ def child_bytes(
         replay = head.saved + max(graph + peaks.forward, peaks.retained + head.backward)
     else:
         # The head's backward runs first. It frees the outputs' gradients, and leaves those of the
-        # hidden states and of its own weights, which wait while the model's forward runs again.
-        replay = graph + peaks.forward + hidden + head_cost.gradient_bytes - head.output_gradients
+        # forward's results and of its own weights, which wait while that forward runs again.
+        waiting = hidden + routers + head_cost.gradient_bytes
+        replay = graph + peaks.forward + waiting - head.output_gradients
     return _with_backward(peaks, head, first_forward, graph + head.saved, replay)
+
+
+def _with_router_logits(peaks: Peaks, table: int, hidden: int) -> Peaks:
+    """A forward holds each router's logits until it ends, and then stacks them into a table. The
+    table's gradient lasts until backward has reached the first layer."""
+    stacking = hidden + 2 * table
+    return peaks._replace(
+        forward=max(peaks.forward + table, peaks.retained + stacking),
+        replayed_forward=max(peaks.replayed_forward + table, peaks.replayed_retained + stacking),
+        backward=peaks.backward + table,
+        first_backward=peaks.first_backward + table,
+        backward_alone=peaks.backward_alone + table,
+    )
 
 
 def _with_unsharded_weights(head: HeadBytes, unsharded: UnshardedBytes) -> HeadBytes:

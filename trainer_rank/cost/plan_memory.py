@@ -7,9 +7,9 @@ from typing import NamedTuple, Self
 
 from trainer_rank.cost.bounds import Bound
 from trainer_rank.cost.child_memory import ChildBytes, UnshardedBytes, child_bytes
+from trainer_rank.cost.output_cost import OutputCost
 from trainer_rank.cost.profile import ModelProfile
 from trainer_rank.cost.scaling import AttentionCallFields, Shape
-from trainer_rank.head.cost import HeadCost
 from trainer_rank.planning.plan import Child, ForwardKey
 from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Request
@@ -51,7 +51,7 @@ class PlanMemory:
     """
 
     models: Mapping[ForwardKey, ModelProfile]
-    heads: Mapping[ForwardKey, HeadCost]
+    heads: Mapping[ForwardKey, OutputCost]
     without_gradient: Set[str]  # the trained parameters whose `.grad` is None
     attention_bytes: Callable[[AttentionCallFields, PrefixTree], int]
     unsharded: UnshardedBytes | None = None  # under FSDP2, where each child has its own backward
@@ -100,7 +100,7 @@ class PlanMemory:
             )
         return self._children[key]
 
-    def head(self, request: Request) -> HeadCost:
+    def head(self, request: Request) -> OutputCost:
         return self.heads[request.adapter, request.grad]
 
     def item_output_bytes(self, item: Iterable[Request]) -> int:

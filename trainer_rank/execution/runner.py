@@ -9,14 +9,15 @@ import torch
 
 from trainer_rank.attention.cost import AttentionCall, temporary_bytes
 from trainer_rank.attention.layout import Layout, lay_out, pack, pad
+from trainer_rank.cost.output_cost import OutputCost
 from trainer_rank.cost.scaling import AttentionCallFields, ProbeInfo, Shape
+from trainer_rank.execution.readout import ThroughEveryLayer, read_child
 from trainer_rank.execution.replay import Replays
 from trainer_rank.head.choice import is_plain_linear, linear_head, module_head
-from trainer_rank.head.cost import HeadCost
 from trainer_rank.head.protocol import Head, Transform
-from trainer_rank.head.readout import read_outputs
 from trainer_rank.memory.monitor import MemoryMonitor
 from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.routers import RouterRecorder
 from trainer_rank.model.self_check import ModelTraits, sample_tokens
 from trainer_rank.outputs import ForwardOutput, floating_tensors
 from trainer_rank.planning.plan import Child
@@ -74,25 +75,28 @@ class Runner:
         forks = tree.branching.forks if tree.packed else []
         return temporary_bytes(AttentionCall(*call), tree.longest, forks)
 
-    def head_cost(self, info: ProbeInfo) -> HeadCost:
+    def head_cost(self, info: ProbeInfo) -> OutputCost:
         dtype = getattr(torch, info.hidden_dtype)
         no_rows = torch.empty(0, info.hidden_width, dtype=dtype, device=self.model.device)
         with patched(self.model.sharding.head_outline):
-            return self.head([], self.traits.transform).cost(no_rows, info.head_chunk)
+            cost = self.head([], self.traits.transform).cost(no_rows, info.head_chunk)
+        return OutputCost(cost, self.traits.router_row_bytes)
 
     def sample_layout(self, shape: Shape) -> Layout:
         """Made-up sequences, laid out as this model's children are."""
         tokens = sample_tokens(self.model, shape.rows)
         return pack([tokens], [0]) if self.packed else pad(np.split(tokens, shape.sequences))
 
-    def forward(self, layout: Layout, patches: Sequence[Patch]) -> tuple[torch.Tensor, Transform]:
+    def forward(
+        self, layout: Layout, patches: Sequence[Patch], recorder: RouterRecorder | None = None
+    ) -> tuple[torch.Tensor, Transform]:
         """The head's input for these tokens as [rows, H], and the transform for its output."""
         ropes = self.model.dynamic_ropes
         with preserved([space for rope in ropes for space in (vars(rope), buffer_table(rope))]):
             if ropes:  # a short forward makes them forget the caller's last long one
                 with torch.no_grad():
                     self.model.forward(self.sample_layout(Shape(1, 1)), patches)
-            hidden, response = self.model.forward(layout, patches)
+            hidden, response = self.model.forward(layout, patches, recorder)
         return hidden, self.traits.transforms.of(response)
 
     def head(self, patches: Sequence[Patch], transform: Transform | None = None) -> Head:
@@ -118,20 +122,34 @@ class Runner:
         layout = lay_out(child.tree)
         patches = self.model.snapshot(child.adapter, packed=child.tree.packed)
         specs = [request.spec for request in child.tree.requests]
-        forward = functools.partial(self.forward, layout, patches)
+        with_routers = any(spec.router_logits for spec in specs)
+        forward = functools.partial(self._child_forward, layout, patches, with_routers)
         head: Head | None = None
 
         def read(
-            hidden: torch.Tensor, transform: Transform
+            hidden: torch.Tensor, transform: Transform, router_logits: torch.Tensor | None
         ) -> tuple[torch.Tensor, list[ForwardOutput]]:
             # Under FSDP2 the head's weights exist only once the forward has gathered them. A replay
             # uses the first forward's head, whatever has become of the transform since.
             nonlocal head
             head = head or self.head(patches, transform)
-            return hidden, read_outputs(head, hidden, specs, layout.rows)
+            return hidden, read_child(head, hidden, router_logits, specs, layout.rows)
 
         if replays is not None and child.head_replayed:
             return replays.run(lambda: read(*forward()), keep=False)
         if replays is not None and child.grad:
             return read(*replays.run(forward, keep=not child.replayed))
         return read(*forward())
+
+    def _child_forward(
+        self, layout: Layout, patches: Sequence[Patch], with_routers: bool
+    ) -> tuple[torch.Tensor, Transform, torch.Tensor | None]:
+        """What `forward` gives, and then the router logits if they are wanted."""
+        if not with_routers:
+            return *self.forward(layout, patches), None
+        recorder = self.model.router_recorder()
+        hidden, transform = self.forward(layout, patches, recorder)
+        router_logits = recorder.take(len(hidden))
+        if self.model.under_fsdp2:
+            hidden, router_logits = ThroughEveryLayer.apply(hidden, router_logits)
+        return hidden, transform, router_logits

@@ -49,7 +49,7 @@ def to_padded(outputs: Sequence[ForwardOutput], attention_mask: Values) -> Forwa
 
     `attention_mask` has these outputs' rows: `batch.select(attention_mask)` in a loop.
     `target_logprobs` and `entropy` line up with `labels`: column t is about `labels[:, t]`.
-    `logits`, `hidden_states` and `top_k` line up with `input_ids`, as the model's own do.
+    The other outputs line up with `input_ids`, as the model's own do.
     """
     for output in outputs:
         if not isinstance(output, ForwardOutput):
@@ -79,6 +79,8 @@ def to_padded(outputs: Sequence[ForwardOutput], attention_mask: Values) -> Forwa
         top_k=top_k,
         logits=field("logits"),
         hidden_states=field("hidden_states"),
+        router_logits=field("router_logits"),
+        scores=field("scores"),
     )
 
 

@@ -67,6 +67,14 @@ class RequestBatch:
     def requests(self) -> Iterable[Request]:
         return itertools.chain.from_iterable(self.items)
 
+    @property
+    def leaves_out_router_loss(self) -> bool:
+        """Whether the model's own loss would balance its experts, and the caller's cannot."""
+        if not getattr(self.model.config, "output_router_logits", False):
+            return False
+        trained = [request.spec.router_logits for request in self.requests if request.grad]
+        return bool(self.model.routers and trained) and not any(trained)
+
     def nest(self, indices: Sequence[int], outputs: Mapping[Request, ForwardOutput]) -> list[Any]:
         """The outputs of these items, nested as their inputs are."""
         in_order = (outputs[request] for index in indices for request in self.items[index])
@@ -86,6 +94,7 @@ def _check(
             f"input_tokens has {len(tokens)} tokens; expected at most {model.max_positions}, the "
             "positions that the model has embeddings for"
         )
+    _check_model_gives(model, given)
     spec = validation.spec(
         len(tokens),
         model.vocabulary,
@@ -94,6 +103,8 @@ def _check(
         logits=given.logits,
         hidden_states=given.hidden_states,
         entropy=given.entropy,
+        router_logits=given.router_logits,
+        scores=given.scores,
         temperature=given.temperature,
         output_mask=given.output_mask,
     )
@@ -104,3 +115,25 @@ def _check(
     if given.no_grad is not None:
         grad = not validation.flag("no_grad", given.no_grad)
     return Request(item, place, tokens, spec, adapter, grad)
+
+
+def _check_model_gives(model: CausalLM, given: ForwardInput) -> None:
+    """Refuses the outputs that this kind of model does not have."""
+    if validation.flag("router_logits", given.router_logits) and not model.routers:
+        raise ValueError(
+            f"router_logits=True needs a mixture of experts, and {model.name} has no router that "
+            "transformers takes logits from"
+        )
+    if validation.flag("scores", given.scores) and not model.is_classifier:
+        raise ValueError(
+            f"scores=True needs a classification model, and {model.name} is a causal LM. Load it "
+            "with AutoModelForSequenceClassification, or ask for hidden_states=True and apply a "
+            "head of your own in the loss"
+        )
+    if model.is_classifier:
+        for name in ("target_tokens", "top_k", "logits", "entropy"):
+            if (value := getattr(given, name)) is not None and value is not False:
+                raise ValueError(
+                    f"{name} needs a vocabulary head, and {model.name} is a classification model. "
+                    "Ask for scores=True, or load it with AutoModelForCausalLM"
+                )

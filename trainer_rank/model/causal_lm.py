@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -24,9 +25,12 @@ from trainer_rank.model.child_patches import (
     with_window_size,
 )
 from trainer_rank.model.forward import ForwardToHead
-from trainer_rank.model.logit_transform import RampResponse
+from trainer_rank.model.logit_transform import LogitTransforms, RampResponse
 from trainer_rank.model.mode import Mode, identity
+from trainer_rank.model.neftune import present_noise
+from trainer_rank.model.pooling import Pooling
 from trainer_rank.model.rope import find_length_dependence
+from trainer_rank.model.routers import Router, RouterRecorder, find_routers
 from trainer_rank.sharding.fsdp2 import FSDP2Sharding
 from trainer_rank.sharding.fsdp2_state import is_unit
 from trainer_rank.sharding.protocol import Sharding, Unsharded
@@ -38,6 +42,9 @@ from trainer_rank.utils.torch_internals import forward_before_accelerate
 
 class CausalLM:
     """A view of a Hugging Face causal LM, with or without PEFT, DDP or FSDP2 around it.
+
+    It may also be a classification model on a causal backbone. Its `head` is then the layer that
+    gives the scores, and its `vocabulary` the number of labels.
 
     Every call makes a new one, because the user may change the model between calls. Making one
     runs nothing: it finds the model's parts, and refuses a set-up that cannot work.
@@ -62,7 +69,8 @@ class CausalLM:
         discovery.check_modules(self.module, self.modules)
         self._uncompiled = uncompiled(self.modules)
         self.was_compiled = was_compiled or bool(self._uncompiled)
-        self.head: Any = discovery.find_head(self.module, self.modules)
+        head, self.is_classifier = discovery.find_head(self.module, self.modules)
+        self.head: Any = head
         self.embeddings: nn.Module = self.module.get_input_embeddings()
         self.under_fsdp2 = any(map(is_unit, self.modules))
         self.sharding: Sharding = Unsharded()
@@ -86,7 +94,22 @@ class CausalLM:
         self.rope_length_limit, self.dynamic_ropes = find_length_dependence(self.modules)
         self._mode = Mode(self.modules, self.parameters, self.config)
         self._autocast = accelerates_autocast(self.module)
-        self._forward = ForwardToHead(self.module, self.head, self.vocabulary, self.device)
+        self._forward = ForwardToHead(
+            self.module, self.head, self.vocabulary, self.is_classifier, self.device
+        )
+
+    @cached_property
+    def routers(self) -> list[Router]:
+        """Those of a mixture of experts. Any other model has none."""
+        return list(find_routers(self.module))
+
+    def router_recorder(self) -> RouterRecorder:
+        """A recorder for one `forward`."""
+        return RouterRecorder(self.routers, self.name)
+
+    def logit_transforms(self) -> LogitTransforms:
+        """What reads each forward's response, for the transform of the head's output."""
+        return (Pooling if self.is_classifier else LogitTransforms)(self.name, self.vocabulary)
 
     def identity(self) -> dict[str, str]:
         """What a profile must have been measured on: model, types, device and library versions."""
@@ -133,6 +156,7 @@ class CausalLM:
         Whatever recomputes part of that child in backward must apply the same patches again.
         """
         patches = child_patches(self.modules, packed=packed)
+        patches += present_noise(self.embeddings)
         return [*self.adapters.patches(adapter), *self._uncompiled, *patches]
 
     def train_mode(self, training: bool) -> list[Patch]:
@@ -144,13 +168,15 @@ class CausalLM:
         return self.snapshot(self.adapters.label(Unset), packed=packed) + self.train_mode(False)
 
     def forward(
-        self, layout: Layout, patches: Sequence[Patch]
+        self, layout: Layout, patches: Sequence[Patch], recorder: RouterRecorder | None = None
     ) -> tuple[torch.Tensor, RampResponse]:
         """The head's input as [rows, H], and what the model would have done to the head's output.
 
-        Call it inside `sharding.forward()`.
+        Call it inside `sharding.forward()`. A `recorder` is left holding the routers' logits.
         """
-        patches = [*patches, *recomputing_under(patches, self._namespaces, self.device)]
+        patches = [*patches, *(recorder.hooks if recorder else ())]
+        checkpoints = list(recomputing_under(patches, self._namespaces, self.device))
+        patches = patches + (recorder.through_checkpoints(checkpoints) if recorder else checkpoints)
         if self._autocast is not None:
             # accelerate's own autocast would cache the weights' casts from one child to the next.
             patches.append((vars(self.module), "forward", forward_before_accelerate(self.module)))

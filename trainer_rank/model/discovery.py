@@ -1,4 +1,4 @@
-"""Finds the parts and the limits of a Hugging Face causal LM, and refuses one that lacks them."""
+"""Finds the parts and the limits of a Hugging Face model, and refuses one that lacks them."""
 
 import inspect
 import sys
@@ -16,6 +16,8 @@ from trainer_rank.utils.torch_internals import buffer_table
 _FORWARD_KEYWORDS = ("input_ids", "attention_mask", "position_ids", "use_cache", "return_dict")
 # Some tables of position embeddings, such as OPT's, keep their first rows for padding.
 _RESERVED_POSITION_ROWS = 2
+# What transformers' classification models call their last layer. PEFT goes by the same names.
+_CLASSIFICATION_HEADS = ("score", "classifier")
 
 
 def name_of(model: nn.Module) -> str:
@@ -25,12 +27,12 @@ def name_of(model: nn.Module) -> str:
 
 def check_modules(model: nn.Module, modules: Sequence[nn.Module]) -> None:
     """Refuses a model that cannot be called, or patched, as transformers' own can."""
-    if not any(map(_is_pretrained, modules)):
+    if not any(map(is_pretrained, modules)):
         raise TypeError(f"model must be a Hugging Face causal LM; found {name_of(model)}")
     for name in ("config", "get_input_embeddings", "get_output_embeddings"):
         if not hasattr(model, name):
             raise not_a_causal_lm(model, f"has no {name}")
-    if not _is_pretrained(model):
+    if not is_pretrained(model):
         try:
             inspect.signature(model.forward).bind_partial(**dict.fromkeys(_FORWARD_KEYWORDS))
         except TypeError as error:
@@ -56,8 +58,17 @@ def not_a_causal_lm(model: nn.Module, fault: str) -> TrainerRankRuntimeSupportEr
     )
 
 
-def find_head(model: Any, modules: Sequence[nn.Module]) -> nn.Module:
-    """The module that turns hidden states into one logit for each token of the vocabulary."""
+def not_a_causal_classifier(model: nn.Module, fault: str) -> TrainerRankRuntimeSupportError:
+    return TrainerRankRuntimeSupportError(
+        f"{name_of(model)} {fault}. A classification model must score every position with one "
+        "linear layer on a causal backbone, as Llama's and Qwen's do. A bidirectional encoder, "
+        "such as BERT, is not supported."
+    )
+
+
+def find_head(model: Any, modules: Sequence[nn.Module]) -> tuple[nn.Module, bool]:
+    """The module that turns hidden states into logits, and whether those are a classification
+    model's scores, and not one for each token of the vocabulary."""
     if model.config.is_encoder_decoder:
         raise TrainerRankRuntimeSupportError(
             f"{name_of(model)} is an encoder-decoder. Only a decoder with a vocabulary head is "
@@ -66,7 +77,13 @@ def find_head(model: Any, modules: Sequence[nn.Module]) -> nn.Module:
     # Some multimodal models declare no head of their own, and call a whole causal LM inside them.
     for head in map(_declared_head, modules):
         if head is not None:
-            return head
+            return head, False
+    outermost = next(filter(is_pretrained, modules))
+    for name, head in outermost.named_children():
+        if name in _CLASSIFICATION_HEADS:
+            if not hasattr(head, "out_features"):
+                raise not_a_causal_classifier(model, f"has a {type(head).__name__} for its head")
+            return head, True
     message = f"{name_of(model)} is not a decoder with a vocabulary head."
     loaded = sys.modules["transformers"].MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
     if loaded is not None and not any(isinstance(module, loaded) for module in modules):
@@ -131,7 +148,7 @@ def find_max_positions(
     return limit if learned or fixed else None
 
 
-def _is_pretrained(module: nn.Module) -> bool:
+def is_pretrained(module: nn.Module) -> bool:
     transformers = sys.modules.get("transformers")
     return transformers is not None and isinstance(module, transformers.PreTrainedModel)
 

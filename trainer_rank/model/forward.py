@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,9 +11,10 @@ from torch import nn
 from trainer_rank.attention.layout import Layout
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.model.attention_interface import masks_from
-from trainer_rank.model.discovery import name_of, not_a_causal_lm
+from trainer_rank.model.discovery import name_of, not_a_causal_classifier, not_a_causal_lm
 from trainer_rank.model.logit_trace import LogitTrace
 from trainer_rank.model.logit_transform import RAMP_VALUES, RampResponse, ramp
+from trainer_rank.model.pooling import marked_scores
 from trainer_rank.utils.patching import Patch, first_pre_hook, last_hook, patched, shadow
 from trainer_rank.utils.precision import matmul_dtype
 from trainer_rank.utils.transfer import upload
@@ -25,12 +27,14 @@ class ForwardToHead:
     Calling the backbone alone would miss whatever wrappers and hooks add, and would need to know
     where each architecture keeps it. So the whole model runs, and a hook captures the head's input.
     The head does no work. It is handed one row, and its answer is replaced by the ramp of
-    `logit_transform.py`, which shows what the rest of the model does to logits.
+    `logit_transform.py`, which shows what the rest of the model does to logits. A classification
+    model goes on to pick a position, so it gets the marks of `pooling.py` for all of them instead.
     """
 
-    model: nn.Module
+    model: Any
     head: nn.Module
     vocabulary: int
+    is_classifier: bool
     device: torch.device
 
     def __call__(
@@ -52,10 +56,14 @@ class ForwardToHead:
             return args[0].detach()[(slice(1),) * (args[0].ndim - 1)]
 
         def answer(*_: object) -> torch.Tensor:
-            row = ramp(ramp_values, self.vocabulary)
-            traces.append(LogitTrace(row))
+            if self.is_classifier:
+                stand_in = marked_scores(layout.tokens.shape, self.vocabulary, self.device)
+                after_head.enter_context(patched([self._no_token_is_padding()]))
+            else:
+                stand_in = ramp(ramp_values, self.vocabulary)
+            traces.append(LogitTrace(stand_in))
             after_head.enter_context(traces[-1])
-            return row
+            return stand_in
 
         around_head = [
             shadow(self.head, "forward", self._zero_logits),
@@ -65,6 +73,8 @@ class ForwardToHead:
         with patched([*patches, *around_head]), masks_from(layout), ExitStack() as after_head:
             output = self.model(**arguments, use_cache=False, return_dict=True)
         if len(captured) != 1 or captured[0].shape[:-1] != tokens.shape:
+            if self.is_classifier:
+                raise not_a_causal_classifier(self.model, "pools the positions before its head")
             raise TrainerRankRuntimeSupportError(
                 f"{name_of(self.model)} does not call its output embeddings once, on every "
                 "position."
@@ -73,6 +83,11 @@ class ForwardToHead:
         if not isinstance(logits, torch.Tensor):
             raise not_a_causal_lm(self.model, f"returns a {type(output).__name__} without .logits")
         return captured.pop().flatten(0, 1), RampResponse(logits, traces.pop())
+
+    def _no_token_is_padding(self) -> Patch:
+        """transformers picks the last token that is not padding. Without an id for padding, it
+        refuses more than one sequence."""
+        return shadow(self.model.config.get_text_config(), "pad_token_id", -1)
 
     def _zero_logits(self, row: torch.Tensor) -> torch.Tensor:
         return row.new_zeros(*row.shape[:-1], self.vocabulary, dtype=matmul_dtype(row))

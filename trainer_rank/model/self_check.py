@@ -40,6 +40,7 @@ class ModelTraits:
     transforms: LogitTransforms  # which finds the same for each later forward
     why_not_packed: WhyNotPacked | None
     chunk_rows: int | None  # a recurrent layer rounds each padded row up to a multiple of this
+    router_row_bytes: int  # of one row's logits from all the routers
 
 
 def sample_tokens(model: CausalLM, count: int) -> Ints:
@@ -53,16 +54,17 @@ def self_check(model: CausalLM) -> ModelTraits:
     tokens = sample_tokens(model, _PREFIX + 2 * _BRANCH)
     sequence, sibling = tokens[:-_BRANCH], np.delete(tokens, np.s_[_PREFIX:-_BRANCH])
     plain = model.in_eval_mode(packed=False)
+    routers = model.router_recorder()
     with model.sharding.forward():
         with Choices(len(sequence)) as choices:
-            hidden, response = model.forward(pad([sequence]), plain)
+            hidden, response = model.forward(pad([sequence]), plain, routers)
         with patched([*plain, *model.sharding.head_unhooked]):
             found = model.head(hidden[:1]).shape[-1]
     if found != model.vocabulary:
         raise TrainerRankRuntimeSupportError(
             f"The head of {model.name} gives {found} logits, but declares {model.vocabulary}."
         )
-    transforms = LogitTransforms(model.name, model.vocabulary)
+    transforms = model.logit_transforms()
     transform = transforms.of(response)
 
     tolerance = _tolerance(model, hidden)
@@ -82,7 +84,8 @@ def self_check(model: CausalLM) -> ModelTraits:
         model, sequence, sibling, _PREFIX, hidden, choices, tolerance
     ).why_not_packed()
     chunk_rows = None if why_not_packed is None else rounding.chunk_rows or _USUAL_CHUNK_ROWS
-    return ModelTraits(transform, transforms, why_not_packed, chunk_rows)
+    router_row_bytes = routers.row_bytes(len(sequence))
+    return ModelTraits(transform, transforms, why_not_packed, chunk_rows, router_row_bytes)
 
 
 def _tolerance(model: CausalLM, hidden: torch.Tensor) -> float:

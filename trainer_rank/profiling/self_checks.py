@@ -47,8 +47,6 @@ class SelfChecks:
             )
         if model.was_compiled:
             self._warn_once("The model runs uncompiled, because every child has another shape.")
-        if getattr(model.config, "output_router_logits", False):
-            self._warn_once("The router's auxiliary loss is in none of the outputs.")
         for name in model.adapters.penalised:
             self._warn_once(
                 f"The orthogonality penalty of AdaLoRA adapter {name!r} is in none of the outputs, "

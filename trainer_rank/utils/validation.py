@@ -105,6 +105,8 @@ def spec(
     entropy: object,
     temperature: object,
     hidden_states: object = False,
+    router_logits: object = False,
+    scores: object = False,
     output_mask: object = None,
 ) -> OutputSpec:
     """Checks the output fields of a `ForwardInput`, for a sequence of `length` tokens."""
@@ -119,6 +121,8 @@ def spec(
         logits=flag("logits", logits),
         hidden_states=flag("hidden_states", hidden_states),
         entropy=flag("entropy", entropy),
+        router_logits=flag("router_logits", router_logits),
+        scores=flag("scores", scores),
         temperature=positive("temperature", temperature),
         output_mask=None if output_mask is None else mask("output_mask", output_mask, length),
     )
