@@ -7,7 +7,7 @@ import random
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -138,9 +138,11 @@ def draws(data: list[Any], args: argparse.Namespace) -> Iterator[list[Any]]:
 class Steps:
     """Steps the optimizer, and prints a row of the first process's figures."""
 
-    def __init__(self, model: Any, args: argparse.Namespace, metric: str) -> None:
+    def __init__(
+        self, model: Any, args: argparse.Namespace, metric: str, also_trained: Iterable[Any] = ()
+    ) -> None:
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._optimizer = torch.optim.AdamW(trained, lr=args.learning_rate)
+        self._optimizer = torch.optim.AdamW([*trained, *also_trained], lr=args.learning_rate)
         self._model, self._args, self._number = model, args, 0
         self._print(f"{args.model} on {args.device}, budget {args.budget or 'all that is free'}")
         self._print(f"step  {metric:>6}  micro-batches  predicted MiB  measured MiB  tokens/s")

@@ -5,6 +5,7 @@ completions for a few questions, rewards them, and moves the policy towards the 
 group. Under torchrun, each process samples for its share of the questions.
 """
 
+import argparse
 import re
 from typing import Any
 
@@ -31,8 +32,11 @@ def accumulate_gradients(
         loss = -(batch.select(advantages).flatten() * logprobs).sum() / total
         loss.backward()
         stats.append(batch.stats)
-    mean_reward = rank.reduce(rewards.sum()) / rank.reduce(torch.tensor(rewards.numel()))
-    return mean_reward.item(), stats
+    return mean_reward(rank, rewards), stats
+
+
+def mean_reward(rank: TrainerRank, rewards: torch.Tensor) -> float:
+    return (rank.reduce(rewards.sum()) / rank.reduce(torch.tensor(rewards.numel()))).item()
 
 
 def reward(text: str, answer: int) -> float:
@@ -74,13 +78,18 @@ def until(end: int, tokens: list[int]) -> list[int]:
     return tokens[: tokens.index(end) + 1] if end in tokens else tokens
 
 
-def main() -> None:
-    args = common.start(common.flags(__doc__, "arithmetic.jsonl", per_step=6))
+def read_problems(args: argparse.Namespace) -> list[dict[str, Any]]:
     problems = common.read_records(args.data, question=str, answer=int)
     if min(args.per_step, len(problems)) < common.PROCESSES:
         raise ValueError(
             f"--per-step and --data need a question for each of {common.PROCESSES} processes"
         )
+    return problems
+
+
+def main() -> None:
+    args = common.start(common.flags(__doc__, "arithmetic.jsonl", per_step=6))
+    problems = read_problems(args)
     model, tokenizer = common.load_with_lora(args)
 
     rank = TrainerRank(common.distributed(model), memory_budget=args.budget, data="local")

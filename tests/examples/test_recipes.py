@@ -3,23 +3,37 @@ import json
 import re
 import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import GenerationConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoModelForSequenceClassification,
+    GenerationConfig,
+    PreTrainedTokenizerFast,
+)
 
+import trainer_rank
 from tests.architectures import build
 from tests.distributed.world import World
 from tests.isolated import ROOT, run_python
-from tests.reference import assert_same_gradients, group, plain_output, take_gradients, with_lora
+from tests.reference import (
+    assert_same_gradients,
+    group,
+    plain_output,
+    take_gradients,
+    tokens,
+    with_lora,
+)
 from trainer_rank import TrainerRank
+from trainer_rank.integrations import from_padded
 
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(ROOT / "examples")
-    common, distill, dpo, grpo, sft = map(
-        importlib.import_module, ("common", "distill", "dpo", "grpo", "sft")
+    common, distill, dpo, grpo, ppo, sft = map(
+        importlib.import_module, ("common", "distill", "dpo", "grpo", "ppo", "sft")
     )
 
 # Sequences with 3 targets and with 100: a mean over a micro-batch would weigh them by the budget.
@@ -94,7 +108,57 @@ def test_each_recipe_gives_the_plain_models_gradient_under_three_budgets(case):
     assert counts[0] < counts[1] < counts[2]
 
 
+def plain_ppo_loss(model, value_head, old):
+    """Token by token, with `old` for the model that sampled."""
+
+    def completion(model, request):
+        output = plain_output(model, replace(request, hidden_states=True))
+        rows = request.target_mask
+        return output.target_logprobs[rows], value_head(output.hidden_states[rows])[:, 0]
+
+    rows = []
+    for request, reward in zip(REQUESTS, REWARDS.flatten(), strict=True):
+        logprobs, values = completion(model, request)
+        with torch.no_grad():
+            old_logprobs, old_values = completion(old, request)
+            reference, _ = completion(old, replace(request, adapter=None))
+        advantage, later = 0, reward
+        for t in reversed(range(len(values))):
+            error = later - ppo.KL_PENALTY * (old_logprobs[t] - reference[t]) - old_values[t]
+            advantage, later = error + ppo.GAE_LAMBDA * advantage, old_values[t]
+            rows.append((logprobs[t] - old_logprobs[t], values[t], advantage, advantage + later))
+    changes, values, advantages, returns = map(torch.stack, zip(*rows, strict=True))
+    advantages = ((advantages - advantages.mean()) / advantages.std(correction=0)).float()
+    ratios = changes.exp()
+    clipped = torch.where(advantages > 0, ratios > 1 + ppo.CLIP, ratios < 1 - ppo.CLIP)
+    assert 0 < clipped.sum() < len(clipped) / 2
+    return (ppo.VALUE_WEIGHT * (values - returns) ** 2 - ratios * advantages * ~clipped).mean()
+
+
+def ppo_gives_the_plain_gradient(budget=None):
+    model, old = with_lora(build("llama")), with_lora(build("llama"), seed=1)
+    torch.manual_seed(0)
+    value_head = torch.nn.Linear(32, 1)
+    both = torch.nn.ModuleList([model, value_head])
+    plain_ppo_loss(model, value_head, old).backward()
+    expected, mine = take_gradients(both), slice(common.PROCESS, None, common.PROCESSES)
+
+    sampler = TrainerRank(common.distributed(old), data="local")
+    rollouts = ppo.roll_out(sampler, value_head, REQUESTS[mine], REWARDS.flatten()[mine])
+    rank = TrainerRank(common.distributed(model), data="local", memory_budget=budget)
+    stats = ppo.accumulate_gradients(rank, value_head, rollouts)
+    assert_same_gradients(take_gradients(both), expected)
+    return stats
+
+
+def test_ppo_gives_the_plain_gradient_to_the_model_and_the_value_head_under_two_budgets():
+    loose = ppo_gives_the_plain_gradient()
+    tight = ppo_gives_the_plain_gradient(max(one.estimated_required_bytes for one in loose) // 2)
+    assert len(loose) < len(tight)
+
+
 def each_recipe_under_ddp():
+    ppo_gives_the_plain_gradient()
     for case in CASES:
         model = with_lora(build("llama"))
         loss, expected_metric, accumulate = case(model)
@@ -113,6 +177,35 @@ def test_each_recipe_gives_that_gradient_in_two_processes():
         assert all(world.run(each_recipe_under_ddp))
     finally:
         world.stop()
+
+
+def run_the_manuals_block(heading, **names):
+    section = (ROOT / "docs/recipes.md").read_text().split(f"## {heading}\n")[1]
+    code = section.split("```python\n")[1].split("```")[0]
+    exec(code, {**vars(trainer_rank), "torch": torch, "F": torch.nn.functional, **names})
+
+
+def test_the_manuals_router_loss_is_the_models_own():
+    model = build("mixtral", router_aux_loss_coef=2.0)
+    ids = torch.stack([torch.cat([tokens(20, 0), tokens(9, seed)]) for seed in (1, 2, 3)])
+    mask = torch.arange(29) < torch.tensor([[29], [22], [25]])
+    batch = dict(input_ids=ids, attention_mask=mask, labels=ids.masked_fill(~mask, -100))
+    model(**batch, output_router_logits=True).loss.backward()
+    expected, rank = take_gradients(model), TrainerRank(model)
+    run_the_manuals_block(
+        "A router's loss", model=model, rank=rank, from_padded=from_padded, **batch
+    )
+    assert_same_gradients(take_gradients(model), expected)
+
+
+def test_the_manuals_reward_model_has_the_plain_gradient():
+    model = build("llama", auto=AutoModelForSequenceClassification, num_labels=1)
+    pairs = [[request.input_tokens for request in pair] for pair in GROUPS]
+    rewards = torch.cat([model(ids[None]).logits[0] for pair in pairs for ids in pair])
+    (rewards[::2] - rewards[1::2]).sigmoid().log().mean().neg().backward()
+    expected = take_gradients(model)
+    run_the_manuals_block("A reward model", rank=TrainerRank(model), token_pairs=pairs)
+    assert_same_gradients(take_gradients(model), expected)
 
 
 def test_the_reward_prefers_right_to_brief_and_both_to_either():
@@ -163,6 +256,14 @@ def test_each_recipe_learns_from_its_own_data(recipe, mode, command, teacher, ca
     command(recipe, *flags, *(["--teacher", teacher] if recipe is distill else []))
     first, second = rows(capsys.readouterr().out)
     assert second[1] < first[1]
+
+
+def test_ppo_takes_two_steps_on_each_set_of_samples(command, capsys, tmp_path):
+    command(ppo, "--steps", 3, "--per-step", 2, "--output", tmp_path)
+    first, second, third = (row[1] for row in rows(capsys.readouterr().out))
+    assert first == second != third
+    adapter = load_file(tmp_path / "adapter_model.safetensors")
+    assert all(weight.any() for name, weight in adapter.items() if "lora_B" in name)
 
 
 def test_grpo_samples_from_the_policy_whatever_the_checkpoint_advises(folder, tmp_path):
