@@ -22,6 +22,8 @@ class StockLayout:
     """What the model's own forward does with the rows of batches that have a given set of keys."""
 
     name: str
+    logits_dtype: torch.dtype
+    vocabulary: int
     depends_on_offset: bool  # what comes before a sequence in its row changes its logits
     uses_cache: bool  # `use_cache`, which is one cause of that
     treats_one_row_otherwise: bool  # as models do that mask padding only in batches of several
@@ -101,6 +103,8 @@ def measure(model: CausalLM, keys: Set[str], **keywords: Any) -> StockLayout:
             treats_one_row_otherwise = differ(logits_of(**twice), at_offset)
     return StockLayout(
         name=model.name,
+        logits_dtype=alone.dtype,
+        vocabulary=alone.shape[-1],
         depends_on_offset=depends_on_offset,
         uses_cache=bool(keywords.get("use_cache", getattr(model.config, "use_cache", False))),
         treats_one_row_otherwise=treats_one_row_otherwise,

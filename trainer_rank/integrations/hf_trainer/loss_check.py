@@ -34,8 +34,6 @@ class StockBehaviour:
     divides_by_items: bool  # it divides its loss by `num_items_in_batch`, not by its own count
     router: RouterLoss | None  # what it adds to the cross-entropy
     outputs: tuple[str, ...]  # what it returns besides the loss
-    logits_dtype: torch.dtype
-    vocabulary: int
 
 
 @interruptible
@@ -71,8 +69,6 @@ def measure(model: CausalLM, keys: Set[str], passes_items: bool, training: bool)
                 divides_by_items=divisor == _ITEM_COUNT,
                 router=router if router and router.coefficient else None,
                 outputs=tuple(key for key in output if key != "loss"),
-                logits_dtype=output.logits.dtype,
-                vocabulary=output.logits.shape[-1],
             )
     raise TrainerRankRuntimeSupportError(
         f"The loss of {model.name} is not the plain cross-entropy of its "

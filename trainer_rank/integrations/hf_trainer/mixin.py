@@ -8,10 +8,10 @@ from torch import nn
 
 from trainer_rank.integrations.hf_trainer.batch import without_first_labels
 from trainer_rank.integrations.hf_trainer.cross_entropy import summed_loss
-from trainer_rank.integrations.hf_trainer.evaluation import Evaluation, EvaluationStep
+from trainer_rank.integrations.hf_trainer.evaluation import EvaluationStep
 from trainer_rank.integrations.hf_trainer.hooks import guarding_hooks
 from trainer_rank.integrations.hf_trainer.options import rank_arguments
-from trainer_rank.integrations.hf_trainer.predictions import Preprocess
+from trainer_rank.integrations.hf_trainer.predictor import Predictor
 from trainer_rank.integrations.hf_trainer.refusals import REFUSALS
 from trainer_rank.integrations.hf_trainer.stock_loss import Behaviours, StockLoss
 from trainer_rank.integrations.hf_trainer.unsupported import check_evaluation, check_trainer
@@ -22,7 +22,6 @@ from trainer_rank.rank import TrainerRank
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.messages import WarnOnce, warn
 from trainer_rank.utils.patching import patched
-from trainer_rank.utils.sizes import format_bytes
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
@@ -55,8 +54,6 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
         rank_options: Other arguments of `TrainerRank`, such as `profile` and `log`.
     """
 
-    preprocess_logits_for_metrics: Preprocess | None
-
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         for base in cls.__mro__[: cls.__mro__.index(TrainerRankMixin)]:
@@ -77,7 +74,7 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
         # Training and evaluation have one each: under DDP, only training gets the wrapped model.
         self.__ranks: dict[bool, tuple[nn.Module, TrainerRank]] = {}
         self.__behaviours: Behaviours = {}
-        self.__evaluation: Evaluation | None = None  # of the evaluation loop under way
+        self.__predictor: Predictor | None = None  # of the evaluation loop under way
         self.__usage = HighestUsage()
         self.__warn_once = WarnOnce()
         self.__warned_of_evaluation = False
@@ -131,20 +128,16 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
         return weight * terms.loss(count)  # NaN without targets, as the Trainer's logging expects
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """Lets the steps preprocess their own logits, and keeps earlier batches' off the device."""
-        preprocess, settings = self.preprocess_logits_for_metrics, self.args
-        accumulation_steps = settings.eval_accumulation_steps
-        evaluation = Evaluation()
-        # A subclass's step expects plain logits from ours, on the device.
-        if getattr(self.prediction_step, "__func__", None) is TrainerRankMixin.prediction_step:
-            needed_on_device = self.accelerator.num_processes > 1 or settings.batch_eval_metrics
-            evaluation = Evaluation(preprocess, on_host=not needed_on_device)
-        outer, self.__evaluation = self.__evaluation, evaluation
+        """Runs the stock loop, with one `Predictor` for all its steps."""
+        step = getattr(self.prediction_step, "__func__", None)
+        is_ours = step is TrainerRankMixin.prediction_step
+        predictor = Predictor(self, self.__warn_of_evaluation, owns_step=is_ours)
+        outer, self.__predictor = self.__predictor, predictor
         try:
-            return super().evaluation_loop(*args, **kwargs)
+            with predictor.during_loop():
+                return super().evaluation_loop(*args, **kwargs)
         finally:
-            self.__evaluation, self.preprocess_logits_for_metrics = outer, preprocess
-            settings.eval_accumulation_steps = accumulation_steps
+            self.__predictor = outer
 
     @torch.no_grad()
     def prediction_step(
@@ -156,27 +149,16 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
         **kwargs: Any,
     ) -> Any:
         """Evaluates the batch within the budget if it can, and otherwise runs the stock method."""
-        evaluation = self.__evaluation or Evaluation()
-        step = self.__evaluation_step(evaluation, model, inputs, prediction_loss_only, ignore_keys)
-        width = 0 if step is None else inputs["input_ids"].shape[1]
-        if evaluation.preprocess is not None and not prediction_loss_only:
-            # The loop gathers what the processes return, so they all preprocess or none does.
-            widths = self.accelerator.gather(torch.tensor([width], device=self.args.device))
-            step, width = step if widths.all() else None, int(widths.max())
-            self.preprocess_logits_for_metrics = evaluation.preprocess if step is None else None
-        elif self.__evaluation is not None and not prediction_loss_only:
-            self.args.eval_accumulation_steps = self.args.eval_accumulation_steps or 1
-        if step is None:
-            return super().prediction_step(
-                model, inputs, prediction_loss_only, ignore_keys=ignore_keys, **kwargs
-            )
-        result = step.run(width)
-        if step.peak_over_budget_bytes is not None:
-            self.__warn_of_evaluation(
-                f"Evaluation took {format_bytes(step.peak_over_budget_bytes)}, which "
-                f"memory_budget does not cover. {step.why_over_budget}"
-            )
-        return result
+        predictor = self.__predictor or Predictor(self, self.__warn_of_evaluation, owns_step=False)
+        step = self.__evaluation_step(model, inputs, prediction_loss_only, ignore_keys)
+        width = None if step is None else step.width
+        if not prediction_loss_only:
+            width = predictor.agree(width)
+        if step is not None and width is not None:
+            return step.run(predictor, width)
+        return super().prediction_step(
+            model, inputs, prediction_loss_only, ignore_keys=ignore_keys, **kwargs
+        )
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         """Logs, with each training loss, the highest memory figures since the previous one."""
@@ -186,7 +168,6 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
 
     def __evaluation_step(
         self,
-        evaluation: Evaluation,
         model: nn.Module,
         inputs: dict[str, Any],
         loss_only: bool,
@@ -198,7 +179,6 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
             check_evaluation(self, TrainerRankMixin, loss_only)
             rank = self.__rank(model, training=False)
             return EvaluationStep(
-                evaluation,
                 StockLoss(self, rank, self.__behaviours, has_items=True),
                 model,
                 self._prepare_inputs(inputs),

@@ -70,10 +70,10 @@ class RowSlices:
         rank: TrainerRank,
         rows: Rows,
         forward: Callable[[Rows], object],
+        layout: StockLayout,
         *,
         limit_bytes: Callable[[], int],
         later_row_bytes: int,
-        layout: StockLayout,
     ) -> list[slice]:
         """`later_row_bytes` is what a row takes once its forward is over, its logits included."""
         count, width = rows["input_ids"].shape
