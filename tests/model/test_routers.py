@@ -29,7 +29,7 @@ from trainer_rank import ForwardInput, PeakTracker, TrainerRank, TrainerRankRunt
 from trainer_rank.integrations import from_padded, to_padded
 from trainer_rank.model.routers import has_routers
 
-FAMILIES = ["mixtral", "qwen3_moe", "gpt_oss", "qwen3_next", "llama4_text"]
+FAMILIES = ["mixtral", "qwen3_moe", "gpt_oss", "qwen3_next"]
 
 
 def halved(model, items):

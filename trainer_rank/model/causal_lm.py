@@ -105,7 +105,7 @@ class CausalLM:
 
     def router_recorder(self) -> RouterRecorder:
         """A recorder for one `forward`."""
-        return RouterRecorder(self.routers, self.name)
+        return RouterRecorder(self.routers, self.modules if self.routers else (), self.name)
 
     def logit_transforms(self) -> LogitTransforms:
         """What reads each forward's response, for the transform of the head's output."""

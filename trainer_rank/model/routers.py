@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -74,12 +75,21 @@ class RouterRecorder:
     they are differentiable under either kind.
     """
 
-    def __init__(self, routers: Iterable[Router], model_name: str) -> None:
+    def __init__(
+        self, routers: Iterable[Router], modules: Iterable[nn.Module], model_name: str
+    ) -> None:
+        from transformers import GradientCheckpointingLayer
+
         self._model_name = model_name
         self._logits: list[torch.Tensor] = []
+        # A compiled layer has a graph for each length of a list that it adds to. So the routers add
+        # to one that is emptied after each layer.
+        self._of_this_layer: list[torch.Tensor] = []
         self._grad = torch.is_grad_enabled()
+        layers = [one for one in modules if isinstance(one, GradientCheckpointingLayer)]
         self.hooks: list[Patch] = [
-            last_hook(module, functools.partial(self._keep, place)) for module, place in routers
+            *(last_hook(module, _Hook(self, place)) for module, place in routers),
+            *(last_hook(layer, self._end_layer) for layer in layers),
         ]
 
     def through_checkpoints(self, checkpoints: Iterable[Patch]) -> list[Patch]:
@@ -91,11 +101,13 @@ class RouterRecorder:
 
     def row_bytes(self, rows: int) -> int:
         """The size of one row of what `take` would return."""
+        self._end_layer()
         itemsize = max((logits.element_size() for logits in self._logits), default=0)
         return sum(logits.numel() for logits in self._logits) * itemsize // rows
 
     def take(self, rows: int) -> torch.Tensor:
         """The logits as `[rows, layers, experts]`. The recorder lets go of them."""
+        self._end_layer()
         layers, self._logits = self._logits, []
         shapes = {(logits.shape[:-1].numel(), logits.shape[-1]) for logits in layers}
         if [count for count, _ in shapes] != [rows]:
@@ -105,25 +117,28 @@ class RouterRecorder:
             )
         return torch.stack([logits.reshape(rows, -1) for logits in layers], 1)
 
-    def _keep(self, place: int, _module: nn.Module, _args: object, output: Any) -> None:
+    def keep(self, logits: torch.Tensor) -> None:
         if self._grad and not torch.is_grad_enabled():
             raise TrainerRankRuntimeSupportError(
                 f"The routers of {self._model_name} run without gradients, so their logits would "
                 "have none. If that is nested activation checkpointing, use use_reentrant=False."
             )
-        logits = output[place] if isinstance(output, tuple) else output
-        if logits is not None:
-            self._logits.append(logits)
+        self._of_this_layer.append(logits)
+
+    def _end_layer(self, *_: object) -> None:
+        self._logits += self._of_this_layer
+        self._of_this_layer = []
 
     @contextmanager
     def _apart(self) -> Iterator[list[torch.Tensor]]:
         """Collects the logits of the block in a list of their own."""
-        outer = self._logits, self._grad
-        self._logits, self._grad = [], torch.is_grad_enabled()
+        outer = self._logits, self._of_this_layer, self._grad
+        self._logits, self._of_this_layer, self._grad = [], [], torch.is_grad_enabled()
         try:
             yield self._logits
+            self._end_layer()
         finally:
-            self._logits, self._grad = outer
+            self._logits, self._of_this_layer, self._grad = outer
 
     def _checkpoint(
         self, checkpoint: Function, layer: Function, /, *args: Any, **kwargs: Any
@@ -143,5 +158,19 @@ class RouterRecorder:
         bound = layer if isinstance(layer, functools.partial) else functools.partial(layer)
         layer = functools.partial(with_logits, bound.func, *bound.args, **bound.keywords)
         results = checkpoint(layer, *args, **kwargs)
+        self._end_layer()
         self._logits += results[1 if own_count is None else own_count :]
         return results[0] if own_count is None else results[:own_count]
+
+
+@dataclass(frozen=True)
+class _Hook:
+    """A router's forward hook. A partial would make the compiler start again for each recorder."""
+
+    recorder: RouterRecorder
+    place: int
+
+    def __call__(self, _module: nn.Module, _args: object, output: Any) -> None:
+        logits = output[self.place] if isinstance(output, tuple) else output
+        if logits is not None:
+            self.recorder.keep(logits)
