@@ -42,7 +42,10 @@ ALLOWED = {
         "torch/distributed/device_mesh.py",
         "torch/nn/modules/module.py",
     ],
-    "attention/sdpa.py": [],  # it has only operators, which are looked up in `torch.ops`
+    # These have only operators, which are looked up in `torch.ops`.
+    "attention/tiled/backend.py": [],
+    "attention/varlen/efficient.py": [],
+    "attention/varlen/flash.py": [],
 }
 DOCUMENTED_BY_PYTHON = {"_asdict", "_field_defaults", "_fields", "_getframe", "_make", "_replace"}
 

@@ -4,7 +4,6 @@ import torch
 from trainer_rank.attention.function import tree_attention
 from trainer_rank.attention.layout import pack
 from trainer_rank.attention.mask import TreeMask
-from trainer_rank.attention.sdpa import CpuFlash, disagreement
 
 CPU = torch.device("cpu")
 
@@ -41,18 +40,3 @@ def test_a_strided_last_axis_reaches_no_fused_operator():
     out = tree_attention(q, k, v, TreeMask(layout, lambda _b, _h, q, k: k <= q, CPU), scale=0.5)
     weights = (0.5 * q @ k.mT + torch.ones(10, 10).tril().log()).softmax(-1)
     torch.testing.assert_close(out, (weights @ v).transpose(1, 2))
-
-
-def test_the_check_of_a_fused_operator_catches_a_wrong_or_failing_one():
-    class Unscaled(CpuFlash):
-        def backward(self, grad, saved, causal, scale):
-            return super().backward(grad, saved, causal, 1.0)
-
-    class Missing(CpuFlash):
-        def forward(self, *_):
-            raise RuntimeError("no kernel image")
-
-    for dtype in (torch.float32, torch.bfloat16):
-        assert disagreement(CpuFlash(), CPU, dtype, 4, 2, 16) is None
-        assert "disagrees" in disagreement(Unscaled(), CPU, dtype, 4, 2, 16)
-        assert "no kernel image" in disagreement(Missing(), CPU, dtype, 4, 2, 16)

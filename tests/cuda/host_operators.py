@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from tests.attention import varlen_operators
 from trainer_rank.head.kernels import reference
 
 aten = torch.ops.aten
@@ -123,6 +124,7 @@ def _wide_product(*args, **kwargs):
 
 
 _CUDA_ONLY = {
+    **{getattr(aten, name): kernel for name, kernel in varlen_operators.KERNELS.items()},
     aten._scaled_dot_product_flash_attention: _flash,
     aten._scaled_dot_product_flash_attention_backward: _flash_backward,
     aten._scaled_dot_product_efficient_attention: _efficient,

@@ -1,4 +1,4 @@
-"""The CUDA paths on fake tensors: operator signatures, shapes, types and devices, but no values."""
+"""The head's CUDA path on fake tensors: signatures, shapes, types and devices, but no values."""
 
 import itertools
 
@@ -10,7 +10,6 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from tests.head.as_cuda import KERNELS
 from tests.isolated import exit_at_once, run_isolated
 from trainer_rank import native
-from trainer_rank.attention.sdpa import CudaEfficient, CudaFlash
 from trainer_rank.head.linear import LinearHead
 from trainer_rank.head.protocol import HeadRequest, Transform
 from trainer_rank.head.tiles import Tiling
@@ -36,17 +35,10 @@ def fake_head(kernels, trained):
 def fake_cuda():
     native.extension()
     with FakeTensorMode(allow_non_fake_inputs=True):
-        for fused, dtype in ((CudaFlash(), torch.bfloat16), (CudaEfficient(), torch.float32)):
-            q = torch.empty(1, 37, 4, 64, device="cuda", dtype=dtype).transpose(1, 2)
-            k = torch.empty(1, 20, 2, 64, device="cuda", dtype=dtype).transpose(1, 2)
-            out, log_sum = fused.forward(q, k, k, False, 0.1)
-            assert (out.shape, log_sum.shape) == (q.shape, q.shape[:3])
-            gradients = fused.backward(out, (q, k, k, out, log_sum), False, 0.1)
-            assert [gradient.shape for gradient in gradients] == [q.shape, k.shape, k.shape]
         for kernels, trained in itertools.product(KERNELS.values(), (False, True)):
             fake_head(kernels, trained)
     exit_at_once()
 
 
-def test_attention_and_head_accept_cuda_tensors(simulated_runtime):
+def test_the_head_accepts_cuda_tensors(simulated_runtime):
     run_isolated(fake_cuda, env=simulated_runtime)

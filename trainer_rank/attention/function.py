@@ -1,9 +1,4 @@
-"""Tree attention as one autograd function.
-
-`TreeMask` lists the steps, each a slice of queries and a slice of keys. A step gives the output and
-the log-sum-exp over its own keys, which is all that is needed to merge it exactly with the other
-steps of the same queries. Backward takes the same steps again, so no scores are saved.
-"""
+"""Tree attention as one autograd function, on whichever back end suits the tensors."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -11,41 +6,12 @@ from typing import Any
 
 import torch
 
-from trainer_rank.attention.cost import AttentionCall
+from trainer_rank.attention.backend import QKV, Attended, Backend, Scoring
+from trainer_rank.attention.call import AttentionCall
+from trainer_rank.attention.check import Case
+from trainer_rank.attention.choice import backend_for
 from trainer_rank.attention.mask import TreeMask
-from trainer_rank.attention.reference import ReferenceAttention
-from trainer_rank.attention.sdpa import FusedAttention, fused_for
 from trainer_rank.utils.precision import backward_without_autocast, matmul_dtype, no_autocast
-
-
-@dataclass(frozen=True, eq=False)
-class _Options:
-    """The arguments of one call that are not tensors, which backward needs again."""
-
-    mask: TreeMask
-    fused: FusedAttention | None
-    scale: float
-    softcap: float | None
-    dropout: float
-    seed: int  # of the dropout, so that backward draws the same
-
-    def reference(self, device: torch.device) -> ReferenceAttention:
-        generator = torch.Generator(device).manual_seed(self.seed) if self.dropout else None
-        return ReferenceAttention(self.scale, self.softcap, self.dropout, generator)
-
-    def observed(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, backward: bool
-    ) -> AbstractContextManager[None]:
-        """Tells a probe which allocations are this call's temporaries."""
-        if self.mask.observer is None:
-            return nullcontext()
-        call = AttentionCall.of(q, k, v, self.fused.name if self.fused else "plain")._replace(
-            backward=backward,
-            softcap=self.softcap is not None,
-            dropout=self.dropout > 0,
-            window_size=self.mask.window_size,
-        )
-        return self.mask.observer(call)
 
 
 def tree_attention(
@@ -58,24 +24,73 @@ def tree_attention(
     softcap: float | None = None,
     sinks: torch.Tensor | None = None,
     dropout: float = 0.0,
+    backend: Backend | None = None,
 ) -> torch.Tensor:
     """Takes [1, heads, rows, width] and gives [1, rows, heads, width].
 
     For each sequence in the tree, the result equals::
 
         softmax(cat([softcap * tanh(scale * q @ k.mT / softcap) + mask, sinks]))[..., :-1] @ v
+
+    Without a `backend`, it takes the fastest that passes its check on such tensors.
     """
-    dtype = matmul_dtype(q)
-    # The fused operators read the last axis as contiguous without checking.
-    q, k, v = ((t if t.stride(-1) == 1 else t.contiguous()).to(dtype) for t in (q, k, v))
+    dtype, value_width = matmul_dtype(q), v.shape[-1]
+    q, k, v = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (q, k, v))
     seed = int(torch.randint(2**62, (), device="cpu")) if dropout else 0
+    scoring = Scoring(scale, softcap, dropout, seed)
     with no_autocast(q.device):
-        fused = None
-        if softcap is None and not dropout and q.shape[-1] == v.shape[-1]:
-            fused = fused_for(q.device, dtype, q.shape[1], k.shape[1], q.shape[-1])
-        options = _Options(mask, fused, scale, softcap, dropout, seed)
-        out: torch.Tensor = _TreeAttention.apply(q, k, v, sinks, options)
-    return out
+        backend = backend or backend_for(Case.of((q, k, v), mask, scoring))
+        layer = LayerAttention(mask, backend, scoring)
+        out: torch.Tensor = _TreeAttention.apply(*backend.operands((q, k, v)), sinks, layer)
+    if out.shape[-1] != value_width:
+        out = out[..., :value_width].contiguous()
+    return out.unsqueeze(0)
+
+
+@dataclass(frozen=True, eq=False)
+class LayerAttention:
+    """One layer's forward and backward without autograd, on the back end's `operands`.
+
+    No scores are saved. Backward computes them again from the log-sum-exp.
+    """
+
+    mask: TreeMask
+    backend: Backend
+    scoring: Scoring
+
+    def forward(self, qkv: QKV, sinks: torch.Tensor | None) -> Attended:
+        plan = self.mask.plan(self.backend)
+        with self._observed(qkv, backward=False):
+            out, log_sum = plan.forward(qkv, self.scoring)
+        if sinks is not None:  # a sink is one more logit, whose value is zero
+            merged = torch.logaddexp(log_sum, sinks.to(log_sum.dtype)[:, None])
+            out.mul_((log_sum - merged).exp_().mT[..., None])
+            log_sum = merged
+        return Attended(out.to(qkv[0].dtype), log_sum)
+
+    def backward(
+        self, grad: torch.Tensor, qkv: QKV, result: Attended, trained_sinks: torch.Tensor | None
+    ) -> tuple[torch.Tensor | None, ...]:
+        """The gradients of the queries, keys, values and sinks. They may be in a wider type."""
+        plan, grad = self.mask.plan(self.backend), grad.contiguous()
+        with self._observed(qkv, backward=True):
+            gradients = plan.backward(grad, qkv, result, self.scoring)
+        if trained_sinks is None:
+            return *gradients, None
+        weights = (trained_sinks[:, None] - result.log_sum).exp_().mT
+        return *gradients, -(weights * (grad.to(weights.dtype) * result.out).sum(-1)).sum(0)
+
+    def _observed(self, qkv: QKV, *, backward: bool) -> AbstractContextManager[None]:
+        """Tells a probe which allocations are this call's temporaries."""
+        if (observer := self.mask.layout.observer) is None:
+            return nullcontext()
+        call = AttentionCall.of(*qkv, self.backend.name)._replace(
+            backward=backward,
+            softcap=self.scoring.softcap is not None,
+            dropout=self.scoring.dropout > 0,
+            window_size=self.mask.window_size,
+        )
+        return observer(call)
 
 
 class _TreeAttention(torch.autograd.Function):
@@ -86,68 +101,16 @@ class _TreeAttention(torch.autograd.Function):
         k: torch.Tensor,
         v: torch.Tensor,
         sinks: torch.Tensor | None,
-        options: _Options,
+        layer: LayerAttention,
     ) -> torch.Tensor:
-        _, heads, rows, _ = q.shape
-        sum_dtype = torch.promote_types(q.dtype, torch.float32)
-        result = q.new_zeros(1, rows, heads, v.shape[-1], dtype=sum_dtype)
-        out = result.transpose(1, 2)
-        log_sum = q.new_full((1, heads, rows), torch.finfo(sum_dtype).min, dtype=sum_dtype)
-        reference = options.reference(q.device)
-        with options.observed(q, k, v, backward=False):
-            for step in options.mask.steps(options.fused is not None):
-                operands = q[:, :, step.queries], k[:, :, step.keys], v[:, :, step.keys]
-                causal = step.fused and step.queries == step.keys
-                if options.fused is not None and step.fused:
-                    part, part_sum = options.fused.forward(*operands, causal, options.scale)
-                else:
-                    part, part_sum = reference.forward(*operands, options.mask.masked_pairs(step))
-                if causal:  # the first step for these rows
-                    out[:, :, step.queries], log_sum[:, :, step.queries] = part, part_sum
-                else:
-                    merged = torch.logaddexp(log_sum[:, :, step.queries], part_sum)
-                    out[:, :, step.queries].lerp_(
-                        part.to(sum_dtype), (part_sum - merged).exp_()[..., None]
-                    )
-                    log_sum[:, :, step.queries] = merged
-                    del merged
-                del part, part_sum
-        if sinks is not None:  # a sink is one more logit, whose value is zero
-            merged = torch.logaddexp(log_sum, sinks.to(sum_dtype)[:, None])
-            out.mul_((log_sum - merged).exp_()[..., None])
-            log_sum = merged
-        result = result.to(q.dtype)
-        ctx.save_for_backward(q, k, v, sinks, result, log_sum)
-        ctx.options, ctx.device = options, q.device
-        return result
+        result = layer.forward((q, k, v), sinks)
+        ctx.save_for_backward(q, k, v, sinks, *result)
+        ctx.layer, ctx.device = layer, q.device
+        return result.out
 
     @staticmethod
     @backward_without_autocast
-    def backward(ctx: Any, grad_result: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        q, k, v, sinks, result, log_sum = ctx.saved_tensors
-        options: _Options = ctx.options
-        out, grad = result.transpose(1, 2), grad_result.contiguous().transpose(1, 2)
-        totals = [torch.zeros_like(tensor, dtype=log_sum.dtype) for tensor in (q, k, v)]
-        reference = options.reference(q.device)
-        with options.observed(q, k, v, backward=True):
-            for step in options.mask.steps(options.fused is not None):
-                rows, keys = step.queries, step.keys
-                saved = (
-                    *(q[:, :, rows], k[:, :, keys], v[:, :, keys]),
-                    *(out[:, :, rows], log_sum[:, :, rows]),
-                )
-                if options.fused is not None and step.fused:
-                    causal = rows == keys
-                    parts = options.fused.backward(grad[:, :, rows], saved, causal, options.scale)
-                else:
-                    parts = reference.backward(
-                        grad[:, :, rows], *saved, options.mask.masked_pairs(step)
-                    )
-                for index, span in enumerate((rows, keys, keys)):
-                    totals[index][:, :, span] += parts[index]
-                del parts
-        grad_sinks = None
-        if ctx.needs_input_grad[3]:
-            weights = (sinks[:, None] - log_sum).exp_()
-            grad_sinks = -(weights * (grad.to(log_sum.dtype) * out).sum(-1)).sum((0, 2))
-        return *totals, grad_sinks, None
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        q, k, v, sinks, *result = ctx.saved_tensors
+        trained_sinks = sinks if ctx.needs_input_grad[3] else None
+        return *ctx.layer.backward(grad, (q, k, v), Attended(*result), trained_sinks), None

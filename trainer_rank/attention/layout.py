@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trainer_rank.attention.cost import AttentionCall
+from trainer_rank.attention.call import AttentionCall
 from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Ints
 

@@ -1,17 +1,19 @@
-"""Which keys each packed row may see: the tree's blocks, cut by the model's own mask rule."""
+"""Which keys each packed row may see: its own branch, as far back as the model's mask rule says."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from trainer_rank.attention.layout import Block, Layout
-from trainer_rank.attention.reference import TILE_KEYS, TILE_QUERIES
+from trainer_rank.attention.layout import Layout
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.requests import Ints
-from trainer_rank.utils.spans import spans
+from trainer_rank.utils.simulation import has_values
+
+if TYPE_CHECKING:
+    from trainer_rank.attention.backend import AttentionPlan, Backend
 
 # transformers' form: (batch, head, query position, key position) to whether the key is visible.
 # A rule may look positions up in a table with one entry for each row of the model's input, so it is
@@ -19,6 +21,7 @@ from trainer_rank.utils.spans import spans
 MaskRule = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 _WHOLE_AXIS = (slice(None), slice(0, None))
+_CPU = torch.device("cpu")
 
 
 class NotPackableError(TrainerRankRuntimeSupportError):
@@ -33,35 +36,22 @@ class NotPackableError(TrainerRankRuntimeSupportError):
         self.add_note("The model cannot run these tokens as a packed prefix tree.")
 
 
-@dataclass(frozen=True)
-class Step:
-    """One call of an attention kernel, for these rows of queries and these rows of keys."""
-
-    queries: slice
-    keys: slice
-    fused: bool  # a fused step is causal if its queries are its keys, and otherwise unmasked
-    masked: bool = False  # whether some of its pairs are not visible
-
-
 class TreeMask:
-    """Takes the place of the attention mask, for one kind of layer.
+    """Takes the place of the attention mask, for one kind of layer in one child.
 
     A row sees an unbroken run of positions on its own branch, which ends at the row itself. So the
-    mask needs only two numbers for each row: the first position that it sees, and its own. From
-    those it cuts the layout's blocks into `Step`s. A block that the rule leaves whole is one fused
-    step. One that a window crosses is cut into tiles, and tiles with no visible pair are skipped.
+    mask needs only two numbers for each row: the first position that it sees, and its own. It also
+    keeps the plan that a back end makes from those, for all the layers that are given this mask.
     """
 
     def __init__(
         self, layout: Layout, rule: MaskRule, device: torch.device, window_size: int | None = None
     ) -> None:
         assert layout.positions is not None
+        self.layout, self.positions, self.device = layout, layout.positions, device
         self.window_size = window_size  # only to estimate memory; the rule decides what is visible
-        self.observer = layout.observer
-        self._blocks = layout.blocks
-        self._positions = layout.positions
-        self._rule, self._device = rule, device
-        self._steps: dict[bool, list[Step]] = {}
+        self._rule = rule
+        self._plans: dict[Backend, AttentionPlan] = {}
 
     def __getitem__(self, index: tuple[object, ...]) -> "TreeMask":
         """Some models cut the mask down to the rows that they keep, and here they keep all."""
@@ -70,47 +60,27 @@ class TreeMask:
         return self
 
     @cached_property
-    def _first_keys(self) -> Ints:
+    def first_keys(self) -> Ints:
         """The first position that each row sees. It is lazy, as models also make unused masks."""
-        return _first_keys(self._rule, len(self._positions), self._device)[self._positions]
+        rows = len(self.positions)
+        try:
+            return _first_keys(self._rule, rows, _CPU)[self.positions]
+        except NotPackableError:
+            raise
+        except RuntimeError:  # the rule has a table on the device, so the host has to wait for it
+            if has_values(self.device):
+                return _first_keys(self._rule, rows, self.device)[self.positions]
+            return np.maximum(0, self.positions + 1 - (self.window_size or rows))
 
     @cached_property
-    def _bounds(self) -> torch.Tensor:
-        return torch.from_numpy(np.stack([self._first_keys, self._positions])).to(self._device)
+    def has_window(self) -> bool:
+        """Whether layers of this kind hide early keys, in this child or in a longer one."""
+        return self.window_size is not None or bool(self.first_keys.any())
 
-    def steps(self, fusable: bool) -> list[Step]:
-        """The steps cover each visible pair once. A row's own run comes before its ancestors'."""
-        if fusable not in self._steps:
-            self._steps[fusable] = [s for block in self._blocks for s in self._cut(block, fusable)]
-        return self._steps[fusable]
-
-    def masked_pairs(self, step: Step) -> torch.Tensor | None:
-        """[queries, keys], true where the key may not be seen."""
-        if not step.masked:
-            return None
-        first, last = self._bounds[:, step.queries, None]
-        keys = self._bounds[1, step.keys]
-        return torch.logical_or(keys < first, keys > last)
-
-    def _cut(self, block: Block, fusable: bool) -> Iterator[Step]:
-        start = int(self._positions[block.keys.start])
-        if fusable and self._first_keys[block.queries].max() <= start:
-            yield Step(block.queries, block.keys, fused=True)
-            return
-        to_row = block.keys.start - start
-        for part in spans(block.queries.stop - block.queries.start, TILE_QUERIES):
-            queries = _shifted(part, block.queries.start)
-            first, last = self._first_keys[queries] + to_row, self._positions[queries] + to_row
-            low = max(block.keys.start, int(first.min()))
-            high = min(block.keys.stop, int(last.max()) + 1)
-            for span in spans(high - low, TILE_KEYS):
-                keys = _shifted(span, low)
-                masked = bool(first.max() > keys.start or last.min() < keys.stop - 1)
-                yield Step(queries, keys, fused=fusable and not masked, masked=masked)
-
-
-def _shifted(span: slice, offset: int) -> slice:
-    return slice(span.start + offset, span.stop + offset)
+    def plan(self, backend: "Backend") -> "AttentionPlan":
+        if backend not in self._plans:
+            self._plans[backend] = backend.plan(self)
+        return self._plans[backend]
 
 
 def _first_keys(rule: MaskRule, rows: int, device: torch.device) -> Ints:

@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 
 from trainer_rank.head.cost import Workspaces
 
-# The fields of an `attention.cost.AttentionCall`, which this layer stores but does not interpret.
+# The fields of an `attention.call.AttentionCall`, which this layer stores but does not interpret.
 AttentionCallFields = tuple[Any, ...]
 # One row for each moment. A row has a coefficient for each `Term`, and then a flag for each
 # attention call, which is 1 if that call's temporaries are alive at the moment.

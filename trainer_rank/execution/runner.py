@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from trainer_rank.attention.cost import AttentionCall, temporary_bytes
+from trainer_rank.attention.call import AttentionCall
+from trainer_rank.attention.cost import temporary_bytes
 from trainer_rank.attention.layout import Layout, lay_out, pack, pad
 from trainer_rank.cost.output_cost import OutputCost
 from trainer_rank.cost.scaling import AttentionCallFields, ProbeInfo, Shape
@@ -72,8 +73,7 @@ class Runner:
 
     def attention_bytes(self, call: AttentionCallFields, tree: PrefixTree) -> int:
         """The temporary memory of one attention call over this tree."""
-        forks = tree.branching.forks if tree.packed else []
-        return temporary_bytes(AttentionCall(*call), tree.longest, forks)
+        return temporary_bytes(AttentionCall(*call), tree)
 
     def head_cost(self, info: ProbeInfo) -> OutputCost:
         dtype = getattr(torch, info.hidden_dtype)

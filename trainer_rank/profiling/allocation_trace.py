@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 
-from trainer_rank.attention.cost import AttentionCall
+from trainer_rank.attention.call import AttentionCall
 from trainer_rank.cost.scaling import AttentionCallFields
 from trainer_rank.memory import ledgers
 from trainer_rank.memory.ledgers import Meter

@@ -1,6 +1,6 @@
 """The private names of PyTorch that this library relies on, so that an upgrade breaks one file.
 
-FSDP2's are in `sharding/fsdp2_state.py`, and the attention operators in `attention/sdpa.py`.
+FSDP2's are in `sharding/fsdp2_state.py`, and the attention operators in `attention/`.
 """
 
 import operator

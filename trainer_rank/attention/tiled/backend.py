@@ -1,0 +1,162 @@
+"""Cuts a tree's blocks into steps, and merges their results by log-sum-exp.
+
+A block that the mask rule leaves whole is one step of PyTorch's fused CPU kernel. One that a window
+crosses is cut into tiles of plain PyTorch, and tiles with no visible pair are skipped. Without the
+fused kernel every block is cut into tiles, which serves any attention on any device.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer_rank.attention.backend import QKV, Attended, Scoring
+from trainer_rank.attention.call import AttentionCall, KernelName
+from trainer_rank.attention.layout import Block
+from trainer_rank.attention.mask import TreeMask
+from trainer_rank.attention.tiled.cost import step_bytes
+from trainer_rank.attention.tiled.reference import TILE_KEYS, TILE_QUERIES, ReferenceAttention
+from trainer_rank.planning.tree import PrefixTree
+from trainer_rank.utils.spans import spans
+from trainer_rank.utils.transfer import upload
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class TiledBackend:
+    fused: bool  # whether to use the CPU's kernel, which has no softcap, dropout or unequal widths
+
+    @property
+    def name(self) -> KernelName:
+        return "cpu" if self.fused else "plain"
+
+    def operands(self, qkv: QKV) -> QKV:
+        """The fused kernel reads the last axis as contiguous without checking."""
+        q, k, v = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in qkv)
+        return q, k, v
+
+    def plan(self, mask: TreeMask) -> "TiledPlan":
+        return TiledPlan(mask, self.fused)
+
+    def workspace_bytes(self, call: AttentionCall, tree: PrefixTree) -> int:
+        return step_bytes(call, tree.longest, tree.branching.forks)
+
+
+@dataclass(frozen=True)
+class _Step:
+    """One call of a kernel, for these rows of queries and these rows of keys."""
+
+    queries: slice
+    keys: slice
+    fused: bool  # a fused step is causal if its queries are its keys, and otherwise unmasked
+    masked: bool = False  # whether some of its pairs are not visible
+
+    @property
+    def causal(self) -> bool:
+        return self.fused and self.queries == self.keys
+
+
+class TiledPlan:
+    """Steps that cover each visible pair once. A row's own run comes before its ancestors'."""
+
+    def __init__(self, mask: TreeMask, fusable: bool) -> None:
+        self._positions, self._first_keys = mask.positions, mask.first_keys
+        self._device = mask.device
+        self._steps = [step for block in mask.layout.blocks for step in self._cut(block, fusable)]
+
+    def forward(self, qkv: QKV, scoring: Scoring) -> Attended:
+        q, k, v = map(_heads_first, qkv)
+        _, heads, rows, _ = q.shape
+        sum_dtype = torch.promote_types(q.dtype, torch.float32)
+        result = q.new_zeros(rows, heads, v.shape[-1], dtype=sum_dtype)
+        out = _heads_first(result)
+        log_sum = q.new_full((1, heads, rows), torch.finfo(sum_dtype).min, dtype=sum_dtype)
+        reference = self._reference(scoring)
+        for step in self._steps:
+            operands = q[:, :, step.queries], k[:, :, step.keys], v[:, :, step.keys]
+            if step.fused:
+                part, part_sum = aten._scaled_dot_product_flash_attention_for_cpu(
+                    *operands, 0.0, step.causal, scale=scoring.scale
+                )
+            else:
+                part, part_sum = reference.forward(*operands, self._masked_pairs(step))
+            if step.causal:  # the first step for these rows
+                out[:, :, step.queries], log_sum[:, :, step.queries] = part, part_sum
+            else:
+                merged = torch.logaddexp(log_sum[:, :, step.queries], part_sum)
+                out[:, :, step.queries].lerp_(
+                    part.to(sum_dtype), (part_sum - merged).exp_()[..., None]
+                )
+                log_sum[:, :, step.queries] = merged
+                del merged
+            del part, part_sum
+        return Attended(result, log_sum[0])
+
+    def backward(self, grad: Tensor, qkv: QKV, merged: Attended, scoring: Scoring) -> QKV:
+        q, k, v, grad, out = map(_heads_first, (*qkv, grad, merged.out))
+        log_sum = merged.log_sum[None]
+        grad_q, grad_k, grad_v = (torch.zeros_like(one, dtype=log_sum.dtype) for one in qkv)
+        totals = [_heads_first(total) for total in (grad_q, grad_k, grad_v)]
+        reference = self._reference(scoring)
+        for step in self._steps:
+            rows, keys = step.queries, step.keys
+            operands = (
+                *(grad[:, :, rows], q[:, :, rows], k[:, :, keys], v[:, :, keys]),
+                *(out[:, :, rows], log_sum[:, :, rows]),
+            )
+            if step.fused:
+                parts = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                    *operands, 0.0, step.causal, scale=scoring.scale
+                )
+            else:
+                parts = reference.backward(*operands, self._masked_pairs(step))
+            for index, span in enumerate((rows, keys, keys)):
+                totals[index][:, :, span] += parts[index]
+            del parts
+        return grad_q, grad_k, grad_v
+
+    def _reference(self, scoring: Scoring) -> ReferenceAttention:
+        scale, softcap, dropout, seed = scoring
+        generator = torch.Generator(self._device).manual_seed(seed) if dropout else None
+        return ReferenceAttention(scale, softcap, dropout, generator)
+
+    @cached_property
+    def _bounds(self) -> Tensor:
+        return upload(np.stack([self._first_keys, self._positions]), self._device)
+
+    def _masked_pairs(self, step: _Step) -> Tensor | None:
+        """[queries, keys], true where the key may not be seen."""
+        if not step.masked:
+            return None
+        first, last = self._bounds[:, step.queries, None]
+        keys = self._bounds[1, step.keys]
+        return torch.logical_or(keys < first, keys > last)
+
+    def _cut(self, block: Block, fusable: bool) -> Iterator[_Step]:
+        start = int(self._positions[block.keys.start])
+        if fusable and self._first_keys[block.queries].max() <= start:
+            yield _Step(block.queries, block.keys, fused=True)
+            return
+        to_row = block.keys.start - start
+        for part in spans(block.queries.stop - block.queries.start, TILE_QUERIES):
+            queries = _shifted(part, block.queries.start)
+            first, last = self._first_keys[queries] + to_row, self._positions[queries] + to_row
+            low = max(block.keys.start, int(first.min()))
+            high = min(block.keys.stop, int(last.max()) + 1)
+            for span in spans(high - low, TILE_KEYS):
+                keys = _shifted(span, low)
+                masked = bool(first.max() > keys.start or last.min() < keys.stop - 1)
+                yield _Step(queries, keys, fused=fusable and not masked, masked=masked)
+
+
+def _shifted(span: slice, offset: int) -> slice:
+    return slice(span.start + offset, span.stop + offset)
+
+
+def _heads_first(tensor: Tensor) -> Tensor:
+    """[1, heads, rows, width], which is how the kernels take their tensors."""
+    return tensor.transpose(0, 1)[None]

@@ -1,0 +1,141 @@
+"""Runs the calls of `calls.py`: gathers their rows, merges their outputs, and adds up gradients.
+
+Keys are gathered again in backward, so nothing is saved beyond what plain attention saves.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer_rank.attention.backend import QKV, Attended, Scoring
+from trainer_rank.attention.call import AttentionCall, KernelName
+from trainer_rank.attention.mask import TreeMask
+from trainer_rank.attention.varlen.calls import plan_calls, spans_of_rows, spans_of_tree
+from trainer_rank.attention.varlen.cost import workspace_bytes
+from trainer_rank.attention.varlen.kernel import Kernel
+from trainer_rank.planning.tree import PrefixTree
+from trainer_rank.utils.transfer import upload
+
+
+@dataclass(frozen=True)
+class VarlenBackend:
+    kernel: type[Kernel]
+
+    @property
+    def name(self) -> KernelName:
+        return self.kernel.NAME
+
+    def operands(self, qkv: QKV) -> QKV:
+        q, k, v = qkv
+        width, value_width = self.kernel.widths(q.shape[2], v.shape[2])
+        return _padded(q, width), _padded(k, width), _padded(v, value_width)
+
+    def plan(self, mask: TreeMask) -> "VarlenPlan":
+        return VarlenPlan(mask, self.kernel)
+
+    def workspace_bytes(self, call: AttentionCall, tree: PrefixTree) -> int:
+        spans = spans_of_tree(tree, call.window_size)
+        calls = plan_calls(spans, call.window_size, padded=self.kernel.PADS_SEQUENCES)
+        return workspace_bytes(call, calls, tree.rows, self.kernel)
+
+
+class _Part(NamedTuple):
+    """One call, with the rows that it gathers. None stands for all the rows, in order."""
+
+    kernel: Kernel
+    queries: Tensor | None
+    keys: Tensor | None
+
+    def operands(self, qkv: QKV) -> QKV:
+        q, k, v = qkv
+        return _take(q, self.queries), _take(k, self.keys), _take(v, self.keys)
+
+
+class VarlenPlan:
+    def __init__(self, mask: TreeMask, kernel: type[Kernel]) -> None:
+        branches = mask.layout.rows
+        branch_of_row = np.empty(len(mask.positions), np.int64)
+        for index, rows in enumerate(branches):
+            branch_of_row[rows] = index
+
+        self._parts: list[_Part] = []
+        spans, window = spans_of_rows(mask.positions, mask.first_keys)
+        for call in plan_calls(spans, window, padded=kernel.PADS_SEQUENCES):
+            queries, keys = [], []
+            for first_row, query_count, first_key, key_count in call.spans:
+                queries.append(np.arange(first_row, first_row + query_count))
+                branch = branches[branch_of_row[queries[-1][-1]]]
+                keys.append(branch[first_key : first_key + key_count])
+            self._parts.append(
+                _Part(
+                    kernel(call, mask.device),
+                    None if call.in_place else upload(np.concatenate(queries), mask.device),
+                    upload(np.concatenate(keys), mask.device) if call.gathers_keys else None,
+                )
+            )
+
+    def forward(self, qkv: QKV, scoring: Scoring) -> Attended:
+        if len(self._parts) == 1:
+            [part] = self._parts
+            return part.kernel.forward(part.operands(qkv), scoring)
+
+        q, _, v = qkv
+        rows, heads, _ = q.shape
+        out = q.new_zeros(rows, heads, v.shape[2], dtype=_sum_dtype(q))
+        log_sum = out.new_full((heads, rows), torch.finfo(out.dtype).min)
+        for part in self._parts:
+            _merge(out, log_sum, part.queries, part.kernel.forward(part.operands(qkv), scoring))
+        return Attended(out.to(q.dtype), log_sum)
+
+    def backward(self, grad: Tensor, qkv: QKV, merged: Attended, scoring: Scoring) -> QKV:
+        totals: list[Tensor | None] = [None, None, None]
+        for part in self._parts:
+            rows = part.queries
+            result = Attended(_take(merged.out, rows), _take(merged.log_sum, rows, 1))
+            found = list(
+                part.kernel.backward(_take(grad, rows), part.operands(qkv), result, scoring)
+            )
+            del result
+            for which, index in enumerate((rows, part.keys, part.keys)):
+                totals[which] = _added(totals[which], found.pop(0), index, like=qkv[which])
+        grad_q, grad_k, grad_v = (total.to(grad.dtype) for total in totals if total is not None)
+        return grad_q, grad_k, grad_v
+
+
+def _merge(out: Tensor, log_sum: Tensor, rows: Tensor | None, found: Attended) -> None:
+    """Updates `out` and `log_sum` with attention over more keys, for these rows."""
+    merged = torch.logaddexp(_take(log_sum, rows, 1), found.log_sum)
+    weights = (found.log_sum - merged).exp_().mT[..., None]
+    mixed = _take(out, rows).lerp_(found.out.to(out.dtype), weights)
+    if rows is None:
+        log_sum.copy_(merged)
+    else:
+        out.index_copy_(0, rows, mixed)
+        log_sum.index_copy_(1, rows, merged)
+
+
+def _added(total: Tensor | None, part: Tensor, rows: Tensor | None, *, like: Tensor) -> Tensor:
+    """`total` with `part` added to these rows. A call that has all the rows in place comes last."""
+    if rows is None:
+        return part if total is None else total.add_(part)
+    if total is None:
+        total = torch.zeros_like(like, dtype=_sum_dtype(like))
+    return total.index_add_(0, rows, part.to(total.dtype))
+
+
+def _take(tensor: Tensor, rows: Tensor | None, axis: int = 0) -> Tensor:
+    return tensor if rows is None else tensor.index_select(axis, rows)
+
+
+def _padded(tensor: Tensor, width: int) -> Tensor:
+    """Contiguous too: a slice of a fused projection may not be aligned as the kernels need."""
+    missing = width - tensor.shape[2]
+    return (F.pad(tensor, (0, missing)) if missing else tensor).contiguous()
+
+
+def _sum_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
