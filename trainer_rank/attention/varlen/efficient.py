@@ -87,29 +87,23 @@ class EfficientKernel(Kernel):
     def peak_bytes(layer: AttentionCall, call: Call) -> int:
         counts, heads = _query_counts(call), layer.heads
         rows, longest, thread_blocks = int(counts.sum()), int(counts.max()), len(counts) * heads
-        query, value = (
-            heads * width * layer.itemsize for width in (layer.width, layer.value_width)
-        )
-        squared, wide = rows > call.queries, max(layer.width, layer.value_width) > _NARROW
-        held = thread_blocks * round_up(longest, _LOG_SUM_ALIGNMENT) * FLOAT32_BYTES
-        if layer.key_heads < heads:
-            held += call.keys * (query + value)
+        query = heads * layer.width * layer.itemsize
+        value = heads * layer.value_width * layer.itemsize
+        squared = rows > call.queries
+        log_sum = thread_blocks * round_up(longest, _LOG_SUM_ALIGNMENT) * FLOAT32_BYTES
+        operands = call.keys * (query + value) if layer.key_heads < heads else 0
         if not layer.backward:
+            operands += rows * query if squared else 0
             sums = 2 * rows * value if layer.is_16_bit and layer.value_width > _NARROW else 0
-            results = call.queries * (heads * FLOAT32_BYTES + (value if squared else 0))
-            return held + rows * value + (rows * query if squared else 0) + max(sums, results)
+            packed_results = call.queries * (heads * FLOAT32_BYTES + (value if squared else 0))
+            return log_sum + rows * value + max(operands + sums, packed_results)
 
-        held += rows * (query + 2 * value) if squared else 0
+        operands += rows * (query + 2 * value) if squared else 0
         gradients = rows * query + call.keys * (query + value)
-        sums = (
-            thread_blocks * round_up(longest, _BLOCK_ROWS) * round_up(layer.width, _BLOCK_COLUMNS)
-        )
-        if layer.is_16_bit and wide:
-            widths = round_up(layer.width, _BLOCK_ROWS) + round_up(layer.value_width, _BLOCK_ROWS)
-            sums += max(thread_blocks, _SPLIT_THREAD_BLOCKS) * _BLOCK_COLUMNS * widths
-        # Each row's product of the output and its gradient comes first, in float32 by plain ops.
-        products = 0 if layer.is_16_bit else rows * value
-        return held + gradients + max(sums * FLOAT32_BYTES, products) + rows * heads * FLOAT32_BYTES
+        # Backward begins with each row's sum of its output times its gradient.
+        products, row_sums = 0 if layer.is_16_bit else rows * value, rows * heads * FLOAT32_BYTES
+        workspace = _backward_workspace_bytes(layer, thread_blocks, longest)
+        return log_sum + operands + gradients + row_sums + max(products, workspace)
 
     def _operands(self, qkv: QKV) -> QKV:
         q, k, v = qkv
@@ -131,7 +125,16 @@ def _query_counts(call: Call) -> Ints:
     return call.query_counts if call.window is None else call.key_counts
 
 
+def _backward_workspace_bytes(layer: AttentionCall, thread_blocks: int, longest: int) -> int:
+    """The gradients' float32 sums. There is a thread block for each head of each sequence."""
+    sums = thread_blocks * round_up(longest, _BLOCK_ROWS) * round_up(layer.width, _BLOCK_COLUMNS)
+    if layer.is_16_bit and max(layer.width, layer.value_width) > _NARROW:
+        widths = round_up(layer.width, _BLOCK_ROWS) + round_up(layer.value_width, _BLOCK_ROWS)
+        sums += max(thread_blocks, _SPLIT_THREAD_BLOCKS) * _BLOCK_COLUMNS * widths
+    return sums * FLOAT32_BYTES
+
+
 def _sum_groups(per_head: Tensor, key_heads: int) -> Tensor:
     if per_head.shape[1] == key_heads:
         return per_head
-    return per_head.unflatten(1, (key_heads, -1)).sum(2)
+    return torch.unflatten(per_head, 1, (key_heads, -1)).sum(2)
