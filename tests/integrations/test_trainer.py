@@ -6,6 +6,7 @@ from peft import AdaLoraConfig, get_peft_model
 from transformers import (
     DataCollatorForLanguageModeling,
     DataCollatorWithFlattening,
+    MixtralForCausalLM,
     Trainer,
     default_data_collator,
     masking_utils,
@@ -314,6 +315,20 @@ def with_adalora():
     return get_peft_model(build("llama"), config)
 
 
+class WithARouterZLoss(MixtralForCausalLM):
+    def forward(self, input_ids=None, attention_mask=None, labels=None, **kwargs):
+        output = super().forward(input_ids, attention_mask, labels=labels, **kwargs)
+        if labels is not None:
+            z_loss = torch.cat(output.router_logits).logsumexp(-1).square().mean()
+            output.aux_loss = output.aux_loss + z_loss
+            output.loss = output.loss + self.router_aux_loss_coef * z_loss
+        return output
+
+
+def with_another_router_loss():
+    return WithARouterZLoss(build("mixtral", output_router_logits=True).config)
+
+
 def with_a_z_loss():
     model = build("llama")
     loss = model.loss_function
@@ -331,7 +346,7 @@ def with_a_z_loss():
         (lambda: build("lfm2"), FLATTEN, "a flattened batch changes what Lfm2"),
         (lambda: build("llama4_text", floor_scale=8192), BATCHES["left"], "left padding changes"),
         (lambda: build("phi3_longrope"), padding(), "Past 32 positions, the RoPE"),
-        (lambda: build("mixtral", output_router_logits=True), padding(), "auxiliary.*balanced"),
+        (with_another_router_loss, padding(), "auxiliary loss.*balanced"),
         (with_a_z_loss, padding(), "not the plain cross-entropy.* would be lost"),
         (with_adalora, padding(), "orthogonality penalty, which is not supported"),
     ],
@@ -407,3 +422,11 @@ def test_mistakes_in_setting_it_up_are_named(llama):
 def test_the_integrations_import_without_their_libraries():
     absent = "import sys; sys.modules.update(transformers=None, accelerate=None, peft=None)"
     run_python(["-c", f"{absent}; from trainer_rank.integrations import *"])
+
+
+def test_one_of_trls_trainers_is_pointed_to_its_own_subclass(llama):
+    theirs = type("DPOTrainer", (Weighted,), {"__module__": "trl.trainer.dpo_trainer"})
+    with pytest.raises(
+        TrainerRankRuntimeSupportError, match=r"integrations\.trl import DPOTrainer"
+    ):
+        make(type("Mine", (TrainerRankMixin, theirs), {}), llama)

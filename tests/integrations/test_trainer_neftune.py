@@ -3,6 +3,7 @@
 import pytest
 import torch
 from transformers import DataCollatorWithFlattening, Trainer
+from transformers.integrations.neftune import activate_neftune
 
 from tests.architectures import build
 from tests.integrations.trainers import (
@@ -14,9 +15,10 @@ from tests.integrations.trainers import (
     padding,
     train,
 )
-from tests.reference import with_lora
-from trainer_rank import TrainerRankRuntimeSupportError
+from tests.reference import assert_same_gradients, request, take_gradients, with_lora
+from trainer_rank import TrainerRank, TrainerRankRuntimeSupportError
 from trainer_rank.model.neftune import noise_at_width
+from trainer_rank.utils.patching import patched
 
 NOISY = {"neftune_noise_alpha": 15}
 
@@ -52,6 +54,27 @@ def test_a_common_prefix_gets_other_noise_in_each_sequence():
     trainer.model.model.layers[0].register_forward_pre_hook(lambda _, x: rows.append(x[0][0]))
     trainer.train()
     assert len(rows[-1].unique(dim=0)) == 3 * 20
+
+
+def test_a_replay_repeats_the_noise_of_its_own_batch():
+    def gradients(**options):
+        rank = TrainerRank(model, max_child_tokens=1, **options)
+        torch.manual_seed(0)
+        loss = 0
+        for width in (70, 700):
+            with patched(noise_at_width(model.get_input_embeddings(), width)):
+                outputs = rank.forward([request(60, seed) for seed in range(6)])
+            loss += sum(output.target_logprobs.sum() for output in outputs)
+        forwards.clear()
+        loss.backward()
+        return take_gradients(model), len(forwards)
+
+    model, forwards = build("llama").train(), []
+    activate_neftune(model, 15)
+    model.model.layers[0].register_forward_hook(lambda *_: forwards.append(None))
+    (kept, none), (replayed, replays) = gradients(), gradients(memory_budget="1.2MiB")
+    assert replays > none == 0
+    assert_same_gradients(replayed, kept)
 
 
 def test_other_noise_is_refused():

@@ -15,6 +15,7 @@ from tests.architectures import build
 from tests.distributed.world import World
 from tests.integrations.test_trainer import edited, zeros
 from tests.integrations.test_trainer_evaluation import AT_ONCE, BUDGET, LONG, likeliest_and_margin
+from tests.integrations.test_trainer_router import experts
 from tests.integrations.trainers import (
     LENGTHS,
     BudgetedTrainer,
@@ -111,6 +112,17 @@ def matches_stock_under_fsdp2(name, lora, arguments, tolerance, wrapped=False):
 def test_fsdp2_gives_the_stock_gradient(world, case):
     first, second = world.run(matches_stock_under_fsdp2, *case)
     assert first == second
+
+
+def router_loss_matches(sharded):
+    prepare = use_fsdp if sharded else None
+    assert_matches_stock(experts(), padding(), DATA, prepare=prepare, budget_fraction=None)
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
+@pytest.mark.slow
+def test_each_ranks_router_loss_is_that_of_its_own_batch(world, sharded):
+    world.run(router_loss_matches, sharded)
 
 
 def one_rank_has_a_bad_batch(sharded):

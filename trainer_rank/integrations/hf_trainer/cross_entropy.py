@@ -85,7 +85,7 @@ def summed_loss(
             outputs = micro_batch.outputs[0] if coupled else micro_batch.outputs
             terms = total.add(
                 _cross_entropy(outputs, objective.smoothing),
-                [],
+                [output.router_logits for output in outputs],
             )
             if backward is not None:
                 backward(terms)
@@ -115,6 +115,7 @@ def _requests(batch: CollatedBatch, objective: Objective) -> list[ForwardInput]:
             target_tokens=targets,
             logits=bool(objective.smoothing),
             output_mask=targets != IGNORE if objective.smoothing else None,
+            router_logits=objective.router is not None,
         )
         for tokens, targets in zip(batch.tokens, batch.targets, strict=True)
     ]

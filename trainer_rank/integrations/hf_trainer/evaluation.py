@@ -63,16 +63,18 @@ class EvaluationStep:
         self._objective = stock.objective(self._behaviour)
         self.width: int = torch.as_tensor(self._inputs["input_ids"]).shape[1]
 
-    def run(self, predictor: Predictor, width: int) -> tuple[Tensor | None, Any, Tensor | None]:
+    def run(
+        self, predictor: Predictor, width: int, count_items: Callable[[], Tensor | int | None]
+    ) -> tuple[Tensor | None, Any, Tensor | None]:
         """The loss, predictions and labels. `width` is what the processes agreed on."""
-        trainer, labels, targets = self._stock.trainer, self._inputs.get("labels"), self._targets()
+        labels, targets = self._inputs.get("labels"), self._targets()
         wanted = Wanted(labels, width) if self._predicts else None
         terms, predictions = self._compute(predictor, wanted, targets)
         if labels is None:
             return None, predictions, None
         # Counting is a collective, and the stock method counts too. So it comes after all that can
         # be refused, and each process counts once, whichever way it evaluates this batch.
-        items = trainer._get_num_items_in_batch([self._inputs], trainer.args.device)
+        items = count_items()
         target_count = int((targets != IGNORE).sum())
         weight, count = self._stock.weight_and_count(self._behaviour, target_count, items)
         return weight * terms.loss(count), predictions, labels if self._predicts else None

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.functional import cross_entropy
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
@@ -32,7 +33,7 @@ class StockBehaviour:
 
     layout: layout_check.StockLayout
     divides_by_items: bool  # it divides its loss by `num_items_in_batch`, not by its own count
-    router: RouterLoss | None  # what it adds to the cross-entropy
+    adds_router_loss: bool
     outputs: tuple[str, ...]  # what it returns besides the loss
 
 
@@ -58,16 +59,17 @@ def measure(model: CausalLM, keys: Set[str], passes_items: bool, training: bool)
     if output.logits is None:  # a fused loss makes no logits in train mode
         output = run_sample(model, False, **batch)
     total = cross_entropy(output.logits[0].float(), targets[0], reduction="sum")
-    router = None if "aux_loss" in output else _router_loss(model, output)
-    added = 0.0 if router is None else router.coefficient * output.aux_loss.float()
+    added = None
+    if (router := router_loss_of(model.module)) and _gives_aux_loss(router, output):
+        added = router.coefficient * output.aux_loss.float()
     for divisor in (_ITEM_COUNT, LENGTH - 1):
         if output.loss is not None and torch.isclose(
-            output.loss.float(), total / divisor + added, rtol=_LOSS_TOLERANCE, atol=0
+            output.loss.float(), total / divisor + (added or 0), rtol=_LOSS_TOLERANCE, atol=0
         ):
             return StockBehaviour(
                 layout=layout,
                 divides_by_items=divisor == _ITEM_COUNT,
-                router=router if router and router.coefficient else None,
+                adds_router_loss=added is not None,
                 outputs=tuple(key for key in output if key != "loss"),
             )
     raise TrainerRankRuntimeSupportError(
@@ -77,24 +79,31 @@ def measure(model: CausalLM, keys: Set[str], passes_items: bool, training: bool)
     )
 
 
-def _router_loss(model: CausalLM, output: Any) -> RouterLoss | None:
-    """The `RouterLoss` that gives this output's `aux_loss`, if there is one."""
-    layers, found = getattr(output, "router_logits", None), getattr(output, "aux_loss", None)
-    if not layers or not isinstance(found, torch.Tensor):
+def router_loss_of(model: nn.Module) -> RouterLoss | None:
+    """The router's loss by the model's settings now, which a callback may change at any step."""
+    config: Any = model.config
+    config = config.get_text_config()
+    if not getattr(config, "output_router_logits", False):
         return None
 
     def setting(*names: str) -> Any:
         """A model copies these from its config when it is made, and then reads its own."""
-        values = (vars(one).get(name) for one in (*model.modules, model.config) for name in names)
+        values = (vars(one).get(name) for one in (*model.modules(), config) for name in names)
         return next((value for value in values if value is not None), None)
 
     top_k, coefficient = setting("num_experts_per_tok"), setting(*_ROUTER_COEFFICIENTS)
-    if not isinstance(top_k, int) or not isinstance(coefficient, int | float):
-        return None
-    router = RouterLoss(top_k, coefficient)
+    if isinstance(top_k, int) and isinstance(coefficient, int | float) and coefficient:
+        return RouterLoss(top_k, coefficient)
+    return None
+
+
+def _gives_aux_loss(router: RouterLoss, output: Any) -> bool:
+    layers, found = getattr(output, "router_logits", None), getattr(output, "aux_loss", None)
+    if not layers or not isinstance(found, torch.Tensor):
+        return False
     ours = router.unweighted(map(router.sums, layers))
     tolerance = max(_ROUTER_TOLERANCE, 2 * torch.finfo(layers[0].dtype).eps)
-    return router if torch.isclose(ours, found.float(), rtol=tolerance, atol=0) else None
+    return bool(torch.isclose(ours, found.float(), rtol=tolerance, atol=0))
 
 
 def _about_the_other_term(model: CausalLM) -> str:

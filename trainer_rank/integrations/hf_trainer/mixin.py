@@ -1,6 +1,7 @@
 """`TrainerRankMixin`: transformers' `Trainer`, with steps and evaluation that fit in memory."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -39,8 +40,8 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
     For each batch it does this:
 
     1. It cuts the collator's tensors into sequences without padding (`batch.py`).
-    2. It checks that the stock loss is the cross-entropy of those sequences, each run alone. That
-       is measured once for each kind of batch, on a few tokens (`loss_check.py`).
+    2. It checks that the stock loss is the cross-entropy of those sequences, each run alone, plus
+       any router's loss. That is measured once for each kind of batch (`stock_loss.py`).
     3. It runs the sequences through a `TrainerRank`, with a backward for each micro-batch, scaled
        as the `Trainer` would scale the whole batch's (`cross_entropy.py`).
     4. It runs the parameters' gradient hooks, once (`parameter_hooks.py`). Modules' backward hooks
@@ -155,7 +156,8 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
         if not prediction_loss_only:
             width = predictor.agree(width)
         if step is not None and width is not None:
-            return step.run(predictor, width)
+            count_items = partial(self._get_num_items_in_batch, [inputs], self.args.device)
+            return step.run(predictor, width, count_items)
         return super().prediction_step(
             model, inputs, prediction_loss_only, ignore_keys=ignore_keys, **kwargs
         )

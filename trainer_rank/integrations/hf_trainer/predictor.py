@@ -148,7 +148,10 @@ class Predictor:
             observe(Part(place, logits, [output.router_logits] if router_logits else []))
             predictions.add(start, logits)
 
-        requests = [ForwardInput(input_tokens=tokens, logits=True) for tokens in batch.tokens]
+        requests = [
+            ForwardInput(input_tokens=tokens, logits=True, router_logits=router_logits)
+            for tokens in batch.tokens
+        ]
         with closing(Budget(self._device, rank.memory_budget)) as budget:
             predictions = self._predictions(1, 1, layout, wanted, budget)
             holds_logits = budget.used_bytes > wanted.width * layout.vocabulary

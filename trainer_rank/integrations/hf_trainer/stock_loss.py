@@ -17,8 +17,9 @@ from trainer_rank.rank import TrainerRank
 if TYPE_CHECKING:
     from transformers import Trainer
 
-# What has been measured: by the batch's keys, whether the model is given a count, and train mode.
-Behaviours = dict[tuple[frozenset[str], bool, bool], StockBehaviour]
+# What has been measured: by the batch's keys, whether the model is given a count, its train mode,
+# and whether its router's loss is on.
+Behaviours = dict[tuple[frozenset[str], bool, bool, bool], StockBehaviour]
 
 
 class StockLoss:
@@ -33,15 +34,16 @@ class StockLoss:
         self.trainer, self.rank, self._behaviours = trainer, rank, behaviours
         self._passes_items = has_items and trainer.model_accepts_loss_kwargs
         self.smoother = trainer.label_smoother
+        self._router = loss_check.router_loss_of(trainer.model)
 
     def behaviour(self, keys: frozenset[str]) -> StockBehaviour:
         """What the model does with batches that have these keys."""
-        kind = keys, self._passes_items, self.trainer.model.training
+        kind = keys, self._passes_items, self.trainer.model.training, bool(self._router)
         with raising_on_every_rank(self.rank):
             if kind not in self._behaviours:
                 model = CausalLM(self.trainer.model)
                 with self.trainer.compute_loss_context_manager(), model.precision():
-                    self._behaviours[kind] = loss_check.measure(model, *kind)
+                    self._behaviours[kind] = loss_check.measure(model, *kind[:3])
         return self._behaviours[kind]
 
     def read(
@@ -67,7 +69,7 @@ class StockLoss:
         """The label smoother replaces the model's own loss, and so drops the router's."""
         if self.smoother is not None:
             return Objective(smoothing=self.smoother.epsilon, router=None)
-        return Objective(smoothing=0.0, router=behaviour.router)
+        return Objective(smoothing=0.0, router=self._router if behaviour.adds_router_loss else None)
 
     def weight_and_count(
         self,
