@@ -1,6 +1,5 @@
 """Calls on a model under `fully_shard` (FSDP2)."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import nn
 from trainer_rank.distributed.coordinator import Coordinator, Outputs
 from trainer_rank.distributed.data_parallel import DataParallelCoordinator
 from trainer_rank.distributed.fsdp2_backward import DeferredBackward
-from trainer_rank.distributed.rendezvous import Rendezvous
+from trainer_rank.distributed.fsdp2_peers import AnotherRankRanOutOfMemory, StorePeers
 from trainer_rank.execution.runner import Runner
 from trainer_rank.execution.weight_guard import WeightGuard
 from trainer_rank.memory.monitor import MemoryMonitor
@@ -29,10 +28,6 @@ _JOINED_STEPS = Step.FORWARD_IN_BODY, Step.BACKWARD
 # For each `DeferredBackward` that a backward has reached, its number in `GroupState.deferred`, and
 # whether each of its children got a gradient.
 _Reached = Sequence[tuple[int, Sequence[bool]]]
-
-
-class _AnotherRankRanOutOfMemory(Exception):
-    """Stops this rank's forwards, so that all ranks can start theirs again."""
 
 
 class FSDP2Coordinator(DataParallelCoordinator):
@@ -61,7 +56,7 @@ class FSDP2Coordinator(DataParallelCoordinator):
         mesh = mesh_of(module)
         ranks = mesh.mesh.flatten().tolist()
         super().__init__(ranks, mesh.get_all_groups(), device_of(module), replicated)
-        self._module = module
+        self._module, self._peers = module, StorePeers(self._rendezvous)
         self._forward_keys: set[ForwardKey] = set()  # of all ranks
         self._aligned: Sequence[AlignedForward] = ()
         self._scale = 1.0  # of the outputs' gradients
@@ -85,8 +80,8 @@ class FSDP2Coordinator(DataParallelCoordinator):
         deferred = DeferredBackward(runner, self._scale, self._after_the_callers_backward)
         try:
             outputs = deferred.forward(self._aligned, monitor)
-            _exchange_in_pass(self._rendezvous, Step.END_OF_FORWARDS, None, last=loop is None)
-        except _AnotherRankRanOutOfMemory:
+            self._peers.exchange(Step.END_OF_FORWARDS, None, last=loop is None)
+        except AnotherRankRanOutOfMemory:
             return None
         self._state.deferred[number] = deferred
         if loop is not None:
@@ -121,7 +116,7 @@ class FSDP2Coordinator(DataParallelCoordinator):
     def _prepare(self, model: CausalLM, forward_keys: Sequence[Sequence[ForwardKey]]) -> None:
         """Connects the model to the other ranks, and checks that it has all their adapters."""
         assert isinstance(model.sharding, FSDP2Sharding)
-        model.sharding.exchange = functools.partial(_exchange_in_pass, self._rendezvous)
+        model.sharding.peers = self._peers
         self._forward_keys = {(name, grad) for theirs in forward_keys for name, grad in theirs}
         with self.propagating_errors():
             for adapter, _ in self._forward_keys:
@@ -235,14 +230,3 @@ class FSDP2Forward(FSDP2Coordinator):
 
 def _forward_keys(items: Items) -> list[ForwardKey]:
     return sorted({(request.adapter, request.grad) for item in items for request in item})
-
-
-def _exchange_in_pass(
-    rendezvous: Rendezvous, step: Step, value: Any, *, unit: str = "", last: bool = False
-) -> list[Any]:
-    """An exchange inside a forward or a backward, where another rank may have run out of memory."""
-    messages = rendezvous.gather(step, value, unit=unit, last=last)
-    if any(message.step is Step.OUT_OF_MEMORY for message in messages):
-        raise _AnotherRankRanOutOfMemory
-    rendezvous.expect_one_step(messages)
-    return [message.value for message in messages]

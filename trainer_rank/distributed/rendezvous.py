@@ -20,15 +20,9 @@ class Message(NamedTuple):
 
     rank: int  # global
     step: Step
-    unit: str  # the FSDP2 unit that the step is about, if any
     value: Any  # anything that JSON can carry
     open_loops: int
     last: bool  # the rank's process may exit after this round
-
-    @property
-    def place(self) -> str:
-        """Where the rank is, for an error message."""
-        return f"{self.step.description} of {self.unit}" if self.unit else self.step.description
 
     def encode(self) -> str:
         return json.dumps([self.rank, self.step.name, *self[2:]])
@@ -58,8 +52,8 @@ class Rendezvous:
     After any of these the ranks are at the same round, so the next call works.
 
     The messages go through the process group's store, because a collective could do none of this: a
-    rank cannot leave one, or look into one without joining it. We start a collective only after a
-    round has shown that every rank is about to start it too, and hold interrupts back in between.
+    rank cannot leave one, or look into one without joining it. We start collectives only after
+    a round has shown that every rank is about to start them too.
 
     All the models on one set of ranks use one `Rendezvous`, and a failure ends all their loops.
     """
@@ -86,11 +80,9 @@ class Rendezvous:
         return [message.value for message in messages]
 
     @interrupts.held()
-    def gather(
-        self, step: Step, value: Any = None, *, unit: str = "", last: bool = False
-    ) -> list[Message]:
+    def gather(self, step: Step, value: Any = None, *, last: bool = False) -> list[Message]:
         """Returns every rank's message, whatever its step. Raises if a rank has failed or left."""
-        messages = self._run_round(self._message(step, value, unit, last))
+        messages = self._run_round(self._message(step, value, last))
         for message in messages:
             if message.step is Step.FAILED:
                 error = remote_errors.from_report(message.rank, message.value)
@@ -103,12 +95,12 @@ class Rendezvous:
 
     def expect_one_step(self, messages: Sequence[Message]) -> None:
         """Raises unless all the messages of the latest round are from the same step."""
-        first_at: dict[tuple[Step, str], Message] = {}
+        first_at: dict[Step, Message] = {}
         for message in messages:
-            first_at.setdefault((message.step, message.unit), message)
+            first_at.setdefault(message.step, message)
         if len(first_at) > 1:
             self._wait_for_readers()
-            places = {message.rank: message.place for message in first_at.values()}
+            places = {message.rank: step.description for step, message in first_at.items()}
             raise self._end_loops(remote_errors.out_of_step(places), messages)
 
     def raise_if_any_failed(self) -> None:
@@ -116,6 +108,18 @@ class Rendezvous:
         tally = self._rounds.peek()
         if tally.failed or tally.left:
             self.gather(Step.READ_FAILURE)
+
+    def post_note(self, number: int, text: str) -> None:
+        """Leaves a note under `number`, which uses no round. Any thread may do so."""
+        self._rounds.post_note(number, text)
+
+    def has_notes(self, number: int) -> bool:
+        return self._rounds.has_notes(number)
+
+    def wait_for_notes(self, number: int) -> list[bytes]:
+        """Returns the notes under `number`, when every rank has left one."""
+        with self._reaching(Step.SETTLE.description):
+            return self._rounds.wait_for_notes(number)
 
     def cancel_start(self, loop_number: int) -> None:
         """Says that this rank has dropped a loop's generator without starting it."""
@@ -163,10 +167,8 @@ class Rendezvous:
         with suppress(RuntimeError), remote_errors.shown_if_slow(self.rank, error):
             self._end_loops(error, self._run_round(message))
 
-    def _message(
-        self, step: Step, value: Any = None, unit: str = "", last: bool = False
-    ) -> Message:
-        return Message(self.rank, step, unit, value, len(self.loops), last)
+    def _message(self, step: Step, value: Any = None, last: bool = False) -> Message:
+        return Message(self.rank, step, value, len(self.loops), last)
 
     def _farewell(self, reason: Departure) -> str:
         return self._message(Step.LEFT, reason.name).encode()
@@ -183,7 +185,7 @@ class Rendezvous:
     def _run_round(self, own: Message) -> list[Message]:
         arrival = Tally(arrived=1, failed=int(own.step is Step.FAILED))
         farewell = functools.partial(self._farewell, Departure.INTERRUPT)
-        with self._reaching(own.place):
+        with self._reaching(own.step.description):
             tally, lines = self._rounds.post_and_wait(own.encode(), arrival, farewell)
         messages = sorted(map(Message.decode, lines), key=lambda message: message.rank)
         if not tally.left:  # a rank that tried to leave too late is still in the round

@@ -98,6 +98,22 @@ class Rounds:
         if self._rank == 0:
             self._wait(key, tally)
 
+    def post_note(self, number: int, line: str) -> None:
+        """Notes are deleted when all ranks have next come to a round, so read them before that."""
+        self._store.append(f"{number}/notes", line + "\n")
+        self._old_keys += [f"{number}/notes", f"{number}/writers"]
+        self._add(f"{number}/writers", Tally(arrived=1))
+
+    def has_notes(self, number: int) -> bool:
+        return bool(self._store.check([f"{number}/notes"]))
+
+    def wait_for_notes(self, number: int) -> list[bytes]:
+        """An interrupt does not end this wait, because other ranks are in a collective."""
+        key = f"{number}/writers"
+        self._poll(lambda: self._is_over(self._add(key, Tally())), interruptible=False)
+        lines: list[bytes] = self._store.get(f"{number}/notes").splitlines()
+        return lines
+
     def cancel_start(self, loop_number: int) -> None:
         """Says that this rank will never start that loop. This uses no round, because a generator
         can be dropped at any time, even by the garbage collector in the middle of one."""
@@ -181,14 +197,14 @@ class Rounds:
             self._poll(read_again)
         return tally
 
-    def _poll(self, is_done: Callable[[], bool]) -> bool:
+    def _poll(self, is_done: Callable[[], bool], *, interruptible: bool = True) -> bool:
         """Waits until `is_done`, or returns False as soon as an interrupt is pending.
 
         The store's own wait would block other threads and ignore signals.
         """
         started = time.monotonic()
         while not is_done():
-            if interrupts.is_pending():
+            if interruptible and interrupts.is_pending():
                 return False
             waited = time.monotonic() - started
             if waited > self._timeout_seconds:

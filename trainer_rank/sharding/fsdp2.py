@@ -1,25 +1,31 @@
 """One child's forward and backward under FSDP2."""
 
 import functools
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, Protocol
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from trainer_rank.cost.child_memory import UnshardedBytes
-from trainer_rank.sharding.fsdp2_comm import Collective, GuardedCollective, SimulatedCollective
-from trainer_rank.sharding.fsdp2_state import ParameterGroup, Units
+from trainer_rank.sharding.fsdp2_comm import (
+    AnnouncedCollective,
+    SimulatedCollective,
+    announced,
+    check_room_for_a_dummy,
+)
+from trainer_rank.sharding.fsdp2_gradients import MatchedGradients
+from trainer_rank.sharding.fsdp2_state import Units
+from trainer_rank.sharding.peers import Call, Kind, Peers
 from trainer_rank.sharding.protocol import ForwardOrder
 from trainer_rank.sharding.steps import Step
+from trainer_rank.utils import interrupts
+from trainer_rank.utils.cleanup import release_failed_backward
 from trainer_rank.utils.digest import digest
 from trainer_rank.utils.patching import Patch, patched
-
-
-class Exchange(Protocol):
-    def __call__(self, step: Step, value: Any, *, unit: str) -> list[Any]:
-        """Waits until every rank is at this step of this unit, and returns all their values."""
 
 
 class FSDP2Sharding:
@@ -36,25 +42,29 @@ class FSDP2Sharding:
     3. `backward` puts that forward's record back, gathers the head again, and runs the backward.
        Each unit's gradients are reduce-scattered as a sum, where FSDP2 would average them.
 
-    A rank that failed between two collectives would leave the others waiting in the second. So each
-    collective first allocates its buffers, and then waits for all ranks through `exchange`, which
-    raises if one has failed. `FSDP2Coordinator` sets `exchange`, and decides which children the
-    ranks run together. FSDP2's settings are the user's own again after every block.
+    FSDP2 prefetches as it always does, because the ranks meet only before and after each of these
+    passes. `peers` hears of every collective in between, so that a rank which fails can finish the
+    pass with dummies. `FSDP2Coordinator` sets `peers`, and decides which children the ranks run
+    together. FSDP2's settings are the user's own again after every block.
     """
 
     def __init__(
         self, modules: Sequence[nn.Module], head: nn.Module, embeddings: nn.Module
     ) -> None:
         self._units = units = Units(modules, head)
-        self.exchange: Exchange | None = None  # None in a probe, which involves no other rank
-        self.interrupted = False
+        self.peers = Peers()
+        self._largest_gather_bytes = max(group.gathered_bytes for group in units.groups)
         self.gathered: UnshardedBytes | None = _unsharded_bytes(units, embeddings)
         self.signature: tuple[object, ...] = (digest(units.signature()),)
         self.head_unhooked: Sequence[Patch] = units.head_unhooked()
         self.head_outline: Sequence[Patch] = [*self.head_unhooked, *units.dummy_head_weights()]
 
+    @property
+    def interrupted(self) -> bool:
+        return self.peers.interrupted
+
     def on_any_rank(self, step: Step, value: bool) -> bool:
-        return any(self._exchange(step, value))
+        return any(self.peers.exchange(step, value))
 
     def gradient_bytes(self, parameter: torch.Tensor) -> int:
         return self._units.padded_shard_bytes(parameter)
@@ -65,96 +75,131 @@ class FSDP2Sharding:
         # FSDP2 keeps the tensors that it first gathers into, so they must not be inference tensors.
         with torch.inference_mode(False), torch.set_grad_enabled(grad):
             order = self._units.new_forward_order()
-            with self._one_pass([*order, self._units.not_in_backward()], is_dummy=False):
+            with self._one_pass([*order, self._units.not_in_backward()]):
+                self._begin(Step.CHILD_FORWARD)
                 yield order
+                self._end()
 
     def enter_head(self, hidden: torch.Tensor) -> torch.Tensor:
-        for group in self._units.head_groups:  # a unit inside the head has not run yet
+        units = self._units
+        for group in units.groups:
+            if group not in units.head_groups:  # one may have been prefetched, and never run
+                group.reshard()
+        for group in units.head_groups:  # a unit inside the head has not run yet
             group.gather()
-        return hidden.to(self._units.head_input_dtype or hidden.dtype)
+        return hidden.to(units.head_input_dtype or hidden.dtype)
 
     def backward(self, loss: torch.Tensor, order: ForwardOrder, *, is_dummy: bool = False) -> None:
-        with (
-            self._one_pass(order, is_dummy),
-            loss.register_hook(lambda _: self._units.begin_head_backward()),
-        ):
-            loss.backward()
+        units = self._units
+        with self._one_pass(order):
+            gradients = MatchedGradients(units.groups_that_ran(), is_dummy)
+            gradients.expect(self._begin(Step.CHILD_BACKWARD, gradients.reachable_from(loss)))
+            try:
+                with (
+                    patched(group.before_reducing(gradients.fill) for group in units.groups),
+                    loss.register_hook(lambda _: units.begin_head_backward()),
+                ):
+                    loss.backward()
+            except BaseException:
+                loss.detach_()  # the dummies may need the activations' memory
+                release_failed_backward()
+                raise
+            gradients.drop_unused(self._end(gradients.used()))
 
     @contextmanager
     def probing(self, aliases: Mapping[int, nn.Parameter]) -> Iterator[None]:
         """Collectives only allocate in this block, so each rank may probe on its own."""
-        units = self._units
-        alone = (vars(self), "exchange", None)
-        with patched([alone, *units.without_all_reduce(), *units.aliased(aliases)]):
+        with patched([(vars(self), "peers", Peers()), *self._units.aliased(aliases)]):
             try:
                 yield
             finally:
-                units.drop_gathered_gradients()
+                self._units.drop_gathered_gradients()
 
     @contextmanager
-    def _one_pass(self, more: Sequence[Patch], is_dummy: bool) -> Iterator[None]:
-        """A block for one forward or one backward, which leaves every weight sharded."""
+    def _one_pass(self, more: Sequence[Patch]) -> Iterator[None]:
+        """A block from before `_begin` to after `_end`, which leaves every weight sharded."""
         units = self._units
-        patches = [*more, *units.summing_settings()]
-        for group in units.groups:
-            patches += group.intercepted(
-                all_gather=functools.partial(self._collective, Step.ALL_GATHER, group),
-                reduce_scatter=functools.partial(self._collective, Step.REDUCE_SCATTER, group),
-                before_reducing=functools.partial(self._match_gradients, group, is_dummy),
-            )
-        with patched(patches):
-            try:
-                units.reshard()
-                yield
-                units.reshard()
-            except BaseException:
-                units.recover()
-                raise
-
-    def _collective(self, step: Step, group: ParameterGroup, real: Collective) -> Collective:
-        if self.exchange is None:
-            return SimulatedCollective()
-        return GuardedCollective(real, functools.partial(self._exchange, step, unit=group.name))
-
-    def _match_gradients(self, group: ParameterGroup, is_dummy: bool) -> None:
-        """Gives every rank gradients for the same parameters of `group`, by adding zeros.
-
-        FSDP2 packs whichever gradients a rank has into one buffer. Ranks can differ in that, when
-        an expert got no tokens or a loss ignored the head's outputs.
-        """
-        trained = group.gathered_trained_parameters()
-        if not trained:
-            return
-        if is_dummy:
-            for parameter in trained:
-                parameter.grad = None
-        used = [index for index, parameter in enumerate(trained) if parameter.grad is not None]
-        everyone = self._exchange(Step.USED_PARAMETERS, used, unit=group.name)
-        for index in sorted(set().union(*everyone).difference(used)):
-            trained[index].grad = torch.zeros_like(trained[index])
-
-    def _exchange(self, step: Step, value: Any = None, *, unit: str = "") -> list[Any]:
-        if self.exchange is None:
-            return [value]
+        settings = [*more, *units.summing_settings()]
+        collectives = self._announced() if self.peers.are_present else self._simulated()
         try:
-            return self.exchange(step, value, unit=unit)
-        except Exception:
-            self.interrupted = True
+            with patched([*settings, *collectives]):
+                yield
+        except BaseException as error:
+            self._finish_with_dummies(error)
             raise
+
+    def _begin(self, step: Step, value: Any = None) -> list[Any]:
+        self._units.reshard()
+        # A rank that cannot even hold a dummy must say so while the others can still hear it.
+        check_room_for_a_dummy(self._largest_gather_bytes, self._units.device)
+        return self.peers.begin(step, value)
+
+    def _end(self, value: Any = None) -> list[Any]:
+        self._units.reshard()
+        return self.peers.end(value)
+
+    @interrupts.held()
+    def _finish_with_dummies(self, error: BaseException) -> None:
+        """Joins the collectives that other ranks have started, and makes FSDP2 usable again."""
+        calls = self.peers.abandon()
+        self._units.recover()
+        if calls and isinstance(error, torch.OutOfMemoryError):
+            traceback.clear_frames(error.__traceback__)  # they hold the activations
+        with suppress(RuntimeError):  # `error` is the one to raise
+            for call in calls:
+                collectives = self._units.groups[call.group].collectives()
+                collectives.run_dummy(call.kind, call.elements, getattr(torch, call.dtype))
+
+    def _announced(self) -> list[Patch]:
+        """Patches under which `peers` hears of every collective before it starts."""
+
+        def announce(kind: Kind, group: int, buffer: torch.Tensor) -> None:
+            dtype = str(buffer.dtype).removeprefix("torch.")
+            self.peers.announce(Call(kind, group, buffer.numel(), dtype))
+
+        # All groups have the same replicas, so the first can stand for any.
+        all_reduce = announced(dist.all_reduce, functools.partial(announce, "all-reduce", 0))
+        patches = [self._units.with_all_reduce(all_reduce)]
+        for index, group in enumerate(self._units.groups):
+            real = group.collectives()
+            of_gather = functools.partial(announce, "all-gather", index)
+            of_scatter = functools.partial(announce, "reduce-scatter", index)
+            of_hook = functools.partial(announce, "all-reduce hook", index)
+            patches += group.with_collectives(
+                AnnouncedCollective(real.all_gather[0], of_gather),
+                AnnouncedCollective(real.reduce_scatter[0], of_scatter),
+                real.all_reduce_hook and announced(real.all_reduce_hook, of_hook),
+            )
+        return patches
+
+    def _simulated(self) -> list[Patch]:
+        patches = [self._units.with_all_reduce(lambda *_, **__: None)]
+        for group in self._units.groups:
+            patches += group.with_collectives(SimulatedCollective(), SimulatedCollective(), None)
+        return patches
 
 
 def _unsharded_bytes(units: Units, embeddings: nn.Module) -> UnshardedBytes:
     """Counts the whole weights that are live while the head runs forward and backward."""
     first = units.first_groups_in_backward
     first_sizes = [group.gathered_bytes for group in first]
-    # FSDP2 meanwhile prefetches one more group, but never the embeddings', which comes last.
-    others = [group for group in units.groups if group not in first and not group.wraps(embeddings)]
-    prefetched_bytes = max((group.gathered_bytes for group in others), default=0)
-    # While a group is gathered, its weights are also in the all-gather's output buffer. The
-    # prefetched one has Gloo's copy of that buffer too.
-    in_flight_bytes = max(*first_sizes, 2 * prefetched_bytes)
+    named = [group for group in units.named_first_prefetches if group not in first]
+    named_sizes = [group.gathered_bytes for group in named]
+    prefetched_sizes = list(named_sizes)
+    if units.first_prefetch_is_implicit:
+        # FSDP2 prefetches one more group, but never the embeddings', which comes last.
+        others = (group for group in units.groups if group not in (*first, *named))
+        sizes = (group.gathered_bytes for group in others if not group.wraps(embeddings))
+        prefetched_sizes.append(max(sizes, default=0))
+    # While a group is gathered, its weights are also in the all-gather's output buffer. The one
+    # that is being prefetched has Gloo's copy of that buffer too.
+    earlier_prefetch_bytes = sum(named_sizes) if len(first) > 1 else 0
+    in_flight_bytes = max(
+        max(first_sizes, default=0) + earlier_prefetch_bytes,
+        sum(prefetched_sizes) + max(prefetched_sizes, default=0),
+    )
     return UnshardedBytes(
         head_forward=sum(group.gathered_bytes for group in units.head_groups),
-        head_backward=sum(first_sizes) + prefetched_bytes,
+        head_backward=sum(first_sizes) + sum(prefetched_sizes),
         all_gather_peak=sum(first_sizes) + in_flight_bytes,
     )

@@ -1,4 +1,4 @@
-"""What `FSDP2Sharding` puts in the place of a unit's all-gather and reduce-scatter."""
+"""What `FSDP2Sharding` puts in the place of a unit's collectives."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from trainer_rank.memory import ledgers
+from trainer_rank.sharding.peers import Kind
 from trainer_rank.utils import interrupts
 from trainer_rank.utils.torch_internals import storage_use_count
 
@@ -28,11 +29,11 @@ class Collective(Protocol):
 
 
 @dataclass(frozen=True)
-class GuardedCollective:
-    """Runs FSDP2's own collective, but only after `wait_for_ranks` has shown that all will come."""
+class AnnouncedCollective:
+    """Runs FSDP2's own collective, after telling `announce` of its larger buffer."""
 
     real: Collective
-    wait_for_ranks: Callable[[], object]
+    announce: Callable[[torch.Tensor], None]
 
     def allocate(self, size: Sequence[int], **options: Any) -> torch.Tensor:
         return self.real.allocate(size, **options)
@@ -41,10 +42,10 @@ class GuardedCollective:
         self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **options: Any
     ) -> "dist.Work | None":
         whole = max(output_tensor, input_tensor, key=torch.numel)
-        _allocate_as_gloo_will(whole)  # if that fails, the other ranks can still be told
+        _allocate_as_gloo_will(whole)  # a collective that has been announced must not fail
         gloo_finishes_here = whole.is_cpu and not options.get("async_op")
         with interrupts.held():
-            self.wait_for_ranks()
+            self.announce(whole)
             with _until_gloo_releases(whole) if gloo_finishes_here else nullcontext():
                 return self.real(output_tensor=output_tensor, input_tensor=input_tensor, **options)
 
@@ -66,6 +67,54 @@ class SimulatedCollective:
         else:  # for measuring memory, this rank's shard repeated is as good as the real weights
             for shard in output_tensor.view(-1, input_tensor.numel()):
                 shard.copy_(input_tensor)
+
+
+def announced(
+    function: Callable[..., object], announce: Callable[[torch.Tensor], None]
+) -> Callable[..., object]:
+    """The same for a collective that works in place on its first argument."""
+
+    @interrupts.held()
+    def call(tensor: torch.Tensor, **options: Any) -> object:
+        announce(tensor)
+        return function(tensor, **options)
+
+    return call
+
+
+@dataclass(frozen=True)
+class Collectives:
+    """The real collectives of one parameter group, with the process group that each runs on."""
+
+    all_gather: tuple[Collective, dist.ProcessGroup]
+    reduce_scatter: tuple[Collective, dist.ProcessGroup]
+    replicas: dist.ProcessGroup | None  # on a hybrid mesh
+    all_reduce_hook: Callable[[torch.Tensor], None] | None
+    device: torch.device
+
+    def run_dummy(self, kind: Kind, elements: int, dtype: torch.dtype) -> None:
+        """Joins one of the collectives with zeros, and throws the result away."""
+        like: dict[str, Any] = {"dtype": dtype, "device": self.device}
+        if kind == "all-reduce":
+            dist.all_reduce(torch.zeros(elements, **like), group=self.replicas)
+        elif kind == "all-reduce hook":
+            assert self.all_reduce_hook is not None
+            self.all_reduce_hook(torch.zeros(elements, **like))
+        else:
+            real, group = self.all_gather if kind == "all-gather" else self.reduce_scatter
+            collective = AnnouncedCollective(real, lambda _: None)
+            whole = collective.allocate((elements,), **like).zero_()
+            own = whole.view(group.size(), -1)[group.rank()]
+            if kind == "all-gather":
+                collective(whole, own, group=group)
+            else:
+                own = collective.allocate((len(own),), **like)
+                collective(own, whole, group=group, op=dist.ReduceOp.SUM)
+
+
+def check_room_for_a_dummy(nbytes: int, device: torch.device) -> None:
+    """Raises if there is no memory for a collective of this size."""
+    _allocate_as_gloo_will(torch.empty(nbytes, dtype=torch.uint8, device=device))
 
 
 def _allocate_as_gloo_will(whole: torch.Tensor) -> None:

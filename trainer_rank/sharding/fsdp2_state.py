@@ -9,7 +9,7 @@ name in the installed torch, and reads the comments that say which versions have
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,9 +17,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
-from trainer_rank.sharding.fsdp2_comm import Collective
+from trainer_rank.sharding.fsdp2_comm import Collective, Collectives
 from trainer_rank.sharding.wrappers import unsupported
-from trainer_rank.utils import interrupts
 from trainer_rank.utils.patching import Patch, preserved, shadow
 
 _PARAM_GROUP_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
@@ -48,16 +47,17 @@ def device_of(root: nn.Module) -> torch.device:
     return device
 
 
+class TrainedParameter(NamedTuple):
+    name: str
+    sharded: nn.Parameter
+    gathered: nn.Parameter  # which the forward uses, and autograd gives the gradient to
+
+
 class ParameterGroup:
     """The parameters of one unit, which one all-gather makes whole."""
 
     def __init__(self, group: Any) -> None:
         self._group = group
-
-    @property
-    def name(self) -> str:
-        """The path of the unit's module, which FSDP2 sets before its first forward."""
-        return self._group._module_fqn or "the root"
 
     @property
     def gathered_bytes(self) -> int:
@@ -74,30 +74,46 @@ class ParameterGroup:
         self._group.unshard()
         self._group.wait_for_unshard()
 
-    def gathered_trained_parameters(self) -> list[nn.Parameter]:
-        """A unit that has never run, such as a vision tower, has none."""
-        gathered = (p for p in self._group.fsdp_params if hasattr(p, "_unsharded_param"))
-        return [p._unsharded_param for p in gathered if p.sharded_param.requires_grad]
+    def reshard(self) -> None:
+        self._group.wait_for_unshard()  # for a prefetch that was not needed
+        self._group.reshard()
 
-    def intercepted(
-        self,
-        all_gather: Callable[[Collective], Collective],
-        reduce_scatter: Callable[[Collective], Collective],
-        before_reducing: Callable[[], None],
+    def trained_parameters(self) -> list[TrainedParameter]:
+        """A unit that has never run, such as a vision tower, has none."""
+        return [
+            TrainedParameter(p._param_fqn, p.sharded_param, p._unsharded_param)
+            for p in self._group.fsdp_params
+            if hasattr(p, "_unsharded_param") and p.sharded_param.requires_grad
+        ]
+
+    def collectives(self) -> Collectives:
+        group = self._group
+        return Collectives(
+            all_gather=(group._all_gather_comm, group._all_gather_process_group),
+            reduce_scatter=(group._reduce_scatter_comm, group._reduce_scatter_process_group),
+            replicas=group._all_reduce_process_group if group._is_hsdp else None,
+            all_reduce_hook=group._all_reduce_hook,
+            device=group.device,
+        )
+
+    def with_collectives(
+        self, all_gather: Collective, reduce_scatter: Collective, all_reduce_hook: object
     ) -> list[Patch]:
-        """Patches that wrap the two collectives, and add a call before gradients are reduced."""
+        return [
+            (vars(self._group), "_all_gather_comm", all_gather),
+            (vars(self._group), "_reduce_scatter_comm", reduce_scatter),
+            (vars(self._group), "_all_reduce_hook", all_reduce_hook),
+        ]
+
+    def before_reducing(self, callback: Callable[["ParameterGroup"], None]) -> Patch:
+        """A patch that calls `callback` when the group's gradients are complete."""
         group = self._group
 
         def post_backward() -> None:
-            before_reducing()
-            with interrupts.held():  # on a hybrid mesh, an all-reduce follows the reduce-scatter
-                type(group).post_backward(group)
+            callback(self)
+            type(group).post_backward(group)
 
-        return [
-            (vars(group), "_all_gather_comm", all_gather(group._all_gather_comm)),
-            (vars(group), "_reduce_scatter_comm", reduce_scatter(group._reduce_scatter_comm)),
-            shadow(group, "post_backward", post_backward),
-        ]
+        return shadow(group, "post_backward", post_backward)
 
 
 class Units:
@@ -133,11 +149,17 @@ class Units:
         self.head_input_dtype: torch.dtype | None = next(casts, None)
 
         views = {group: ParameterGroup(group) for group in self._groups}
+        self.device: torch.device = self._root._device
         self.groups = list(views.values())
         self.head_groups = [views[group] for group in self._head_groups]
         self.first_groups_in_backward = [
             views[group] for state in self._head_states for group in _groups(state)
         ]
+        # What those units prefetch: the groups that the user named, or one of FSDP2's choice.
+        lists = [state._states_to_backward_prefetch for state in self._head_states]
+        named = {group for states in lists for state in states for group in _groups(state)}
+        self.named_first_prefetches = [views[group] for group in self._groups if group in named]
+        self.first_prefetch_is_implicit = not all(lists)
 
     def signature(self) -> object:
         """Everything about the units that their memory depends on."""
@@ -194,13 +216,15 @@ class Units:
         """
         return vars(sys.modules[_PARAM_GROUP_MODULE]), "is_bw", lambda: False
 
-    def without_all_reduce(self) -> list[Patch]:
-        """Patches that skip the all-reduce among a hybrid mesh's replicas, and the user's hook."""
-        silent = SimpleNamespace(**vars(dist) | {"all_reduce": lambda *_, **__: None})
-        return [
-            (vars(sys.modules[_COLLECTIVES_MODULE]), "dist", silent),
-            *((vars(group), "_all_reduce_hook", None) for group in self._groups),
-        ]
+    def groups_that_ran(self) -> list[ParameterGroup]:
+        """Under the patches of `new_forward_order`, the groups that can get a gradient."""
+        ran = {*self._root._comm_ctx.post_forward_order, *self._head_groups}
+        return [view for view, group in zip(self.groups, self._groups, strict=True) if group in ran]
+
+    def with_all_reduce(self, all_reduce: Callable[..., object]) -> Patch:
+        """A patch that replaces the all-reduce among a hybrid mesh's replicas."""
+        changed = SimpleNamespace(**vars(dist) | {"all_reduce": all_reduce})
+        return vars(sys.modules[_COLLECTIVES_MODULE]), "dist", changed
 
     def aliased(self, aliases: Mapping[int, nn.Parameter]) -> list[Patch]:
         """Patches that send the gradient of each parameter with one of these ids to its alias."""
@@ -244,8 +268,7 @@ class Units:
             state._modules_to_run_forward.clear()
         for group in self._groups:
             group._training_state = type(group._training_state).IDLE
-            group.wait_for_unshard()  # for a prefetch that was not needed
-            group.reshard()
+            ParameterGroup(group).reshard()
 
     def drop_gathered_gradients(self) -> None:
         for p in self._parameters:

@@ -1,7 +1,7 @@
 """The points in a call at which the ranks wait for one another.
 
 `distributed` does the waiting. The steps are defined in this lower layer because several of them
-lie inside one forward or backward under FSDP2.
+lie around one forward or backward under FSDP2.
 """
 
 from enum import Enum, unique
@@ -39,12 +39,13 @@ class Step(Enum):
     SELF_CHECK = "the self-check"
     PLANS = "the exchange of plans"
     ADMISSION = "admission"
-    ALL_GATHER = "an all-gather"
+    CHILD_FORWARD = "a forward of the model"
+    COLLECTIVE = "one of FSDP2's collectives"
+    END_OF_PASS = "the end of a forward or backward of the model"
     END_OF_FORWARDS = "the end of the forwards"
     FORWARD_IN_BODY = "forward() in a loop's body"
     BACKWARD = "a backward"
-    USED_PARAMETERS = "the comparison of used parameters"
-    REDUCE_SCATTER = "a reduce-scatter"
+    CHILD_BACKWARD = "a backward of the model"
     END_OF_BACKWARD = "the end of a backward"
 
     # Trouble. A rank sends one of these in place of the step that the others are at.

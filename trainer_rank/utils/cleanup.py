@@ -13,6 +13,8 @@ import traceback
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+import torch
+
 from trainer_rank.utils.torch_internals import ThreadState
 
 P = ParamSpec("P")
@@ -70,6 +72,14 @@ def interruptible(function: Callable[P, T]) -> Callable[P, T]:
             raise interrupt from None
 
     return wrapped
+
+
+def release_failed_backward() -> None:
+    """A backward that raises leaves its tasks in autograd's queue for the CPU, and they hold the
+    whole graph. Only another backward empties that queue, so this runs one that takes no memory."""
+    with torch.inference_mode(False):
+        leaf = torch.empty(0, device="cpu", requires_grad=True)
+        leaf.backward(leaf.detach())
 
 
 def _interrupt_behind(

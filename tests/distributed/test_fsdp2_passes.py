@@ -1,0 +1,222 @@
+"""Inside a forward or a backward, FSDP2 runs as it does without us, and the ranks do not meet."""
+
+import collections
+import json
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives as defaults
+
+from tests.distributed.engines import (
+    assert_one_process_gradients,
+    one_process,
+    own,
+    pair,
+    ragged,
+    train,
+)
+from tests.distributed.test_failures import assert_usable, is_last
+from tests.reference import request, tokens
+from trainer_rank import ForwardInput, TrainerRank
+from trainer_rank.testing import cpu_memory_limit
+
+
+@contextmanager
+def counted_store_calls():
+    """By method. How often a wait looks at its key, and which rank cleans up, depend on timing."""
+    counts = collections.Counter()
+
+    def counting(name):
+        original = getattr(dist.Store, name)
+
+        def method(store, key, *args):
+            counts["look" if name == "check" or args == (0,) else name] += 1
+            return original(store, key, *args)
+
+        return method
+
+    names = ("add", "append", "check", "compare_set", "get", "set", "wait")
+    with mock.patch.multiple(dist.Store, **{name: counting(name) for name in names}):
+        yield counts
+    del counts["look"]
+
+
+def store_calls(engine, layers):
+    model, twin = pair(engine, config={"num_hidden_layers": layers})
+    rank, items, found = TrainerRank(model, data="local"), ragged(1), []
+    rank.reduce(torch.zeros(()))  # the ranks' very first meeting takes more
+    for _ in ("with the self-check", "without"):
+        with counted_store_calls() as counts:
+            train(rank, items)
+        found.append(counts.total())
+    one_process(twin, items * 2 * dist.get_world_size())
+    assert_one_process_gradients(model, twin)
+    return found
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "hybrid"])
+def test_the_store_is_called_no_more_for_more_layers(two, engine):
+    few, many = (two.run(store_calls, engine, layers) for layers in (2, 8))
+    assert few == many
+    assert all(0 < warm < cold for cold, warm in few)
+
+
+def prefetch(model, count):
+    layers = list(model.model.layers)
+    for index, layer in enumerate(layers):
+        layer.set_modules_to_forward_prefetch(layers[index + 1 :][:count])
+        layer.set_modules_to_backward_prefetch(layers[:index][::-1][:count])
+    model.set_modules_to_forward_prefetch(layers[:count])
+    model.set_modules_to_backward_prefetch(layers[::-1][:count])
+
+
+class Noted:
+    """A custom all-gather or reduce-scatter, which notes that it ran."""
+
+    def __init__(self, real, events, name):
+        self.real, self.note = real, lambda: events.append(name)
+        self.allocate = real.allocate
+
+    def __call__(self, *args, **options):
+        self.note()
+        return self.real(*args, **options)
+
+
+def watched(model):
+    """A list that gets each collective, and each layer's forward and backward, as it begins."""
+    events = []
+    for name, unit in model.named_modules(prefix="root"):
+        if isinstance(unit, FSDPModule):
+            short = name.rpartition(".")[2]
+            gather, scatter = defaults.DefaultAllGather(), defaults.DefaultReduceScatter()
+            unit.set_custom_all_gather(Noted(gather, events, f"gather {short}"))
+            unit.set_custom_reduce_scatter(Noted(scatter, events, f"scatter {short}"))
+    for index, layer in enumerate(model.model.layers):
+
+        def ran(_module, _args, output, name=index):
+            events.append(f"forward {name}")
+            if output.requires_grad:
+                output.register_hook(lambda _: events.append(f"backward {name}"))
+
+        layer.mlp.register_forward_hook(ran)
+    return events
+
+
+def orders(count, **options):
+    model, _ = pair("fsdp", config={"num_hidden_layers": 4}, reshard_after_forward=True, **options)
+    prefetch(model, count)
+    events, rank = watched(model), TrainerRank(model, data="local")
+    model(tokens(9, 1)[None]).logits.sum().backward()
+    stock = events[:]
+    for _ in range(2):  # the first has the self-check too
+        events.clear()
+        train(rank, [request(9, 1)])
+    return stock, events
+
+
+@pytest.mark.parametrize(
+    ("count", "options"),
+    [(0, {}), (2, {}), (0, dict(head="own")), (1, dict(checkpointing="plain"))],
+    ids=str,
+)
+def test_the_collectives_fall_among_the_layers_as_the_stock_models_do(two, count, options):
+    for stock, ours in two.run(orders, count, **options):
+        if "head" in options:  # a backward gathers the root before the head, and FSDP2's after
+            stock, ours = ([one for one in both if one != "gather root"] for both in (stock, ours))
+        assert ours == stock
+        ahead = max(count, 1)  # FSDP2's own choice in backward is one
+        before_backward = ours[: ours.index("backward 3")]
+        assert before_backward.count(f"gather {3 - ahead}") == 2
+        assert ours.index(f"gather {count}") < ours.index("forward 0")
+
+
+def prefetched_memory(count, log):
+    # A layer is 0.8 MB. The head's backward, beside the prefetched layers, is the peak.
+    config = dict(hidden_size=128, intermediate_size=400, num_hidden_layers=5, vocab_size=4001)
+    model, _ = pair("fsdp", config=config, lora={})
+    layers = list(model.base_model.model.model.layers)
+    model.set_modules_to_backward_prefetch(layers[::-1][:count])
+    rank = TrainerRank(model, data="local", oom_retries=0, log=log)
+    items = [request(200, 1, logits=True)]
+    for _ in range(2):
+        [(_, stats)] = train(rank, items)
+    with cpu_memory_limit(stats.estimated_required_bytes):
+        train(rank, items)
+
+
+def test_prefetched_weights_are_in_the_prediction(two, tmp_path):
+    peaks = []
+    for count in (1, 4):
+        log = tmp_path / f"{count}.jsonl"
+        two.run(prefetched_memory, count, log)
+        record = json.loads(log.read_text().splitlines()[-1])
+        print(record)
+        assert 0.9 < record["peak_bytes"] / record["predicted_bytes"] < 1.02
+        peaks.append(record["peak_bytes"])
+    assert peaks[1] - peaks[0] > 2_000_000
+
+
+def failing_among_prefetches(engine, in_backward):
+    """With asynchronous all-gathers the others are several collectives ahead, as under NCCL."""
+    model, twin = pair(engine, config={"num_hidden_layers": 5})
+    prefetch(model, 3)
+    model._set_unshard_async_op(True)
+    for layer in model.model.layers:
+        layer.set_all_reduce_hook(lambda _: dist.all_reduce(torch.zeros(3)))
+    rank = TrainerRank(model, data="local")
+
+    def fail(_=None):
+        raise KeyError("broken layer")
+
+    def hook(_module, _args, output):
+        if is_last() and output.shape[1] == 33:
+            output.register_hook(fail) if in_backward else fail()
+
+    kind, text = (KeyError, "") if is_last() else (RuntimeError, "Rank . failed: KeyError: ")
+    where = model.model.layers[3].mlp if in_backward else model.model.embed_tokens
+    with where.register_forward_hook(hook), pytest.raises(kind, match=f"^{text}'broken layer'"):
+        train(rank, [request(33, 1)])
+    assert_usable(model, twin, rank)
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+@pytest.mark.parametrize(("engine", "size"), [("fsdp", 3), ("hybrid", 4)])
+def test_a_rank_that_fails_finishes_what_the_others_have_started(worlds, engine, size, in_backward):
+    worlds[size].run(failing_among_prefetches, engine, in_backward)
+
+
+def other_order():
+    model, twin = pair("fsdp")
+    rank = TrainerRank(model, data="local")
+    assert_usable(model, twin, rank)
+    layers = list(model.model.layers)
+    with (
+        mock.patch.dict(vars(model.model), layers=own([layers, layers[::-1]])),
+        pytest.raises(RuntimeError, match="units in different orders"),
+    ):
+        rank.forward(request(9, 1), no_grad=True)
+    assert_usable(model, twin, rank)
+
+
+def test_ranks_that_gather_different_layers_get_an_error_and_no_outputs(two):
+    two.run(other_order)
+
+
+def head_that_nobody_uses(checkpointing):
+    model, twin = pair("fsdp", checkpointing=checkpointing, config={"tie_word_embeddings": False})
+    everyone = [[ForwardInput(input_tokens=tokens(9, 1), hidden_states=True)], []]
+    ids = everyone[0][0].input_tokens[None]
+    twin.model(ids).last_hidden_state.sin().sum().backward()
+    for batch in TrainerRank(model, data="local").forward_micro_batches(own(everyone)):
+        batch.outputs[0].hidden_states.sin().sum().backward()
+    assert model.lm_head.weight.grad is None
+    assert_one_process_gradients(model, twin)
+
+
+@pytest.mark.parametrize("checkpointing", [None, "reentrant"])
+def test_a_weight_that_no_rank_uses_gets_no_gradient(two, checkpointing):
+    two.run(head_that_nobody_uses, checkpointing)
