@@ -125,8 +125,9 @@ def orders(count, **options):
 )
 def test_the_collectives_fall_among_the_layers_as_the_stock_models_do(two, count, options):
     for stock, ours in two.run(orders, count, **options):
-        if "head" in options:  # a backward gathers the root before the head, and FSDP2's after
-            stock, ours = ([one for one in both if one != "gather root"] for both in (stock, ours))
+        if "head" in options:  # we apply the head ourselves, which moves these two
+            moved = "gather root", "scatter lm_head"
+            stock, ours = ([one for one in both if one not in moved] for both in (stock, ours))
         assert ours == stock
         ahead = max(count, 1)  # FSDP2's own choice in backward is one
         before_backward = ours[: ours.index("backward 3")]
@@ -137,11 +138,12 @@ def test_the_collectives_fall_among_the_layers_as_the_stock_models_do(two, count
 def prefetched_memory(count, log):
     # A layer is 0.8 MB. The head's backward, beside the prefetched layers, is the peak.
     config = dict(hidden_size=128, intermediate_size=400, num_hidden_layers=5, vocab_size=4001)
+    config["tie_word_embeddings"] = True
     model, _ = pair("fsdp", config=config, lora={})
     layers = list(model.base_model.model.model.layers)
     model.set_modules_to_backward_prefetch(layers[::-1][:count])
     rank = TrainerRank(model, data="local", oom_retries=0, log=log)
-    items = [request(200, 1, logits=True)]
+    items = [request(120, 1, entropy=True)]
     for _ in range(2):
         [(_, stats)] = train(rank, items)
     with cpu_memory_limit(stats.estimated_required_bytes):
@@ -154,10 +156,9 @@ def test_prefetched_weights_are_in_the_prediction(two, tmp_path):
         log = tmp_path / f"{count}.jsonl"
         two.run(prefetched_memory, count, log)
         record = json.loads(log.read_text().splitlines()[-1])
-        print(record)
         assert 0.9 < record["peak_bytes"] / record["predicted_bytes"] < 1.02
         peaks.append(record["peak_bytes"])
-    assert peaks[1] - peaks[0] > 2_000_000
+    assert peaks[1] - peaks[0] > 1_600_000
 
 
 def failing_among_prefetches(engine, in_backward):

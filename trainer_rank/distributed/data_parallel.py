@@ -12,6 +12,7 @@ import torch.distributed as dist
 from trainer_rank.distributed.coordinator import Coordinator, Reduction
 from trainer_rank.distributed.group_state import group_state
 from trainer_rank.distributed.remote_errors import Departure
+from trainer_rank.distributed.warm_up import Dummy, all_reduce_dummy, warm_up
 from trainer_rank.errors import TrainerRankMemoryError
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.planning.balance import assign_to_ranks
@@ -64,6 +65,7 @@ class DataParallelCoordinator(Coordinator):
             self._check_alike(name, [theirs[name] for theirs, _ in everyone])
         hint = ' If each rank brings its own, pass data="local".'
         self._check_alike("inputs", [description for _, description in everyone], hint)
+        self._warm_up(model)
         self._loop_number = self._rendezvous.round
 
     def wait_for_ranks(self) -> None:
@@ -132,6 +134,16 @@ class DataParallelCoordinator(Coordinator):
     def _exchange(self, step: Step, value: Any = None, *, last: bool = False) -> list[Any]:
         """`Rendezvous.exchange`, at the steps where FSDP2 may have to join other work first."""
         return self._rendezvous.exchange(step, value, last=last)
+
+    def _warm_up(self, model: CausalLM) -> None:
+        """In a model's first call on all ranks. Gloo, which serves the CPU, keeps no buffers."""
+        if self._device.type != "cpu" and model.module not in self._state.warmed_up:
+            warm_up(self._dummies(model), self._rendezvous, self._device)
+            self._state.warmed_up.add(model.module)
+
+    def _dummies(self, model: CausalLM) -> list[Dummy]:
+        """One for each collective that calls on this model can make."""
+        return [all_reduce_dummy(group, self._device) for group in self._groups]
 
     def _check_alike(self, name: str, values: Sequence[object], hint: str = "") -> None:
         ranks = self._rendezvous.ranks

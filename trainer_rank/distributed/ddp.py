@@ -184,6 +184,8 @@ class DDPForward(DDPCoordinator):
         if modes := [request.grad for item in items for request in item]:
             self._alone = not any(modes)
         self._description = self._describe(items)
+        if not self._alone:
+            self._warm_up(model)
 
     def forwards_done(self, outputs: Outputs) -> None:
         tensors = [t for one in outputs.values() for t in floating_tensors(one) if t.requires_grad]

@@ -9,6 +9,7 @@ from trainer_rank.distributed.coordinator import Coordinator, Outputs
 from trainer_rank.distributed.data_parallel import DataParallelCoordinator
 from trainer_rank.distributed.fsdp2_backward import DeferredBackward
 from trainer_rank.distributed.fsdp2_peers import AnotherRankRanOutOfMemory, StorePeers
+from trainer_rank.distributed.warm_up import Dummy
 from trainer_rank.execution.runner import Runner
 from trainer_rank.execution.weight_guard import WeightGuard
 from trainer_rank.memory.monitor import MemoryMonitor
@@ -122,6 +123,10 @@ class FSDP2Coordinator(DataParallelCoordinator):
             for adapter, _ in self._forward_keys:
                 model.adapters.learn(adapter)
 
+    def _dummies(self, model: CausalLM) -> list[Dummy]:
+        assert isinstance(model.sharding, FSDP2Sharding)
+        return [*super()._dummies(model), *model.sharding.dummies()]
+
     def _open_loop(self) -> "FSDP2Loop | None":
         """The innermost FSDP2 loop that is open on these ranks, over this model or another."""
         loops = (loop for loop in reversed(self._rendezvous.loops) if isinstance(loop, FSDP2Loop))
@@ -225,6 +230,7 @@ class FSDP2Forward(FSDP2Coordinator):
         forward_keys, descriptions = zip(*everyone, strict=True)
         if loop is None:
             self._scale = self._gradient_scale(descriptions)
+        self._warm_up(model)
         self._prepare(model, forward_keys)
 
 

@@ -61,11 +61,12 @@ class DeferredBackward:
         self._runner, self._scale, self._on_backward = runner, scale, on_backward
         self._graphs: list[_ChildGraph] | None = []  # None once they are used or dropped
         self._monitor: MemoryMonitor | None = None
+        self._replays: Replays | None = None
 
     def forward(self, forwards: Sequence[AlignedForward], monitor: MemoryMonitor) -> Outputs:
         outputs: Outputs = {}
         any_is_replayed = any(aligned.child.replayed for aligned in forwards)
-        replays = Replays(self._runner.model) if any_is_replayed else None
+        self._replays = replays = Replays(self._runner.model) if any_is_replayed else None
         for aligned in forwards:
             child = aligned.child
             with nullcontext() if aligned.is_dummy else monitor.child(), gradient_mode(child.grad):
@@ -109,6 +110,8 @@ class DeferredBackward:
                 with sharding.forward():
                     self._replay(graph)
             sharding.backward(graph.root, graph.order, is_dummy=not graph.has_gradients)
+        if self._replays is not None:  # now, while the other ranks can still hear of a failure
+            self._replays.confirm()
         if self._monitor is not None:
             self._monitor.backward_ends()
 

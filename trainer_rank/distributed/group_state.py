@@ -20,6 +20,8 @@ class GroupState:
     """
 
     rendezvous: Rendezvous
+    # The models whose collectives have all been run once.
+    warmed_up: WeakSet[nn.Module] = field(default_factory=WeakSet)
     # DDP: the models whose gradients are still each rank's own part of a sum.
     unsummed: WeakSet[nn.Module] = field(default_factory=WeakSet)
     # DDP: for each model, the id of the latest backward that will sum its gradients when it ends.

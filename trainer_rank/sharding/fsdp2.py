@@ -2,7 +2,7 @@
 
 import functools
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -68,6 +68,17 @@ class FSDP2Sharding:
 
     def gradient_bytes(self, parameter: torch.Tensor) -> int:
         return self._units.padded_shard_bytes(parameter)
+
+    def dummies(self) -> list[Callable[[int], None]]:
+        """An all-gather and a reduce-scatter of so many zeros, on each process group in use."""
+        found: dict[tuple[Kind, dist.ProcessGroup], Callable[[int], None]] = {}
+        for real in (group.collectives() for group in self._units.groups):
+            run = functools.partial(real.run_dummy, dtype=torch.float32)
+            found["all-gather", real.all_gather[1]] = functools.partial(run, "all-gather")
+            found["reduce-scatter", real.reduce_scatter[1]] = functools.partial(
+                run, "reduce-scatter"
+            )
+        return list(found.values())
 
     @contextmanager
     def forward(self) -> Iterator[ForwardOrder]:

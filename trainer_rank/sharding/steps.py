@@ -16,6 +16,7 @@ class Step(Enum):
     FORWARD = "forward()"
     REDUCE = "reduce()"
     ALL_REDUCE = "the all-reduce of reduce()"
+    WARM_UP = "the warm-up of the collectives"
 
     # A loop, under either engine.
     START_OF_LOOP = "the start of the loop"
