@@ -8,6 +8,7 @@ from torch import nn
 
 from trainer_rank.distributed.rendezvous import Rendezvous
 from trainer_rank.errors import TrainerRankMemoryError
+from trainer_rank.sharding.gloo import until_gloo_releases
 from trainer_rank.sharding.steps import Step
 from trainer_rank.utils import interrupts
 from trainer_rank.utils.digest import digest
@@ -99,15 +100,19 @@ class GradientSum:
     def _all_reduce(self, bucket: Sequence[torch.Tensor], buffer: torch.Tensor) -> None:
         if len(bucket) == 1:
             dense = bucket[0].contiguous()
-            dist.all_reduce(dense, group=self._group)
+            self._sum_in_place(dense)
             bucket[0].copy_(dense)
             return
         flat = buffer[: sum(one.nbytes for one in bucket)].view(bucket[0].dtype)
         pieces = flat.split([one.numel() for one in bucket])
         views = [piece.view(one.shape) for piece, one in zip(pieces, bucket, strict=True)]
         copy_each(views, bucket)
-        dist.all_reduce(flat, group=self._group)
+        self._sum_in_place(flat)
         copy_each(bucket, views)
+
+    def _sum_in_place(self, dense: torch.Tensor) -> None:
+        with until_gloo_releases(dense):
+            dist.all_reduce(dense.detach(), group=self._group)  # an alias, so that its end shows
 
 
 def _buckets(gradients: Sequence[torch.Tensor], bucket_bytes: int) -> Iterator[list[torch.Tensor]]:

@@ -1,21 +1,16 @@
 """What `FSDP2Sharding` puts in the place of a unit's collectives."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
-from trainer_rank.memory import ledgers
+from trainer_rank.sharding.gloo import allocate_as_gloo_will, until_gloo_releases
 from trainer_rank.sharding.peers import Kind
 from trainer_rank.utils import interrupts
-from trainer_rank.utils.torch_internals import storage_use_count
-
-_LONGEST_WAIT_SECONDS = 0.1  # for Gloo's thread to release a buffer
-_POLL_SECONDS = 1e-5
 
 
 class Collective(Protocol):
@@ -42,11 +37,10 @@ class AnnouncedCollective:
         self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **options: Any
     ) -> "dist.Work | None":
         whole = max(output_tensor, input_tensor, key=torch.numel)
-        _allocate_as_gloo_will(whole)  # a collective that has been announced must not fail
-        gloo_finishes_here = whole.is_cpu and not options.get("async_op")
+        allocate_as_gloo_will(whole)  # a collective that has been announced must not fail
         with interrupts.held():
             self.announce(whole)
-            with _until_gloo_releases(whole) if gloo_finishes_here else nullcontext():
+            with nullcontext() if options.get("async_op") else until_gloo_releases(whole):
                 return self.real(output_tensor=output_tensor, input_tensor=input_tensor, **options)
 
 
@@ -61,7 +55,7 @@ class SimulatedCollective:
         self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **options: Any
     ) -> None:
         whole = max(output_tensor, input_tensor, key=torch.numel)
-        _allocate_as_gloo_will(whole)
+        allocate_as_gloo_will(whole)
         if whole is input_tensor:  # a reduce-scatter
             output_tensor.zero_()
         else:  # for measuring memory, this rank's shard repeated is as good as the real weights
@@ -114,28 +108,4 @@ class Collectives:
 
 def check_room_for_a_dummy(nbytes: int, device: torch.device) -> None:
     """Raises if there is no memory for a collective of this size."""
-    _allocate_as_gloo_will(torch.empty(nbytes, dtype=torch.uint8, device=device))
-
-
-def _allocate_as_gloo_will(whole: torch.Tensor) -> None:
-    """Gloo works on a copy of the larger buffer. This allocates as much, and frees it at once."""
-    if whole.is_cpu:
-        torch.empty_like(whole)
-
-
-@contextmanager
-def _until_gloo_releases(buffer: torch.Tensor) -> Iterator[None]:
-    """Waits after the block until Gloo's thread has dropped `buffer` and its copy of it.
-
-    That thread reports a collective as done before it drops them. On a busy machine, the peak would
-    otherwise sometimes be higher by a whole unit.
-    """
-    storage = buffer.untyped_storage()
-    users = storage_use_count(storage)
-    with ledgers.meter(buffer.device) as copies:
-        yield
-        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
-        while time.monotonic() < deadline and (
-            storage_use_count(storage) > users or copies.read().own_bytes >= buffer.nbytes
-        ):
-            time.sleep(_POLL_SECONDS)
+    allocate_as_gloo_will(torch.empty(nbytes, dtype=torch.uint8, device=device))

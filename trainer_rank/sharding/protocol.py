@@ -31,8 +31,10 @@ class Sharding(Protocol):
     head_unhooked: Sequence[Patch]
     # Patches under which the head shows the shapes and types that it has when it is gathered.
     head_outline: Sequence[Patch]
-    # Whether an error has come from another rank, and so says nothing about this rank's model.
-    interrupted: bool
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether an error has come from another rank, and so says nothing about this model."""
 
     def on_any_rank(self, step: Step, value: bool) -> bool:
         """Whether `value` is true on any of the ranks that must run forwards together."""
