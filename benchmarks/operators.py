@@ -91,7 +91,7 @@ def ours_and_plain(workload: Workload, layers: int) -> np.ndarray:
 
 
 def main() -> None:
-    print(f"Simulated {torch.cuda.get_device_name()}, torch {torch.__version__}, bfloat16")
+    print(f"The {torch.cuda.get_device_name()}, torch {torch.__version__}, bfloat16")
     print(f"A layer's operator calls should be at most {TARGET} times the plain model's.\n")
     print("| Workload | A layer's operators | Its launches | The child's other operators | Waits |")
     print("|---|---|---|---|---|")

@@ -110,6 +110,8 @@ def softcap_warns_once():
 
 
 def on_the_card():
+    # Autograd's own thread could free one step's tensors in the middle of the next.
+    torch.autograd.set_multithreading_enabled(False)
     warnings.simplefilter("error", TrainerRankWarning)
     softcap_warns_once()
     launches_and_waits()
