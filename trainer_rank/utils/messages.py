@@ -7,9 +7,8 @@ from types import FrameType
 from trainer_rank.errors import TrainerRankWarning
 
 # The packages whose frames can lie between the user's code and a warning.
-_LIBRARIES = frozenset(
-    {"trainer_rank", "torch", "transformers", "peft", "accelerate", "contextlib", "functools"}
-)
+_LIBRARIES = {"trainer_rank", "torch", "transformers", "peft", "accelerate", "trl"}
+_LIBRARIES |= {"contextlib", "functools"}
 
 
 def warn(message: str) -> None:

@@ -16,6 +16,9 @@ from torch.utils import _pytree
 # The attributes of a module that hold its hooks: dicts by the hooks' ids, in the order of calling.
 FORWARD_PRE_HOOKS, FORWARD_HOOKS = "_forward_pre_hooks", "_forward_hooks"
 
+# What calling a module runs, hooks included: the second if `module.compile()` has set it.
+CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"
+
 # The class that every stage of `torch.distributed.pipelining` derives from.
 PIPELINE_STAGE_BASE = "_PipelineStageBase"
 

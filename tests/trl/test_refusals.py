@@ -1,0 +1,144 @@
+"""What the trainers cannot reproduce is refused by name, and what differs from TRL is said."""
+
+import re
+import tomllib
+
+import pytest
+import torch
+import trl
+
+from tests.isolated import ROOT, run_python
+from tests.trl.trainers import assert_matches_stock, both, load, make, train
+from trainer_rank import TrainerRankMemoryError, TrainerRankRuntimeSupportError, TrainerRankWarning
+from trainer_rank.integrations import TrainerRankMixin
+from trainer_rank.integrations import trl as ours
+from trainer_rank.integrations.trl import versions
+
+
+def adding(**extra):
+    def prepare(trainer):
+        collate = trainer.data_collator
+        trainer.data_collator = lambda rows: {**collate(rows), **extra}
+
+    return prepare
+
+
+@pytest.mark.parametrize("name", ["SFT", "DPO", "Reward"])
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [("steering", "passes steering to the model"), ("pixel_values", "pixel_values.*only text")],
+)
+def test_an_unknown_keyword_and_images_are_refused_by_name(name, key, message):
+    with pytest.raises(TrainerRankRuntimeSupportError, match=message):
+        train(both(name)[1], prepare=adding(**{key: torch.ones(8, 3)}))
+
+
+@pytest.mark.parametrize("version", ["1.14.2", "1.21.0.dev0", "2.0.0"])
+def test_an_unsupported_version_is_refused_by_name(monkeypatch, version):
+    monkeypatch.setattr(trl, "__version__", version)
+    with pytest.raises(TrainerRankRuntimeSupportError, match=rf"1\.15 to 1\.20; found {version}"):
+        from trainer_rank.integrations.trl import SFTTrainer  # noqa: F401
+
+
+def test_the_extra_has_the_supported_versions():
+    (oldest, newest) = versions.OLDEST, versions.NEWEST
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert f"trl>=1.{oldest[1]},<1.{newest[1] + 1}" in extras["optional-dependencies"]["trl"]
+
+
+def test_the_module_imports_without_trl_and_says_what_to_install():
+    code = "import sys; sys.modules['trl'] = None; import trainer_rank.integrations.trl as t\n"
+    code += "try: t.SFTTrainer\nexcept ImportError as error: print(error)"
+    assert 'pip install "trl>=' in run_python(["-c", code]).stdout
+
+
+def test_the_trainers_are_subclasses_and_the_configs_are_trls_own():
+    for name in ours.__all__:
+        found, stock = getattr(ours, name), getattr(trl, name)
+        assert found is stock if name.endswith("Config") else stock in found.__bases__
+
+
+def test_the_plain_mixin_points_to_these_trainers():
+    class Mixed(TrainerRankMixin, trl.SFTTrainer):
+        pass
+
+    cure = re.escape("from trainer_rank.integrations.trl import SFTTrainer")
+    with pytest.raises(TrainerRankRuntimeSupportError, match=cure):
+        make(Mixed)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [
+        ({"label_smoothing_factor": 0.1}, {}),
+        ({"activation_offloading": True}, {}),
+        ({}, {"compute_loss_func": print}),
+    ],
+)
+def test_settings_that_no_budget_can_hold_are_refused_at_once(settings, options):
+    [name] = settings | options
+    with pytest.raises(TrainerRankRuntimeSupportError, match=name):
+        make(ours.SFTTrainer, settings, **options)
+
+
+def test_a_loss_on_a_whole_batchs_logits_is_refused_and_the_model_is_left_as_it_was():
+    class OnLogits(ours.SFTTrainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(inputs["input_ids"]).logits.mean()
+
+    model = load()
+    trainer = make(OnLogits, model=model)
+    with pytest.raises(TrainerRankRuntimeSupportError, match="without fused_lm_head=True"):
+        trainer.train()
+    assert "backward" not in vars(trainer.accelerator)
+    assert model(torch.tensor([[3, 4]])).logits.requires_grad
+
+
+def test_sft_raises_if_trls_loss_is_not_the_sum_that_was_differentiated(monkeypatch):
+    stock = trl.SFTTrainer.compute_loss
+    monkeypatch.setattr(trl.SFTTrainer, "compute_loss", lambda *a, **k: 2 * stock(*a, **k))
+    with pytest.raises(TrainerRankRuntimeSupportError, match="not the 'nll' loss"):
+        train(ours.SFTTrainer)
+
+
+def test_an_output_that_the_head_does_not_compute_is_refused():
+    def prepare(trainer):
+        trl.trainer.utils.add_fused_lm_head(trainer.model, outputs=("log_probs", "kurtosis"))
+
+    with pytest.raises(TrainerRankRuntimeSupportError, match="kurtosis"):
+        train(ours.SFTTrainer, prepare=prepare)
+
+
+def test_a_reward_models_left_padding_is_refused():
+    def prepare(trainer):
+        collate = trainer.data_collator
+        trainer.data_collator = lambda rows: {k: v.flip(1) for k, v in collate(rows).items()}
+
+    with pytest.raises(TrainerRankRuntimeSupportError, match="Pad on the right"):
+        train(ours.RewardTrainer, prepare=prepare)
+
+
+def test_a_sequence_that_cannot_fit_is_refused_before_any_gradient():
+    trainer = make(ours.DPOTrainer, memory_budget="300kB")
+    with pytest.raises(TrainerRankMemoryError):
+        trainer.train()
+    assert all(parameter.grad is None for parameter in trainer.model.parameters())
+
+
+def test_it_is_said_when_left_padding_changes_the_stock_result():
+    """GPT-2's positions count the padding in TRL's update, and not in its sampling."""
+    with pytest.warns(TrainerRankWarning, match="left padding.*differ from the stock"):
+        train(ours.GRPOTrainer, {"max_steps": 1}, "gpt2")
+
+
+def test_a_subclass_gets_plain_logits_and_is_told_once_that_they_pass_the_budget():
+    class WeighsByLogits:
+        def compute_loss(self, model, inputs, **options):
+            with torch.no_grad():
+                weight = model(inputs["input_ids"]).logits.std()
+            return weight * super().compute_loss(model, inputs, **options)
+
+    with pytest.warns(TrainerRankWarning, match="memory_budget does not") as said:
+        assert_matches_stock("SFT", extend=WeighsByLogits, fraction=None)
+    assert sum(one.category is TrainerRankWarning for one in said) == 1

@@ -1,0 +1,214 @@
+"""TRL's other settings give the stock result, and every pass keeps to the budget."""
+
+import os
+import warnings
+
+import datasets
+import pytest
+import torch
+from accelerate.state import AcceleratorState
+
+from tests.integrations.trainers import clamp_gradients
+from tests.reference import assert_same_gradients, with_lora
+from tests.trl.trainers import (
+    assert_matches_stock,
+    assert_resumes_as_stock,
+    assert_same_logs,
+    assert_same_training,
+    both,
+    dataset,
+    load,
+    make,
+    train,
+)
+from trainer_rank import TrainerRankWarning
+from trainer_rank.integrations import trl as ours
+
+ACCUMULATING = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+SCATTERED = "per_device_train_batch_size=8 and gradient_accumulation_steps=1 to share"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"packing": True, "max_length": 80, "per_device_train_batch_size": 4},
+        {"padding_free": True, "max_length": None, "pad_to_multiple_of": 16},
+        {"packing": True, "packing_strategy": "wrapped", "max_length": 32},
+    ],
+    ids=["packed", "padding-free", "wrapped"],
+)
+def test_packed_and_padding_free_batches(settings):
+    assert_matches_stock("SFT", settings)
+
+
+@pytest.mark.parametrize("name", ["SFT", "DPO", "KTO", "Reward"])
+def test_accumulation_with_lora_and_trls_default_checkpointing(name):
+    settings = ACCUMULATING | {"gradient_checkpointing": True}
+    data = dataset(name, 12)  # the second step has one batch
+    assert_matches_stock(name, settings, peft=True, fraction=None, train_dataset=data)
+
+
+@pytest.mark.parametrize("name", ["GRPO", "RLOO"])
+def test_accumulation_that_scatters_groups_says_once_what_would_keep_them(name):
+    settings = ACCUMULATING | {"gradient_checkpointing": True}
+    with pytest.warns(TrainerRankWarning, match=SCATTERED) as said:
+        scattered = assert_matches_stock(name, settings, peft=True, fraction=None)
+    assert [one.filename for one in said if one.category is TrainerRankWarning] == [
+        make.__code__.co_filename
+    ]
+    advised = train(both(name)[1], peft=True)
+    assert_same_gradients(advised.gradients[0], scattered.gradients[0])
+    rows = [sum(one["packed_tokens"] for one in run.records) for run in (advised, scattered)]
+    assert rows[0] < 0.9 * rows[1]
+
+
+def test_the_reference_scores_a_whole_generation_batch_at_once():
+    found = assert_matches_stock("GRPO", {"steps_per_generation": 2}, peft=True, fraction=None)
+    old_policy, reference, *_ = found.records
+    assert old_policy["packed_tokens"] == reference["packed_tokens"]
+    assert reference["packed_tokens"] < 0.5 * reference["logical_tokens"]
+    assert len(found.records) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("DPO", {"use_weighting": True, "ld_alpha": 0.5, "loss_type": ["sigmoid", "sft"]}),
+        ("DPO", {"precompute_ref_log_probs": True}),
+        ("KTO", {"precompute_ref_log_probs": True}),
+        ("GRPO", {"top_entropy_quantile": 0.5, "entropy_coef": 0.1}),
+        ("GRPO", {"mask_truncated_completions": True, "importance_sampling_level": "sequence"}),
+        ("Reward", {"center_rewards_coefficient": 0.1}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else next(iter(value)),
+)
+def test_options_of_the_losses(name, settings):
+    def prepare(trainer):  # or the next trainer would read what this one has precomputed
+        for one in trainer.train_dataset.cache_files:
+            os.remove(one["filename"])
+
+    data = dataset(name)
+    if name == "Reward":
+        data = data.add_column("margin", [row / 10 for row in range(len(data))])
+    assert_matches_stock(name, settings, train_dataset=data, prepare=prepare, fraction=0.75)
+
+
+def test_an_adapter_that_is_trained_further_has_its_first_state_as_the_reference():
+    expected, found = (train(kind, model=with_lora(load()), ref_model=None) for kind in both("DPO"))
+    assert "ref" in found.trainer.model.peft_config
+    assert_same_training(found, expected)
+
+
+class TruncatedSampler:
+    """Reports each token's candidates, as vLLM does under top-k or top-p."""
+
+    def _generate_single_turn(self, *args, **kwargs):
+        completions, logprobs, _ = super()._generate_single_turn(*args, **kwargs)
+        candidates = [[[one, *range(3, 4 + one % 9)] for one in ids] for ids in completions]
+        return completions, logprobs, candidates
+
+
+def test_log_probs_are_normalised_over_the_samplers_candidates():
+    found = assert_matches_stock("GRPO", extend=TruncatedSampler)
+    whole = train(ours.GRPOTrainer)
+    assert found.logs[0]["grad_norm"] != pytest.approx(whole.logs[0]["grad_norm"], rel=1e-3)
+
+
+class ScoresOtherTokens:
+    """Uses the rest of the fused call: scored ids, shifted labels, its loss, and a second call."""
+
+    def compute_loss(self, model, inputs, **_):
+        labels = inputs["labels"]
+        ids = torch.stack([labels.roll(1), labels % 7 - 1], -1).clamp(min=-1)
+        first = model(**inputs, score_ids=ids, fused_lm_head=True)
+        shifted = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
+        second = model(**inputs, shift_labels=shifted, score_ids=ids, fused_lm_head=True)
+        weights = torch.arange(labels.shape[1]).sin()[:, None]
+        scores = (first.score_log_probs * weights[1:]).mean()
+        return first.loss + scores + (second.score_log_probs * weights).mean()
+
+
+def test_a_subclass_may_use_all_that_the_fused_call_offers():
+    assert_matches_stock("SFT", extend=ScoresOtherTokens, fraction=None)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("SFT", {}),
+        ("SFT", {"packing": True, "max_length": 80, "per_device_train_batch_size": 4}),
+        ("DPO", {}),
+        ("KTO", {}),
+        ("GRPO", {"mask_truncated_completions": True}),
+        ("RLOO", {}),
+    ],
+    ids=["SFT", "packed SFT", "DPO", "KTO", "GRPO", "RLOO"],
+)
+def test_the_routers_loss_is_exact_with_shared_prefixes_and_replay(name, settings):
+    settings = settings | {"router_aux_loss_coef": 0.5}
+    found = assert_matches_stock(name, settings, "qwen3_moe", fraction=0.75)
+    assert found.logs[0]["aux_loss"] > 1
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "qwen3_5_text"])
+def test_a_softcap_and_a_hybrid(architecture):
+    models = [load(architecture, attn_implementation="eager") for _ in range(2)]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*padded rows", TrainerRankWarning)
+        expected, found = (
+            train(kind, model=model) for kind, model in zip(both("GRPO"), models, strict=True)
+        )
+    assert_same_training(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [("SFT", {}), ("GRPO", {"cast_lm_head_to_fp32": True}), ("Reward", {})]
+)
+def test_mixed_precision(name, settings):
+    """In bfloat16, the stock gradients and ours are each several percent from those in float32."""
+    try:
+        settings = settings | {"bf16": True, "max_steps": 1}
+        assert_matches_stock(name, settings, tolerance=0.1, fraction=None)
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.parametrize("name", ["SFT", "DPO"])
+def test_neftune_has_the_stock_scale(name, monkeypatch):
+    def uniform_(tensor, low=0, high=1, **options):
+        if tensor.ndim < 3:  # a weight
+            return stock(tensor, low, high, **options)
+        return tensor.copy_(high * torch.arange(tensor.shape[-1]).sin())
+
+    stock = torch.Tensor.uniform_
+    monkeypatch.setattr(torch.Tensor, "uniform_", uniform_)
+    found = assert_matches_stock(name, {"neftune_noise_alpha": 5.0})
+    quiet = train(both(name)[1])
+    assert found.logs[0]["grad_norm"] != pytest.approx(quiet.logs[0]["grad_norm"], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["SFT", "DPO", "GRPO"])
+def test_resuming_from_a_checkpoint(name, tmp_path):
+    assert_resumes_as_stock(name, tmp_path)
+
+
+def test_a_replayed_step_leaves_a_floor_for_the_next():
+    settings = {"max_steps": 3, "train_sampling_strategy": "sequential"}
+    found = train(ours.DPOTrainer, settings, train_dataset=dataset("DPO", 8), memory_budget="2MiB")
+    assert [record["cold_start"] for record in found.records] == [True, False, False]
+    assert found.replayed
+    assert found.records[-1]["floor_bytes"] > 0
+
+
+def test_a_batch_without_a_label_gives_gradients_of_zero():
+    rows = [{"input_ids": [5, 6, 7, 8], "labels": [-100] * 4}] * 8
+    settings = {"dataset_kwargs": {"skip_prepare_dataset": True}}
+    data = datasets.Dataset.from_list(rows)
+    expected, found = (train(kind, settings, train_dataset=data) for kind in both("SFT"))
+    assert found.gradients[0].keys() == expected.gradients[0].keys()
+    assert not any(gradient.any() for gradient in found.gradients[0].values())
+    assert_same_logs(found.logs, expected.logs)
+
+
+def test_gradient_hooks_see_the_whole_batchs_gradient():
+    assert_matches_stock("SFT", prepare=clamp_gradients)

@@ -1,0 +1,229 @@
+"""TRL's trainers and ours, on the same tiny model and data, and what each of them did."""
+
+import atexit
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import datasets
+import pytest
+import torch
+import transformers
+import trl
+from peft import LoraConfig
+from tokenizers import pre_tokenizers
+
+from tests.architectures import build
+from tests.integrations.trainers import KeepGradients, tokenizer
+from tests.reference import assert_same_gradients, tokens
+from tests.trl import plain_head
+from trainer_rank.integrations import trl as ours
+
+NAMES = ["SFT", "DPO", "KTO", "GRPO", "RLOO", "Reward"]
+ONLINE = {"GRPO", "RLOO"}
+OUR_FIGURES = {"memory_peak_mib", "memory_predicted_mib", "micro_batches"}
+SCRATCH = "TRAINER_RANK_TRL_TESTS"
+TIMES = ("runtime", "_per_second", "step_time", "preparation_time")
+
+plain_head.install_if_trl_has_none()
+datasets.disable_progress_bars()
+transformers.logging.disable_progress_bar()
+
+
+class Trained(NamedTuple):
+    gradients: list  # at each step of the optimizer
+    logs: list
+    records: list  # of our log, one for each pass or micro-batch
+    trainer: object
+
+    def highest(self, figure):
+        return max(log.get(figure, 0) for log in self.logs)
+
+    @property
+    def replayed(self):
+        return sum(record["replayed_count"] for record in self.records)
+
+
+def scratch():
+    """This session's folder. The ranks that a test starts are given their parent's."""
+    if SCRATCH not in os.environ:
+        os.environ[SCRATCH] = tempfile.mkdtemp()
+        atexit.register(shutil.rmtree, os.environ[SCRATCH], ignore_errors=True)
+    return Path(os.environ[SCRATCH])
+
+
+def saved(architecture, seed=0):
+    """A folder, because TRL loads a reference model from where the policy came from."""
+    folder = scratch() / f"{architecture}-{seed}"
+    if not folder.exists():
+        build(architecture, seed=seed).save_pretrained(folder)
+    return str(folder)
+
+
+def load(architecture="llama", seed=0, kind=transformers.AutoModelForCausalLM, **options):
+    torch.manual_seed(seed)  # for a classifier's new head
+    return kind.from_pretrained(saved(architecture, seed), **{"dtype": torch.float32, **options})
+
+
+def words():
+    made = tokenizer()
+    made.backend_tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return made
+
+
+def text(length, seed):
+    return "".join(f" {token}" for token in tokens(length, seed).tolist())
+
+
+def dataset(name, count=16):
+    """Ragged rows, which share nothing but a pair's prompt."""
+
+    def row(i):
+        prompt = text(14 + 7 * i % 23, i)
+        good, bad = text(5 + 5 * i % 19, 100 + i), text(4 + 3 * i % 17, 200 + i)
+        if name in ONLINE:
+            return {"prompt": prompt}
+        if name in ("DPO", "Reward"):
+            return {"prompt": prompt, "chosen": good, "rejected": bad}
+        label = {"label": i % 2 == 0} if name == "KTO" else {}
+        return {"prompt": prompt, "completion": good, **label}
+
+    return datasets.Dataset.from_list([row(i) for i in range(count)])
+
+
+def reward(completion_ids, **_):
+    return [sum(ids) % 7 + len(ids) / 5 for ids in completion_ids]
+
+
+def lora(**options):
+    """Its B matrices are not zero, so the policy differs from the base model from the start."""
+    defaults = dict(r=4, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
+    return LoraConfig(**defaults | options)
+
+
+def config(name, **settings):
+    """Two steps of SGD, in float32 and without checkpointing."""
+    defaults = {
+        "output_dir": str(scratch() / "output"),
+        "per_device_train_batch_size": 8,
+        "per_device_eval_batch_size": 8,
+        "max_steps": 2,
+        "optim": "sgd",
+        "learning_rate": 0.01,
+        "max_grad_norm": 0,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "use_cpu": True,
+        "disable_tqdm": True,
+        "report_to": [],
+    }
+    if name in ONLINE:  # the bias towards EOS makes the completions ragged
+        defaults |= dict(num_generations=4, max_completion_length=20, temperature=0.8, beta=0.1)
+        defaults["generation_kwargs"] = {"sequence_bias": [[[2], 2.5]]}
+    return getattr(trl, f"{name}Config")(**defaults | settings)
+
+
+def make(kind, settings=None, architecture="llama", peft=False, **options):
+    """`kind` is a trainer's class. Without `peft`, the reference is a separate model."""
+    name = kind._name
+    if "model" not in options:
+        classifier = dict(kind=transformers.AutoModelForSequenceClassification, num_labels=1)
+        options["model"] = load(architecture, **classifier if name == "Reward" else {})
+    if peft:
+        options["peft_config"] = lora(task_type="SEQ_CLS" if name == "Reward" else "CAUSAL_LM")
+    elif name in ("DPO", "KTO"):
+        options.setdefault("ref_model", load(architecture, seed=1))
+    if name in ONLINE:
+        options.setdefault("reward_funcs", reward)
+    options = {"train_dataset": dataset(name), "processing_class": words(), **options}
+    torch.manual_seed(0)
+    with mock.patch.dict(os.environ, CI="true"):  # or TRL would report the run to its makers
+        return kind(args=config(name, **settings or {}), **options)
+
+
+def train(kind, *setup, prepare=None, resume=None, **options):
+    log = Path(tempfile.mkdtemp(dir=scratch())) / "log.jsonl"
+    if issubclass(kind, getattr(ours, f"{kind._name}Trainer")):
+        options["rank_options"] = {"log": log, **options.get("rank_options", {})}
+    trainer = make(kind, *setup, **options)
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.add_callback(kept := KeepGradients())
+    if prepare is not None:
+        prepare(trainer)
+    trainer.train(resume_from_checkpoint=resume)
+    lines = [line for path in log.parent.iterdir() for line in path.read_text().splitlines()]
+    return Trained(kept.steps, trainer.state.log_history, list(map(json.loads, lines)), trainer)
+
+
+def both(name, extend=None):
+    """The stock class and ours, each under `extend` if that is given."""
+    kinds = [getattr(module, f"{name}Trainer") for module in (trl, ours)]
+    return kinds if extend is None else [type(one.__name__, (extend, one), {}) for one in kinds]
+
+
+def assert_same_logs(found, expected, tolerance=1e-4):
+    def comparable(log):
+        return {k: v for k, v in log.items() if k not in OUR_FIGURES and not k.endswith(TIMES)}
+
+    assert expected
+    for log, wanted in zip(found, expected, strict=True):
+        assert comparable(log) == pytest.approx(comparable(wanted), rel=tolerance, abs=tolerance)
+
+
+def assert_same_training(found, expected, tolerance=1e-4):
+    assert any(gradient.any() for gradient in expected.gradients[0].values())
+    for pair in zip(found.gradients, expected.gradients, strict=True):
+        assert_same_gradients(*pair, tolerance)
+    assert_same_logs(found.logs, expected.logs, tolerance)
+
+
+def assert_matches_stock(name, *setup, extend=None, tolerance=1e-4, fraction=0.6, **options):
+    """Trains with no budget, and with a `fraction` of what that needed. Returns the last run.
+
+    The second has to replay, unless its loss is SFT's plain sum, which must be cut up instead.
+    """
+    stock, budgeted = both(name, extend)
+    expected, found = train(stock, *setup, **options), train(budgeted, *setup, **options)
+    assert_same_training(found, expected, tolerance)
+    assert found.records
+    assert not found.replayed
+    if fraction is None:
+        return found
+
+    budget_mib = fraction * found.highest("memory_predicted_mib")
+    found = train(budgeted, *setup, memory_budget=budget_mib * 2**20, **options)
+    assert_same_training(found, expected, tolerance)
+    assert found.highest("memory_peak_mib") <= budget_mib
+    if name == "SFT" and not hasattr(extend, "compute_loss") and "aux_loss" not in found.logs[0]:
+        assert found.highest("micro_batches") > 2
+        assert not found.replayed
+    else:
+        assert found.replayed
+    return found
+
+
+def assert_resumes_as_stock(name, parent):
+    def resumed(kind):
+        folder = parent / kind.__module__
+        settings = dict(output_dir=str(folder), optim="adamw_torch", save_strategy="steps")
+        settings |= dict(save_steps=1, adam_epsilon=1e-3)
+        whole = train(kind, settings, peft=True)
+        rest = train(kind, settings, peft=True, resume=str(folder / "checkpoint-1"))
+        assert_same_gradients(*rest.gradients, whole.gradients[1])
+        return rest
+
+    expected, found = map(resumed, both(name))
+    assert_same_training(found, expected)
+
+
+class OwnLoss:
+    """A subclass's loss, which couples all the rows."""
+
+    def compute_loss(self, *args, **kwargs):
+        return super().compute_loss(*args, **kwargs).square() / 4

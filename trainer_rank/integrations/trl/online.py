@@ -1,0 +1,55 @@
+"""TRL's `GRPOTrainer` and `RLOOTrainer`, which train on groups of completions that they sample."""
+
+import inspect
+import math
+from typing import Any
+
+import trl
+
+from trainer_rank.integrations.trl.base import BudgetedTrainer
+
+
+class _OnlineTrainer(BudgetedTrainer):
+    """Scores a whole generation batch at once, so that each group's prompt is computed once."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        shares = self._ranks.arguments.get("share_prefixes", self.neftune_noise_alpha is None)
+        if shares and (advice := _settings_that_keep_groups(self.args)):
+            self._warn_once(
+                "TRL shuffles completions before it cuts them into accumulation steps, so a "
+                "prompt is computed again in each step that has a part of its group. Set "
+                f"{advice} to share more. The batch size no longer sets the update's memory."
+            )
+
+    def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> Any:
+        method = super()._get_per_token_logps_and_entropies
+        call = inspect.signature(method).bind(*args, **kwargs)
+        given = call.arguments
+        if not given.get("compute_aux_loss"):  # which TRL averages over its chunks
+            given.pop("batch_size", None)
+        wants_more = given.get("compute_entropy") or given.get("compute_aux_loss")
+        with self._diverting_calls(only_log_probs=not wants_more):
+            return method(*call.args, **call.kwargs)
+
+
+class GRPOTrainer(_OnlineTrainer, trl.GRPOTrainer):  # type: ignore[misc]
+    """TRL's `GRPOTrainer`, which also takes `memory_budget` and `rank_options`."""
+
+
+class RLOOTrainer(_OnlineTrainer, trl.RLOOTrainer):  # type: ignore[misc]
+    """TRL's `RLOOTrainer`, which also takes `memory_budget` and `rank_options`."""
+
+
+def _settings_that_keep_groups(args: Any) -> str | None:
+    """Settings with the same rows in each optimizer step, and fewer cuts through the groups."""
+    merged = math.gcd(args.gradient_accumulation_steps, args.steps_per_generation)
+    if merged == 1:
+        return None
+    advice = (
+        f"per_device_train_batch_size={args.per_device_train_batch_size * merged} and "
+        f"gradient_accumulation_steps={args.gradient_accumulation_steps // merged}"
+    )
+    if args.steps_per_generation != args.gradient_accumulation_steps:
+        advice += f", with steps_per_generation={args.steps_per_generation // merged},"
+    return advice
