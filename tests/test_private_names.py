@@ -30,6 +30,11 @@ ALLOWED = {
         "torch/utils/*.py",
         "accelerate/accelerator.py",
     ],
+    "utils/dynamo.py": [
+        "torch/_dynamo/*.py",
+        "torch/nn/modules/module.py",
+        "torch/utils/checkpoint.py",
+    ],
     "model/hf_internals.py": [
         "transformers/*.py",
         "peft/*.py",

@@ -159,12 +159,6 @@ def test_a_fixed_table_of_positions_is_a_limit():
         TrainerRank(model).forward(request(41, 0))
 
 
-def test_a_compiled_model_runs_uncompiled_and_says_so():
-    model = build("llama")
-    with pytest.warns(TrainerRankWarning, match="uncompiled"):
-        assert_matches_plain_model(model, TrainerRank(torch.compile(model)), [request(9, 0)])
-
-
 def test_a_mask_that_no_layer_uses_does_not_stop_packing():
     from transformers import AutoModelForCausalLM, Qwen2MoeConfig
 

@@ -1,4 +1,4 @@
-"""Models that are compiled, wrapped, offloaded or merged: exact, or refused for the real cause."""
+"""Models that are wrapped, offloaded or merged: exact, or refused for the real cause."""
 
 import functools
 
@@ -11,56 +11,14 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from tests.architectures import build
 from tests.reference import (
     assert_matches_plain_model,
-    assert_same_gradients,
-    coupled_loss,
     group,
     plain_output,
-    take_gradients,
     train,
     with_lora,
 )
 from trainer_rank import TrainerRank, TrainerRankRuntimeSupportError, TrainerRankWarning
 
 ITEM = group(9, [5, 7], 1)
-
-
-def never_compile(*_):
-    pytest.fail("a child ran compiled")
-
-
-def compile_wrapper(model):
-    model.model.layers[0] = torch.compile(model.model.layers[0], backend=never_compile)
-    model.lm_head = torch.compile(model.lm_head, backend=never_compile)
-
-
-def compile_inside_a_layer(model):
-    layer = model.model.layers[1]
-    layer.mlp = torch.compile(layer.mlp, backend=never_compile)
-
-
-def compile_in_place(model):
-    model.compile(backend=never_compile)
-    model.model.layers[0].compile(backend=never_compile)
-
-
-def compile_forward(model):
-    layer = model.model.layers[0]
-    layer.forward = torch.compile(layer.forward, backend=never_compile)
-
-
-@pytest.mark.parametrize(
-    "compile_part", [compile_wrapper, compile_inside_a_layer, compile_in_place, compile_forward]
-)
-def test_compiled_parts_run_uncompiled_and_say_so(compile_part):
-    model = build("llama").train()
-    coupled_loss([plain_output(model, one) for one in ITEM]).backward()
-    expected = take_gradients(model)
-    model.gradient_checkpointing_enable()
-    compile_part(model)
-    with pytest.warns(TrainerRankWarning, match="uncompiled"):
-        coupled_loss(TrainerRank(model).forward(ITEM)).backward()
-    found = take_gradients(model).items()
-    assert_same_gradients({name.replace("._orig_mod", ""): g for name, g in found}, expected)
 
 
 class WithValueHead(nn.Module):

@@ -1,5 +1,6 @@
 """Notices that weights have changed, without a copy of them."""
 
+import bisect
 import itertools
 from collections.abc import Mapping
 
@@ -55,7 +56,7 @@ class WeightGuard:
         changed = np.flatnonzero(old != new)
         if not len(changed):
             return None
-        return self._sampled[np.searchsorted(self._ends, changed[0], side="right")]
+        return self._sampled[bisect.bisect(self._ends, changed[0])]
 
     @torch.no_grad()
     def sample(self) -> Download:

@@ -10,6 +10,7 @@ import torch
 from trainer_rank.attention.function import tree_attention
 from trainer_rank.attention.layout import Layout
 from trainer_rank.attention.mask import MaskRule, NotPackableError, TreeMask
+from trainer_rank.attention.operator import MaskHandle, traceable_tree_attention
 from trainer_rank.utils.patching import patched
 
 _layout: ContextVar[Layout] = ContextVar("layout")
@@ -74,16 +75,20 @@ def _attend(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
+    sliding_window: object = None,  # the mask has it. Unread, it costs compiled layers no graph
     **others: object,
 ) -> tuple[torch.Tensor, None]:
     """transformers calls this in each attention layer. `s_aux` is its name for the sinks."""
-    if not isinstance(attention_mask, TreeMask) or key.shape[2] != query.shape[2]:
+    if not isinstance(attention_mask, (TreeMask, MaskHandle)) or key.shape[2] != query.shape[2]:
         raise NotPackableError("it builds its own attention mask")
     for name, other in others.items():
         if isinstance(other, torch.Tensor) and other.is_floating_point():
             raise NotPackableError(f"its attention takes {name!r}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    out = tree_attention(
+    attend: Callable[..., torch.Tensor] = tree_attention
+    if isinstance(attention_mask, MaskHandle):
+        attend = traceable_tree_attention
+    out = attend(
         query,
         key,
         value,

@@ -20,10 +20,10 @@ from trainer_rank.model.checkpointing import (
 )
 from trainer_rank.model.child_patches import (
     child_patches,
-    uncompiled,
     window_sizes,
     with_window_size,
 )
+from trainer_rank.model.compiled import CompiledLayers
 from trainer_rank.model.forward import ForwardToHead
 from trainer_rank.model.logit_transform import LogitTransforms, RampResponse
 from trainer_rank.model.mode import Mode, identity
@@ -35,6 +35,7 @@ from trainer_rank.sharding.fsdp2 import FSDP2Sharding
 from trainer_rank.sharding.fsdp2_state import is_unit
 from trainer_rank.sharding.protocol import Sharding, Unsharded
 from trainer_rank.sharding.wrappers import accelerates_autocast, check_wrappers, unsupported, unwrap
+from trainer_rank.utils.digest import digest
 from trainer_rank.utils.patching import Patch, last_hook
 from trainer_rank.utils.precision import autocast_dtype
 from trainer_rank.utils.torch_internals import forward_before_accelerate
@@ -61,17 +62,16 @@ class CausalLM:
             raise TypeError(
                 f"model must be a Hugging Face causal LM; found {type(module).__name__}"
             )
-        self.module, ddp, was_compiled = unwrap(module)
+        self.module, ddp, _ = unwrap(module)
         self.modules: list[nn.Module] = list(self.module.modules())
         self._namespaces: list[dict[str, Any]] = [vars(one) for one in self.modules]
         self.name = discovery.name_of(self.module)
         check_wrappers(self.modules)
         discovery.check_modules(self.module, self.modules)
-        self._uncompiled = uncompiled(self.modules)
-        self.was_compiled = was_compiled or bool(self._uncompiled)
         head, self.is_classifier = discovery.find_head(self.module, self.modules)
         self.head: Any = head
         self.embeddings: nn.Module = self.module.get_input_embeddings()
+        self.compiled = CompiledLayers(module, [self.embeddings, self.head])
         self.under_fsdp2 = any(map(is_unit, self.modules))
         self.sharding: Sharding = Unsharded()
         if self.under_fsdp2:
@@ -130,7 +130,8 @@ class CausalLM:
 
     def mode(self) -> str:
         """A digest of every setting that changes how much memory a forward and backward take."""
-        return self._mode.digest(self.numerics())
+        mode = self._mode.digest(self.numerics())
+        return digest((mode, self.compiled.settings(self.modules))) if self.compiled else mode
 
     def precision(self) -> AbstractContextManager[object]:
         """Applies accelerate's mixed precision, if the model has it, to the head and probes too."""
@@ -150,22 +151,24 @@ class CausalLM:
         """Patches that shrink every attention window, so that a short sample reaches its edge."""
         return with_window_size(self.config, size)
 
-    def snapshot(self, adapter: str, *, packed: bool) -> list[Patch]:
+    def snapshot(self, adapter: str, *, packed: bool, compiled: bool = True) -> list[Patch]:
         """The patches for one child: its adapter, its attention, and the present train mode.
 
         Whatever recomputes part of that child in backward must apply the same patches again.
         """
         patches = child_patches(self.modules, packed=packed)
         patches += present_noise(self.embeddings)
-        return [*self.adapters.patches(adapter), *self._uncompiled, *patches]
+        patches += self.compiled.patches() if compiled else self.compiled.uncompiled
+        return [*self.adapters.patches(adapter), *patches]
 
     def train_mode(self, training: bool) -> list[Patch]:
         """Patches that set every module's mode, without the side effects of its `train` method."""
         return [(one, "training", training) for one in self._namespaces if "training" in one]
 
     def in_eval_mode(self, *, packed: bool) -> list[Patch]:
-        """The patches for a repeatable forward of the active adapter, without dropout."""
-        return self.snapshot(self.adapters.label(Unset), packed=packed) + self.train_mode(False)
+        """The patches for a repeatable forward of the active adapter, uncompiled."""
+        adapter = self.adapters.label(Unset)
+        return self.snapshot(adapter, packed=packed, compiled=False) + self.train_mode(False)
 
     def forward(
         self, layout: Layout, patches: Sequence[Patch], recorder: RouterRecorder | None = None

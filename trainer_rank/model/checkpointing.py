@@ -22,6 +22,7 @@ from trainer_rank.model.hf_internals import CHECKPOINT_FUNCTION
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.patching import Patch, call_patched, first_pre_hook, patched
 from trainer_rank.utils.rng import RandomState
+from trainer_rank.utils.torch_internals import FORWARD_PRE_HOOKS
 
 Function = Callable[..., Any]
 
@@ -39,7 +40,7 @@ class Checkpointing(enum.Enum):
 
 def checkpointing_of(modules: Sequence[nn.Module]) -> Checkpointing:
     """`modules` are all of a model's, the outermost first."""
-    if any(_is_checkpoint_wrapper(vars(module)) for module in modules):
+    if any(is_checkpoint_wrapper(vars(module)) for module in modules):
         return Checkpointing.ON
     enabled = [module for module in modules if vars(module).get("gradient_checkpointing")]
     # transformers also flags the backbone around the layers, whose own mode does not matter.
@@ -53,7 +54,7 @@ def checkpointing_of(modules: Sequence[nn.Module]) -> Checkpointing:
     return Checkpointing.OFF if supported else Checkpointing.UNSUPPORTED
 
 
-def _is_checkpoint_wrapper(namespace: dict[str, Any]) -> bool:
+def is_checkpoint_wrapper(namespace: dict[str, Any]) -> bool:
     return _WRAPPERS_CHECKPOINT in namespace and "checkpoint_impl" in namespace
 
 
@@ -65,7 +66,7 @@ def recomputing_under(
         if CHECKPOINT_FUNCTION in namespace:
             checkpoint = _applying(patches, namespace[CHECKPOINT_FUNCTION], device)
             yield namespace, CHECKPOINT_FUNCTION, checkpoint
-        if _is_checkpoint_wrapper(namespace):
+        if is_checkpoint_wrapper(namespace):
             checkpoint = _applying(patches, namespace[_WRAPPERS_CHECKPOINT], device)
             yield namespace, _WRAPPERS_CHECKPOINT, functools.partial(_bind_keywords, checkpoint)
 
@@ -73,25 +74,27 @@ def recomputing_under(
 class RecomputationGuard:
     """Refuses activation checkpointing that `recomputing_under` cannot reach.
 
-    A probe adds `mark` to its child's patches, and runs its backward inside `watching()`. A module
-    that runs there without the mark is being recomputed without the child's patches.
+    A probe runs its backward inside `watching()`, which puts a hook on every module. It adds
+    `exemption` to its child's patches, which takes those hooks off again. So a hook fires only if
+    its module is recomputed without the child's patches, and compiled code never meets one.
     """
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._modules = list(modules)
-        self._state: dict[str, Any] = {"patched": False}
-        self.mark: Patch = self._state, "patched", True
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._modules = modules
+        self.exemption: list[Patch] = [
+            (vars(one), FORWARD_PRE_HOOKS, vars(one)[FORWARD_PRE_HOOKS]) for one in modules
+        ]
 
     def watching(self) -> AbstractContextManager[object]:
-        return patched([first_pre_hook(module, self._check) for module in self._modules])
+        return patched([first_pre_hook(module, _refuse_recomputation) for module in self._modules])
 
-    def _check(self, module: nn.Module, _args: object) -> None:
-        if not self._state["patched"]:
-            raise TrainerRankRuntimeSupportError(
-                f"{type(module).__name__} runs again in backward, under activation checkpointing "
-                "that cannot be given a child's attention and adapter. Use "
-                "gradient_checkpointing_enable() or PyTorch's checkpoint_wrapper()."
-            )
+
+def _refuse_recomputation(module: nn.Module, _args: object) -> None:
+    raise TrainerRankRuntimeSupportError(
+        f"{type(module).__name__} runs again in backward, under activation checkpointing that "
+        "cannot be given a child's attention and adapter. Use gradient_checkpointing_enable() or "
+        "PyTorch's checkpoint_wrapper()."
+    )
 
 
 def _bind_keywords(checkpoint: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:

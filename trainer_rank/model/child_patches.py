@@ -8,7 +8,6 @@ from torch import nn
 from trainer_rank.model import hf_internals
 from trainer_rank.model.attention_interface import implementation_name
 from trainer_rank.utils.patching import Patch, shadow
-from trainer_rank.utils.torch_internals import uncompiled_attributes
 
 _WINDOW_OPTIONS = ("sliding_window", "attention_chunk_size")
 # Some models call this when they get no mask. It reads the tokens from the device, to warn of
@@ -36,15 +35,6 @@ def child_patches(modules: Iterable[nn.Module], *, packed: bool) -> list[Patch]:
             if hasattr(type(module), _PADDING_WARNING):
                 patches.append(shadow(module, _PADDING_WARNING, lambda *_args, **_kwargs: None))
     return patches
-
-
-def uncompiled(modules: Iterable[nn.Module]) -> list[Patch]:
-    """Patches under which compiled modules run eagerly. They would compile anew for each shape."""
-    return [
-        (vars(module), name, value)
-        for module in modules
-        for name, value in uncompiled_attributes(module).items()
-    ]
 
 
 def window_sizes(config: Any) -> dict[str, int]:

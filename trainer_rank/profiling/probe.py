@@ -50,19 +50,26 @@ class Prober:
 
     def baseline(self, shape: Shape) -> Trace:
         """A probe that is only compared with, and so skips the head's chunk and the replay."""
+        self._compile(shape)
         return self._probe(shape, complete=False, autocast_in_backward=True)
 
     def traces(self, shape: Shape) -> list[Trace]:
         """Under autocast there are two, as the caller's backward may run inside it or outside."""
+        self._compile(shape)
         traces = [self._probe(shape, complete=True, autocast_in_backward=True)]
         if self.grad and autocast_dtype(self.runner.model.device) is not None:
             traces.append(self._probe(shape, complete=False, autocast_in_backward=False))
         return traces
 
+    def _compile(self, shape: Shape) -> None:
+        """Runs compiled layers once unrecorded. Compiling and tuning them allocates memory too."""
+        if self.runner.model.compiled:
+            self._probe(shape, complete=False, autocast_in_backward=True)
+
     def _probe(self, shape: Shape, *, complete: bool, autocast_in_backward: bool) -> Trace:
         model, device = self.runner.model, self.runner.model.device
         guard = RecomputationGuard(model.modules)
-        patches = [*model.snapshot(self.adapter, packed=self.runner.packed), guard.mark]
+        patches = [*model.snapshot(self.adapter, packed=self.runner.packed), *guard.exemption]
         if self.past_window:
             patches += model.narrowed_window(_NARROW_WINDOW)
         gradients: dict[str, int] = {}

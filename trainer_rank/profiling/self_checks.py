@@ -45,8 +45,11 @@ class SelfChecks:
                 f"{model.name} runs as padded rows, without shared prefixes, because "
                 f"{traits.why_not_packed.explanation}."
             )
-        if model.was_compiled:
-            self._warn_once("The model runs uncompiled, because every child has another shape.")
+        if model.compiled.is_ignored:
+            self._warn_once(
+                f"{model.name} runs uncompiled, because it has none of transformers' own layers. "
+                "Call compile() on each of its layers instead of on the whole model."
+            )
         for name in model.adapters.penalised:
             self._warn_once(
                 f"The orthogonality penalty of AdaLoRA adapter {name!r} is in none of the outputs, "

@@ -55,22 +55,6 @@ def forward_hook_tables(modules: Iterable[nn.Module]) -> Iterator[dict[Any, Any]
         yield module._forward_hooks
 
 
-def uncompiled_attributes(module: nn.Module) -> dict[str, Any]:
-    """The values for its attributes with which a compiled module runs eagerly. Otherwise, none.
-
-    It may come from `torch.compile(module)`, `module.compile()` or `torch.compile(module.forward)`.
-    """
-    attributes, values = vars(module), dict[str, Any]()
-    if attributes.get("_compiled_call_impl") is not None:
-        values["_compiled_call_impl"] = None
-    if (forward := attributes.get("forward")) is not None:
-        if (original := compiled_original(module)) is not None:
-            values["forward"] = original
-        elif hasattr(forward, "get_compiler_config"):
-            values["forward"] = forward._torchdynamo_orig_callable
-    return values
-
-
 def backward_hook_tables(module: nn.Module) -> tuple[HookTable, HookTable]:
     """The dicts that hold the module's own backward pre-hooks and backward hooks."""
     return module._backward_pre_hooks, module._backward_hooks
