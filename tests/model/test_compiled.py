@@ -1,5 +1,7 @@
 """Compiled layers stay compiled, give the plain model's results, and serve any length or tree."""
 
+import functools
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -176,6 +178,18 @@ def test_a_hook_that_is_added_later_runs_though_it_breaks_the_graph():
     for one in (model, plain):
         one.model.layers[1].self_attn.o_proj.register_forward_hook(halve)
     assert_matches_plain_model(model, rank, TREES, twin=plain)
+
+
+def test_the_users_wrapper_around_a_compiled_forward_stays():
+    def halved(forward):
+        return functools.wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs) / 2)
+
+    model, plain = build("llama", num_hidden_layers=1), build("llama", num_hidden_layers=1)
+    [layer], [plain_layer] = model.model.layers, plain.model.layers
+    layer.forward = halved(torch.compile(layer.forward, backend="eager", dynamic=True))
+    plain_layer.forward = halved(plain_layer.forward)
+    [stats] = assert_matches_plain_model(model, TrainerRank(model), TREES[:1], twin=plain)
+    assert stats.packed_tokens < stats.logical_tokens
 
 
 def test_dropout_is_drawn_again_in_a_replay_under_hooks_that_copy_what_is_saved():

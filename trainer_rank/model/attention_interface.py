@@ -88,6 +88,8 @@ def _attend(
     attend: Callable[..., torch.Tensor] = tree_attention
     if isinstance(attention_mask, MaskHandle):
         attend = traceable_tree_attention
+    elif torch.compiler.is_compiling():  # in compiled code that `compiled.py` cannot reach
+        attend = torch.compiler.disable(tree_attention)
     out = attend(
         query,
         key,

@@ -43,6 +43,8 @@ def _compiler_of(function: Any) -> Compiler | None:
     getter = getattr(function, "get_compiler_config", None)
     if getter is None or getattr(function, "_torchdynamo_disable", False):
         return None
+    if hasattr(getattr(function, "__wrapped__", None), "get_compiler_config"):
+        return None  # the user's own wrapper, which `functools.wraps` gave the getter to
     compiler: Compiler = inspect.getclosurevars(getter).nonlocals["self"]
     return compiler
 
