@@ -23,6 +23,7 @@ from tests.reference import (
     coupled_loss,
     flatten,
     group,
+    head_of,
     plain_output,
     take_gradients,
     with_lora,
@@ -51,7 +52,7 @@ def under(engine, model, head="root", **options):
     for module in list(model.modules()):
         if type(module).__name__.endswith("DecoderLayer"):
             fully_shard(module, **options)
-    output, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    output, embeddings = head_of(model), model.get_input_embeddings()
     tied = [embeddings] * (output.weight is embeddings.weight)
     if head == "own":
         fully_shard([*tied, output] if tied else output, **options)

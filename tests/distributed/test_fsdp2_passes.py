@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives as defaults
 
+from tests.architectures import build
 from tests.distributed.engines import (
     assert_one_process_gradients,
     one_process,
@@ -18,10 +19,11 @@ from tests.distributed.engines import (
     pair,
     ragged,
     train,
+    under,
 )
 from tests.distributed.test_failures import assert_usable, is_last
 from tests.reference import request, tokens
-from trainer_rank import ForwardInput, TrainerRank
+from trainer_rank import TrainerRank
 from trainer_rank.testing import cpu_memory_limit
 
 
@@ -207,17 +209,28 @@ def test_ranks_that_gather_different_layers_get_an_error_and_no_outputs(two):
     two.run(other_order)
 
 
-def head_that_nobody_uses(checkpointing):
-    model, twin = pair("fsdp", checkpointing=checkpointing, config={"tie_word_embeddings": False})
-    everyone = [[ForwardInput(input_tokens=tokens(9, 1), hidden_states=True)], []]
-    ids = everyone[0][0].input_tokens[None]
-    twin.model(ids).last_hidden_state.sin().sum().backward()
+def head_that_nobody_uses():
+    model, twin = pair("fsdp", config={"tie_word_embeddings": False})
+    everyone = [[request(9, 1, hidden_states=True)], []]
+    twin.model(everyone[0][0].input_tokens[None]).last_hidden_state.sin().sum().backward()
     for batch in TrainerRank(model, data="local").forward_micro_batches(own(everyone)):
         batch.outputs[0].hidden_states.sin().sum().backward()
     assert model.lm_head.weight.grad is None
     assert_one_process_gradients(model, twin)
 
 
-@pytest.mark.parametrize("checkpointing", [None, "reentrant"])
-def test_a_weight_that_no_rank_uses_gets_no_gradient(two, checkpointing):
-    two.run(head_that_nobody_uses, checkpointing)
+def test_a_weight_that_every_loss_ignores_gets_no_gradient(two):
+    two.run(head_that_nobody_uses)
+
+
+def idle_weight():
+    model, twin = build("llama"), build("llama")
+    model.model.layers[0].idle = torch.nn.Parameter(torch.ones(4))
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    model, items = under("fsdp", model.train()), ragged(2)
+    train(TrainerRank(model), items, one_process(twin, items))
+    assert_one_process_gradients(model, twin)
+
+
+def test_an_unused_weight_that_a_reentrant_checkpoint_hides_gets_no_gradient(two):
+    two.run(idle_weight)

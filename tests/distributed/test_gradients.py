@@ -66,6 +66,25 @@ def test_ddp_reduces_once_a_call(two):
     assert few == many == [("allreduce", sum(p.numel() for p in build("llama").parameters()))]
 
 
+def free_body():
+    """What a sum during the last backward would break."""
+    model, twin = pair("ddp")
+    everyone = [ragged(2), ragged(1, 9)]
+    rank = TrainerRank(model, data="local", max_child_tokens=40)
+    for batch in rank.forward_micro_batches(own(everyone)):
+        for _ in range(2):
+            loss_of(batch.outputs).backward(retain_graph=True)
+            one_process(twin, batch.inputs)
+        for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-4)
+    one_process(twin, own(everyone[::-1]) * 2)
+    assert_one_process_gradients(model, twin)
+
+
+def test_a_ddp_body_may_take_two_backwards_and_sees_only_its_own_gradient(two):
+    two.run(free_body)
+
+
 def one_rank_replays(engine):
     model, twin = pair(engine)
     everyone = [[group(20, [150] * 8, 1)], ragged(1)]

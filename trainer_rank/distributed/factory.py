@@ -18,7 +18,7 @@ def for_loop(
     model: nn.Module, replicated: bool, join_forward: Callable[[Coordinator], object]
 ) -> Coordinator:
     """For one `forward_micro_batches()`. `FSDP2Loop` explains `join_forward`."""
-    module, ddp, _ = unwrap(model)
+    module, ddp = unwrap(model)
     if is_unit(module):
         return FSDP2Loop(module, replicated, join_forward)
     return Coordinator() if ddp is None else DDPLoop(ddp, replicated)
@@ -26,7 +26,7 @@ def for_loop(
 
 def for_forward(model: nn.Module, replicated: bool, inputs: object, no_grad: object) -> Coordinator:
     """For one `forward(inputs, no_grad=no_grad)`, whose arguments have not been checked yet."""
-    module, ddp, _ = unwrap(model)
+    module, ddp = unwrap(model)
     if is_unit(module):
         return FSDP2Forward(module, replicated)
     if ddp is None:
@@ -35,7 +35,7 @@ def for_forward(model: nn.Module, replicated: bool, inputs: object, no_grad: obj
 
 
 def for_reduce(model: nn.Module) -> Coordinator:
-    module, ddp, _ = unwrap(model)
+    module, ddp = unwrap(model)
     if is_unit(module):
         return FSDP2Coordinator(module, replicated=False)
     return Coordinator() if ddp is None else DDPCoordinator(ddp, replicated=False)

@@ -35,6 +35,12 @@ class _ChildGraph:
     def has_gradients(self) -> bool:
         return any(gradient is not None for gradient in self.gradients)
 
+    @property
+    def ignored_inputs(self) -> set[int]:
+        """Those of `root`: its leaf, the hidden states, and the outputs that got no gradient."""
+        inputs = enumerate([None, None, *self.gradients])
+        return {position for position, gradient in inputs if gradient is None}
+
 
 class DeferredBackward:
     """Keeps the graphs of a micro-batch's children apart from the graph of the caller's loss.
@@ -109,7 +115,7 @@ class DeferredBackward:
             if graph.aligned.replayed_somewhere:
                 with sharding.forward():
                     self._replay(graph)
-            sharding.backward(graph.root, graph.order, is_dummy=not graph.has_gradients)
+            sharding.backward(graph.root, graph.order, ignored=graph.ignored_inputs)
         if self._replays is not None:  # now, while the other ranks can still hear of a failure
             self._replays.confirm()
         if self._monitor is not None:

@@ -62,7 +62,7 @@ class CausalLM:
             raise TypeError(
                 f"model must be a Hugging Face causal LM; found {type(module).__name__}"
             )
-        self.module, ddp, _ = unwrap(module)
+        self.module, ddp = unwrap(module)
         self.modules: list[nn.Module] = list(self.module.modules())
         self._namespaces: list[dict[str, Any]] = [vars(one) for one in self.modules]
         self.name = discovery.name_of(self.module)

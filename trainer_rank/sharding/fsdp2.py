@@ -2,7 +2,7 @@
 
 import functools
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -100,11 +100,13 @@ class FSDP2Sharding:
             group.gather()
         return hidden.to(units.head_input_dtype or hidden.dtype)
 
-    def backward(self, loss: torch.Tensor, order: ForwardOrder, *, is_dummy: bool = False) -> None:
+    def backward(
+        self, loss: torch.Tensor, order: ForwardOrder, *, ignored: Set[int] = frozenset()
+    ) -> None:
         units = self._units
         with self._one_pass(order):
-            gradients = MatchedGradients(units.groups_that_ran(), is_dummy)
-            gradients.expect(self._begin(Step.CHILD_BACKWARD, gradients.reachable_from(loss)))
+            gradients = MatchedGradients(units.groups_that_ran(), loss, ignored)
+            gradients.expect(self._begin(Step.CHILD_BACKWARD, gradients.reachable()))
             try:
                 with (
                     patched(group.before_reducing(gradients.fill) for group in units.groups),

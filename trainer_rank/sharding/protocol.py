@@ -1,6 +1,6 @@
 """What the code that runs a model needs to know about how its weights are sharded."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
@@ -48,8 +48,14 @@ class Sharding(Protocol):
     def enter_head(self, hidden: torch.Tensor) -> torch.Tensor:
         """Makes the head's weights whole, and returns `hidden` in the type that the head takes."""
 
-    def backward(self, loss: torch.Tensor, order: ForwardOrder, *, is_dummy: bool = False) -> None:
-        """Runs one forward's backward. A dummy adds no gradient, and only joins the collectives."""
+    def backward(
+        self, loss: torch.Tensor, order: ForwardOrder, *, ignored: Set[int] = frozenset()
+    ) -> None:
+        """Runs one forward's backward.
+
+        The inputs of `loss` at the `ignored` positions add nothing to any gradient. Backward only
+        goes through them to join the other ranks' collectives.
+        """
 
     def probing(self, aliases: Mapping[int, nn.Parameter]) -> AbstractContextManager[None]:
         """A block in which forwards and backwards need no other rank.
@@ -79,7 +85,9 @@ class Unsharded:
     def enter_head(self, hidden: torch.Tensor) -> torch.Tensor:
         return hidden
 
-    def backward(self, loss: torch.Tensor, order: ForwardOrder, *, is_dummy: bool = False) -> None:
+    def backward(
+        self, loss: torch.Tensor, order: ForwardOrder, *, ignored: Set[int] = frozenset()
+    ) -> None:
         loss.backward()
 
     def probing(self, aliases: Mapping[int, nn.Parameter]) -> AbstractContextManager[None]:

@@ -30,22 +30,18 @@ class Unwrapped(NamedTuple):
 
     module: Any
     ddp: DistributedDataParallel | None
-    was_compiled: bool
 
 
 def unwrap(module: Any) -> Unwrapped:
-    """Takes off DDP and `torch.compile`, in any order.
-
-    We run the model uncompiled, because each child has another shape and would be compiled again.
-    """
-    ddp, was_compiled = None, False
+    """Takes off DDP and `torch.compile`, in any order."""
+    ddp = None
     while True:
         if (original := torch_internals.compiled_original(module)) is not None:
-            module, was_compiled = original, True
+            module = original
         elif ddp is None and isinstance(module, DistributedDataParallel):
             ddp, module = module, module.module
         else:
-            return Unwrapped(module, ddp, was_compiled)
+            return Unwrapped(module, ddp)
 
 
 def accelerates_autocast(module: nn.Module) -> torch.dtype | None:
