@@ -1,38 +1,44 @@
 """A training step with LoRA, beside the loops that people tune by hand.
 
-On the CPU the model is SmolLM2-135M. On a GPU it has Qwen3-0.6B's sizes and random weights, there
-is more data, and the best loop is tried again with each installed head. Every peer projects only
-the rows that have targets. Targets: 3.5 times the best peer when a prompt is shared, and 1.1 times
-on ragged sequences that share nothing.
+On the CPU the model is SmolLM2-135M, and the peers pad. Targets: 3.5 times the best peer when a
+prompt is shared, and 1.1 times on ragged sequences that share nothing.
+
+On a GPU the model has Qwen3-0.6B's sizes and random weights, and there is more data. The peers are
+padding-free or sorted by length, and the best is tried again with each installed head. Targets: 2
+times the best padding-free loop on groups, and level with it when nothing is shared.
 """
 
 import argparse
+import gc
+import statistics
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from common import describe_machine, load_lora_model, median_seconds, random_lora_model, seconds
-from head_peers import PEERS, Method, eager
-from torch.nn.utils.rnn import pad_sequence
+from head_peers import PEERS, eager
+from step_peers import by_packing, by_token_budget, padded, padding_free
 
-from trainer_rank import ForwardInput, TrainerRank, count_targets
+from trainer_rank import (
+    ForwardInput,
+    PeakTracker,
+    TrainerRank,
+    TrainerRankMemoryError,
+    count_targets,
+)
+from trainer_rank.utils.simulation import has_values
 
-Batches = list[list[ForwardInput]]
+Loop = Callable[..., None]
 
-
-class Size(NamedTuple):
-    stretch: int  # of every length
-    copies: int  # of the workload, with other tokens
-    token_budgets: tuple[int, ...]
-    heads: tuple[str, ...]
-
-
-SIZES = {
-    "cpu": Size(1, 1, (256, 512, 1024, 2048), ()),
-    "cuda": Size(4, 2, (4096, 8192, 16_384), ("compiled", "liger", "trl")),
+CPU_TOKEN_BUDGETS = (256, 512, 1024, 2048)
+GPU_TOKEN_BUDGETS = (8192, 16_384)
+GPU_HEADS = {
+    "compiled": lambda: torch.compile(eager, dynamic=True),
+    "liger": PEERS["liger"],
+    "trl": PEERS["trl"],
 }
-HEADS = PEERS | {"compiled": lambda: torch.compile(eager, dynamic=True)}
 
 
 def shared_prompt(stretch: int = 1) -> list[ForwardInput]:
@@ -47,93 +53,167 @@ def ragged(stretch: int = 1) -> list[ForwardInput]:
     return [ForwardInput.from_completion(*torch.randint(40_000, (2, n))) for n in halves.tolist()]
 
 
+def group() -> list[ForwardInput]:
+    prompt = torch.randint(40_000, (512,))
+    return [ForwardInput.from_completion(prompt, one) for one in torch.randint(40_000, (8, 256))]
+
+
+def short() -> list[ForwardInput]:
+    """One request of 16 to 64 tokens."""
+    half = int(torch.randint(8, 33, ()))
+    return [ForwardInput.from_completion(*torch.randint(40_000, (2, half)))]
+
+
+class Workload(NamedTuple):
+    make: Callable[[], list[ForwardInput]]
+    copies: int = 1  # with other tokens
+    target: float | None = None  # of our speed, relative to the best padding-free loop's
+
+    def requests(self) -> list[ForwardInput]:
+        torch.manual_seed(0)
+        return [one for _ in range(self.copies) for one in self.make()]
+
+
+WORKLOADS = {
+    "cpu": {"shared": Workload(shared_prompt), "ragged": Workload(ragged)},
+    "cuda": {
+        "groups": Workload(group, 16, target=2.0),
+        "ragged": Workload(partial(ragged, 4), 4, target=1.0),
+        "short": Workload(short, 1000, target=1.0),
+        "shared": Workload(partial(shared_prompt, 4), 2),
+    },
+}
+
+
 def ours(rank: TrainerRank, requests: list[ForwardInput]) -> None:
     total = count_targets(requests)
     for batch in rank.forward_micro_batches(requests):
         (-sum(output.target_logprobs.sum() for output in batch.outputs) / total).backward()
 
 
-def padded(model: Any, batches: Batches, head: Method = eager) -> None:
-    base, total = model.get_base_model(), count_targets(batches)
-    for batch in batches:
-        ids = pad_sequence([one.input_tokens for one in batch], batch_first=True).to(base.device)
-        targets = pad_sequence([one.target_tokens for one in batch], True, -100).flatten()
-        scored = (targets != -100).nonzero()[:, 0]
-        targets, scored = targets[scored].to(base.device), scored.to(base.device)
-        hidden = base.model(ids, use_cache=False).last_hidden_state  # right padding needs no mask
-        (-head(hidden.flatten(0, 1)[scored], base.lm_head.weight, targets).sum() / total).backward()
+def gradient(model: Any, loop: Loop) -> torch.Tensor:
+    model.zero_grad()
+    loop()
+    return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
 
 
-def by_token_budget(requests: list[ForwardInput], budget: int) -> Batches:
-    batches: Batches = []
-    for one in sorted(requests, key=lambda one: len(one.input_tokens)):
-        if not batches or (len(batches[-1]) + 1) * len(one.input_tokens) > budget:
-            batches.append([])
-        batches[-1].append(one)
-    return batches
-
-
-def compare(model: Any, requests: list[ForwardInput], size: Size, rounds: int) -> None:
-    def gradient(method: Callable[[], None]) -> torch.Tensor:
-        model.zero_grad()
-        method()
-        return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
-
+def compare_on_cpu(model: Any, requests: list[ForwardInput], rounds: int) -> None:
     batchings = {
         "one sequence at a time": by_token_budget(requests, 1),
         "padded batches of 4": [requests[i : i + 4] for i in range(0, len(requests), 4)],
     }
-    for budget in size.token_budgets:
+    for budget in CPU_TOKEN_BUDGETS:
         if (batches := by_token_budget(requests, budget)) not in batchings.values():
             batchings[f"sorted, {budget}-token budget"] = batches
     peers = {name: partial(padded, model, batches) for name, batches in batchings.items()}
-    if size.heads:
-        peers = with_other_heads(peers, size.heads)
     methods = {"trainer_rank": partial(ours, TrainerRank(model), requests), **peers}
 
-    found, expected = gradient(methods["trainer_rank"]), gradient(methods["one sequence at a time"])
+    found = gradient(model, methods["trainer_rank"])
+    expected = gradient(model, methods["one sequence at a time"])
     print(f"  gradient's relative error {(found - expected).norm() / expected.norm():.1e}")
     times = median_seconds(methods, rounds)
     for name, took in times.items():
         print(f"  {name:42} {took:6.2f} s  {took / times['trainer_rank']:5.2f}x", flush=True)
 
 
-def with_other_heads(peers: dict[str, Any], heads: tuple[str, ...]) -> dict[str, Any]:
-    """Runs each peer once, and drops those that cannot run: a loop may not fit on the card."""
+class GpuComparison:
+    """Times loops one after another, and prints each at once.
 
-    def trial(name: str, make: Callable[[], Any]) -> None:
+    They do not take turns, because each would find the allocator's cache cut up for another's
+    sizes. A loop starts from an empty cache, and its first run is not timed.
+    """
+
+    def __init__(self, model: Any, loop: Loop, rounds: int) -> None:
+        self._model, self._rounds = model, rounds
+        self._gradient = gradient(model, loop)  # which also measures the model and the loss
+        self.loops: dict[str, Loop] = {}
+        self.times: dict[str, float] = {}
+        self._time("trainer_rank", loop)
+
+    def add(self, name: str, make: Callable[[], Loop]) -> None:
+        """A peer may not be installed, or may not fit on the card."""
         try:
-            times[name] = seconds(method := make())
-            working[name] = method
+            self._time(name, make())
         except Exception as error:
-            print(f"  {name:42} left out: {f'{type(error).__name__}: {error}'.splitlines()[0]:.80}")
+            print(f"  {name:44} left out: {f'{type(error).__name__}: {error}'.splitlines()[0]:.80}")
 
-    times: dict[str, float] = {}
-    working: dict[str, Any] = {}
-    for name in peers:
-        trial(name, partial(peers.get, name))
-    best = min(times, key=times.__getitem__)
-    for head in heads:
-        trial(f"{best}, {head} head", lambda head=head: partial(peers[best], HEADS[head]()))
-    return working
+    def best(self, prefix: str) -> str:
+        names = [name for name in self.times if name.startswith(prefix)]
+        if not names:
+            raise SystemExit(f"No {prefix} loop could run.")
+        return min(names, key=self.times.__getitem__)
+
+    def _time(self, name: str, loop: Loop) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+        with PeakTracker(self._gradient.device) as tracker:
+            error = (gradient(self._model, loop) - self._gradient).norm() / self._gradient.norm()
+        took = statistics.median(seconds(loop) for _ in range(self._rounds))
+        self.loops[name], self.times[name] = loop, took
+        print(
+            f"  {name:44} {took:6.2f} s  {took / self.times['trainer_rank']:5.2f}x  "
+            f"{tracker.peak_bytes / 2**30:4.1f} GiB  gradient differs by {error:.1e}",
+            flush=True,
+        )
+
+
+def compare_on_gpu(model: Any, requests: list[ForwardInput], rounds: int) -> float:
+    """Returns our speed, relative to the best padding-free loop's."""
+
+    def peer(name: str, loop: Loop, batching: Callable[..., Any], budget: int) -> None:
+        batches = batching(requests, budget)
+        comparison.add(f"{name}, {budget} tokens", lambda: partial(loop, model, batches))
+
+    comparison = GpuComparison(model, partial(ours, TrainerRank(model), requests), rounds)
+    peer("sorted and padded", padded, by_token_budget, GPU_TOKEN_BUDGETS[0])
+    for budget in GPU_TOKEN_BUDGETS:
+        peer("padding-free", padding_free, by_packing, budget)
+    best = comparison.best("padding-free")
+    for name, head in GPU_HEADS.items():
+        comparison.add(f"{best}, {name} head", lambda h=head: partial(comparison.loops[best], h()))
+    return comparison.times[comparison.best("padding-free")] / comparison.times["trainer_rank"]
+
+
+def report_on_gpu(model: Any, name: str, workload: Workload, rounds: int) -> bool:
+    """Returns whether it ran. Running out of memory does not keep later workloads from running."""
+    requests = workload.requests()
+    tokens = sum(len(one.input_tokens) for one in requests)
+    print(f"{name}: {len(requests)} requests, {tokens:,} tokens")
+    try:
+        speed = compare_on_gpu(model, requests, rounds)
+    except (torch.OutOfMemoryError, TrainerRankMemoryError) as error:
+        print(f"FAILED {name}: {error}")
+        return False
+    if workload.target is not None and has_values(model.device):  # simulated kernels take no time
+        verdict = "met" if speed >= workload.target else "MISSED"
+        print(
+            f"Target for {name}: {workload.target:.1f} times the best padding-free loop; "
+            f"found {speed:.3f}, {verdict}"
+        )
+    return True
 
 
 def main() -> None:
-    workloads = {"shared": shared_prompt, "ragged": ragged}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", choices=workloads)
+    parser.add_argument("--only", choices=WORKLOADS["cuda"], help="the CPU has shared and ragged")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--device", choices=SIZES, default="cpu")
+    parser.add_argument("--device", choices=WORKLOADS, default="cpu")
     args = parser.parse_args()
-    size, on_gpu = SIZES[args.device], args.device == "cuda"
-    print(f"{torch.cuda.get_device_name()}, bfloat16" if on_gpu else describe_machine())
-    model = random_lora_model("cuda") if on_gpu else load_lora_model()
-    for name, workload in workloads.items():
-        if args.only in (None, name):
-            print(name)
-            torch.manual_seed(0)
-            requests = [one for _ in range(size.copies) for one in workload(size.stretch)]
-            compare(model, requests, size, args.rounds)
+    chosen = {
+        name: one for name, one in WORKLOADS[args.device].items() if args.only in (None, name)
+    }
+    if not chosen:
+        parser.error(f"--only {args.only} needs --device cuda")
+    if args.device == "cuda":
+        print(f"{torch.cuda.get_device_name()}, bfloat16")
+        model = random_lora_model("cuda")
+        ran = [report_on_gpu(model, name, one, args.rounds) for name, one in chosen.items()]
+        sys.exit(not all(ran))
+    print(describe_machine())
+    model = load_lora_model()
+    for name, workload in chosen.items():
+        print(name)
+        compare_on_cpu(model, workload.requests(), args.rounds)
 
 
 if __name__ == "__main__":

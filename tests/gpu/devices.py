@@ -9,6 +9,21 @@ from tests.reference import with_lora
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 on_each_device = pytest.mark.parametrize("device", ["cpu", CUDA])
 
+# Each of these is said once in a process, so no test can count on seeing it. They are shown, and
+# every other fall to a slower path stays an error.
+softcaps_take_tiles = pytest.mark.filterwarnings(
+    "default:.*plain tiles. PyTorch's fused kernels have no softcap"
+)
+float32_dropout_may_take_tiles = pytest.mark.filterwarnings(
+    "default:Attention in torch.float32 on cuda.* takes a slower path"
+)
+
+
+def on_cuda_and_once_on_the_cpu(name, values, on_cpu):
+    """For a test whose cases other tests already cover on the CPU."""
+    on_cuda = (pytest.param("cuda", value, marks=pytest.mark.gpu) for value in values)
+    return pytest.mark.parametrize(("device", name), [("cpu", on_cpu), *on_cuda])
+
 
 def _is_card(device):
     return device == "cuda" and torch.cuda.get_device_name() != "simulated H100"

@@ -6,7 +6,14 @@ import pytest
 import torch
 
 from tests.architectures import ARCHITECTURES, build
-from tests.gpu.devices import on_each_device, scale, wide_model
+from tests.gpu.devices import (
+    float32_dropout_may_take_tiles,
+    on_cuda_and_once_on_the_cpu,
+    on_each_device,
+    scale,
+    softcaps_take_tiles,
+    wide_model,
+)
 from tests.model.test_architectures import awkward_tree, says_if_padded, with_fresh_rope
 from tests.reference import (
     assert_matches_plain_model,
@@ -20,10 +27,8 @@ from tests.reference import (
 from trainer_rank import TrainerRank
 
 
-@pytest.mark.parametrize(
-    ("device", "name"),
-    [("cpu", "qwen2"), *(pytest.param("cuda", n, marks=pytest.mark.gpu) for n in ARCHITECTURES)],
-)
+@softcaps_take_tiles
+@on_cuda_and_once_on_the_cpu("name", ARCHITECTURES, "qwen2")
 def test_every_architecture_matches(device, name):
     model = build(name).to(device)
     items = [awkward_tree(), request(25, 7, top_k=3, logits=True, hidden_states=True)]
@@ -52,9 +57,8 @@ def test_in_16_bits_a_tree_errs_little_more_than_the_plain_model(device, dtype):
         assert (found - expected).norm() <= 1.5 * (peer - expected).norm()
 
 
-@on_each_device
-def test_a_replay_draws_the_forwards_dropout(device):
-    model = wide_model(device, lora=True, attention_dropout=0.2).train()
+def assert_a_replay_draws_the_forwards_dropout(device, dtype, tolerance):
+    model = wide_model(device, dtype, lora=True, attention_dropout=0.2).train()
     requests = [request(60 * scale(device), seed) for seed in range(6)]
     rank = TrainerRank(model, max_child_tokens=1)
     torch.manual_seed(0)
@@ -65,4 +69,16 @@ def test_a_replay_draws_the_forwards_dropout(device):
     torch.manual_seed(0)
     [replayed] = train(rank, [requests])
     assert replayed.replayed_count > 0 == kept.replayed_count
-    assert_same_gradients(take_gradients(model), expected)
+    assert_same_gradients(take_gradients(model), expected, tolerance)
+
+
+@float32_dropout_may_take_tiles
+@on_each_device
+def test_a_replay_draws_the_forwards_dropout(device):
+    assert_a_replay_draws_the_forwards_dropout(device, torch.float32, 1e-4)
+
+
+@on_each_device
+def test_a_replay_draws_flash_attentions_dropout(device):
+    """Its backward adds in no fixed order, so two runs round differently."""
+    assert_a_replay_draws_the_forwards_dropout(device, torch.bfloat16, 0.03)
