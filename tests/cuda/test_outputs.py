@@ -27,13 +27,13 @@ def launches_and_waits():
                 sum(torch.cat(alike).sum() for alike in tensors).backward()
         return counts
 
-    step(2)  # the self-check and the probes
+    step(2, router_logits=True, scores=True)  # the self-check, the probes and the first gradients
     added = []
     for count in (8, 48):
         without, with_both = step(count), step(count, router_logits=True, scores=True)
         assert with_both.synchronizations == without.synchronizations
         added.append(with_both.launches - without.launches)
-    assert 0 < added[1] <= added[0]
+    assert 0 < added[1] <= added[0], added
 
 
 def test_they_add_no_wait_and_no_launch_for_each_request(simulated_h100):

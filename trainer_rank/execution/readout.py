@@ -51,23 +51,3 @@ def _hand_out(
     for index, part in zip(asking, parts, strict=True):
         field: dict[str, Any] = {name: part}
         outputs[index] = replace(outputs[index], **field)
-
-
-class ThroughEveryLayer(torch.autograd.Function):
-    """Gives the hidden states a gradient of zeros, if a loss uses only the router logits.
-
-    FSDP2 gathers a layer's weights for backward when a gradient reaches that layer's output, and a
-    router's gradient enters the layer from the side.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: torch.Tensor, router_logits: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        return hidden, router_logits
-
-    @staticmethod
-    def backward(
-        ctx: Any, hidden: torch.Tensor, router_logits: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        return hidden, router_logits  # autograd fills in zeros for the one that it lacks

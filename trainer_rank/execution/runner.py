@@ -12,7 +12,7 @@ from trainer_rank.attention.cost import temporary_bytes
 from trainer_rank.attention.layout import Layout, lay_out, pack, pad
 from trainer_rank.cost.output_cost import OutputCost
 from trainer_rank.cost.scaling import AttentionCallFields, ProbeInfo, Shape
-from trainer_rank.execution.readout import ThroughEveryLayer, read_child
+from trainer_rank.execution.readout import read_child
 from trainer_rank.execution.replay import Replays
 from trainer_rank.head.choice import is_plain_linear, linear_head, module_head
 from trainer_rank.head.protocol import Head, Transform
@@ -149,7 +149,4 @@ class Runner:
             return *self.forward(layout, patches), None
         recorder = self.model.router_recorder()
         hidden, transform = self.forward(layout, patches, recorder)
-        router_logits = recorder.take(len(hidden))
-        if self.model.under_fsdp2:
-            hidden, router_logits = ThroughEveryLayer.apply(hidden, router_logits)
-        return hidden, transform, router_logits
+        return hidden, transform, recorder.take(len(hidden))

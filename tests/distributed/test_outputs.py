@@ -1,0 +1,67 @@
+"""Router logits and scores give the one-process gradient under each engine."""
+
+import copy
+
+import pytest
+import torch
+from torch.distributed.fsdp import fully_shard
+
+from tests.architectures import build
+from tests.distributed.engines import (
+    assert_one_process_gradients,
+    mesh,
+    one_process,
+    own,
+    train,
+    under,
+)
+from tests.model.test_scores import classifier
+from tests.reference import tokens, with_lora
+from trainer_rank import ForwardInput, TrainerRank
+
+
+def branches(count, length, **fields):
+    sequences = (torch.cat([tokens(20, 0), tokens(length, i + 1)]) for i in range(count))
+    return [ForwardInput(input_tokens=one, **fields) for one in sequences]
+
+
+def sharded(model, head_apart):
+    for module in list(model.modules()):
+        if type(module).__name__.endswith("DecoderLayer"):
+            fully_shard(module, mesh=mesh(2))
+    if head_apart:
+        fully_shard(model.score, mesh=mesh(2))
+    return fully_shard(model, mesh=mesh(2))
+
+
+def one_rank_replays(engine, output, peft):
+    """The loss has only this output, so a router's gradient passes through no last layer."""
+    twin = classifier() if output == "scores" else build("mixtral")
+    twin = with_lora(twin, task_type="SEQ_CLS") if peft else twin
+    model = copy.deepcopy(twin)
+    model = under(engine, model) if engine == "ddp" else sharded(model, engine == "head apart")
+    everyone = [[branches(6, 110, **{output: True})], [branches(2, 5, **{output: True})]]
+    rank = TrainerRank(model, data="local")
+    for _ in range(2):  # a library may make its workspace in the first
+        [(_, stats)] = train(rank, own(everyone))
+    rank.memory_budget = own([0.7 * stats.estimated_required_bytes, None])
+    model.zero_grad()
+    expected = own([one_process(twin, items) for items in everyone])
+    [(_, stats)] = train(rank, own(everyone), expected)
+    assert_one_process_gradients(model, twin)
+    return stats.replayed_count
+
+
+@pytest.mark.parametrize(
+    ("engine", "output", "peft"),
+    [
+        ("ddp", "router_logits", False),
+        ("fsdp", "router_logits", False),
+        ("ddp", "scores", True),
+        ("fsdp", "scores", True),
+        ("head apart", "scores", False),
+    ],
+)
+def test_one_rank_replays_and_another_does_not(two, engine, output, peft):
+    first, second = two.run(one_rank_replays, engine, output, peft)
+    assert first > second == 0
