@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from tests.head.test_values import ROWS, VOCABULARY, module_head, operands, plain, targets
-from trainer_rank import ForwardOutput, PeakTracker
+from trainer_rank import ForwardOutput, PeakTracker, TrainerRankRuntimeSupportError
 from trainer_rank.detailed import DetailedInput, with_details
 from trainer_rank.head.kernels import reference
 from trainer_rank.head.linear import LinearHead
 from trainer_rank.head.protocol import Transform
 from trainer_rank.head.readout import read_outputs
 from trainer_rank.head.tiles import Tiling
+from trainer_rank.head.vocab_parallel import VocabParallelHead
 from trainer_rank.profiling.head_probe import measure_chunk
 from trainer_rank.requests import STATISTICS, OutputSpec
 
@@ -146,6 +147,13 @@ def test_a_wide_support_is_counted(head):
     assert counted.outputs + counted.saved == pytest.approx(retained, rel=0.01)
     backward = counted.outputs + counted.saved + counted.output_gradients + counted.backward
     assert 0.99 * tracker.child_peak_bytes <= backward < 1.5 * tracker.child_peak_bytes
+
+
+def test_a_head_that_is_sharded_by_vocabulary_refuses_statistics_by_name():
+    hidden, weight, bias = operands()
+    head = VocabParallelHead(LinearHead(weight, bias, Transform()), shards=None)
+    with pytest.raises(TrainerRankRuntimeSupportError, match="gives no mean_logits"):
+        read(head, hidden, [detailed(targets(ROWS), statistics=("mean_logits",))])
 
 
 def test_a_request_without_details_keeps_its_keys():

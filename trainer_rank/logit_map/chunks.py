@@ -9,6 +9,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from trainer_rank.head.module import write_rows
 from trainer_rank.logit_map.function import RowFunction
+from trainer_rank.logit_map.verdict import Verdict
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.rng import RandomState
 from trainer_rank.utils.torch_internals import version_counter
@@ -134,10 +135,9 @@ class _Chunk:
             raise _unrepeatable()
         changed = _differs(_checksum(values), self._checksum, values.dtype)
         shared.changed = changed if shared.changed is None else shared.changed | changed
-        if self._is_first:  # backward comes here last, so it waits for the device only once
+        if self._is_first:  # backward comes here last, so one verdict covers all the chunks
             changed, shared.changed = shared.changed, None
-            if changed:
-                raise _unrepeatable()
+            Verdict(changed, _unrepeatable).confirm_by_the_end_of_backward()
 
 
 def _checksum(values: Tensor) -> Tensor:

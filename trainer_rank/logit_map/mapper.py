@@ -1,6 +1,8 @@
 """Checks a call of `map_logits`, and binds the model's head for it."""
 
+import functools
 from collections.abc import Callable, Sequence
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +15,8 @@ from trainer_rank.inputs import UnsetType
 from trainer_rank.logit_map.chunks import Saved, map_chunks
 from trainer_rank.logit_map.function import BoundHead, RowFunction, check_values, enclosing_function
 from trainer_rank.logit_map.gradient_sums import GradientSums
-from trainer_rank.logit_map.sizing import rows_per_chunk
+from trainer_rank.logit_map.sizing import size_chunks
+from trainer_rank.logit_map.verdict import Verdict
 from trainer_rank.loop.budget import Budget
 from trainer_rank.loop.request_batch import RequestBatch
 from trainer_rank.model.causal_lm import CausalLM
@@ -44,6 +47,7 @@ class LogitMapper:
         # The `gradient_scale` of the latest call that had one, and whether no call has followed it.
         self._scale: float | None = None
         self._scale_is_latest = False
+        self._passed: WeakSet[object] = WeakSet()  # the code of each `fn` that treated rows apart
 
     def note_adapters(self, requests: RequestBatch) -> None:
         for label in _hidden_state_adapters(requests):
@@ -92,9 +96,23 @@ class LogitMapper:
         if loop_budget is not None:  # a device with little free acts as the loop's budget
             total_bytes = loop_budget.limit_bytes() + max(0, loop_budget.used_bytes)
         workspace_bytes = _workspace_bytes(hidden.device, total_bytes)
-        most_rows = rows_per_chunk(function, operands, workspace_bytes, limit_bytes())
+        most_rows, rows_apart = size_chunks(function, operands, workspace_bytes, limit_bytes())
         values = map_chunks(function, operands, most_rows)
+        if rows_apart is not None:
+            self._settle(rows_apart, fn, values)
         return values.reshape(*rows, *values.shape[1:]) if len(rows) > 1 else values
+
+    def _settle(self, rows_apart: Verdict, fn: object, values: Tensor) -> None:
+        """A GPU is waited for until the code of `fn` has passed once. Later verdicts are read if
+        they have arrived, and otherwise by the end of backward."""
+        fn = fn.func if isinstance(fn, functools.partial) else fn
+        code = getattr(fn, "__code__", type(fn))
+        if code not in self._passed:
+            rows_apart.confirm()
+            self._passed.add(code)
+        rows_apart.confirm_if_arrived()
+        if values.requires_grad:
+            values.register_hook(lambda _: rows_apart.confirm_by_the_end_of_backward())
 
     def _bind(
         self, hidden: Tensor, adapter: str | UnsetType | None, limit_bytes: Callable[[], int]

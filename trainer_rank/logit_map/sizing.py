@@ -10,6 +10,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from trainer_rank.logit_map.chunks import Saved, check_same_kind
 from trainer_rank.logit_map.function import RowFunction
+from trainer_rank.logit_map.verdict import Verdict
 from trainer_rank.memory import ledgers
 from trainer_rank.requests import Ints
 from trainer_rank.utils.rng import RandomState
@@ -31,9 +32,14 @@ class _Trial(NamedTuple):
     drew_random_numbers: bool
 
 
-def rows_per_chunk(
+class Sizing(NamedTuple):
+    most_rows: int
+    rows_apart: Verdict | None = None  # whether `fn` treats them so, if the trials can tell
+
+
+def size_chunks(
     function: RowFunction, operands: Sequence[Tensor], workspace_bytes: int, free_bytes: int
-) -> int:
+) -> Sizing:
     """The most rows whose memory is within `workspace_bytes`, and within half of what is free.
 
     The other half is a margin, and is there for what the rest of the loss allocates before
@@ -41,7 +47,7 @@ def rows_per_chunk(
     """
     count = len(operands[0])
     if count <= _FEWEST_ROWS:
-        return _FEWEST_ROWS
+        return Sizing(_FEWEST_ROWS)
     # The samples are spread out, because the rows at either end are often padding or masked.
     a, b, middle, c, d = ((2 * i + 1) * count // (2 * _SAMPLED_ROWS) for i in range(_SAMPLED_ROWS))
     # The first trial is not measured, since it pays for anything that is set up only once.
@@ -49,9 +55,12 @@ def rows_per_chunk(
     three = _try(function, operands, [b, middle, c], backward=function.grad)
     two = _try(function, operands, [b, middle], backward=function.grad)
     check_same_kind(two.values, three.values)
+    rows_apart = None
     if not any(trial.drew_random_numbers for trial in (swapped, three, two)):
         sixteen_bits = function.under_autocast or operands[0].itemsize < torch.float32.itemsize
-        _check_rows_apart(swapped.values, three.values, two.values, sixteen_bits)
+        coupled = _couples_rows(swapped.values, three.values, two.values, sixteen_bits)
+        rows_apart = Verdict(coupled, _coupling_error)
+        rows_apart.confirm_if_arrived()
 
     # Memory is linear in the rows at each moment, if both trials had the same moments.
     if len(two.levels) == len(three.levels):
@@ -67,7 +76,7 @@ def rows_per_chunk(
         free_bytes -= 2 * sum(one.nbytes for one in operands if one.requires_grad)
         free_bytes -= sum(head.sums.nbytes for head in function.heads)
     rows = np.minimum(workspace_bytes, (free_bytes - fixed_bytes) // 2) // row_bytes
-    return max(_FEWEST_ROWS, int(rows.min(initial=count)))
+    return Sizing(max(_FEWEST_ROWS, int(rows.min(initial=count))), rows_apart)
 
 
 def _try(
@@ -90,7 +99,7 @@ def _try(
     return _Trial(values.detach().clone(), np.cumsum(meter.events(), dtype=np.int64), drew)
 
 
-def _check_rows_apart(swapped: Tensor, three: Tensor, two: Tensor, sixteen_bits: bool) -> None:
+def _couples_rows(swapped: Tensor, three: Tensor, two: Tensor, sixteen_bits: bool) -> Tensor:
     """`swapped` has only its middle row in common with `three`, and `two` has the first two."""
 
     def moved(found: Tensor, expected: Tensor, tolerance: float, noise: float) -> Tensor:
@@ -102,9 +111,12 @@ def _check_rows_apart(swapped: Tensor, three: Tensor, two: Tensor, sixteen_bits:
     if three.is_floating_point():
         noise = _SIXTEEN_BIT_NOISE if sixteen_bits else _NOISE
         coupled |= moved(two, three[:2], _COUNT_TOLERANCE, noise).all()
-    if coupled:
-        raise ValueError(
-            "fn must treat rows apart, but it gave one row another value when the rows beside it "
-            "were changed. It sees only a chunk at a time, so take any mean, count or shift over "
-            "rows outside map_logits. Draw random numbers only from PyTorch's default generator."
-        )
+    return coupled
+
+
+def _coupling_error() -> ValueError:
+    return ValueError(
+        "fn must treat rows apart, but it gave one row another value when the rows beside it "
+        "were changed. It sees only a chunk at a time, so take any mean, count or shift over "
+        "rows outside map_logits. Draw random numbers only from PyTorch's default generator."
+    )

@@ -1,0 +1,111 @@
+"""The head at Qwen's vocabulary on the simulated card: its launches, its waits and its bytes."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+
+import simulated_card
+from simulated_card.models import qwen3
+from tests.cuda.blocks import runtime
+from tests.isolated import run_isolated
+from trainer_rank import PeakTracker, TrainerRank
+from trainer_rank.head.linear import LinearHead
+from trainer_rank.head.module import ModuleHead
+from trainer_rank.head.protocol import Transform
+from trainer_rank.head.readout import read_outputs
+from trainer_rank.logit_map.verdict import Verdict
+from trainer_rank.outputs import floating_tensors
+from trainer_rank.profiling.head_probe import measure_chunk
+from trainer_rank.requests import STATISTICS, OutputSpec
+
+pytestmark = pytest.mark.cuda_build
+
+ROWS, WIDTH, VOCABULARY = 4000, 1024, 151_936
+
+
+@contextmanager
+def device_is_behind():
+    """No event has been reached, until it is waited for."""
+    runtime().simulated_set_streams_busy(1)
+    yield
+    runtime().simulated_set_streams_busy(0)
+
+
+def read_everything(head, requests):
+    """The launches of the readout and of its backward, once they are seen to be as counted."""
+    length = ROWS // requests
+    ids = np.tile(np.arange(5), (length, 1))
+    wanted = {"top_k": 3, "entropy": True, "statistics": STATISTICS, "support": ids}
+    specs = [OutputSpec(length, ids[:, 0], **wanted)] * requests
+    hidden = torch.empty(ROWS, WIDTH, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    measured = measure_chunk(head, hidden) if isinstance(head, ModuleHead) else {}
+    cost = head.cost(hidden, measured).of(specs, [0] * requests, ROWS, True)
+    with PeakTracker("cuda") as tracker:
+        with simulated_card.counting() as forward:
+            outputs = read_outputs(head, hidden, specs, np.arange(ROWS).reshape(requests, length))
+        assert tracker.peak_bytes == pytest.approx(cost.forward, rel=0.02)
+        # The loss ignores the first request, and its gradients are broadcast, as a sum's are.
+        tensors = [tensor for output in outputs[1:] for tensor in floating_tensors(output)]
+        gradients = [tensor.new_ones(()).expand_as(tensor) for tensor in tensors]
+        with simulated_card.counting() as backward:
+            torch.autograd.grad(tensors, hidden, gradients)
+    peak = cost.outputs + cost.saved + cost.output_gradients + cost.backward
+    assert tracker.peak_bytes == pytest.approx(max(peak, cost.forward), rel=0.02)
+    assert forward.synchronizations == backward.synchronizations == 0
+    return forward.launches + backward.launches
+
+
+def readout():
+    weight = torch.empty(VOCABULARY, WIDTH, dtype=torch.bfloat16, device="cuda")
+    for head in (
+        LinearHead(weight, None, Transform()),
+        LinearHead(weight.detach().requires_grad_(), None, Transform(0.5, 30.0)),
+        ModuleHead(lambda rows: rows @ weight.T, Transform(), VOCABULARY, 0, chunk_rows=1024),
+    ):
+        few, many = read_everything(head, 2), read_everything(head, 200)
+        assert many <= 1.1 * few
+
+
+def map_logits():
+    rank = TrainerRank(qwen3("0.6B", num_hidden_layers=1))
+    hidden = torch.empty(ROWS, WIDTH, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    with device_is_behind():
+        for _ in range(2):  # the first call has the self-check, and waits for the verdict on fn
+            with simulated_card.counting() as forward:
+                values = rank.map_logits(lambda logits: logits.float().logsumexp(-1), hidden)
+        waits = [runtime().simulated_synchronizations()]
+        hidden.register_hook(lambda _: waits.append(runtime().simulated_synchronizations()))
+        values.sum().backward()
+    assert forward.synchronizations == 0
+    assert waits[0] == waits[1] < runtime().simulated_synchronizations()  # only once it has ended
+
+
+def on_the_card():
+    # Autograd's own thread may free one backward's tensors during the next measurement.
+    with torch.autograd.set_multithreading_enabled(False):
+        readout()
+    map_logits()
+
+
+def test_the_head_never_waits_and_its_launches_and_bytes_are_as_planned(simulated_h100):
+    run_isolated(on_the_card, env=simulated_h100)
+
+
+def late_verdict():
+    leaf = torch.ones(1, requires_grad=True)
+    with device_is_behind():
+        verdict = Verdict(torch.tensor(True).cuda(), lambda: ValueError("it failed"))
+        verdict.confirm_if_arrived()
+        loss = 2 * leaf
+        loss.register_hook(lambda _: verdict.confirm_by_the_end_of_backward())
+        with pytest.raises(ValueError, match="it failed"):
+            loss.backward()
+    assert leaf.grad.item() == 2
+    with pytest.raises(ValueError, match="it failed"):
+        verdict.confirm_if_arrived()
+
+
+def test_a_verdict_that_has_not_arrived_is_raised_when_backward_ends(simulated_runtime):
+    run_isolated(late_verdict, env=simulated_runtime)
