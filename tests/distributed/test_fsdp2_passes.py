@@ -29,22 +29,24 @@ from trainer_rank.testing import cpu_memory_limit
 
 @contextmanager
 def counted_store_calls():
-    """By method. How often a wait looks at its key, and which rank cleans up, depend on timing."""
+    """And the bytes that they return. Polling and cleaning up depend on timing, so are left out."""
     counts = collections.Counter()
 
     def counting(name):
         original = getattr(dist.Store, name)
 
         def method(store, key, *args):
-            counts["look" if name == "check" or args == (0,) else name] += 1
-            return original(store, key, *args)
+            result = original(store, key, *args)
+            if name != "check" and args != (0,):
+                counts["calls"] += 1
+                counts["bytes"] += len(result) if isinstance(result, bytes) else 0
+            return result
 
         return method
 
     names = ("add", "append", "check", "compare_set", "get", "set", "wait")
     with mock.patch.multiple(dist.Store, **{name: counting(name) for name in names}):
         yield counts
-    del counts["look"]
 
 
 def store_calls(engine, layers):
@@ -54,7 +56,7 @@ def store_calls(engine, layers):
     for _ in ("with the self-check", "without"):
         with counted_store_calls() as counts:
             train(rank, items)
-        found.append(counts.total())
+        found.append(counts["calls"])
     one_process(twin, items * 2 * dist.get_world_size())
     assert_one_process_gradients(model, twin)
     return found
@@ -65,6 +67,19 @@ def test_the_store_is_called_no_more_for_more_layers(two, engine):
     few, many = (two.run(store_calls, engine, layers) for layers in (2, 8))
     assert few == many
     assert all(0 < warm < cold for cold, warm in few)
+
+
+def store_bytes():
+    rank, items = TrainerRank(pair("fsdp")[0], data="local"), ragged(1)
+    train(rank, items)
+    with counted_store_calls() as counts:
+        train(rank, items)
+    return counts["bytes"]
+
+
+def test_a_rank_reads_no_more_from_the_store_beside_more_ranks_that_agree(two, three):
+    # Reading every rank's message would be half as much again. A round's number may gain a digit.
+    assert 0 < max(three.run(store_bytes)) < 1.02 * min(two.run(store_bytes))
 
 
 def prefetch(model, count):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from trainer_rank.distributed import remote_errors
 from trainer_rank.distributed.remote_errors import Departure
-from trainer_rank.distributed.rounds import Rounds, Tally
+from trainer_rank.distributed.rounds import Line, Rounds, Tally
 from trainer_rank.sharding.steps import Step
 from trainer_rank.utils import interrupts
 
@@ -25,12 +25,13 @@ class Message(NamedTuple):
     last: bool  # the rank's process may exit after this round
 
     def encode(self) -> str:
-        return json.dumps([self.rank, self.step.name, *self[2:]])
+        """Without the rank, so that ranks which say the same have the same text."""
+        return json.dumps([self.step.name, *self[2:]])
 
     @classmethod
-    def decode(cls, line: bytes) -> "Message":
-        rank, step_name, *rest = json.loads(line)
-        return cls(rank, Step[step_name], *rest)
+    def decode(cls, line: Line) -> "Message":
+        step_name, *rest = json.loads(line.text)
+        return cls(line.rank, Step[step_name], *rest)
 
 
 class OpenLoop(Protocol):
@@ -187,9 +188,11 @@ class Rendezvous:
         farewell = functools.partial(self._farewell, Departure.INTERRUPT)
         with self._reaching(own.step.description):
             tally, lines = self._rounds.post_and_wait(own.encode(), arrival, farewell)
-        messages = sorted(map(Message.decode, lines), key=lambda message: message.rank)
+        messages = list(map(Message.decode, lines))
         if not tally.left:  # a rank that tried to leave too late is still in the round
-            messages = [message for message in messages if message.step is not Step.LEFT]
+            said = {message.rank: message for message in messages if message.step is not Step.LEFT}
+            messages = [said.get(rank, messages[0])._replace(rank=rank) for rank in self.ranks]
+        messages.sort(key=lambda message: message.rank)
         if not tally.left and (tally.failed or all(message.last for message in messages)):
             self._wait_for_readers()
         return messages

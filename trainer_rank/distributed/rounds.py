@@ -11,36 +11,54 @@ from trainer_rank.utils.digest import digest
 
 _LONGEST_SLEEP_SECONDS = 0.01
 _SLEEP_FRACTION = 1 / 8  # of the time waited so far, so that a short wait ends promptly
-_FIELD_BITS = 20  # for each number in a `Tally`, which allows a million ranks
+_FIELD_BITS = 15  # for each number in a `Tally`, which allows 32,767 ranks
 
 
 class Tally(NamedTuple):
-    """How many ranks have come to a round, and how many of those have failed or left.
+    """How many ranks have come to a round, and how many of those differ, failed or left.
 
     The store keeps it as one integer, so that a single atomic addition updates and reads it.
     """
 
     arrived: int = 0
+    differ: int = 0  # from the first to arrive, in what they say
     failed: int = 0
     left: int = 0
 
     def pack(self) -> int:
-        return self.arrived | self.failed << _FIELD_BITS | self.left << 2 * _FIELD_BITS
+        return sum(count << index * _FIELD_BITS for index, count in enumerate(self))
 
     @classmethod
     def unpack(cls, number: int) -> "Tally":
-        rest, arrived = divmod(number, 1 << _FIELD_BITS)
-        left, failed = divmod(rest, 1 << _FIELD_BITS)
-        return cls(arrived, failed, left)
+        shifts = (index * _FIELD_BITS for index in range(len(cls._fields)))
+        return cls(*((number >> shift) % (1 << _FIELD_BITS) for shift in shifts))
+
+
+class Line(NamedTuple):
+    """What one rank has posted."""
+
+    rank: int
+    text: str
+
+    def encode(self) -> str:
+        return f"{self.rank} {self.text}\n"
+
+    @classmethod
+    def decode(cls, encoded: bytes) -> "Line":
+        rank, _, text = encoded.decode().rstrip("\n").partition(" ")
+        return cls(int(rank), text)
 
 
 class Rounds:
     """Carries the messages of a `Rendezvous`, without knowing what they mean.
 
     Every rank posts exactly once in each round, so all ranks count the rounds alike. To post, a
-    rank appends a line of text to the round's key, and then adds itself to the round's `Tally`. A
-    round is over when all ranks have arrived, or as soon as one has left. Post only inside
-    `interrupts.held()`, because half a post would put this rank out of count.
+    rank stores a line of text, and then adds itself to the round's `Tally`. A round is over when
+    all ranks have arrived, or as soon as one has left. Post only inside `interrupts.held()`,
+    because half a post would put this rank out of count.
+
+    In most rounds all ranks say the same. So only the first line is stored, and those that differ
+    from it. Otherwise the bytes that the store sends would grow with the square of the ranks.
 
     A wait raises `TimeoutError` after the process group's timeout, and `dist.DistError` if the
     store is gone.
@@ -60,36 +78,41 @@ class Rounds:
         """The tally of the next round, which this rank has yet to post in."""
         return self._add(f"{self.next_number}/tally", Tally())
 
-    def post(self, line: str, own: Tally) -> Tally:
-        """Posts in the next round without waiting, and returns the round's tally so far."""
+    def post(self, text: str, own: Tally) -> tuple[Tally, Line]:
+        """Posts in the next round without waiting. Returns its tally so far, and its first line."""
         store, number = self._store, self.next_number
         self.next_number += 1
-        store.append(f"{number}/lines", line + "\n")
-        self._old_keys += [f"{number}/{name}" for name in ("lines", "tally", "readers")]
-        return self._add(f"{number}/tally", own)
+        line = Line(self._rank, text).encode()
+        first = Line.decode(store.compare_set(f"{number}/first", "", line))
+        if first.text != text:
+            store.append(f"{number}/lines", line)
+            own = own._replace(differ=1)
+        self._old_keys += [f"{number}/{name}" for name in ("first", "lines", "tally", "readers")]
+        return self._add(f"{number}/tally", own), first
 
     def post_and_wait(
-        self, line: str, own: Tally, farewell: Callable[[], str]
-    ) -> tuple[Tally, list[bytes]]:
+        self, text: str, own: Tally, farewell: Callable[[], str]
+    ) -> tuple[Tally, list[Line]]:
         """Posts in the next round, and returns its tally and its lines when it is over.
 
-        If an interrupt comes first, this rank adds the line from `farewell` and leaves the round.
-        That line counts only if the tally says that a rank has left.
+        A rank that has arrived and has no line said the same as the first. If an interrupt comes
+        before the end, this rank adds the line from `farewell` and leaves the round. That line
+        counts only if the tally says that a rank has left.
         """
-        number, everyone = self.next_number, Tally(arrived=len(self._ranks))
-        lines_key, tally_key = f"{number}/lines", f"{number}/tally"
+        lines_key, tally_key = f"{self.next_number}/lines", f"{self.next_number}/tally"
         earlier_keys = self._old_keys[:]
-        tally = self.post(line, own)
-        if tally == everyone:  # this rank came last, so it does the cleaning
+        tally, first = self.post(text, own)
+        if self._went_well(tally):  # this rank came last, so it does the cleaning
             for key in earlier_keys:
                 self._store.delete_key(key)
         tally = self._wait(tally_key, tally)
         if not self._is_over(tally):
-            self._store.append(lines_key, farewell() + "\n")
+            self._store.append(lines_key, Line(self._rank, farewell()).encode())
             tally = self._withdraw(tally_key, tally)
-        if tally == everyone:
+        if self._went_well(tally):
             del self._old_keys[: len(earlier_keys)]
-        return tally, self._store.get(lines_key).splitlines()
+        others = self._store.get(lines_key).splitlines() if tally.differ else []
+        return tally, [first, *map(Line.decode, others)]
 
     def wait_for_readers(self) -> None:
         """Holds rank 0 until all have read the latest round, because it may host the store."""
@@ -174,7 +197,7 @@ class Rounds:
         """Marks this rank as having left a round, unless the round is over. Others may then be
         starting a collective already, and this rank has to join it before it stops."""
         while not self._is_over(tally):
-            wanted = tally._replace(left=1)
+            wanted = tally._replace(differ=1, left=1)
             found = self._store.compare_set(key, str(tally.pack()), str(wanted.pack()))
             tally = Tally.unpack(int(found))
         return tally
@@ -184,6 +207,9 @@ class Rounds:
 
     def _is_over(self, tally: Tally) -> bool:
         return tally.arrived >= len(self._ranks) or tally.left > 0
+
+    def _went_well(self, tally: Tally) -> bool:
+        return tally.arrived == len(self._ranks) and not tally.failed and not tally.left
 
     def _wait(self, key: str, tally: Tally) -> Tally:
         """Returns the tally under `key` when it is final, or sooner if an interrupt is pending."""
