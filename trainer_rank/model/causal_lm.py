@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -71,7 +72,8 @@ class CausalLM:
         head, self.is_classifier = discovery.find_head(self.module, self.modules)
         self.head: Any = head
         self.embeddings: nn.Module = self.module.get_input_embeddings()
-        self.compiled = CompiledLayers(module, [self.embeddings, self.head])
+        wrappers = takewhile(lambda one: one is not self.module, module.modules())
+        self.compiled = CompiledLayers([*wrappers, *self.modules], [self.embeddings, self.head])
         self.under_fsdp2 = any(map(is_unit, self.modules))
         self.sharding: Sharding = Unsharded()
         if self.under_fsdp2:

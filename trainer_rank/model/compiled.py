@@ -40,12 +40,12 @@ class CompiledLayers:
     """The compiled parts of a model, as they are at one call.
 
     Args:
-        outermost: What the user passed in, with any `torch.compile` or DDP around the model.
+        modules: Any `torch.compile` or DDP around the model, and then its own, outermost first.
         ends: The embeddings and the head, which are never compiled.
     """
 
-    def __init__(self, outermost: nn.Module, ends: Iterable[nn.Module]) -> None:
-        found = {one: how for one in outermost.modules() if (how := dynamo.compilation_of(one))}
+    def __init__(self, modules: Iterable[nn.Module], ends: Iterable[nn.Module]) -> None:
+        found = {one: how for one in modules if (how := dynamo.compilation_of(one))}
         self.uncompiled: list[Patch] = [
             (vars(module), name, value)
             for module, how in found.items()

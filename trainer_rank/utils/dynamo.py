@@ -62,7 +62,8 @@ def describe(compiler: Any) -> str:
     backend = eval_frame.innermost_backend(compiler.callback)
     options = getattr(backend, "config", None) or getattr(backend, "kwargs", None)
     name = getattr(backend, "compiler_name", None)
-    return stable_str((name, options, config.activation_memory_budget, eval_frame._stance.stance))
+    saving = config.activation_memory_budget, config.donated_buffer
+    return stable_str((name, options, saving, eval_frame._stance.stance))
 
 
 def mark_dynamic(tensor: torch.Tensor, axes: Iterable[int]) -> None:
