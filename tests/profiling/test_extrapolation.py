@@ -1,7 +1,8 @@
 import numpy as np
+import pytest
 
 from trainer_rank.cost.scaling import ProbeInfo, Shape
-from trainer_rank.profiling.extrapolation import Events, Trace, extrapolate
+from trainer_rank.profiling.extrapolation import Events, Trace, extrapolate, needs_a_witness
 
 
 def trace(shape, forward, backward=(), attention_calls=None, scratch=frozenset()):
@@ -67,3 +68,20 @@ def test_a_librarys_scratch_space_stops_growing():
 def test_a_workspace_made_during_a_probe_is_not_taken_to_grow():
     smaller, larger = trace(Shape(1, 11), [44], [-44]), trace(Shape(1, 67), [2**25, 268], [-268])
     assert extrapolate(smaller, [larger], None).at(Shape(1, 10_000), []).forward == 2**25 + 40_000
+
+
+def test_a_witness_tells_a_dequantised_weight_from_an_experts_rows():
+    def probe(n):
+        weight = [2**20, -(2**20)] * (n > 8)
+        expert = 64 * (n // 3 + 1)
+        return trace(Shape(1, n), [*weight, 40 * n, expert, *weight], [-expert, -40 * n])
+
+    assert needs_a_witness(probe(5), probe(67), None)
+    peaks = extrapolate(probe(5), [probe(67)], None, probe(131)).at(Shape(1, 6700), [])
+    assert peaks.retained == pytest.approx(100 * (40 * 67 + 64 * 23), abs=5)
+    assert peaks.forward == peaks.retained + 2**20
+
+
+def test_plain_activations_need_no_witness():
+    smaller, larger = (trace(Shape(1, n), [4096 * n, n + 9], [-n - 9, -4096 * n]) for n in (5, 67))
+    assert not needs_a_witness(smaller, larger, None)

@@ -20,6 +20,8 @@ from trainer_rank.utils.patching import Patch, patched
 from trainer_rank.utils.precision import matmul_dtype
 from trainer_rank.utils.torch_internals import sdpa_backend
 
+_MASK_ALIGNMENT = 16  # elements, which is the most that CUDA's memory-efficient attention asks for
+
 
 class AllocationTrace:
     """Records the size of every allocation and release on a device, in order.
@@ -38,7 +40,7 @@ class AllocationTrace:
     def on(cls, device: torch.device) -> Iterator[Self]:
         with ledgers.meter(device, record=True) as meter:
             allocations = cls(meter, device)
-            with patched([allocations._observed_sdpa()] if device.type == "cpu" else []):
+            with patched([allocations._observed_sdpa()]):
                 yield allocations
 
     @contextmanager
@@ -67,9 +69,11 @@ class AllocationTrace:
         return Events(sizes, attention_calls, scratch)
 
     def _observed_sdpa(self) -> Patch:
-        """Gives a span to a padded model's own calls of `scaled_dot_product_attention`.
+        """Follows a padded model's own calls of `scaled_dot_product_attention`.
 
-        The CPU's fused kernel has a workspace that jumps at lengths which no probe reaches.
+        The CPU's fused kernel has a workspace that jumps at lengths which no probe reaches, so its
+        calls get a span. The workspaces of CUDA's kernels grow with the rows, and are probed. Only
+        their copy of the mask would mislead, so that is made here.
         """
         original = F.scaled_dot_product_attention
 
@@ -84,11 +88,14 @@ class AllocationTrace:
             dtype = matmul_dtype(query)
             query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
             if attn_mask is not None and attn_mask.dtype == torch.bool:  # as the original does
-                attn_mask = query.new_zeros(attn_mask.shape).masked_fill_(~attn_mask, -torch.inf)
+                attn_mask = torch.where(attn_mask, query.new_zeros(()), -torch.inf)
             elif attn_mask is not None:
                 attn_mask = attn_mask.to(dtype)
+            backend = sdpa_backend(query, key, value, attn_mask, *args, **options)
+            if backend == SDPBackend.EFFICIENT_ATTENTION and attn_mask is not None:
+                attn_mask = _aligned_copy(attn_mask)
             operands: tuple[Any, ...] = query, key, value, attn_mask, *args
-            if sdpa_backend(*operands, **options) != SDPBackend.FLASH_ATTENTION:
+            if backend != SDPBackend.FLASH_ATTENTION or not self._on_cpu:
                 return original(*operands, **options)
             call = AttentionCall.of(query, key, value, "cpu")._replace(tree=False)
             with self.span(call):
@@ -100,6 +107,19 @@ class AllocationTrace:
             return out
 
         return vars(F), "scaled_dot_product_attention", attend
+
+
+def _aligned_copy(mask: torch.Tensor) -> torch.Tensor:
+    """Stands in for the copy of a mask that PyTorch makes to align its rows.
+
+    That copy has 127 x 128 elements in a probe of 127 tokens, and so seems to grow only with the
+    rows. This one has 127 x 127, and its rows overlap instead. A probe's values do not matter.
+    """
+    if mask.requires_grad:
+        return mask
+    block = mask.new_zeros(mask.shape)
+    *outer, last = block.stride()
+    return block.as_strided(mask.shape, [*(step - step % _MASK_ALIGNMENT for step in outer), last])
 
 
 def related_events(meter: Meter) -> Ints:

@@ -9,6 +9,9 @@
 
 Only sizes are compared, and never their order. So the two probes may route to different experts, or
 run a loop a different number of times.
+
+A size that only the larger probe has may grow, as an expert's share of the rows does. Or it may be
+a weight that is dequantised only for more than a few rows. A third probe, the *witness*, decides.
 """
 
 from collections import Counter
@@ -32,6 +35,8 @@ from trainer_rank.requests import Ints
 
 # The rows that a causal convolution may add to each sequence: about its kernel's width.
 _CONVOLUTION_PADDINGS = range(2, 7)
+# Blocks that no term explains get a witness from this fraction of those that grow with the length.
+_WORTH_A_WITNESS = 0.01
 
 
 class Events(NamedTuple):
@@ -58,7 +63,9 @@ class Trace:
     info: ProbeInfo
 
 
-def extrapolate(smaller: Trace, larger: Sequence[Trace], chunk_rows: int | None) -> Scaling:
+def extrapolate(
+    smaller: Trace, larger: Sequence[Trace], chunk_rows: int | None, witness: Trace | None = None
+) -> Scaling:
     """A `Scaling` that covers each trace in `larger`, which all have one shape.
 
     `chunk_rows` is what a padded model rounds its sequences up to, and None for a packed model.
@@ -67,9 +74,26 @@ def extrapolate(smaller: Trace, larger: Sequence[Trace], chunk_rows: int | None)
     calls = tuple(
         dict.fromkeys(call for events in recorded for call in events.attention_calls.values())
     )
-    moments = [_moments(one, _SizeClassifier(smaller, one, chunk_rows), calls) for one in larger]
+    fixed = set() if witness is None else _allocated_as_often(larger[0], witness)
+    classifiers = (_SizeClassifier(smaller, one, chunk_rows, fixed) for one in larger)
+    moments = [_moments(*pair, calls) for pair in zip(larger, classifiers, strict=True)]
     candidates = (peak_candidates_among(np.vstack(parts)) for parts in zip(*moments, strict=True))
     return Scaling(larger[0].shape, chunk_rows or 1, calls, tuple(candidates), larger[0].info)
+
+
+def needs_a_witness(smaller: Trace, larger: Trace, chunk_rows: int | None) -> bool:
+    """Whether much memory would be taken to grow with the rows, only for want of evidence."""
+    classifier, events = _SizeClassifier(smaller, larger, chunk_rows), larger.events.sizes
+    guesses = [size for size in set(np.abs(events).tolist()) if classifier.is_a_guess(size)]
+    guessed, growing = np.isin(np.abs(events), guesses), events % larger.shape.length == 0
+    guessed_bytes, growing_bytes = ((events * which).cumsum().max() for which in (guessed, growing))
+    return bool(guessed_bytes > _WORTH_A_WITNESS * growing_bytes)
+
+
+def _allocated_as_often(one: Trace, other: Trace) -> set[int]:
+    """The sizes that two probes of different shapes allocate equally often."""
+    ours, theirs = (Counter(trace.events.sizes.tolist()) for trace in (one, other))
+    return {size for size, count in ours.items() if size > 0 and theirs[size] == count}
 
 
 def _moments(
@@ -110,8 +134,15 @@ class _SizeClassifier:
     the term then predicts. When nothing settles it, a size is taken to grow with the rows.
     """
 
-    def __init__(self, smaller: Trace, larger: Trace, chunk_rows: int | None) -> None:
+    def __init__(
+        self,
+        smaller: Trace,
+        larger: Trace,
+        chunk_rows: int | None,
+        same_in_witness: Set[int] = frozenset(),
+    ) -> None:
         sizes = larger.events.sizes
+        self._same_in_witness = same_in_witness
         self._small_blocks = _most_alive(smaller.events.sizes)
         self._large_blocks = _most_alive(sizes)
         self._small_terms = smaller.shape.terms(chunk_rows or 1)
@@ -128,12 +159,18 @@ class _SizeClassifier:
         sizes, size_index = np.unique(np.abs(events), return_inverse=True)
         by_size = np.zeros((len(sizes), len(Term)))
         for row, size in zip(by_size, sizes.tolist(), strict=True):
-            term = self._term(size)
+            is_fixed = size in self._same_in_witness and self.is_a_guess(size)
+            term = Term.FIXED if is_fixed else self._term(size)
             padding = self._convolution_padding(size) if term is Term.ROWS else 0
             row[term] = size / (self._large_terms[term] + padding * self._shape.sequences)
             row[Term.SEQUENCES] = row[term] * padding
         signed: PeakCandidates = by_size[size_index] * np.sign(events)[:, None]
         return signed
+
+    def is_a_guess(self, size: int) -> bool:
+        """Whether the two probes have this size grow with the rows, though it is no multiple."""
+        is_odd = size % self._shape.length != 0 and not self._convolution_padding(size)
+        return is_odd and self._term(size) is Term.ROWS
 
     def _term(self, size: int) -> Term:
         multiple_of_length = size % self._shape.length == 0

@@ -1,12 +1,13 @@
 """Chooses which probes to run: the largest that fits in the free memory."""
 
 import math
+from contextlib import suppress
 
 import torch
 
 from trainer_rank.cost.scaling import Scaling, Shape
 from trainer_rank.memory import ledgers
-from trainer_rank.profiling.extrapolation import extrapolate
+from trainer_rank.profiling.extrapolation import Trace, extrapolate, needs_a_witness
 from trainer_rank.profiling.probe import Prober
 
 # Lengths are primes, so that a block's size tells how it grows. Every probe is compared with the
@@ -16,6 +17,8 @@ FIRST_PROBE, SECOND_PROBE = Shape(1, 5), Shape(1, 11)
 # Padded rows need several sequences, and a length that nearly fills two of the usual chunks of 64.
 _PACKED_PROBES = (Shape(1, 67),)
 _PADDED_PROBES = (Shape(3, 127), Shape(3, 61), Shape(1, 127), Shape(3, 11))
+# The witnesses of the best probes. Rounding up to a kernel's block gives each another size.
+_WITNESSES = {Shape(1, 67): Shape(1, 131), Shape(3, 127): Shape(2, 61)}
 # A larger probe runs if this many times its predicted peak is free.
 _MARGIN = 1.25
 _MARGIN_FROM_FIRST_PROBE = 2
@@ -34,6 +37,20 @@ def best_scaling(
     shapes = _PACKED_PROBES if runner.packed else _PADDED_PROBES
     larger = [shape for shape in shapes if shape.length <= longest]
     chunk_rows, first = runner.traits.chunk_rows, None
+
+    def measure(first: Trace, shape: Shape) -> Scaling:
+        traces, witness = prober.traces(shape), _WITNESSES.get(shape)
+        scaling = extrapolate(first, traces, chunk_rows)
+        if (
+            witness is not None
+            and witness.length <= longest
+            and _MARGIN * _probe_bytes(scaling, witness) <= limit_bytes
+            and needs_a_witness(first, traces[0], chunk_rows)
+        ):
+            with suppress(torch.OutOfMemoryError):
+                return extrapolate(first, traces, chunk_rows, prober.baseline(witness))
+        return scaling
+
     if best is None:
         first, second = prober.baseline(FIRST_PROBE), SECOND_PROBE
         # Nothing in a packed child grows faster than its rows, so the first probe bounds the best.
@@ -41,17 +58,20 @@ def best_scaling(
         affordable_rows = limit_bytes / (_MARGIN_FROM_FIRST_PROBE * row_bytes)
         if runner.packed and larger and larger[0].rows <= affordable_rows:
             second = larger[0]
-        best = extrapolate(first, prober.traces(second), chunk_rows)
+        best = measure(first, second)
     for shape in larger:
         if shape == best.probed:
             break
-        peaks = best.at(shape, [0] * len(best.attention_calls))
-        # Not `first_backward`: a probe keeps no gradients.
-        if _MARGIN * max(peaks.forward, peaks.backward, too_large.get(shape, 0)) <= limit_bytes:
+        if _MARGIN * max(_probe_bytes(best, shape), too_large.get(shape, 0)) <= limit_bytes:
             with ledgers.meter(model.device) as meter:
                 try:
                     first = first or prober.baseline(FIRST_PROBE)
-                    return extrapolate(first, prober.traces(shape), chunk_rows)
+                    return measure(first, shape)
                 except torch.OutOfMemoryError:
                     too_large[shape] = limit_bytes - meter.read().other_threads_child_peak_bytes
     return best
+
+
+def _probe_bytes(scaling: Scaling, shape: Shape) -> int:
+    peaks = scaling.at(shape, [0] * len(scaling.attention_calls))
+    return max(peaks.forward, peaks.backward)  # not `first_backward`: a probe keeps no gradients
