@@ -28,6 +28,7 @@ def environment(*, drops_kernels: bool) -> dict[str, str]:
         "PYTHONPATH": _in_front(_HERE.parent, "PYTHONPATH"),
         "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES") or "0",
         "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",  # cuDNN is not simulated
+        "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",  # nor is NVML, which sharing a segment asks
     }
 
 

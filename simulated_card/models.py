@@ -4,8 +4,11 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import AutoModelForCausalLM, Qwen3Config
+
+from simulated_card.four_bits import FourBitLinear
 
 _QWEN3_SHARED = {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151_936}
 QWEN3_SIZES = {
@@ -32,11 +35,21 @@ def qwen3_config(size: str, **overrides: Any) -> Qwen3Config:
 
 
 def qwen3(
-    size: str, *, lora: bool = False, dtype: torch.dtype = torch.bfloat16, **overrides: Any
+    size: str,
+    *,
+    lora: bool = False,
+    four_bits: bool = False,
+    dtype: torch.dtype = torch.bfloat16,
+    **overrides: Any,
 ) -> nn.Module:
-    """On the card and in train mode. The overrides are the configuration's."""
+    """On the card and in train mode. With `four_bits`, the layers that LoRA adapts allocate as
+    QLoRA's do. The overrides are the configuration's."""
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(qwen3_config(size, **overrides), dtype=dtype)
         if lora:
             model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))
+        if four_bits:
+            for module in list(model.modules()):
+                if isinstance(module, LoraLayer):
+                    module.base_layer = FourBitLinear(module.base_layer)
     return model.train()

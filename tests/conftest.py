@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from trainer_rank import native
-from trainer_rank.loop.oom import release_failed_backward
+from trainer_rank.utils.cleanup import release_failed_backward
 
 native.extension()  # built here if need be, and not inside whichever test is first
 

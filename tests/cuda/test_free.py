@@ -231,8 +231,5 @@ def whole_pages_between_live_tensors_are_free():
 
 
 def test_expandable_segments_give_back_whole_pages(simulated_runtime):
-    env = simulated_runtime | {
-        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
-        "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",  # sharing asks NVML, which is not simulated
-    }
+    env = simulated_runtime | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     run_cases(env, whole_pages_between_live_tensors_are_free, steady_steps_release_nothing)

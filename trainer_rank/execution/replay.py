@@ -24,6 +24,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.execution.output_guard import OutputGuard
 from trainer_rank.execution.weight_guard import WeightGuard
+from trainer_rank.memory.free import fragmentation
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.download import Download
@@ -83,6 +84,7 @@ class Replays:
         for child in self._holding:
             child.release()
         self._holding = weakref.WeakSet([replayed])
+        fragmentation(self.model.device).before_replay()
 
     def after_replay(self, results: object, expected: OutputGuard) -> None:
         _refuse_change_of(self._weights.first_counted())

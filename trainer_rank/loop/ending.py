@@ -11,9 +11,9 @@
 from typing import NamedTuple
 
 from trainer_rank.cost import learning
-from trainer_rank.loop import oom
 from trainer_rank.loop.record import MicroBatchRecord, Outcome
 from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.utils.cleanup import release_failed_backward
 
 
 class Ending(NamedTuple):
@@ -53,7 +53,7 @@ def end(
         may_refuse = outcome == "abandoned" and not monitor.backward_has_ended
         wanted, limit_bytes = monitor.read(with_failure=True), record.stats.available_bytes
         learning.learn_failure(memory_model, plan, wanted, limit_bytes, may_refuse=may_refuse)
-        oom.release_failed_backward()
+        release_failed_backward()
     elif outcome == "completed":
         floors_are_full = not learning.learn(
             memory_model, plan, monitor.forwards, usage, leftover_bytes

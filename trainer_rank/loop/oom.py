@@ -28,14 +28,6 @@ def release(error: BaseException | None) -> None:
         error = error.__cause__
 
 
-def release_failed_backward() -> None:
-    """A backward that raises leaves its tasks in autograd's queue for the CPU, and they hold the
-    whole graph. Only another backward empties that queue, so this runs one that takes no memory."""
-    with torch.inference_mode(False):
-        leaf = torch.empty(0, device="cpu", requires_grad=True)
-        leaf.backward(leaf.detach())
-
-
 def probe_error(
     budget: Budget, pending: Sequence[int], completed: Sequence[int]
 ) -> TrainerRankMemoryError:

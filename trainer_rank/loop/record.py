@@ -10,6 +10,7 @@ import torch
 
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.loop.body_failure import BodyFailure
+from trainer_rank.memory.fragmentation import Start
 from trainer_rank.memory.monitor import MemoryMonitor
 from trainer_rank.outputs import MicroBatchStats
 from trainer_rank.planning.plan import Plan
@@ -37,6 +38,7 @@ class MicroBatchRecord:
     ) -> None:
         self.plan, self.memory_model = plan, memory_model
         self.monitor: MemoryMonitor | None = None
+        self.allocator_at_start: Start | None = None
         self.failure: BodyFailure | None = None  # from the moment that it is yielded
         self.misses: list[Miss] = []  # its own, and those of the plans that it replaces
         self.stats = MicroBatchStats(

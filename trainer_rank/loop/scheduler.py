@@ -23,7 +23,7 @@ from trainer_rank.loop.record import MicroBatchRecord, Miss, Outcome
 from trainer_rank.loop.refusal import Refusal
 from trainer_rank.loop.request_batch import RequestBatch
 from trainer_rank.loop.selector import Selector
-from trainer_rank.memory.free import make_room
+from trainer_rank.memory.free import fragmentation, make_room
 from trainer_rank.memory.monitor import MemoryMonitor
 from trainer_rank.outputs import MicroBatch
 from trainer_rank.planning.plan import Estimate, Plan
@@ -64,6 +64,7 @@ class Scheduler:
         on_cpu = self.budget.device.type == "cpu"
         self._huge_pages = native.extension().HugePages() if on_cpu else None
         self._carryover = Carryover()
+        self._fragmentation = fragmentation(self.budget.device)
         self._take(list(range(len(call.items))))
         self._completed: list[int] = []
         self._doubts_the_probes = False
@@ -131,7 +132,7 @@ class Scheduler:
 
     def _take(self, own: list[int]) -> None:
         self._pending = PendingItems(self._call.items, own)
-        self._selector = Selector(self._pending, self._carryover)
+        self._selector = Selector(self._pending, self._carryover, self._fragmentation)
         keys = {(request.adapter, request.grad) for request in self._pending.requests}
         self._forward_keys = self._coordinator.forward_keys(keys)
 
@@ -191,6 +192,7 @@ class Scheduler:
             record = self._begin(agreed)
             record.misses = misses
             make_room(device, record.plan.required_bytes)
+            record.allocator_at_start = self._fragmentation.prepare(record.plan, memory_model.mode)
             monitor = record.start(device, self._carryover.backward_begins)
             try:
                 outputs = self._coordinator.run(runner, record.plan.children, monitor)
@@ -225,6 +227,7 @@ class Scheduler:
         monitor.close()
         oom.release(error)
         self._coordinator.ran_out_of_memory()
+        self._learn_from_failure(record)
         failed, finished = record.plan, len(monitor.forwards)
         record.add_miss(finished, first_line(error))
         self._selector.ceiling_bytes = failed.required_bytes // 2
@@ -251,6 +254,11 @@ class Scheduler:
             "planned smaller."
         )
         return admission
+
+    def _learn_from_failure(self, record: MicroBatchRecord) -> None:
+        start, monitor = record.allocator_at_start, record.monitor
+        if start is not None and monitor is not None and monitor.failed_peak_bytes:
+            self._fragmentation.learn_from_failure(start, monitor.failed_peak_bytes)
 
     def _begin(self, admission: Admission) -> MicroBatchRecord:
         plan, available_bytes = admission.plan, admission.available_bytes
@@ -279,6 +287,8 @@ class Scheduler:
             return
         excess_peak_bytes = self.budget.take_excess_peak()
         ending = end(record, outcome, self._call.model, over_budget=excess_peak_bytes is not None)
+        if ending.outcome == "out_of_memory":
+            self._learn_from_failure(record)
         call = {"call": self._call_number, "budget_bytes": self.budget.total_bytes}
         if self._coordinator.rank is not None:
             call["rank"] = self._coordinator.rank

@@ -9,6 +9,7 @@ from trainer_rank.loop.admission import Admission, Admitter
 from trainer_rank.loop.carryover import Carryover
 from trainer_rank.loop.pending import PendingItems
 from trainer_rank.loop.precheck import precheck
+from trainer_rank.memory.fragmentation import Fragmentation
 from trainer_rank.planning.plan import StopReason
 
 
@@ -23,9 +24,11 @@ class Selector:
     4. Otherwise the whole queue is offered, in its order.
     """
 
-    def __init__(self, pending: PendingItems, carryover: Carryover) -> None:
+    def __init__(
+        self, pending: PendingItems, carryover: Carryover, fragmentation: Fragmentation
+    ) -> None:
         self.ceiling_bytes: int | None = None  # set by a forward that ran out of memory
-        self._pending, self._carryover = pending, carryover
+        self._pending, self._carryover, self._fragmentation = pending, carryover, fragmentation
         self._candidates: Sequence[int] = ()
         self._why_no_more: StopReason = "memory"  # if all the candidates are taken
 
@@ -69,12 +72,35 @@ class Selector:
             largest_leftover_bytes=carryover.largest_leftover_bytes,
             freed_output_bytes=carryover.held_bytes if carryover.outputs_were_freed else 0,
         )
-        admission = admitter.admit(self._candidates, memory_model)
+        admission = self._admit_within_the_aim(admitter, memory_model)
         learning.mark_floors_used(memory_model)
         plan = admission.plan
         if plan.limited_by == "items" and len(plan.items) < len(self._pending.indices):
             return replace(admission, plan=replace(plan, limited_by=self._why_no_more))
         return admission
+
+    def _admit_within_the_aim(self, admitter: Admitter, memory_model: MemoryModel) -> Admission:
+        """Leaves the allocator room for fragments. A split needs more, so it is planned twice."""
+
+        def admit(gradient_bytes: int, split: bool) -> Admission:
+            ceiling = self._fragmentation.aim_bytes(gradient_bytes, split=split)
+            if ceiling is None:
+                return admitter.admit(self._candidates, memory_model)
+            ceiling += memory_model.freed_output_bytes
+            if admitter.ceiling_bytes is not None:
+                ceiling = min(ceiling, admitter.ceiling_bytes)
+            return replace(admitter, ceiling_bytes=ceiling).admit(self._candidates, memory_model)
+
+        plan_memory = memory_model.plan_memory
+        admission = admit(plan_memory.new_gradients(plan_memory.models), split=False)
+        plan = admission.plan
+        if not (plan.split and admission.fits):
+            return admission
+        aim = self._fragmentation.aim_bytes(plan.estimate.gradient_bytes, split=True)
+        if aim is None or plan.required_bytes <= aim:
+            return admission
+        smaller = admit(plan.estimate.gradient_bytes, split=True)
+        return smaller if smaller.fits else admission
 
     def _others_too_large(self, memory_model: MemoryModel, limit_bytes: int) -> frozenset[int]:
         """The pending items that would not fit even if the loop carried nothing over."""

@@ -23,6 +23,7 @@ class Cache:
     reusable: tuple[int, ...]  # the sizes of the releasable blocks that our stream can reuse as is
     # The sizes of our stream's unused blocks in segments that also hold a tensor, largest first.
     fragments: tuple[int, ...]
+    is_expandable: bool  # whether its segments grow and shrink by pages
 
 
 def read_cache(device: torch.device, stream: int) -> Cache:
@@ -30,7 +31,7 @@ def read_cache(device: torch.device, stream: int) -> Cache:
 
     They cannot tell one large fragment from many small ones, nor show a block's stream or pool.
     """
-    releasable_bytes = 0
+    releasable_bytes = expandable_bytes = fixed_bytes = 0
     reusable: list[int] = []
     fragments: list[int] = []
     for segment in torch.cuda.memory_snapshot(include_traces=False):
@@ -39,18 +40,24 @@ def read_cache(device: torch.device, stream: int) -> Cache:
             continue
         ours = segment["stream"] == stream
         if segment["is_expandable"]:
+            expandable_bytes += segment["total_size"]
             idle = list(_idle_pages(segment))
             releasable_bytes += sum(idle)
             if ours:
                 reusable += idle
-        elif not segment["allocated_size"]:
+            continue
+        fixed_bytes += segment["total_size"]
+        if not segment["allocated_size"]:
             # A release waits for other streams that still use a freed block. A reuse does not.
             releasable_bytes += segment["total_size"]
             if ours:
                 reusable += _idle_blocks(segment)
         elif ours and segment["segment_type"] == "large":
             fragments += _idle_blocks(segment)
-    return Cache(releasable_bytes, tuple(reusable), tuple(sorted(fragments, reverse=True)))
+    fragments.sort(reverse=True)
+    # A program can switch the setting while it runs, and then has segments of both kinds.
+    is_expandable = expandable_bytes > fixed_bytes
+    return Cache(releasable_bytes, tuple(reusable), tuple(fragments), is_expandable)
 
 
 def _idle_blocks(segment: dict[str, Any]) -> list[int]:

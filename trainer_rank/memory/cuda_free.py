@@ -43,7 +43,7 @@ class CudaFreeMemory:
 
     def free_bytes(self) -> int:
         physical, total = torch.cuda.mem_get_info(self._device)
-        stats = torch.cuda.memory_stats_as_nested_dict(self._device)
+        stats = self.stats()
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(self._device))
         reserved = int(stats["reserved_bytes"]["all"]["current"])
         growth = min(physical - RESERVE_BYTES, allowed - reserved)
@@ -51,7 +51,7 @@ class CudaFreeMemory:
         if cached <= growth // _NEGLIGIBLE_DIVISOR:
             return growth
 
-        cache = self._cache(stats)
+        cache = self.cache()
         free = max(0, growth + cache.releasable_bytes)
         for fragment in cache.fragments:
             if fragment < (free + fragment) * _USEFUL_FRACTION:
@@ -72,14 +72,21 @@ class CudaFreeMemory:
             return
         if not urgent and self._clock() < self._next_release_time:
             return
-        cache = self._cache(torch.cuda.memory_stats_as_nested_dict(self._device))
+        cache = self.cache()
         gain = cache.releasable_bytes if urgent else _gain(cache, physical, nbytes, familiar)
         if gain >= MIN_GAIN_BYTES:
             self._release()
 
-    def _cache(self, stats: dict[str, Any]) -> Cache:
+    def capacity_bytes(self) -> int:
+        """What PyTorch holds and what is free: all the memory that nothing else has taken."""
+        return torch.cuda.mem_get_info(self._device)[0] + torch.cuda.memory_reserved(self._device)
+
+    def stats(self) -> dict[str, Any]:
+        return torch.cuda.memory_stats_as_nested_dict(self._device)
+
+    def cache(self) -> Cache:
         # The statistics count every allocation and free: while they stand still, so does the cache.
-        stream = torch.cuda.current_stream(self._device).cuda_stream
+        stream, stats = torch.cuda.current_stream(self._device).cuda_stream, self.stats()
         if self._last_read is None or self._last_read[0] != (stream, stats):
             self._last_read = (stream, stats), read_cache(self._device, stream)
         return self._last_read[1]

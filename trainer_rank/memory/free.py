@@ -10,6 +10,7 @@ from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.memory import ledgers
 from trainer_rank.memory.cpu_free import CpuFreeMemory
 from trainer_rank.memory.cuda_free import CudaFreeMemory
+from trainer_rank.memory.fragmentation import CudaFragmentation, Fragmentation
 
 # Each cgroup version's names for limit, usage and reclaimable file cache.
 _CGROUP_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
@@ -33,6 +34,18 @@ def make_room(device: torch.device, nbytes: int) -> None:
         _cuda_free_memory(ledgers.resolve(device)).make_room(nbytes)
     else:
         _cpu_free_memory().make_room(nbytes)
+
+
+def fragmentation(device: torch.device) -> Fragmentation:
+    """The whole process has one for each CUDA device, as it has one allocator."""
+    return (
+        _cuda_fragmentation(ledgers.resolve(device)) if device.type == "cuda" else Fragmentation()
+    )
+
+
+@functools.cache
+def _cuda_fragmentation(device: torch.device) -> CudaFragmentation:
+    return CudaFragmentation(_cuda_free_memory(device))
 
 
 @functools.cache

@@ -77,6 +77,11 @@ class MemoryMonitor:
         return self._whole.read().own_bytes
 
     @property
+    def failed_peak_bytes(self) -> int:
+        """The level that the latest failed allocation would have led to, or 0."""
+        return self._whole.read().failed_peak_bytes
+
+    @property
     def backward_has_ended(self) -> bool:
         return self._end is not None
 

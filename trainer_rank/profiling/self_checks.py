@@ -56,4 +56,4 @@ class SelfChecks:
                 "so the adapter trains without it. Add it to your loss once for each step, from "
                 "the lora_A and lora_B weights. Setting orth_reg_weight=0 silences this warning."
             )
-        return Runner(model, traits)
+        return Runner(model, traits, limit_bytes)
