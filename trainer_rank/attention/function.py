@@ -36,12 +36,9 @@ def tree_attention(
     """
     dtype, value_width = matmul_dtype(q), v.shape[-1]
     q, k, v = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (q, k, v))
-    seed = int(torch.randint(2**62, (), device="cpu")) if dropout else 0
-    scoring = Scoring(scale, softcap, dropout, seed)
     with no_autocast(q.device):
-        backend = backend or backend_for(Case.of((q, k, v), mask, scoring))
-        layer = LayerAttention(mask, backend, scoring)
-        out: torch.Tensor = _TreeAttention.apply(*backend.operands((q, k, v)), sinks, layer)
+        layer = LayerAttention.of((q, k, v), mask, scale, softcap, dropout, backend)
+        out: torch.Tensor = _TreeAttention.apply(*layer.backend.operands((q, k, v)), sinks, layer)
     if out.shape[-1] != value_width:
         out = out[..., :value_width].contiguous()
     return out.unsqueeze(0)
@@ -57,6 +54,21 @@ class LayerAttention:
     mask: TreeMask
     backend: Backend
     scoring: Scoring
+
+    @classmethod
+    def of(
+        cls,
+        qkv: QKV,
+        mask: TreeMask,
+        scale: float,
+        softcap: float | None,
+        dropout: float,
+        backend: Backend | None = None,
+    ) -> "LayerAttention":
+        """Draws the dropout's seed, and chooses a back end unless one is given."""
+        seed = int(torch.randint(2**62, (), device="cpu")) if dropout else 0
+        scoring = Scoring(scale, softcap, dropout, seed)
+        return cls(mask, backend or backend_for(Case.of(qkv, mask, scoring)), scoring)
 
     def forward(self, qkv: QKV, sinks: torch.Tensor | None) -> Attended:
         plan = self.mask.plan(self.backend)

@@ -13,9 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer_rank.attention.backend import Attended, Scoring
-from trainer_rank.attention.check import Case
-from trainer_rank.attention.choice import backend_for
+from trainer_rank.attention.backend import Attended
 from trainer_rank.attention.function import LayerAttention
 from trainer_rank.attention.mask import TreeMask
 from trainer_rank.utils import dynamo
@@ -76,10 +74,7 @@ def _forward(
     handle = _handles[number]
     with no_autocast(q.device):
         if call not in handle.layers:  # or the graph recomputes it, and needs the same dropout
-            seed = int(torch.randint(2**62, (), device="cpu")) if dropout else 0
-            scoring = Scoring(scale, softcap, dropout, seed)
-            backend = backend_for(Case.of((q, k, v), handle.mask, scoring))
-            handle.layers[call] = LayerAttention(handle.mask, backend, scoring)
+            handle.layers[call] = LayerAttention.of((q, k, v), handle.mask, scale, softcap, dropout)
         layer = handle.layers[call]
         out, log_sum = layer.forward(layer.backend.operands((q, k, v)), sinks)
     return _as_declared(out, v), log_sum.contiguous()

@@ -1,0 +1,45 @@
+"""The operator that compiled layers call equals `tree_attention`, and declares what it returns."""
+
+import pytest
+import torch
+
+from tests.attention import varlen_operators
+from tests.attention.test_backends import CPU, RULES, groups, tensors
+from trainer_rank.attention import function
+from trainer_rank.attention.choice import BACKENDS
+from trainer_rank.attention.layout import lay_out
+from trainer_rank.attention.mask import TreeMask
+from trainer_rank.attention.operator import MaskHandle, traceable_tree_attention
+
+
+@pytest.fixture(params=["flash", "efficient", "plain"])
+def mask(request, monkeypatch):
+    monkeypatch.setattr(function, "backend_for", lambda _: BACKENDS[request.param])
+    with varlen_operators.registered():
+        yield TreeMask(lay_out(groups(2, 3, 12, 4)), RULES["window"], CPU)
+
+
+def test_two_calls_with_dropout_sinks_and_widths_that_are_padded(mask):
+    q, k, v, sinks = leaves = tensors(len(mask.positions), 12, 5)
+    results = []
+    for attend, its_mask in [
+        (function.tree_attention, mask),
+        (traceable_tree_attention, MaskHandle(mask)),
+    ]:
+        torch.manual_seed(0)
+        first = attend(q, k, v, its_mask, scale=0.4, dropout=0.3, sinks=sinks)
+        out = first * attend(q, k, v, its_mask, scale=0.2, dropout=0.3)
+        results.append((out, *torch.autograd.grad(out.sum(), leaves)))
+    torch.testing.assert_close(*results)
+
+
+def test_the_operators_declare_their_results(mask):
+    *qkv, sinks = (one.detach() for one in tensors(len(mask.positions), 12, 5))
+    inputs, handle = (*(one[0].transpose(0, 1) for one in qkv), sinks), MaskHandle(mask)
+    call, operators = (len(handle.sized), 1), torch.ops.trainer_rank
+    out, log_sum = operators.tree_attention(*inputs, *call, 0.4, None, 0.0)
+    for operator, arguments in [
+        (operators.tree_attention, (*inputs, *call, 0.4, None, 0.0)),
+        (operators.tree_attention_backward, (torch.randn_like(out), *inputs, out, log_sum, *call)),
+    ]:
+        torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
