@@ -57,7 +57,7 @@ def forest(**fields):
     return [*requests, request(131, 7, **fields)]
 
 
-def results(model, name, requests):
+def results(model, name, requests, trained=None):
     """For the logprobs and then the gradient: ours, the plain model's, and its own in float32."""
     with torch.backends.cudnn.flags(allow_tf32=False):
         true = plain = logprobs_and_gradient(model, [plain_output(model, one) for one in requests])
@@ -65,7 +65,8 @@ def results(model, name, requests):
             twin = copy.deepcopy(model).float()
             true = logprobs_and_gradient(twin, [plain_output(twin, one) for one in requests])
         with says_if_padded(name):
-            ours = logprobs_and_gradient(model, TrainerRank(model).forward(requests))
+            trained = trained or model
+            ours = logprobs_and_gradient(trained, TrainerRank(trained).forward(requests))
     return zip(ours, plain, true, strict=True)
 
 
@@ -73,9 +74,9 @@ def relative_errors(ours, plain, true):
     return [float((one - true).norm() / true.norm()) for one in (ours, plain)]
 
 
-def assert_as_exact_as_plain(model, name, requests):
+def assert_as_exact_as_plain(model, name, requests, trained=None):
     """In 16 bits, our error against float32 may exceed the plain model's own by a half."""
-    for values in results(model, name, requests):
+    for values in results(model, name, requests, trained):
         error, plain_error = relative_errors(*values)
         assert error <= max(1.5 * plain_error, 1e-4)
 
@@ -113,6 +114,16 @@ def test_experts_in_bfloat16(device, name):
     assert error <= 1.5 * plain_error
     error, plain_error = relative_errors(*gradients)
     assert error <= max(2 * plain_error, 0.15)
+
+
+@pytest.mark.gpu
+def test_compiled_layers():
+    name, overrides = ATTENTION["grouped heads"]
+    model = model_on("cuda", torch.bfloat16, name, overrides)
+    compiled = copy.deepcopy(model)
+    for layer in compiled.model.layers:
+        layer.compile(fullgraph=True)
+    assert_as_exact_as_plain(model, name, forest(), compiled)
 
 
 def with_dropout(device, dtype):

@@ -86,7 +86,7 @@ def steps_on_the_card(path):
         torch.cuda.empty_cache()
         free_bytes = min(most_bytes, torch.cuda.mem_get_info()[0] - RESERVE_BYTES - 2**26)
         retries = torch.cuda.memory_stats()["num_alloc_retries"]
-        figures[name] = run_steps(model, free_bytes, 1.25 * free_bytes // TOKEN_BYTES, 1024)
+        figures[name] = run_steps(model, free_bytes, 1.5 * free_bytes // TOKEN_BYTES, 1024)
         figures[name]["retries"] = torch.cuda.memory_stats()["num_alloc_retries"] - retries
     with open(path, "w") as file:
         json.dump(figures, file)
