@@ -5,6 +5,7 @@ import torch
 
 from tests.architectures import build
 from tests.reference import with_lora
+from trainer_rank.utils.simulation import has_values
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 on_each_device = pytest.mark.parametrize("device", ["cpu", CUDA])
@@ -26,7 +27,10 @@ def on_cuda_and_once_on_the_cpu(name, values, on_cpu):
 
 
 def _is_card(device):
-    return device == "cuda" and torch.cuda.get_device_name() != "simulated H100"
+    """False where the host computes the values. Size costs nothing where kernels are dropped."""
+    if device != "cuda":
+        return False
+    return torch.cuda.get_device_name() != "simulated H100" or not has_values(torch.device(device))
 
 
 def scale(device):
