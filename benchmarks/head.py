@@ -73,6 +73,9 @@ def step(method: Method, operands: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 def measure(case: Case, run: Callable[[], tuple[Tensor, ...]]) -> tuple[float, float]:
     """Seconds, and the peak in MiB beyond the outputs and gradients."""
     results: list[Tensor] = []
+    # Autograd's thread for a GPU may still hold the last run's gradients. It would free them inside
+    # this measurement, and so lower it.
+    torch.ones((), device=case.device, requires_grad=True).neg().backward()
     with PeakTracker(case.device) as tracker:
         took = case.seconds(lambda: results.extend(run()))
     return took, (tracker.peak_bytes - sum(result.nbytes for result in results)) / MIB
