@@ -192,11 +192,16 @@ def test_resuming_from_a_checkpoint(name, tmp_path):
     assert_resumes_as_stock(name, tmp_path)
 
 
-def test_a_replayed_step_leaves_a_floor_for_the_next():
-    settings = {"max_steps": 3, "train_sampling_strategy": "sequential"}
-    found = train(ours.DPOTrainer, settings, train_dataset=dataset("DPO", 8), memory_budget="2MiB")
+def test_a_large_batch_with_checkpointing_fits_and_each_step_learns_from_the_last():
+    settings = {"per_device_train_batch_size": 64, "gradient_checkpointing": True, "max_steps": 3}
+    settings["train_sampling_strategy"] = "sequential"
+    stock, budgeted = both("DPO")
+    expected = train(stock, settings, train_dataset=dataset("DPO", 64))
+    found = train(budgeted, settings, train_dataset=dataset("DPO", 64), memory_budget="2MiB")
+    assert_same_training(found, expected)
+    assert found.highest("memory_peak_mib") <= 2
+    assert all(record["replayed_count"] for record in found.records)
     assert [record["cold_start"] for record in found.records] == [True, False, False]
-    assert found.replayed
     assert found.records[-1]["floor_bytes"] > 0
 
 

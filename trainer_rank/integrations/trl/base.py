@@ -139,10 +139,8 @@ class BudgetedTrainer(_Base):  # type: ignore[misc]
         with diverting_calls((model for model in models if model is not None), answer):
             yield
 
-    def _read(
-        self, model: CausalLM, keywords: Mapping[str, Any], only_log_probs: bool
-    ) -> Call | None:
-        """The call as requests, or `None` if it is for a whole batch's logits."""
+    def _read(self, model: Any, keywords: Mapping[str, Any], only_log_probs: bool) -> Call | None:
+        """The call of an unwrapped model as requests, or `None` if it is for the logits."""
         if not keywords.get("fused_lm_head"):
             return None
         return FusedCall(model, keywords, only_log_probs)
@@ -152,7 +150,7 @@ class BudgetedTrainer(_Base):  # type: ignore[misc]
         return call.answer(gradient_pass.whole(call.requests))
 
     def _logits(
-        self, rank: TrainerRank, model: CausalLM, usual: Callable[..., Any], given: dict[str, Any]
+        self, rank: TrainerRank, model: Any, usual: Callable[..., Any], given: dict[str, Any]
     ) -> Any:
         """Answers a call without gradients that is for a whole batch's logits."""
         self._warn_once(
@@ -161,12 +159,13 @@ class BudgetedTrainer(_Base):  # type: ignore[misc]
         )
         return usual(**given)
 
-    def _layout(self, model: CausalLM, keys: frozenset[str]) -> layout_check.StockLayout:
+    def _layout(self, model: Any, keys: frozenset[str]) -> layout_check.StockLayout:
         """What the stock forward makes of padding and packing. Every rank measures it, or none."""
         keys -= {"labels", "shift_labels"}
         if keys not in self.__layouts:
-            with model.precision():
-                self.__layouts[keys] = layout_check.measure(model, keys, use_cache=False)
+            view = CausalLM(model)
+            with view.precision():
+                self.__layouts[keys] = layout_check.measure(view, keys, use_cache=False)
         return self.__layouts[keys]
 
     def _is_overridden(self, method: str) -> bool:
@@ -184,8 +183,8 @@ class BudgetedTrainer(_Base):  # type: ignore[misc]
         keywords: dict[str, Any],
         only_log_probs: bool,
     ) -> Any:
-        model, step = CausalLM(called), self.__step
-        is_policy = model.module is unwrap(self.model).module
+        model, step = unwrap(called).module, self.__step
+        is_policy = model is unwrap(self.model).module
         trains = is_policy and torch.is_grad_enabled()
         if not is_policy:
             rank = self._ranks.get("reference", called)
@@ -204,7 +203,7 @@ class BudgetedTrainer(_Base):  # type: ignore[misc]
         if isinstance(call, FusedCall):
             self.__warn_of_layout(self._layout(model, call.batch.keys).difference(call.batch))
 
-        with patched(noise_at_width(model.embeddings, call.width)):
+        with patched(noise_at_width(model.get_input_embeddings(), call.width)):
             if not trains:
                 return call.answer(rank.forward(call.requests, no_grad=True))
             if step is not None:

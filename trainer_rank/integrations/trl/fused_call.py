@@ -21,7 +21,6 @@ from trainer_rank.integrations.hf_trainer.batch import BOUNDARY_KEYS, TOKEN_TYPE
 from trainer_rank.integrations.hf_trainer.router_loss import RouterLoss
 from trainer_rank.integrations.trl.keywords import check_keywords
 from trainer_rank.integrations.trl.passes import field_of
-from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.routers import has_routers
 from trainer_rank.outputs import ForwardOutput
 from trainer_rank.requests import IGNORE, STATISTICS, Ints
@@ -83,16 +82,16 @@ class FusedCall:
     With `only_log_probs`, the caller is known to read nothing else, so nothing else is computed.
     """
 
-    def __init__(self, model: CausalLM, keywords: Mapping[str, Any], only_log_probs: bool) -> None:
+    def __init__(self, model: Any, keywords: Mapping[str, Any], only_log_probs: bool) -> None:
         self._given = given = {key: value for key, value in keywords.items() if value is not None}
         check_keywords(given, _BATCH_KEYS | _OTHER_KEYS)
-        head, self._config = HeadSettings.of(model.module), model.config
+        head, self._config = HeadSettings.of(model), model.config.get_text_config()
         if head.cast_lm_head_to_fp32:
-            project_in_float32(model.head)
+            project_in_float32(model.get_output_embeddings())
         self._head = replace(head, outputs=()) if only_log_probs else head
-        by_config = getattr(model.config, "output_router_logits", False) and not only_log_probs
+        by_config = getattr(self._config, "output_router_logits", False) and not only_log_probs
         self._wants_router_loss = bool(given.get("output_router_logits", by_config))
-        self.has_router_loss = self._wants_router_loss and has_routers(model.module)
+        self.has_router_loss = self._wants_router_loss and has_routers(model)
 
         tensors = {key: given[key] for key in given.keys() & _BATCH_KEYS}
         if "shift_labels" in tensors:

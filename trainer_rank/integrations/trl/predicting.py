@@ -11,7 +11,6 @@ from trainer_rank.integrations.hf_trainer.batch import CollatedBatch
 from trainer_rank.integrations.hf_trainer.predictor import Predictor, Wanted
 from trainer_rank.integrations.hf_trainer.row_slices import rows_of
 from trainer_rank.integrations.trl.base import BudgetedTrainer
-from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.rank import TrainerRank
 from trainer_rank.requests import IGNORE
 
@@ -52,7 +51,7 @@ class PredictingTrainer(BudgetedTrainer):
         return super().prediction_step(model, inputs, *args, **kwargs)
 
     def _logits(
-        self, rank: TrainerRank, model: CausalLM, usual: Callable[..., Any], given: dict[str, Any]
+        self, rank: TrainerRank, model: Any, usual: Callable[..., Any], given: dict[str, Any]
     ) -> Any:
         predictor, labels = self.__predictor, self.__labels
         if predictor is None or labels is None:

@@ -13,7 +13,6 @@ from trainer_rank.inputs import ForwardInput
 from trainer_rank.integrations.trl.base import BudgetedTrainer
 from trainer_rank.integrations.trl.keywords import check_keywords
 from trainer_rank.integrations.trl.passes import Call, field_of
-from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.outputs import ForwardOutput
 from trainer_rank.sharding.wrappers import accelerates_autocast
 from trainer_rank.utils import validation
@@ -25,7 +24,7 @@ _KEYS = {"input_ids", "attention_mask", "margin", "use_cache"}
 class RewardTrainer(BudgetedTrainer, trl.RewardTrainer):  # type: ignore[misc]
     """TRL's `RewardTrainer`, which also takes `memory_budget` and `rank_options`."""
 
-    def _read(self, model: CausalLM, keywords: Mapping[str, Any], only_log_probs: bool) -> Call:
+    def _read(self, model: Any, keywords: Mapping[str, Any], only_log_probs: bool) -> Call:
         return _ClassifierCall(model, keywords)
 
 
@@ -36,7 +35,7 @@ class _ClassifierCall:
     So if padding and EOS are one token, that is the token before a final EOS.
     """
 
-    def __init__(self, model: CausalLM, keywords: Mapping[str, Any]) -> None:
+    def __init__(self, model: Any, keywords: Mapping[str, Any]) -> None:
         given = {key: value for key, value in keywords.items() if value is not None}
         check_keywords(given, _KEYS)
         ids = validation.padded_ids("input_ids", given["input_ids"])
@@ -44,10 +43,12 @@ class _ClassifierCall:
         if "attention_mask" in given:
             real = validation.padded_mask("attention_mask", given["attention_mask"], ids.shape)
         self.width = ids.shape[1]
-        self._returns_float32 = accelerates_autocast(model.module) is not None
+        self._returns_float32 = accelerates_autocast(model) is not None
 
         columns = np.arange(self.width)
-        scored = np.where(ids != model.config.pad_token_id, columns, 0).max(axis=1)
+        scored = np.where(ids != model.config.get_text_config().pad_token_id, columns, 0).max(
+            axis=1
+        )
         self.requests = []
         for row, last in enumerate(scored):
             if not real[row, : last + 1].all():
