@@ -5,11 +5,13 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 import simulated_card
 from simulated_card.models import qwen3
-from tests.cuda.blocks import runtime
+from tests.cuda.blocks import GIB, runtime
 from tests.isolated import run_isolated
+from tests.reference import request, train
 from trainer_rank import PeakTracker, TrainerRank
 from trainer_rank.head.linear import LinearHead
 from trainer_rank.head.module import ModuleHead
@@ -68,6 +70,22 @@ def readout():
         assert many <= 1.1 * few
 
 
+def adapter_on_the_head():
+    config = LoraConfig(r=16, target_modules=["q_proj", "lm_head"])
+    model = get_peft_model(qwen3("0.6B", num_hidden_layers=1, tie_word_embeddings=False), config)
+    items, chunks = [[request(512, seed, entropy=True) for seed in range(8)]], []
+    head = model.get_output_embeddings().base_layer
+    head.register_forward_pre_hook(lambda _, inputs: chunks.append(len(inputs[0])))
+    for budget, rows in ((None, 1024), (20 * GIB, 256), (2 * GIB, 110)):
+        rank = TrainerRank(model, memory_budget=budget)
+        train(rank, items)
+        chunks.clear()
+        with PeakTracker("cuda") as tracker, simulated_card.counting() as counts:
+            [stats] = train(rank, items)
+        assert (max(chunks), counts.synchronizations) == (rows, 0)
+        assert stats.estimated_required_bytes / 1.1 == pytest.approx(tracker.peak_bytes, rel=0.05)
+
+
 def map_logits():
     rank = TrainerRank(qwen3("0.6B", num_hidden_layers=1))
     hidden = torch.empty(ROWS, WIDTH, dtype=torch.bfloat16, device="cuda", requires_grad=True)
@@ -87,6 +105,7 @@ def on_the_card():
     with torch.autograd.set_multithreading_enabled(False):
         readout()
     map_logits()
+    adapter_on_the_head()
 
 
 def test_the_head_never_waits_and_its_launches_and_bytes_are_as_planned(simulated_h100):
