@@ -42,6 +42,12 @@ def padded_rows():
             assert waits_in(lambda: train(rank, [item])) == 0, name  # noqa: B023
 
 
+def chunked_attention():
+    rank, item = TrainerRank(on_card("llama4_no_temp")), group(20, [5, 7], 1)
+    train(rank, [item])
+    assert waits_in(lambda: train(rank, [item])) == 0
+
+
 def a_softcap_that_changes():
     model = CausalLM(on_card("gemma3_text"))
     transforms, patches = model.logit_transforms(), model.in_eval_mode(packed=False)
@@ -79,10 +85,11 @@ def replayed_children():
 def every_case():
     warnings.simplefilter("error", TrainerRankWarning)
     padded_rows()
+    chunked_attention()
     a_softcap_that_changes()
     replayed_children()
     exit_at_once()
 
 
-def test_padded_rows_a_changed_transform_and_replays_do_not_wait(simulated_h100):
+def test_masks_a_changed_transform_and_replays_do_not_wait(simulated_h100):
     run_isolated(every_case, env=simulated_h100)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 
@@ -35,20 +36,35 @@ def masks_from(layout: Layout) -> Iterator[None]:
     """
     from transformers import masking_utils
 
-    name = "find_packed_sequence_indices"
-    unless_in_child = functools.partial(_find_sequences, getattr(masking_utils, name))
-    token = _layout.set(layout)
+    space, token = vars(masking_utils), _layout.set(layout)
     try:
-        with patched([(vars(masking_utils), name, unless_in_child)]):
+        with patched(
+            (space, name, functools.partial(stand_in, space.get(name)))
+            for name, stand_in in _WITHOUT_WAITING.items()
+        ):
             yield
     finally:
         _layout.reset(token)
 
 
-def _find_sequences(original: Callable[[torch.Tensor], object], positions: torch.Tensor) -> object:
-    """transformers reads the positions from the device, to see whether a row holds several
-    sequences. A padded child's rows never do. Other threads' models still get the real answer."""
+def _find_sequences(original: Any, positions: torch.Tensor) -> object:
+    """transformers reads the positions, to see whether a padded row holds several sequences."""
     return None if _layout.get(None) is not None else original(positions)
+
+
+def _chunked_rule(original: Any, chunk_size: int, left_padding: torch.Tensor) -> object:
+    """A tree's mask asks this rule on the host, so its table must be there. No row is padding."""
+    if (layout := _layout.get(None)) is not None and layout.positions is not None:
+        left_padding = torch.zeros_like(left_padding, device="cpu")
+    return original(chunk_size, left_padding)
+
+
+# What stands in for functions of transformers that would make a child wait for the device. Another
+# thread's model may call them meanwhile, and gets the original's answer.
+_WITHOUT_WAITING: dict[str, Callable[..., object]] = {
+    "find_packed_sequence_indices": _find_sequences,
+    "chunked_causal_mask_function": _chunked_rule,
+}
 
 
 def _mask(
