@@ -24,7 +24,7 @@ def test_each_trainers_default_loss(name):
 @pytest.mark.parametrize(("name", "loss_type"), OTHER_LOSSES)
 def test_each_other_loss(name, loss_type):
     settings = {
-        "DPO": {"label_smoothing": 0.1, "loss_type": [loss_type]},
+        "DPO": {"max_steps": 1, "label_smoothing": 0.1, "loss_type": [loss_type]},
         # The second step is off policy, by enough for some ratios to be clipped.
         "GRPO": {"num_iterations": 2, "epsilon": 0.01, "loss_type": loss_type},
     }

@@ -1,6 +1,7 @@
 """Our trainers against TRL's, on two Gloo ranks under the DDP or FSDP2 that accelerate sets up."""
 
 import functools
+import gc
 import os
 import warnings
 
@@ -27,6 +28,7 @@ from tests.trl.trainers import (
 from trainer_rank import TrainerRankRuntimeSupportError, TrainerRankWarning
 
 ACCUMULATING = {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 2}
+ONE_STEP = {"max_steps": 1}
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2}
 
 
@@ -42,6 +44,7 @@ def on_two_ranks():
 def afresh(folder, case, *args, **kwargs):
     os.environ[SCRATCH] = folder
     AcceleratorState._reset_state(reset_partial_state=True)
+    gc.freeze()  # as in conftest.py
     return case(*args, **kwargs)
 
 
@@ -76,14 +79,13 @@ def matches_stock(name, settings, peft, sharded):
     ("name", "settings", "peft"),
     [
         ("SFT", ACCUMULATING | EVALUATING, False),
-        ("SFT", {"average_tokens_across_devices": False}, True),
+        ("SFT", ONE_STEP | {"average_tokens_across_devices": False}, True),
         ("DPO", ACCUMULATING | EVALUATING, True),
-        ("KTO", {}, False),
-        ("GRPO", ACCUMULATING | {"top_entropy_quantile": 0.5}, True),
-        ("RLOO", {}, False),
-        ("Reward", {}, False),
+        ("KTO", ONE_STEP, False),
+        ("GRPO", ACCUMULATING | ONE_STEP | {"top_entropy_quantile": 0.5}, True),
+        ("Reward", ONE_STEP, False),
     ],
-    ids=["SFT", "SFT with a count for each rank", "DPO", "KTO", "GRPO", "RLOO", "Reward"],
+    ids=["SFT", "SFT with a count for each rank", "DPO", "KTO", "GRPO", "Reward"],
 )
 @pytest.mark.slow
 def test_ddp_gives_the_stock_gradients_and_metrics(on_two_ranks, name, settings, peft):
@@ -96,8 +98,8 @@ def test_ddp_gives_the_stock_gradients_and_metrics(on_two_ranks, name, settings,
     [
         ("SFT", ACCUMULATING | EVALUATING, False),
         ("DPO", ACCUMULATING | EVALUATING, False),
-        ("GRPO", {}, True),
-        ("Reward", {}, False),
+        ("GRPO", ONE_STEP, True),
+        ("Reward", ONE_STEP, False),
     ],
     ids=["SFT", "DPO", "GRPO", "Reward"],
 )

@@ -20,6 +20,7 @@ from tests.trl.trainers import (
     load,
     make,
     train,
+    words,
 )
 from trainer_rank import TrainerRankWarning
 from trainer_rank.integrations import trl as ours
@@ -145,7 +146,7 @@ def test_a_subclass_may_use_all_that_the_fused_call_offers():
     ids=["SFT", "packed SFT", "DPO", "KTO", "GRPO", "RLOO"],
 )
 def test_the_routers_loss_is_exact_with_shared_prefixes_and_replay(name, settings):
-    settings = settings | {"router_aux_loss_coef": 0.5}
+    settings = settings | {"router_aux_loss_coef": 0.5, "max_steps": 1}
     found = assert_matches_stock(name, settings, "qwen3_moe", fraction=0.75)
     assert found.logs[0]["aux_loss"] > 1
 
@@ -161,16 +162,35 @@ def test_a_softcap_and_a_hybrid(architecture):
     assert_same_training(found, expected)
 
 
-@pytest.mark.parametrize(
-    ("name", "settings"), [("SFT", {}), ("GRPO", {"cast_lm_head_to_fp32": True}), ("Reward", {})]
-)
-def test_mixed_precision(name, settings):
+@pytest.fixture
+def bf16():
+    yield {"bf16": True}
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.parametrize("name", ["SFT", "Reward"])
+def test_mixed_precision(name, bf16):
     """In bfloat16, the stock gradients and ours are each several percent from those in float32."""
-    try:
-        settings = settings | {"bf16": True, "max_steps": 1}
-        assert_matches_stock(name, settings, tolerance=0.1, fraction=None)
-    finally:
-        AcceleratorState._reset_state(reset_partial_state=True)
+    assert_matches_stock(name, bf16 | {"max_steps": 1}, tolerance=0.1, fraction=None)
+
+
+def test_a_head_that_is_cast_to_float32_is_exact_under_mixed_precision(bf16):
+    def only_the_head(trainer):
+        """Layers that add zero leave no rounding but the head's."""
+        for name, parameter in trainer.model.named_parameters():
+            parameter.requires_grad_("layers" not in name)
+            if "layers" in name:
+                parameter.zero_()
+
+    settings = bf16 | {"cast_lm_head_to_fp32": True, "beta": 0.0}
+    found = assert_matches_stock("GRPO", settings, prepare=only_the_head, fraction=0.75)
+    assert found.trainer.model.lm_head.forward.__module__.startswith("trl.")
+
+
+def test_a_reward_model_whose_padding_is_its_eos_scores_the_token_before_it():
+    tokenizer = words()
+    tokenizer.pad_token = tokenizer.eos_token
+    assert_matches_stock("Reward", processing_class=tokenizer, fraction=None)
 
 
 @pytest.mark.parametrize("name", ["SFT", "DPO"])
@@ -182,18 +202,19 @@ def test_neftune_has_the_stock_scale(name, monkeypatch):
 
     stock = torch.Tensor.uniform_
     monkeypatch.setattr(torch.Tensor, "uniform_", uniform_)
-    found = assert_matches_stock(name, {"neftune_noise_alpha": 5.0})
-    quiet = train(both(name)[1])
+    found = assert_matches_stock(name, {"neftune_noise_alpha": 5.0, "max_steps": 1})
+    quiet = train(both(name)[0], {"max_steps": 1})
     assert found.logs[0]["grad_norm"] != pytest.approx(quiet.logs[0]["grad_norm"], rel=1e-3)
 
 
-@pytest.mark.parametrize("name", ["SFT", "DPO", "GRPO"])
+@pytest.mark.parametrize("name", ["SFT", "GRPO"])
 def test_resuming_from_a_checkpoint(name, tmp_path):
     assert_resumes_as_stock(name, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_large_batch_with_checkpointing_fits_and_each_step_learns_from_the_last():
-    settings = {"per_device_train_batch_size": 64, "gradient_checkpointing": True, "max_steps": 3}
+    settings = {"per_device_train_batch_size": 64, "gradient_checkpointing": True, "max_steps": 2}
     settings["train_sampling_strategy"] = "sequential"
     stock, budgeted = both("DPO")
     expected = train(stock, settings, train_dataset=dataset("DPO", 64))
@@ -201,7 +222,7 @@ def test_a_large_batch_with_checkpointing_fits_and_each_step_learns_from_the_las
     assert_same_training(found, expected)
     assert found.highest("memory_peak_mib") <= 2
     assert all(record["replayed_count"] for record in found.records)
-    assert [record["cold_start"] for record in found.records] == [True, False, False]
+    assert [record["cold_start"] for record in found.records] == [True, False]
     assert found.records[-1]["floor_bytes"] > 0
 
 

@@ -200,10 +200,11 @@ class BudgetedTrainer(_Base):  # type: ignore[misc]
                     "call's outputs, or use the stock trainer."
                 )
             return self._logits(rank, model, usual, keywords)
-        if isinstance(call, FusedCall):
-            self.__warn_of_layout(self._layout(model, call.batch.keys).difference(call.batch))
-
-        with patched(noise_at_width(model.get_input_embeddings(), call.width)):
+        with ExitStack() as stack:
+            if isinstance(call, FusedCall):
+                self.__warn_of_layout(self._layout(model, call.batch.keys).difference(call.batch))
+                stack.enter_context(call.precision())
+            stack.enter_context(patched(noise_at_width(model.get_input_embeddings(), call.width)))
             if not trains:
                 return call.answer(rank.forward(call.requests, no_grad=True))
             if step is not None:

@@ -5,7 +5,8 @@ reference alike. It takes padded or packed `[B, T]` tensors, and returns a value
 """
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -25,6 +26,7 @@ from trainer_rank.model.routers import has_routers
 from trainer_rank.outputs import ForwardOutput
 from trainer_rank.requests import IGNORE, STATISTICS, Ints
 from trainer_rank.utils import validation
+from trainer_rank.utils.patching import patched, shadow
 from trainer_rank.utils.transfer import upload
 
 _BATCH_KEYS = {"input_ids", "attention_mask", "position_ids", "labels", "shift_labels"}
@@ -86,8 +88,7 @@ class FusedCall:
         self._given = given = {key: value for key, value in keywords.items() if value is not None}
         check_keywords(given, _BATCH_KEYS | _OTHER_KEYS)
         head, self._config = HeadSettings.of(model), model.config.get_text_config()
-        if head.cast_lm_head_to_fp32:
-            project_in_float32(model.get_output_embeddings())
+        self._float32_head = model.get_output_embeddings() if head.cast_lm_head_to_fp32 else None
         self._head = replace(head, outputs=()) if only_log_probs else head
         by_config = getattr(self._config, "output_router_logits", False) and not only_log_probs
         self._wants_router_loss = bool(given.get("output_router_logits", by_config))
@@ -104,6 +105,16 @@ class FusedCall:
             self._request(*parts)
             for parts in zip(self.batch.tokens, self.batch.targets, support, scored, strict=True)
         ]
+
+    @contextmanager
+    def precision(self) -> Iterator[None]:
+        """The requests run inside this. Afterwards the head is TRL's again, for generation."""
+        if self._float32_head is None:
+            yield
+            return
+        with patched([shadow(self._float32_head, "forward", None)]):
+            project_in_float32(self._float32_head)
+            yield
 
     def answer(self, outputs: Sequence[ForwardOutput]) -> FusedCausalLMOutput:
         """Equals what TRL's own head returns, given the outputs of `requests` in their order."""
