@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch.distributed.fsdp import fully_shard
+from transformers import AutoModelForTokenClassification
 
 from tests.architectures import build
 from tests.distributed.engines import (
@@ -12,6 +13,8 @@ from tests.distributed.engines import (
     mesh,
     one_process,
     own,
+    pair,
+    ragged,
     train,
     under,
 )
@@ -65,3 +68,33 @@ def one_rank_replays(engine, output, peft):
 def test_one_rank_replays_and_another_does_not(two, engine, output, peft):
     first, second = two.run(one_rank_replays, engine, output, peft)
     assert first > second == 0
+
+
+def unlike_ranks(engine, output, **options):
+    """Rank 0 has two micro-batches with only this output. Rank 1 has one with another, or none."""
+    model, twin = pair(engine, **options)
+    others = ragged(1) if output == "router_logits" else []
+    everyone = [[branches(2, length, **{output: True}) for length in (9, 8)], others]
+    rank = TrainerRank(model, data="local", max_child_tokens=40)
+    seen = train(rank, own(everyone), own([one_process(twin, items) for items in everyone]))
+    assert_one_process_gradients(model, twin)
+    return len(seen)
+
+
+TOKEN_SCORES = {"auto": AutoModelForTokenClassification, "num_labels": 3}
+
+
+@pytest.mark.parametrize(
+    ("engine", "output", "options"),
+    [
+        ("ddp", "router_logits", dict(name="mixtral")),
+        ("fsdp", "router_logits", dict(name="mixtral", head="tail", checkpointing="plain")),
+        ("fsdp", "router_logits", dict(name="mixtral", checkpointing="reentrant")),
+        ("ddp", "scores", dict(config=TOKEN_SCORES)),
+        ("fsdp", "scores", dict(config=TOKEN_SCORES, head="own")),
+    ],
+    ids=["ddp routers", "checkpointed", "reentrant", "ddp scores", "fsdp scores"],
+)
+def test_one_rank_may_ask_for_an_output_that_another_does_not(two, engine, output, options):
+    first, second = two.run(unlike_ranks, engine, output, **options)
+    assert first == 2 > second
