@@ -24,7 +24,6 @@ from tests.distributed.engines import (
 from tests.distributed.test_failures import assert_usable, is_last
 from tests.reference import request, tokens
 from trainer_rank import TrainerRank
-from trainer_rank.testing import cpu_memory_limit
 
 
 @contextmanager
@@ -153,26 +152,21 @@ def test_the_collectives_fall_among_the_layers_as_the_stock_models_do(two, count
 
 
 def prefetched_memory(count, log):
-    # A layer is 0.8 MB. The head's backward, beside the prefetched layers, is the peak.
+    # A layer is 0.8 MB. The peak is the head's backward, which no probe shows at its real size.
     config = dict(hidden_size=128, intermediate_size=400, num_hidden_layers=5, vocab_size=4001)
-    config["tie_word_embeddings"] = True
-    model, _ = pair("fsdp", config=config, lora={})
+    model, _ = pair("fsdp", config=config, lora={"target_modules": ["q_proj", "lm_head"]})
     layers = list(model.base_model.model.model.layers)
     model.set_modules_to_backward_prefetch(layers[::-1][:count])
-    rank = TrainerRank(model, data="local", oom_retries=0, log=log)
-    items = [request(120, 1, entropy=True)]
-    for _ in range(2):
-        [(_, stats)] = train(rank, items)
-    with cpu_memory_limit(stats.estimated_required_bytes):
-        train(rank, items)
+    train(TrainerRank(model, data="local", log=log), [request(120, 1, entropy=True)])
 
 
 def test_prefetched_weights_are_in_the_prediction(two, tmp_path):
+    """Of the first call. A later one would have learnt what the first had missed."""
     peaks = []
     for count in (1, 4):
         log = tmp_path / f"{count}.jsonl"
         two.run(prefetched_memory, count, log)
-        record = json.loads(log.read_text().splitlines()[-1])
+        record = json.loads(log.read_text().splitlines()[0])
         assert 0.9 < record["peak_bytes"] / record["predicted_bytes"] < 1.02
         peaks.append(record["peak_bytes"])
     assert peaks[1] - peaks[0] > 1_600_000
