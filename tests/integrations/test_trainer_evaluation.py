@@ -154,6 +154,14 @@ def test_under_mixed_precision_the_logits_have_the_stock_type(llama, collator):
     assert_predicts_as_stock(*setup, budget=None, tolerance=0.1)
 
 
+def test_the_logits_follow_a_change_of_the_models_type(llama):
+    trainer = make(BudgetedTrainer, llama)
+    trainer.model.half()
+    assert trainer.predict(examples()).predictions.dtype == "float16"
+    trainer.model.float()
+    assert trainer.predict(examples()).predictions.dtype == "float32"
+
+
 def test_a_function_is_called_once_on_logits_that_fit(llama):
     shapes = []
     options = {"preprocess_logits_for_metrics": lambda x, _: shapes.append(x.shape) or x.sum()}

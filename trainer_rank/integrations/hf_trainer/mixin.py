@@ -140,7 +140,6 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
         finally:
             self.__predictor = outer
 
-    @torch.no_grad()
     def prediction_step(
         self,
         model: nn.Module,

@@ -17,9 +17,7 @@ from trainer_rank.rank import TrainerRank
 if TYPE_CHECKING:
     from transformers import Trainer
 
-# What has been measured: by the batch's keys, whether the model is given a count, its train mode,
-# and whether its router's loss is on.
-Behaviours = dict[tuple[frozenset[str], bool, bool, bool], StockBehaviour]
+Behaviours = dict[tuple[object, ...], StockBehaviour]  # by all that they were measured under
 
 
 class StockLoss:
@@ -38,12 +36,14 @@ class StockLoss:
 
     def behaviour(self, keys: frozenset[str]) -> StockBehaviour:
         """What the model does with batches that have these keys."""
-        kind = keys, self._passes_items, self.trainer.model.training, bool(self._router)
+        module, passes_items = self.trainer.model, self._passes_items
+        kind = keys, passes_items, module.training, module.dtype, bool(self._router)
         with raising_on_every_rank(self.rank):
             if kind not in self._behaviours:
-                model = CausalLM(self.trainer.model)
+                model = CausalLM(module)
                 with self.trainer.compute_loss_context_manager(), model.precision():
-                    self._behaviours[kind] = loss_check.measure(model, *kind[:3])
+                    behaviour = loss_check.measure(model, keys, passes_items, module.training)
+                self._behaviours[kind] = behaviour
         return self._behaviours[kind]
 
     def read(
