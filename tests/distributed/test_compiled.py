@@ -18,13 +18,9 @@ from trainer_rank import TrainerRank
 def compiled_and_checkpointed(engine):
     torch.compiler.reset()
     (model, twin), items, backend = pair(engine, checkpointing="on"), ragged(3), CompileCounter()
-    if engine == "ddp":
-        rank = TrainerRank(torch.compile(model, backend=backend, fullgraph=True))
-    else:
-        for layer in inner(model).model.layers:
-            layer.compile(backend=backend, fullgraph=True)
-        rank = TrainerRank(model)
-    train(rank, items, one_process(twin, items))
+    for layer in inner(model).model.layers:
+        layer.compile(backend=backend, fullgraph=True)
+    train(TrainerRank(model), items, one_process(twin, items))
     assert_one_process_gradients(model, twin)
     assert backend.frame_count == 1
 

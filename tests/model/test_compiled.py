@@ -80,8 +80,8 @@ def inside_one_another(model, **options):
     layer = model.model.layers[0]
     layer.mlp.compile(backend=lambda *_: pytest.fail("the outer compiler decides"))
     model.lm_head = torch.compile(model.lm_head, **options)
-    model.model.compile(**options)
-    return model
+    model.model.compile(backend=lambda *_: pytest.fail("a backbone is not compiled"))
+    return in_place(model, **options)
 
 
 @pytest.mark.parametrize(
@@ -103,28 +103,9 @@ def test_one_graph_serves_every_layer_and_tree_and_recomputation(compile_):
     assert backend.frame_count == 1
 
 
-def test_a_compiled_model_runs_its_layers_compiled_apart_from_those_that_opt_out():
+def test_a_model_that_is_compiled_as_a_whole_runs_uncompiled_and_says_so():
     model, backend = build("llama"), Backend()
-    rank = TrainerRank(torch.compile(model, backend=backend))
-    assert_matches_plain_model(model, rank, TREES)
-    backend.runs = 0
-    rank.forward(TREES[0])
-    assert (backend.frame_count, backend.runs) == (1, 2)
-    model.model.layers[0].forward = torch.compiler.disable(model.model.layers[0].forward)
-    rank.forward(TREES[0])
-    backend.runs = 0
-    rank.forward(TREES[0])
-    assert backend.runs == 1
-
-
-def test_a_compiled_model_without_known_layers_runs_uncompiled_and_says_so():
-    class Block(torch.nn.Module):
-        def forward(self, hidden, **_):
-            return hidden.tanh()
-
-    model, backend = build("llama"), Backend()
-    model.model.layers = torch.nn.ModuleList([Block(), Block()])
-    with pytest.warns(TrainerRankWarning, match="uncompiled"):
+    with pytest.warns(TrainerRankWarning, match="uncompiled.*each of its layers"):
         assert_matches_plain_model(model, TrainerRank(torch.compile(model, backend=backend)), TREES)
     assert backend.frame_count == 0
 
@@ -160,9 +141,11 @@ def test_windows_sinks_and_router_logits():
 def test_padded_rows_of_any_length():
     backend = Backend()
     model = build("bloom")
-    rank = TrainerRank(torch.compile(model, backend=backend))
+    for layer in model.transformer.h:
+        layer.compile(backend=backend)
+    rank = TrainerRank(model)
     with pytest.warns(TrainerRankWarning, match="padded rows"):
-        assert_matches_plain_model(model, rank, TREES)
+        assert_matches_plain_model(model, rank, TREES, twin=build("bloom"))
     assert backend.frame_count == 2  # for one sequence, and for several
 
 

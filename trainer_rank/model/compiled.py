@@ -6,7 +6,7 @@ takes `torch.compile` off wherever it was put, and applies the same compiler to 
 
     compiled by the user                 its regions
     a layer, or a part of one            that module's `forward`
-    the model, or its backbone           each of its layers
+    the model, or its backbone           none, as its forward has our hooks and masks in it
     a `checkpoint_wrapper`               what is inside the wrapper
 
 A region's lengths are dynamic from its first call, and attention is one operator in its graph. Its
@@ -52,17 +52,16 @@ class CompiledLayers:
             for name, value in how.without.items()
         ]
         self._regions: dict[nn.Module, _Region] = {}
-        self.is_ignored = False  # whether something was compiled in which we can find no layer
         covered = {part for end in ends for part in end.modules()}
         for module, how in found.items():  # the outermost first, whose compiler then decides
-            if module in covered:
+            if module in covered or _holds_a_model(module):
                 continue
             covered.update(module.modules())
-            regions = list(_regions_of(module))
-            self.is_ignored |= not regions
-            for one in regions:
+            for one in _regions_of(module):
                 forward = found[one].without.get("forward") if one in found else None
                 self._regions[one] = _Region(one, forward or one.forward, how.compiler)
+        # Whether the whole model was compiled, and nothing that a child can run compiled.
+        self.is_ignored = not self._regions and any(map(_holds_a_model, found))
 
     def __bool__(self) -> bool:
         return bool(self._regions)
@@ -86,31 +85,25 @@ class CompiledLayers:
 
 
 def _regions_of(module: nn.Module) -> Iterator[nn.Module]:
-    from transformers import PreTrainedModel
-
-    inside = list(module.modules())[1:]
     if dynamo.is_disabled(module):
         return
-    if any(isinstance(one, PreTrainedModel) for one in (module, *inside)):
-        parts = _layers_in(module)
-    elif (
+    inside = list(module.modules())[1:]
+    if (
         compiled_original(module) is not None
         or type(module).forward is nn.Module.forward  # a container, which is never called
         or any(is_checkpoint_wrapper(vars(one)) for one in (module, *inside))
         or any(map(_is_layer, inside))
     ):
-        parts = module.children()
+        for part in module.children():
+            yield from _regions_of(part)
     else:
         yield module
-        return
-    for part in parts:
-        yield from _regions_of(part)
 
 
-def _layers_in(module: nn.Module) -> Iterator[nn.Module]:
-    for child in module.children():
-        if not dynamo.is_disabled(child):
-            yield from [child] if _is_layer(child) else _layers_in(child)
+def _holds_a_model(module: nn.Module) -> bool:
+    from transformers import PreTrainedModel
+
+    return any(isinstance(one, PreTrainedModel) for one in module.modules())
 
 
 def _is_layer(module: nn.Module) -> bool:

@@ -47,8 +47,8 @@ class SelfChecks:
             )
         if model.compiled.is_ignored:
             self._warn_once(
-                f"{model.name} runs uncompiled, because it has none of transformers' own layers. "
-                "Call compile() on each of its layers instead of on the whole model."
+                f"{model.name} runs uncompiled, because it was compiled as a whole. Call "
+                "compile() on each of its layers instead, and they stay compiled."
             )
         for name in model.adapters.penalised:
             self._warn_once(
