@@ -14,6 +14,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives as defaults
 from tests.architectures import build
 from tests.distributed.engines import (
     assert_one_process_gradients,
+    device,
     one_process,
     own,
     pair,
@@ -178,7 +179,7 @@ def failing_among_prefetches(engine, in_backward):
     prefetch(model, 3)
     model._set_unshard_async_op(True)
     for layer in model.model.layers:
-        layer.set_all_reduce_hook(lambda _: dist.all_reduce(torch.zeros(3)))
+        layer.set_all_reduce_hook(lambda _: dist.all_reduce(torch.zeros(3, device=device())))
     rank = TrainerRank(model, data="local")
 
     def fail(_=None):

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.distributed import test_failures as failures
+from tests.distributed import test_fsdp2_passes as passes
 from tests.distributed import test_gradients as gradients
 from tests.distributed import test_vocab_parallel_head as sharded_head
 from tests.distributed.world import World
@@ -57,6 +58,11 @@ def test_forward_and_its_backward(ranks, engine):
 @engines
 def test_a_forward_that_fails_halfway_on_one_rank_raises_on_both(ranks, engine):
     ranks.run(failures.failed_forward, engine, 33)
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_rank_that_fails_finishes_the_collectives_that_were_prefetched(ranks, in_backward):
+    ranks.run(passes.failing_among_prefetches, "fsdp", in_backward)
 
 
 def test_a_head_that_is_sharded_by_vocabulary(ranks):
