@@ -199,12 +199,13 @@ def compare(work: Workload, rounds: int, folder: str) -> Iterator[str]:
     yield line("Ours: one batch", fastest)
 
     ratio = best.median / fastest.median
-    share = (best.median - skipping.median) / (best.median - fastest.median)
     verdict = f"target {work.target}: {'met' if ratio >= work.target else 'MISSED'}"
     yield f"  Ours is {ratio:.2f} times as fast as TRL's best ({verdict}),"
     yield f"  and {defaults.median / fastest.median:.2f} times as fast as its defaults."
-    yield f"  Rows that a GPU would skip are {share:.0%} of the time saved on TRL's best."
-    yield f"  Without them, ours is {skipping.median / fastest.median:.2f} times as fast."
+    if ratio > 1:
+        share = (best.median - skipping.median) / (best.median - fastest.median)
+        yield f"  Rows that a GPU would skip are {share:.0%} of the time saved on TRL's best."
+        yield f"  Without them, ours is {skipping.median / fastest.median:.2f} times as fast."
     # On random text, rounding alone moves this norm by up to 1%, between TRL's own settings too.
     if abs(fastest.gradient_norm / defaults.gradient_norm - 1) > 0.03:
         raise SystemExit(f"Gradients differ: {fastest.gradient_norm}, {defaults.gradient_norm}")
