@@ -33,6 +33,20 @@ def test_two_calls_with_dropout_sinks_and_widths_that_are_padded(mask):
     torch.testing.assert_close(*results)
 
 
+def test_a_graph_that_recomputes_attention_drops_the_same_weights(mask):
+    def attend(q, k, v, handle):
+        return traceable_tree_attention(q, k, v, handle, scale=0.4, dropout=0.3).sin()
+
+    leaves, results = tensors(len(mask.positions))[:3], []
+    for function_ in (attend, torch.compile(attend, backend="aot_eager")):
+        torch.manual_seed(0)
+        handle = MaskHandle(mask)
+        with torch._functorch.config.patch(activation_memory_budget=0.0):  # it saves only inputs
+            out = function_(*leaves, handle)
+        results.append((out, *torch.autograd.grad(out.sum(), leaves)))
+    torch.testing.assert_close(*results)
+
+
 def test_the_operators_declare_their_results(mask):
     *qkv, sinks = (one.detach() for one in tensors(len(mask.positions), 12, 5))
     inputs, handle = (*(one[0].transpose(0, 1) for one in qkv), sinks), MaskHandle(mask)

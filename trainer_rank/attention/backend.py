@@ -25,7 +25,7 @@ class Scoring(NamedTuple):
     scale: float
     softcap: float | None = None
     dropout: float = 0.0
-    seed: int = 0  # a backward drops the weights that the forward with this seed dropped
+    seed: int = 0  # every forward and backward with this seed drops the same weights
 
 
 class Attended(NamedTuple):

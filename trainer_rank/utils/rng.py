@@ -33,5 +33,17 @@ class RandomState:
             yield
 
 
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seeds the device's default generator inside the block, and restores the caller's after it."""
+    with Undo(RandomState(device).restore):
+        on_cuda = device.type == "cuda"
+        default = (
+            torch.cuda.default_generators[device.index] if on_cuda else torch.default_generator
+        )
+        default.manual_seed(seed)
+        yield
+
+
 def _tensor(state: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(state), dtype=torch.uint8)

@@ -3,6 +3,7 @@
 Keys are gathered again in backward, so nothing is saved beyond what plain attention saves.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from trainer_rank.attention.varlen.calls import plan_calls, spans_of_rows, spans
 from trainer_rank.attention.varlen.cost import workspace_bytes
 from trainer_rank.attention.varlen.kernel import Kernel
 from trainer_rank.planning.tree import PrefixTree
+from trainer_rank.utils.rng import seeded
 from trainer_rank.utils.transfer import upload
 
 
@@ -79,6 +81,12 @@ class VarlenPlan:
             )
 
     def forward(self, qkv: QKV, scoring: Scoring) -> Attended:
+        # The kernels draw from the default generator. A compiled layer may run this again in its
+        # backward, without restoring that, and must then drop the same weights.
+        with seeded(qkv[0].device, scoring.seed) if scoring.dropout else nullcontext():
+            return self._merged_calls(qkv, scoring)
+
+    def _merged_calls(self, qkv: QKV, scoring: Scoring) -> Attended:
         if len(self._parts) == 1:
             [part] = self._parts
             return part.kernel.forward(part.operands(qkv), scoring)
