@@ -1,6 +1,7 @@
 """The head at Qwen's vocabulary on the simulated card: its launches, its waits and its bytes."""
 
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -100,11 +101,31 @@ def map_logits():
     assert waits[0] == waits[1] < runtime().simulated_synchronizations()  # only once it has ended
 
 
+def map_logits_where_no_backward_may_follow():
+    """The card gives no values, so each verdict is made to fail once one `fn` has passed."""
+    rank = TrainerRank(qwen3("0.6B", num_hidden_layers=1))
+    hidden = torch.empty(8, WIDTH, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+
+    def total(logits):
+        return logits.sum(-1)
+
+    decorated = torch.autocast("cuda", enabled=False)  # all that it wraps have the same code
+    for fn in (total, decorated(total)):
+        rank.map_logits(fn, hidden)
+    with device_is_behind(), mock.patch.object(Verdict, "confirm", side_effect=ValueError("read")):
+        rank.map_logits(total, hidden)
+        with torch.no_grad(), pytest.raises(ValueError, match="read"):
+            rank.map_logits(total, hidden)
+        with pytest.raises(ValueError, match="read"):
+            rank.map_logits(decorated(lambda logits: logits.mean(-1)), hidden)
+
+
 def on_the_card():
     # Autograd's own thread may free one backward's tensors during the next measurement.
     with torch.autograd.set_multithreading_enabled(False):
         readout()
     map_logits()
+    map_logits_where_no_backward_may_follow()
     adapter_on_the_head()
 
 

@@ -1,6 +1,7 @@
 """Checks a call of `map_logits`, and binds the model's head for it."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from weakref import WeakSet
 
@@ -102,12 +103,12 @@ class LogitMapper:
             self._settle(rows_apart, fn, values)
         return values.reshape(*rows, *values.shape[1:]) if len(rows) > 1 else values
 
-    def _settle(self, rows_apart: Verdict, fn: object, values: Tensor) -> None:
-        """A GPU is waited for until the code of `fn` has passed once. Later verdicts are read if
-        they have arrived, and otherwise by the end of backward."""
-        fn = fn.func if isinstance(fn, functools.partial) else fn
+    def _settle(self, rows_apart: Verdict, fn: Callable[..., Tensor], values: Tensor) -> None:
+        """Waits for the verdict, unless the code of `fn` has passed before and a backward can read
+        it later. The chunks are queued behind the trial, so the GPU stays busy meanwhile."""
+        fn = inspect.unwrap(fn.func if isinstance(fn, functools.partial) else fn)
         code = getattr(fn, "__code__", type(fn))
-        if code not in self._passed:
+        if code not in self._passed or not values.requires_grad:
             rows_apart.confirm()
             self._passed.add(code)
         rows_apart.confirm_if_arrived()
