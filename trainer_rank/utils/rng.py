@@ -37,11 +37,10 @@ class RandomState:
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
     """Seeds the device's default generator inside the block, and restores the caller's after it."""
     with Undo(RandomState(device).restore):
-        on_cuda = device.type == "cuda"
-        default = (
-            torch.cuda.default_generators[device.index] if on_cuda else torch.default_generator
-        )
-        default.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        else:
+            torch.default_generator.manual_seed(seed)
         yield
 
 
