@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trainer_rank.planning.plan import CostModel, Estimate, Plan, StopReason
+from trainer_rank.planning.search import largest_count
 from trainer_rank.planning.splitting import arrange, plan_item, within_cap
 from trainer_rank.planning.tree import PrefixIndex, PrefixTree
 from trainer_rank.requests import Request
@@ -73,19 +74,17 @@ def plan_micro_batch(
         beside = plan_item(following, items[following], prefixes, cost, left_bytes)
         return None if beside.required_bytes <= left_bytes else "memory"
 
-    # `good` is a count of items that is known to work.
-    good = min(guess, len(pending))
+    def spare_bytes(count: int) -> int:
+        return limit_bytes - plan(count).required_bytes
+
+    good = min(guess, len(pending))  # a count of items that is known to work
     if good <= empty_count + 1 or obstacle(good):
         first, good = pending[empty_count], empty_count + 1
         alone = plan_item(first, items[first], prefixes, cost, limit_bytes)
         if alone.split or alone.required_bytes > limit_bytes:
             return replace(alone, items=tuple(pending[:good]))
 
-    # Doubling first keeps the search in proportion to the micro-batch, not to the call.
-    step = 1
-    while not obstacle(good + step):
-        good, step = good + step, 2 * step
-    good += bisect_left(range(good + 1, good + step), True, key=lambda n: bool(obstacle(n)))
+    good = largest_count(lambda n: not obstacle(n), spare_bytes, good, len(pending) + 1, guess)
     return replace(plan(good), limited_by=obstacle(good + 1) or "memory")
 
 
