@@ -109,6 +109,22 @@ def test_an_adapter_on_the_head_enabled_and_disabled(options):
     assert_matches_plain_model(model, TrainerRank(model), [item])
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen2"], ids=["untied", "tied"])
+def test_trainable_tokens_enabled_and_disabled(name):
+    """Until they are first switched, PEFT's layers for them have only their class's defaults."""
+
+    def made():
+        model = with_lora(build(name), trainable_token_indices=list(range(3, 200)))
+        with torch.no_grad():
+            for key, parameter in model.named_parameters():
+                parameter.mul_(1.5 if "trainable_tokens_delta" in key else 1)
+        return model
+
+    model = made()
+    item = [*group(9, [5, 7], 1), request(12, 2, adapter=None, no_grad=True)]
+    assert_matches_plain_model(model, TrainerRank(model), [item], twin=made())
+
+
 def test_a_head_that_misreports_its_size():
     model = with_lora(build("qwen2"), modules_to_save=["embed_tokens"], ensure_weight_tying=True)
     assert_matches_plain_model(model, TrainerRank(model), [group(9, [5, 7], 1)])

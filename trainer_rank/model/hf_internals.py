@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from trainer_rank.utils.patching import Patch
+from trainer_rank.utils.patching import Patch, shadow
 
 # The attribute of a layer that holds the function with which it checkpoints itself.
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
@@ -55,14 +55,13 @@ def is_offloaded(module: nn.Module) -> bool:
 def keep_adapters(holder: nn.Module) -> list[Patch]:
     """Patches that bring back the adapters that a PEFT layer or wrapper has active now."""
     names = _ACTIVE_ADAPTERS, _ADAPTERS_DISABLED
-    return [(vars(holder), name, copy.copy(getattr(holder, name))) for name in names]
+    return [shadow(holder, name, copy.copy(getattr(holder, name))) for name in names]
 
 
 def choose_adapter(holder: nn.Module, adapter: str | None) -> list[Patch]:
     """Activates one adapter in a PEFT layer or wrapper. None disables them all."""
-    namespace = vars(holder)
     if adapter is None:
-        return [(namespace, _ADAPTERS_DISABLED, True)]
+        return [shadow(holder, _ADAPTERS_DISABLED, True)]
     # A wrapper (`modules_to_save`) fails on a name that it does not have. A layer ignores it.
-    active = [adapter] if adapter in namespace.get("_adapters", [adapter]) else []
-    return [(namespace, _ADAPTERS_DISABLED, False), (namespace, _ACTIVE_ADAPTERS, active)]
+    active = [adapter] if adapter in vars(holder).get("_adapters", [adapter]) else []
+    return [shadow(holder, _ADAPTERS_DISABLED, False), shadow(holder, _ACTIVE_ADAPTERS, active)]
