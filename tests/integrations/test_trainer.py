@@ -26,7 +26,12 @@ from tests.integrations.trainers import (
 )
 from tests.isolated import run_python
 from tests.reference import with_lora
-from trainer_rank import PeakTracker, TrainerRankRuntimeSupportError, TrainerRankWarning
+from trainer_rank import (
+    PeakTracker,
+    TrainerRankMemoryError,
+    TrainerRankRuntimeSupportError,
+    TrainerRankWarning,
+)
 from trainer_rank.integrations import TrainerRankMixin
 
 
@@ -412,6 +417,10 @@ def test_mistakes_in_setting_it_up_are_named(llama):
         make(BudgetedTrainer, llama, memory_budget="lots")
     with pytest.raises(TypeError, match=r"rank_options may have .* found 'data'"):
         make(BudgetedTrainer, llama, rank_options={"data": "replicated"})
+    with pytest.raises(TypeError, match=r"rank_options must be a dict .* found str"):
+        make(BudgetedTrainer, llama, rank_options="memory.json")
+    with pytest.raises(TrainerRankMemoryError, match="shorten the longest examples"):
+        make(BudgetedTrainer, llama, memory_budget="20kB").train()
     smoothed = {"label_smoothing_factor": 0.1}
     with pytest.raises(TrainerRankRuntimeSupportError, match="does not read shift_labels"):
         make(BudgetedTrainer, llama, BATCHES["shift_labels"], arguments=smoothed).train()

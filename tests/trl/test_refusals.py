@@ -121,7 +121,7 @@ def test_a_reward_models_left_padding_is_refused():
 
 def test_a_sequence_that_cannot_fit_is_refused_before_any_gradient():
     trainer = make(ours.DPOTrainer, memory_budget="300kB")
-    with pytest.raises(TrainerRankMemoryError):
+    with pytest.raises(TrainerRankMemoryError, match="shorten the longest examples"):
         trainer.train()
     assert all(parameter.grad is None for parameter in trainer.model.parameters())
 

@@ -13,7 +13,7 @@ from trainer_rank.integrations.hf_trainer.evaluation import EvaluationStep
 from trainer_rank.integrations.hf_trainer.hooks import guarding_hooks
 from trainer_rank.integrations.hf_trainer.options import rank_arguments
 from trainer_rank.integrations.hf_trainer.predictor import Predictor
-from trainer_rank.integrations.hf_trainer.refusals import REFUSALS
+from trainer_rank.integrations.hf_trainer.refusals import REFUSALS, explaining_memory_errors
 from trainer_rank.integrations.hf_trainer.stock_loss import Behaviours, StockLoss
 from trainer_rank.integrations.hf_trainer.unsupported import check_evaluation, check_trainer
 from trainer_rank.integrations.hf_trainer.usage import HighestUsage
@@ -110,6 +110,7 @@ class TrainerRankMixin(_Base):  # type: ignore[misc]
         # The stock gradient is the mean over processes, and a TrainerRank gives their sum.
         scale = weight / self.accelerator.num_processes
         with (
+            explaining_memory_errors(),
             guarding_hooks(model, rank, self.accelerator),
             patched(noise_at_width(CausalLM(model).embeddings, batch.width)),
         ):

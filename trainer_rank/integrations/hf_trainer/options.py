@@ -14,6 +14,11 @@ def rank_arguments(
     memory_budget: int | float | str | None, rank_options: Mapping[str, Any] | None
 ) -> dict[str, Any]:
     """Checks the names and the budget now, because the `TrainerRank` is made at the first step."""
+    if not isinstance(rank_options, Mapping | None):
+        raise TypeError(
+            "rank_options must be a dict of TrainerRank's arguments; found "
+            f"{type(rank_options).__name__}"
+        )
     arguments = dict(rank_options or {})
     known = inspect.signature(TrainerRank).parameters.keys() - _SET_BY_THE_TRAINER
     for name in arguments.keys() - known:

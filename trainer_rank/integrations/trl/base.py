@@ -12,7 +12,10 @@ from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.integrations.hf_trainer import layout_check
 from trainer_rank.integrations.hf_trainer.hooks import guarding_hooks
 from trainer_rank.integrations.hf_trainer.options import rank_arguments
-from trainer_rank.integrations.hf_trainer.refusals import raising_on_every_rank
+from trainer_rank.integrations.hf_trainer.refusals import (
+    explaining_memory_errors,
+    raising_on_every_rank,
+)
 from trainer_rank.integrations.hf_trainer.unsupported import check_engine
 from trainer_rank.integrations.hf_trainer.usage import HighestUsage
 from trainer_rank.integrations.trl.fused_call import FusedCall
@@ -200,7 +203,7 @@ class BudgetedTrainer(_Base):  # type: ignore[misc]
                     "call's outputs, or use the stock trainer."
                 )
             return self._logits(rank, model, usual, keywords)
-        with ExitStack() as stack:
+        with explaining_memory_errors(), ExitStack() as stack:
             if isinstance(call, FusedCall):
                 self.__warn_of_layout(self._layout(model, call.batch.keys).difference(call.batch))
                 stack.enter_context(call.precision())
