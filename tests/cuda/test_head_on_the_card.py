@@ -13,7 +13,8 @@ from simulated_card.models import qwen3
 from tests.cuda.blocks import GIB, runtime
 from tests.isolated import run_isolated
 from tests.reference import request, train
-from trainer_rank import PeakTracker, TrainerRank
+from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError
+from trainer_rank.head.choice import chunk_rows
 from trainer_rank.head.linear import LinearHead
 from trainer_rank.head.module import ModuleHead
 from trainer_rank.head.protocol import Transform
@@ -87,6 +88,22 @@ def adapter_on_the_head():
         assert stats.estimated_required_bytes / 1.1 == pytest.approx(tracker.peak_bytes, rel=0.05)
 
 
+def smallest_chunks_before_a_refusal():
+    config = LoraConfig(r=16, target_modules=["lm_head"])
+    model = get_peft_model(qwen3("0.6B", num_hidden_layers=1, tie_word_embeddings=False), config)
+    items, chunks = [request(24_000, 0, logits=True, no_grad=True)] * 2, []
+    head = model.get_output_embeddings().base_layer
+    head.register_forward_pre_hook(lambda _, inputs: chunks.append(len(inputs[0])))
+    with pytest.raises(TrainerRankMemoryError) as refusal:  # here, chunks are the smallest anyway
+        TrainerRank(model, memory_budget=2 * GIB).forward(items)
+    budget = int(1.002 * refusal.value.predicted_peak_bytes)
+    assert chunk_rows(VOCABULARY, model.device, budget) > 110
+    rank = TrainerRank(model, memory_budget=budget)
+    chunks.clear()
+    rank.forward(items)
+    assert max(chunks) == 110
+
+
 def map_logits():
     rank = TrainerRank(qwen3("0.6B", num_hidden_layers=1))
     hidden = torch.empty(ROWS, WIDTH, dtype=torch.bfloat16, device="cuda", requires_grad=True)
@@ -127,6 +144,7 @@ def on_the_card():
     map_logits()
     map_logits_where_no_backward_may_follow()
     adapter_on_the_head()
+    smallest_chunks_before_a_refusal()
 
 
 def test_the_head_never_waits_and_its_launches_and_bytes_are_as_planned(simulated_h100):

@@ -1,6 +1,7 @@
 """Ranks with different memory, held to it by real allocation failures."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -10,11 +11,14 @@ from tests.distributed.engines import (
     one_process,
     own,
     pair,
+    ragged,
     recorded_collectives,
     train,
 )
 from tests.reference import group, request
 from trainer_rank import TrainerRank, TrainerRankMemoryError
+from trainer_rank.cost import learning
+from trainer_rank.profiling.profiler import Profiler
 from trainer_rank.testing import cpu_memory_limit
 
 # Weights that matter beside the activations: a unit is 0.3 MB, and the head 0.5 MB.
@@ -138,3 +142,18 @@ def test_one_rank_may_probe_while_another_has_its_profile(two, tmp_path, engine)
     (first_cold, first), (second_cold, second) = two.run(one_rank_probes, engine, tmp_path)
     assert (first_cold, second_cold) == (False, True)
     assert first == second
+
+
+def one_rank_replaces_its_probes():
+    (model, twin), items = pair("fsdp"), ragged(6)
+    with (
+        mock.patch.object(learning, "doubts_the_probes", return_value=True),
+        mock.patch.object(Profiler, "reprobe", return_value=own([True, False])) as reprobe,
+    ):
+        train(TrainerRank(model), items, one_process(twin, items))
+    assert reprobe.called
+    assert_one_process_gradients(model, twin)
+
+
+def test_a_rank_that_plans_again_by_itself_stays_in_step_under_fsdp2(two):
+    two.run(one_rank_replaces_its_probes)

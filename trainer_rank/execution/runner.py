@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from trainer_rank.cost.output_cost import OutputCost
 from trainer_rank.cost.scaling import AttentionCallFields, ProbeInfo, Shape
 from trainer_rank.execution.readout import read_child
 from trainer_rank.execution.replay import Replays
-from trainer_rank.head.choice import is_plain_linear, linear_head, module_head
+from trainer_rank.head.choice import chunk_rows, is_plain_linear, linear_head, module_head
 from trainer_rank.head.protocol import Head, Transform
 from trainer_rank.memory.monitor import MemoryMonitor
 from trainer_rank.model.causal_lm import CausalLM
@@ -54,6 +54,13 @@ class Runner:
         """Whether the fused head can work from the head's weight, without calling the module."""
         with patched(self.model.sharding.head_outline):
             return is_plain_linear(self.model.head) and not self.traits.transforms.needs_recording
+
+    def with_smallest_chunks(self) -> "Runner | None":
+        """A runner whose head needs less memory, and more launches, if there is one."""
+        rows = functools.partial(chunk_rows, self.model.vocabulary, self.model.device)
+        if self.plain_head or rows(self.limit_bytes) == rows(0):
+            return None
+        return replace(self, limit_bytes=0)
 
     def run(
         self, children: Sequence[Child], monitor: MemoryMonitor

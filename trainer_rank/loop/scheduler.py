@@ -105,7 +105,10 @@ class Scheduler:
             admission = self._selector.choose(memory_model, limit_bytes)
             in_doubt = self._doubts_the_probes or not admission.fits
             if in_doubt and self._probes_were_wrong(runner, memory_model, limit_bytes):
-                runner, memory_model, limit_bytes = self._prepare()
+                runner, memory_model, limit_bytes = self._prepare(runner)
+                admission = self._selector.choose(memory_model, limit_bytes)
+            if not admission.fits and (leaner := runner.with_smallest_chunks()) is not None:
+                runner, memory_model, limit_bytes = self._prepare(leaner)
                 admission = self._selector.choose(memory_model, limit_bytes)
             return self._run_or_refuse(runner, memory_model, admission)
 
@@ -149,12 +152,15 @@ class Scheduler:
             pending = [] if self._call.is_one_item else pending
             raise oom.probe_error(self.budget, pending, self._completed) from error
 
-    def _prepare(self) -> tuple[Runner, MemoryModel, int]:
-        """The runner and the memory model for the model as it is now, and the memory limit."""
+    def _prepare(self, runner: Runner | None = None) -> tuple[Runner, MemoryModel, int]:
+        """The runner and the memory model for the model as it is now, and the memory limit.
+
+        Under FSDP2 the ranks get their runners together, so one that plans again must pass its own.
+        """
         context, model = self._context, self._call.model
         limit_bytes, used_bytes = self.budget.limit_bytes(), self.budget.used_bytes
         with self._profiling():
-            runner = context.self_checks.runner(model, limit_bytes)
+            runner = runner or context.self_checks.runner(model, limit_bytes)
             memory_model = context.profiler.memory_model(
                 runner, self._forward_keys, self._pending.longest, limit_bytes
             )
