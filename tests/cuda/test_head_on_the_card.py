@@ -1,5 +1,6 @@
 """The head at Qwen's vocabulary on the simulated card: its launches, its waits and its bytes."""
 
+import itertools
 from contextlib import contextmanager
 from unittest import mock
 
@@ -11,14 +12,16 @@ from peft import LoraConfig, get_peft_model
 import simulated_card
 from simulated_card.models import qwen3
 from tests.cuda.blocks import GIB, runtime
+from tests.head.as_cuda import KERNELS
 from tests.isolated import run_isolated
 from tests.reference import request, train
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError
 from trainer_rank.head.choice import chunk_rows
 from trainer_rank.head.linear import LinearHead
 from trainer_rank.head.module import ModuleHead
-from trainer_rank.head.protocol import Transform
+from trainer_rank.head.protocol import HeadRequest, Transform
 from trainer_rank.head.readout import read_outputs
+from trainer_rank.head.tiles import Tiling
 from trainer_rank.logit_map.verdict import Verdict
 from trainer_rank.outputs import floating_tensors
 from trainer_rank.profiling.head_probe import measure_chunk
@@ -70,6 +73,21 @@ def readout():
     ):
         few, many = read_everything(head, 2), read_everything(head, 200)
         assert many <= 1.1 * few
+
+
+def project_an_awkward_shape(kernels, trained):
+    dtype = torch.bfloat16
+    hidden, weight = (torch.empty(rows, 64, device="cuda", dtype=dtype) for rows in (3000, 9001))
+    hidden.requires_grad_(), weight.requires_grad_(trained)
+    query = HeadRequest(np.arange(3000), np.arange(3000), top_k=2, entropy=trained, logits=trained)
+    head = LinearHead(weight, None, Transform(0.5, 30.0), Tiling.for_gpu(24 * GIB, dtype, kernels))
+    with simulated_card.counting() as counts:
+        parts = [part for part in head.project(hidden, query) if torch.is_tensor(part)]
+        sum(part.sum() for part in parts if part.is_floating_point()).backward()
+    assert counts.synchronizations == 0
+    assert all(part.device == hidden.device for part in parts)
+    for leaf in (hidden, weight)[: 1 + trained]:
+        assert (leaf.grad.shape, leaf.grad.dtype) == (leaf.shape, dtype)
 
 
 def adapter_on_the_head():
@@ -141,6 +159,8 @@ def on_the_card():
     # Autograd's own thread may free one backward's tensors during the next measurement.
     with torch.autograd.set_multithreading_enabled(False):
         readout()
+        for kernels, trained in itertools.product(KERNELS.values(), (False, True)):
+            project_an_awkward_shape(kernels, trained)
     map_logits()
     map_logits_where_no_backward_may_follow()
     adapter_on_the_head()
