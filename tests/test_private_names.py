@@ -140,8 +140,10 @@ def words_in(patterns):
     return words
 
 
-def is_operator(name):
-    return hasattr(torch.ops.aten, name) or hasattr(torch.ops.mkldnn, name)
+def is_native(name):
+    """Operators and bindings need not appear in any Python file."""
+    owners = (torch.ops.aten, torch.ops.mkldnn, torch._C._dynamo.eval_frame)
+    return any(hasattr(owner, name) for owner in owners)
 
 
 def test_private_names_of_other_libraries_are_only_in_the_allowed_modules():
@@ -176,5 +178,5 @@ def test_every_private_name_still_exists_in_the_installed_libraries():
         names = names_relied_on(path, version)
         assert names, f"{path} no longer needs to be allowed"
         unknown = sorted(names - words_in(patterns))
-        gone += [f"{name} (used in {path})" for name in unknown if not is_operator(name)]
+        gone += [f"{name} (used in {path})" for name in unknown if not is_native(name)]
     assert not gone, f"The installed libraries no longer have: {gone}"

@@ -109,9 +109,17 @@ def test_fsdp2_gives_the_stock_gradients_and_metrics(on_two_ranks, name, setting
     assert first == second
 
 
+def resumes_as_stock(folder):
+    # With several ranks, transformers 5.17 loads its optimizer to a device that torch cannot find.
+    torch.serialization.register_package(
+        0, lambda _: None, lambda storage, device: storage if device == "cpu:0" else None
+    )
+    assert_resumes_as_stock("DPO", folder)
+
+
 @pytest.mark.slow
 def test_resuming_under_ddp(on_two_ranks, tmp_path):
-    on_two_ranks(assert_resumes_as_stock, "DPO", tmp_path)
+    on_two_ranks(resumes_as_stock, tmp_path)
 
 
 def one_rank_has_images():

@@ -107,10 +107,14 @@ class ParameterGroup:
 
     def before_reducing(self, callback: Callable[["ParameterGroup"], None]) -> Patch:
         """A patch that calls `callback` when the group's gradients are complete."""
-        group = self._group
+        group, has_reduced = self._group, False
 
         def post_backward() -> None:
-            callback(self)
+            nonlocal has_reduced
+            # torch 2.11 ends a unit's backward once for each of its modules, though it is idle.
+            if not has_reduced or group._training_state is not type(group._training_state).IDLE:
+                callback(self)
+            has_reduced = True
             type(group).post_backward(group)
 
         return shadow(group, "post_backward", post_backward)
