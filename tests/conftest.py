@@ -50,14 +50,13 @@ def pytest_runtest_makereport():
     return report
 
 
-@pytest.fixture
-def no_garbage():
-    """An earlier test's tensors that are collected in the middle of a call add to its budget."""
-    gc.collect()
-
-
 @pytest.fixture(autouse=True)
-def _no_abandoned_backward():
-    """If an earlier test's backward raised, its graph is still alive. This test's first backward
-    would free it, and so measure too low a peak."""
+def _nothing_left_by_earlier_tests():
+    """Their tensors, if freed in the middle of a call, would add to its budget and lower its peak.
+
+    Those are garbage, and the graph of a backward that raised. What survives is then frozen, since
+    looking through the libraries' objects in each collection takes longer than most tests.
+    """
     release_failed_backward()
+    gc.collect()
+    gc.freeze()

@@ -16,8 +16,6 @@ from tests.reference import allocate, request, take_gradients, train, with_lora
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
 from trainer_rank.testing import cpu_memory_limit
 
-pytestmark = pytest.mark.usefixtures("no_garbage")
-
 MB = 10**6
 ITEMS = [request(20 + i % 7, i) for i in range(100)]
 

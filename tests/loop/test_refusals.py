@@ -19,8 +19,6 @@ from tests.reference import (
 from trainer_rank import ForwardInput, TrainerRank, TrainerRankMemoryError
 from trainer_rank.testing import cpu_memory_limit
 
-pytestmark = pytest.mark.usefixtures("no_garbage")
-
 MB = 10**6
 SHORT = [request(9 + i, i) for i in range(6)]
 

@@ -14,8 +14,6 @@ from tests.reference import allocate, request, tokens
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankRuntimeSupportError
 from trainer_rank.testing import cpu_memory_limit
 
-pytestmark = pytest.mark.usefixtures("no_garbage")
-
 
 def profiled_peaks(step):
     """The peak of `step` from the profiler's memory events, and from a tracker."""
