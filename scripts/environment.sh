@@ -32,16 +32,19 @@ use_environment() {
   local folder=$1 torch=$2 extras=$3
   enter_environment "$folder"
 
-  # An editable install points at one checkout, so the stamp names it.
-  local stamp="$folder/.trainer-rank-$extras" wanted
+  # Each extra has a stamp. An editable install points at one checkout, so the stamp names it.
+  local stamp="$folder/.trainer-rank" wanted extra stale=false
   wanted=$(pwd -P; cat pyproject.toml setup.py | cksum)
-  if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
+  for extra in ${extras//,/ }; do
+    [ "$(cat "$stamp-$extra" 2>/dev/null)" = "$wanted" ] || stale=true
+  done
+  if $stale; then
     echo "Installing into $folder ..." >&2
     install_torch "$torch"
     pip_install "setuptools>=77" ninja
     python -c 'import runpy; runpy.run_path("trainer_rank/native/recipe.py")["check"]()'
     pip_install --no-build-isolation --editable ".[$extras]"
-    echo "$wanted" >"$stamp"
+    for extra in ${extras//,/ }; do echo "$wanted" >"$stamp-$extra"; done
   fi
   python -c 'import sys, trainer_rank.native as n; sys.exit(not n.is_built())' ||
     python setup.py --quiet build_ext --inplace

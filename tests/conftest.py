@@ -16,6 +16,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="run one case of each test, and none that is slow, downloads or compiles",
     )
+    parser.addoption(
+        "--one-case",
+        action="store_true",
+        help="run one case of each test that an environment without CUDA can run too",
+    )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -30,15 +35,23 @@ def pytest_collection_modifyitems(config, items):
         "slow": not quick,
     }
     kept = [item for item in items if all(wanted.get(m.name, True) for m in item.iter_markers())]
-    if quick:  # a new test joins by itself, with the first of its parameters
-        first_cases = {}
-        for item in kept:
-            # Tests on several processes take a second or more each, so a file gives only one.
-            test = item.module if "worlds" in item.fixturenames else item.function
-            first_cases.setdefault(test, item)
-        kept = list(first_cases.values())
+    if quick:  # tests on several processes take a second or more each, so a file gives only one
+        kept = first_of_each(kept, lambda i: i.module if "worlds" in i.fixturenames else i.function)
+    if config.getoption("--one-case"):
+        kept = first_of_each(kept, lambda i: i if needs_cuda(i) else i.function)
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept
+
+
+def first_of_each(items, group):
+    firsts = {}
+    for item in items:
+        firsts.setdefault(group(item), item)
+    return list(firsts.values())
+
+
+def needs_cuda(item):
+    return any(m.name in ("cuda_build", "cupy", "gpu", "two_gpus") for m in item.iter_markers())
 
 
 @pytest.hookimpl(wrapper=True)
