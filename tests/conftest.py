@@ -19,7 +19,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--one-case",
         action="store_true",
-        help="run one case of each test that an environment without CUDA can run too",
+        help="run every case of the tests that need CUDA, and the first case of each other test",
     )
 
 
