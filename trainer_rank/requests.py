@@ -37,15 +37,20 @@ class OutputSpec:
     # [length, S]: the different ids that a scored position is normalised over, and `IGNORE`.
     support: Ints | None = None
 
-    def last(self, length: int) -> Self:
-        """The same outputs, for only the last `length` positions."""
+    def between(self, start: int, stop: int) -> Self:
+        """The same outputs, for only the positions from `start` up to `stop`."""
         return replace(
             self,
-            length=length,
-            targets=None if self.targets is None else self.targets[-length:],
-            output_mask=None if self.output_mask is None else self.output_mask[-length:],
-            support=None if self.support is None else self.support[-length:],
+            length=stop - start,
+            targets=None if self.targets is None else self.targets[start:stop],
+            output_mask=None if self.output_mask is None else self.output_mask[start:stop],
+            support=None if self.support is None else self.support[start:stop],
         )
+
+    @cached_property
+    def first_needed(self) -> int:
+        """The first position that has an output, or the last position if none has."""
+        return int(min([self.length - 1, *self.scored[:1], *self.returned[:1]]))
 
     @cached_property
     def scored(self) -> Ints:

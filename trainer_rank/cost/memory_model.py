@@ -41,6 +41,15 @@ class MemoryModel:
     # `estimate` adds each floor that it finds to this list, which copies of the model share. The
     # scheduler then marks them as recently used.
     matched_floors: list[str] = field(default_factory=list)
+    offload_limit_bytes: int = 0
+
+    @property
+    def recomputable_layers(self) -> int:
+        return 0
+
+    @property
+    def can_chunk(self) -> bool:
+        return False
 
     def estimate(self, children: Sequence[Child]) -> Estimate:
         requests = requests_of(children)

@@ -134,4 +134,5 @@ def _cut(request: Request, length: int) -> Request:
     spec = request.spec
     if spec.length <= length:
         return request
-    return replace(request, tokens=request.tokens[:length], spec=spec.last(length))
+    last = spec.between(spec.length - length, spec.length)
+    return replace(request, tokens=request.tokens[:length], spec=last)

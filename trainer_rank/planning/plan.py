@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from trainer_rank.planning.chunks import Chunk
 from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Request
 
@@ -17,11 +18,21 @@ StopReason = Literal["items", "memory", "max_child_tokens", "padding", "loss_unk
 
 @dataclass(frozen=True, eq=False)
 class Child:
-    """One forward of the model, over the requests of one tree."""
+    """One forward of the model, over the requests of one tree, or over one chunk of a tree."""
 
     tree: PrefixTree
     replayed: bool = False  # it keeps no activations, and runs again when backward reaches it
     head_replayed: bool = False  # so does its head, and it keeps nothing but its outputs
+    recomputed_layers: int = 0  # how many of the model's layers we checkpoint for it
+    chunk: Chunk | None = None  # if it is one, `tree` has the pieces of the requests that it covers
+    offloaded: bool = False  # the state that its chunks carry waits outside the device's memory
+
+    @property
+    def requests(self) -> tuple[Request, ...]:
+        """The caller's requests whose outputs are complete when this child has run."""
+        if self.chunk is None:
+            return self.tree.requests
+        return self.chunk.whole.requests if self.chunk.is_last else ()
 
     @property
     def adapter(self) -> str:
@@ -37,7 +48,7 @@ class Child:
 
 
 def requests_of(children: Sequence[Child]) -> list[Request]:
-    return [request for child in children for request in child.tree.requests]
+    return [request for child in children for request in child.requests]
 
 
 @dataclass(frozen=True)
@@ -55,6 +66,7 @@ class Estimate:
     forward_beside_outputs_bytes: int = 0
     # What the loop body's variables will still hold while the next micro-batch runs.
     leftover_bytes: int = 0
+    offloaded_bytes: int = 0  # the most carried state that waits in host memory or in files
 
     @property
     def carried_bytes(self) -> int:
@@ -69,6 +81,21 @@ class Estimate:
 
 
 class CostModel(Protocol):
+    @property
+    def recomputable_layers(self) -> int:
+        """The most layers that a child may checkpoint. It is 0 if that is not ours to choose."""
+        ...
+
+    @property
+    def can_chunk(self) -> bool:
+        """Whether the model gives exact results in chunks."""
+        ...
+
+    @property
+    def offload_limit_bytes(self) -> int:
+        """The room for carried state outside the device's memory. It is 0 if there is none."""
+        ...
+
     def estimate(self, children: Sequence[Child]) -> Estimate:
         """The memory of running `children` in this order, then the loss and one backward."""
         ...

@@ -1,0 +1,1 @@
+"""The state that one chunk hands on to later ones, and the places where it can wait."""
