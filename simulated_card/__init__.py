@@ -13,7 +13,10 @@ from dataclasses import dataclass
 
 import torch
 
-__all__ = ["Counts", "counting", "counts_so_far", "set_free_bytes"]
+__all__ = ["Counts", "counting", "counts_so_far", "set_free_bytes", "set_host_free_bytes"]
+
+_HOST = -1  # in place of a device
+_COUNTERS = "launches", "synchronizations", "mallocs", "frees", "bytes_to_host", "bytes_to_device"
 
 
 @dataclass
@@ -24,6 +27,8 @@ class Counts:
     synchronizations: int = 0  # waits for a stream or an event, and copies with pageable memory
     mallocs: int = 0  # segments or pages that were taken from the driver
     frees: int = 0  # and those that were given back, which waits for the device too
+    bytes_to_host: int = 0  # in copies from the card
+    bytes_to_device: int = 0  # and in copies to it
     retries: int = 0  # allocations for which PyTorch had to release its cache
     out_of_memory: int = 0  # allocations that failed even then, whether or not that was caught
 
@@ -31,12 +36,9 @@ class Counts:
 def counts_so_far() -> Counts:
     runtime, stats = _runtime(), torch.cuda.memory_stats_as_nested_dict()
     return Counts(
-        runtime.simulated_launches(),
-        runtime.simulated_synchronizations(),
-        runtime.simulated_mallocs(),
-        runtime.simulated_frees(),
-        stats.get("num_alloc_retries", 0),
-        stats.get("num_ooms", 0),
+        **{counter: getattr(runtime, f"simulated_{counter}")() for counter in _COUNTERS},
+        retries=stats.get("num_alloc_retries", 0),
+        out_of_memory=stats.get("num_ooms", 0),
     )
 
 
@@ -61,12 +63,18 @@ def set_free_bytes(nbytes: int) -> None:
         )
 
 
+def set_host_free_bytes(nbytes: int) -> None:
+    """Pretends that the host can pin this much more. That is 512 GiB at the start."""
+    if not _runtime().simulated_set_free_bytes(_HOST, nbytes):
+        raise ValueError(f"The host cannot have {nbytes:,} bytes free: it has 4 TiB in all.")
+
+
 @functools.cache
 def _runtime() -> ctypes.CDLL:
     runtime = ctypes.CDLL(None)
     if not hasattr(runtime, "simulated_launches"):
         raise RuntimeError("There is no simulated card. Run this with scripts/simulate-gpu.")
-    for counter in ("launches", "synchronizations", "mallocs", "frees"):
+    for counter in _COUNTERS:
         getattr(runtime, f"simulated_{counter}").restype = ctypes.c_int64
     runtime.simulated_set_free_bytes.argtypes = ctypes.c_int, ctypes.c_size_t
     runtime.simulated_set_free_bytes.restype = ctypes.c_bool

@@ -1,6 +1,7 @@
 // The simulated devices' memory, which is host address space, and copies to and from it.
 // PyTorch's real caching allocator runs on it, with and without expandable segments.
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstring>
 #include <map>
@@ -13,6 +14,8 @@ using namespace simulated;
 namespace {
 
 constexpr int kHost = -1;  // in place of a device, for pinned memory
+constexpr size_t kHostBytes = size_t{4} << 40;
+constexpr size_t kHostFreeBytes = size_t{512} << 30;  // at the start
 constexpr int kMapFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
 struct Allocation {
@@ -24,10 +27,15 @@ struct Allocation {
 std::mutex mutex;
 auto& allocations = *new std::map<const void*, Allocation>;
 auto& used_bytes = *new std::map<int, size_t>;
-auto& others_bytes = *new std::map<int, size_t>;  // what other processes hold
-std::atomic<int64_t> mallocs{0}, frees{0};
+// What other processes hold.
+auto& others_bytes = *new std::map<int, size_t>{{kHost, kHostBytes - kHostFreeBytes}};
+std::atomic<int64_t> mallocs{0}, frees{0}, bytes_to_host{0}, bytes_to_device{0};
 
-size_t free_bytes(int device) { return device_bytes() - used_bytes[device] - others_bytes[device]; }
+size_t total_bytes(int device) { return device == kHost ? kHostBytes : device_bytes(); }
+
+size_t free_bytes(int device) {
+  return total_bytes(device) - used_bytes[device] - others_bytes[device];
+}
 
 void* map_pages(size_t bytes) {
   return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, kMapFlags, -1, 0);
@@ -36,9 +44,10 @@ void* map_pages(size_t bytes) {
 cudaError_t allocate(void** pointer, size_t bytes, int device) {
   if (bytes == 0) return give<void*>(pointer, nullptr);
   const std::lock_guard lock(mutex);
-  if (device != kHost && bytes > free_bytes(device)) return cudaErrorMemoryAllocation;
+  if (bytes > free_bytes(device)) return cudaErrorMemoryAllocation;
   void* const pages = map_pages(bytes);
   if (pages == MAP_FAILED) return cudaErrorMemoryAllocation;
+  if (kDropsKernels) madvise(pages, bytes, MADV_NOHUGEPAGE);
   used_bytes[device] += bytes;
   allocations[pages] = {device, bytes};
   mallocs += device != kHost;
@@ -64,12 +73,29 @@ bool is_pinned(const void* pointer) {
   return allocation.device == kHost && pointer < static_cast<const char*>(start) + allocation.bytes;
 }
 
+// Pinned memory is ours, so its whole pages are given back to the system in place of being written.
+// They then read as zeros, and hundreds of GiB of them take no memory.
+void fill_with_zeros(char* to, size_t bytes) {
+  static const size_t page = sysconf(_SC_PAGESIZE);
+  const size_t head = -reinterpret_cast<uintptr_t>(to) % page;
+  if (bytes >= head + page && is_pinned(to)) {
+    const size_t whole = (bytes - head) / page * page;
+    madvise(to + head, whole, MADV_DONTNEED);
+    std::memset(to, 0, head);
+    std::memset(to + head + whole, 0, bytes - head - whole);
+  } else {
+    std::memset(to, 0, bytes);
+  }
+}
+
 void copy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, bool blocks) {
   if (!kDropsKernels) {
     std::memcpy(to, from, bytes);
   } else if (kind == cudaMemcpyDeviceToHost) {
-    std::memset(to, 0, bytes);
+    fill_with_zeros(static_cast<char*>(to), bytes);
   }
+  if (kind == cudaMemcpyDeviceToHost) bytes_to_host += bytes;
+  if (kind == cudaMemcpyHostToDevice) bytes_to_device += bytes;
   launch();
   if (blocks) {
     ++synchronizations;
@@ -83,11 +109,18 @@ extern "C" {
 
 int64_t simulated_mallocs() { return mallocs; }
 int64_t simulated_frees() { return frees; }
+int64_t simulated_bytes_to_host() { return bytes_to_host; }
+int64_t simulated_bytes_to_device() { return bytes_to_device; }
+
+size_t simulated_host_free_bytes() {
+  const std::lock_guard lock(mutex);
+  return free_bytes(kHost);
+}
 
 // Has other processes take or give back memory, until `bytes` are free. False if that is too many.
 bool simulated_set_free_bytes(int device, size_t bytes) {
   const std::lock_guard lock(mutex);
-  const size_t most = device_bytes() - used_bytes[device];
+  const size_t most = total_bytes(device) - used_bytes[device];
   if (bytes <= most) others_bytes[device] = most - bytes;
   return bytes <= most;
 }

@@ -8,6 +8,7 @@ from typing import Any, Literal, cast
 import torch
 from torch.distributed import ReduceOp
 
+from trainer_rank.carry.offload import Offload
 from trainer_rank.cost.profile_file import ProfileStore
 from trainer_rank.distributed import factory
 from trainer_rank.distributed.coordinator import Coordinator, Reduction
@@ -50,6 +51,9 @@ class TrainerRank:
         share_prefixes: Compute a prefix that several requests have in common once.
         max_child_tokens: A cap on the rows of a child that has several requests.
         oom_retries: How often a micro-batch whose forward ran out of memory is planned smaller.
+        offload: Where the state of a request that runs in chunks may wait, if the device cannot
+            hold it. "auto" is pinned host memory for a GPU, and nowhere for the CPU. A folder gets
+            temporary files, for either device. `False` is nowhere.
     """
 
     def __init__(
@@ -64,6 +68,7 @@ class TrainerRank:
         share_prefixes: bool = True,
         max_child_tokens: int | None = None,
         oom_retries: int = 2,
+        offload: str | os.PathLike[str] | Literal[False] = "auto",
     ) -> None:
         checked = CausalLM(model)  # refuses a model that cannot work, before any data is read
         if data not in ("replicated", "local"):
@@ -88,6 +93,7 @@ class TrainerRank:
         self._context = Context(
             packing=packing,
             oom_retries=oom_retries,
+            offload=Offload.parse(offload),
             log=Log(log_path, warn_once),
             store=store,
             self_checks=SelfChecks(warn_once),

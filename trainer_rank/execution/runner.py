@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ import torch
 from trainer_rank.attention.call import AttentionCall
 from trainer_rank.attention.cost import temporary_bytes
 from trainer_rank.attention.layout import Layout, lay_out, pack, pad
+from trainer_rank.carry.offload import Offload
 from trainer_rank.cost.output_cost import OutputCost
 from trainer_rank.cost.scaling import AttentionCallFields, ProbeInfo, Shape
 from trainer_rank.execution.readout import read_child
@@ -44,6 +45,7 @@ class Runner:
     model: CausalLM
     traits: ModelTraits
     limit_bytes: int = 0  # of the micro-batch. It sizes a module head's chunks on a GPU
+    offload: Offload = field(default_factory=Offload)
 
     @property
     def packed(self) -> bool:

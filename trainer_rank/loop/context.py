@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from trainer_rank.carry.offload import Offload
 from trainer_rank.cost.profile_file import ProfileStore
 from trainer_rank.loop.log import Log
 from trainer_rank.planning.tree import PackingOptions
@@ -16,6 +17,7 @@ class Context:
 
     packing: PackingOptions
     oom_retries: int
+    offload: Offload
     log: Log
     store: ProfileStore
     self_checks: SelfChecks

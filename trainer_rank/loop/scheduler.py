@@ -161,6 +161,7 @@ class Scheduler:
         limit_bytes, used_bytes = self.budget.limit_bytes(), self.budget.used_bytes
         with self._profiling():
             runner = runner or context.self_checks.runner(model, limit_bytes)
+            runner = replace(runner, offload=context.offload)
             memory_model = context.profiler.memory_model(
                 runner, self._forward_keys, self._pending.longest, limit_bytes
             )

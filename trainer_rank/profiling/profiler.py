@@ -79,7 +79,8 @@ class Profiler:
         )
         profile = self._store.profile
         loss_model = LossModel(profile.losses, plan_memory, longest)
-        return MemoryModel(profile, mode, plan_memory, loss_model)
+        room = runner.offload.limit_bytes(runner.model.device, limit_bytes)
+        return MemoryModel(profile, mode, plan_memory, loss_model, offload_limit_bytes=room)
 
     @interruptible
     def reprobe(

@@ -18,6 +18,15 @@ def has_values(device: torch.device) -> bool:
     return device.type != "cuda" or not _card_is_simulated()
 
 
+def simulated_host_free_bytes() -> int | None:
+    """What the simulated card's host pretends that it can still pin. It is None on a real one."""
+    if not _card_is_simulated():
+        return None
+    function = ctypes.CDLL(None).simulated_host_free_bytes
+    function.restype = ctypes.c_size_t
+    return int(function())
+
+
 @functools.cache
 def _card_is_simulated() -> bool:
     return hasattr(ctypes.CDLL(None), "trainer_rank_simulated_card")
