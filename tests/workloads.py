@@ -212,8 +212,6 @@ class Needs:
         others = sum(item.outputs) - item.outputs[place]
         their_gradients = item.output_gradients * others // sum(item.outputs)
         in_model = peak_bytes + others + their_gradients + item.variables
-        if len(item.outputs) > 1:  # several children hold a second copy until the last is done
-            in_model += self._gradient_bytes
         new_gradients = 0 if self._workload.gradients_exist else self._gradient_bytes
         return max(in_model, retained_bytes + others + item.loss) + new_gradients
 

@@ -130,6 +130,10 @@ def test_logits_are_blamed_only_where_doing_without_them_is_enough():
 def test_a_group_that_needs_a_second_copy_of_the_gradients_is_told_how_to_avoid_it():
     model, group = gradient_heavy(), [request(200, i) for i in range(8)]
     rank = TrainerRank(model, memory_budget=11.5 * MB)
+    train(rank, [group, SHORT[0], group])
+    model.zero_grad()
+    for parameter in model.parameters():  # only hooks make it need that copy
+        parameter.register_hook(lambda gradient: None)
     suggestion = refusal(rank, [group, SHORT[0], group]).suggestion
     assert "pass each as an item" in suggestion and "as with LoRA" in suggestion
     train(rank, [*group, SHORT[0], *group])

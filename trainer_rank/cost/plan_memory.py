@@ -55,6 +55,7 @@ class PlanMemory:
     without_gradient: Set[str]  # the trained parameters whose `.grad` is None
     attention_bytes: Callable[[AttentionCallFields, PrefixTree], int]
     unsharded: UnshardedBytes | None = None  # under FSDP2, where each child has its own backward
+    hooked: Set[str] = frozenset()  # the parameters with a hook that sees their whole gradient
     _children: dict[object, ChildBytes] = field(default_factory=dict, init=False)
     _gradient_bytes: dict[tuple[Keys, Keys], int] = field(default_factory=dict, init=False)
 
@@ -148,13 +149,13 @@ class PlanMemory:
     def _live_gradients(self, done: Keys, waiting: Keys) -> int:
         """The gradients that take new memory once the `done` forwards have had their backward.
 
-        Those are the ones that did not exist before, and the ones that a `waiting` forward will
-        add to, because autograd holds a parameter's gradient until its last use has contributed.
+        Those are the ones that did not exist before. A child adds to the others in place, unless
+        they are `hooked`: then autograd sums the parts apart until no forward is `waiting`.
         """
         if (done, waiting) not in self._gradient_bytes:
             made = self._gradients(done)
             to_come = {} if self.unsharded else self._gradients(waiting)
-            live = made.keys() & (to_come.keys() | self.without_gradient)
+            live = made.keys() & (to_come.keys() & self.hooked | self.without_gradient)
             self._gradient_bytes[done, waiting] = sum(made[name] for name in live)
         return self._gradient_bytes[done, waiting]
 

@@ -13,6 +13,7 @@ from trainer_rank.attention.layout import Layout, lay_out, pack, pad
 from trainer_rank.carry.offload import Offload
 from trainer_rank.cost.output_cost import OutputCost
 from trainer_rank.cost.scaling import AttentionCallFields, ProbeInfo, Shape
+from trainer_rank.execution.accumulation import accumulate_early
 from trainer_rank.execution.readout import read_child
 from trainer_rank.execution.replay import Replays
 from trainer_rank.head.choice import chunk_rows, is_plain_linear, linear_head, module_head
@@ -78,6 +79,8 @@ class Runner:
         for node in nodes:
             if node is not None:
                 node.register_prehook(monitor.backward_begins)
+        if sum(child.grad for child in children) > 1:
+            accumulate_early(filter(None, nodes), self.model.device)
         return outputs
 
     def attention_bytes(self, call: AttentionCallFields, tree: PrefixTree) -> int:

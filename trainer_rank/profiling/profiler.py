@@ -19,6 +19,7 @@ from trainer_rank.profiling.probe import Prober
 from trainer_rank.profiling.probe_shapes import SECOND_PROBE, best_scaling
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.digest import digest
+from trainer_rank.utils.gradient_hooks import any_listens, hook_tables
 
 # By what fraction a repeated probe may differ from the earlier one, and still confirm it.
 _TOLERANCE = 0.05
@@ -73,9 +74,10 @@ class Profiler:
             return self.memory_model(runner, keys, longest, limit_bytes)
         parameters = runner.model.parameters.items()
         absent = {name for name, p in parameters if p.requires_grad and p.grad is None}
+        hooked = {name for name, p in parameters if any_listens(hook_tables(p))}
         heads = {key: runner.head_cost(entries[key].scaling.info) for key in keys}
         plan_memory = PlanMemory(
-            entries, heads, absent, runner.attention_bytes, runner.model.sharding.gathered
+            entries, heads, absent, runner.attention_bytes, runner.model.sharding.gathered, hooked
         )
         profile = self._store.profile
         loss_model = LossModel(profile.losses, plan_memory, longest)

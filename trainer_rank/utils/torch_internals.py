@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import Node
 from torch.nn.attention import SDPBackend
 from torch.utils import _pytree
 
@@ -21,6 +22,9 @@ CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"
 
 # The class that every stage of `torch.distributed.pipelining` derives from.
 PIPELINE_STAGE_BASE = "_PipelineStageBase"
+
+# The class of the nodes that add to a leaf's `.grad`. Their `variable` is that leaf.
+ACCUMULATOR: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 HookTable = dict[int, Callable[..., Any]]
 SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
@@ -165,6 +169,19 @@ def current_backward_id() -> int:
 def call_after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward, has autograd call `callback` when that backward has succeeded."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_accumulates_in(accumulator: Node) -> bool:
+    """From inside a backward, whether it adds to the `.grad` of this node's leaf."""
+    try:
+        return torch._C._will_engine_execute_node(accumulator)  # type: ignore[attr-defined,no-any-return]
+    except RuntimeError:  # `torch.autograd.grad` is going to return that leaf's gradient
+        return False
+
+
+def sequence_number(node: Node) -> int:
+    """Its place among the nodes that its thread has made. Backward runs the highest first."""
+    return node._sequence_nr()
 
 
 def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:

@@ -22,7 +22,7 @@ from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.rank import TrainerRank
 from trainer_rank.sharding.fsdp2_state import is_unit
 from trainer_rank.utils import torch_internals
-from trainer_rank.utils.cleanup import Undo
+from trainer_rank.utils.gradient_hooks import hook_tables, silenced
 from trainer_rank.utils.patching import patched
 from trainer_rank.utils.torch_internals import HookTable
 
@@ -52,7 +52,7 @@ def _deferred(hooked: Sequence[nn.Parameter], scale: int = 1) -> Iterator[None]:
     earlier = {p: gradient.cpu() for p, gradient in _taken(hooked)}
     try:
         try:
-            with _silenced([table for p in hooked for table in _hook_tables(p)]):
+            with silenced([table for p in hooked for table in _hook_tables(p)]):
                 yield
         finally:
             added = dict(_taken(hooked))
@@ -94,7 +94,7 @@ def _deferred_under_fsdp2(parameters: Sequence[nn.Parameter], syncs: bool) -> It
     Autograd never sees a sharded parameter, so FSDP2 calls those hooks itself, and so does this.
     """
     tables = {p: torch_internals.post_accumulate_hooks(p) for p in parameters}
-    with _silenced(list(tables.values())):
+    with silenced(list(tables.values())):
         yield
     if syncs:
         with torch.no_grad():
@@ -104,35 +104,7 @@ def _deferred_under_fsdp2(parameters: Sequence[nn.Parameter], syncs: bool) -> It
 
 
 def _hook_tables(parameter: nn.Parameter) -> list[HookTable]:
-    """The tables, if not empty, of the hooks on `parameter` and on its accumulating node."""
-    tables = [
-        torch_internals.gradient_hooks(parameter),
-        torch_internals.post_accumulate_hooks(parameter),
-    ]
-    node = get_gradient_edge(parameter).node
-    for register in (node.register_prehook, node.register_hook):
-        with register(_do_nothing) as handle:  # a node shows its table only through a handle
-            tables.append(handle.hooks_dict_ref() or {})
-    return [table for table in tables if table]
-
-
-@contextmanager
-def _silenced(tables: Sequence[HookTable]) -> Iterator[None]:
-    """The hooks keep their places, so that their order and their handles stay valid."""
-    originals = [dict(table) for table in tables]
-
-    def restore() -> None:
-        for table, hooks in zip(tables, originals, strict=True):
-            table.update({key: hook for key, hook in hooks.items() if key in table})
-
-    with Undo(restore):
-        for table in tables:
-            table.update(dict.fromkeys(table, _do_nothing))
-        yield
-
-
-def _do_nothing(*_: object) -> None:
-    pass
+    return hook_tables(parameter, get_gradient_edge(parameter).node)
 
 
 def _taken(parameters: Sequence[nn.Parameter]) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
