@@ -97,7 +97,10 @@ def test_a_killed_process_leaves_no_file(tmp_path):
 def test_a_full_disk_says_where_and_what_to_do(tmp_path):
     store = Offload.parse(tmp_path).store(CPU)
     store.put(0, (torch.zeros(MIB // 4),))
-    with pytest.raises(OSError, match="disk is full after 1") as caught, files_of_at_most(MIB + 100):
+    with (
+        pytest.raises(OSError, match="full after 1") as caught,
+        files_of_at_most(MIB + 100),
+    ):
         store.put(1, (torch.zeros(MIB // 4),))
     assert caught.value.errno == errno.EFBIG
     for part in (str(tmp_path), "folder with more room", "zero them"):

@@ -44,9 +44,10 @@ def is_in_memory(folder: Path) -> bool:
     return next(kinds, None) in _IN_MEMORY
 
 
-def share_of(free_bytes: int) -> int:
-    """All the ranks of a host may see the same bytes free at once, so each counts on a part."""
-    return free_bytes * (100 - _RESERVE_PERCENT) // 100 // local_ranks()
+def share_of(free_bytes: int, cached_bytes: int = 0) -> int:
+    """All the ranks of a host may see the same bytes free at once, so each counts on a part of
+    them, and on what it has cached itself."""
+    return (free_bytes // local_ranks() + cached_bytes) * (100 - _RESERVE_PERCENT) // 100
 
 
 def local_ranks() -> int:

@@ -1,0 +1,78 @@
+"""Offloading on the simulated card: the order of streams, waits and memory."""
+
+import ctypes
+
+import pytest
+import torch
+
+import simulated_card
+from tests.carry.random_use import use_at_random
+from tests.cuda.races import no_races
+from tests.isolated import exit_at_once, run_isolated
+from trainer_rank.carry.offload import Offload
+from trainer_rank.carry.pinned_store import SLAB_BYTES
+
+pytestmark = pytest.mark.cuda_build
+
+CUDA, GIB = torch.device("cuda", 0), 2**30
+
+
+def block(nbytes):
+    return (torch.empty(nbytes, dtype=torch.uint8, device=CUDA),)
+
+
+def streams_in_order():
+    with no_races() as clocks:
+        store = Offload.parse("auto").store(CUDA)
+        store.put("so that others lie in two slabs", block(SLAB_BYTES - 10_000))
+        use_at_random(store, CUDA, steps=300, largest=3000)
+
+        # The model's stream goes on computing while both side streams copy.
+        store.put("read", block(512))
+        store.put("written", block(512))
+        store.prefetch("read")
+        compute = clocks[torch.cuda.current_stream()]
+        assert sum(compute[stream] < clock[stream] for stream, clock in clocks.items()) == 2
+        del store
+        assert all(compute[stream] == clock[stream] for stream, clock in clocks.items())
+
+
+def a_host_that_runs_ahead():
+    """No copy ever ends here, and the device still needs only the blocks in use."""
+    offload, nbytes = Offload.parse("auto"), GIB // 2 + 512  # just above a power of two
+    room = offload.limit_bytes(CUDA, 0)
+    assert 0.85 * 512 * GIB < room < 512 * GIB
+    store = offload.store(CUDA)
+    ctypes.CDLL(None).simulated_set_streams_busy(1)
+    with simulated_card.counting() as counts:
+        for key in range(100):
+            store.put(key, block(nbytes))
+        for key in range(99, 0, -1):
+            store.prefetch(key - 1)
+            store.put(key, store.get(key))
+    ctypes.CDLL(None).simulated_set_streams_busy(0)
+    assert counts.synchronizations == 0
+    assert counts.bytes_to_host == offload.traffic.written_bytes == 199 * nbytes
+    assert counts.bytes_to_device == offload.traffic.read_bytes == 100 * nbytes
+    assert torch.cuda.max_memory_reserved() < 3.1 * nbytes
+    assert 0.85 * 100 * nbytes < room - offload.limit_bytes(CUDA, 0) < 100 * nbytes
+
+    # PyTorch's cache now holds the pinned memory. It counts as free, and the next store gets it.
+    del store
+    assert offload.limit_bytes(CUDA, 0) == room
+    simulated_card.set_host_free_bytes(0)
+    store = offload.store(CUDA)
+    for key in range(100):
+        store.put(key, block(nbytes))
+    with pytest.raises(OSError, match=r"could pin only 50\.1.*offload= a folder"):
+        store.put(100, block(nbytes))
+
+
+def on_the_h100():
+    streams_in_order()
+    a_host_that_runs_ahead()
+    exit_at_once()
+
+
+def test_offloading_never_races_or_waits_and_keeps_to_its_memory(simulated_h100):
+    run_isolated(on_the_h100, env=simulated_h100)
