@@ -79,7 +79,7 @@ class MicroBatchStats:
         packed_tokens: The rows that the model computed. A shared prefix counts once in each
             child, and padding counts.
         subforward_count: Its children, which are forwards of the model. There are several when it
-            was split, or when its requests differ in adapter or gradient mode.
+            was split, or when its requests differ in adapter or gradient mode. A chunk is one.
         replayed_count: The children that keep no activations, and run again during backward.
         estimated_required_bytes: The memory that it was admitted for: the larger of its estimate
             and its floor, with the safety margin.
@@ -88,6 +88,11 @@ class MicroBatchStats:
         available_bytes: What was left of the budget or of the device, whichever was less.
         cold_start: True if no loop body had yet finished for these outputs in this mode of the
             model, so that the memory of the loss was not known.
+        recomputed_layers: The most layers that were checkpointed for one of its children. Those
+            that the model checkpoints itself, under `recompute="model"`, do not count.
+        chunk_count: The children that are chunks: parts of a request or of a prefix tree, computed
+            from the keys, values and other state that earlier chunks carry over.
+        offloaded_bytes: The most carried state that waits in host memory or in files.
     """
 
     logical_tokens: int
@@ -98,6 +103,9 @@ class MicroBatchStats:
     floor_bytes: int
     available_bytes: int
     cold_start: bool
+    recomputed_layers: int = 0
+    chunk_count: int = 0
+    offloaded_bytes: int = 0
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

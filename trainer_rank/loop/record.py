@@ -13,7 +13,7 @@ from trainer_rank.loop.body_failure import BodyFailure
 from trainer_rank.memory.fragmentation import Start
 from trainer_rank.memory.monitor import MemoryMonitor
 from trainer_rank.outputs import MicroBatchStats
-from trainer_rank.planning.plan import Plan
+from trainer_rank.planning.plan import Plan, requests_of
 
 Outcome = Literal["completed", "returned", "abandoned", "refused", "out_of_memory"]
 
@@ -42,7 +42,7 @@ class MicroBatchRecord:
         self.failure: BodyFailure | None = None  # from the moment that it is yielded
         self.misses: list[Miss] = []  # its own, and those of the plans that it replaces
         self.stats = MicroBatchStats(
-            logical_tokens=sum(int(child.tree.lengths.sum()) for child in plan.children),
+            logical_tokens=sum(len(request.tokens) for request in requests_of(plan.children)),
             packed_tokens=sum(child.tree.rows for child in plan.children),
             subforward_count=len(plan.children),
             replayed_count=sum(child.replayed for child in plan.children),
@@ -50,6 +50,9 @@ class MicroBatchRecord:
             floor_bytes=plan.estimate.floor_bytes,
             available_bytes=available_bytes,
             cold_start=memory_model is not None and memory_model.is_cold(plan.children),
+            recomputed_layers=max((child.recomputed_layers for child in plan.children), default=0),
+            chunk_count=sum(child.chunk is not None for child in plan.children),
+            offloaded_bytes=plan.estimate.offloaded_bytes,
         )
         self._started = time.perf_counter()
 
