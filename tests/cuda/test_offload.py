@@ -43,6 +43,7 @@ def a_host_that_runs_ahead():
     room = offload.limit_bytes(CUDA, 0)
     assert 0.85 * 512 * GIB < room < 512 * GIB
     store = offload.store(CUDA)
+    reserved = torch.cuda.memory_reserved()
     ctypes.CDLL(None).simulated_set_streams_busy(1)
     with simulated_card.counting() as counts:
         for key in range(100):
@@ -54,7 +55,7 @@ def a_host_that_runs_ahead():
     assert counts.synchronizations == 0
     assert counts.bytes_to_host == offload.traffic.written_bytes == 199 * nbytes
     assert counts.bytes_to_device == offload.traffic.read_bytes == 100 * nbytes
-    assert torch.cuda.max_memory_reserved() < 3.1 * nbytes
+    assert torch.cuda.max_memory_reserved() - reserved < 3.1 * nbytes
     assert 0.85 * 100 * nbytes < room - offload.limit_bytes(CUDA, 0) < 100 * nbytes
 
     # PyTorch's cache now holds the pinned memory. It counts as free, and the next store gets it.
