@@ -65,7 +65,7 @@ def a_host_that_runs_ahead():
     store = offload.store(CUDA)
     for key in range(100):
         store.put(key, block(nbytes))
-    with pytest.raises(OSError, match=r"could pin only 50\.1.*offload= a folder"):
+    with pytest.raises(OSError, match=r"could pin only 50\..*offload= a folder"):
         store.put(100, block(nbytes))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from trainer_rank.carry.file_store import FileStore
-from trainer_rank.carry.pinned_store import SLAB_BYTES, PinnedStore, slab_count
+from trainer_rank.carry.pinned_store import SLAB_BYTES, PinnedStore, slabs
 from trainer_rank.carry.store import Store
 from trainer_rank.carry.traffic import Traffic
 from trainer_rank.memory import host
@@ -40,7 +40,7 @@ class Offload:
     def limit_bytes(self, device: torch.device, device_limit_bytes: int) -> int:
         """How much state this process may offload now, while the device fills up to its limit."""
         if self.uses_host(device):
-            share = host.share_of(host.pinnable_bytes(), slab_count.cached_bytes())
+            share = host.share_of(host.pinnable_bytes(), slabs.cached_bytes())
             return share - share % SLAB_BYTES
         if self.folder is None:
             return 0

@@ -50,7 +50,7 @@ class PinnedStore:
     def __del__(self) -> None:
         for copy in (*self._writing.values(), *self._fetching.values()):
             copy.finish()
-        slab_count.live -= len(self._slabs)
+        slabs.in_use -= len(self._slabs)
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._space
@@ -99,43 +99,45 @@ class PinnedStore:
     def _on_host(self, offset: int, nbytes: int) -> Tensor:
         index, start = divmod(offset, SLAB_BYTES)
         while len(self._slabs) <= index:
-            self._slabs.append(_new_slab())
+            self._slabs.append(slabs.take())
         return self._slabs[index][start : start + nbytes]
 
 
-class _SlabCount:
-    """The slabs of the whole process, as PyTorch has one cache of pinned memory for it."""
+class _Slabs:
+    """Counts the slabs of the whole process, as PyTorch has one cache of pinned memory for it."""
 
-    live = most = 0
+    def __init__(self) -> None:
+        self.in_use = 0
+        self._addresses: set[int] = set()
+
+    def take(self) -> Tensor:
+        try:
+            slab = torch.empty(SLAB_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+        except RuntimeError as error:
+            if "out of memory" not in str(error):
+                raise
+            # PyTorch's error would be taken for the device's, and a smaller plan would not help.
+            raise OSError(
+                errno.ENOMEM,
+                f"The host could pin only {format_bytes(self.in_use * SLAB_BYTES)} of a long "
+                "request's state. Free some host memory, or give offload= a folder on a disk. This "
+                "step's gradients may be incomplete, so zero them and repeat it.",
+            ) from None
+        self.in_use += 1
+        self._addresses.add(slab.data_ptr())
+        return slab
 
     def cached_bytes(self) -> int:
         """Slabs that wait in PyTorch's cache. The host counts them as used, but they are free."""
-        if self.most == self.live:
+        if not self._addresses:
             return 0
         # The caller may have emptied that cache.
         pinned_bytes: int = torch.cuda.host_memory_stats()["allocated_bytes.current"]
-        return max(0, min(self.most * SLAB_BYTES, pinned_bytes) - self.live * SLAB_BYTES)
+        slab_bytes = min(len(self._addresses) * SLAB_BYTES, pinned_bytes)
+        return max(0, slab_bytes - self.in_use * SLAB_BYTES)
 
 
-slab_count = _SlabCount()
-
-
-def _new_slab() -> Tensor:
-    try:
-        slab = torch.empty(SLAB_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
-    except RuntimeError as error:
-        if "out of memory" not in str(error):
-            raise
-        # PyTorch's error would be taken for the device's, and a smaller plan would not help.
-        raise OSError(
-            errno.ENOMEM,
-            f"The host could pin only {format_bytes(slab_count.live * SLAB_BYTES)} of a long "
-            "request's state. Free some host memory, or give offload= a folder on a disk. This "
-            "step's gradients may be incomplete, so zero them and repeat it.",
-        ) from None
-    slab_count.live += 1
-    slab_count.most = max(slab_count.most, slab_count.live)
-    return slab
+slabs = _Slabs()
 
 
 @functools.cache
