@@ -98,6 +98,20 @@ def test_a_real_run_shows_its_splits_and_replays(report, tmp_path):
     assert share == pytest.approx(split.replayed_count / split.subforward_count, abs=0.01)
 
 
+def test_what_was_recomputed_chunked_and_offloaded_is_shown_beside_older_records(report):
+    page, _ = report(SAMPLE.read_text())
+    assert "Recomputation" not in page.text and "Chunked" not in page.text
+    chunked = {"recomputed_layers": 3, "chunk_count": 40, "offloaded_bytes": 3 * 2**30}
+    new = [RECORDS[1] | {"recomputed_layers": 12}, RECORDS[1] | chunked, RECORDS[3] | chunked]
+    page, warnings = report(lines([RECORDS[0], RECORDS[0], *new]))  # the last was refused
+    assert not warnings
+    for row in ("Recomputed 2 50% 12 layers", "Chunked 1 25% 40 chunks", "Offloaded 1 25% 3.0 GiB"):
+        assert row in page.text
+    assert "40 3 3.0 GiB" in page.text
+    many, few = page.heights("recomputed")
+    assert many == pytest.approx(4 * few, abs=0.5)
+
+
 def test_a_pair_under_two_adapters_is_not_a_split(report, tmp_path):
     rank = TrainerRank(with_lora(build("llama")), log=tmp_path / "real.jsonl")
     pair = [*group(9, [3, 4], 0), *group(9, [3, 4], 0, adapter=None, no_grad=True)]

@@ -95,6 +95,10 @@ class Timeline:
         }
         return self._small("Children", series, ",.3g")
 
+    def recomputed_layers(self) -> Markup:
+        series = {"recomputed": self._means(lambda record: record.recomputed_layers)}
+        return self._small("Recomputed layers", series, ",.3g")
+
     def tokens(self) -> Markup:
         series = {
             "asked": self._means(lambda record: record.logical_tokens),

@@ -19,6 +19,7 @@ from trainer_rank.cli.report.markup import (
     tag,
 )
 from trainer_rank.cli.report.records import Record
+from trainer_rank.cli.report.savings import savings_table
 from trainer_rank.cli.report.style import STYLE
 from trainer_rank.cli.report.summary import CLOSE, Summary, Trouble
 
@@ -55,6 +56,7 @@ def render(name: str, records: Sequence[Record], warnings: Sequence[str]) -> str
         _charts(whole),
         _troubles(whole),
         _limits(whole),
+        _section("What it took to fit", savings) if (savings := savings_table(whole.ran)) else (),
         _writers(writers) if len(writers) > 1 else (),
         _micro_batches(records),
     )
@@ -135,13 +137,17 @@ def _charts(whole: Summary) -> Markup:
     note = (
         "Available is what was left of the budget, or of the device, when the micro-batch began: "
         "new gradients and kept outputs lower it. A micro-batch has several children when it is "
-        "split, and also when it mixes adapters or gradient modes."
+        "split or chunked, and also when it mixes adapters or gradient modes."
     )
     if timeline.per_column > 1:
         note += (
             f" A column holds {timeline.per_column:,} micro-batches, and shows the memory of the "
             "fullest and the mean of the rest."
         )
+    recomputed = []
+    if any(record.recomputed_layers for record in whole.ran):
+        heading = _heading("Recomputation", {"recomputed": "most layers in a child"})
+        recomputed = [heading, timeline.recomputed_layers()]
     return tag(
         "section",
         _memory(whole, timeline, "Peak memory", _MAIN_CHART_HEIGHT),
@@ -149,6 +155,7 @@ def _charts(whole: Summary) -> Markup:
         timeline.limits(),
         _heading("Children and replays", {"children": "kept", "replayed": "replayed"}),
         timeline.children(),
+        recomputed,
         _heading("Sharing", {"asked": "tokens asked for", "computed": "rows computed"}),
         timeline.tokens(),
         _heading("Speed", {"speed": "tokens/s"}),
@@ -261,19 +268,21 @@ def _micro_batches(records: Sequence[Record]) -> Markup:
             clipped(r.outcome),
             clipped(r.limited_by),
             *map(number, (r.line, r.call, r.items, r.logical_tokens, r.packed_tokens)),
-            *map(number, (r.subforward_count, r.replayed_count)),
-            *map(size, (r.predicted_bytes, r.peak_bytes, r.available_bytes)),
+            *map(number, (r.subforward_count, r.replayed_count, r.chunk_count)),
+            number(r.recomputed_layers),
+            *map(size, (r.offloaded_bytes, r.predicted_bytes, r.peak_bytes, r.available_bytes)),
             number(r.seconds, ",.3f"),
         ]
         for r in sorted(fullest, key=lambda record: record.time)
     )
     headings = ["Writer", "Outcome", "Limited by", "Line", "Call", "Items", "Tokens", "Rows"]
-    headings += ["Children", "Replayed", "Predicted", "Measured", "Available", "Seconds"]
+    headings += ["Children", "Replayed", "Chunks", "Recomputed layers", "Offloaded"]
+    headings += ["Predicted", "Measured", "Available", "Seconds"]
     title = "Every micro-batch"
     if len(records) > _MOST_ROWS:
         title = f"The {_MOST_ROWS} fullest micro-batches"
     return tag(
-        "section", tag("details", tag("summary", title), table(headings, rows, range(3, 14)))
+        "section", tag("details", tag("summary", title), table(headings, rows, range(3, 17)))
     )
 
 

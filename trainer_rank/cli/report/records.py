@@ -12,6 +12,7 @@ from trainer_rank.loop.record import Outcome
 _LAST_TIME = 2**37  # in seconds since the epoch; much later times cannot be written as dates
 _LARGEST_COUNT = 2**63 - 1
 _LINES_NAMED = 5
+_IN_OLDER_LOGS = {"recomputed_layers": 0, "chunk_count": 0, "offloaded_bytes": 0}
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,9 @@ class Record:
     predicted_bytes: int
     estimated_required_bytes: int
     floor_bytes: int
+    recomputed_layers: int
+    chunk_count: int
+    offloaded_bytes: int
 
     @property
     def finished(self) -> bool:
@@ -81,7 +85,7 @@ def read_log(path: Path) -> tuple[list[Record], list[str]]:
                 if not isinstance(found, dict) or not {"version", "writer"} <= found.keys():
                     raise ValueError("not a micro-batch's record")
                 newest = max(newest, int(_number(found, "version")))
-                records.append(_record(found, number))
+                records.append(_record(_IN_OLDER_LOGS | found, number))
             except ValueError as error:
                 skipped[str(error)].append(number)
 

@@ -62,7 +62,7 @@ path.budget { stroke-width: 1.4; stroke-dasharray: 6 4; }
 .asked { --color: var(--pale); }
 .speed, .by-padding { --color: var(--teal); }
 .replayed, .retried, .by-loss_unknown { --color: var(--amber); }
-.by-max_child_tokens { --color: var(--violet); }
+.recomputed, .by-max_child_tokens { --color: var(--violet); }
 .bad { --color: var(--red); }
 .key { display: inline-block; }
 .key + .key { margin-left: 16px; }
