@@ -50,7 +50,7 @@ def step(model, count, length, budget=None):
         ("qwen2", ["--checkpointing", "--dtype", "bfloat16"], 2_000_000),
         ("mistral", ["--lora", "4", "--checkpointing"], 6_000_000),
         ("gpt2", [], 4_000_000),  # with dropout
-        ("qwen3_next", [], 12_000_000),  # as padded rows
+        ("qwen3_next", [], 12_000_000),  # with recurrent layers
     ],
 )
 def test_what_is_said_to_fit_does_and_half_as_much_again_does_not(plan, name, options, budget):

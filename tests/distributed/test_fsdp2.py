@@ -78,11 +78,19 @@ def test_a_hybrid_mesh_has_ranks_without_items_and_reduces_over_all(worlds):
 
 def padded():
     with pytest.warns(match="padded rows"):
-        local("fsdp", (2, 0), name="qwen3_5_text")
+        local("fsdp", (2, 0), name="bloom")
 
 
 def test_a_model_that_runs_as_padded_rows(two):
     two.run(padded)
+
+
+def recurrent():
+    local("fsdp", (2, 0), name="qwen3_5_text")
+
+
+def test_a_model_with_recurrent_layers(two):
+    two.run(recurrent)
 
 
 def head_chunks():

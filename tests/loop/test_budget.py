@@ -163,8 +163,7 @@ def test_a_window_longer_than_the_probes_is_priced():
 
 def test_short_rows_that_a_recurrent_kernel_rounds_up_are_priced():
     items = [[request(12, i) for i in range(40)]]
-    with pytest.warns(TrainerRankWarning, match="padded rows"):
-        peak_bytes, required_bytes = first_peak_and_requirement(build("qwen3_5_text"), items)
+    peak_bytes, required_bytes = first_peak_and_requirement(build("qwen3_5_text"), items)
     assert required_bytes / 1.1 == pytest.approx(peak_bytes, rel=0.05)
 
 

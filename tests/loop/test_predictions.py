@@ -47,7 +47,7 @@ def estimate(rank, requests):
 
 @pytest.mark.filterwarnings("ignore:.*padded rows")
 @pytest.mark.parametrize("no_grad", [False, True])
-@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_5_text", "bloom"])
 def test_the_estimate_never_falls_on_a_random_walk_of_added_work(name, no_grad):
     rng, rank = random.Random(0), TrainerRank(build(name))
     requests = group(20, [9, 30], 1, no_grad=no_grad)
@@ -188,8 +188,7 @@ def test_a_mask_that_padded_rows_need_only_past_a_long_window_is_priced():
 
 def test_a_chunk_longer_than_the_probes_is_priced():
     rank = TrainerRank(build("mamba2", chunk_size=256))
-    with pytest.warns(TrainerRankWarning, match="padded rows"):
-        rank.forward(request(4, 0))
+    rank.forward(request(4, 0))
     with PeakTracker("cpu") as tracker:
         [stats] = train(rank, [request(900, 0)])
     assert stats.estimated_required_bytes / 1.1 == pytest.approx(tracker.peak_bytes, rel=0.05)

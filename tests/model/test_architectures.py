@@ -16,7 +16,7 @@ from trainer_rank import (
     TrainerRankWarning,
 )
 
-PADDED = {"qwen3_next", "qwen3_5_text", "falcon_h1", "lfm2", "mamba2", "bloom", "llama4_text"}
+PADDED = {"bloom", "llama4_text"}
 
 
 def says_if_padded(name):

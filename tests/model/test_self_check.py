@@ -7,6 +7,7 @@ from torch.nn.functional import normalize
 from transformers.debug_utils import DebugUnderflowOverflow
 
 from tests.architectures import VOCAB, build
+from tests.recurrence.models import build_recurrent
 from tests.reference import assert_matches_plain_model, group, request, train
 from trainer_rank import TrainerRank, TrainerRankWarning
 from trainer_rank.model.causal_lm import CausalLM
@@ -105,8 +106,8 @@ def test_a_guard_inside_a_forward_neither_stops_sharing_nor_hides_a_leak(dtype):
     [stats] = train(TrainerRank(model), SHARING)
     assert stats.packed_tokens < stats.logical_tokens
 
-    model = build("lfm2").to(dtype)
-    reject_nan_inside(model.model.embedding_norm)
+    model = build_recurrent("mamba").to(dtype)
+    reject_nan_inside(model.backbone.norm_f)
     with pytest.warns(TrainerRankWarning, match="mixes neighbouring rows"):
         train(TrainerRank(model), SHARING)
 

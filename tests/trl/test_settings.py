@@ -1,7 +1,6 @@
 """TRL's other settings give the stock result, and every pass keeps to the budget."""
 
 import os
-import warnings
 
 import datasets
 import pytest
@@ -154,11 +153,9 @@ def test_the_routers_loss_is_exact_with_shared_prefixes_and_replay(name, setting
 @pytest.mark.parametrize("architecture", ["gemma2", "qwen3_5_text"])
 def test_a_softcap_and_a_hybrid(architecture):
     models = [load(architecture, attn_implementation="eager") for _ in range(2)]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*padded rows", TrainerRankWarning)
-        expected, found = (
-            train(kind, model=model) for kind, model in zip(both("GRPO"), models, strict=True)
-        )
+    expected, found = (
+        train(kind, model=model) for kind, model in zip(both("GRPO"), models, strict=True)
+    )
     assert_same_training(found, expected)
 
 

@@ -9,7 +9,8 @@ from trainer_rank.cost.bounds import Bound
 from trainer_rank.cost.child_memory import ChildBytes, UnshardedBytes, child_bytes
 from trainer_rank.cost.output_cost import OutputCost
 from trainer_rank.cost.profile import ModelProfile
-from trainer_rank.cost.scaling import AttentionCallFields, Shape
+from trainer_rank.cost.scaling import AttentionCallFields
+from trainer_rank.cost.tree_shape import shape_of
 from trainer_rank.planning.plan import Child, ForwardKey
 from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Request
@@ -90,7 +91,7 @@ class PlanMemory:
         key = child.tree, child.replayed, child.head_replayed
         if key not in self._children:
             tree, scaling = child.tree, self.models[child.key].scaling
-            shape = Shape(1, tree.rows) if tree.packed else Shape(len(tree.requests), tree.longest)
+            shape = shape_of(child)
             attention = [self.attention_bytes(call, tree) for call in scaling.attention_calls]
             self._children[key] = child_bytes(
                 child,

@@ -17,7 +17,7 @@ This module evaluates them. `profiling/extrapolation.py` derives them from two p
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,8 +54,14 @@ class Term(IntEnum):
     BLOCKED_ROWS = 10  # a library's scratch space, which stops growing at its block size
 
 
+class Sized(Protocol):
+    """The size of one forward."""
+
+    def terms(self, chunk_rows: int) -> dict[Term, int]: ...
+
+
 class Shape(NamedTuple):
-    """The size of one forward. A packed child counts as one sequence, with all its rows."""
+    """Sequences of one length. `tree_shape.py` has the size of a packed tree."""
 
     sequences: int
     length: int
@@ -110,12 +116,12 @@ class Scaling:
     """Predicts `Peaks` at any shape, for one adapter and gradient mode of one model."""
 
     probed: Shape  # the larger of the two probes that this came from
-    chunk_rows: int  # what a recurrent layer rounds a sequence up to; 1 for a packed model
+    chunk_rows: int  # what a recurrent layer rounds a sequence up to; 1 if none is padded
     attention_calls: tuple[AttentionCallFields, ...]
     peak_candidates: tuple[PeakCandidates, ...]  # for each field of `Peaks`, in order
     info: ProbeInfo
 
-    def at(self, shape: Shape, attention_bytes: Sequence[int]) -> Peaks:
+    def at(self, shape: Sized, attention_bytes: Sequence[int]) -> Peaks:
         """`attention_bytes` has the temporaries of each of `attention_calls`, for this child."""
         values = np.array([*shape.terms(self.chunk_rows).values(), *attention_bytes], np.float64)
         return Peaks(*(round((moments @ values).max()) for moments in self.peak_candidates))

@@ -96,8 +96,8 @@ class Runner:
 
     def sample_layout(self, shape: Shape) -> Layout:
         """Made-up sequences, laid out as this model's children are."""
-        tokens = sample_tokens(self.model, shape.rows)
-        return pack([tokens], [0]) if self.packed else pad(np.split(tokens, shape.sequences))
+        sequences = np.split(sample_tokens(self.model, shape.rows), shape.sequences)
+        return pack(sequences, [0] * shape.sequences) if self.packed else pad(sequences)
 
     def forward(
         self, layout: Layout, patches: Sequence[Patch], recorder: RouterRecorder | None = None

@@ -27,6 +27,7 @@ from trainer_rank.model.child_patches import (
 from trainer_rank.model.compiled import CompiledLayers
 from trainer_rank.model.forward import ForwardToHead
 from trainer_rank.model.logit_transform import LogitTransforms, RampResponse
+from trainer_rank.model.mixers import Mixers
 from trainer_rank.model.mode import Mode, identity
 from trainer_rank.model.neftune import present_noise
 from trainer_rank.model.pooling import Pooling
@@ -94,6 +95,7 @@ class CausalLM:
             self.modules, self.embeddings, self.config
         )
         self.rope_length_limit, self.dynamic_ropes = find_length_dependence(self.modules)
+        self.mixers = Mixers(self.modules)
         self._mode = Mode(self.modules, self.parameters, self.config)
         self._autocast = accelerates_autocast(self.module)
         self._forward = ForwardToHead(
@@ -179,7 +181,8 @@ class CausalLM:
 
         Call it inside `sharding.forward()`. A `recorder` is left holding the routers' logits.
         """
-        patches = [*patches, *(recorder.hooks if recorder else ())]
+        patches = [*patches, *self.mixers.patches(layout, self.device)]
+        patches += recorder.hooks if recorder else ()
         checkpoints = list(recomputing_under(patches, self._namespaces, self.device))
         patches = patches + (recorder.through_checkpoints(checkpoints) if recorder else checkpoints)
         if self._autocast is not None:

@@ -3,7 +3,7 @@
 import enum
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.choices import Choices
 from trainer_rank.model.nan_shield import shield_hooks
 from trainer_rank.model.observers import RowNumbers
+from trainer_rank.recurrence.check import ScanCheck
 from trainer_rank.requests import Ints
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.patching import last_hook
@@ -33,6 +34,7 @@ class Obstacle(enum.Enum):
     OWN_ATTENTION = enum.auto()  # its attention or its mask cannot be replaced by tree attention
     MIXES_ROWS = enum.auto()
     DEPENDS_ON_ROW = enum.auto()
+    LOSES_STATE = enum.auto()
 
 
 class WhyNotPacked(NamedTuple):
@@ -46,6 +48,10 @@ _MIXES_ROWS = WhyNotPacked(
 )
 _DEPENDS_ON_ROW = WhyNotPacked(
     Obstacle.DEPENDS_ON_ROW, "its results depend on a token's row, and not only on its position"
+)
+_LOSES_STATE = WhyNotPacked(
+    Obstacle.LOSES_STATE,
+    "its recurrent kernel does not go on from a given state with exact results and gradients",
 )
 
 
@@ -70,8 +76,18 @@ class PackingCheck:
     expected: torch.Tensor  # the hidden states of `sequence` alone
     choices: Choices  # that the model made for `sequence` alone
     tolerance: float
+    scans: ScanCheck = field(default_factory=ScanCheck)
+    in_train_mode: bool = False  # whether its recurrent layers are
 
     def why_not_packed(self) -> WhyNotPacked | None:
+        if not self.model.mixers:
+            return self._in_outputs()
+        with self.model.mixers.watched_by(self.scans.add):
+            # Recurrent layers have other kernels for training.
+            why = self._in_outputs() or replace(self, in_train_mode=True)._in_outputs()
+        return why or (None if self.scans.continue_exactly(self.tolerance) else _LOSES_STATE)
+
+    def _in_outputs(self) -> WhyNotPacked | None:
         found = self._try_packed(_poisoned)
         if isinstance(found, NotPackableError):
             return WhyNotPacked(Obstacle.OWN_ATTENTION, str(found))
@@ -100,6 +116,8 @@ class PackingCheck:
         return self._compare(found)
 
     def _compare(self, found: _Packed) -> WhyNotPacked | None:
+        if self.in_train_mode:  # with dropout, only a leak between rows can be found
+            return None
         same = relative_difference(found.hidden, self.expected) <= self.tolerance
         return None if same and not found.rows_used_as_positions else _DEPENDS_ON_ROW
 
@@ -127,13 +145,14 @@ class PackingCheck:
         _, sibling_rows, sequence_rows = layout.rows
         own_rows = sibling_rows[self.prefix_length :]
 
-        def replace(_module: object, _args: object, embedded: torch.Tensor) -> torch.Tensor:
+        def changed(_module: object, _args: object, embedded: torch.Tensor) -> torch.Tensor:
             embedded = embedded.clone()
             embedded[:, own_rows] = change(embedded[:, own_rows])
             return embedded
 
         patches = [*model.in_eval_mode(packed=True), *shield_hooks(model.modules)]
-        patches.append(last_hook(model.embeddings, replace))
+        patches.append(last_hook(model.embeddings, changed))
+        patches += model.mixers.in_train_mode() if self.in_train_mode else []
         same_choices = self.choices.repeated(layout.tokens.size, sequence_rows, self.tolerance)
         with model.sharding.forward(), RowNumbers(layout.tokens.size) as rows, same_choices:
             hidden, _ = model.forward(layout, patches)

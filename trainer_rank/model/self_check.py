@@ -39,7 +39,9 @@ class ModelTraits:
     transform: Transform  # what the model did to its head's output in the self-check
     transforms: LogitTransforms  # which finds the same for each later forward
     why_not_packed: WhyNotPacked | None
-    chunk_rows: int | None  # a recurrent layer rounds each padded row up to a multiple of this
+    chunk_rows: (
+        int | None
+    )  # a recurrent layer rounds each sequence or segment up to a multiple of this
     router_row_bytes: int  # of one row's logits from all the routers
 
 
@@ -80,10 +82,12 @@ def self_check(model: CausalLM) -> ModelTraits:
             f"{model.name} does more to its head's output than scale and softcap it: what it does "
             "differs from one input to the next."
         )
-    why_not_packed = PackingCheck(
-        model, sequence, sibling, _PREFIX, hidden, choices, tolerance
-    ).why_not_packed()
-    chunk_rows = None if why_not_packed is None else rounding.chunk_rows or _USUAL_CHUNK_ROWS
+    packing = PackingCheck(model, sequence, sibling, _PREFIX, hidden, choices, tolerance)
+    why_not_packed, chunk_rows = packing.why_not_packed(), None
+    if why_not_packed is not None:
+        chunk_rows = rounding.chunk_rows or _USUAL_CHUNK_ROWS
+    elif model.mixers:
+        chunk_rows = packing.scans.block_rows or _USUAL_CHUNK_ROWS
     router_row_bytes = routers.row_bytes(len(sequence))
     return ModelTraits(transform, transforms, why_not_packed, chunk_rows, router_row_bytes)
 

@@ -15,6 +15,7 @@ from trainer_rank.profiling.probe import Prober
 FIRST_PROBE, SECOND_PROBE = Shape(1, 5), Shape(1, 11)
 # Larger probes predict better. They are listed best first, and wait for a call that has the memory.
 # Padded rows need several sequences, and a length that nearly fills two of the usual chunks of 64.
+# So does a packed hybrid, whose recurrent layers pad each branch.
 _PACKED_PROBES = (Shape(1, 67),)
 _PADDED_PROBES = (Shape(3, 127), Shape(3, 61), Shape(1, 127), Shape(3, 11))
 # The witnesses of the best probes. Rounding up to a kernel's block gives each another size.
@@ -34,9 +35,9 @@ def best_scaling(
     """
     runner, model = prober.runner, prober.runner.model
     longest = min(filter(None, (model.max_positions, model.rope_length_limit)), default=math.inf)
-    shapes = _PACKED_PROBES if runner.packed else _PADDED_PROBES
-    larger = [shape for shape in shapes if shape.length <= longest]
     chunk_rows, first = runner.traits.chunk_rows, None
+    shapes = _PACKED_PROBES if chunk_rows is None else _PADDED_PROBES
+    larger = [shape for shape in shapes if shape.length <= longest]
 
     def measure(first: Trace, shape: Shape) -> Scaling:
         traces, witness = prober.traces(shape), _WITNESSES.get(shape)
@@ -56,7 +57,7 @@ def best_scaling(
         # Nothing in a packed child grows faster than its rows, so the first probe bounds the best.
         row_bytes = first.events.sizes.cumsum().max() / FIRST_PROBE.rows
         affordable_rows = limit_bytes / (_MARGIN_FROM_FIRST_PROBE * row_bytes)
-        if runner.packed and larger and larger[0].rows <= affordable_rows:
+        if chunk_rows is None and larger and larger[0].rows <= affordable_rows:
             second = larger[0]
         best = measure(first, second)
     for shape in larger:

@@ -1,0 +1,46 @@
+"""The size of a child's forward, in the terms that its memory grows with."""
+
+from dataclasses import dataclass, field
+
+from trainer_rank.cost.scaling import Shape, Sized, Term
+from trainer_rank.planning.plan import Child
+from trainer_rank.planning.segments import Forks, launches
+from trainer_rank.planning.tree import PrefixTree
+
+
+def shape_of(child: Child) -> Sized:
+    tree = child.tree
+    if not tree.packed:
+        return Shape(len(tree.requests), tree.longest)
+    return _TreeShape(tree, len(child.chunk.exits) if child.chunk else 0)
+
+
+@dataclass(frozen=True, eq=False)
+class _TreeShape:
+    """A packed child is one sequence, except in its recurrent layers. There, a convolution pads
+    each branch, and a scan has a batch of segments in each launch.
+
+    Segments are counted as if none were folded. That is never too few, and it keeps the count from
+    falling when work is added.
+    """
+
+    tree: PrefixTree
+    exits: int  # each of which may cut a segment in two
+    _terms: dict[int, dict[Term, int]] = field(default_factory=dict, init=False)
+
+    def terms(self, chunk_rows: int) -> dict[Term, int]:
+        if chunk_rows not in self._terms:
+            terms = Shape(1, self.tree.rows).terms(chunk_rows)
+            self._terms[chunk_rows] = terms | (self._scans(chunk_rows) if chunk_rows > 1 else {})
+        return self._terms[chunk_rows]
+
+    def _scans(self, block_rows: int) -> dict[Term, int]:
+        forks = Forks.of(self.tree)
+        planned = launches(forks, block_rows, fold=False)
+        shapes = [Shape(len(segments), blocks * block_rows) for segments, blocks in planned]
+        if self.exits:
+            shapes.append(Shape(self.exits, block_rows))
+        each = [shape.terms(block_rows) for shape in shapes]
+        in_scans = Term.CHUNKS, Term.STATES, Term.STATE_PAIRS, Term.STATES_SQUARED
+        terms = {term: sum(one[term] for one in each) for term in in_scans}
+        return terms | {Term.SEQUENCES: len(forks.parents)}
