@@ -5,13 +5,17 @@ import pytest
 import torch
 
 from tests.attention import varlen_operators
-from trainer_rank.attention.backend import Attended, Scoring
+from tests.planning.test_chunks import path_tokens
 from trainer_rank.attention.check import Case, problem_with
 from trainer_rank.attention.choice import BACKENDS
 from trainer_rank.attention.function import tree_attention
 from trainer_rank.attention.layout import lay_out
 from trainer_rank.attention.mask import TreeMask
 from trainer_rank.attention.varlen.calls import plan_calls, spans_of_rows, spans_of_tree
+from trainer_rank.carry.carry import Carry
+from trainer_rank.carry.state import CarriedState
+from trainer_rank.carry.store import DeviceStore
+from trainer_rank.planning.chunks import cut_into_chunks
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 from trainer_rank.requests import OutputSpec, Request
 
@@ -101,27 +105,57 @@ def test_each_layers_backward_draws_its_own_forwards_dropout(operators, name):
     assert torch.autograd.gradcheck(two_layers, tensors(layout.tokens.size)[:3], fast_mode=True)
 
 
-@pytest.mark.parametrize("name", BACKENDS)
-def test_keys_from_outside_the_child_merge_by_log_sum_exp(operators, name):
-    layout = lay_out(tree_of([[0] * 7]))
-    q, k, v, _ = leaves = tensors(12)
-    whole = lay_out(tree_of([[0] * 12]))
-    expected = each_alone(*leaves[:3], torch.full((4,), -torch.inf), whole, RULES["causal"])[0, 5:]
-    grad = torch.randn_like(expected)
-    _, grad_k, grad_v = torch.autograd.grad(expected, (q, k, v), grad)
+def in_chunks(tree, max_rows, qkv, rule, window=None, **options):
+    """Attention for the rows of `lay_out(tree)`, which the chunks take in that order."""
+    state, links, parts = CarriedState(DeviceStore()), {}, []
+    whole = lay_out(tree)
+    row_of = {
+        tuple(request.tokens[: position + 1]): row
+        for request, rows in zip(tree.requests, whole.rows, strict=True)
+        for position, row in enumerate(rows)
+    }
+    order = []
+    for chunk in cut_into_chunks(tree, max_rows):
+        carry = Carry(chunk, state, links.get(chunk.parent))
+        layout, path = lay_out(chunk.pieces, carry), path_tokens(chunk)
+        rows = np.empty(chunk.pieces.rows, np.int64)
+        for piece, start, own in zip(chunk.pieces.requests, chunk.starts, layout.rows, strict=True):
+            tokens = *path[:start], *piece.tokens
+            rows[own] = [row_of[tokens[: start + i + 1]] for i in range(len(own))]
+        mask = TreeMask(layout, rule, CPU, window)
+        parts.append(tree_attention(*(one[:, :, rows] for one in qkv), mask, **options))
+        links[chunk] = carry.close()
+        order += rows.tolist()
+    return torch.cat(parts, 1)[:, np.argsort(order)]
 
-    with torch.no_grad():
-        own = tuple(one[0, :, 5:].transpose(0, 1).contiguous() for one in (q, k, v))
-        plan = BACKENDS[name].plan(TreeMask(layout, RULES["causal"], CPU))
-        out, log_sum = plan.forward(own, Scoring(0.4))
-        keys, values = (one[0, :, :5].repeat_interleave(2, dim=0) for one in (k, v))
-        scores = 0.4 * q[0, :, 5:] @ keys.mT
-        merged = torch.logaddexp(log_sum, scores.logsumexp(-1))
-        outside = ((scores - merged[..., None]).exp() @ values).transpose(0, 1)
-        out = out * (log_sum - merged).exp().mT[..., None] + outside
-        found = plan.backward(grad, own, Attended(out, merged), Scoring(0.4))[1:]
-    torch.testing.assert_close(out, expected)
-    torch.testing.assert_close(found, [one[0, :, 5:].transpose(0, 1) for one in (grad_k, grad_v)])
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("name", BACKENDS)
+def test_chunks_with_carried_keys_equal_each_sequence_alone(operators, name, rule):
+    for seed in range(8):
+        tree = random_tree(seed)
+        q, k, v, sinks = leaves = tensors(tree.rows)
+        options = {"scale": 0.4, "sinks": sinks, "backend": BACKENDS[name]}
+        window = {"window": 9, "chunks": 11}.get(rule) if seed % 2 else None
+        found = in_chunks(tree, (3, 7, 16)[seed % 3], (q, k, v), RULES[rule], window, **options)
+        expected = each_alone(*leaves, lay_out(tree), RULES[rule])
+        grad = torch.randn_like(expected)
+        torch.testing.assert_close(
+            *((out, *torch.autograd.grad(out, leaves, grad)) for out in (found, expected))
+        )
+
+
+@pytest.mark.parametrize("name", [*VARLEN, "plain"])
+def test_backward_draws_the_forwards_dropout_for_carried_keys(operators, name):
+    tree = groups(1, 3, 6, 2)
+
+    def attend(*qkv):
+        torch.manual_seed(0)
+        return in_chunks(
+            tree, 4, qkv, RULES["causal"], scale=0.4, dropout=0.3, backend=BACKENDS[name]
+        )
+
+    assert torch.autograd.gradcheck(attend, tensors(tree.rows)[:3], fast_mode=True)
 
 
 def calls_for(tree, window=None, padded=False):

@@ -4,17 +4,19 @@ A back end plans once for a child, and that plan serves the forward and backward
 the same mask. Queries, keys, values and outputs are `[rows, heads, width]`.
 
 A forward gives the log-sum-exp of its scores beside its output, which is all that is needed to
-merge it exactly with attention over other keys. Backward is handed the merged result. So keys from
-outside the child need no support in a back end, and a sink is one such key.
+merge it exactly with attention over other keys. Backward is handed the merged result. That is how a
+chunk attends to the keys of earlier chunks, and a sink is one more such key.
 """
 
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from trainer_rank.attention.call import AttentionCall, KernelName
 from trainer_rank.attention.mask import TreeMask
 from trainer_rank.planning.tree import PrefixTree
+from trainer_rank.requests import Ints
 
 QKV = tuple[Tensor, Tensor, Tensor]  # queries, keys and values, or their gradients
 
@@ -35,6 +37,18 @@ class Attended(NamedTuple):
     log_sum: Tensor  # [heads, rows], in float32 at least
 
 
+class Sight(NamedTuple):
+    """For each query, the run of keys that it sees in a block that earlier chunks have carried."""
+
+    first: Ints
+    stop: Ints  # a query sees none of the block unless this is above its `first`
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every query sees every key."""
+        return not self.first.any() and bool((self.stop == self.stop[0]).all())
+
+
 class AttentionPlan(Protocol):
     def forward(self, qkv: QKV, scoring: Scoring) -> Attended: ...
 
@@ -52,6 +66,14 @@ class Backend(Protocol):
         ...
 
     def plan(self, mask: TreeMask) -> AttentionPlan: ...
+
+    def plan_sight(self, sight: Sight, device: torch.device) -> AttentionPlan:
+        """A plan for queries and keys that are different rows."""
+        ...
+
+    def sight_bytes(self, call: AttentionCall, queries: int, keys: int, whole: bool) -> int:
+        """The most that such a plan takes at once, with what it returns."""
+        ...
 
     def workspace_bytes(self, call: AttentionCall, tree: PrefixTree) -> int:
         """The most that a forward or a backward takes at once, beyond what it returns."""

@@ -18,6 +18,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trainer_rank.attention.call import AttentionCall
+from trainer_rank.carry.carry import Carry
 from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Ints
 
@@ -38,17 +39,26 @@ class Layout:
     rows: list[Ints]  # for each request, the flat row of each position
     positions: Ints | None = None  # [rows], when packed
     blocks: tuple[Block, ...] = ()  # the causal ones come first, and cover each row once
+    carry: Carry | None = None  # if it is a chunk. `rows` are then those of its pieces
+    starts: Ints | None = None  # for each row of a chunk, the position at which its piece starts
     # Set by a probe. Each attention call runs inside the context that this returns.
     observer: Callable[[AttentionCall], AbstractContextManager[None]] | None = None
 
 
-def lay_out(tree: PrefixTree) -> Layout:
+def lay_out(tree: PrefixTree, carry: Carry | None = None) -> Layout:
+    """With a `carry`, `tree` has the pieces of that chunk."""
     sequences = [request.tokens for request in tree.requests]
     if not tree.packed:
         return pad(sequences)
     order, shared, _ = tree.branching
     layout = pack([sequences[index] for index in order], shared)
-    return replace(layout, rows=[layout.rows[place] for place in np.argsort(order)])
+    layout = replace(layout, rows=[layout.rows[place] for place in np.argsort(order)])
+    if carry is None:
+        return layout
+    starts = np.empty(tree.rows, np.int64)
+    for rows, start in zip(layout.rows, carry.chunk.starts, strict=True):
+        starts[rows] = start
+    return replace(layout, positions=starts + layout.positions, carry=carry, starts=starts)
 
 
 def pad(sequences: list[Ints]) -> Layout:

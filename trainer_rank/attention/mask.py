@@ -8,16 +8,18 @@ import numpy as np
 import torch
 
 from trainer_rank.attention.layout import Layout
+from trainer_rank.carry.carry import NotChunkableError
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.requests import Ints
 from trainer_rank.utils.simulation import has_values
 
 if TYPE_CHECKING:
     from trainer_rank.attention.backend import AttentionPlan, Backend
+    from trainer_rank.attention.carried import CarriedPlan
 
 # transformers' form: (batch, head, query position, key position) to whether the key is visible.
-# A rule may look positions up in a table with one entry for each row of the model's input, so it is
-# never asked about a position beyond those. On CUDA, such an index would end the process.
+# A rule may look positions up in a table with one entry for each row of the model's input, so only
+# the host asks it about a position beyond those. On CUDA, such an index would end the process.
 MaskRule = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 _WHOLE_AXIS = (slice(None), slice(0, None))
@@ -42,16 +44,22 @@ class TreeMask:
     A row sees an unbroken run of positions on its own branch, which ends at the row itself. So the
     mask needs only two numbers for each row: the first position that it sees, and its own. It also
     keeps the plan that a back end makes from those, for all the layers that are given this mask.
+
+    In a chunk, `positions` and `first_keys` count from the start of each piece, so that a back end
+    sees an ordinary tree. `carried.py` adds the attention to what lies before those starts.
     """
 
     def __init__(
         self, layout: Layout, rule: MaskRule, device: torch.device, window_size: int | None = None
     ) -> None:
         assert layout.positions is not None
-        self.layout, self.positions, self.device = layout, layout.positions, device
-        self.window_size = window_size  # only to estimate memory; the rule decides what is visible
+        self.layout, self.device = layout, device
+        self._starts = 0 if layout.starts is None else layout.starts
+        self.positions = layout.positions - self._starts
+        self.window_size = window_size  # the most keys that a row sees. The rule decides which
         self._rule = rule
         self._plans: dict[Backend, AttentionPlan] = {}
+        self.carried_plans: dict[Backend, CarriedPlan] = {}
 
     def __getitem__(self, index: tuple[object, ...]) -> "TreeMask":
         """Some models cut the mask down to the rows that they keep, and here they keep all."""
@@ -62,20 +70,31 @@ class TreeMask:
     @cached_property
     def first_keys(self) -> Ints:
         """The first position that each row sees. It is lazy, as models also make unused masks."""
-        rows = len(self.positions)
+        return np.maximum(0, self.first_positions - self._starts)
+
+    @cached_property
+    def first_positions(self) -> Ints:
+        """The same, counted from the start of the request even in a chunk."""
+        rows, is_chunk = np.arange(len(self.positions)), self.layout.carry is not None
         try:
-            return _first_keys(self._rule, rows, _CPU)[self.positions]
+            first = _first_keys(self._rule, rows, _CPU)
         except NotPackableError:
             raise
         except RuntimeError:  # the rule has a table on the device, so the host has to wait for it
-            if has_values(self.device):
-                return _first_keys(self._rule, rows, self.device)[self.positions]
-            return np.maximum(0, self.positions + 1 - (self.window_size or rows))
+            if is_chunk:
+                raise NotChunkableError("its mask rule has a table") from None
+            if not has_values(self.device):
+                return np.maximum(0, self.positions + 1 - (self.window_size or len(rows)))
+            first = _first_keys(self._rule, rows, self.device)
+        if is_chunk:
+            positions, of_row = np.unique(self.positions + self._starts, return_inverse=True)
+            return _first_keys(self._rule, positions, _CPU)[of_row]
+        return first[self.positions]
 
     @cached_property
     def has_window(self) -> bool:
         """Whether layers of this kind hide early keys, in this child or in a longer one."""
-        return self.window_size is not None or bool(self.first_keys.any())
+        return self.window_size is not None or bool(self.first_positions.any())
 
     def plan(self, backend: "Backend") -> "AttentionPlan":
         if backend not in self._plans:
@@ -83,14 +102,14 @@ class TreeMask:
         return self._plans[backend]
 
 
-def _first_keys(rule: MaskRule, rows: int, device: torch.device) -> Ints:
-    """The first position that each of the positions up to `rows` sees.
+def _first_keys(rule: MaskRule, positions: Ints, device: torch.device) -> Ints:
+    """The first position that each of these ascending positions sees.
 
     Causal, sliding and chunked rules all show one unbroken run that ends at the query, so a binary
     search finds it without a square mask. Every row is checked for causality, and not only those of
     the longest branch: a rule's table may let any of them look ahead, as an image's tokens do.
     """
-    queries = torch.arange(rows, device=device)
+    queries = torch.from_numpy(positions).to(device)
     zero = queries.new_zeros(1)
 
     def visible(keys: torch.Tensor) -> torch.Tensor:
@@ -100,7 +119,7 @@ def _first_keys(rule: MaskRule, rows: int, device: torch.device) -> Ints:
         raise NotPackableError("its mask rule is not causal")
     low, high = torch.zeros_like(queries), queries
     if not visible(low).all():
-        for _ in range(rows.bit_length()):
+        for _ in range((int(positions[-1]) + 1).bit_length()):
             middle = (low + high) // 2
             seen = visible(middle)
             low, high = torch.where(seen, low, middle + 1), torch.where(seen, middle, high)

@@ -90,17 +90,18 @@ def _replay_level(child: Child) -> int:
     return 1 if child.replayed else 0
 
 
+def _describe_child(child: Child) -> tuple[object, ...]:
+    """A chunk's pieces follow from its tree and its place, so only the last names the requests."""
+    chunk = child.chunk
+    tree = child.tree if chunk is None else chunk.whole
+    requests = sorted(map(_describe, child.requests))
+    shared = sorted(tree.shared.tolist()) if requests else []
+    as_a_chunk = () if chunk is None else ((chunk.index, child.tree.rows, child.offloaded),)
+    return requests, _replay_level(child), tree.packed, shared, *as_a_chunk
+
+
 def _composition_key(children: Sequence[Child], mode: object) -> str:
-    described = [
-        (
-            sorted(map(_describe, child.tree.requests)),
-            _replay_level(child),
-            child.tree.packed,
-            sorted(child.tree.shared.tolist()),
-        )
-        for child in children
-    ]
-    return digest((sorted(described), mode))
+    return digest((sorted(map(_describe_child, children)), mode))
 
 
 def _item_key(requests: Iterable[Request]) -> str:

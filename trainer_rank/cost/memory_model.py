@@ -49,7 +49,7 @@ class MemoryModel:
 
     @property
     def can_chunk(self) -> bool:
-        return False
+        return self.plan_memory.chunks is not None
 
     def estimate(self, children: Sequence[Child]) -> Estimate:
         requests = requests_of(children)
@@ -78,6 +78,7 @@ class MemoryModel:
             loss_bytes=body_bytes,
             forward_beside_outputs_bytes=self.freed_output_bytes + plan_bytes.forward,
             leftover_bytes=leftover_bytes,
+            offloaded_bytes=plan_bytes.offloaded,
         )
 
     def is_cold(self, children: Sequence[Child]) -> bool:

@@ -7,12 +7,12 @@ from typing import NamedTuple, Self
 
 from trainer_rank.cost.bounds import Bound
 from trainer_rank.cost.child_memory import ChildBytes, UnshardedBytes, child_bytes
+from trainer_rank.cost.chunk_memory import ChunkMemory
 from trainer_rank.cost.output_cost import OutputCost
 from trainer_rank.cost.profile import ModelProfile
 from trainer_rank.cost.scaling import AttentionCallFields
 from trainer_rank.cost.tree_shape import shape_of
-from trainer_rank.planning.plan import Child, ForwardKey
-from trainer_rank.planning.tree import PrefixTree
+from trainer_rank.planning.plan import Child, ForwardKey, requests_of
 from trainer_rank.requests import Request
 
 Keys = frozenset[ForwardKey]
@@ -29,6 +29,7 @@ class PlanBytes:
     gradients: int  # the most parameter gradients that are new, or wait for another child
     backward: int  # backward's peak above `retained`, with both kinds of gradient
     backward_alone: int  # the peak of backward's own allocations, whatever it frees
+    offloaded: int  # the most carried state that waits outside the device
 
 
 class _TrainedChild(NamedTuple):
@@ -43,6 +44,14 @@ class _BackwardBytes(NamedTuple):
     gradients: int
 
 
+class _JoiningBytes(NamedTuple):
+    """What it takes to join the outputs of the chunks' pieces into those of their requests."""
+
+    largest: int  # one request's outputs exist twice at a time
+    zeros: int  # for the positions that no piece has, because they have no output
+    gradients: int  # of those zeros
+
+
 @dataclass(eq=False)
 class PlanMemory:
     """Adds up the memory of a plan's children, for the model as it is at one micro-batch.
@@ -54,9 +63,10 @@ class PlanMemory:
     models: Mapping[ForwardKey, ModelProfile]
     heads: Mapping[ForwardKey, OutputCost]
     without_gradient: Set[str]  # the trained parameters whose `.grad` is None
-    attention_bytes: Callable[[AttentionCallFields, PrefixTree], int]
+    attention_bytes: Callable[[AttentionCallFields, Child], int]
     unsharded: UnshardedBytes | None = None  # under FSDP2, where each child has its own backward
     hooked: Set[str] = frozenset()  # the parameters with a hook that sees their whole gradient
+    chunks: ChunkMemory | None = None  # if the model can run in chunks
     _children: dict[object, ChildBytes] = field(default_factory=dict, init=False)
     _gradient_bytes: dict[tuple[Keys, Keys], int] = field(default_factory=dict, init=False)
 
@@ -64,8 +74,11 @@ class PlanMemory:
         """`bound` says how to read the corrections, by which real forwards exceeded the probes."""
         forward = level = outputs = 0
         trained = []
-        for child in children:
-            cost, profile = self.child(child), self.models[child.key]
+        costs, offloaded = list(map(self.child, children)), 0
+        if self.chunks and any(child.chunk for child in children):
+            costs, offloaded = self.chunks.together(children, costs)
+        for child, cost in zip(children, costs, strict=True):
+            profile = self.models[child.key]
             excess = profile.retained_excess.read(bound, [cost.forward])
             peak = cost.forward + max(excess, profile.forward_excess.read(bound, [cost.forward]))
             forward = max(forward, level + peak)
@@ -75,7 +88,10 @@ class PlanMemory:
                 trained.append(_TrainedChild(child, cost, excess))
                 if not child.replayed:
                     level += excess
-        output_gradients = sum(one.cost.output_gradients for one in trained)
+        joined = self._joining(children)
+        forward = max(forward, level + joined.zeros + joined.largest)
+        level, outputs = level + joined.zeros, outputs + joined.zeros
+        output_gradients = joined.gradients + sum(one.cost.output_gradients for one in trained)
         backward, alone, gradients = self._backward(trained)
         return PlanBytes(
             outputs=outputs,
@@ -85,14 +101,15 @@ class PlanMemory:
             gradients=gradients,
             backward=output_gradients + backward,
             backward_alone=alone,
+            offloaded=offloaded,
         )
 
     def child(self, child: Child) -> ChildBytes:
-        key = child.tree, child.replayed, child.head_replayed
+        key = child.tree, child.replayed, child.head_replayed, child.offloaded
         if key not in self._children:
-            tree, scaling = child.tree, self.models[child.key].scaling
+            scaling = self.models[child.key].scaling
             shape = shape_of(child)
-            attention = [self.attention_bytes(call, tree) for call in scaling.attention_calls]
+            attention = [self.attention_bytes(call, child) for call in scaling.attention_calls]
             self._children[key] = child_bytes(
                 child,
                 scaling.at(shape, attention),
@@ -100,6 +117,8 @@ class PlanMemory:
                 self.unsharded,
                 trains=bool(scaling.info.gradients),
             )
+            if self.chunks and child.chunk:
+                self._children[key] = self.chunks.alone(child, self._children[key])
         return self._children[key]
 
     def head(self, request: Request) -> OutputCost:
@@ -121,6 +140,17 @@ class PlanMemory:
         """The same model once those gradients exist."""
         absent = self.without_gradient - self._gradients(frozenset(keys)).keys()
         return replace(self, without_gradient=absent)
+
+    def _joining(self, children: Sequence[Child]) -> _JoiningBytes:
+        chunks = [child for child in children if child.chunk]
+        requests, costs = requests_of(chunks), list(map(self.child, chunks))
+        outputs = [self.head(request).output_bytes(request.spec) for request in requests]
+        gradients = (self.head(one).output_gradient_bytes(one.spec) for one in requests if one.grad)
+        return _JoiningBytes(
+            largest=max(outputs, default=0),
+            zeros=sum(outputs) - sum(cost.outputs for cost in costs),
+            gradients=sum(gradients) - sum(cost.output_gradients for cost in costs),
+        )
 
     def _backward(self, trained: Sequence[_TrainedChild]) -> _BackwardBytes:
         """Follows backward through the children, last to first. At each child, `gradients` are

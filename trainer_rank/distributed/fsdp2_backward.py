@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from trainer_rank.distributed.coordinator import Outputs
+from trainer_rank.execution.chunks import Chunks, join_pieces
 from trainer_rank.execution.replay import Replays
-from trainer_rank.execution.runner import Runner
+from trainer_rank.execution.runner import Runner, watch_for_backward
 from trainer_rank.memory.monitor import MemoryMonitor
 from trainer_rank.outputs import ForwardOutput, floating_tensors
 from trainer_rank.planning.lockstep import AlignedForward
@@ -30,16 +31,19 @@ class _ChildGraph:
     order: ForwardOrder
     replay: Callable[[], None] | None
     gradients: _Gradients  # one for each differentiable output, once the caller's backward has run
+    has_link: bool  # it is a chunk that has handed on state which needs a gradient
+    is_read: bool = False  # by a later chunk that has gradients
 
     @property
     def has_gradients(self) -> bool:
-        return any(gradient is not None for gradient in self.gradients)
+        return self.is_read or any(gradient is not None for gradient in self.gradients)
 
     @property
     def ignored_inputs(self) -> set[int]:
-        """Those of `root`: its leaf, the hidden states, and the outputs that got no gradient."""
-        inputs = enumerate([None, None, *self.gradients])
-        return {position for position, gradient in inputs if gradient is None}
+        """Those of `root`: its leaf, the hidden states, and whatever else gets no gradient."""
+        link = [self.is_read] if self.has_link else []
+        counted = [False, False, *link, *(gradient is not None for gradient in self.gradients)]
+        return {position for position, counts in enumerate(counted) if not counts}
 
 
 class DeferredBackward:
@@ -73,18 +77,25 @@ class DeferredBackward:
         outputs: Outputs = {}
         any_is_replayed = any(aligned.child.replayed for aligned in forwards)
         self._replays = replays = Replays(self._runner.model) if any_is_replayed else None
-        for aligned in forwards:
-            child = aligned.child
+        children = [aligned.child for aligned in forwards]
+        chunks = Chunks(children, self._runner.new_store, separate_backwards=True)
+        for aligned, child in zip(forwards, children, strict=True):
             with nullcontext() if aligned.is_dummy else monitor.child(), gradient_mode(child.grad):
-                found = self._run_child(aligned, replays if child.replayed else None)
+                found = self._run_child(aligned, replays if child.replayed else None, chunks)
             if not aligned.is_dummy:
                 outputs.update(zip(child.tree.requests, found, strict=True))
+            del found
+        outputs = self._detached(outputs, monitor)
+        join_pieces(children, outputs)
+        watch_for_backward(outputs.values(), monitor)
+        return outputs
+
+    def _detached(self, outputs: Outputs, monitor: MemoryMonitor) -> Outputs:
         tensors = _differentiable(outputs.values())
         if not tensors:
             return outputs
         with gradient_mode(True):
             detached = _CollectGradients.apply(_leaf(tensors[0].device), self, tensors)
-        detached[0].grad_fn.register_prehook(monitor.backward_begins)
         self._monitor = monitor
         by_id = dict(zip(map(id, tensors), detached, strict=True))
         return {request: _with_tensors(output, by_id) for request, output in outputs.items()}
@@ -94,6 +105,12 @@ class DeferredBackward:
         scaled = (g if g is None or self._scale == 1 else g * self._scale for g in gradients)
         for graph in self._unused_graphs():
             graph.gradients[:] = [next(scaled) for _ in graph.gradients]
+        read = set()
+        for graph in reversed(self._unused_graphs()):
+            if (chunk := graph.aligned.child.chunk) is not None:
+                graph.is_read = graph.has_link and chunk in read
+                if graph.has_gradients:
+                    read.add(chunk.parent)
         self.was_reached = True
         # If the loss includes a plain forward of the model, FSDP2 queues a callback too. Queuing
         # ours from a callback puts it after that one.
@@ -132,15 +149,20 @@ class DeferredBackward:
             )
         return self._graphs
 
-    def _run_child(self, aligned: AlignedForward, replays: Replays | None) -> list[ForwardOutput]:
-        with self._runner.model.sharding.forward() as order:
-            hidden, outputs = self._runner.run_child(aligned.child, replays)
-        if aligned.child.grad:
+    def _run_child(
+        self, aligned: AlignedForward, replays: Replays | None, chunks: Chunks
+    ) -> list[ForwardOutput]:
+        child = aligned.child
+        with self._runner.model.sharding.forward() as order, chunks.carry(child) as carry:
+            hidden, outputs = self._runner.run_child(child, replays, carry)
+        if child.grad:
+            link = chunks.links.get(child.chunk)
             tensors = _differentiable(outputs)
             gradients: _Gradients = [None] * len(tensors)
-            root = _SupplyGradients.apply(_leaf(hidden.device), gradients, hidden, *tensors)
+            root = _SupplyGradients.apply(_leaf(hidden.device), gradients, hidden, link, *tensors)
             replay = replays.latest() if replays else None
-            self._unused_graphs().append(_ChildGraph(aligned, root, order, replay, gradients))
+            graph = _ChildGraph(aligned, root, order, replay, gradients, link is not None)
+            self._unused_graphs().append(graph)
         return outputs
 
     def _replay(self, graph: _ChildGraph) -> None:
@@ -199,16 +221,18 @@ class _SupplyGradients(torch.autograd.Function):
         _leaf: torch.Tensor,
         gradients: _Gradients,
         hidden: torch.Tensor,
+        link: torch.Tensor | None,
         *_outputs: torch.Tensor,
     ) -> torch.Tensor:
-        ctx.gradients, ctx.hidden_shape = gradients, hidden.shape
+        ctx.gradients, ctx.hidden_shape, ctx.has_link = gradients, hidden.shape, link is not None
         return hidden.new_zeros(())
 
     @staticmethod
     def backward(ctx: Any, of_root: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients = ctx.gradients[:]
         ctx.gradients.clear()
+        of_link = of_root.new_empty(0) if ctx.has_link else None
         if any(gradient is not None for gradient in gradients):
-            return None, None, None, *gradients
-        # The loss ignored this child. Zeros still take the backward through every collective.
-        return None, None, of_root.new_zeros(ctx.hidden_shape), *gradients
+            return None, None, None, of_link, *gradients
+        # The loss ignored these outputs. Zeros still take the backward through every collective.
+        return None, None, of_root.new_zeros(ctx.hidden_shape), of_link, *gradients

@@ -1,19 +1,24 @@
 """Runs children: the model's forward, kept or replayed, and then the head."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
+from torch.autograd.graph import Node
 
 from trainer_rank.attention.call import AttentionCall
 from trainer_rank.attention.cost import temporary_bytes
 from trainer_rank.attention.layout import Layout, lay_out, pack, pad
+from trainer_rank.carry.carry import Carry
 from trainer_rank.carry.offload import Offload
+from trainer_rank.carry.sizes import StateSize
+from trainer_rank.carry.store import DeviceStore, Store
 from trainer_rank.cost.output_cost import OutputCost
 from trainer_rank.cost.scaling import AttentionCallFields, ProbeInfo, Shape
 from trainer_rank.execution.accumulation import accumulate_early
+from trainer_rank.execution.chunks import Chunks, join_pieces
 from trainer_rank.execution.readout import read_child
 from trainer_rank.execution.replay import Replays
 from trainer_rank.head.choice import chunk_rows, is_plain_linear, linear_head, module_head
@@ -24,7 +29,6 @@ from trainer_rank.model.routers import RouterRecorder
 from trainer_rank.model.self_check import ModelTraits, sample_tokens
 from trainer_rank.outputs import ForwardOutput, floating_tensors
 from trainer_rank.planning.plan import Child
-from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Request
 from trainer_rank.utils.patching import Patch, call_patched, patched, preserved
 from trainer_rank.utils.precision import gradient_mode
@@ -58,6 +62,11 @@ class Runner:
         with patched(self.model.sharding.head_outline):
             return is_plain_linear(self.model.head) and not self.traits.transforms.needs_recording
 
+    @property
+    def carried_sizes(self) -> tuple[StateSize, ...] | None:
+        """What each layer hands on from chunk to chunk, or None if the model cannot be chunked."""
+        return None if self.model.compiled else self.traits.carried_sizes
+
     def with_smallest_chunks(self) -> "Runner | None":
         """A runner whose head needs less memory, and more launches, if there is one."""
         rows = functools.partial(chunk_rows, self.model.vocabulary, self.model.device)
@@ -70,22 +79,25 @@ class Runner:
     ) -> dict[Request, ForwardOutput]:
         outputs: dict[Request, ForwardOutput] = {}
         replays = Replays(self.model) if any(child.replayed for child in children) else None
+        chunks = Chunks(children, self.new_store)
         for child in children:
-            with monitor.child(), gradient_mode(child.grad):
-                found = self.run_child(child, replays)[1]
+            with monitor.child(), gradient_mode(child.grad), chunks.carry(child) as carry:
+                found = self.run_child(child, replays, carry)[1]
             outputs.update(zip(child.tree.requests, found, strict=True))
-        # The monitor needs the moment at which the caller's loss ends and its backward begins.
-        nodes = {tensor.grad_fn for one in outputs.values() for tensor in floating_tensors(one)}
-        for node in nodes:
-            if node is not None:
-                node.register_prehook(monitor.backward_begins)
+            del found
+        join_pieces(children, outputs)
+        watch_for_backward(outputs.values(), monitor)
         if sum(child.grad for child in children) > 1:
-            accumulate_early(filter(None, nodes), self.model.device)
+            accumulate_early(_nodes_of(outputs.values()), self.model.device)
         return outputs
 
-    def attention_bytes(self, call: AttentionCallFields, tree: PrefixTree) -> int:
-        """The temporary memory of one attention call over this tree."""
-        return temporary_bytes(AttentionCall(*call), tree)
+    def new_store(self, child: Child) -> Store:
+        """Where the state waits that this chunk and the others of its tree carry."""
+        return self.offload.store(self.model.device) if child.offloaded else DeviceStore()
+
+    def attention_bytes(self, call: AttentionCallFields, child: Child) -> int:
+        """The temporary memory of one attention call in this child."""
+        return temporary_bytes(AttentionCall(*call), child.tree, child.chunk)
 
     def head_cost(self, info: ProbeInfo) -> OutputCost:
         dtype = getattr(torch, info.hidden_dtype)
@@ -128,10 +140,10 @@ class Runner:
         return module_head(layer, call, transform, vocabulary, device, self.limit_bytes)
 
     def run_child(
-        self, child: Child, replays: Replays | None
+        self, child: Child, replays: Replays | None, carry: Carry | None = None
     ) -> tuple[torch.Tensor, list[ForwardOutput]]:
         """The head's input, and each request's outputs."""
-        layout = lay_out(child.tree)
+        layout = lay_out(child.tree, carry)
         patches = self.model.snapshot(child.adapter, packed=child.tree.packed)
         specs = [request.spec for request in child.tree.requests]
         with_routers = any(spec.router_logits for spec in specs)
@@ -162,3 +174,14 @@ class Runner:
         recorder = self.model.router_recorder()
         hidden, transform = self.forward(layout, patches, recorder)
         return hidden, transform, recorder.take(len(hidden))
+
+
+def watch_for_backward(outputs: Iterable[ForwardOutput], monitor: MemoryMonitor) -> None:
+    """The monitor needs the moment at which the caller's loss ends and its backward begins."""
+    for node in _nodes_of(outputs):
+        node.register_prehook(monitor.backward_begins)
+
+
+def _nodes_of(outputs: Iterable[ForwardOutput]) -> set[Node]:
+    tensors = (tensor for output in outputs for tensor in floating_tensors(output))
+    return {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None}

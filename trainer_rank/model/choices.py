@@ -64,9 +64,13 @@ class Choices(_ChoiceMode):
         self._scores[kind].append(scores.clone())
         return scores
 
-    def repeated(self, rows: int, same_rows: Ints, tolerance: float) -> TorchFunctionMode:
-        """A block for a forward of `rows` rows, whose `same_rows` are the recorded one's first."""
-        return _Repeating(rows, self._scores, same_rows, tolerance)
+    def repeated(
+        self, rows: int, same_rows: Ints, tolerance: float, start: int = 0
+    ) -> TorchFunctionMode:
+        """A block for a forward of `rows` rows, whose `same_rows` are the recorded one's from
+        `start` on."""
+        scores = {kind: [one[start:] for one in each] for kind, each in self._scores.items()}
+        return _Repeating(rows, scores, same_rows, tolerance)
 
 
 class _Repeating(_ChoiceMode):

@@ -1,7 +1,8 @@
 """Measures what a model does, so that nothing has to be known about its architecture.
 
-A few forwards of about ten tokens answer three questions. What does the model do to its head's
-output? Is it causal? And does a sequence give the same result inside a packed tree as alone?
+A few forwards of about ten tokens answer four questions. What does the model do to its head's
+output? Is it causal? Does a sequence give the same result inside a packed tree as alone? And does
+it give the same result in chunks?
 """
 
 from dataclasses import dataclass
@@ -10,10 +11,12 @@ import numpy as np
 import torch
 
 from trainer_rank.attention.layout import pad
+from trainer_rank.carry.sizes import StateSize
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.head.protocol import Transform
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.choices import Choices
+from trainer_rank.model.chunk_check import carried_sizes
 from trainer_rank.model.logit_transform import LogitTransforms
 from trainer_rank.model.observers import Rounding
 from trainer_rank.model.packing_check import PackingCheck, WhyNotPacked
@@ -43,6 +46,7 @@ class ModelTraits:
         int | None
     )  # a recurrent layer rounds each sequence or segment up to a multiple of this
     router_row_bytes: int  # of one row's logits from all the routers
+    carried_sizes: tuple[StateSize, ...] | None  # None if it cannot run in chunks
 
 
 def sample_tokens(model: CausalLM, count: int) -> Ints:
@@ -89,7 +93,8 @@ def self_check(model: CausalLM) -> ModelTraits:
     elif model.mixers:
         chunk_rows = packing.scans.block_rows or _USUAL_CHUNK_ROWS
     router_row_bytes = routers.row_bytes(len(sequence))
-    return ModelTraits(transform, transforms, why_not_packed, chunk_rows, router_row_bytes)
+    carried = None if why_not_packed else carried_sizes(model, sequence, hidden, choices, tolerance)
+    return ModelTraits(transform, transforms, why_not_packed, chunk_rows, router_row_bytes, carried)
 
 
 def _tolerance(model: CausalLM, hidden: torch.Tensor) -> float:

@@ -16,7 +16,7 @@ at position 3, and `f`, which starts at 2. The depth-first order makes the rest 
   on*. Its *exits* are the positions at which later pieces start from that run: here 2 and 3.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -44,13 +44,14 @@ class Chunk:
     def path_length(self) -> int:
         return int(self.starts[0])
 
-    def path(self) -> Iterator[tuple["Chunk", int]]:
-        """The chunks that its path runs through, the nearest first, and the position before which
-        it leaves each."""
+    def path(self, window: int | None = None) -> Iterator[tuple["Chunk", int]]:
+        """The chunks that its path runs through, and the position before which it leaves each. They
+        come nearest first, and as far back as a layer with this window can see."""
         chunk, stop = self.parent, self.path_length
-        while chunk is not None:
+        unseen = int(self.starts[self.starts > 0].min()) + 1 - window if window and stop else 0
+        while chunk is not None and stop > unseen:
             start = chunk.kept().start
-            if start < stop:
+            if start < stop:  # or the path has left this chunk's branch before it
                 yield chunk, stop
             chunk, stop = chunk.parent, min(start, stop)
 
@@ -82,6 +83,19 @@ def cut_into_chunks(tree: PrefixTree, max_rows: int) -> list[Chunk]:
                 chunk.handed_on, chunk.exits = piece, [entry]
                 path.append(chunk)
     return chunks
+
+
+def last_readers(chunks: Sequence[Chunk], window: int | None) -> dict[Chunk, Chunk]:
+    """For each chunk, the last that may read its state through this window, or else itself."""
+    readers = {chunk: chunk for chunk in chunks}
+    if window:
+        for chunk in chunks:
+            readers.update((ancestor, chunk) for ancestor, _ in chunk.path(window))
+        return readers
+    for chunk in reversed(chunks):  # walking every path would take quadratic time
+        if chunk.parent is not None and readers[chunk.parent] is chunk.parent:
+            readers[chunk.parent] = readers[chunk]
+    return readers
 
 
 def _piece_before(chunk: Chunk, position: int) -> int | None:

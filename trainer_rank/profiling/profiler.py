@@ -6,6 +6,7 @@ from weakref import WeakSet
 
 import torch
 
+from trainer_rank.cost.chunk_memory import ChunkMemory
 from trainer_rank.cost.loss_model import LossModel
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.cost.plan_memory import PlanMemory
@@ -76,8 +77,15 @@ class Profiler:
         absent = {name for name, p in parameters if p.requires_grad and p.grad is None}
         hooked = {name for name, p in parameters if any_listens(hook_tables(p))}
         heads = {key: runner.head_cost(entries[key].scaling.info) for key in keys}
+        chunks = None if runner.carried_sizes is None else ChunkMemory(runner.carried_sizes)
         plan_memory = PlanMemory(
-            entries, heads, absent, runner.attention_bytes, runner.model.sharding.gathered, hooked
+            entries,
+            heads,
+            absent,
+            runner.attention_bytes,
+            runner.model.sharding.gathered,
+            hooked,
+            chunks,
         )
         profile = self._store.profile
         loss_model = LossModel(profile.losses, plan_memory, longest)

@@ -166,6 +166,11 @@ def current_backward_id() -> int:
     return torch._C._current_graph_task_id()
 
 
+def backward_keeps_graph() -> bool:
+    """From inside a backward, whether it was given `retain_graph=True`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
 def call_after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward, has autograd call `callback` when that backward has succeeded."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

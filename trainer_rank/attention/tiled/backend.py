@@ -5,25 +5,28 @@ crosses is cut into tiles of plain PyTorch, and tiles with no visible pair are s
 fused kernel every block is cut into tiles, which serves any attention on any device.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trainer_rank.attention.backend import QKV, Attended, Scoring
+from trainer_rank.attention.backend import QKV, Attended, AttentionPlan, Scoring, Sight
 from trainer_rank.attention.call import AttentionCall, KernelName
 from trainer_rank.attention.layout import Block
 from trainer_rank.attention.mask import TreeMask
-from trainer_rank.attention.tiled.cost import step_bytes
+from trainer_rank.attention.tiled.cost import block_bytes, step_bytes
 from trainer_rank.attention.tiled.reference import TILE_KEYS, TILE_QUERIES, ReferenceAttention
 from trainer_rank.planning.tree import PrefixTree
+from trainer_rank.requests import Ints
 from trainer_rank.utils.spans import spans
 from trainer_rank.utils.transfer import upload
 
-aten = torch.ops.aten
+_FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,19 @@ class TiledBackend:
         return q, k, v
 
     def plan(self, mask: TreeMask) -> "TiledPlan":
-        return TiledPlan(mask, self.fused)
+        ranges = _Ranges(mask.first_keys, mask.positions, mask.positions)
+        return TiledPlan(ranges, mask.layout.blocks, mask.device, self.fused)
+
+    def plan_sight(self, sight: Sight, device: torch.device) -> AttentionPlan:
+        if self.fused and sight.is_whole:
+            return _WholeBlock()
+        keys, blind = int(sight.stop.max()), sight.stop <= sight.first
+        first, last = np.where(blind, keys, sight.first), np.where(blind, 0, sight.stop) - 1
+        block = Block(slice(0, len(first)), slice(0, keys))
+        return TiledPlan(_Ranges(first, last, np.arange(keys)), [block], device, self.fused)
+
+    def sight_bytes(self, call: AttentionCall, queries: int, keys: int, whole: bool) -> int:
+        return block_bytes(call, queries, keys, whole)
 
     def workspace_bytes(self, call: AttentionCall, tree: PrefixTree) -> int:
         return step_bytes(call, tree.longest, tree.branching.forks)
@@ -52,21 +67,40 @@ class _Step:
 
     queries: slice
     keys: slice
-    fused: bool  # a fused step is causal if its queries are its keys, and otherwise unmasked
-    masked: bool = False  # whether some of its pairs are not visible
+    fused: bool
+    masked: bool = False  # whether some of its pairs are not visible. Then it is not fused
+    causal: bool = False  # for a fused step whose queries are its keys
 
-    @property
-    def causal(self) -> bool:
-        return self.fused and self.queries == self.keys
+
+class _Ranges(NamedTuple):
+    """The first and the last position that each query sees, and the position of each key."""
+
+    first: Ints
+    last: Ints
+    of_keys: Ints
+
+
+class _WholeBlock:
+    """Queries that all see all the keys, which is one call of the CPU's kernel."""
+
+    def forward(self, qkv: QKV, scoring: Scoring) -> Attended:
+        out, log_sum = _FORWARD(*map(_heads_first, qkv), 0.0, False, scale=scoring.scale)
+        return Attended(_rows_first(out), log_sum[0])
+
+    def backward(self, grad: Tensor, qkv: QKV, merged: Attended, scoring: Scoring) -> QKV:
+        operands = *map(_heads_first, (grad, *qkv, merged.out)), merged.log_sum[None]
+        q, k, v = map(_rows_first, _BACKWARD(*operands, 0.0, False, scale=scoring.scale))
+        return q, k, v
 
 
 class TiledPlan:
     """Steps that cover each visible pair once. A row's own run comes before its ancestors'."""
 
-    def __init__(self, mask: TreeMask, fusable: bool) -> None:
-        self._positions, self._first_keys = mask.positions, mask.first_keys
-        self._device = mask.device
-        self._steps = [step for block in mask.layout.blocks for step in self._cut(block, fusable)]
+    def __init__(
+        self, ranges: _Ranges, blocks: Sequence[Block], device: torch.device, fusable: bool
+    ) -> None:
+        self._ranges, self._device = ranges, device
+        self._steps = [step for block in blocks for step in self._cut(block, fusable)]
 
     def forward(self, qkv: QKV, scoring: Scoring) -> Attended:
         q, k, v = map(_heads_first, qkv)
@@ -79,9 +113,7 @@ class TiledPlan:
         for step in self._steps:
             operands = q[:, :, step.queries], k[:, :, step.keys], v[:, :, step.keys]
             if step.fused:
-                part, part_sum = aten._scaled_dot_product_flash_attention_for_cpu(
-                    *operands, 0.0, step.causal, scale=scoring.scale
-                )
+                part, part_sum = _FORWARD(*operands, 0.0, step.causal, scale=scoring.scale)
             else:
                 part, part_sum = reference.forward(*operands, self._masked_pairs(step))
             if step.causal:  # the first step for these rows
@@ -109,9 +141,7 @@ class TiledPlan:
                 *(out[:, :, rows], log_sum[:, :, rows]),
             )
             if step.fused:
-                parts = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                    *operands, 0.0, step.causal, scale=scoring.scale
-                )
+                parts = _BACKWARD(*operands, 0.0, step.causal, scale=scoring.scale)
             else:
                 parts = reference.backward(*operands, self._masked_pairs(step))
             for index, span in enumerate((rows, keys, keys)):
@@ -125,26 +155,31 @@ class TiledPlan:
         return ReferenceAttention(scale, softcap, dropout, generator)
 
     @cached_property
-    def _bounds(self) -> Tensor:
-        return upload(np.stack([self._first_keys, self._positions]), self._device)
+    def _on_device(self) -> Sequence[Tensor]:
+        together = upload(np.concatenate(self._ranges), self._device)
+        parts: Sequence[Tensor] = together.split(list(map(len, self._ranges)))
+        return parts
 
     def _masked_pairs(self, step: _Step) -> Tensor | None:
         """[queries, keys], true where the key may not be seen."""
         if not step.masked:
             return None
-        first, last = self._bounds[:, step.queries, None]
-        keys = self._bounds[1, step.keys]
-        return torch.logical_or(keys < first, keys > last)
+        first, last, of_keys = self._on_device
+        keys = of_keys[step.keys]
+        return torch.logical_or(keys < first[step.queries, None], keys > last[step.queries, None])
 
     def _cut(self, block: Block, fusable: bool) -> Iterator[_Step]:
-        start = int(self._positions[block.keys.start])
-        if fusable and self._first_keys[block.queries].max() <= start:
-            yield _Step(block.queries, block.keys, fused=True)
+        firsts, lasts, of_keys = self._ranges
+        start, end = of_keys[[block.keys.start, block.keys.stop - 1]].tolist()
+        causal = lasts is of_keys and block.queries == block.keys
+        sees_the_end = causal or lasts[block.queries].min() >= end
+        if fusable and sees_the_end and firsts[block.queries].max() <= start:
+            yield _Step(block.queries, block.keys, fused=True, causal=causal)
             return
         to_row = block.keys.start - start
         for part in spans(block.queries.stop - block.queries.start, TILE_QUERIES):
             queries = _shifted(part, block.queries.start)
-            first, last = self._first_keys[queries] + to_row, self._positions[queries] + to_row
+            first, last = firsts[queries] + to_row, lasts[queries] + to_row
             low = max(block.keys.start, int(first.min()))
             high = min(block.keys.stop, int(last.max()) + 1)
             for span in spans(high - low, TILE_KEYS):
@@ -160,3 +195,7 @@ def _shifted(span: slice, offset: int) -> slice:
 def _heads_first(tensor: Tensor) -> Tensor:
     """[1, heads, rows, width], which is how the kernels take their tensors."""
     return tensor.transpose(0, 1)[None]
+
+
+def _rows_first(tensor: Tensor) -> Tensor:
+    return tensor[0].transpose(0, 1)

@@ -41,6 +41,19 @@ def step_bytes(call: AttentionCall, longest: int, forks: Sequence[tuple[int, int
     return most
 
 
+def block_bytes(call: AttentionCall, queries: int, keys: int, whole: bool) -> int:
+    """The most that attention to one block of carried keys takes, with its results."""
+    if whole and call.kernel != "plain":
+        return _fused_step_bytes(call, queries, keys)
+    tile = min(queries, TILE_QUERIES), min(keys, TILE_KEYS)
+    if call.backward:
+        totals = queries * call.heads * call.width
+        totals += keys * call.key_heads * (call.width + call.value_width)
+    else:
+        totals = queries * call.heads * (call.value_width + 1)
+    return totals * call.sum_itemsize + _reference_step_bytes(call, *tile)
+
+
 def _reference_step_bytes(call: AttentionCall, queries: int, keys: int) -> int:
     wide_row = max(call.width, call.value_width) * call.sum_itemsize
     score_copies = 2  # the scores, and the copy in `logsumexp` or their gradient

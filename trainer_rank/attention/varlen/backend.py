@@ -3,6 +3,7 @@
 Keys are gathered again in backward, so nothing is saved beyond what plain attention saves.
 """
 
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,11 +13,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer_rank.attention.backend import QKV, Attended, Scoring
+from trainer_rank.attention.backend import QKV, Attended, Scoring, Sight
 from trainer_rank.attention.call import AttentionCall, KernelName
 from trainer_rank.attention.mask import TreeMask
-from trainer_rank.attention.varlen.calls import plan_calls, spans_of_rows, spans_of_tree
-from trainer_rank.attention.varlen.cost import workspace_bytes
+from trainer_rank.attention.varlen.calls import (
+    calls_of_sight,
+    plan_calls,
+    spans_of_rows,
+    spans_of_tree,
+)
+from trainer_rank.attention.varlen.cost import block_bytes, workspace_bytes
 from trainer_rank.attention.varlen.kernel import Kernel
 from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.utils.rng import seeded
@@ -37,7 +43,23 @@ class VarlenBackend:
         return _padded(q, width), _padded(k, width), _padded(v, value_width)
 
     def plan(self, mask: TreeMask) -> "VarlenPlan":
-        return VarlenPlan(mask, self.kernel)
+        return VarlenPlan(list(_parts_of_tree(mask, self.kernel)))
+
+    def plan_sight(self, sight: Sight, device: torch.device) -> "VarlenPlan":
+        parts = []
+        for call in calls_of_sight(sight, padded=self.kernel.PADS_SEQUENCES):
+            if call.in_place:
+                parts.append(_Part(self.kernel(call, device), None, None))
+                continue
+            step = -1 if call.causal else 1
+            queries = [span.first_row + np.arange(span.queries)[::step] for span in call.spans]
+            keys = [span.first_key + np.arange(span.keys)[::step] for span in call.spans]
+            indices = (upload(np.concatenate(rows), device) for rows in (queries, keys))
+            parts.append(_Part(self.kernel(call, device), *indices))
+        return VarlenPlan(parts)
+
+    def sight_bytes(self, call: AttentionCall, queries: int, keys: int, whole: bool) -> int:
+        return block_bytes(call, queries, keys, whole, self.kernel)
 
     def workspace_bytes(self, call: AttentionCall, tree: PrefixTree) -> int:
         spans = spans_of_tree(tree, call.window_size)
@@ -57,28 +79,29 @@ class _Part(NamedTuple):
         return _take(q, self.queries), _take(k, self.keys), _take(v, self.keys)
 
 
-class VarlenPlan:
-    def __init__(self, mask: TreeMask, kernel: type[Kernel]) -> None:
-        branches = mask.layout.rows
-        branch_of_row = np.empty(len(mask.positions), np.int64)
-        for index, rows in enumerate(branches):
-            branch_of_row[rows] = index
+def _parts_of_tree(mask: TreeMask, kernel: type[Kernel]) -> Iterator[_Part]:
+    branches = mask.layout.rows
+    branch_of_row = np.empty(len(mask.positions), np.int64)
+    for index, rows in enumerate(branches):
+        branch_of_row[rows] = index
 
-        self._parts: list[_Part] = []
-        spans, window = spans_of_rows(mask.positions, mask.first_keys)
-        for call in plan_calls(spans, window, padded=kernel.PADS_SEQUENCES):
-            queries, keys = [], []
-            for first_row, query_count, first_key, key_count in call.spans:
-                queries.append(np.arange(first_row, first_row + query_count))
-                branch = branches[branch_of_row[queries[-1][-1]]]
-                keys.append(branch[first_key : first_key + key_count])
-            self._parts.append(
-                _Part(
-                    kernel(call, mask.device),
-                    None if call.in_place else upload(np.concatenate(queries), mask.device),
-                    upload(np.concatenate(keys), mask.device) if call.gathers_keys else None,
-                )
-            )
+    spans, window = spans_of_rows(mask.positions, mask.first_keys)
+    for call in plan_calls(spans, window, padded=kernel.PADS_SEQUENCES):
+        queries, keys = [], []
+        for first_row, query_count, first_key, key_count in call.spans:
+            queries.append(np.arange(first_row, first_row + query_count))
+            branch = branches[branch_of_row[queries[-1][-1]]]
+            keys.append(branch[first_key : first_key + key_count])
+        yield _Part(
+            kernel(call, mask.device),
+            None if call.in_place else upload(np.concatenate(queries), mask.device),
+            upload(np.concatenate(keys), mask.device) if call.gathers_keys else None,
+        )
+
+
+class VarlenPlan:
+    def __init__(self, parts: Sequence[_Part]) -> None:
+        self._parts = parts
 
     def forward(self, qkv: QKV, scoring: Scoring) -> Attended:
         # The kernels draw from the default generator. A compiled layer may run this again in its
@@ -87,9 +110,9 @@ class VarlenPlan:
             return self._merged_calls(qkv, scoring)
 
     def _merged_calls(self, qkv: QKV, scoring: Scoring) -> Attended:
-        if len(self._parts) == 1:
-            [part] = self._parts
-            return part.kernel.forward(part.operands(qkv), scoring)
+        first = self._parts[0]
+        if len(self._parts) == 1 and first.queries is None:
+            return first.kernel.forward(first.operands(qkv), scoring)
 
         q, _, v = qkv
         rows, heads, _ = q.shape

@@ -26,6 +26,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainer_rank.attention.backend import Sight
 from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Ints
 
@@ -115,7 +116,7 @@ def plan_calls(spans: Sequence[Span], window: int | None, *, padded: bool) -> li
     `padded` is for a kernel whose buffers are as large as if every span were the longest.
     """
     rows = sum(span.queries for span in spans)
-    limit = _KEYS_PER_ROW * rows
+    limit = gathered_keys_limit(rows)
     calls = []
     while _keys(spans) > limit:
         shared, rest = _without_shared_ancestors(spans, window)
@@ -127,6 +128,37 @@ def plan_calls(spans: Sequence[Span], window: int | None, *, padded: bool) -> li
         hides = window is not None and any(span.keys > window for span in part)
         calls.append(Call(part, True, window if hides else None, in_place=part is spans))
     return calls
+
+
+def calls_of_sight(sight: Sight, *, padded: bool) -> list[Call]:
+    """Calls for a block of carried keys. The spans of a causal one must be gathered in reverse.
+
+    Neighbouring rows that see the same keys are one unmasked span. Under a sliding window, each row
+    sees one key fewer than the row before it. With the rows and keys reversed, that is causal.
+    """
+    first, stop = sight
+    if sight.is_whole:
+        return [Call([Span(0, len(first), 0, int(stop[0]))], False, None, in_place=True)]
+    step = np.diff(first)
+    seeing = first < stop
+    breaks = (np.diff(stop) != 0) | (seeing[1:] != seeing[:-1]) | ~np.isin(step, (0, 1))
+    breaks[1:] |= (step[1:] != step[:-1]) & ~breaks[:-1]
+    spans: dict[bool, list[Span]] = {False: [], True: []}
+    for start, end in pairwise([0, *(np.flatnonzero(breaks) + 1).tolist(), len(first)]):
+        if seeing[start]:
+            span = Span(start, end - start, int(first[start]), int(stop[start] - first[start]))
+            spans[bool(first[end - 1] > first[start])].append(span)
+    limit = gathered_keys_limit(max(len(first), int(stop.max())))
+    return [
+        Call(part, causal, None, in_place=False)
+        for causal, alike in spans.items()
+        if alike
+        for part in _cut(alike, limit, padded)
+    ]
+
+
+def gathered_keys_limit(rows: int) -> int:
+    return _KEYS_PER_ROW * rows
 
 
 def _without_shared_ancestors(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from trainer_rank.attention.call import FLOAT32_BYTES, AttentionCall
-from trainer_rank.attention.varlen.calls import Call
+from trainer_rank.attention.varlen.calls import Call, Span, gathered_keys_limit
 from trainer_rank.attention.varlen.kernel import Kernel
 
 # Merging a call into the result takes its rows' log-sum-exp so far, a merged one and a weight.
@@ -26,6 +26,19 @@ def workspace_bytes(
     indices = sum(call.keys for call in calls if call.gathers_keys)
     indices += sum(call.queries for call in calls if not call.in_place)
     return peak - results + indices * torch.int64.itemsize
+
+
+def block_bytes(
+    layer: AttentionCall, queries: int, keys: int, whole: bool, kernel: type[Kernel]
+) -> int:
+    """The most that attention to one block of carried keys takes, with its results."""
+    row, block = _Row(layer), Call([Span(0, queries, 0, keys)], False, None, in_place=True)
+    if whole:
+        merging = row.out + row.converted(row.out) + (1 + _MERGE_SCALARS) * row.log_sum
+        return max(kernel.peak_bytes(layer, block), 0 if layer.backward else queries * merging)
+    gathered = Call([Span(0, queries, 0, gathered_keys_limit(queries))], False, None, False)
+    levels = _backward_levels if layer.backward else _forward_levels
+    return max(levels(row, [gathered, gathered], queries, kernel))
 
 
 class _Row:

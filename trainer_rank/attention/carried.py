@@ -1,0 +1,144 @@
+"""A chunk's attention to the keys that earlier chunks have handed on.
+
+They are read one block at a time, and each block's result is merged by log-sum-exp. So however long
+the request is, the device needs room for only one block, and for the next while it arrives.
+"""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer_rank.attention.backend import QKV, Attended, AttentionPlan, Backend, Scoring, Sight
+from trainer_rank.attention.mask import TreeMask
+from trainer_rank.carry.carry import Carry, NotChunkableError
+from trainer_rank.utils.transfer import upload
+
+
+class _Block(NamedTuple):
+    """The rows that see some of one earlier chunk's keys, and those keys among the stored ones."""
+
+    chunk: int
+    rows: slice
+    keys: slice
+    plan: AttentionPlan
+
+
+class CarriedPlan:
+    """How a chunk meets the other chunks, for all the layers that have one mask and back end."""
+
+    def __init__(self, carry: Carry, mask: TreeMask, backend: Backend) -> None:
+        self.carry, self.window, self._device = carry, mask.window_size, mask.device
+        chunk, layout = carry.chunk, mask.layout
+        assert layout.starts is not None
+        first, self._piece_rows = mask.first_positions, layout.rows[chunk.handed_on]
+        if self.window and (layout.positions - first >= self.window).any():
+            raise NotChunkableError("its mask rule sees further back than its window")
+
+        self.blocks: list[_Block] = []
+        plans: dict[bytes, AttentionPlan] = {}  # most blocks are seen alike: whole, by every row
+        for ancestor, leaves_at in chunk.path(self.window):
+            stored = ancestor.kept(self.window)
+            low, high = np.maximum(first, stored.start), np.minimum(layout.starts, leaves_at)
+            if not len(seeing := np.flatnonzero(low < high)):
+                continue
+            rows = slice(int(seeing[0]), int(seeing[-1]) + 1)
+            start, stop = int(low[seeing].min()), int(high[seeing].max())
+            sight = Sight(low[rows] - start, high[rows] - start)
+            if (name := np.stack(sight).tobytes()) not in plans:
+                plans[name] = backend.plan_sight(sight, mask.device)
+            keys = slice(start - stored.start, stop - stored.start)
+            self.blocks.append(_Block(ancestor.index, rows, keys, plans[name]))
+
+    @cached_property
+    def kept_rows(self) -> Tensor:
+        """The rows whose keys later chunks read."""
+        chunk = self.carry.chunk
+        positions = np.asarray(chunk.kept(self.window))
+        return upload(self._piece_rows[positions - chunk.kept().start], self._device)
+
+
+@dataclass(frozen=True, eq=False)
+class CarriedAttention:
+    """One layer's part in a `CarriedPlan`. `layer` names its state in the store."""
+
+    plan: CarriedPlan
+    layer: Hashable
+
+    @classmethod
+    def of(cls, mask: TreeMask, backend: Backend, layer: Hashable) -> Self | None:
+        """It is None unless the mask is a chunk's."""
+        if (carry := mask.layout.carry) is None:
+            return None
+        if backend not in mask.carried_plans:
+            mask.carried_plans[backend] = CarriedPlan(carry, mask, backend)
+        return cls(mask.carried_plans[backend], layer)
+
+    def hand_on(self, qkv: QKV) -> Tensor | None:
+        """Hands this chunk's keys on. Returns the link that the layer's attention has to take."""
+        _, k, v = qkv
+        plan, carry = self.plan, self.plan.carry
+        if carry.chunk.kept(plan.window):
+            kept = [tensor.index_select(0, plan.kept_rows) for tensor in (k, v)]
+            carry.hand_on_keys(self.layer, plan.window, kept)
+        return carry.link if k.requires_grad or v.requires_grad else None
+
+    def merge_into(self, result: Attended, q: Tensor, scoring: Scoring) -> None:
+        """Turns the `result` over the chunk's own keys into that over all keys."""
+        out, log_sum = result
+        for block, k, v in self._fetched(with_sums=False):
+            operands = q[block.rows], k[block.keys], v[block.keys]
+            found = block.plan.forward(operands, _for_block(scoring, block))
+            merged = torch.logaddexp(log_sum[:, block.rows], found.log_sum)
+            weights = (found.log_sum - merged).exp_().mT[..., None]
+            out[block.rows].lerp_(found.out.to(out.dtype), weights)
+            log_sum[:, block.rows] = merged
+            del k, v, operands, found, merged, weights
+
+    def add_gradients(
+        self,
+        grad_q: Tensor,
+        grad: Tensor,
+        q: Tensor,
+        result: Attended,
+        scoring: Scoring,
+        *,
+        trains_keys: bool,
+    ) -> None:
+        """Adds each block's part to `grad_q`, and to the gradients of its keys and values."""
+        state = self.plan.carry.state
+        for block, k, v in self._fetched(with_sums=trains_keys):
+            rows, keys, key = block.rows, block.keys, (block.chunk, self.layer)
+            merged = Attended(result.out[rows], result.log_sum[:, rows])
+            of_q, of_k, of_v = block.plan.backward(
+                grad[rows], (q[rows], k[keys], v[keys]), merged, _for_block(scoring, block)
+            )
+            grad_q[rows] += of_q
+            if trains_keys:
+                sums = state.sums(key, (k, v))
+                sums[0][keys] += of_k
+                sums[1][keys] += of_v
+                state.put_sums(key, sums)
+                del sums
+            del k, v, of_q, of_k, of_v
+
+    def _fetched(self, *, with_sums: bool) -> Iterator[tuple[_Block, Tensor, Tensor]]:
+        """Each block with its keys and values, while those of the next are on their way."""
+        state, blocks = self.plan.carry.state, self.plan.blocks
+        for index, block in enumerate(blocks):
+            k, v = state.get((block.chunk, self.layer))
+            if with_sums:
+                state.prefetch_sums((block.chunk, self.layer))
+            if index + 1 < len(blocks):
+                state.prefetch((blocks[index + 1].chunk, self.layer))
+            yield block, k, v
+            del k, v
+
+
+def _for_block(scoring: Scoring, block: _Block) -> Scoring:
+    """Each block needs a dropout of its own."""
+    return scoring._replace(seed=scoring.seed + 1 + block.chunk) if scoring.dropout else scoring

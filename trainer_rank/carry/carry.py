@@ -1,0 +1,151 @@
+"""Connects one chunk's forward and backward with those of the other chunks of its tree.
+
+Carried tensors and their gradients travel through a `CarriedState`, and not through autograd, which
+would keep them all on the device. Autograd only has to run the chunks' backwards in the right
+order. Empty tensors tell it that order::
+
+    earlier chunk                                        later chunk
+    layer 0's keys ──► _HandOn ──┐                   ┌──► layer 0's attention
+    layer 1's keys ──► _HandOn ──┼──► _Link ──► link ┼──► layer 1's attention
+    its own parent's link ───────┘                   └──► its own _Link
+
+Whatever reads carried state takes the link as an input, and adds to that state's gradients in its
+backward. So those are complete when backward reaches `_HandOn`, which gives them to autograd.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from trainer_rank.carry.sizes import StateSize
+from trainer_rank.carry.state import CarriedState, Key, sum_dtype
+from trainer_rank.carry.store import Tensors
+from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.planning.chunks import Chunk
+from trainer_rank.utils.torch_internals import backward_keeps_graph
+
+# A recurrent state is read only by the row that follows it, as if through a window of two.
+_RECURRENT_WINDOW = 2
+
+
+class NotChunkableError(TrainerRankRuntimeSupportError):
+    """The model did what chunks cannot repeat. The self-check catches this, and no chunks run."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.add_note("The model cannot run these tokens in chunks.")
+
+
+class Carry:
+    """What the layers of one chunk use to read earlier chunks' state, and to hand on their own.
+
+    A layer calls it alike in the chunk's first forward and whenever it is recomputed. Only the
+    first forward, which `close` ends, hands anything on. A layer's `name` is usually its module.
+    """
+
+    def __init__(self, chunk: Chunk, state: CarriedState, link: Tensor | None) -> None:
+        self.chunk, self.state = chunk, state
+        self.link = link  # of its parent, if that has handed on anything that needs a gradient
+        self.handed_on: dict[Hashable, StateSize] = {}
+        self._markers: list[Tensor] | None = []
+
+    def hand_on_keys(self, name: Hashable, window: int | None, tensors: Sequence[Tensor]) -> None:
+        """`tensors` have a row for each position of `chunk.kept(window)`, and are copies."""
+        self._hand_on(name, tensors, len(tensors[0]), window)
+
+    def hand_on(self, name: Hashable, position: int, tensors: Sequence[Tensor]) -> None:
+        """Leaves a recurrent layer's state after the tokens before `position`, which is an exit."""
+        copies = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+        self._hand_on((name, position), copies, None, _RECURRENT_WINDOW)
+
+    def state_at(self, name: Hashable, position: int) -> Tensors:
+        """What an earlier chunk handed on for a piece that starts here. Do not write to it."""
+        ancestor = next(one for one, _ in self.chunk.path() if one.kept().start < position)
+        key = ancestor.index, (name, position)
+        if not any(self.state.requires_grad(key)):
+            return self.state.get(key)
+        tensors: Tensors = _Take.apply(self.link, self.state, key)
+        return tensors
+
+    def close(self) -> Tensor | None:
+        """Ends the first forward, and returns the link for the chunks that go on from this one."""
+        markers, self._markers = self._markers or [], None
+        if self.link is not None:
+            markers.append(self.link)
+            # The graph holds this object. A recomputation needs only a link that looks the same.
+            self.link = self.link.detach().requires_grad_()
+        if not markers or not self.chunk.exits:
+            return None
+        link: Tensor = _Link.apply(self.state, self.chunk.index, *markers)
+        return link
+
+    def _hand_on(
+        self, name: Hashable, tensors: Sequence[Tensor], rows: int | None, window: int | None
+    ) -> None:
+        if self._markers is None:
+            return
+        if name in self.handed_on:  # a recomputation could not tell which of the calls it repeats
+            raise NotChunkableError("it runs one layer several times")
+        key, count = (self.chunk.index, name), rows or 1
+        self.handed_on[name] = StateSize(
+            nbytes=sum(tensor.nbytes for tensor in tensors) // count,
+            gradient_bytes=sum(t.numel() * sum_dtype(t.dtype).itemsize for t in tensors) // count,
+            per_row=rows is not None,
+            window=window,
+        )
+        self.state.put(key, tensors)
+        if any(tensor.requires_grad for tensor in tensors):
+            self._markers.append(_HandOn.apply(self.state, key, *tensors))
+
+
+class _HandOn(torch.autograd.Function):
+    """Its backward gives tensors the gradients that later chunks have summed for them."""
+
+    @staticmethod
+    def forward(ctx: Any, state: CarriedState, key: Key, *tensors: Tensor) -> Tensor:
+        ctx.state, ctx.key, ctx.count = state, key, len(tensors)
+        return torch.empty(0, device=tensors[0].device)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(ctx.state.take_sums(ctx.key) or [None] * ctx.count)
+
+
+class _Link(torch.autograd.Function):
+    """Backward passes here when all the chunks that read this chunk's state have had theirs."""
+
+    @staticmethod
+    def forward(ctx: Any, state: CarriedState, chunk: int, *markers: Tensor) -> Tensor:
+        ctx.state, ctx.chunk, ctx.count = state, chunk, len(markers)
+        return torch.empty_like(markers[0])
+
+    @staticmethod
+    def backward(ctx: Any, empty: Tensor) -> tuple[Tensor | None, ...]:
+        if not backward_keeps_graph():
+            ctx.state.drop_chunk(ctx.chunk)
+        return None, None, *[empty] * ctx.count
+
+
+class _Take(torch.autograd.Function):
+    """Brings carried tensors into a chunk's graph. Its backward adds to their gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, _link: Tensor, state: CarriedState, key: Key) -> Tensors:
+        ctx.state, ctx.key = state, key
+        tensors = tuple(tensor.detach() for tensor in state.get(key))
+        pairs = zip(tensors, state.requires_grad(key), strict=True)
+        ctx.mark_non_differentiable(*(tensor for tensor, needed in pairs if not needed))
+        return tensors
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        sums = ctx.state.sums(ctx.key, gradients)
+        for total, gradient in zip(sums, gradients, strict=True):
+            total.add_(gradient)
+        ctx.state.put_sums(ctx.key, sums)
+        return torch.empty(0, device=sums[0].device), None, None
