@@ -189,5 +189,4 @@ def test_the_peak_of_chunks_is_predicted(name, workload, options, tmp_path):
         tensors = [t for o in chunked.run() for t in (o.target_logprobs, o.logits) if t is not None]
         if not no_grad:
             torch.autograd.backward(tensors, [torch.ones_like(one) for one in tensors])
-    print(predicted.peak_bytes / tracker.peak_bytes)
-    assert 0.97 < predicted.peak_bytes / tracker.peak_bytes < 1.15
+    assert 0.99 < predicted.peak_bytes / tracker.peak_bytes < 1.1
