@@ -44,7 +44,7 @@ class ModelTraits:
     why_not_packed: WhyNotPacked | None
     chunk_rows: (
         int | None
-    )  # a recurrent layer rounds each sequence or segment up to a multiple of this
+    )  # a recurrent layer pads each sequence or segment to a multiple
     router_row_bytes: int  # of one row's logits from all the routers
     carried_sizes: tuple[StateSize, ...] | None  # None if it cannot run in chunks
 
