@@ -171,14 +171,22 @@ def assert_same_gradients(found, expected, tolerance=1e-4):
 
 def assert_matches_plain_model(model, rank, items, tolerance=1e-4, plain=plain_output, twin=None):
     """Trains both ways, compares all outputs and gradients, and returns each batch's stats."""
-    twin = twin or model
+    return assert_matches(
+        model, rank, items, *plain_results(twin or model, items, plain), tolerance
+    )
+
+
+def plain_results(model, items, plain=plain_output):
+    """Each item's outputs, and the gradients of all the items."""
     expected = []
     for item in items:
-        expected.append([plain(twin, one) for one in flatten(item)])
+        expected.append([plain(model, one) for one in flatten(item)])
         if expected[-1]:
             coupled_loss(expected[-1]).backward()
-    gradients = take_gradients(twin)
+    return expected, take_gradients(model)
 
+
+def assert_matches(model, rank, items, expected, gradients, tolerance=1e-4):
     stats, indices = [], []
     for batch in rank.forward_micro_batches(items):
         sum(map(coupled_loss, batch.outputs)).backward()

@@ -1,14 +1,13 @@
 """SmolLM2-135M-Instruct in float32: the plain model's numbers, and the shipped example."""
 
 import copy
-import functools
 import re
 
 import pytest
 import torch
 
 from tests.isolated import ROOT, run_python
-from tests.reference import assert_matches_plain_model, train, with_lora
+from tests.reference import assert_matches, plain_results, train, with_lora
 from trainer_rank import ForwardInput, TrainerRank
 from trainer_rank.testing import cpu_memory_limit
 
@@ -38,17 +37,26 @@ def test_loose_tight_and_split(lora):
         for prompt, completions in ROLLOUTS.items()
     ]
     # The reference is in float64: in float32 its own error, up to 7e-5, depends on the processor.
-    check = functools.partial(assert_matches_plain_model, model, twin=copy.deepcopy(model).double())
+    twin = copy.deepcopy(model).double()
+    first, first_gradients = plain_results(twin, groups[:1])
+    others, gradients = plain_results(twin, groups[1:])
+    del twin
+    for name, gradient in gradients.items():
+        gradient += first_gradients[name]
+
+    def check(rank):
+        return assert_matches(model, rank, groups, first + others, gradients)
+
     rank = TrainerRank(model)
-    loose = check(rank, groups)[-1]  # the first has one group, to measure the loss
-    split = check(TrainerRank(model, max_child_tokens=14), groups)
+    loose = check(rank)[-1]  # the first has one group, to measure the loss
+    split = check(TrainerRank(model, max_child_tokens=14))
     assert max(stats.subforward_count for stats in split) > 1
     model.train().gradient_checkpointing_enable()
-    check(rank, groups[:1])
+    assert_matches(model, rank, groups[:1], first, first_gradients)
     model.eval()
     if lora:  # in full training, these few tokens are nothing beside the gradients
         rank.memory_budget = 0.9 * loose.estimated_required_bytes
-        assert len(check(rank, groups)) > 1
+        assert len(check(rank)) > 1
         with cpu_memory_limit(rank.memory_budget):
             train(TrainerRank(model, oom_retries=0), groups)
 
