@@ -12,6 +12,7 @@ import time
 import numpy as np
 
 from trainer_rank.planning.balance import assign_to_ranks
+from trainer_rank.planning.time_model import TimeModel
 from trainer_rank.requests import OutputSpec, Request
 
 Items = list[list[Request]]
@@ -54,7 +55,7 @@ def flops(items: Items, assigned: list[int]) -> float:
 
 def measure(items: Items, ranks: int) -> tuple[float, float, float, float, float]:
     started = time.perf_counter()
-    assignments = assign_to_ranks(items, ranks, True)
+    assignments = assign_to_ranks(items, ranks, True, TimeModel())
     took = time.perf_counter() - started
     ours = [flops(items, assigned) for assigned in assignments]
     in_turn = [flops(items, list(range(rank, len(items), ranks))) for rank in range(ranks)]

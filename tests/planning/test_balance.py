@@ -1,12 +1,16 @@
 import random
+from functools import partial
 
 import pytest
 
 from tests.planning.test_planning import distinct, make_items
-from trainer_rank.planning.balance import assign_to_ranks
+from trainer_rank.planning import balance
 from trainer_rank.planning.lockstep import align_forwards, outline
 from trainer_rank.planning.plan import Child
+from trainer_rank.planning.time_model import TimeModel
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
+
+assign_to_ranks = partial(balance.assign_to_ranks, time=TimeModel())
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 8, 50])

@@ -8,12 +8,15 @@ import pytest
 from trainer_rank.attention.layout import lay_out
 from trainer_rank.planning.batching import order_items, plan_micro_batch
 from trainer_rank.planning.plan import Estimate
+from trainer_rank.planning.time_model import TimeModel
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 from trainer_rank.requests import OutputSpec, Request
 
 
 class RowCost:
     """Live children retain 1 a row. The largest takes `transient` a row more, and 1 if replayed."""
+
+    time, recomputable_layers, can_chunk, offload_limit_bytes = TimeModel(), 0, False, 0
 
     def __init__(self, transient=0, output_bytes=0):
         self.transient, self.output_bytes = transient, output_bytes

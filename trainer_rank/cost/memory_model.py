@@ -11,6 +11,7 @@ from trainer_rank.cost.loss_sizes import signature_of
 from trainer_rank.cost.plan_memory import PlanMemory
 from trainer_rank.cost.profile import ModelProfile, Profile
 from trainer_rank.planning.plan import Child, Estimate, ForwardKey, requests_of
+from trainer_rank.planning.time_model import TimeModel
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +43,7 @@ class MemoryModel:
     # scheduler then marks them as recently used.
     matched_floors: list[str] = field(default_factory=list)
     offload_limit_bytes: int = 0
+    time: TimeModel = field(default_factory=TimeModel)
 
     @property
     def recomputable_layers(self) -> int:

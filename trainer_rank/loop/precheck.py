@@ -10,8 +10,8 @@ from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.loop.admission import Admission
 from trainer_rank.loop.pending import PendingItems
 from trainer_rank.planning.batching import plan_micro_batch
+from trainer_rank.planning.item import plan_item
 from trainer_rank.planning.plan import ForwardKey
-from trainer_rank.planning.splitting import plan_item
 from trainer_rank.requests import Request
 
 
@@ -79,7 +79,8 @@ def _too_large_beside_gradients(
 def _admit_alone(
     index: int, pending: PendingItems, memory_model: MemoryModel, limit_bytes: int
 ) -> Admission:
-    plan = plan_item(index, pending.items[index], pending.prefixes, memory_model, limit_bytes)
+    item, prefixes = pending.items[index], pending.prefixes
+    plan = plan_item(index, item, prefixes, memory_model, limit_bytes, first_fit_wins=True)
     return Admission(plan, memory_model, limit_bytes)
 
 

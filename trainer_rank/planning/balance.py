@@ -1,19 +1,16 @@
 """Assigns a call's items to ranks, so that each has about the same work.
 
-Every rank computes the assignment for itself. It therefore depends on nothing but the items, and
-uses only whole numbers.
+Every rank computes the assignment for itself. It therefore depends on nothing but the items and the
+time model, and uses only whole numbers.
 """
 
 import heapq
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from trainer_rank.planning.batching import Items, order_items
+from trainer_rank.planning.time_model import QueueWork, TimeModel
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 
-# Work is counted in keys attended to. The rest of a row takes about as much as this many keys.
-_KEYS_PER_ROW = 2**14
-_FORWARDS_PER_STEP = 3  # a backward takes about two forwards
 # Neighbours stay on one rank if their common prefix saves 1/8 of the smaller one's work.
 _WORTH_KEEPING = 8
 # A prefix group takes at most 1, 1/2, ... of a rank's work. Smaller ones balance better.
@@ -30,7 +27,9 @@ class _PrefixGroup(NamedTuple):
     items: list[int]
 
 
-def assign_to_ranks(items: Items, ranks: int, share_prefixes: bool) -> list[list[int]]:
+def assign_to_ranks(
+    items: Items, ranks: int, share_prefixes: bool, time: TimeModel
+) -> list[list[int]]:
     """Each rank's item indices, chosen for the least work on the busiest rank.
 
     Items with a common prefix stay together where that helps. Empty items go to a rank that has
@@ -39,14 +38,9 @@ def assign_to_ranks(items: Items, ranks: int, share_prefixes: bool) -> list[list
     requests = (request for item in items for request in item)
     prefixes = PrefixIndex(requests, PackingOptions(True, share_prefixes))
     order = [index for index in order_items(items, prefixes) if items[index]]
-    alone = [_work(items, [index], prefixes) for index in order]
-    saved = (
-        [0]
-        + [  # by running beside the item before
-            alone[i - 1] + alone[i] - _work(items, order[i - 1 : i + 1], prefixes)
-            for i in range(1, len(order))
-        ]
-    )
+    queue = QueueWork([items[index] for index in order].__getitem__, prefixes, time)
+    alone = [queue.alone(place) for place in range(len(order))]
+    saved = [0, *(queue.shared(place) for place in range(1, len(order)))]
     mean = (sum(alone) - sum(saved)) // ranks
     tried = []
     for divisor in _GROUP_DIVISORS:
@@ -58,15 +52,6 @@ def assign_to_ranks(items: Items, ranks: int, share_prefixes: bool) -> list[list
     with_requests = next(filter(None, assignment), assignment[0])
     with_requests.extend(index for index, item in enumerate(items) if not item)
     return [sorted(indices) for indices in assignment]
-
-
-def _work(items: Items, chosen: Sequence[int], prefixes: PrefixIndex) -> int:
-    total = 0
-    for tree in prefixes.trees(request for index in chosen for request in items[index]):
-        rows, mean_position = tree.lengths - tree.shared, (tree.lengths + tree.shared) // 2
-        forward = int((rows * (_KEYS_PER_ROW + mean_position)).sum())
-        total += _FORWARDS_PER_STEP * forward if tree.requests[0].grad else forward
-    return total
 
 
 def _prefix_groups(

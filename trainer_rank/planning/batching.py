@@ -5,9 +5,10 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
+from trainer_rank.planning.item import plan_item
 from trainer_rank.planning.plan import CostModel, Estimate, Plan, StopReason
 from trainer_rank.planning.search import largest_count
-from trainer_rank.planning.splitting import arrange, plan_item, within_cap
+from trainer_rank.planning.splitting import arrange, within_cap
 from trainer_rank.planning.tree import PrefixIndex, PrefixTree
 from trainer_rank.requests import Request
 
@@ -71,7 +72,9 @@ def plan_micro_batch(
             return None
         # A `for` loop still holds these outputs while the next item runs, so that must fit too.
         following, left_bytes = pending[count], limit_bytes - candidate.estimate.carried_bytes
-        beside = plan_item(following, items[following], prefixes, cost, left_bytes)
+        beside = plan_item(
+            following, items[following], prefixes, cost, left_bytes, first_fit_wins=True
+        )
         return None if beside.required_bytes <= left_bytes else "memory"
 
     def spare_bytes(count: int) -> int:
@@ -81,7 +84,8 @@ def plan_micro_batch(
     if good <= empty_count + 1 or obstacle(good):
         first, good = pending[empty_count], empty_count + 1
         alone = plan_item(first, items[first], prefixes, cost, limit_bytes)
-        if alone.split or alone.required_bytes > limit_bytes:
+        recomputes = any(child.recomputed_layers for child in alone.children)
+        if alone.split or recomputes or alone.required_bytes > limit_bytes:
             return replace(alone, items=tuple(pending[:good]))
 
     good = largest_count(lambda n: not obstacle(n), spare_bytes, good, len(pending) + 1, guess)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from trainer_rank.planning.chunks import Chunk
+from trainer_rank.planning.time_model import TimeModel
 from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Request
 
@@ -81,6 +82,9 @@ class Estimate:
 
 
 class CostModel(Protocol):
+    @property
+    def time(self) -> TimeModel: ...
+
     @property
     def recomputable_layers(self) -> int:
         """The most layers that a child may checkpoint. It is 0 if that is not ours to choose."""

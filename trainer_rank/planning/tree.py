@@ -55,6 +55,22 @@ class PrefixTree:
         return len(self.requests) * self.longest
 
     @cached_property
+    def pairs(self) -> int:
+        """How many keys the rows attend to, all together."""
+        if self.packed:
+            return int((self.lengths - self.shared) @ (self.lengths + self.shared + 1)) // 2
+        return self.rows * (self.longest + 1) // 2
+
+    @cached_property
+    def projected_rows(self) -> int:
+        """At most how many rows the head projects onto the vocabulary."""
+        return min(self.rows, sum(one.spec.projected_bits.bit_count() for one in self.requests))
+
+    @property
+    def grad(self) -> bool:
+        return self.requests[0].grad
+
+    @cached_property
     def branching(self) -> "Branching":
         """The order in which the tree is laid out. It is found by walking up from the leaves, and
         joining the subtrees that part at one depth."""
