@@ -17,6 +17,7 @@ from trainer_rank.errors import TrainerRankMemoryError
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.planning.balance import assign_to_ranks
 from trainer_rank.planning.batching import Items
+from trainer_rank.planning.time_model import TimeModel
 from trainer_rank.sharding.steps import Step
 from trainer_rank.utils import interrupts
 
@@ -49,6 +50,7 @@ class DataParallelCoordinator(Coordinator):
         self.rank = self._rendezvous.rank
         self._groups, self._device, self._replicated = groups, device, replicated
         self._completed: Sequence[int] = ()
+        self._time = TimeModel()
         self._loop_number = 0  # the same on every rank, and different for every loop
 
     @property
@@ -59,12 +61,14 @@ class DataParallelCoordinator(Coordinator):
         return self._rendezvous.propagating_errors()
 
     def read(self, model: CausalLM, items: Items, settings: Mapping[str, object]) -> None:
-        own = [settings, self._describe(items)]
-        everyone = self._exchange(Step.LOOP, own, last=True)
+        own = [settings, self._describe(items), model.time]
+        all_settings, inputs, times = zip(*self._exchange(Step.LOOP, own, last=True), strict=True)
         for name in settings:
-            self._check_alike(name, [theirs[name] for theirs, _ in everyone])
+            self._check_alike(name, [theirs[name] for theirs in all_settings])
         hint = ' If each rank brings its own, pass data="local".'
-        self._check_alike("inputs", [description for _, description in everyone], hint)
+        self._check_alike("inputs", inputs, hint)
+        # Ranks with different active adapters have different time models, so one serves them all.
+        self._time = TimeModel(*times[0])
         self._warm_up(model)
         self._loop_number = self._rendezvous.round
 
@@ -87,7 +91,7 @@ class DataParallelCoordinator(Coordinator):
         if self._replicated and items:
             # Every rank computes the same assignment, so no indices are sent.
             with_prefixes = all(self._exchange(Step.ASSIGN_ITEMS, any(items) and shares_prefixes()))
-            assignment = assign_to_ranks(items, len(rendezvous.ranks), with_prefixes)
+            assignment = assign_to_ranks(items, len(rendezvous.ranks), with_prefixes, self._time)
             own = assignment[rendezvous.ranks.index(rendezvous.rank)]
         rendezvous.loops.append(self)
         return own

@@ -33,6 +33,8 @@ from trainer_rank.model.neftune import present_noise
 from trainer_rank.model.pooling import Pooling
 from trainer_rank.model.rope import find_length_dependence
 from trainer_rank.model.routers import Router, RouterRecorder, find_routers
+from trainer_rank.model.speed import time_model_of
+from trainer_rank.planning.time_model import TimeModel
 from trainer_rank.sharding.fsdp2 import FSDP2Sharding
 from trainer_rank.sharding.fsdp2_state import is_unit
 from trainer_rank.sharding.protocol import Sharding, Unsharded
@@ -106,6 +108,10 @@ class CausalLM:
     def routers(self) -> list[Router]:
         """Those of a mixture of experts. Any other model has none."""
         return list(find_routers(self.module))
+
+    @cached_property
+    def time(self) -> TimeModel:
+        return time_model_of(self)
 
     def router_recorder(self) -> RouterRecorder:
         """A recorder for one `forward`."""

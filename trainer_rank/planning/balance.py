@@ -8,7 +8,8 @@ import heapq
 from typing import NamedTuple
 
 from trainer_rank.planning.batching import Items, order_items
-from trainer_rank.planning.time_model import QueueWork, TimeModel
+from trainer_rank.planning.queue_work import QueueWork
+from trainer_rank.planning.time_model import TimeModel
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 
 # Neighbours stay on one rank if their common prefix saves 1/8 of the smaller one's work.
@@ -38,9 +39,9 @@ def assign_to_ranks(
     requests = (request for item in items for request in item)
     prefixes = PrefixIndex(requests, PackingOptions(True, share_prefixes))
     order = [index for index in order_items(items, prefixes) if items[index]]
-    queue = QueueWork([items[index] for index in order].__getitem__, prefixes, time)
+    queue = QueueWork(order, items, prefixes, time)
     alone = [queue.alone(place) for place in range(len(order))]
-    saved = [0, *(queue.shared(place) for place in range(1, len(order)))]
+    saved = [queue.shared(place) for place in range(len(order))]
     mean = (sum(alone) - sum(saved)) // ranks
     tried = []
     for divisor in _GROUP_DIVISORS:

@@ -1,14 +1,15 @@
-"""Finds how many items fit in one micro-batch."""
+"""Finds how many items go in one micro-batch."""
 
-import functools
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
+from trainer_rank.planning.contest import Children, Contest
 from trainer_rank.planning.item import plan_item
 from trainer_rank.planning.plan import CostModel, Estimate, Plan, StopReason
+from trainer_rank.planning.queue_work import QueueWork
 from trainer_rank.planning.search import largest_count
-from trainer_rank.planning.splitting import arrange, within_cap
+from trainer_rank.planning.splitting import arrange, enter_recomputed, within_cap
 from trainer_rank.planning.tree import PrefixIndex, PrefixTree
 from trainer_rank.requests import Request
 
@@ -40,56 +41,136 @@ def plan_micro_batch(
 ) -> Plan:
     """A plan for the first items of `pending`, as many as fit. The search starts at `guess` items.
 
-    Several items always run unsplit. If the first needs a split, it gets the micro-batch to itself.
-    If it does not fit at all, the result is its smallest plan, which requires more than the limit.
-    Empty items must come first in `pending`. They go with one that has requests, so that the caller
-    has a loss to take.
+    The micro-batch ends sooner where a larger one would be no faster, and takes more, with
+    recomputed layers, where that is faster. Several items always run unsplit. If the first does not
+    fit at all, the result is its smallest plan, which requires more than the limit. Empty items
+    must come first in `pending`. They go with one that has requests, so that the caller has a loss
+    to take.
     """
     empty_count = bisect_left(pending, True, key=lambda item: bool(items[item]))
     if empty_count == len(pending):
         return Plan(tuple(pending), (), Estimate(0), limited_by="items")
-
-    @functools.cache
-    def plan(count: int) -> Plan:
-        chosen = tuple(pending[:count])
-        children = arrange(prefixes.trees(request for item in chosen for request in items[item]))
-        return Plan(chosen, children, cost.estimate(children))
-
-    @functools.cache
-    def obstacle(count: int) -> StopReason | None:
-        """Why the first `count` items cannot go together."""
-        if count > len(pending):
-            return "items"
-        candidate = plan(count)
-        trees = [child.tree for child in candidate.children]
-        if candidate.required_bytes > limit_bytes:
-            return "memory"
-        if any(map(_mostly_padding, trees)):
-            return "padding"
-        if not all(within_cap(tree, prefixes.packing.max_child_tokens) for tree in trees):
-            return "max_child_tokens"
-        if count == len(pending):
-            return None
-        # A `for` loop still holds these outputs while the next item runs, so that must fit too.
-        following, left_bytes = pending[count], limit_bytes - candidate.estimate.carried_bytes
-        beside = plan_item(
-            following, items[following], prefixes, cost, left_bytes, first_fit_wins=True
-        )
-        return None if beside.required_bytes <= left_bytes else "memory"
-
-    def spare_bytes(count: int) -> int:
-        return limit_bytes - plan(count).required_bytes
+    queue = _Queue(pending, items, prefixes, cost, limit_bytes)
 
     good = min(guess, len(pending))  # a count of items that is known to work
-    if good <= empty_count + 1 or obstacle(good):
+    if good <= empty_count + 1 or queue.obstacle(good):
         first, good = pending[empty_count], empty_count + 1
         alone = plan_item(first, items[first], prefixes, cost, limit_bytes)
-        recomputes = any(child.recomputed_layers for child in alone.children)
-        if alone.split or recomputes or alone.required_bytes > limit_bytes:
-            return replace(alone, items=tuple(pending[:good]))
+        alone = replace(alone, items=tuple(pending[:good]))
+        if alone.required_bytes > limit_bytes:
+            return alone
+        if alone.split:
+            return queue.grow_by_recomputing(alone)
+        if layers := alone.recomputed_layers:
+            return queue.grow_by_recomputing(queue.plan_and_reason(good, layers))
+    most = queue.most_items(good, len(pending) + 1, guess)
+    return queue.grow_by_recomputing(queue.plan_and_reason(most))
 
-    good = largest_count(lambda n: not obstacle(n), spare_bytes, good, len(pending) + 1, guess)
-    return replace(plan(good), limited_by=obstacle(good + 1) or "memory")
+
+class _Queue:
+    """The micro-batches that the first `count` pending items make, unsplit, when their children
+    recompute so many `layers`."""
+
+    def __init__(
+        self,
+        pending: Sequence[int],
+        items: Items,
+        prefixes: PrefixIndex,
+        cost: CostModel,
+        limit_bytes: int,
+    ) -> None:
+        self._pending, self._items, self._prefixes = pending, items, prefixes
+        self._cost, self._limit_bytes = cost, limit_bytes
+        self._work = QueueWork(pending, items, prefixes, cost.time)
+        self._trees: dict[tuple[int, int], list[PrefixTree]] = {}
+        self._plans: dict[tuple[int, int], Plan] = {}
+        self._obstacles: dict[tuple[int, int], StopReason | None] = {}
+
+    def most_items(self, good: int, bad: int, guess: int, layers: int = 0) -> int:
+        """The largest count without an obstacle, from `good` up to one less than `bad`."""
+        return largest_count(
+            lambda count: not self.obstacle(count, layers),
+            lambda count: self._limit_bytes - self._plan(count, layers).required_bytes,
+            good,
+            good + 1 if self._work.is_ample(good) else bad,
+            guess,
+        )
+
+    def plan_and_reason(self, count: int, layers: int = 0) -> Plan:
+        reason = self.obstacle(count + 1, layers) or "memory"
+        return replace(self._plan(count, layers), limited_by=reason)
+
+    def obstacle(self, count: int, layers: int = 0) -> StopReason | None:
+        """Why the first `count` items do not go together."""
+        if (count, layers) not in self._obstacles:
+            self._obstacles[count, layers] = self._find_obstacle(count, layers)
+        return self._obstacles[count, layers]
+
+    def grow_by_recomputing(self, plan: Plan) -> Plan:
+        """Doubles a full micro-batch for as long as recomputing more layers takes less time than
+        running the added items afterwards, with their prefix and a forward's overhead again."""
+        while plan.limited_by == "memory" and (larger := self._faster_and_larger(plan)):
+            plan = larger
+        return plan
+
+    def _faster_and_larger(self, plan: Plan) -> Plan | None:
+        count, most_layers, time = len(plan.items), self._cost.recomputable_layers, self._cost.time
+        if not most_layers or count == len(self._pending):
+            return None
+        stop = self._work.end_of_group(count, min(2 * count, len(self._pending)))
+        apart = time.of((*self._children(0, count), *self._children(count, stop)))
+        saved = apart - time.of(self._children(0, stop))
+        one_layer = time.of(self._children(0, count, 1)) - time.of(self._children(0, count))
+        if not one_layer or (saved <= one_layer and not plan.split):
+            return None
+
+        fitting = self.most_items(count, stop + 1, stop, most_layers)
+        if fitting == count or (afterwards := self._fewest_layers(count, stop)) is None:
+            return None
+        # If only some of the added items fit, they are credited with their share of that time.
+        credit = time.of(afterwards.children) * (fitting - count) // (stop - count)
+        together = self._fewest_layers(0, fitting, time.of(plan.children) + credit)
+        return together and self.plan_and_reason(fitting, together.recomputed_layers)
+
+    def _fewest_layers(self, start: int, stop: int, time_to_beat: int | None = None) -> Plan | None:
+        chosen = tuple(self._pending[start:stop])
+        contest = Contest(chosen, self._cost, self._limit_bytes, time_to_beat=time_to_beat)
+        if not contest.enter(self._children(start, stop)):
+            enter_recomputed(contest, self._trees[start, stop], self._cost.recomputable_layers)
+        return contest.fastest
+
+    def _children(self, start: int, stop: int, layers: int = 0) -> Children:
+        if (start, stop) not in self._trees:
+            requests = (one for item in self._pending[start:stop] for one in self._items[item])
+            self._trees[start, stop] = self._prefixes.trees(requests)
+        return arrange(self._trees[start, stop], layers=layers)
+
+    def _plan(self, count: int, layers: int) -> Plan:
+        if (count, layers) not in self._plans:
+            chosen, children = tuple(self._pending[:count]), self._children(0, count, layers)
+            self._plans[count, layers] = Plan(chosen, children, self._cost.estimate(children))
+        return self._plans[count, layers]
+
+    def _find_obstacle(self, count: int, layers: int) -> StopReason | None:
+        if count > len(self._pending):
+            return "items"
+        if self._work.is_ample(count - 1):
+            return "speed"
+        plan, cap = self._plan(count, layers), self._prefixes.packing.max_child_tokens
+        if plan.required_bytes > self._limit_bytes:
+            return "memory"
+        if any(_mostly_padding(child.tree) for child in plan.children):
+            return "padding"
+        if not all(within_cap(child.tree, cap) for child in plan.children):
+            return "max_child_tokens"
+        if count == len(self._pending):
+            return None
+        # A `for` loop still holds these outputs while the next item runs, so that must fit too.
+        item, left_bytes = self._pending[count], self._limit_bytes - plan.estimate.carried_bytes
+        beside = plan_item(
+            item, self._items[item], self._prefixes, self._cost, left_bytes, first_fit_wins=True
+        )
+        return None if beside.required_bytes <= left_bytes else "memory"
 
 
 def _mostly_padding(tree: PrefixTree) -> bool:

@@ -14,7 +14,7 @@ MARGIN_PERCENT = 10
 # An adapter, and whether gradients are wanted. Only requests with one key can share a forward.
 ForwardKey = tuple[str, bool]
 # Why a micro-batch takes no more items. "items" means that none is left. The log stores these.
-StopReason = Literal["items", "memory", "max_child_tokens", "padding", "loss_unknown"]
+StopReason = Literal["items", "memory", "max_child_tokens", "padding", "speed", "loss_unknown"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +119,11 @@ class Plan:
     def required_bytes(self) -> int:
         return self.estimate.required_bytes
 
+    @property
+    def recomputed_layers(self) -> int:
+        """The most that any child recomputes."""
+        return max((child.recomputed_layers for child in self.children), default=0)
+
     def describe(self) -> str:
         """For a message, as in "4 children, 3 replayed, up to 2,048 tokens"."""
         if not self.children:
@@ -126,5 +131,10 @@ class Plan:
         parts = ["1 child" if len(self.children) == 1 else f"{len(self.children)} children"]
         if replayed := sum(child.replayed for child in self.children):
             parts.append(f"{replayed} replayed")
+        if chunks := sum(child.chunk is not None for child in self.children):
+            offloaded = any(child.offloaded for child in self.children)
+            parts.append(f"{chunks} of them chunks{' with offloading' if offloaded else ''}")
+        if layers := self.recomputed_layers:
+            parts.append(f"{layers} {'layer' if layers == 1 else 'layers'} recomputed")
         parts.append(f"up to {max(child.tree.rows for child in self.children):,} tokens")
         return ", ".join(parts)

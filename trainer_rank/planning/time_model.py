@@ -4,11 +4,10 @@ The figures only rank one plan against another. They are whole numbers that foll
 sizes and the kind of device, and never from a clock, so one input always gives one plan.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from trainer_rank.planning.tree import PrefixIndex, PrefixTree
-from trainer_rank.requests import Request
+from trainer_rank.planning.tree import PrefixTree
 
 if TYPE_CHECKING:
     from trainer_rank.planning.plan import Child
@@ -37,6 +36,11 @@ class TimeModel(NamedTuple):
     moved_row: int = 0  # moving one row's keys and values to or from where they are offloaded
     # A micro-batch with this much work gains nothing from growing. A GPU has no such limit.
     ample_work: int | None = None
+
+    @property
+    def overhead(self) -> int:
+        """What a child with gradients takes beyond its `work`, if it computes nothing again."""
+        return sum(self._passes(self.overhead_rows, 0))
 
     def of(self, children: Iterable["Child"]) -> int:
         """The time of these children's forwards and backwards."""
@@ -71,23 +75,3 @@ class TimeModel(NamedTuple):
         """The forward and the backward of the layers."""
         forward = rows * self.row + pairs * self.pair
         return forward, forward + rows * self.trained_row + pairs * self.pair
-
-
-class QueueWork:
-    """The work of the items in a queue, where neighbours have the most in common."""
-
-    def __init__(
-        self, item_at: Callable[[int], Sequence[Request]], prefixes: PrefixIndex, time: TimeModel
-    ) -> None:
-        self._item_at, self._prefixes, self._time = item_at, prefixes, time
-        self._alone: dict[int, int] = {}
-
-    def alone(self, place: int) -> int:
-        if place not in self._alone:
-            self._alone[place] = self._time.work(self._prefixes.trees(self._item_at(place)))
-        return self._alone[place]
-
-    def shared(self, place: int) -> int:
-        """What an item saves by running beside the one before it. Padding makes that negative."""
-        both = self._prefixes.trees([*self._item_at(place - 1), *self._item_at(place)])
-        return self.alone(place - 1) + self.alone(place) - self._time.work(both)

@@ -90,7 +90,9 @@ class Profiler:
         profile = self._store.profile
         loss_model = LossModel(profile.losses, plan_memory, longest)
         room = runner.offload.limit_bytes(runner.model.device, limit_bytes)
-        return MemoryModel(profile, mode, plan_memory, loss_model, offload_limit_bytes=room)
+        return MemoryModel(
+            profile, mode, plan_memory, loss_model, offload_limit_bytes=room, time=runner.model.time
+        )
 
     @interruptible
     def reprobe(

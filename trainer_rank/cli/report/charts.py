@@ -9,7 +9,7 @@ from trainer_rank.cli.report.markup import Markup, counted, duration, number, si
 from trainer_rank.cli.report.records import Record
 from trainer_rank.cli.report.summary import Summary
 
-LIMITS = ("memory", "items", "max_child_tokens", "padding", "loss_unknown")
+LIMITS = ("memory", "items", "max_child_tokens", "padding", "speed", "loss_unknown")
 
 # Sizes in the SVG's own units, which are about a pixel on a wide screen.
 _WIDTH, _LEFT, _RIGHT, _TOP = 1080, 64, 8, 14

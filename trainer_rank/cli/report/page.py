@@ -33,6 +33,7 @@ _LIMITS = {
     "items": "The call had no item left: more items in a call would fill it.",
     "max_child_tokens": "A child had reached the cap that you set.",
     "padding": "A further item would have made it mostly padding.",
+    "speed": "A larger one would have been no faster, as is usual on a CPU.",
     "loss_unknown": "Your loss had not been measured yet. With profile=, a restart "
     "keeps what was measured.",
 }
