@@ -21,6 +21,7 @@ from trainer_rank.loop.record import Outcome
 from trainer_rank.loop.request_batch import RequestBatch
 from trainer_rank.loop.scheduler import Scheduler
 from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.layers import Recompute
 from trainer_rank.outputs import MicroBatch
 from trainer_rank.planning.tree import PackingOptions
 from trainer_rank.profiling.profiler import Profiler
@@ -54,6 +55,8 @@ class TrainerRank:
         offload: Where the state of a request that runs in chunks may wait, if the device cannot
             hold it. "auto" is pinned host memory for a GPU, and nowhere for the CPU. A folder gets
             temporary files, for either device. `False` is nowhere.
+        recompute: With "auto", each child checkpoints as few layers as it can, whatever the model's
+            own flag says. With "model", the layers' checkpointing stays as you set it.
     """
 
     def __init__(
@@ -69,10 +72,14 @@ class TrainerRank:
         max_child_tokens: int | None = None,
         oom_retries: int = 2,
         offload: str | os.PathLike[str] | Literal[False] = "auto",
+        recompute: Literal["auto", "model"] = "auto",
     ) -> None:
         checked = CausalLM(model)  # refuses a model that cannot work, before any data is read
         if data not in ("replicated", "local"):
             raise ValueError(f"data must be 'replicated' or 'local'; found {data!r}")
+        if recompute not in ("auto", "model"):
+            raise ValueError(f"recompute must be 'auto' or 'model'; found {recompute!r}")
+        self._recompute: Recompute = recompute
         if max_child_tokens is not None:
             max_child_tokens = validation.integer("max_child_tokens", max_child_tokens, 1)
         self._model, self._data, self._is_classifier = model, data, checked.is_classifier
@@ -143,7 +150,8 @@ class TrainerRank:
             # This call talks to the other ranks, which it cannot do from inside a suspended loop.
             self._end_suspended_loop()
         with coordinator.propagating_errors():
-            requests = RequestBatch.read(CausalLM(self._model), inputs, adapter, no_grad)
+            model = CausalLM(self._model, self._recompute)
+            requests = RequestBatch.read(model, inputs, adapter, no_grad)
             yield_empty = validation.flag("yield_empty", yield_empty)
             settings = {"data": self._data, "yield_empty": yield_empty}
             coordinator.read(requests.model, requests.items, settings)
@@ -235,7 +243,7 @@ class TrainerRank:
     ) -> Any:
         """Runs one `forward()`. Without inputs, it only joins the other ranks' FSDP2 forwards."""
         with coordinator.propagating_errors():
-            model = CausalLM(self._model)
+            model = CausalLM(self._model, self._recompute)
             requests = RequestBatch.read(model, inputs, adapter, no_grad, as_one_item=True)
             coordinator.read(model, requests.items, {})
         with coordinator.propagating_errors():  # `read` may have changed which ranks take part

@@ -42,18 +42,28 @@ class Floors:
     def oldest_first(self) -> list[Floor]:
         return list(self._floors.values())
 
-    def find(self, children: Sequence[Child], mode: object) -> Floor | None:
-        return self._floors.get(_composition_key(children, mode)) if self._floors else None
+    def find(
+        self, children: Sequence[Child], mode: object, own_layers: int | None = 0
+    ) -> Floor | None:
+        """`own_layers` is how many layers the model's own settings, in `mode`, would checkpoint."""
+        if not self._floors:
+            return None
+        return self._floors.get(_composition_key(children, mode, own_layers))
 
     def loss_memory(self, requests: Iterable[Request]) -> LossMemory | None:
         """The most that the loss took for this item, on any plan that has a floor."""
         return self._losses.get(_item_key(requests)) if self._losses else None
 
     def record(
-        self, children: Sequence[Child], mode: object, peak_bytes: int, loss: LossMemory
+        self,
+        children: Sequence[Child],
+        mode: object,
+        peak_bytes: int,
+        loss: LossMemory,
+        own_layers: int | None = 0,
     ) -> bool:
         """Returns False if the table is full and this composition is not in it."""
-        key = _composition_key(children, mode)
+        key = _composition_key(children, mode, own_layers)
         if key not in self._floors and len(self._floors) >= self.capacity:
             return False
         self._raise_to(Floor(key, _item_key(requests_of(children)), peak_bytes, loss))
@@ -90,18 +100,32 @@ def _replay_level(child: Child) -> int:
     return 1 if child.replayed else 0
 
 
-def _describe_child(child: Child) -> tuple[object, ...]:
+def _recomputation(child: Child, own_layers: int | None) -> tuple[object, ...]:
+    """Nothing for a child that runs as it would under `recompute="model"`, whose floors apply."""
+    if not child.grad or child.recomputed_layers == own_layers:
+        return ()
+    return (("recomputed", child.recomputed_layers),)
+
+
+def _describe_child(child: Child, own_layers: int | None) -> tuple[object, ...]:
     """A chunk's pieces follow from its tree and its place, so only the last names the requests."""
     chunk = child.chunk
     tree = child.tree if chunk is None else chunk.whole
     requests = sorted(map(_describe, child.requests))
     shared = sorted(tree.shared.tolist()) if requests else []
     as_a_chunk = () if chunk is None else ((chunk.index, child.tree.rows, child.offloaded),)
-    return requests, _replay_level(child), tree.packed, shared, *as_a_chunk
+    return (
+        requests,
+        _replay_level(child),
+        tree.packed,
+        shared,
+        *as_a_chunk,
+        *_recomputation(child, own_layers),
+    )
 
 
-def _composition_key(children: Sequence[Child], mode: object) -> str:
-    return digest((sorted(map(_describe_child, children)), mode))
+def _composition_key(children: Sequence[Child], mode: object, own_layers: int | None) -> str:
+    return digest((sorted(_describe_child(child, own_layers) for child in children), mode))
 
 
 def _item_key(requests: Iterable[Request]) -> str:

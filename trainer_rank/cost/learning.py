@@ -35,12 +35,12 @@ def learn(
     """Learns from a micro-batch that ran to its end. False if its floor found the table full."""
     children, profile, plan_memory = plan.children, memory_model.profile, memory_model.plan_memory
     requests = requests_of(children)
-    signature = signature_of(requests)
+    signature, recomputation = signature_of(requests), plan_memory.recomputation
     for child, seen in zip(children, forwards, strict=True):
-        entry = plan_memory.models[child.key]
-        entry.saw(signature)
+        plan_memory.models[child.key].saw(signature)
         if not child.replayed:
-            cost = plan_memory.child(child)
+            cost, profiles = plan_memory.child(child), plan_memory.profiles(child)
+            entry = profiles[-1 if child.recomputed_layers == recomputation.layers else 0]
             entry.forward_excess.observe(cost.forward, _excess(seen.peak_bytes, cost.forward))
             entry.retained_excess.observe(cost.forward, _excess(seen.retained_bytes, cost.retained))
 
@@ -50,10 +50,11 @@ def learn(
         sizes = memory_model.loss_model.sizes(requests, signature)
         measured = Measured(sizes, loss, plan_bytes.output_gradients, leftover_bytes)
         profile.loss(signature).add(measured)
-    if not plan.split:
+    recomputes = any(child.recomputed_layers for child in children)
+    if not (plan.split or (recomputes and len({request.item for request in requests}) == 1)):
         return True
     mode = memory_model.floor_mode(children)
-    return profile.floors.record(children, mode, usage.peak_bytes, loss)
+    return profile.floors.record(children, mode, usage.peak_bytes, loss, recomputation.own_layers)
 
 
 def learn_overrun(memory_model: MemoryModel, plan: Plan, usage: LossUsage) -> None:

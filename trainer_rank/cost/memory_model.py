@@ -47,7 +47,7 @@ class MemoryModel:
 
     @property
     def recomputable_layers(self) -> int:
-        return 0
+        return self.plan_memory.recomputation.layers
 
     @property
     def can_chunk(self) -> bool:
@@ -62,7 +62,8 @@ class MemoryModel:
         floor_bytes = 0
         if all(request.item == requests[0].item for request in requests):
             loss = loss.union(self.profile.floors.loss_memory(requests) or loss)
-            if floor := self.profile.floors.find(children, self.floor_mode(children)):
+            own_layers = self.plan_memory.recomputation.own_layers
+            if floor := self.profile.floors.find(children, self.floor_mode(children), own_layers):
                 floor_bytes = floor.peak_bytes
                 self.matched_floors.append(floor.composition)
         phases = (  # the model's part of each, and the loop body's
@@ -99,6 +100,7 @@ class MemoryModel:
     def unlearned(self) -> Self:
         """This model with the probes alone, as it would be after `reset_profile()`."""
         models = {key: ModelProfile(one.scaling) for key, one in self.plan_memory.models.items()}
-        plan_memory = replace(self.plan_memory, models=models)
+        recomputation = self.plan_memory.recomputation.unlearned()
+        plan_memory = replace(self.plan_memory, models=models, recomputation=recomputation)
         loss_model = LossModel({}, plan_memory, 0)
         return replace(self, profile=Profile(), plan_memory=plan_memory, loss_model=loss_model)

@@ -10,7 +10,8 @@ from trainer_rank.cost.child_memory import ChildBytes, UnshardedBytes, child_byt
 from trainer_rank.cost.chunk_memory import ChunkMemory
 from trainer_rank.cost.output_cost import OutputCost
 from trainer_rank.cost.profile import ModelProfile
-from trainer_rank.cost.scaling import AttentionCallFields
+from trainer_rank.cost.recomputation import Recomputation, partly_checkpointed
+from trainer_rank.cost.scaling import AttentionCallFields, Peaks, Scaling
 from trainer_rank.cost.tree_shape import shape_of
 from trainer_rank.planning.plan import Child, ForwardKey, requests_of
 from trainer_rank.requests import Request
@@ -67,7 +68,9 @@ class PlanMemory:
     unsharded: UnshardedBytes | None = None  # under FSDP2, where each child has its own backward
     hooked: Set[str] = frozenset()  # the parameters with a hook that sees their whole gradient
     chunks: ChunkMemory | None = None  # if the model can run in chunks
+    recomputation: Recomputation = field(default_factory=Recomputation)
     _children: dict[object, ChildBytes] = field(default_factory=dict, init=False)
+    _probed_peaks: dict[object, Peaks] = field(default_factory=dict, init=False)
     _gradient_bytes: dict[tuple[Keys, Keys], int] = field(default_factory=dict, init=False)
 
     def plan(self, children: Sequence[Child], bound: Bound) -> PlanBytes:
@@ -78,9 +81,10 @@ class PlanMemory:
         if self.chunks and any(child.chunk for child in children):
             costs, offloaded = self.chunks.together(children, costs)
         for child, cost in zip(children, costs, strict=True):
-            profile = self.models[child.key]
-            excess = profile.retained_excess.read(bound, [cost.forward])
-            peak = cost.forward + max(excess, profile.forward_excess.read(bound, [cost.forward]))
+            profiles = self.profiles(child)
+            excess = max(one.retained_excess.read(bound, [cost.forward]) for one in profiles)
+            in_forward = (one.forward_excess.read(bound, [cost.forward]) for one in profiles)
+            peak = cost.forward + max(excess, *in_forward)
             forward = max(forward, level + peak)
             level += cost.retained
             outputs += cost.outputs
@@ -105,21 +109,31 @@ class PlanMemory:
         )
 
     def child(self, child: Child) -> ChildBytes:
-        key = child.tree, child.replayed, child.head_replayed, child.offloaded
+        key = (
+            child.tree,
+            child.replayed,
+            child.head_replayed,
+            child.offloaded,
+            child.recomputed_layers,
+        )
         if key not in self._children:
-            scaling = self.models[child.key].scaling
-            shape = shape_of(child)
-            attention = [self.attention_bytes(call, child) for call in scaling.attention_calls]
             self._children[key] = child_bytes(
                 child,
-                scaling.at(shape, attention),
+                self._peaks(child),
                 self.heads[child.key],
                 self.unsharded,
-                trains=bool(scaling.info.gradients),
+                trains=bool(self.models[child.key].scaling.info.gradients),
             )
             if self.chunks and child.chunk:
                 self._children[key] = self.chunks.alone(child, self._children[key])
         return self._children[key]
+
+    def profiles(self, child: Child) -> list[ModelProfile]:
+        """The probes that predict this child: the plain one, and then any with checkpointing."""
+        plain = self.models[child.key]
+        recomputes = child.recomputed_layers and plain.scaling.info.gradients
+        checkpointed = self.recomputation.model(child.key) if recomputes else None
+        return [plain] if checkpointed is None else [plain, checkpointed]
 
     def head(self, request: Request) -> OutputCost:
         return self.heads[request.adapter, request.grad]
@@ -151,6 +165,23 @@ class PlanMemory:
             zeros=sum(outputs) - sum(cost.outputs for cost in costs),
             gradients=sum(gradients) - sum(cost.output_gradients for cost in costs),
         )
+
+    def _peaks(self, child: Child) -> Peaks:
+        shape, layers = shape_of(child), child.recomputed_layers
+
+        def at_this_size(scaling: Scaling) -> Peaks:
+            key = scaling, child.tree, child.offloaded
+            if key not in self._probed_peaks:
+                attention = [self.attention_bytes(call, child) for call in scaling.attention_calls]
+                self._probed_peaks[key] = scaling.at(shape, attention)
+            return self._probed_peaks[key]
+
+        scalings = [profile.scaling for profile in self.profiles(child)]
+        if len(scalings) == 1 or layers == self.recomputation.layers:
+            return at_this_size(scalings[-1])
+        plain, checkpointed = scalings
+        more = plain.retained_from(layers, shape) - checkpointed.retained_from(layers, shape)
+        return partly_checkpointed(at_this_size(plain), at_this_size(checkpointed), more)
 
     def _backward(self, trained: Sequence[_TrainedChild]) -> _BackwardBytes:
         """Follows backward through the children, last to first. At each child, `gradients` are

@@ -1,6 +1,6 @@
 """Everything that one `TrainerRank` has learned about memory."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from trainer_rank.cost.bounds import Corrections
@@ -48,6 +48,10 @@ class ModelProfile:
             stored = ModelProfile(self.scaling)
         stored.signatures_seen |= self.signatures_seen
         if stored.scaling.probed == probed:
+            if not stored.scaling.retained_from_layers:
+                stored.scaling = replace(
+                    stored.scaling, retained_from_layers=self.scaling.retained_from_layers
+                )
             for ours, theirs in zip(self.corrections, stored.corrections, strict=True):
                 for observation in ours.unsaved:
                     theirs.add(observation)

@@ -162,6 +162,11 @@ def _encode_model(model: ModelProfile) -> Json:
         "chunk_rows": scaling.chunk_rows,
         "kernels": scaling.attention_calls,
         "envelopes": dict(zip(_PEAKS, candidates, strict=True)),
+        **(
+            {"retained_from_layers": scaling.retained_from_layers}
+            if scaling.retained_from_layers
+            else {}
+        ),
         "facts": {
             "gradients": info.gradients,
             "hidden_width": info.hidden_width,
@@ -187,6 +192,7 @@ def _decode_model(stored: Json) -> ModelProfile:
             hidden_dtype=facts["hidden_dtype"],
             head_chunk=facts["head_chunk"],
         ),
+        retained_from_layers=tuple(map(tuple, stored.get("retained_from_layers", ()))),
     )
     return ModelProfile(
         scaling,

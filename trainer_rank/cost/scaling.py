@@ -120,6 +120,13 @@ class Scaling:
     attention_calls: tuple[AttentionCallFields, ...]
     peak_candidates: tuple[PeakCandidates, ...]  # for each field of `Peaks`, in order
     info: ProbeInfo
+    # For each layer that we may checkpoint, the coefficients of the part of `Peaks.retained` that
+    # is allocated from that layer on. There are none under `recompute="model"`.
+    retained_from_layers: tuple[tuple[float, ...], ...] = ()
+
+    def retained_from(self, layer: int, shape: Shape) -> int:
+        terms = np.array([*shape.terms(self.chunk_rows).values()], np.float64)
+        return round(float(terms @ self.retained_from_layers[layer]))
 
     def at(self, shape: Sized, attention_bytes: Sequence[int]) -> Peaks:
         """`attention_bytes` has the temporaries of each of `attention_calls`, for this child."""

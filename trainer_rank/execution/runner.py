@@ -20,6 +20,7 @@ from trainer_rank.cost.scaling import AttentionCallFields, ProbeInfo, Shape
 from trainer_rank.execution.accumulation import accumulate_early
 from trainer_rank.execution.chunks import Chunks, join_pieces
 from trainer_rank.execution.readout import read_child
+from trainer_rank.execution.recompute import with_recomputation
 from trainer_rank.execution.replay import Replays
 from trainer_rank.head.choice import chunk_rows, is_plain_linear, linear_head, module_head
 from trainer_rank.head.protocol import Head, Transform
@@ -145,6 +146,7 @@ class Runner:
         """The head's input, and each request's outputs."""
         layout = lay_out(child.tree, carry)
         patches = self.model.snapshot(child.adapter, packed=child.tree.packed)
+        patches = with_recomputation(self.model, patches, child.recomputed_layers)
         specs = [request.spec for request in child.tree.requests]
         with_routers = any(spec.router_logits for spec in specs)
         forward = functools.partial(self._child_forward, layout, patches, with_routers)

@@ -26,6 +26,7 @@ from trainer_rank.model.child_patches import (
 )
 from trainer_rank.model.compiled import CompiledLayers
 from trainer_rank.model.forward import ForwardToHead
+from trainer_rank.model.layers import Recompute, SwitchableLayers
 from trainer_rank.model.logit_transform import LogitTransforms, RampResponse
 from trainer_rank.model.mixers import Mixers
 from trainer_rank.model.mode import Mode, identity
@@ -60,7 +61,7 @@ class CausalLM:
     `identity`, a self-check to one `numerics`, and a probe to one `mode`.
     """
 
-    def __init__(self, module: object) -> None:
+    def __init__(self, module: object, recompute: Recompute = "auto") -> None:
         if not isinstance(module, nn.Module):
             check_wrappers([module])
             raise TypeError(
@@ -98,6 +99,7 @@ class CausalLM:
         )
         self.rope_length_limit, self.dynamic_ropes = find_length_dependence(self.modules)
         self.mixers = Mixers(self.modules)
+        self.layers = SwitchableLayers(self.modules if recompute == "auto" else (), self.config)
         self._mode = Mode(self.modules, self.parameters, self.config)
         self._autocast = accelerates_autocast(self.module)
         self._forward = ForwardToHead(
@@ -150,7 +152,8 @@ class CausalLM:
 
     @property
     def checkpointing(self) -> Checkpointing:
-        return checkpointing_of(self.modules)
+        """That of the model's own, which is out of force where we choose the layers."""
+        return Checkpointing.OURS if self.layers.now() else checkpointing_of(self.modules)
 
     @property
     def window(self) -> int | None:
@@ -168,7 +171,10 @@ class CausalLM:
         """
         patches = child_patches(self.modules, packed=packed)
         patches += present_noise(self.embeddings)
-        patches += self.compiled.patches() if compiled else self.compiled.uncompiled
+        if ours := bool(self.layers.now()):
+            patches += [(one, "gradient_checkpointing", False) for one in self.layers.flagged()]
+        regions = self.compiled.patches(own_checkpointing=not ours)
+        patches += regions if compiled else self.compiled.uncompiled
         return [*self.adapters.patches(adapter), *patches]
 
     def train_mode(self, training: bool) -> list[Patch]:

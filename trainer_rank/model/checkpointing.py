@@ -26,13 +26,15 @@ from trainer_rank.utils.torch_internals import FORWARD_PRE_HOOKS
 
 Function = Callable[..., Any]
 
+OUR_CHECKPOINT = "trainer_rank_checkpoint"  # the name in a patch that brings a checkpoint function
 _WRAPPERS_CHECKPOINT = "checkpoint_fn"  # of PyTorch's `checkpoint_wrapper`
 
 
 class Checkpointing(enum.Enum):
     """Whether the model's own activation checkpointing is in effect."""
 
-    ON = enum.auto()
+    OURS = enum.auto()  # each child's plan says which layers, and they are never reentrant
+    ON = enum.auto()  # of any kind
     IDLE_IN_EVAL_MODE = enum.auto()  # transformers checkpoints only layers that are in train mode
     OFF = enum.auto()
     UNSUPPORTED = enum.auto()  # `gradient_checkpointing_enable()` would raise
@@ -49,9 +51,19 @@ def checkpointing_of(modules: Sequence[nn.Module]) -> Checkpointing:
     if layers:
         training = any(layer.training for layer in layers)
         return Checkpointing.ON if training else Checkpointing.IDLE_IN_EVAL_MODE
+    return Checkpointing.OFF if supports_checkpointing(modules) else Checkpointing.UNSUPPORTED
+
+
+def supports_checkpointing(modules: Sequence[nn.Module]) -> bool:
     declared = (getattr(type(one), "supports_gradient_checkpointing", None) for one in modules)
-    supported = next((flag for flag in declared if flag is not None), False)
-    return Checkpointing.OFF if supported else Checkpointing.UNSUPPORTED
+    return next((flag for flag in declared if flag is not None), False)
+
+
+def checkpoint_options(checkpoint: object) -> dict[str, Any] | None:
+    """The keywords that are bound to PyTorch's `checkpoint`, or None for any other function."""
+    if not isinstance(checkpoint, functools.partial):
+        return None
+    return checkpoint.keywords if checkpoint.func is torch.utils.checkpoint.checkpoint else None
 
 
 def is_checkpoint_wrapper(namespace: dict[str, Any]) -> bool:
@@ -61,7 +73,11 @@ def is_checkpoint_wrapper(namespace: dict[str, Any]) -> bool:
 def recomputing_under(
     patches: Sequence[Patch], namespaces: Iterable[dict[str, Any]], device: torch.device
 ) -> Iterator[Patch]:
-    """Replaces these modules' checkpoint functions with ones that recompute under `patches`."""
+    """Replaces the checkpoint functions of these modules, and those that `patches` bring, with
+    ones that recompute under `patches`."""
+    for namespace, name, checkpoint in patches:
+        if name == OUR_CHECKPOINT:
+            yield namespace, name, _applying(patches, checkpoint, device)
     for namespace in namespaces:
         if CHECKPOINT_FUNCTION in namespace:
             checkpoint = _applying(patches, namespace[CHECKPOINT_FUNCTION], device)
@@ -121,7 +137,7 @@ def _applying(patches: Sequence[Patch], checkpoint: Function, device: torch.devi
 
         return checkpoint(layer, *args, *lifted, preserve_rng_state=False, **kwargs)
 
-    is_pytorchs = getattr(checkpoint, "func", None) is torch.utils.checkpoint.checkpoint
+    is_pytorchs = checkpoint_options(checkpoint) is not None
     return with_pytorchs_checkpoint if is_pytorchs else with_any_checkpoint
 
 

@@ -71,13 +71,14 @@ class CompiledLayers:
         regions = ((index, self._regions.get(module)) for index, module in enumerate(modules))
         return [(index, dynamo.describe(one.compiler)) for index, one in regions if one]
 
-    def patches(self) -> list[Patch]:
+    def patches(self, *, own_checkpointing: bool) -> list[Patch]:
         """These must follow a child's other patches."""
         patches = list(self.uncompiled)
         for module, region in self._regions.items():
             forward: Function = region
             # transformers may checkpoint inside the forward that we compile, so we do it instead.
-            if _is_layer(module) and vars(module).get("gradient_checkpointing"):
+            flagged = _is_layer(module) and vars(module).get("gradient_checkpointing")
+            if flagged and own_checkpointing:
                 patches.append((vars(module), "gradient_checkpointing", False))
                 forward = region.checkpointed
             patches.append(shadow(module, "forward", forward))

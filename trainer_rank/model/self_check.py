@@ -42,9 +42,7 @@ class ModelTraits:
     transform: Transform  # what the model did to its head's output in the self-check
     transforms: LogitTransforms  # which finds the same for each later forward
     why_not_packed: WhyNotPacked | None
-    chunk_rows: (
-        int | None
-    )  # a recurrent layer pads each sequence or segment to a multiple
+    chunk_rows: int | None  # a recurrent layer pads each sequence or segment to a multiple
     router_row_bytes: int  # of one row's logits from all the routers
     carried_sizes: tuple[StateSize, ...] | None  # None if it cannot run in chunks
 

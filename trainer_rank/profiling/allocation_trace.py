@@ -1,13 +1,15 @@
 """A probe's allocations, with each attention call's temporaries replaced by its description."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.nn.attention import SDPBackend
 
 from trainer_rank.attention.call import AttentionCall
@@ -16,7 +18,7 @@ from trainer_rank.memory import ledgers
 from trainer_rank.memory.ledgers import Meter
 from trainer_rank.profiling.extrapolation import Events
 from trainer_rank.requests import Ints
-from trainer_rank.utils.patching import Patch, patched
+from trainer_rank.utils.patching import Patch, first_pre_hook, patched
 from trainer_rank.utils.precision import matmul_dtype
 from trainer_rank.utils.torch_internals import sdpa_backend
 
@@ -107,6 +109,36 @@ class AllocationTrace:
             return out
 
         return vars(F), "scaled_dot_product_attention", attend
+
+
+class LayerTrace(ExitStack):
+    """Finds the blocks that are allocated from each layer's call on, and outlive the `with` block.
+
+    The level between two layers would not tell that. It includes what the forward's variables
+    hold, such as a mask, which only a checkpoint keeps for backward.
+    """
+
+    def __init__(self, layers: Sequence[nn.Module], device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        self._meters: list[Meter] = []
+        self.hooks = [
+            first_pre_hook(layer, functools.partial(self._reach, index))
+            for index, layer in enumerate(layers)
+        ]
+
+    def _reach(self, index: int, *_: object) -> None:
+        while len(self._meters) <= index:  # the model may skip a layer
+            self._meters.append(self.enter_context(ledgers.meter(self._device, record=True)))
+
+    def surviving_blocks(self) -> list[Ints]:
+        """Their sizes, for each layer."""
+        found = [np.zeros(0, np.int64) for _ in self.hooks]
+        for index, meter in enumerate(self._meters):
+            events = related_events(meter)
+            sizes, which = np.unique(np.abs(events), return_inverse=True)
+            found[index] = sizes.repeat(np.bincount(which, np.sign(events)).astype(np.int64))
+        return found
 
 
 def _aligned_copy(mask: torch.Tensor) -> torch.Tensor:

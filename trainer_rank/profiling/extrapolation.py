@@ -61,6 +61,9 @@ class Trace:
     dropped_gradient_bytes: Ints
     replayed: Events  # a second forward, which saves no activations
     info: ProbeInfo
+    # For each layer that we may checkpoint, the sizes of the blocks that are allocated from its
+    # call on, and outlive the forward.
+    retained_from_layers: Sequence[Ints] = ()
 
 
 def extrapolate(
@@ -75,10 +78,14 @@ def extrapolate(
         dict.fromkeys(call for events in recorded for call in events.attention_calls.values())
     )
     fixed = set() if witness is None else _allocated_as_often(larger[0], witness)
-    classifiers = (_SizeClassifier(smaller, one, chunk_rows, fixed) for one in larger)
+    classifiers = [_SizeClassifier(smaller, one, chunk_rows, fixed) for one in larger]
     moments = [_moments(*pair, calls) for pair in zip(larger, classifiers, strict=True)]
     candidates = (peak_candidates_among(np.vstack(parts)) for parts in zip(*moments, strict=True))
-    return Scaling(larger[0].shape, chunk_rows or 1, calls, tuple(candidates), larger[0].info)
+    first, coefficients = larger[0], classifiers[0].coefficients
+    kept = tuple(
+        tuple(coefficients(one).sum(0).round(3).tolist()) for one in first.retained_from_layers
+    )
+    return Scaling(first.shape, chunk_rows or 1, calls, tuple(candidates), first.info, kept)
 
 
 def needs_a_witness(smaller: Trace, larger: Trace, chunk_rows: int | None) -> bool:

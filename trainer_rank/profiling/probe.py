@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from trainer_rank.cost.scaling import ProbeInfo, Shape
+from trainer_rank.execution.recompute import with_recomputation
 from trainer_rank.execution.replay import Replays
 from trainer_rank.execution.runner import Runner
 from trainer_rank.head.cost import Workspaces
@@ -21,7 +22,8 @@ from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checkpointing import RecomputationGuard
 from trainer_rank.model.logit_trace import RecordedTransform
 from trainer_rank.model.restore import restoring_state
-from trainer_rank.profiling.allocation_trace import AllocationTrace, related_events
+from trainer_rank.planning.plan import ForwardKey
+from trainer_rank.profiling.allocation_trace import AllocationTrace, LayerTrace, related_events
 from trainer_rank.profiling.extrapolation import Trace
 from trainer_rank.profiling.head_probe import measure_chunk
 from trainer_rank.requests import Ints
@@ -47,6 +49,11 @@ class Prober:
     # Whether padded rows are longer than the model's window, and so need a mask. The probe is made
     # to need one too, by narrowing the window.
     past_window: bool
+    recomputed_layers: int = 0
+
+    @property
+    def key(self) -> ForwardKey:
+        return self.adapter, self.grad
 
     def baseline(self, shape: Shape) -> Trace:
         """A probe that is only compared with, and so skips the head's chunk and the replay."""
@@ -72,6 +79,7 @@ class Prober:
         patches = [*model.snapshot(self.adapter, packed=self.runner.packed), *guard.exemption]
         if self.past_window:
             patches += model.narrowed_window(_NARROW_WINDOW)
+        patches = with_recomputation(model, patches, self.recomputed_layers)
         gradients: dict[str, int] = {}
         drops: list[tuple[int, int]] = []  # when each gradient was dropped, and its bytes
 
@@ -80,9 +88,9 @@ class Prober:
             gradients[name] = model.sharding.gradient_bytes(alias)
             drops.append((whole.meter.event_count(), gradients[name]))
 
-        def forward(allocations: AllocationTrace) -> tuple[torch.Tensor, Transform]:
+        def forward(allocations: AllocationTrace, *more: Patch) -> tuple[torch.Tensor, Transform]:
             layout = replace(self.runner.sample_layout(shape), observer=allocations.span)
-            return self.runner.forward(layout, patches)
+            return self.runner.forward(layout, [*patches, *more])
 
         sharding, aliases = model.sharding, _aliases(model, drop) if self.grad else {}
         with (
@@ -92,11 +100,11 @@ class Prober:
             sharding.probing(aliases),
         ):
             with AllocationTrace.on(device) as whole:
-                with sharding.forward() as order:
+                with LayerTrace(model.layers.now(), device) as layers, sharding.forward() as order:
                     # The head gets one row. That shows when its weight's gradient comes and goes,
                     # which depends on whether the weight is tied.
                     first = np.zeros(1, np.int64)
-                    row, transform = forward(whole)
+                    row, transform = forward(whole, *layers.hooks)
                     row = row.index_select(0, torch.from_numpy(first).to(device))
                     no_rows, head = (
                         row.new_empty(0, row.shape[1]),
@@ -140,6 +148,7 @@ class Prober:
             dropped_gradient_bytes=dropped.cumsum()[split:-1],
             replayed=replayed.events(),
             info=ProbeInfo(gradients, no_rows.shape[1], hidden_dtype, chunk),
+            retained_from_layers=layers.surviving_blocks(),
         )
 
 

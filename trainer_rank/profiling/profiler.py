@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Set
+from dataclasses import replace
 from weakref import WeakSet
 
 import torch
+from torch.utils.checkpoint import CheckpointError
 
 from trainer_rank.cost.chunk_memory import ChunkMemory
 from trainer_rank.cost.loss_model import LossModel
@@ -12,7 +14,9 @@ from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.cost.plan_memory import PlanMemory
 from trainer_rank.cost.profile import ModelProfile
 from trainer_rank.cost.profile_file import ProfileStore
+from trainer_rank.cost.recomputation import Recomputation
 from trainer_rank.cost.scaling import Scaling, Shape
+from trainer_rank.execution.recompute import UnrepeatableLayerError
 from trainer_rank.execution.runner import Runner
 from trainer_rank.memory import ledgers
 from trainer_rank.planning.plan import ForwardKey
@@ -25,6 +29,7 @@ from trainer_rank.utils.gradient_hooks import any_listens, hook_tables
 # By what fraction a repeated probe may differ from the earlier one, and still confirm it.
 _TOLERANCE = 0.05
 _TOLERANCE_OF_A_SMALLER_PROBE = 0.5
+_UNREPEATABLE = UnrepeatableLayerError, CheckpointError
 
 
 class Profiler:
@@ -33,6 +38,9 @@ class Profiler:
     Memory depends on the model's *mode* (its dtype, autocast, checkpointing, trained parameters and
     so on) and on a child's adapter and gradient mode. Each combination is probed the first time it
     is seen, and once more if a later call has the memory for a larger probe.
+
+    Where the layers are ours to checkpoint, a child with gradients has two probes: with no layer
+    checkpointed, and with all. The second waits until a plan that recomputes is estimated.
 
     A probe can be wrong: a stored one may have counted another thread's tensors, or a hook that has
     since been removed. `reprobe` repeats those that are in doubt.
@@ -43,8 +51,10 @@ class Profiler:
         self._too_large: defaultdict[str, dict[Shape, int]] = defaultdict(dict)
         # What this process has measured or confirmed while no other thread allocated.
         self._trusted: WeakSet[Scaling] = WeakSet()
+        self._unrepeatable: set[str] = set()  # the modes in which a recomputed layer went wrong
 
     def reset(self) -> None:
+        self._unrepeatable.clear()
         self._too_large.clear()
 
     @interruptible
@@ -56,16 +66,9 @@ class Profiler:
         mode = digest((runner.model.mode(), runner.packed, plain_head, past_window))
         entries = {}
         for key in sorted(keys):
-            name = digest((mode, key))
-            entry = self._store.profile.models.get(name)
-            known = None if entry is None else entry.scaling
-            scaling = self._probe(Prober(runner, *key, past_window), name, known, limit_bytes)
-            if entry is None or scaling is not known:
-                entry = ModelProfile(scaling, replaces_stored=bool(entry and entry.replaces_stored))
-            entries[key] = entry
-            self._store.profile.remember(name, entry)
+            entries[key] = self._entry(Prober(runner, *key, past_window), mode, limit_bytes)
             adapter, grad = key
-            if grad and not scaling.info.gradients:
+            if grad and not entries[key].scaling.info.gradients:
                 self._warn_once(
                     "Gradients were asked for, but every parameter of "
                     f"{runner.model.adapters.describe(adapter)} is frozen. Set requires_grad on "
@@ -77,6 +80,17 @@ class Profiler:
         absent = {name for name, p in parameters if p.requires_grad and p.grad is None}
         hooked = {name for name, p in parameters if any_listens(hook_tables(p))}
         heads = {key: runner.head_cost(entries[key].scaling.info) for key in keys}
+        layers = len(runner.model.layers.now())
+
+        def with_checkpointing(key: ForwardKey) -> ModelProfile | None:
+            prober = Prober(runner, *key, past_window, layers)
+            return self._checkpointed_entry(prober, entries[key], mode, limit_bytes)
+
+        recomputation = Recomputation(
+            layers=0 if mode in self._unrepeatable else layers,
+            own_layers=runner.model.layers.own_checkpointing().layers,
+            probe=with_checkpointing,
+        )
         chunks = None if runner.carried_sizes is None else ChunkMemory(runner.carried_sizes)
         plan_memory = PlanMemory(
             entries,
@@ -86,6 +100,7 @@ class Profiler:
             runner.model.sharding.gathered,
             hooked,
             chunks,
+            recomputation,
         )
         profile = self._store.profile
         loss_model = LossModel(profile.losses, plan_memory, longest)
@@ -104,13 +119,24 @@ class Profiler:
         ran. Returns whether any was replaced, in which case `memory_model` is out of date.
         """
         past_window, replaced = _past_window(runner, longest), False
-        for key, entry in memory_model.plan_memory.models.items():
+        plain, recomputation = (
+            memory_model.plan_memory.models,
+            memory_model.plan_memory.recomputation,
+        )
+        probed = [(key, 0, entry) for key, entry in plain.items()]
+        probed += [
+            (key, recomputation.layers, entry)
+            for key, entry in recomputation.models.items()
+            if entry
+        ]
+        for key, layers, entry in probed:
             if entry.scaling in self._trusted:
                 continue
-            name = digest((memory_model.mode, key))
+            prober = Prober(runner, *key, past_window, layers)
+            name = _name(prober, memory_model.mode)
             try:
-                new = self._probe(Prober(runner, *key, past_window), name, None, limit_bytes)
-            except torch.OutOfMemoryError:
+                new = self._probe(prober, name, None, limit_bytes)
+            except (torch.OutOfMemoryError, *_UNREPEATABLE):
                 continue
             too_high, too_low = _compare(entry.scaling, new, longest)
             if too_high or (too_low and new in self._trusted):
@@ -122,6 +148,49 @@ class Profiler:
                 self._trusted.add(entry.scaling)
         return replaced
 
+    def _entry(self, prober: Prober, mode: str, limit_bytes: int) -> ModelProfile:
+        """The profile's entry for this prober, which is made or improved if that is due."""
+        name, profile = _name(prober, mode), self._store.profile
+        entry = profile.models.get(name)
+        known = None if entry is None else entry.scaling
+        scaling = self._probe(prober, name, known, limit_bytes)
+        if entry is None or scaling is not known:
+            entry = ModelProfile(scaling, replaces_stored=bool(entry and entry.replaces_stored))
+            # A loss that was seen under the model's own checkpointing is no less known under ours.
+            own = profile.models.get(own_name := digest((mode, prober.key)))
+            if own is not None and name != own_name:
+                entry.signatures_seen |= own.signatures_seen
+        profile.remember(name, entry)
+        return entry
+
+    @interruptible
+    def _checkpointed_entry(
+        self, prober: Prober, plain: ModelProfile, mode: str, limit_bytes: int
+    ) -> ModelProfile | None:
+        """The entry with all layers checkpointed, or None if that probe fails. Both it and `plain`
+        then say what each layer keeps, which an entry from an older file does not."""
+        try:
+            checkpointed = self._entry(prober, mode, limit_bytes)
+            for one, entry in (replace(prober, recomputed_layers=0), plain), (prober, checkpointed):
+                if not entry.scaling.retained_from_layers:
+                    kept = self._probe(
+                        one, _name(one, mode), None, limit_bytes
+                    ).retained_from_layers
+                    entry.scaling, entry.saved = (
+                        replace(entry.scaling, retained_from_layers=kept),
+                        False,
+                    )
+        except torch.OutOfMemoryError:
+            return None
+        except _UNREPEATABLE:
+            self._unrepeatable.add(mode)
+            self._warn_once(
+                f"No layer of {prober.runner.model.name} is recomputed, because one gives other "
+                "results when it runs again. A hook or a module in it may keep state."
+            )
+            return None
+        return checkpointed
+
     def _probe(self, prober: Prober, name: str, known: Scaling | None, limit_bytes: int) -> Scaling:
         device = prober.runner.model.device
         with ledgers.held_to(device, limit_bytes), ledgers.meter(device) as meter:
@@ -129,6 +198,15 @@ class Profiler:
         if scaling is not known and not meter.read().other_threads_child_peak_bytes:
             self._trusted.add(scaling)
         return scaling
+
+
+def _name(prober: Prober, mode: str) -> str:
+    """The key of a probe in the profile. One that checkpoints just as the model's own settings
+    would is shared with `recompute="model"`, and so with the profiles of earlier releases."""
+    own = prober.runner.model.layers.own_checkpointing()
+    if not prober.grad or (own.is_like_ours and own.layers == prober.recomputed_layers):
+        return digest((mode, prober.key))
+    return digest((mode, prober.key, prober.recomputed_layers))
 
 
 def _past_window(runner: Runner, longest: int) -> bool:

@@ -1,0 +1,183 @@
+"""Checkpoints as many of a model's layers as a child's plan says.
+
+They are the first layers, whose activations would otherwise be held the longest. A layer's
+`forward` is checkpointed, and not its call, so the layer's own hooks and FSDP2's run once. The
+checkpoint is non-reentrant: the graph is that of the plain forward, and only saved tensors are made
+again. So gradients also flow through whatever a layer hands on beside its result.
+
+The user may never have asked for checkpointing, so a recomputation must repeat its forward or
+raise. It gets its arguments as they were, it refuses changed weights, and its results are compared
+if the layer runs any code of the user's.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, MutableMapping, MutableSequence, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.execution.output_guard import OutputGuard
+from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.checkpointing import OUR_CHECKPOINT
+from trainer_rank.utils.download import Download
+from trainer_rank.utils.patching import Patch, patched, shadow
+from trainer_rank.utils.torch_internals import (
+    call_after_backward,
+    current_backward_id,
+    forward_hook_tables,
+    leaves_of,
+    version_counter,
+)
+
+Function = Callable[..., Any]
+
+# The code of these packages is written to be checkpointed.
+_REPEATABLE = ("torch.nn.modules.", "transformers.", "peft.", "bitsandbytes.")
+
+
+class UnrepeatableLayerError(TrainerRankRuntimeSupportError):
+    """A recomputation gave other results than its forward."""
+
+
+def with_recomputation(model: CausalLM, patches: Sequence[Patch], layers: int) -> list[Patch]:
+    """A child's `patches`, and then those that checkpoint the model's first `layers` layers."""
+    if not layers:
+        return list(patches)
+    chosen = model.layers.now()[:layers]
+    assert len(chosen) == layers
+    with patched(patches):
+        forwards = [layer.forward for layer in chosen]  # which may be compiled
+    more: list[Patch] = []
+    for layer, forward in zip(chosen, forwards, strict=True):
+        checkpointed = _CheckpointedForward(layer, forward, model.device)
+        more += [shadow(layer, "forward", checkpointed), checkpointed.patch]
+    return [*patches, *more]
+
+
+class _CheckpointedForward:
+    """Stands in for one layer's `forward`."""
+
+    def __init__(self, layer: nn.Module, forward: Function, device: torch.device) -> None:
+        self._layer, self._forward, self._device = layer, forward, device
+        self._compares = _runs_the_users_code(layer)
+        # A recomputation stops at the last tensor that was saved, unless its results are needed.
+        function = functools.partial(checkpoint, use_reentrant=False, early_stop=not self._compares)
+        # `recomputing_under` finds this patch, and makes the function apply the child's patches.
+        self._slot: dict[str, Function] = {OUR_CHECKPOINT: function}
+        self.patch: Patch = self._slot, OUR_CHECKPOINT, function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self._forward(*args, **kwargs)
+        call = _LayerCall(self._layer, self._forward, self._device, self._compares)
+        keywords = {name: _SharedContainer.around(value) for name, value in kwargs.items()}
+        bound = functools.partial(call, **keywords)
+        return self._slot[OUR_CHECKPOINT](bound, *map(_SharedContainer.around, args))
+
+
+class _SharedContainer:
+    """A dict or a list in which layers leave tensors for later ones, such as shared keys.
+
+    A recomputation must read what its forward read, and what it writes must reach nobody.
+    """
+
+    def __init__(self, container: Any) -> None:
+        self._original, self._as_it_was = container, copy.copy(container)
+
+    @classmethod
+    def around(cls, argument: Any) -> Any:
+        return cls(argument) if isinstance(argument, MutableMapping | MutableSequence) else argument
+
+    @classmethod
+    def opened(cls, argument: Any) -> Any:
+        if not isinstance(argument, cls):
+            return argument
+        original, argument._original = argument._original, None
+        return copy.copy(argument._as_it_was) if original is None else original
+
+
+class _LayerCall:
+    """One forward of a layer. Each call after the first is a recomputation."""
+
+    def __init__(
+        self, layer: nn.Module, forward: Function, device: torch.device, compares: bool
+    ) -> None:
+        self._layer, self._forward, self._device, self._compares = layer, forward, device, compares
+        self._weights: list[tuple[torch.Tensor, int]] | None = None
+        self._expected: OutputGuard | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        kwargs = {name: _SharedContainer.opened(value) for name, value in kwargs.items()}
+        run = functools.partial(self._forward, *map(_SharedContainer.opened, args), **kwargs)
+        return self._first(run) if self._weights is None else self._again(run, self._weights)
+
+    def _first(self, run: Function) -> Any:
+        before = [(weight, version_counter(weight)) for weight in self._layer.parameters()]
+        results = run()
+        # A parametrization assigns a weight to itself in every forward, which counts as a write.
+        self._weights = [pair for pair in before if version_counter(pair[0]) == pair[1]]
+        if self._compares:
+            self._expected = OutputGuard(_rows_of(results), self._device)
+        return results
+
+    def _again(self, run: Function, weights: Sequence[tuple[torch.Tensor, int]]) -> Any:
+        changed = {id(weight) for weight, version in weights if version_counter(weight) != version}
+        watching: AbstractContextManager[object] = _Refusing(changed) if changed else nullcontext()
+        with watching:
+            results = run()
+        if self._expected is not None:
+            checksums = self._expected.checksums(_rows_of(results))
+            judge = functools.partial(self._judge, self._expected, checksums)
+            if checksums.has_arrived() or current_backward_id() < 0:
+                judge()
+            else:
+                call_after_backward(judge)
+        return results
+
+    def _judge(self, expected: OutputGuard, checksums: Download) -> None:
+        if not expected.matches(checksums):
+            raise UnrepeatableLayerError(
+                f"{type(self._layer).__name__} did not repeat its forward when it was recomputed: "
+                "the results differ. A hook, buffer or attribute changed between the forward and "
+                "its backward, or the forward keeps state of its own. Change the model only after "
+                "backward, or pass recompute='model'."
+            )
+
+
+class _Refusing(TorchFunctionMode):
+    """Raises when a weight with one of these ids is used. Another adapter's may change freely."""
+
+    def __init__(self, changed: set[int]) -> None:
+        super().__init__()
+        self._changed = changed
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_used = not self._changed.isdisjoint(map(id, leaves_of((args, kwargs))))
+        if is_used and isinstance(result, torch.Tensor):
+            raise RuntimeError(
+                "A weight changed between a recomputed layer's forward and its backward. Run "
+                "backward before the optimizer's step."
+            )
+        return result
+
+
+def _runs_the_users_code(layer: nn.Module) -> bool:
+    parts = list(layer.modules())
+    hooks = (hook for table in forward_hook_tables(parts[1:]) for hook in table.values())
+    # A container has PyTorch's own `forward`, which is never called.
+    functions = (*hooks, *(part.forward for part in parts))
+    return not all(str(getattr(one, "__module__", "")).startswith(_REPEATABLE) for one in functions)
+
+
+def _rows_of(results: object) -> list[torch.Tensor]:
+    tensors = (one for one in leaves_of(results) if isinstance(one, torch.Tensor))
+    return [one.detach().flatten(0, -2) for one in tensors if one.requires_grad and one.ndim > 1]
