@@ -41,7 +41,7 @@ class Recomputation:
 
 def partly_checkpointed(plain: Peaks, checkpointed: Peaks, later_bytes: int) -> Peaks:
     """`later_bytes` is how much more the other layers keep than if they were checkpointed too."""
-    unkept_bytes = plain.retained - (checkpointed.retained + later_bytes)
+    unkept_bytes = max(0, plain.retained - (checkpointed.retained + later_bytes))
     less = plain._replace(
         forward=plain.forward - unkept_bytes,
         retained=plain.retained - unkept_bytes,
