@@ -212,6 +212,11 @@ def build(name, seed=0, attention="eager", auto=AutoModelForCausalLM, **override
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = auto.from_config(config, dtype=torch.float32, attn_implementation=attention)
+    return randomize(model, seed).eval()
+
+
+def randomize(model, seed=0, width=32):
+    """Gives `model` weights under which every layer matters. `width` is its hidden size."""
     gen = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for key, p in sorted(model.named_parameters()):
@@ -225,7 +230,7 @@ def build(name, seed=0, attention="eager", auto=AutoModelForCausalLM, **override
             elif "conv" in key and p.ndim == 3:
                 p.copy_(0.5 * noise)
             elif p.ndim >= 2:
-                p.copy_(noise * 32**-0.5)
+                p.copy_(noise * width**-0.5)
             else:  # norms stay near their own neutral value (0 or 1); biases become nonzero
                 p.add_((0.3 if key == "lm_head.bias" else 0.1) * noise)
-    return model.eval()
+    return model

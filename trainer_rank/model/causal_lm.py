@@ -75,7 +75,7 @@ class CausalLM:
         discovery.check_modules(self.module, self.modules)
         head, self.is_classifier = discovery.find_head(self.module, self.modules)
         self.head: Any = head
-        self.embeddings: nn.Module = self.module.get_input_embeddings()
+        self.embeddings = discovery.find_embeddings(self.module)
         wrappers = takewhile(lambda one: one is not self.module, module.modules())
         self.compiled = CompiledLayers([*wrappers, *self.modules], [self.embeddings, self.head])
         self.under_fsdp2 = any(map(is_unit, self.modules))

@@ -91,6 +91,14 @@ def find_head(model: Any, modules: Sequence[nn.Module]) -> tuple[nn.Module, bool
     raise TrainerRankRuntimeSupportError(message)
 
 
+def find_embeddings(model: Any) -> nn.Module:
+    try:
+        embeddings: nn.Module = model.get_input_embeddings()
+    except NotImplementedError:  # a model that is several models, such as Qwen2.5-Omni
+        raise not_a_causal_lm(model, "has no input embeddings") from None
+    return embeddings
+
+
 def find_device(
     model: nn.Module, parameters: Mapping[str, nn.Parameter], *, under_fsdp2: bool
 ) -> torch.device:

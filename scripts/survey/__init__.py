@@ -1,0 +1,1 @@
+"""Tries every causal LM in the installed transformers against the plain model."""

@@ -1,0 +1,148 @@
+"""Makes a tiny model of any type from its default configuration, by the names of its options.
+
+Every kind of layer is kept. Windows and other spans shrink to a length that the trial's sequences
+pass and the self-check's few tokens do not, as with a real model.
+"""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from tests.architectures import randomize
+
+VOCABULARY = 512
+FIRST_SPECIAL_TOKEN = 470
+_WIDTH, _HEADS, _HEAD_WIDTH, _SPAN = 64, 4, 16, 16
+_FEWEST_LAYERS, _MOST_LAYERS = 3, 10
+
+# An integer option becomes the number beside the first pattern that is found in its name.
+_SIZES = {
+    r"vocab|codebook_size|num_embeddings": VOCABULARY,
+    r"position|_ctx|seq_len|context_length|image|patch_size|theta|seed|hash|kernel": None,
+    r"index.*_n_heads": 32,  # with few, the scores by which sparse attention picks its keys tie
+    r"per_tok|moe_top_?k|moe_k$|^top_k|n_group$|shared_experts$": 2,
+    r"topk_group|expand$|first_k_dense|dense_layers|shared_layers|feature_layer|kv_heads": 1,
+    r"experts$|expert_num": 8,
+    r"window|chunk_size|index_topk$|indexer_budget|floor|block_size": _SPAN,
+    r"index.*head_dim": 2 * _HEAD_WIDTH,
+    r"head_?(dim|size)|d_head|dim_head|d_kv|kv_channels|rotary_dim|state|rank|scalar": _HEAD_WIDTH,
+    r"heads?$|heads_per_layer|groups$": _HEADS,
+    r"size|dim|width|channels|n_embd|d_model|d_ssm|d_inner|d_?ff|multiple": _WIDTH,
+    r"layers|blocks|depth": _FEWEST_LAYERS,
+}
+_LAYER_COUNT = r"(num|n)_(hidden_)?layers?|(num_)?(de|en)coder_layers|layers|depth"
+_LAYER_LIST = r"layers$|_idxs$|layer_ids$|indexes$|indices$"  # it names some of the layers
+_NEEDED_SIZE = r"expert|head|index|window|moe"
+_TOKEN = r"token|_id$|_index$"
+
+# The first of these that knows a type loads it. The second adds the multimodal models.
+_LOADERS = (
+    (transformers.AutoModelForCausalLM, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    (transformers.AutoModelForMultimodalLM, modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES),
+)
+
+
+def model_types() -> list[str]:
+    return sorted({name for _, known in _LOADERS for name in known})
+
+
+def tiny_model(model_type: str) -> torch.nn.Module:
+    """In float32 and eval mode, with eager attention and weights that make leaks visible.
+
+    Some default configurations leave sizes to the checkpoint. If the model does not run without
+    those, it is made again with every size set.
+    """
+    with suppress(Exception):
+        model = _build(model_type, _Shrinker(sets_missing_sizes=False))
+        model(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False)
+        return model
+    with suppress(Exception):
+        return _build(model_type, _Shrinker(sets_missing_sizes=True))
+    return _build(model_type, _Shrinker(sets_missing_sizes=False))
+
+
+def _build(model_type: str, shrinker: "_Shrinker") -> torch.nn.Module:
+    loader = next(loader for loader, known in _LOADERS if model_type in known)
+    config = shrinker.config(transformers.AutoConfig.for_model(model_type))
+    torch.manual_seed(0)
+    model = loader.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    return randomize(model, width=_WIDTH).eval()
+
+
+@dataclass(frozen=True)
+class _Shrinker:
+    """Shrinks one model's configuration, and those of its parts."""
+
+    sets_missing_sizes: bool
+    special_tokens: dict[int, int] = field(default_factory=dict)  # the new id of each
+
+    def config(self, config: Any) -> Any:
+        old_layers = getattr(config, "num_hidden_layers", None)
+        layers = _layers_to_keep(config, old_layers)
+        options = {}
+        for name, value in vars(config).items():
+            if name.startswith("_") or name not in config.__dataclass_fields__:
+                continue  # the new configuration derives it again
+            if isinstance(value, transformers.PreTrainedConfig):
+                options[name] = self.config(value)
+            elif value == old_layers and re.fullmatch(_LAYER_COUNT, name):
+                options[name] = layers
+            elif not isinstance(value, list | tuple):
+                options[name] = self._option(name, value)
+            elif re.search(_LAYER_LIST, name) and _ascends(value):
+                options[name] = [index for index in value if index < layers]
+            elif len(value) == old_layers or "layer" in name:
+                options[name] = [self._option(name, one) for one in value[:layers]]
+            else:
+                options[name] = value
+        _complete(options, layers)
+        return type(config)(**options)
+
+    def _option(self, name: str, value: Any) -> Any:
+        size = next((size for pattern, size in _SIZES.items() if re.search(pattern, name)), None)
+        if value is None and self.sets_missing_sizes and re.search(_NEEDED_SIZE, name):
+            return size
+        if type(value) is not int or value <= 0:
+            return value
+        if re.search(_TOKEN, name) and value >= FIRST_SPECIAL_TOKEN:
+            unused = FIRST_SPECIAL_TOKEN + len(self.special_tokens)
+            return self.special_tokens.setdefault(value, unused)
+        if size is None:
+            return value
+        # The heads' widths must add up to the model's. Any other size may as well stay smaller.
+        return size if "d_head" in name else min(value, size)
+
+
+def _layers_to_keep(config: Any, layers: int | None) -> int:
+    """Enough of the first layers that each kind occurs, and one more."""
+    if not isinstance(layers, int):
+        return _FEWEST_LAYERS
+    lists = [getattr(config, "layer_types", None), *vars(config).values()]
+    kinds = [one for one in lists if isinstance(one, list | tuple) and len(one) == layers]
+    needed = [one.index(kind) + 2 for one in kinds if one.count(one[0]) > 1 for kind in one]
+    return min(layers, max([_FEWEST_LAYERS, *(n for n in needed if n <= _MOST_LAYERS)]))
+
+
+def _ascends(values: Any) -> bool:
+    return all(type(one) is int for one in values) and list(values) == sorted(set(values))
+
+
+def _complete(options: dict[str, Any], layers: int) -> None:
+    """Sets what a real checkpoint has, and a default configuration lacks."""
+    if "is_decoder" in options:  # BERT and its kin are causal only with this
+        options["is_decoder"] = True
+    for name, value in list(options.items()):
+        # A hybrid that is told to attend in every layer would not be tried as a hybrid.
+        if "attn" in name and value == list(range(layers)):
+            options |= {name: value[1::2], "layer_types": None}
+    rope = options.get("rope_parameters")
+    if isinstance(rope, dict) and "rope_type" in rope:
+        # Multimodal RoPE divides a head's frequencies between three axes.
+        frequencies = int(_HEAD_WIDTH * rope.get("partial_rotary_factor", 1)) // 2
+        part = frequencies // 3
+        options["rope_parameters"] = rope | {"mrope_section": [part, part, frequencies - 2 * part]}

@@ -1,0 +1,66 @@
+"""A sample of the survey of all architectures, and that it can tell each fault."""
+
+import os
+import signal
+
+import pytest
+import torch
+
+from scripts.survey.finding import Finding, Verdict
+from scripts.survey.process import in_own_process
+from scripts.survey.trial import trial
+from tests.architectures import build
+from tests.isolated import run_python
+
+# The survey forks before torch has started any thread. These tests do so later, and use no tensor.
+may_fork = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+
+
+@pytest.mark.slow
+def test_a_sample_of_types_gets_its_verdicts_and_a_page(tmp_path):
+    path = tmp_path / "page.md"
+    types = ["qwen2_vl", "bloom", "qwen2_5_omni"]
+    printed = run_python(["-m", "scripts.survey", *types, "--page", str(path)]).stdout
+    assert "shares: 1, padded: 1, refused: 1, not tried: 0, WRONG: 0, CRASH: 0" in printed
+    _, shares, padded, refused = path.read_text().split("\n## ")
+    assert "`qwen2_vl`" in shares and "`bloom`" in padded and "`qwen2_5_omni`" in refused
+
+
+def only_in_a_tree(fault):
+    """A model with `fault` in forwards of more rows than any one of the trial's sequences has."""
+    model = build("llama", vocab_size=512)
+    model.model.norm.register_forward_hook(lambda _m, _a, x: fault(x) if x.shape[1] > 130 else x)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict"),
+    [
+        (lambda x: x * 1.001, Verdict.WRONG),
+        (lambda x: x + 0.001 * (x - x.detach()), Verdict.WRONG),
+        (lambda x: x @ torch.ones(3), Verdict.CRASH),
+    ],
+    ids=["outputs", "gradients", "error"],
+)
+def test_a_fault_is_found(fault, verdict):
+    *_, finding = trial(lambda: only_in_a_tree(fault))
+    assert finding.verdict is verdict and verdict.is_our_fault
+
+
+@may_fork
+@pytest.mark.parametrize(
+    ("stage", "end", "cause"),
+    [
+        (Verdict.CRASH, lambda: os._exit(3), "exit code 3"),
+        (Verdict.NOT_TRIED, lambda: signal.pause(), "over 1 seconds"),
+        (Verdict.NOT_TRIED, lambda: bytearray(1 << 30), "exit code 1"),
+    ],
+    ids=["death", "time", "memory"],
+)
+def test_a_process_that_ends_early_is_blamed_on_its_stage(stage, end, cause):
+    def steps():
+        yield Finding(stage, "here")
+        end()
+        yield Finding(Verdict.SHARES)
+
+    assert in_own_process(steps(), 1, 1 << 28) == Finding(stage, f"here ({cause})")
