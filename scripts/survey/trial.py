@@ -123,7 +123,7 @@ def _under_each_budget(
     except TrainerRankMemoryError as refusal:
         least = refusal.predicted_peak_bytes * 21 // 20
     tight = [train(budget) for budget in (least, (least + 2 * loose.estimated_required_bytes) // 3)]
-    chunked = any(getattr(stats, "chunk_count", 0) for stats in tight)
+    chunked = any(stats.chunk_count for stats in tight)
 
     if loose.packed_tokens == _DISTINCT_ROWS:
         return Finding(Verdict.SHARES, chunked=chunked)
