@@ -207,6 +207,22 @@ def test_checkpointing_that_is_not_ours_to_choose_stays_as_it_was_set(set_up, re
     assert indices == again
 
 
+@pytest.mark.parametrize(
+    ("set_up", "recompute", "can_chunk"),
+    [
+        (SET_UPS["reentrant"], "auto", True),
+        (SET_UPS["reentrant"], "model", False),
+        (lambda model: flagged(model, use_reentrant=True).eval(), "model", True),
+        (flagged, "model", True),
+        (wrapped, "auto", True),
+        (with_its_own_function, "auto", False),
+    ],
+)
+def test_chunks_need_checkpoints_that_keep_the_graph(set_up, recompute, can_chunk):
+    runner = OneChild(set_up(build("llama")), SHORT, recompute=recompute).runner
+    assert (runner.carried_sizes is not None) == can_chunk
+
+
 @pytest.mark.parametrize("value", [True, None, "all"])
 def test_other_values_of_the_option_are_refused(value):
     with pytest.raises(ValueError, match="recompute must be 'auto' or 'model'"):

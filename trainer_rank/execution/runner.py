@@ -66,7 +66,9 @@ class Runner:
     @property
     def carried_sizes(self) -> tuple[StateSize, ...] | None:
         """What each layer hands on from chunk to chunk, or None if the model cannot be chunked."""
-        return None if self.model.compiled else self.traits.carried_sizes
+        if self.model.compiled or self.model.may_checkpoint_reentrantly:
+            return None
+        return self.traits.carried_sizes
 
     def with_smallest_chunks(self) -> "Runner | None":
         """A runner whose head needs less memory, and more launches, if there is one."""

@@ -16,6 +16,7 @@ from trainer_rank.model.adapters import Adapters
 from trainer_rank.model.checkpointing import (
     Checkpointing,
     checkpointing_of,
+    may_be_reentrant,
     recomputing_under,
     release_embedding_leaf,
 )
@@ -154,6 +155,10 @@ class CausalLM:
     def checkpointing(self) -> Checkpointing:
         """That of the model's own, which is out of force where we choose the layers."""
         return Checkpointing.OURS if self.layers.now() else checkpointing_of(self.modules)
+
+    @property
+    def may_checkpoint_reentrantly(self) -> bool:
+        return not self.layers.now() and may_be_reentrant(self._namespaces)
 
     @property
     def window(self) -> int | None:

@@ -66,6 +66,19 @@ def checkpoint_options(checkpoint: object) -> dict[str, Any] | None:
     return checkpoint.keywords if checkpoint.func is torch.utils.checkpoint.checkpoint else None
 
 
+def may_be_reentrant(namespaces: Iterable[dict[str, Any]]) -> bool:
+    """Whether one of these modules has a checkpoint in force that is reentrant or of unknown kind.
+    Such a layer's forward builds no graph, so only its results can carry gradients."""
+    functions = []
+    for namespace in namespaces:
+        if is_checkpoint_wrapper(namespace):
+            functions.append(namespace[_WRAPPERS_CHECKPOINT])
+        elif namespace.get("gradient_checkpointing") and namespace.get("training"):
+            functions.append(namespace.get(CHECKPOINT_FUNCTION))
+    options = (checkpoint_options(function) or {} for function in functions)
+    return any(one.get("use_reentrant") is not False for one in options)
+
+
 def is_checkpoint_wrapper(namespace: dict[str, Any]) -> bool:
     return _WRAPPERS_CHECKPOINT in namespace and "checkpoint_impl" in namespace
 
