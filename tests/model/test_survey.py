@@ -19,11 +19,11 @@ may_fork = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:Deprecation
 @pytest.mark.slow
 def test_a_sample_of_types_gets_its_verdicts_and_a_page(tmp_path):
     path = tmp_path / "page.md"
-    types = ["qwen2_vl", "bloom", "qwen2_5_omni"]
+    types = ["gemma4", "bloom", "qwen2_5_omni"]
     printed = run_python(["-m", "scripts.survey", *types, "--page", str(path)]).stdout
     assert "shares: 1, padded: 1, refused: 1, not tried: 0, WRONG: 0, CRASH: 0" in printed
     _, shares, padded, refused = path.read_text().split("\n## ")
-    assert "`qwen2_vl`" in shares and "`bloom`" in padded and "`qwen2_5_omni`" in refused
+    assert "`gemma4`" in shares and "`bloom`" in padded and "`qwen2_5_omni`" in refused
 
 
 def only_in_a_tree(fault):

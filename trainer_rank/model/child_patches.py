@@ -7,6 +7,7 @@ from torch import nn
 
 from trainer_rank.model import hf_internals
 from trainer_rank.model.attention_interface import implementation_name
+from trainer_rank.model.discovery import configured_size
 from trainer_rank.utils.patching import Patch, shadow
 
 _WINDOW_OPTIONS = ("sliding_window", "attention_chunk_size")
@@ -39,8 +40,7 @@ def child_patches(modules: Iterable[nn.Module], *, packed: bool) -> list[Patch]:
 
 def window_sizes(config: Any) -> dict[str, int]:
     """The options of `config` from which transformers' masks read a window or a chunk size."""
-    sizes = {name: getattr(config, name, None) for name in _WINDOW_OPTIONS}
-    return {name: size for name, size in sizes.items() if isinstance(size, int) and size > 0}
+    return {name: size for name in _WINDOW_OPTIONS if (size := configured_size(config, name))}
 
 
 def with_window_size(config: Any, size: int) -> list[Patch]:

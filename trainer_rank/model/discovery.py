@@ -156,6 +156,15 @@ def find_max_positions(
     return limit if learned or fixed else None
 
 
+def configured_size(config: Any, name: str) -> int | None:
+    """None if `config` lacks this size, or has one for each layer."""
+    try:
+        size = getattr(config, name, None)
+    except RuntimeError:  # transformers refuses to give one value for layers that differ
+        return None
+    return size if isinstance(size, int) and size > 0 else None
+
+
 def is_pretrained(module: nn.Module) -> bool:
     transformers = sys.modules.get("transformers")
     return transformers is not None and isinstance(module, transformers.PreTrainedModel)

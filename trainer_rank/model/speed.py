@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
+from trainer_rank.model.discovery import configured_size
 from trainer_rank.planning.time_model import TimeModel
 
 if TYPE_CHECKING:
@@ -57,8 +58,7 @@ def time_model_of(model: "CausalLM") -> TimeModel:
 
 def _size(config: Any, name: str, default: int = 1) -> int:
     """Some configurations lack a size, or have one for each layer. A rough time is good enough."""
-    size = getattr(config, name, None)
-    return size if isinstance(size, int) and size > 0 else default
+    return configured_size(config, name) or default
 
 
 def _value_bytes(model: "CausalLM") -> int:
