@@ -45,6 +45,27 @@ def random_lora_model(device: str) -> Any:
         return _with_lora(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
 
 
+def random_hybrid_lora_model() -> Any:
+    """Qwen3.5's proportions at about 135M parameters, in float32. It needs no network."""
+    from transformers import AutoModelForCausalLM, Qwen3_5TextConfig
+
+    torch.manual_seed(0)
+    config = Qwen3_5TextConfig(
+        hidden_size=512,
+        intermediate_size=1792,
+        num_hidden_layers=20,
+        layer_types=(3 * ["linear_attention"] + ["full_attention"]) * 5,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        head_dim=256,
+        linear_num_key_heads=8,
+        linear_num_value_heads=8,
+        vocab_size=60_000,
+        tie_word_embeddings=True,
+    )
+    return _with_lora(AutoModelForCausalLM.from_config(config, dtype=torch.float32))
+
+
 def _with_lora(model: Any) -> Any:
     from peft import LoraConfig, get_peft_model
 

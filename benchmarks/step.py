@@ -6,18 +6,30 @@ prompt is shared, and 1.1 times on ragged sequences that share nothing.
 On a GPU the model has Qwen3-0.6B's sizes and random weights, and there is more data. The peers are
 padding-free or sorted by length, and the best is tried again with each installed head. Targets: 2
 times the best padding-free loop on groups, and level with it when nothing is shared.
+
+With `--hybrid`, the CPU's model has Qwen3.5's recurrent layers and random weights. Targets: 3 times
+the best peer when a prompt is shared, and level with our own padded rows when nothing is.
 """
 
 import argparse
 import gc
 import statistics
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
-from common import describe_machine, load_lora_model, median_seconds, random_lora_model, seconds
+from common import (
+    describe_machine,
+    load_lora_model,
+    median_seconds,
+    random_hybrid_lora_model,
+    random_lora_model,
+    seconds,
+)
 from head_peers import PEERS, eager
 from step_peers import by_packing, by_token_budget, padded, padding_free
 
@@ -28,6 +40,7 @@ from trainer_rank import (
     TrainerRankMemoryError,
     count_targets,
 )
+from trainer_rank.model.packing_check import Obstacle, PackingCheck, WhyNotPacked
 from trainer_rank.utils.simulation import has_values
 
 Loop = Callable[..., None]
@@ -111,9 +124,44 @@ def compare_on_cpu(model: Any, requests: list[ForwardInput], rounds: int) -> Non
     found = gradient(model, methods["trainer_rank"])
     expected = gradient(model, methods["one sequence at a time"])
     print(f"  gradient's relative error {(found - expected).norm() / expected.norm():.1e}")
-    times = median_seconds(methods, rounds)
+    print_times(median_seconds(methods, rounds))
+
+
+def print_times(times: dict[str, float]) -> None:
     for name, took in times.items():
         print(f"  {name:42} {took:6.2f} s  {took / times['trainer_rank']:5.2f}x", flush=True)
+
+
+def compare_hybrid(model: Any, rounds: int) -> None:
+    """Padded batches of the shared prompt are slow, so each peer runs once, and is timed then."""
+    tiny = [ForwardInput.from_completion([5, 6], [7, 8])]
+    rank, padding_rank = TrainerRank(model), TrainerRank(model)
+    ours(rank, tiny)  # measures the model and the loss
+    why = WhyNotPacked(Obstacle.MIXES_ROWS, "the benchmark asks for it")
+    with (
+        mock.patch.object(PackingCheck, "why_not_packed", return_value=why),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        ours(padding_rank, tiny)
+
+    print("shared")
+    requests = Workload(shared_prompt).requests()
+    times = median_seconds({"trainer_rank": partial(ours, rank, requests)}, rounds)
+    found = gradient(model, partial(ours, rank, requests))
+    for name, budget in {"one sequence at a time": 1, "sorted, 2048-token budget": 2048}.items():
+        model.zero_grad()
+        times[name] = seconds(partial(padded, model, by_token_budget(requests, budget)))
+    expected = torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+    print(f"  gradient's relative error {(found - expected).norm() / expected.norm():.1e}")
+    print_times(times)
+
+    for name, lengths in {"ragged": (30, 70, 150, 390), "of one length": (160,) * 4}.items():
+        print(f"nothing shared, {name}")
+        halves = (torch.randint(40_000, (2, length // 2)) for length in lengths)
+        requests = [ForwardInput.from_completion(*both) for both in halves]
+        ranks = {"trainer_rank": rank, "trainer_rank, as padded rows": padding_rank}
+        methods = {name: partial(ours, one, requests) for name, one in ranks.items()}
+        print_times(median_seconds(methods, rounds))
 
 
 class GpuComparison:
@@ -198,7 +246,14 @@ def main() -> None:
     parser.add_argument("--only", choices=WORKLOADS["cuda"], help="the CPU has shared and ragged")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", choices=WORKLOADS, default="cpu")
+    parser.add_argument("--hybrid", action="store_true", help="a recurrent model, on the CPU")
     args = parser.parse_args()
+    if args.hybrid:
+        if args.only or args.device != "cpu":
+            parser.error("--hybrid has its own workloads, and runs on the CPU")
+        print(describe_machine())
+        compare_hybrid(random_hybrid_lora_model(), args.rounds)
+        return
     chosen = {
         name: one for name, one in WORKLOADS[args.device].items() if args.only in (None, name)
     }

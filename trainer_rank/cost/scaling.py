@@ -124,7 +124,7 @@ class Scaling:
     # is allocated from that layer on. There are none under `recompute="model"`.
     retained_from_layers: tuple[tuple[float, ...], ...] = ()
 
-    def retained_from(self, layer: int, shape: Shape) -> int:
+    def retained_from(self, layer: int, shape: Sized) -> int:
         terms = np.array([*shape.terms(self.chunk_rows).values()], np.float64)
         return round(float(terms @ self.retained_from_layers[layer]))
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from trainer_rank.cost.scaling import Shape, Sized, Term
+from trainer_rank.planning.chunks import Chunk
 from trainer_rank.planning.plan import Child
 from trainer_rank.planning.segments import Forks, launches
 from trainer_rank.planning.tree import PrefixTree
@@ -12,7 +13,7 @@ def shape_of(child: Child) -> Sized:
     tree = child.tree
     if not tree.packed:
         return Shape(len(tree.requests), tree.longest)
-    return _TreeShape(tree, len(child.chunk.exits) if child.chunk else 0)
+    return _TreeShape(tree, child.chunk)
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +26,7 @@ class _TreeShape:
     """
 
     tree: PrefixTree
-    exits: int  # each of which may cut a segment in two
+    chunk: Chunk | None
     _terms: dict[int, dict[Term, int]] = field(default_factory=dict, init=False)
 
     def terms(self, chunk_rows: int) -> dict[Term, int]:
@@ -35,11 +36,9 @@ class _TreeShape:
         return self._terms[chunk_rows]
 
     def _scans(self, block_rows: int) -> dict[Term, int]:
-        forks = Forks.of(self.tree)
+        forks = Forks.of(self.tree, self.chunk)
         planned = launches(forks, block_rows, fold=False)
         shapes = [Shape(len(segments), blocks * block_rows) for segments, blocks in planned]
-        if self.exits:
-            shapes.append(Shape(self.exits, block_rows))
         each = [shape.terms(block_rows) for shape in shapes]
         in_scans = Term.CHUNKS, Term.STATES, Term.STATE_PAIRS, Term.STATES_SQUARED
         terms = {term: sum(one[term] for one in each) for term in in_scans}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
 
@@ -78,7 +78,11 @@ class CausalLM:
         self.head: Any = head
         self.embeddings = discovery.find_embeddings(self.module)
         wrappers = takewhile(lambda one: one is not self.module, module.modules())
-        self.compiled = CompiledLayers([*wrappers, *self.modules], [self.embeddings, self.head])
+        compiled_in = partial(CompiledLayers, [*wrappers, *self.modules], [self.embeddings, head])
+        self.compiled = compiled_in()
+        self.mixers = Mixers(self.modules, self.compiled.uncompiled)
+        splits = self.compiled and self.mixers
+        self._compiled_if_packed = compiled_in(self.mixers.modules) if splits else self.compiled
         self.under_fsdp2 = any(map(is_unit, self.modules))
         self.sharding: Sharding = Unsharded()
         if self.under_fsdp2:
@@ -99,7 +103,6 @@ class CausalLM:
             self.modules, self.embeddings, self.config
         )
         self.rope_length_limit, self.dynamic_ropes = find_length_dependence(self.modules)
-        self.mixers = Mixers(self.modules)
         self.layers = SwitchableLayers(self.modules if recompute == "auto" else (), self.config)
         self._mode = Mode(self.modules, self.parameters, self.config)
         self._autocast = accelerates_autocast(self.module)
@@ -178,7 +181,8 @@ class CausalLM:
         patches += present_noise(self.embeddings)
         if ours := bool(self.layers.now()):
             patches += [(one, "gradient_checkpointing", False) for one in self.layers.flagged()]
-        regions = self.compiled.patches(own_checkpointing=not ours)
+        layers = self._compiled_if_packed if packed else self.compiled
+        regions = layers.patches(own_checkpointing=not ours)
         patches += regions if compiled else self.compiled.uncompiled
         return [*self.adapters.patches(adapter), *patches]
 

@@ -8,6 +8,7 @@ takes `torch.compile` off wherever it was put, and applies the same compiler to 
     a layer, or a part of one            that module's `forward`
     the model, or its backbone           none, as its forward has our hooks and masks in it
     a `checkpoint_wrapper`               what is inside the wrapper
+    a recurrent layer, in a packed child its parts but the mixer, whose calls follow the tree
 
 A region's lengths are dynamic from its first call, and attention is one operator in its graph. Its
 own hooks and its checkpointing stay outside, so FSDP2 and recomputation work as they do uncompiled.
@@ -15,7 +16,7 @@ own hooks and its checkpointing stay outside, so FSDP2 and recomputation work as
 
 import functools
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -42,9 +43,15 @@ class CompiledLayers:
     Args:
         modules: Any `torch.compile` or DDP around the model, and then its own, outermost first.
         ends: The embeddings and the head, which are never compiled.
+        mixers: Layers that the compiler cannot follow. What is beside them is compiled instead.
     """
 
-    def __init__(self, modules: Iterable[nn.Module], ends: Iterable[nn.Module]) -> None:
+    def __init__(
+        self,
+        modules: Iterable[nn.Module],
+        ends: Iterable[nn.Module],
+        mixers: Collection[nn.Module] = (),
+    ) -> None:
         found = {one: how for one in modules if (how := dynamo.compilation_of(one))}
         self.uncompiled: list[Patch] = [
             (vars(module), name, value)
@@ -57,7 +64,7 @@ class CompiledLayers:
             if module in covered or _holds_a_model(module):
                 continue
             covered.update(module.modules())
-            for one in _regions_of(module):
+            for one in _regions_of(module, mixers):
                 forward = found[one].without.get("forward") if one in found else None
                 self._regions[one] = _Region(one, forward or one.forward, how.compiler)
         # Whether the whole model was compiled, and nothing that a child can run compiled.
@@ -85,18 +92,18 @@ class CompiledLayers:
         return patches
 
 
-def _regions_of(module: nn.Module) -> Iterator[nn.Module]:
-    if dynamo.is_disabled(module):
+def _regions_of(module: nn.Module, mixers: Collection[nn.Module]) -> Iterator[nn.Module]:
+    if dynamo.is_disabled(module) or module in mixers:
         return
     inside = list(module.modules())[1:]
     if (
         compiled_original(module) is not None
         or type(module).forward is nn.Module.forward  # a container, which is never called
         or any(is_checkpoint_wrapper(vars(one)) for one in (module, *inside))
-        or any(map(_is_layer, inside))
+        or any(_is_layer(one) or one in mixers for one in inside)
     ):
         for part in module.children():
-            yield from _regions_of(part)
+            yield from _regions_of(part, mixers)
     else:
         yield module
 

@@ -33,10 +33,16 @@ _patching = threading.RLock()
 
 
 class Mixers:
-    """A model's mixers. It is false for a model that has none."""
+    """A model's mixers. It is false for a model that has none.
 
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
+    Args:
+        modules: All of the model's.
+        uncompiled: The patches that take `torch.compile` off them.
+    """
+
+    def __init__(self, modules: Sequence[nn.Module], uncompiled: Sequence[Patch]) -> None:
         self._found = {one: space for one in modules if (space := _functions_of_mixer(one))}
+        self.modules, self._uncompiled = self._found.keys(), uncompiled
         self._on_scan: Callable[[Scan], None] | None = None
 
     def __bool__(self) -> bool:
@@ -55,16 +61,14 @@ class Mixers:
         if not self._found or layout.positions is None:
             return
         walk = Walk(layout, device)
+        with patched(self._uncompiled):
+            forwards = [mixer.forward for mixer in self._found]
         for index, (mixer, space) in enumerate(self._found.items()):
-            forward = _AlongTree(mixer.forward, space, walk, index, self._on_scan)
+            forward = _AlongTree(forwards[index], space, walk, index, self._on_scan)
             yield shadow(mixer, "forward", forward)
         for space in {id(space): space for space in self._found.values()}.values():
             if PADDING_MASK in space:
                 yield space, PADDING_MASK, _padding_mask
-
-
-def is_mixer(module: nn.Module) -> bool:
-    return _functions_of_mixer(module) is not None
 
 
 def _functions_of_mixer(module: nn.Module) -> Namespace | None:

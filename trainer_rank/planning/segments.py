@@ -25,6 +25,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
+from trainer_rank.planning.chunks import Chunk
 from trainer_rank.planning.tree import PrefixTree
 
 NO_PARENT = -1
@@ -41,19 +42,27 @@ class Forks(NamedTuple):
     exits: Set[int] = frozenset()  # the rows after which a later chunk needs the state
 
     @classmethod
-    def of(cls, tree: PrefixTree) -> "Forks":
-        """Those of the layout that `tree` will get."""
+    def of(cls, tree: PrefixTree, chunk: Chunk | None = None) -> "Forks":
+        """Those of the layout that `tree` will get, if it is whole or the pieces of `chunk`."""
         order, shared, _ = tree.branching
-        parents, end = {}, 0
+        parents, exits, end = {}, set(), 0
         path: list[tuple[int, int]] = []  # the depth and the row at which each of its runs begins
-        for length, common in zip(tree.lengths[order].tolist(), shared, strict=True):
+
+        def last_row(depth: int) -> int:
+            """The last of the path's first `depth` rows."""
+            rows = (row + depth - 1 - start for start, row in reversed(path) if start < depth)
+            return next(rows, NO_PARENT)
+
+        for index, length, common in zip(order, tree.lengths[order].tolist(), shared, strict=True):
             while path and path[-1][0] >= common:
                 path.pop()
             if length > common:
-                parents[end] = path[-1][1] + common - 1 - path[-1][0] if path else NO_PARENT
+                parents[end] = last_row(common)
                 path.append((common, end))
                 end += length - common
-        return cls(end, parents)
+            if chunk is not None and index == chunk.handed_on:
+                exits = {last_row(position - int(chunk.starts[index])) for position in chunk.exits}
+        return cls(end, parents, exits)
 
 
 @dataclass(eq=False)

@@ -1,8 +1,8 @@
 """One child's tree, as its convolutions and scans go through it."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,36 +15,25 @@ from trainer_rank.requests import Ints
 T = TypeVar("T")
 
 
-class Carry(Protocol):
-    """The state that passes between the chunks of one tree. `key` says whose it is."""
-
-    def state_at(self, key: Hashable, position: int) -> Sequence[torch.Tensor]: ...
-
-    def hand_on(self, key: Hashable, position: int, tensors: Sequence[torch.Tensor]) -> None: ...
-
-
 class Walk:
-    """What all the recurrent layers of one forward have in common.
+    """What all the recurrent layers of one packed forward have in common.
 
-    Args:
-        layout: A packed one.
-        device: The model's.
-        carry: If the child is a chunk, the state that it starts from and that it leaves.
-        exits: The rows after which it leaves that state.
+    If the child is a chunk, it starts from carried state at its `entries`, and hands state on after
+    its `exits`. A `key` says whose state that is.
     """
 
-    def __init__(
-        self,
-        layout: Layout,
-        device: torch.device,
-        carry: Carry | None = None,
-        exits: Sequence[int] = (),
-    ) -> None:
+    def __init__(self, layout: Layout, device: torch.device) -> None:
         assert layout.positions is not None
-        self.positions, self.rows = layout.positions, len(layout.positions)
-        self.device, self.carry, self.exits = device, carry, exits
-        self._paths = layout.rows
+        self.positions, self.rows, self.device = layout.positions, len(layout.positions), device
+        self.entries: list[int] = []  # positions
+        self.exits: list[int] = []  # rows
+        self._paths, self._carry = layout.rows, layout.carry
         self._tables: dict[Hashable, Any] = {}
+        if layout.carry is not None:
+            chunk = layout.carry.chunk
+            path, start = layout.rows[chunk.handed_on], chunk.starts[chunk.handed_on]
+            self.entries = sorted(set(chunk.starts.tolist()) - {0})
+            self.exits = [int(path[position - 1 - start]) for position in chunk.exits]
 
     @cached_property
     def parents(self) -> Ints:
@@ -61,12 +50,6 @@ class Walk:
         parents = dict(zip(firsts.tolist(), self.parents[firsts].tolist(), strict=True))
         return Forks(self.rows, parents, frozenset(self.exits))
 
-    @cached_property
-    def entries(self) -> list[int]:
-        """The positions at which the child goes on from an earlier chunk."""
-        starts = np.unique(self.positions[self.parents == NO_PARENT])
-        return starts[starts > 0].tolist() if self.carry is not None else []
-
     def tables(self, make: Callable[["Walk", int], T], size: int) -> T:
         """`make(self, size)`, which is computed and uploaded once for all the layers."""
         if (make, size) not in self._tables:
@@ -76,13 +59,13 @@ class Walk:
 
     def entering(self, key: Hashable) -> list[torch.Tensor]:
         """A layer's state at each of `entries`."""
-        carry = self.carry
+        carry = self._carry
         return [carry.state_at(key, position)[0] for position in self.entries] if carry else []
 
     def leave(self, key: Hashable, row: int, state: torch.Tensor) -> None:
         """Hands on a layer's state after one of `exits`."""
-        assert self.carry is not None
-        self.carry.hand_on(key, int(self.positions[row]) + 1, [state])
+        assert self._carry is not None
+        self._carry.hand_on(key, int(self.positions[row]) + 1, [state])
 
     def own_rows(self, tensor: torch.Tensor) -> torch.Tensor:
         """A `[1, rows, ...]` operand without its first axis."""

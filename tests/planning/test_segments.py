@@ -1,0 +1,63 @@
+"""How a tree's segments are batched for a scan."""
+
+import random
+
+import numpy as np
+import torch
+
+from trainer_rank.attention.layout import lay_out
+from trainer_rank.planning.segments import Forks, launches
+from trainer_rank.planning.tree import PackingOptions, PrefixIndex
+from trainer_rank.recurrence.scan import Operand, Scan, scan_along
+from trainer_rank.recurrence.walk import Walk
+from trainer_rank.requests import OutputSpec, Request
+
+CPU = torch.device("cpu")
+
+
+def tree_of(sequences):
+    requests = [Request(0, (), np.array(one), OutputSpec(len(one)), "", True) for one in sequences]
+    return PrefixIndex(requests, PackingOptions(packed=True)).trees(requests)[0]
+
+
+def blocks_in(planned):
+    return sum(len(launch.segments) * launch.blocks for launch in planned)
+
+
+def running_sum(steps, state):
+    sums = state[:, None] + steps.cumsum(1)
+    return sums, sums[:, -1]
+
+
+def test_a_scan_along_any_tree_equals_each_sequence_alone():
+    rng = random.Random(0)
+    for _ in range(100):
+        sequences = [[1]]
+        for _ in range(rng.randrange(12)):
+            start = rng.choice(sequences)[: rng.randrange(40)]
+            sequences.append(start + rng.choices(range(1, 4), k=rng.choice([1, 2, 9, 30, 60])))
+        tree = tree_of(sequences)
+        layout = lay_out(tree)
+        walk, steps = Walk(layout, CPU), torch.tensor(layout.tokens).float()
+        [sums] = scan_along(walk, 0, Scan(running_sum, [Operand(steps, 1.0)], {}, (), 8))
+        for request, rows in zip(tree.requests, layout.rows, strict=True):
+            assert sums[rows].tolist() == request.tokens.cumsum().tolist()
+
+        # The memory model plans from the tree alone, and without folding.
+        assert Forks.of(tree) == walk.forks
+        assert blocks_in(launches(walk.forks, 8)) <= blocks_in(launches(walk.forks, 8, fold=False))
+
+
+def test_many_groups_take_few_launches_and_no_block_of_padding():
+    prompts = [[group] * (70 + 55 * group) for group in range(16)]
+    tails = [[20 + index] * (10 + 60 * index) for index in range(8)]
+    planned = launches(Forks.of(tree_of([one + tail for one in prompts for tail in tails])), 64)
+    assert len(planned) == 4 + 3  # the bits of up to 14 blocks, and of up to 7
+    assert blocks_in(planned) == sum(-(-len(one) // 64) for one in prompts + 16 * tails)
+
+
+def test_a_first_token_that_is_shared_by_chance_takes_no_launch():
+    prompt = [1] * 128
+    completions = [[2 + index // 2] + [9 + index] * 63 for index in range(8)]
+    planned = launches(Forks.of(tree_of([prompt + one for one in completions])), 64)
+    assert [(len(segments), blocks) for segments, blocks in planned] == [(1, 2), (8, 1)]

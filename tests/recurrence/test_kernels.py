@@ -1,0 +1,75 @@
+"""The self-check finds a recurrent kernel that would give wrong numbers along a tree."""
+
+import threading
+from contextlib import nullcontext
+
+import pytest
+import torch
+from transformers.models.lfm2 import modeling_lfm2
+from transformers.models.qwen3_5 import modeling_qwen3_5
+
+from tests.architectures import build
+from tests.recurrence.models import build_recurrent
+from tests.reference import assert_matches_plain_model, group, tokens
+from trainer_rank import TrainerRank, TrainerRankWarning
+from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.packing_check import Obstacle
+from trainer_rank.model.self_check import self_check
+
+SCAN = "torch_chunk_gated_delta_rule"
+FAULTS = {
+    "none": (lambda state: state, lambda state: state),
+    "ignores the initial state": (torch.zeros_like, lambda state: state),
+    "gives it no gradient": (torch.Tensor.detach, lambda state: state),
+    "takes none for the final state": (lambda state: state, torch.Tensor.detach),
+}
+
+
+@pytest.mark.parametrize("frozen_bfloat16", [False, True])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_kernel_that_loses_state_or_its_gradient(monkeypatch, fault, frozen_bfloat16):
+    original, (on_initial, on_final) = getattr(modeling_qwen3_5, SCAN), FAULTS[fault]
+
+    def kernel(*args, initial_state=None, **options):
+        if initial_state is None:
+            return original(*args, **options)
+        outputs, final = original(*args, initial_state=on_initial(initial_state), **options)
+        return outputs, on_final(final)
+
+    monkeypatch.setattr(modeling_qwen3_5, SCAN, kernel)
+    model = build("qwen3_5_text")
+    if frozen_bfloat16:
+        model.bfloat16().requires_grad_(False)
+    with torch.inference_mode() if frozen_bfloat16 else nullcontext():
+        why = self_check(CausalLM(model)).why_not_packed
+    assert (why and why.obstacle) is (None if fault == "none" else Obstacle.LOSES_STATE)
+
+
+def test_a_scan_that_takes_no_state_stays_padded():
+    model = build_recurrent("mamba")
+    with pytest.warns(TrainerRankWarning, match="mixes neighbouring rows"):
+        assert_matches_plain_model(model, TrainerRank(model), [group(6, [1, 3], 1)])
+
+
+def test_a_kernel_for_training_alone_is_checked_too():
+    model = build("lfm2")
+    mixer = model.model.layers[0].conv
+    mixer.register_forward_hook(lambda _m, _a, out: out.cumsum(1) if mixer.training else None)
+    assert self_check(CausalLM(model)).why_not_packed.obstacle is Obstacle.MIXES_ROWS
+
+
+def test_another_threads_model_of_the_same_architecture_is_left_alone():
+    model, other, ids = build("lfm2"), build("lfm2"), tokens(9, 0)[None]
+    original, expected, found = modeling_lfm2.causal_conv1d_fn, other(ids).logits, []
+
+    def meanwhile(*_):
+        thread = threading.Thread(target=lambda: found.append(other(ids).logits))
+        thread.start()
+        thread.join()
+
+    rank = TrainerRank(model)
+    rank.forward(group(5, [3, 4], 1))
+    model.model.layers[0].conv.in_proj.register_forward_hook(meanwhile)
+    rank.forward(group(5, [3, 4], 1))
+    assert torch.equal(found[-1], expected)
+    assert modeling_lfm2.causal_conv1d_fn is original
