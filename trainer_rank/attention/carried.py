@@ -35,6 +35,7 @@ class CarriedPlan:
         self.carry, self.window, self._device = carry, mask.window_size, mask.device
         chunk, layout = carry.chunk, mask.layout
         assert layout.starts is not None
+        assert layout.positions is not None
         first, self._piece_rows = mask.first_positions, layout.rows[chunk.handed_on]
         if self.window and (layout.positions - first >= self.window).any():
             raise NotChunkableError("its mask rule sees further back than its window")

@@ -51,9 +51,10 @@ class ChunkMemory:
         spent: defaultdict[Chunk, int] = defaultdict(int)
         summed: defaultdict[Chunk, int] = defaultdict(int)
         for size, layers in self._layers.items():
-            for chunk, reader in last_readers(chunks, size.window).items():
-                spent[reader] += layers * size.count(chunk) * size.nbytes
-                summed[reader] += layers * size.count(chunk) * size.gradient_bytes
+            for read, reader in last_readers(chunks, size.window).items():
+                count = layers * size.count(read)
+                spent[reader] += count * size.nbytes
+                summed[reader] += count * size.gradient_bytes
 
         result, outside, most_outside = list(costs), 0, 0
         for index, child in enumerate(children):

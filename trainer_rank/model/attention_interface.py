@@ -101,13 +101,13 @@ def _attend(
         if isinstance(other, torch.Tensor) and other.is_floating_point():
             raise NotPackableError(f"its attention takes {name!r}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    attend: Callable[..., torch.Tensor]
+    attend: Callable[..., torch.Tensor] = tree_attention
     if isinstance(attention_mask, MaskHandle):
         attend = traceable_tree_attention
     elif torch.compiler.is_compiling():  # in compiled code that `compiled.py` cannot reach
-        attend = functools.partial(torch.compiler.disable(tree_attention), name=module)
+        attend = functools.partial(torch.compiler.disable(attend), name=module)
     else:
-        attend = functools.partial(tree_attention, name=module)
+        attend = functools.partial(attend, name=module)
     out = attend(
         query,
         key,

@@ -1,0 +1,116 @@
+"""Requests and trees that fit only in chunks, through the public loop."""
+
+import pytest
+import torch
+
+from tests.architectures import build
+from tests.reference import (
+    assert_matches_plain_model,
+    assert_same_outputs,
+    coupled_loss,
+    group,
+    plain_output,
+    request,
+    take_gradients,
+    tokens,
+    train,
+    warmed,
+    with_lora,
+)
+from trainer_rank import ForwardInput, PeakTracker, TrainerRank, TrainerRankMemoryError
+
+
+def within(fraction, model, items, call=None, **options):
+    """A rank whose budget is this fraction of what the items take whole."""
+    rank = warmed(TrainerRank(model, **options))
+    model.zero_grad()
+    [stats] = train(rank, items, **call or {})
+    model.zero_grad()
+    rank.memory_budget = int(fraction * stats.estimated_required_bytes)
+    return rank
+
+
+def llama(**overrides):
+    return build("llama", max_position_embeddings=4096, **overrides)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_long_request_trains_exactly_in_a_fraction_of_its_peak(offload, tmp_path):
+    model, items = with_lora(llama()), [request(1200, 1)]
+    rank = within(0.12 if offload else 0.25, model, items, offload=offload and tmp_path)
+    [stats] = assert_matches_plain_model(model, rank, items)
+    assert stats.chunk_count > 3
+    assert bool(stats.offloaded_bytes) == offload
+    assert stats.packed_tokens == stats.logical_tokens == 1200
+    with PeakTracker("cpu") as tracker:
+        [again] = train(rank, items)
+    assert 0.85 < tracker.peak_bytes / (again.estimated_required_bytes / 1.1) <= 1.01
+
+
+def test_a_chunked_plan_has_a_floor():
+    model, items = llama(), [request(800, 1)]
+    rank = within(0.35, model, items)
+    floors = []
+    for _ in range(3):
+        model.zero_grad()
+        floors += [stats.floor_bytes for stats in train(rank, items) if stats.chunk_count]
+    assert floors[0] == 0 < floors[2]
+
+
+def test_a_split_group_computes_its_prompt_once_and_replays_it_once():
+    model, items = llama(), [group(400, [40] * 16, 1)]
+    rank, rows = within(0.25, model, items), []
+    with model.model.embed_tokens.register_forward_hook(lambda _, x, y: rows.append(y.shape[1])):
+        train(rank, items)
+        rows.clear()
+        [stats] = train(rank, items)
+    assert stats.chunk_count > 1
+    assert sum(rows) < 2 * (400 + 16 * 40)
+
+
+def test_a_request_without_gradients_is_chunked():
+    model, one = llama(), request(1500, 1, no_grad=True)
+    rank = within(0.5, model, [one])
+    [batch] = rank.forward_micro_batches([one])
+    assert batch.stats.chunk_count > 1 > batch.stats.replayed_count
+    assert_same_outputs(batch.outputs[0], plain_output(model, one))
+
+
+def test_the_policy_and_the_reference_of_one_item_are_both_chunked():
+    model, sequence = with_lora(llama()), tokens(900, 1)
+    fields = {"input_tokens": sequence, "target_tokens": tokens(900, 2)}
+    items = [[ForwardInput(**fields), ForwardInput(**fields, adapter=None, no_grad=True)]]
+    [stats] = assert_matches_plain_model(model, within(0.22, model, items), items)
+    assert stats.chunk_count > stats.replayed_count + 1
+
+
+def test_chunks_under_autocast_are_as_close_to_float32_as_a_whole_child():
+    model, items = llama(), [request(800, 1)]
+    coupled_loss(plain_output(model, items[0])).backward()
+    expected = torch.cat([one.flatten() for one in take_gradients(model).values()])
+
+    def error(rank):
+        with torch.autocast("cpu", torch.bfloat16):
+            for batch in rank.forward_micro_batches(items):
+                coupled_loss(batch.outputs).backward()
+        found = torch.cat([one.flatten() for one in take_gradients(model).values()])
+        return (found - expected).norm(), batch.stats
+
+    whole, stats = error(rank := TrainerRank(model))
+    rank.memory_budget = int(0.4 * stats.estimated_required_bytes)
+    chunked, stats = error(rank)
+    assert stats.chunk_count > 2
+    assert chunked < 1.5 * whole
+
+
+def test_a_request_past_a_length_dependent_rope_is_never_chunked():
+    model, items = build("phi3_longrope"), [request(500, 1)]
+    with pytest.raises(TrainerRankMemoryError, match="1 child"):
+        train(within(0.4, model, items), items)
+
+
+def test_a_model_that_runs_one_layer_twice_is_never_chunked():
+    model, items = llama(), [request(800, 1)]
+    model.model.layers[1] = model.model.layers[0]
+    with pytest.raises(TrainerRankMemoryError, match="1 child"):
+        train(within(0.4, model, items), items)
