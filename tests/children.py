@@ -39,8 +39,11 @@ class OneChild:
         return self.memory_model().estimate([Child(self.tree, **fields)])
 
     def forward(self, **fields):
+        return self.run_children([Child(self.tree, **fields)])
+
+    def run_children(self, children):
         with closing(MemoryMonitor(self.model.device, lambda: None)) as monitor:
-            outputs = self.runner.run([Child(self.tree, **fields)], monitor)
+            outputs = self.runner.run(children, monitor)
         return [outputs[request] for request in self.requests]
 
     def train(self, **fields):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.architectures import build
+from tests.children import OneChild
 from tests.reference import (
     assert_same_gradients,
     assert_same_outputs,
@@ -18,45 +19,29 @@ from tests.reference import (
     tokens,
     with_lora,
 )
-from trainer_rank import ForwardInput, PeakTracker, Unset
+from trainer_rank import ForwardInput, PeakTracker
 from trainer_rank.carry.offload import Offload
 from trainer_rank.cost.bounds import Bound
-from trainer_rank.cost.profile_file import ProfileStore
-from trainer_rank.loop.request_batch import RequestBatch
-from trainer_rank.memory.monitor import MemoryMonitor
-from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.planning.chunks import cut_into_chunks
 from trainer_rank.planning.plan import Child
-from trainer_rank.planning.tree import PackingOptions, PrefixIndex
-from trainer_rank.profiling.profiler import Profiler
-from trainer_rank.profiling.self_checks import SelfChecks
 
 
-class Chunked:
+class Chunked(OneChild):
     def __init__(self, model, inputs, rows, *, heads=False, keep=False, folder=None, layers=0):
-        call = RequestBatch.read(CausalLM(model), inputs, Unset, None, as_one_item=True)
-        [self.requests] = call.items
-        [tree] = PrefixIndex(self.requests, PackingOptions(True)).trees(self.requests)
-        runner = SelfChecks(print).runner(call.model, 2**30)
-        self.runner = replace(runner, offload=Offload.parse(folder or False))
+        super().__init__(model, inputs)
+        self.runner = replace(self.runner, offload=Offload.parse(folder or False))
         self.children = []
-        for chunk in cut_into_chunks(tree, rows):
+        for chunk in cut_into_chunks(self.tree, rows):
             replayed = self.requests[0].grad and not (keep and chunk.is_last)
             self.children.append(
                 Child(chunk.pieces, replayed, replayed and heads, layers, chunk, bool(folder))
             )
 
     def run(self):
-        monitor = MemoryMonitor(self.runner.model.device, lambda: None)
-        outputs = self.runner.run(self.children, monitor)
-        monitor.close()
-        return [outputs[one] for one in self.requests]
+        return self.run_children(self.children)
 
     def estimate(self):
-        profiler = Profiler(ProfileStore(None, print), print)
-        longest = max(len(one.tokens) for one in self.requests)
-        memory = profiler.memory_model(self.runner, {self.children[0].key}, longest, 2**30)
-        return replace(memory, bound=Bound.LOWER).estimate(self.children)
+        return replace(self.memory_model(), bound=Bound.LOWER).estimate(self.children)
 
 
 def conversation(**fields):
@@ -100,6 +85,10 @@ def test_every_kind_of_output_is_joined(heads, tmp_path):
 def test_a_loss_on_one_branch_reaches_the_chunks_that_it_ignores(layers):
     model = build("llama", num_hidden_layers=layers)
     assert_exact(model, conversation(), 4, lambda outputs: outputs[0].target_logprobs[-1])
+
+
+def test_chunks_may_recompute_layers_too():
+    assert_exact(build("gemma2"), conversation(), 11, keep=True, layers=2)
 
 
 def test_frozen_lower_layers_get_no_gradient():

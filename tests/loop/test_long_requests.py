@@ -37,7 +37,7 @@ def llama(**overrides):
 @pytest.mark.parametrize("offload", [False, True])
 def test_a_long_request_trains_exactly_in_a_fraction_of_its_peak(offload, tmp_path):
     model, items = with_lora(llama()), [request(1200, 1)]
-    rank = within(0.12 if offload else 0.25, model, items, offload=offload and tmp_path)
+    rank = within(0.07 if offload else 0.25, model, items, offload=offload and tmp_path)
     [stats] = assert_matches_plain_model(model, rank, items)
     assert stats.chunk_count > 3
     assert bool(stats.offloaded_bytes) == offload
