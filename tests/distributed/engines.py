@@ -76,6 +76,11 @@ def pair(engine, name="llama", *, lora=None, checkpointing=None, config=None, **
     return under(engine, model, **options), twin
 
 
+def recompute_for(options):
+    """The setting under which the `checkpointing` among `pair`'s options is in force."""
+    return "model" if "checkpointing" in options else "auto"
+
+
 def ragged(count, seed=1, **fields):
     return [
         group(6 + 5 * (i % 3), [3 + i % 4, 9, 2 + 3 * (i % 5)], seed + i, **fields)

@@ -20,7 +20,7 @@ def compiled_and_checkpointed(engine):
     (model, twin), items, backend = pair(engine, checkpointing="on"), ragged(3), CompileCounter()
     for layer in inner(model).model.layers:
         layer.compile(backend=backend, fullgraph=True)
-    train(TrainerRank(model), items, one_process(twin, items))
+    train(TrainerRank(model, recompute="model"), items, one_process(twin, items))
     assert_one_process_gradients(model, twin)
     assert backend.frame_count == 1
 

@@ -19,6 +19,7 @@ from tests.distributed.engines import (
     own,
     pair,
     ragged,
+    recompute_for,
     train,
     under,
 )
@@ -126,7 +127,10 @@ def watched(model):
 def orders(count, **options):
     model, _ = pair("fsdp", config={"num_hidden_layers": 4}, reshard_after_forward=True, **options)
     prefetch(model, count)
-    events, rank = watched(model), TrainerRank(model, data="local")
+    events, rank = (
+        watched(model),
+        TrainerRank(model, data="local", recompute=recompute_for(options)),
+    )
     model(tokens(9, 1)[None]).logits.sum().backward()
     stock = events[:]
     for _ in range(2):  # the first has the self-check too
@@ -238,7 +242,7 @@ def idle_weight():
     model.model.layers[0].idle = torch.nn.Parameter(torch.ones(4))
     model.gradient_checkpointing_enable({"use_reentrant": True})
     model, items = under("fsdp", model.train()), ragged(2)
-    train(TrainerRank(model), items, one_process(twin, items))
+    train(TrainerRank(model, recompute="model"), items, one_process(twin, items))
     assert_one_process_gradients(model, twin)
 
 

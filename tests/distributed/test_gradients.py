@@ -13,6 +13,7 @@ from tests.distributed.engines import (
     own,
     pair,
     ragged,
+    recompute_for,
     recorded_collectives,
     train,
     under,
@@ -43,7 +44,7 @@ def local(engine, counts, **options):
     model, twin = pair(engine, **options)
     everyone = [ragged(count, 20 * i + 1) for i, count in enumerate(counts)]
     expected = own([one_process(twin, items) for items in everyone])
-    rank = TrainerRank(model, data="local", max_child_tokens=40)
+    rank = TrainerRank(model, data="local", max_child_tokens=40, recompute=recompute_for(options))
     with recorded_collectives() as calls:
         seen = train(rank, own(everyone), expected)
     assert_one_process_gradients(model, twin)
@@ -207,7 +208,7 @@ def adapters(engine, checkpointing):
         [request(9, 4, adapter="b")],
     ]
     expected = own([one_process(twin, items) for items in everyone])
-    train(TrainerRank(model, data="local"), own(everyone), expected)
+    train(TrainerRank(model, data="local", recompute="model"), own(everyone), expected)
     assert_one_process_gradients(model, twin)  # and the unused adapter has none
 
 

@@ -15,6 +15,7 @@ from tests.distributed.engines import (
     own,
     pair,
     ragged,
+    recompute_for,
     train,
     under,
 )
@@ -75,7 +76,7 @@ def unlike_ranks(engine, output, **options):
     model, twin = pair(engine, **options)
     others = ragged(1) if output == "router_logits" else []
     everyone = [[branches(2, length, **{output: True}) for length in (9, 8)], others]
-    rank = TrainerRank(model, data="local", max_child_tokens=40)
+    rank = TrainerRank(model, data="local", max_child_tokens=40, recompute=recompute_for(options))
     seen = train(rank, own(everyone), own([one_process(twin, items) for items in everyone]))
     assert_one_process_gradients(model, twin)
     return len(seen)

@@ -137,7 +137,7 @@ def test_probes_leave_gradients_hooks_buffers_and_random_state_alone():
 def smallest_budget(model, item):
     gc.collect()
     with pytest.raises(TrainerRankMemoryError, match="does not fit") as caught:
-        TrainerRank(model, memory_budget=400_000).forward(item)
+        TrainerRank(model, memory_budget=400_000, recompute="model").forward(item)
     return caught.value.predicted_peak_bytes
 
 
@@ -169,7 +169,7 @@ def test_coupled_losses_are_exact_on_the_last_rung(loss, checkpointing):
     expected = take_gradients(model)
     budget = smallest_budget(model, item)
     with cpu_memory_limit(budget), PeakTracker("cpu") as tracker:
-        for batch in TrainerRank(model).forward_micro_batches([item]):
+        for batch in TrainerRank(model, recompute="model").forward_micro_batches([item]):
             assert tracker.current_bytes < 1.4 * 8 * 200 * (4 + 4 * 32 + 12 * 20)  # the outputs
             loss(batch.outputs[0]).backward()
     assert batch.stats.replayed_count >= 7
@@ -184,7 +184,7 @@ def test_on_the_last_rung_a_child_keeps_nothing_but_its_outputs(checkpointing):
     retained = []
     for count in (16, 32):  # the last child is kept either way
         item = [request(130, i) for i in range(count)]
-        rank = TrainerRank(model, memory_budget=smallest_budget(model, item))
+        rank = TrainerRank(model, memory_budget=smallest_budget(model, item), recompute="model")
         with PeakTracker("cpu") as tracker:
             outputs = rank.forward(item)
         retained.append(tracker.current_bytes)
@@ -264,7 +264,7 @@ def test_a_checkpointed_layer_draws_its_dropout_again(reentrant):
     results = []
     for _ in ("plain", "checkpointed"):
         torch.manual_seed(0)
-        loss = coupled_loss(TrainerRank(model).forward(GROUP))
+        loss = coupled_loss(TrainerRank(model, recompute="model").forward(GROUP))
         random_state = torch.get_rng_state()
         loss.backward()
         assert torch.equal(random_state, torch.get_rng_state())
@@ -327,7 +327,7 @@ def test_a_device_that_lags_is_waited_for_only_when_backward_ends(
     model = with_lora(build("llama")).train()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     item = [request(200, i, top_k=20) for i in range(8)]
-    rank = TrainerRank(model, memory_budget=smallest_budget(model, item))
+    rank = TrainerRank(model, memory_budget=smallest_budget(model, item), recompute="model")
     events, arrays = [], Download.arrays
     monkeypatch.setattr(Download, "has_arrived", lambda _: False)
     monkeypatch.setattr(Download, "arrays", lambda self: events.append("wait") or arrays(self))

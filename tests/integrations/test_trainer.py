@@ -201,13 +201,16 @@ def test_a_batch_without_targets_adds_nothing(llama, prepare):
 
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing.*is deprecated")
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_lora_with_activation_checkpointing(reentrant):
+@pytest.mark.parametrize(
+    ("reentrant", "recompute"), [(False, "model"), (True, "model"), (True, "auto")]
+)
+def test_lora_with_activation_checkpointing(reentrant, recompute):
     arguments = {
         "gradient_checkpointing": True,
         "gradient_checkpointing_kwargs": {"use_reentrant": reentrant},
     }
-    assert_matches_stock(with_lora(build("llama")), padding("left"), arguments=arguments)
+    model, options = with_lora(build("llama")), {"recompute": recompute}
+    assert_matches_stock(model, padding("left"), arguments=arguments, rank_options=options)
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -99,11 +99,13 @@ def assert_same_training(found, expected, tolerance=1e-4):
 
 
 def assert_matches_stock(
-    model, *setup, tolerance=1e-4, budget_fraction=0.75, prepare=None, **options
+    model, *setup, tolerance=1e-4, budget_fraction=0.75, prepare=None, rank_options=None, **options
 ):
     """Trains without a budget, then with a fraction of what that needed. Returns the last run."""
 
     def run(kind, **budget):
+        if rank_options is not None and kind is BudgetedTrainer:
+            budget["rank_options"] = rank_options
         trainer = make(kind, model, *setup, **options, **budget)
         if prepare is not None:
             prepare(trainer)

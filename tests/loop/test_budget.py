@@ -68,7 +68,7 @@ def test_the_estimate_never_falls_when_work_is_added():
 def test_a_change_of_mode_between_calls_is_noticed():
     model = with_lora(build("llama", num_hidden_layers=6), lora_dropout=0.1).train()
     model.gradient_checkpointing_enable()
-    rank = TrainerRank(model, memory_budget=8 * MB)
+    rank = TrainerRank(model, memory_budget=8 * MB, recompute="model")
     checkpointed, _ = inside_budget(rank, ITEMS)
     model.eval()
     evaluating, _ = inside_budget(rank, ITEMS[:30])
@@ -147,7 +147,7 @@ def test_a_later_budget_applies_to_forward_beside_a_suspended_loop():
 
 
 def first_peak_and_requirement(model, items):
-    rank = TrainerRank(model)
+    rank = TrainerRank(model, recompute="model")
     rank.forward(request(4, 0))
     with PeakTracker("cpu") as tracker:
         [stats] = train(rank, items)

@@ -52,7 +52,7 @@ def test_loose_tight_and_split(lora):
     split = check(TrainerRank(model, max_child_tokens=14))
     assert max(stats.subforward_count for stats in split) > 1
     model.train().gradient_checkpointing_enable()
-    assert_matches(model, rank, groups[:1], first, first_gradients)
+    assert_matches(model, TrainerRank(model, recompute="model"), groups[:1], first, first_gradients)
     model.eval()
     if lora:  # in full training, these few tokens are nothing beside the gradients
         rank.memory_budget = 0.9 * loose.estimated_required_bytes

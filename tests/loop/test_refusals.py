@@ -107,7 +107,7 @@ def test_a_budget_is_not_what_to_raise_when_the_device_is_full():
 
 def test_checkpointing_is_suggested_only_where_it_is_off_and_would_be_enough():
     model = build("llama", num_hidden_layers=8)
-    rank = TrainerRank(model, memory_budget=12 * MB)
+    rank = TrainerRank(model, memory_budget=12 * MB, recompute="model")
     assert "Use activation checkpointing" in refusal(rank, [request(1000, 0)]).suggestion
     assert "checkpointing" not in refusal(rank, [request(9000, 0)]).suggestion
     assert "checkpointing" not in refusal(rank, [request(19_000, 0)], no_grad=True).suggestion

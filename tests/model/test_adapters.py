@@ -65,9 +65,9 @@ def test_each_adapter_in_one_item_gets_its_own_gradient(reentrant, wrapped, repl
         model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
     if reentrant is not None:
         model.enable_input_require_grads()
-    rank = TrainerRank(model)
+    rank = TrainerRank(model, recompute="model")
     if replay:
-        finest = train(TrainerRank(model, max_child_tokens=1), [item])[0]
+        finest = train(TrainerRank(model, max_child_tokens=1, recompute="model"), [item])[0]
         rank.memory_budget = 0.8 * finest.estimated_required_bytes
         model.zero_grad()
     before = visible_state(model)

@@ -54,7 +54,9 @@ def test_outputs_and_gradients_match(name, checkpointing):
     items = [awkward_tree(), request(25, 7, top_k=3, logits=True, hidden_states=True)]
     plain = with_fresh_rope if name == "llama_dynamic_rope" else plain_output
     with says_if_padded(name):
-        [stats] = assert_matches_plain_model(model, TrainerRank(model), [items], plain=plain)
+        [stats] = assert_matches_plain_model(
+            model, TrainerRank(model, recompute="model"), [items], plain=plain
+        )
     assert (stats.packed_tokens < stats.logical_tokens) == (name not in PADDED)
 
 

@@ -90,7 +90,9 @@ def inside_one_another(model, **options):
 def test_one_graph_serves_every_layer_and_tree_and_recomputation(compile_):
     model, plain, backend = build("llama").train(), build("llama"), Backend()
     model.gradient_checkpointing_enable()
-    rank = TrainerRank(compile_(model, backend=backend, fullgraph=True, dynamic=False))
+    rank = TrainerRank(
+        compile_(model, backend=backend, fullgraph=True, dynamic=False), recompute="model"
+    )
     rank.forward(TREES[0])
     for item in TREES:
         backend.runs = 0

@@ -118,7 +118,7 @@ def test_an_interrupt_at_a_random_point(set_up, cold, interrupts):
     coupled_loss([plain_output(model, one) for one in item]).backward()
     expected = take_gradients(model)
     model.train()  # only now: the plain model would recompute its layers under another adapter
-    rank = TrainerRank(model, memory_budget=budget)
+    rank = TrainerRank(model, memory_budget=budget, recompute="model")
 
     def call():
         with contextlib.closing(rank.forward_micro_batches([item])) as batches:
@@ -129,7 +129,7 @@ def test_an_interrupt_at_a_random_point(set_up, cold, interrupts):
     def interrupted(interrupter):
         nonlocal rank
         if cold:
-            rank = TrainerRank(model, memory_budget=budget)
+            rank = TrainerRank(model, memory_budget=budget, recompute="model")
         model.zero_grad()
         return interrupter.run(call)
 

@@ -81,9 +81,11 @@ def test_checkpointed_layers_that_are_replayed_give_the_routers_gradient(reentra
             model.model.layers[index] = checkpoint_wrapper(layer, kind)
     else:
         model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
-    [finest] = train(TrainerRank(model, max_child_tokens=1), [item])
+    [finest] = train(TrainerRank(model, max_child_tokens=1, recompute="model"), [item])
     model.zero_grad()
-    rank = TrainerRank(model, memory_budget=0.9 * finest.estimated_required_bytes)
+    rank = TrainerRank(
+        model, memory_budget=0.9 * finest.estimated_required_bytes, recompute="model"
+    )
     for batch in rank.forward_micro_batches([item]):
         coupled_loss(batch.outputs).backward()
     assert batch.stats.replayed_count

@@ -10,8 +10,9 @@ from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.loop.admission import Admission
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checkpointing import Checkpointing
+from trainer_rank.planning.item import plan_item
 from trainer_rank.planning.plan import Child, Estimate, requests_of
-from trainer_rank.planning.tree import PackingOptions, PrefixIndex, PrefixTree
+from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 from trainer_rank.requests import Request
 
 # Where more than this fraction of the weights is trained, an adapter would save most gradients.
@@ -50,6 +51,8 @@ class Remedies:
         advice = _TURN_CHECKPOINTING_ON.get(self._model.checkpointing)
         if advice and self._fits_with_checkpointing():
             yield advice
+            if self._model.recompute == "model":
+                yield "Or pass recompute='auto', which checkpoints only the layers that it must."
         if length := self._longest_that_fits():
             yield f"Cut its requests to {length:,} tokens."
 
@@ -57,24 +60,23 @@ class Remedies:
         return estimate.required_bytes <= self._admission.available_bytes
 
     def _fits_with(self, change: Callable[[Request], Request], memory_model: MemoryModel) -> bool:
-        """Whether the same plan fits when `change` is made to every request."""
-        children = [
-            replace(child, tree=tree)
-            for child in self._children
-            for tree in self._trees([change(request) for request in child.tree.requests])
-        ]
-        return self._fits(memory_model.estimate(children))
+        """Whether the item fits when `change` is made to every request."""
+        requests = [change(request) for request in self._requests]
+        return self._has_a_plan(requests, memory_model, self._admission.available_bytes)
 
-    def _trees(self, requests: Sequence[Request]) -> list[PrefixTree]:
-        return PrefixIndex(requests, self._packing).trees(requests)
+    def _has_a_plan(
+        self, requests: Sequence[Request], memory_model: MemoryModel, limit_bytes: int
+    ) -> bool:
+        item, prefixes = requests[0].item, PrefixIndex(requests, self._packing)
+        plan = plan_item(item, requests, prefixes, memory_model, limit_bytes, first_fit_wins=True)
+        return plan.required_bytes <= limit_bytes
 
     def _each_request_fits(self) -> bool:
         """Whether each request fits as an item of its own, beside the others' gradients."""
         keys = {child.key for child in self._children}
         later = self._memory_model.after_backward(keys)
         limit = self._admission.available_bytes - self._memory_model.plan_memory.new_gradients(keys)
-        alone = ([Child(self._trees([request])[0])] for request in self._requests)
-        return all(later.estimate(children).required_bytes <= limit for children in alone)
+        return all(self._has_a_plan([request], later, limit) for request in self._requests)
 
     def _fits_with_an_adapter(self) -> bool:
         parameters = self._model.parameters.values()

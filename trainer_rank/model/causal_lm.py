@@ -103,6 +103,7 @@ class CausalLM:
             self.modules, self.embeddings, self.config
         )
         self.rope_length_limit, self.dynamic_ropes = find_length_dependence(self.modules)
+        self.recompute = recompute
         self.layers = SwitchableLayers(self.modules if recompute == "auto" else (), self.config)
         self._mode = Mode(self.modules, self.parameters, self.config)
         self._autocast = accelerates_autocast(self.module)
