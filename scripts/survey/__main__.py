@@ -23,7 +23,6 @@ from scripts.survey.page import page
 from scripts.survey.process import in_own_process
 from scripts.survey.shrink import model_types, tiny_model
 from scripts.survey.trial import trial
-from trainer_rank import PeakTracker
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -45,8 +44,7 @@ def prepare_to_fork() -> None:
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
-    with PeakTracker("cpu"):  # which loads the extension
-        tiny_model("llama")
+    list(trial(partial(tiny_model, "llama")))  # much is imported and checked at its first use
     gc.freeze()
 
 

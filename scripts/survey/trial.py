@@ -24,6 +24,7 @@ from trainer_rank.attention.mask import NotPackableError
 
 _SEGMENT_LENGTHS = 66, 19, 40, 12, 1, 1
 _DISTINCT_ROWS = sum(_SEGMENT_LENGTHS)
+_CHUNK_ROWS = 44
 _FIRST_TOKEN = 3  # those before it are often special
 _TOLERANCE, _WIDE_TOLERANCE = 1e-4, 1e-3
 
@@ -48,15 +49,15 @@ def trial(build: Callable[[], torch.nn.Module]) -> Iterator[Finding]:
         return
     try:
         yield Finding(Verdict.CRASH, "the process ended")
-        rank, requests = TrainerRank(model), _tree()
+        TrainerRank(model)  # it may refuse a model that needs more than text to run at all
         yield Finding(Verdict.NOT_TRIED, "the plain model fails")
         try:
-            expected = _train_plain(model, requests)
+            expected = _train_plain(model)
         except Exception as error:
             yield Finding(Verdict.NOT_TRIED, f"the plain model fails ({_described(error)})")
             return
         yield Finding(Verdict.CRASH, "the process ended")
-        yield _under_each_budget(model, rank, requests, expected)
+        yield _under_each_plan(model, expected)
     except _MismatchError as error:
         yield Finding(Verdict.WRONG, str(error))
     except Exception as error:
@@ -74,7 +75,8 @@ def _tree() -> list[ForwardInput]:
     No token occurs twice. A model that picks keys by their scores would meet ties, and which of
     two equal scores `topk` takes depends on the length of the row.
     """
-    order = torch.randperm(FIRST_SPECIAL_TOKEN - _FIRST_TOKEN, generator=torch.manual_seed(0))
+    generator = torch.Generator().manual_seed(0)
+    order = torch.randperm(FIRST_SPECIAL_TOKEN - _FIRST_TOKEN, generator=generator)
     tokens = order[:_DISTINCT_ROWS] + _FIRST_TOKEN
     root, middle, long, short, early, late = tokens.split(_SEGMENT_LENGTHS)
     tails = [[], [early], [middle, long], [middle, short], [middle, late], [middle, short]]
@@ -85,9 +87,9 @@ def _tree() -> list[ForwardInput]:
     ]
 
 
-def _train_plain(model: torch.nn.Module, requests: list[ForwardInput]) -> _Results:
+def _train_plain(model: torch.nn.Module) -> _Results:
     outputs = []
-    for one in requests:
+    for one in _tree():
         logits = model(input_ids=one.input_tokens[None], use_cache=False).logits[0]
         fields = reference.from_logits(logits, target_tokens=one.target_tokens)
         outputs.append(ForwardOutput(**fields))
@@ -98,38 +100,46 @@ def _train_plain(model: torch.nn.Module, requests: list[ForwardInput]) -> _Resul
     return _Results(outputs, gradients)
 
 
-def _under_each_budget(
-    model: torch.nn.Module, rank: TrainerRank, requests: list[ForwardInput], expected: _Results
-) -> Finding:
-    """With no budget, with the least that is admitted, and with one between the two."""
-
-    def train(budget: int | None) -> MicroBatchStats:
-        rank.memory_budget = budget
-        for batch in rank.forward_micro_batches([requests]):
-            reference.coupled_loss(batch.outputs).backward()
-        found = _Results(batch.outputs[0], reference.take_gradients(model))
-        difference = _difference(found, expected, _TOLERANCE)
-        if difference and _amplifies_rounding(model, expected):
-            difference = _difference(found, expected, _WIDE_TOLERANCE)
-        if difference:
-            raise _MismatchError(f"{difference}, with {batch.stats}")
-        return batch.stats
-
+def _under_each_plan(model: torch.nn.Module, expected: _Results) -> Finding:
+    """Trains with no budget and with the least that is admitted, which recomputes layers. Then it
+    does both again with a cap on a child's rows, because so small a tree is otherwise not chunked.
+    """
+    rank, capped = TrainerRank(model), TrainerRank(model, max_child_tokens=_CHUNK_ROWS)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        loose = train(None)
-    try:
-        train(1)
-    except TrainerRankMemoryError as refusal:
-        least = refusal.predicted_peak_bytes * 21 // 20
-    tight = [train(budget) for budget in (least, (least + 2 * loose.estimated_required_bytes) // 3)]
-    chunked = any(stats.chunk_count for stats in tight)
+        whole = _train(model, rank, expected)
+    in_parts = _train(model, capped, expected)
+    for one in (rank, capped):
+        one.memory_budget = _least_budget(one)
+        _train(model, one, expected)
 
-    if loose.packed_tokens == _DISTINCT_ROWS:
-        return Finding(Verdict.SHARES, chunked=chunked)
+    if whole.packed_tokens == _DISTINCT_ROWS:
+        return Finding(Verdict.SHARES, chunked=in_parts.chunk_count > 0)
     reasons = (re.search(r"padded rows.* because (.*)\.", str(one.message)) for one in caught)
     reason = next((found[1] for found in reasons if found), "its plan repeats shared rows")
-    return Finding(Verdict.PADDED, reason, chunked)
+    return Finding(Verdict.PADDED, reason)
+
+
+def _least_budget(rank: TrainerRank) -> int:
+    """What a refusal asks for, and a little more."""
+    rank.memory_budget = 1
+    try:
+        next(rank.forward_micro_batches([_tree()]))
+    except TrainerRankMemoryError as refusal:
+        return refusal.predicted_peak_bytes * 21 // 20
+    raise AssertionError("a budget of one byte was not refused")
+
+
+def _train(model: torch.nn.Module, rank: TrainerRank, expected: _Results) -> MicroBatchStats:
+    for batch in rank.forward_micro_batches([_tree()]):
+        reference.coupled_loss(batch.outputs).backward()
+    found = _Results(batch.outputs[0], reference.take_gradients(model))
+    difference = _difference(found, expected, _TOLERANCE)
+    if difference and _amplifies_rounding(model, expected):
+        difference = _difference(found, expected, _WIDE_TOLERANCE)
+    if difference:
+        raise _MismatchError(f"{difference}, with {batch.stats}")
+    return batch.stats
 
 
 def _difference(found: _Results, expected: _Results, tolerance: float) -> str | None:
@@ -148,7 +158,7 @@ def _amplifies_rounding(model: torch.nn.Module, expected: _Results) -> bool:
     with torch.no_grad():
         for weight in twin.parameters():
             weight.copy_(weight.nextafter(torch.randn_like(weight)))
-    return _difference(_train_plain(twin, _tree()), expected, _TOLERANCE / 2) is not None
+    return _difference(_train_plain(twin), expected, _TOLERANCE / 2) is not None
 
 
 def _described(error: Exception) -> str:
