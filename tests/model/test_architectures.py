@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
+from scripts.survey.shrink import tiny_model
 from tests.architectures import ARCHITECTURES, build
 from tests.reference import assert_matches_plain_model, group, plain_output, request, tokens, train
 from trainer_rank import (
@@ -184,3 +185,16 @@ def test_a_routers_auxiliary_loss_is_said_to_be_left_out():
     with pytest.warns(TrainerRankWarning, match="auxiliary loss") as caught:
         assert_matches_plain_model(model, TrainerRank(model), [group(9, [5, 7], 1)])
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "blenderbot",  # it looks its rows up in its table of positions, which has fewer
+        "paligemma",  # it hands its finished mask to a language model, which makes it again
+    ],
+)
+def test_a_model_that_takes_positions_or_masks_its_own_way_shares(model_type):
+    model = tiny_model(model_type)
+    [stats] = assert_matches_plain_model(model, TrainerRank(model), [group(60, [40, 35, 1], 1)])
+    assert stats.packed_tokens < stats.logical_tokens / 1.5

@@ -49,6 +49,8 @@ class TreeMask:
     sees an ordinary tree. `carried.py` adds the attention to what lies before those starts.
     """
 
+    ndim = 4  # it passes for [batch, head, query, key], which transformers takes as finished
+
     def __init__(
         self, layout: Layout, rule: MaskRule, device: torch.device, window_size: int | None = None
     ) -> None:
@@ -60,6 +62,10 @@ class TreeMask:
         self._rule = rule
         self._plans: dict[Backend, AttentionPlan] = {}
         self.carried_plans: dict[Backend, CarriedPlan] = {}
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return 1, 1, len(self.positions), len(self.positions)
 
     def __getitem__(self, index: tuple[object, ...]) -> "TreeMask":
         """Some models cut the mask down to the rows that they keep, and here they keep all."""

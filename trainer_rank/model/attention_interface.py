@@ -73,9 +73,12 @@ def _mask(
     device: torch.device,
     local_size: int | None = None,
     use_vmap: bool = False,
+    attention_mask: object = None,
     **_: object,
 ) -> TreeMask:
     """transformers calls this to make the mask for one kind of layer."""
+    if isinstance(attention_mask, TreeMask):  # a multimodal model made it for its language model
+        return attention_mask
     if use_vmap:  # set for a rule with overlays of the model's own, which may have any form
         raise NotPackableError("it has a custom mask rule")
     return TreeMask(_layout.get(), mask_function, device, window_size=local_size)

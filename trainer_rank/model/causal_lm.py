@@ -107,8 +107,14 @@ class CausalLM:
         self.layers = SwitchableLayers(self.modules if recompute == "auto" else (), self.config)
         self._mode = Mode(self.modules, self.parameters, self.config)
         self._autocast = accelerates_autocast(self.module)
+        position_tables = discovery.find_position_tables(self.modules)
         self._forward = ForwardToHead(
-            self.module, self.head, self.vocabulary, self.is_classifier, self.device
+            self.module,
+            self.head,
+            self.vocabulary,
+            self.is_classifier,
+            self.device,
+            position_tables,
         )
 
     @cached_property

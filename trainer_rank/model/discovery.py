@@ -165,6 +165,12 @@ def configured_size(config: Any, name: str) -> int | None:
     return size if isinstance(size, int) and size > 0 else None
 
 
+def find_position_tables(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    """The tables of position embeddings that can be told which positions to look up."""
+    tables = (module for module in modules if isinstance(module, nn.Embedding))
+    return [one for one in tables if "position_ids" in inspect.signature(one.forward).parameters]
+
+
 def is_pretrained(module: nn.Module) -> bool:
     transformers = sys.modules.get("transformers")
     return transformers is not None and isinstance(module, transformers.PreTrainedModel)

@@ -36,6 +36,7 @@ class ForwardToHead:
     vocabulary: int
     is_classifier: bool
     device: torch.device
+    position_tables: Sequence[nn.Module]
 
     def __call__(
         self, layout: Layout, patches: Sequence[Patch]
@@ -46,7 +47,9 @@ class ForwardToHead:
         if layout.positions is not None:
             # A mask of ones keeps a model from reading the positions as its own kind of packing.
             arguments["attention_mask"] = torch.ones_like(tokens)
-            arguments["position_ids"] = upload(layout.positions, self.device)[None]
+            positions = upload(layout.positions, self.device)
+            arguments["position_ids"] = positions[None]
+            patches = [*patches, *(_at_positions(one, positions) for one in self.position_tables)]
         ramp_values = upload(RAMP_VALUES, self.device)
         captured: list[torch.Tensor] = []
         traces: list[LogitTrace] = []
@@ -91,3 +94,16 @@ class ForwardToHead:
 
     def _zero_logits(self, row: torch.Tensor) -> torch.Tensor:
         return row.new_zeros(*row.shape[:-1], self.vocabulary, dtype=matmul_dtype(row))
+
+
+def _at_positions(table: nn.Module, positions: torch.Tensor) -> Patch:
+    """Some models, such as BART's decoder, ignore the positions that they are given, and pass the
+    numbers of the rows to their table. This patch gives it the positions in their place."""
+    forward = table.forward
+
+    def look_up(*args: object, **kwargs: Any) -> object:
+        if (given := kwargs.get("position_ids")) is not None and given.shape == positions.shape:
+            kwargs["position_ids"] = positions
+        return forward(*args, **kwargs)
+
+    return shadow(table, "forward", look_up)
