@@ -12,14 +12,16 @@ from trainer_rank.planning.chunks import Chunk
 from trainer_rank.planning.tree import PrefixTree
 
 
-def temporary_bytes(call: AttentionCall, tree: PrefixTree, chunk: Chunk | None = None) -> int:
+def temporary_bytes(
+    call: AttentionCall, tree: PrefixTree, chunk: Chunk | None = None, offloaded: bool = False
+) -> int:
     if not call.tree:
         return cpu_workspace_bytes(call, tree.longest, tree.longest)
     own = BACKENDS[call.kernel].workspace_bytes(call, tree)
-    return own if chunk is None else max(own, _carried_bytes(call, chunk))
+    return own if chunk is None else max(own, _carried_bytes(call, chunk, offloaded))
 
 
-def _carried_bytes(call: AttentionCall, chunk: Chunk) -> int:
+def _carried_bytes(call: AttentionCall, chunk: Chunk, offloaded: bool) -> int:
     """What `carried.py` takes for its largest block, which has no more rows than this chunk."""
     pieces, window = chunk.pieces, call.window_size
     keys = min(chunk.path_length, pieces.rows, window or pieces.rows)
@@ -29,4 +31,8 @@ def _carried_bytes(call: AttentionCall, chunk: Chunk) -> int:
     widened = pieces.rows * row if call.is_16_bit else 0  # the total that the blocks are added to
     if not keys:
         return widened
-    return widened + BACKENDS[call.kernel].sight_bytes(call, pieces.rows, keys, whole)
+    fetched = 0
+    if offloaded:  # this block and the next, and in backward the sums of this one's gradients
+        each = 2 * call.itemsize + (call.sum_itemsize if call.backward else 0)
+        fetched = keys * call.key_heads * (call.width + call.value_width) * each
+    return widened + fetched + BACKENDS[call.kernel].sight_bytes(call, pieces.rows, keys, whole)

@@ -9,9 +9,6 @@ from trainer_rank.cost.child_memory import ChildBytes
 from trainer_rank.planning.chunks import Chunk, last_readers
 from trainer_rank.planning.plan import Child
 
-# Of offloaded state, the device has the block in use, the next one, and one that is being written.
-_BLOCKS_ON_THE_DEVICE = 3
-
 
 class ChunkMemory:
     """Adds the carried state to the bytes of the children that are chunks.
@@ -27,14 +24,14 @@ class ChunkMemory:
     def alone(self, child: Child, cost: ChildBytes) -> ChildBytes:
         """`cost` with the part that does not depend on the other chunks."""
         assert child.chunk is not None
-        kept, passing, passing_gradients = self._state_bytes(child.chunk), 0, 0
+        kept, in_forward, in_backward = self._state_bytes(child.chunk), 0, 0
         if child.offloaded:
-            kept, (passing, passing_gradients) = 0, self._passing_bytes(child)
+            kept, (in_forward, in_backward) = 0, self._passing_bytes(child)
         # Its outputs' gradients are views of the whole requests', so its backward frees none.
-        backward = passing + passing_gradients + cost.output_gradients
+        backward = in_backward + cost.output_gradients
         return replace(
             cost,
-            forward=cost.forward + kept + passing,
+            forward=cost.forward + kept + in_forward,
             retained=cost.retained + kept,
             released=cost.released - cost.output_gradients,
             backward=cost.backward + backward,
@@ -94,7 +91,8 @@ class ChunkMemory:
         return sum(n * size.count(chunk) * size.gradient_bytes for size, n in self._layers.items())
 
     def _passing_bytes(self, child: Child) -> tuple[int, int]:
-        """The offloaded state that is on the device at one time, and the same for its gradients."""
+        """The offloaded state that the device may hold at any moment of a forward, and of a
+        backward: a block that is still being written. Attention counts the blocks that it reads."""
         rows = child.tree.rows
         counts = {size: min(rows, size.window or rows) for size in self._layers if size.per_row}
         state = max((count * size.nbytes for size, count in counts.items()), default=0)
@@ -103,4 +101,4 @@ class ChunkMemory:
         assert child.chunk is not None
         starts = len(set(child.chunk.starts.tolist()) - {0})
         saved = sum(n * size.nbytes for size, n in self._layers.items() if not size.per_row)
-        return _BLOCKS_ON_THE_DEVICE * state + starts * saved, _BLOCKS_ON_THE_DEVICE * sums
+        return state + starts * saved, sums + starts * saved

@@ -100,7 +100,7 @@ class Runner:
 
     def attention_bytes(self, call: AttentionCallFields, child: Child) -> int:
         """The temporary memory of one attention call in this child."""
-        return temporary_bytes(AttentionCall(*call), child.tree, child.chunk)
+        return temporary_bytes(AttentionCall(*call), child.tree, child.chunk, child.offloaded)
 
     def head_cost(self, info: ProbeInfo) -> OutputCost:
         dtype = getattr(torch, info.hidden_dtype)
