@@ -105,6 +105,9 @@ def test_a_full_disk_says_where_and_what_to_do(tmp_path):
     assert caught.value.errno == errno.EFBIG
     for part in (str(tmp_path), "folder with more room", "zero them"):
         assert part in str(caught.value)
+    assert open_files(tmp_path) == []
+    with pytest.raises(RuntimeError, match="Run its forward again"):
+        store.get(0)
 
 
 def test_a_folder_that_was_removed_has_no_room_and_says_so(tmp_path):

@@ -4,7 +4,10 @@ import pytest
 import torch
 
 from tests.carry.random_use import use_at_random
+from tests.carry.test_offloaded_steps import KEY_AND_VALUE_BYTES, many_keys
 from tests.gpu.devices import scale
+from tests.reference import assert_matches_plain_model, request, train
+from trainer_rank import TrainerRank
 from trainer_rank.carry.offload import Offload
 from trainer_rank.carry.pinned_store import SLAB_BYTES
 
@@ -24,3 +27,16 @@ def test_a_store_keeps_values_whichever_stream_is_behind(tmp_path, to_files, slo
         use_at_random(store, CUDA, steps, largest=3000, between_steps=lambda: square @ square)
     else:
         use_at_random(store, CUDA, 100, largest=2**24)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("to_files", [False, True])
+def test_an_offloaded_request_matches_the_plain_model(tmp_path, to_files):
+    length = 256 * scale("cuda")
+    model = many_keys(length).cuda()
+    rank = TrainerRank(model, offload=tmp_path if to_files else "auto")
+    train(rank, [request(length, 0)])  # so that the libraries' workspaces exist
+    model.zero_grad()
+    rank.memory_budget = 3 * length * KEY_AND_VALUE_BYTES // 2
+    [stats] = assert_matches_plain_model(model, rank, [request(length, 0)], tolerance=1e-3)
+    assert stats.offloaded_bytes

@@ -37,17 +37,18 @@ class FileStore:
                 _PIECE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True
             )
         self._file_bytes = 0
-        with self._explaining_errors():
-            file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-        weakref.finalize(self, file.close)
-        self._descriptor = file.fileno()
+        try:
+            self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise self._explained(error) from None
+        weakref.finalize(self, self._file.close)
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._space
 
     def put(self, key: Hashable, tensors: Tensors) -> None:
         self._space.reserve(key, tensors)
-        with self._explaining_errors():
+        with self._using_the_file():
             for offset, piece in self._space.pieces(key, tensors):
                 if self._staging is None:
                     self._write(offset, piece)
@@ -56,12 +57,13 @@ class FileStore:
 
     def prefetch(self, key: Hashable) -> None:
         """Has the system read the bytes into its cache, in the background."""
-        for span in self._space.spans(key):
-            os.posix_fadvise(self._descriptor, span.start, len(span), os.POSIX_FADV_WILLNEED)
+        with self._using_the_file():
+            for span in self._space.spans(key):
+                os.posix_fadvise(self._file.fileno(), span.start, len(span), os.POSIX_FADV_WILLNEED)
 
     def get(self, key: Hashable) -> Tensors:
         tensors = self._space.empty(key, self._device)
-        with self._explaining_errors():
+        with self._using_the_file():
             for offset, piece in self._space.pieces(key, tensors):
                 if self._staging is None:
                     self._read(offset, piece)
@@ -75,7 +77,7 @@ class FileStore:
     def _write(self, offset: int, source: Tensor) -> None:
         data = source.numpy().data
         while data:
-            done = os.pwrite(self._descriptor, data, offset)
+            done = os.pwrite(self._file.fileno(), data, offset)
             data, offset = data[done:], offset + done
         self._file_bytes = max(self._file_bytes, offset)
         self._traffic.written_bytes += len(source)
@@ -83,7 +85,7 @@ class FileStore:
     def _read(self, offset: int, target: Tensor) -> Tensor:
         data = target.numpy().data
         while data:
-            done = os.preadv(self._descriptor, [data], offset)
+            done = os.preadv(self._file.fileno(), [data], offset)
             if not done:
                 raise OSError(errno.EIO, "Part of what was written is missing")
             data, offset = data[done:], offset + done
@@ -91,17 +93,23 @@ class FileStore:
         return target
 
     @contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
+    def _using_the_file(self) -> Iterator[None]:
+        if self._file.closed:
+            raise RuntimeError("This graph's offloaded state was lost. Run its forward again.")
         try:
             yield
         except OSError as error:
-            problem, cure = "Cannot keep a long request's state", "a folder that works"
-            if error.errno in _NO_ROOM:
-                problem = f"The disk is full after {format_bytes(self._file_bytes)} of state"
-                cure = "a folder with more room, or free some space there"
-            raise OSError(
-                error.errno,
-                f"{problem} in the offload folder {self._folder} ({error.strerror}). Give "
-                f"offload= {cure}. This step's gradients may be incomplete, so zero them and "
-                "repeat it.",
-            ) from None
+            # A failed backward's graph may live on for long, and must not keep the disk full.
+            self._file.close()
+            raise self._explained(error) from None
+
+    def _explained(self, error: OSError) -> OSError:
+        problem, cure = "Cannot keep a long request's state", "a folder that works"
+        if error.errno in _NO_ROOM:
+            problem = f"The disk is full after {format_bytes(self._file_bytes)} of state"
+            cure = "a folder with more room, or free some space there"
+        return OSError(
+            error.errno,
+            f"{problem} in the offload folder {self._folder} ({error.strerror}). Give offload= "
+            f"{cure}. This step's gradients may be incomplete, so zero them and repeat it.",
+        )

@@ -1,6 +1,5 @@
 """The error for an item that does not fit: what its memory is for, and what would help."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,13 +7,14 @@ from trainer_rank.errors import TrainerRankMemoryError
 from trainer_rank.loop.admission import Admission
 from trainer_rank.loop.budget import Budget
 from trainer_rank.loop.carryover import Carryover
+from trainer_rank.loop.offload_shortage import OffloadShortage
 from trainer_rank.loop.optimizer_state import optimizer_state_bytes
 from trainer_rank.loop.remedies import Remedies
 from trainer_rank.memory.free import free_bytes
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.planning.plan import MARGIN_PERCENT
 from trainer_rank.planning.tree import PackingOptions
-from trainer_rank.utils.sizes import format_bytes
+from trainer_rank.utils.sizes import format_at_least, format_bytes
 
 _LISTED_ITEMS = 8
 # A loop body that takes between these multiples of the optimizer's state has probably made it.
@@ -31,6 +31,7 @@ class Refusal:
     packing: PackingOptions
     budget: Budget
     carryover: Carryover
+    shortage: OffloadShortage | None
 
     def error(self, completed: Sequence[int], *, by_index: bool) -> TrainerRankMemoryError:
         """`by_index` is whether the caller can drop an item by its index."""
@@ -78,6 +79,8 @@ class Refusal:
             yield f"A floor decided: this split was seen to peak at {peak}."
         if optimizer_bytes:
             yield f"The optimizer's state has taken {format_bytes(optimizer_bytes)}."
+        if self.shortage is not None:
+            yield from self.shortage.findings()
         if len(refused) > 1:
             listed = ", ".join(map(str, refused[:_LISTED_ITEMS]))
             more = ", ..." if len(refused) > _LISTED_ITEMS else ""
@@ -96,6 +99,8 @@ class Refusal:
             yield "Step the optimizer after the loop, and then call reset_profile()."
         elif optimizer_bytes:
             yield "Use an optimizer with less state, such as an 8-bit one or Adafactor."
+        if self.shortage is not None:
+            yield self.shortage.suggestion()
         if self.admission.plan.children:
             yield from Remedies(self.admission, self.model, self.packing).that_help()
         yield self._more_memory()
@@ -107,10 +112,10 @@ class Refusal:
         remedies, left = [], budget.left_bytes()
         needed = budget.limit_bytes() + missing + round(_SLACK * self.admission.plan.required_bytes)
         if budget.total_bytes is not None and left is not None and left < needed:
-            total = _at_least(budget.total_bytes + needed - left)
+            total = format_at_least(budget.total_bytes + needed - left)
             remedies.append(f"raise memory_budget to {total}")
         if (free := free_bytes(budget.device)) < needed:
-            remedies.append(f"free {_at_least(needed - free)} on the device")
+            remedies.append(f"free {format_at_least(needed - free)} on the device")
         return f"To run it as it is, {' and '.join(remedies)}."
 
     def _optimizer_bytes_in_the_way(self) -> int:
@@ -127,9 +132,3 @@ class Refusal:
         ):
             return 0
         return nbytes
-
-
-def _at_least(nbytes: int) -> str:
-    """Rounded up, so that the amount is enough when it is typed in as it is printed."""
-    tenth = 1024 ** int(math.log(max(1, nbytes), 1024)) / 10
-    return format_bytes(math.ceil(math.ceil(nbytes / tenth) * tenth))

@@ -18,6 +18,7 @@ from trainer_rank.loop.budget import Budget
 from trainer_rank.loop.carryover import Carryover
 from trainer_rank.loop.context import Context
 from trainer_rank.loop.ending import end
+from trainer_rank.loop.offload_shortage import OffloadShortage
 from trainer_rank.loop.pending import PendingItems
 from trainer_rank.loop.record import MicroBatchRecord, Miss, Outcome
 from trainer_rank.loop.refusal import Refusal
@@ -219,8 +220,9 @@ class Scheduler:
         self._finish("refused")
         if self._call.is_one_item:
             report_to_open_bodies()
-        packing = self._pending.prefixes.packing
-        refusal = Refusal(admission, self._call.model, packing, self.budget, self._carryover)
+        model, packing = self._call.model, self._pending.prefixes.packing
+        shortage = OffloadShortage.of(admission, packing, self._context.offload, model.device)
+        refusal = Refusal(admission, model, packing, self.budget, self._carryover, shortage)
         return refusal.error(self._completed, by_index=not self._call.is_one_item)
 
     def _plan_smaller(

@@ -50,6 +50,11 @@ def share_of(free_bytes: int, cached_bytes: int = 0) -> int:
     return (free_bytes // local_ranks() + cached_bytes) * (100 - _RESERVE_PERCENT) // 100
 
 
+def free_bytes_for(share_bytes: int) -> int:
+    """What must be free for every rank to have a share of this size."""
+    return -(-share_bytes * 100 // (100 - _RESERVE_PERCENT)) * local_ranks()
+
+
 def local_ranks() -> int:
     """The ranks on this host. If the launcher does not say, it is as many as there could be."""
     for variable in _LOCAL_RANKS:

@@ -34,3 +34,9 @@ def format_bytes(count: int) -> str:
         if abs(count) >= 1024**power:
             return f"{count / 1024**power:.1f} {_PREFIXES[power - 1].upper()}iB"
     return f"{count} B"
+
+
+def format_at_least(nbytes: int) -> str:
+    """Rounded up, so that the amount is enough when it is typed in as it is printed."""
+    tenth = 1024 ** int(math.log(max(1, nbytes), 1024)) / 10
+    return format_bytes(math.ceil(math.ceil(nbytes / tenth) * tenth))

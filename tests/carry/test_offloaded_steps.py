@@ -1,0 +1,78 @@
+"""`offload=` through `TrainerRank`: a request whose carried state does not fit the budget."""
+
+import gc
+
+import pytest
+
+from tests.architectures import build
+from tests.carry.test_file_store import files_of_at_most, open_files
+from tests.reference import assert_matches_plain_model, request, train, with_lora
+from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError
+
+LONG = request(400, 0)
+KEY_AND_VALUE_BYTES = 2 * 2 * 4 * 64 * 4  # of a token, in 2 layers with 4 heads of 64
+STATE_BYTES = 400 * KEY_AND_VALUE_BYTES
+BUDGET = 3 * STATE_BYTES // 2
+
+
+def many_keys(length):
+    sizes = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 64}
+    return with_lora(build("llama", max_position_embeddings=length, **sizes))
+
+
+@pytest.fixture(scope="module")
+def model():
+    return many_keys(400)
+
+
+def refusal(rank):
+    with pytest.raises(TrainerRankMemoryError) as caught:
+        train(rank, [LONG])
+    assert caught.value.refused_indices == (0,)
+    return caught.value
+
+
+def test_it_trains_exactly_and_closes_its_file(model, tmp_path):
+    rank = TrainerRank(model, memory_budget=BUDGET, offload=tmp_path)
+    [stats] = assert_matches_plain_model(model, rank, [LONG])
+    gc.disable()
+    try:
+        with PeakTracker("cpu") as tracker:
+            for batch in rank.forward_micro_batches([LONG]):
+                logprobs = batch.outputs[0].target_logprobs
+                logprobs.sum().backward()
+                sizes = open_files(tmp_path)
+        del batch, logprobs
+        assert open_files(tmp_path) == []
+    finally:
+        gc.enable()
+        model.zero_grad()
+    assert tracker.peak_bytes <= BUDGET < stats.offloaded_bytes
+    assert sizes == [stats.offloaded_bytes]
+
+
+def test_a_refusal_suggests_offloading_only_if_that_is_enough(model):
+    assert "Give offload= a folder" in refusal(TrainerRank(model, memory_budget=BUDGET)).suggestion
+    assert "offload" not in str(refusal(TrainerRank(model, memory_budget=BUDGET // 16)))
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_a_refusal_says_that_the_room_was_short(model, tmp_path, monkeypatch, in_memory):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(10**9))
+    folder = "/dev/shm" if in_memory else tmp_path
+    text = str(refusal(TrainerRank(model, memory_budget=BUDGET, offload=folder)))
+    assert "of its state offloaded, but " in text and "for each of this host's" in text
+    assert ("/dev/shm, which is in memory" if in_memory else str(tmp_path)) in text
+
+
+@pytest.mark.parametrize("room_bytes", [STATE_BYTES // 2, STATE_BYTES])
+def test_a_step_can_be_repeated_after_the_disk_was_full(model, tmp_path, room_bytes):
+    """The smaller disk fills up in the forward, and the larger in the backward."""
+    rank, yielded = TrainerRank(model, memory_budget=BUDGET, offload=tmp_path), []
+    with pytest.raises(OSError, match="disk is full"), files_of_at_most(room_bytes):
+        train(rank, [LONG], body=lambda _: yielded.append(True))
+    assert bool(yielded) == (room_bytes == STATE_BYTES)
+    assert open_files(tmp_path) == []
+    model.zero_grad()
+    if yielded:
+        assert_matches_plain_model(model, rank, [LONG])
