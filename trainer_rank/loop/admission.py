@@ -11,6 +11,7 @@ from trainer_rank.planning.plan import Plan, requests_of
 
 # Leftovers below this fraction of the limit are no reason to change the order of items.
 _NEGLIGIBLE = 0.02
+_SHARE_FOR_SPEED = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -84,14 +85,22 @@ class Admitter:
 
         The loss may well be heavier than that, so the item never gets a faster plan for it. It
         keeps the plan that is smallest by the upper bound or, if that does not fit, takes the one
-        that is smallest by the lower bound.
+        that is smallest by the lower bound. The smallest chunks are far slower than ones that take
+        a little more, so chunks may use a small share of the room that is left for the loss.
         """
         measured = replace(too_large.memory_model, bound=Bound.LOWER)
         smallest = replace(too_large.plan, estimate=measured.estimate(too_large.plan.children))
         admission = Admission(smallest, measured, too_large.available_bytes)
-        if admission.fits:
+        if admission.fits and not _has_chunks(admission):
             return admission
-        return replace(self, ceiling_bytes=0)._plan(smallest.items, measured)
+        admission = replace(self, ceiling_bytes=0)._plan(smallest.items, measured)
+        if not (admission.fits and _has_chunks(admission)):
+            return admission
+        ceiling = admission.plan.required_bytes - int(_SHARE_FOR_SPEED * admission.missing_bytes)
+        if self.ceiling_bytes is not None:
+            ceiling = min(ceiling, self.ceiling_bytes)
+        faster = replace(self, ceiling_bytes=ceiling)._plan(smallest.items, measured)
+        return faster if faster.fits else admission
 
     def _smaller_item(
         self, candidates: Sequence[int], memory_model: MemoryModel, too_large: Plan
@@ -106,3 +115,7 @@ class Admitter:
         other = self.admit([smallest], memory_model)
         frees = other.plan.estimate.carried_bytes < self.held_bytes + self.leftover_bytes
         return other if other.fits and frees else None
+
+
+def _has_chunks(admission: Admission) -> bool:
+    return any(child.chunk for child in admission.plan.children)

@@ -1,6 +1,6 @@
 """Plans whose children are chunks. `chunks.py` does the cutting, and this chooses their size."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import groupby, product
 
@@ -15,6 +15,9 @@ _MOST_CHUNKS = 1024  # of one tree
 # A chunk's size is round, with this many steps to each doubling. The search is then short, and a
 # plan that its floor has ruled out does not come back with one row less.
 _SIZES_PER_DOUBLING = 8
+# All further halvings save about as much memory as the latest did, and are allowed four times that.
+_MOST_FURTHER_GAIN = 4
+_NEGLIGIBLE = 64  # a halving that saves less than 1/64 of the limit is not worth its time
 
 _Part = tuple[PrefixTree, Chunk | None]  # what a child computes
 
@@ -51,14 +54,29 @@ def enter_chunks(
     offloading = (False, True) if cost.offload_limit_bytes else (False,)
     layer_counts, heads = sorted({0, cost.recomputable_layers}), heads_to_replay(trees)
     ways = product(layer_counts, offloading, heads, (True, False))
-    if not any(tree.grad for tree in trees):
+    if not (trains := any(tree.grad for tree in trees)):
         ways = product([0], offloading, heads[:1], (False,))
     for layers, offloaded, replays_head, keeps_last in ways:
         make = partial(children, offloaded, layers, replays_head, keeps_last)
-        # Small chunks are many, and so dear to estimate. The search halves its way down to them.
-        for _, doubling in groupby(sizes, key=int.bit_length):
-            if contest.enter_first_that_fits(list(doubling), make):
-                break
+        is_lean = layers == layer_counts[-1] and replays_head is not heads[0] and not keeps_last
+        _enter_largest(contest, sizes, make, may_be_smallest=is_lean or not trains)
+
+
+def _enter_largest(
+    contest: Contest, sizes: Sequence[int], make: Callable[[int], Children], may_be_smallest: bool
+) -> None:
+    """Small chunks are many, and so dear to estimate. The search halves its way down to them, and
+    gives up once that cannot lead to a fit, or to a plan that is smaller than the others."""
+    missing_before = None
+    for _, doubling in groupby(sizes, key=int.bit_length):
+        if contest.enter_first_that_fits(list(doubling), make):
+            return
+        if missing_before is not None:
+            gain = missing_before - contest.missing_bytes
+            is_hopeless = contest.missing_bytes > _MOST_FURTHER_GAIN * gain
+            if is_hopeless and (not may_be_smallest or gain <= contest.limit_bytes // _NEGLIGIBLE):
+                return
+        missing_before = contest.missing_bytes
 
 
 def _can_chunk(tree: PrefixTree, packing: PackingOptions) -> bool:

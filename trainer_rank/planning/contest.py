@@ -19,6 +19,7 @@ class Contest:
     Attributes:
         fastest: The fastest candidate so far that fits.
         smallest: The smallest candidate so far that does not.
+        missing_bytes: By how much the latest candidate's estimate passed the limit.
     """
 
     def __init__(
@@ -32,7 +33,8 @@ class Contest:
     ) -> None:
         self.fastest: Plan | None = None
         self.smallest: Plan | None = None
-        self._items, self._cost, self._limit_bytes = items, cost, limit_bytes
+        self.missing_bytes = 0
+        self._items, self._cost, self.limit_bytes = items, cost, limit_bytes
         self._time_to_beat, self._first_fit_wins = time_to_beat, first_fit_wins
 
     @property
@@ -55,10 +57,7 @@ class Contest:
         plan = cache(lambda step: self._judge(make(step)))
 
         def fits_by_its_estimate(step: int) -> bool:
-            # A floor holds for one candidate and says nothing of its neighbours, so it would
-            # mislead a bisection.
-            estimate = replace(plan(step).estimate, floor_bytes=0)
-            return estimate.required_bytes <= self._limit_bytes
+            return self._missing_bytes(plan(step)) <= 0
 
         if not steps or self.is_over:
             return self.is_over
@@ -77,6 +76,7 @@ class Contest:
 
     def _judge(self, children: Children) -> Plan:
         plan = Plan(self._items, children, self._cost.estimate(children))
+        self.missing_bytes = self._missing_bytes(plan)
         if self._fits(plan):
             if not self.too_slow(children):
                 self.fastest = plan
@@ -88,8 +88,13 @@ class Contest:
             self.smallest = plan
         return plan
 
+    def _missing_bytes(self, plan: Plan) -> int:
+        """A floor holds for one candidate and says nothing of its neighbours, so it is left out
+        of what steers a search."""
+        return replace(plan.estimate, floor_bytes=0).required_bytes - self.limit_bytes
+
     def _fits(self, plan: Plan) -> bool:
-        return plan.required_bytes <= self._limit_bytes and self._can_offload(plan)
+        return plan.required_bytes <= self.limit_bytes and self._can_offload(plan)
 
     def _can_offload(self, plan: Plan) -> bool:
         nbytes = plan.estimate.offloaded_bytes

@@ -45,7 +45,8 @@ class Child:
 
     @property
     def key(self) -> ForwardKey:
-        return self.adapter, self.grad
+        first = self.tree.requests[0]
+        return first.adapter, first.grad
 
 
 def requests_of(children: Sequence[Child]) -> list[Request]:

@@ -11,6 +11,8 @@ from trainer_rank.planning.tree import PrefixTree
 Split = list[PrefixTree]  # an item's requests, as one tree for each child
 ReplaysHead = Callable[[PrefixTree], bool]  # whether a replayed child's head is replayed too
 
+_SIZES_TRIED = 256  # for the largest children that fit, between one halving and the next
+
 
 def heads_to_replay(trees: Sequence[PrefixTree]) -> list[ReplaysHead]:
     """The choices, from the fastest. A replayed head makes its outputs twice, which for logits can
@@ -89,10 +91,10 @@ def enter_splits(contest: Contest, coarsest: Split, most_layers: int) -> None:
     if not any(tree.grad for tree in coarsest):
         return
     for layers in sorted({0, most_layers}):
-        if all(contest.too_slow(arrange(split, 0, layers)) for split in splits):
-            return
         for replays_head in heads_to_replay(coarsest):
-            if _enter_replays(contest, splits, layers, replays_head):
+            before = contest.fastest
+            _enter_replays(contest, splits, layers, replays_head)
+            if contest.fastest is not before:  # replaying more heads would only be slower
                 break
 
 
@@ -104,27 +106,30 @@ def _ever_finer(trees: Split) -> Iterator[Split]:
 
 def _enter_replays(
     contest: Contest, splits: Sequence[Split], layers: int, replays_head: ReplaysHead
-) -> bool:
-    """Enters each split that can be made to fit, with the fewest replays.
-
-    Returns whether there is any.
-    """
+) -> None:
+    """Enters each split that can be made to fit, with the fewest replays."""
     coarsest = splits[0]
 
-    def can_fit(split: Split) -> bool:
-        return len(split) > 1 and contest.enter(arrange(split, len(split), layers, replays_head))
+    def is_too_coarse(split: Split) -> bool:
+        """A split that is too slow anyway is not estimated."""
+        if len(split) == 1:
+            return True
+        if contest.too_slow(arrange(split, 1, layers, replays_head, replay_largest=False)):
+            return False
+        return not contest.enter(arrange(split, len(split), layers, replays_head))
 
     def cut(max_rows: int) -> Split:
         return [piece for tree in coarsest for piece in tree.pieces(max_rows)]
 
-    usable = [split for split in splits if not contest.is_over and can_fit(split)]
-    if usable and not contest.is_over:
-        # Halving may leave half the memory unused, and each child computes its prefix again.
-        # So the largest children that can fit are tried as well.
-        low, high = (max(tree.rows for tree in split) for split in (usable[0], coarsest))
-        more = bisect_left(range(low + 1, high), True, key=lambda n: not can_fit(cut(n)))
-        if more:
-            usable.append(cut(low + more))
+    usable = [split for split in splits if not is_too_coarse(split)]
+    if not usable or contest.is_over:
+        return
+    # Halving may leave half the memory unused, and each child computes its prefix again.
+    # So the largest children that can fit are tried as well.
+    low, high = (max(tree.rows for tree in split) for split in (usable[0], coarsest))
+    sizes = range(low + 1, high, 1 + low // _SIZES_TRIED)
+    if fitting := bisect_left(sizes, True, key=lambda rows: is_too_coarse(cut(rows))):
+        usable.append(cut(sizes[fitting - 1]))
     for split in usable:
         make = partial(arrange, split, replays_head=replays_head)
         for largest in (True, False):
@@ -132,4 +137,3 @@ def _enter_replays(
             contest.enter_first_that_fits(range(1, len(split)), with_replays)
         for replayed in (len(split) - 1, len(split)):
             contest.enter_first_that_fits(range(1, layers), partial(make, replayed))
-    return bool(usable)

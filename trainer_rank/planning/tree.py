@@ -14,6 +14,9 @@ import numpy as np
 
 from trainer_rank.requests import Ints, Request
 
+# A cut must take at least 1/4 as many rows off the larger part as the most even cut would.
+_LEAST_GAIN = 4
+
 
 @dataclass(frozen=True)
 class PackingOptions:
@@ -102,7 +105,11 @@ class PrefixTree:
         else:  # padded requests are in order of length
             left = np.arange(1, count) * self.lengths[:-1]
             right = np.arange(count - 1, 0, -1) * self.longest
-        cut = 1 + int(np.argmin(np.maximum(left, right) + self.shared[1:]))
+        larger = np.maximum(left, right)
+        cut = 1 + int(np.argmin(larger + self.shared[1:]))
+        # Along a conversation least is shared at the first turn, and a cut there gains nothing.
+        if _LEAST_GAIN * (self.rows - larger[cut - 1]) < self.rows - larger.min():
+            cut = 1 + int(np.argmin(larger))
         return self._part(slice(cut)), self._part(slice(cut, None))
 
     def pieces(self, max_rows: int) -> list["PrefixTree"]:
