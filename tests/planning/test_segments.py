@@ -20,6 +20,14 @@ def tree_of(sequences):
     return PrefixIndex(requests, PackingOptions(packed=True)).trees(requests)[0]
 
 
+def random_sequences(rng):
+    sequences = [[1]]
+    for _ in range(rng.randrange(12)):
+        start = rng.choice(sequences)[: rng.randrange(40)]
+        sequences.append(start + rng.choices(range(1, 4), k=rng.choice([1, 2, 9, 30, 60])))
+    return sequences
+
+
 def blocks_in(planned):
     return sum(len(launch.segments) * launch.blocks for launch in planned)
 
@@ -32,20 +40,24 @@ def running_sum(steps, state):
 def test_a_scan_along_any_tree_equals_each_sequence_alone():
     rng = random.Random(0)
     for _ in range(100):
-        sequences = [[1]]
-        for _ in range(rng.randrange(12)):
-            start = rng.choice(sequences)[: rng.randrange(40)]
-            sequences.append(start + rng.choices(range(1, 4), k=rng.choice([1, 2, 9, 30, 60])))
-        tree = tree_of(sequences)
+        tree = tree_of(random_sequences(rng))
         layout = lay_out(tree)
         walk, steps = Walk(layout, CPU), torch.tensor(layout.tokens).float()
         [sums] = scan_along(walk, 0, Scan(running_sum, [Operand(steps, 1.0)], {}, (), 8))
         for request, rows in zip(tree.requests, layout.rows, strict=True):
             assert sums[rows].tolist() == request.tokens.cumsum().tolist()
 
-        # The memory model plans from the tree alone, and without folding.
-        assert Forks.of(tree) == walk.forks
-        assert blocks_in(launches(walk.forks, 8)) <= blocks_in(launches(walk.forks, 8, fold=False))
+        assert Forks.of(tree) == walk.forks  # the memory model plans from the tree alone
+
+
+def test_sharing_never_adds_blocks_and_adding_work_never_removes_any():
+    rng = random.Random(1)
+    for _ in range(100):
+        sequences, before = random_sequences(rng), 0
+        for count in range(1, len(sequences) + 1):
+            blocks = blocks_in(launches(Forks.of(tree_of(sequences[:count])), 8))
+            assert before <= blocks <= sum(-(-len(one) // 8) for one in sequences[:count])
+            before = blocks
 
 
 def test_many_groups_take_few_launches_and_no_block_of_padding():

@@ -1,5 +1,7 @@
 """Hybrid models share prefixes, and give the plain model's results."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -17,25 +19,27 @@ from tests.reference import (
     warmed,
     with_lora,
 )
-from trainer_rank import ForwardInput, PeakTracker, TrainerRank
+from trainer_rank import ForwardInput, PeakTracker, TrainerRank, TrainerRankWarning
+from trainer_rank.model.packing_check import Obstacle, PackingCheck, WhyNotPacked
 
 HYBRIDS = ["qwen3_next", "qwen3_5_text", "falcon_h1", "lfm2", "mamba2", "nemotron_h"]
 
 
 def forest():
-    """Forks whose state is needed, at two levels and after prompts of different lengths."""
+    """Forks whose state is needed, at two levels and after prompts of different lengths. The
+    last fork is too near its root to pay."""
     prompt, middle = tokens(70, 1), tokens(18, 2)
-    tails = [[tokens(1, 3)], [middle, tokens(1, 4)], [middle, tokens(50, 5)]]
+    tails = [[tokens(1, 3)], [middle, tokens(48, 4)], [middle, tokens(50, 5)]]
     sequences = [torch.cat([prompt, *tail]) for tail in tails]
     deep = [ForwardInput(input_tokens=one, target_tokens=tokens(len(one), 9)) for one in sequences]
-    return [*deep, *group(21, [2, 3, 7], 6), request(1, 7)]
+    return [*deep, *group(60, [2, 9, 12], 6), *group(3, [2, 5], 7), request(1, 8)]
 
 
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_trees_match_the_plain_model_under_loose_and_tight_budgets(name):
     model = build_recurrent(name)
     [loose] = assert_matches_plain_model(model, TrainerRank(model), [forest()])
-    assert loose.packed_tokens == (70 + 1 + 18 + 1 + 50) + (21 + 1 + 2 + 6) + 1
+    assert loose.packed_tokens == (70 + 1 + 18 + 48 + 50) + (60 + 1 + 8 + 11) + (3 + 1 + 4) + 1
 
     rank = TrainerRank(model, memory_budget=loose.estimated_required_bytes * 2 // 3)
     [tight] = assert_matches_plain_model(model, rank, [forest()])
@@ -75,6 +79,19 @@ def test_the_blocks_that_short_branches_are_padded_to_are_predicted():
     with PeakTracker("cpu") as tracker:
         [stats] = train(rank, [group(100, [1, 2, 3] * 6, 1)])
     assert stats.estimated_required_bytes / 1.1 == pytest.approx(tracker.peak_bytes, rel=0.05)
+
+
+def test_a_profile_from_padded_rows_starts_warm(tmp_path):
+    model, path = build("lfm2"), tmp_path / "profile.json"
+    why = WhyNotPacked(Obstacle.MIXES_ROWS, "an earlier release did so")
+    with (
+        mock.patch.object(PackingCheck, "why_not_packed", return_value=why),
+        pytest.warns(TrainerRankWarning, match="padded rows"),
+    ):
+        train(TrainerRank(model, profile=path), [group(9, [5, 7], 1)])
+    [stats] = train(TrainerRank(model, profile=path), [group(9, [5, 7], 1)] * 3)
+    assert not stats.cold_start
+    assert stats.packed_tokens < stats.logical_tokens
 
 
 def test_compiled_layers_keep_all_but_their_mixer_compiled():

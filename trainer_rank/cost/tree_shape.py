@@ -21,8 +21,8 @@ class _TreeShape:
     """A packed child is one sequence, except in its recurrent layers. There, a convolution pads
     each branch, and a scan has a batch of segments in each launch.
 
-    Segments are counted as if none were folded. That is never too few, and it keeps the count from
-    falling when work is added.
+    The launches are added up, as what they save for backward is. A forward that saves nothing holds
+    the temporaries of one launch at a time, and so takes less than is predicted.
     """
 
     tree: PrefixTree
@@ -37,7 +37,7 @@ class _TreeShape:
 
     def _scans(self, block_rows: int) -> dict[Term, int]:
         forks = Forks.of(self.tree, self.chunk)
-        planned = launches(forks, block_rows, fold=False)
+        planned = launches(forks, block_rows)
         shapes = [Shape(len(segments), blocks * block_rows) for segments, blocks in planned]
         each = [shape.terms(block_rows) for shape in shapes]
         in_scans = Term.CHUNKS, Term.STATES, Term.STATE_PAIRS, Term.STATES_SQUARED

@@ -13,8 +13,10 @@ level has a launch for each length, or else for each power of two if that makes 
 5, 4 and 1 blocks take a launch of 4 blocks and one of 1. Launches therefore grow with the tree's
 depth and not with its nodes, and a segment is padded only to the end of its last block.
 
-A very short segment does not pay for a launch, as when completions share their first token by
-chance. If its children have room in their padding, it is *folded*: each scans its rows again.
+A segment that is shorter than a block may not pay for one, as when completions share their first
+token by chance. It is then *folded*: each of its children scans those rows again. The folds are
+those that give the fewest blocks. So a tree never takes more than its requests would apart, and
+never fewer when work is added to it.
 """
 
 import functools
@@ -29,9 +31,6 @@ from trainer_rank.planning.chunks import Chunk
 from trainer_rank.planning.tree import PrefixTree
 
 NO_PARENT = -1
-
-# A segment may be folded if it fills less than this fraction of a block.
-_FOLDED_FRACTION = 0.25
 
 
 class Forks(NamedTuple):
@@ -76,24 +75,23 @@ class Segment:
     def last_row(self) -> int:
         return self.runs[-1][-1]
 
-    def blocks(self, block_rows: int, more_rows: int = 0) -> int:
-        return -(-(self.length + more_rows) // block_rows)
-
 
 class Launch(NamedTuple):
     segments: list[Segment]
     blocks: int  # it takes the next this many from each
 
 
-def launches(forks: Forks, block_rows: int, *, fold: bool = True) -> list[Launch]:
-    """The calls of a scan that cover the tree, in order. Folding never adds to their blocks."""
+def launches(forks: Forks, block_rows: int) -> list[Launch]:
+    """The calls of a scan that cover the tree, in order."""
+    segments = _segments(forks)
+    folds = _best_folds(segments, forks.exits, block_rows)
     depths: dict[Segment | None, int] = {None: -1}
     levels: defaultdict[int, list[Segment]] = defaultdict(list)
     leaves = []
-    for segment in _segments(forks):
+    for segment in segments:
         if not segment.children:
             leaves.append(segment)
-        elif fold and segment.last_row not in forks.exits and _can_fold(segment, block_rows):
+        elif (segment, segment.length) in folds:
             for child in segment.children:
                 child.runs, child.parent = [*segment.runs, *child.runs], segment.parent
                 child.length += segment.length
@@ -117,18 +115,35 @@ def _segments(forks: Forks) -> list[Segment]:
     return list(by_last_row.values())
 
 
-def _can_fold(segment: Segment, block_rows: int) -> bool:
-    """Its own block is saved, so one child may gain a block."""
-    gains = (
-        child.blocks(block_rows, segment.length) - child.blocks(block_rows)
-        for child in segment.children
-    )
-    return segment.length < _FOLDED_FRACTION * block_rows and sum(gains) <= 1
+def _best_folds(
+    segments: Sequence[Segment], exits: Set[int], block_rows: int
+) -> set[tuple[Segment, int]]:
+    """The segments to fold, each with the lengths at which to: its own folded ancestors add to its
+    length. Of two choices with as many blocks, folding has fewer launches."""
+    lengths: dict[Segment, list[int]] = {}  # that each may come to have
+    foldable: dict[Segment | None, list[int]] = {None: []}  # those at which it may be folded
+    for one in segments:
+        lengths[one] = [one.length + inherited for inherited in (0, *foldable[one.parent])]
+        may_fold = one.children and one.last_row not in exits
+        foldable[one] = [length for length in lengths[one] if may_fold and length < block_rows]
+
+    folds = set()
+    fewest: dict[tuple[Segment, int], int] = {}  # the blocks of a segment and all that is below it
+    for one in reversed(segments):
+        below = sum(fewest[child, child.length] for child in one.children)
+        for length in lengths[one]:
+            fewest[one, length] = -(-length // block_rows) + below
+        for length in foldable[one]:
+            folded = sum(fewest[child, child.length + length] for child in one.children)
+            if folded <= fewest[one, length]:
+                fewest[one, length] = folded
+                folds.add((one, length))
+    return folds
 
 
 def _covering(segments: Sequence[Segment], block_rows: int) -> list[Launch]:
     """Launches for segments of which none depends on another."""
-    counts = {segment: segment.blocks(block_rows) for segment in segments}
+    counts = {segment: -(-segment.length // block_rows) for segment in segments}
     lengths = sorted(set(counts.values()), reverse=True)
     bits = functools.reduce(operator.or_, lengths)
     powers = [1 << bit for bit in reversed(range(bits.bit_length())) if bits >> bit & 1]

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import CheckpointError
 
 from trainer_rank.cost.chunk_memory import ChunkMemory
 from trainer_rank.cost.loss_model import LossModel
+from trainer_rank.cost.loss_sizes import OutputSignature
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.cost.plan_memory import PlanMemory
 from trainer_rank.cost.profile import ModelProfile
@@ -63,7 +64,7 @@ class Profiler:
     ) -> MemoryModel:
         """The memory model for children with these keys, and requests of up to `longest` tokens."""
         plain_head, past_window = runner.plain_head, _past_window(runner, longest)
-        mode = digest((runner.model.mode(), runner.packed, plain_head, past_window))
+        mode = _mode(runner, packed=runner.packed, past_window=past_window)
         entries = {}
         for key in sorted(keys):
             entries[key] = self._entry(Prober(runner, *key, past_window), mode, limit_bytes)
@@ -160,8 +161,17 @@ class Profiler:
             own = profile.models.get(own_name := digest((mode, prober.key)))
             if own is not None and name != own_name:
                 entry.signatures_seen |= own.signatures_seen
+            if prober.runner.packed and prober.runner.model.mixers:
+                entry.signatures_seen |= self._seen_as_padded_rows(prober)
         profile.remember(name, entry)
         return entry
+
+    def _seen_as_padded_rows(self, prober: Prober) -> set[OutputSignature]:
+        """Earlier releases ran hybrids as padded rows. A loss that they saw is still known."""
+        runner, models = prober.runner, self._store.profile.models
+        modes = (_mode(runner, packed=False, past_window=past) for past in (False, True))
+        entries = (models.get(digest((mode, prober.key))) for mode in modes)
+        return {signature for entry in entries if entry for signature in entry.signatures_seen}
 
     @interruptible
     def _checkpointed_entry(
@@ -198,6 +208,10 @@ class Profiler:
         if scaling is not known and not meter.read().other_threads_child_peak_bytes:
             self._trusted.add(scaling)
         return scaling
+
+
+def _mode(runner: Runner, *, packed: bool, past_window: bool) -> str:
+    return digest((runner.model.mode(), packed, runner.plain_head, past_window))
 
 
 def _name(prober: Prober, mode: str) -> str:

@@ -47,26 +47,44 @@ class ScanCheck:
 
 
 def _same_in_parts(scan: Scan, tolerance: float) -> bool:
+    """The parts are differentiated one after the other, so that one block is alive at a time."""
     with gradient_mode(True):
         random = torch.Generator().manual_seed(0)
-        leaves = [_made_up(one, random).requires_grad_() for one in scan.operands]
-        whole = _results(scan, leaves, [_FIRST_ROWS + _SECOND_ROWS])
-        parts = _results(scan, leaves, [_FIRST_ROWS, _SECOND_ROWS])
-    pairs = zip(parts, whole, strict=True)
-    return all(relative_difference(found, expected) <= tolerance for found, expected in pairs)
+        whole = [_made_up(one, random) for one in scan.operands]
+        first = [rows[:, :_FIRST_ROWS] for rows in whole]
+        second = [rows[:, _FIRST_ROWS:] for rows in whole]
+        zeros = torch.zeros(1, *scan.state_shape, dtype=torch.float32, device=whole[0].device)
+        with torch.no_grad():
+            weights = _made_up(Operand(_run(scan, whole, zeros)[0]), random)
+            state = _run(scan, first, zeros)[1]
+        expected, _ = _results(scan, whole, zeros, weights, zeros)
+        late, state_gradient = _results(scan, second, state, weights[:, _FIRST_ROWS:], zeros)
+        early, _ = _results(scan, first, zeros, weights[:, :_FIRST_ROWS], state_gradient)
+    found = (torch.cat(parts, 1) for parts in zip(early, late, strict=True))
+    return all(relative_difference(*two) <= tolerance for two in zip(found, expected, strict=True))
 
 
-def _results(scan: Scan, leaves: list[torch.Tensor], lengths: list[int]) -> list[torch.Tensor]:
-    """The outputs, and the operands' gradients."""
-    state = torch.zeros(1, *scan.state_shape, dtype=torch.float32, device=leaves[0].device)
-    outputs = []
-    for part in zip(*(leaf.split(lengths, 1) for leaf in leaves), strict=True):
-        padded = map(_with_a_row_of_padding, part, scan.operands)
-        output, state = scan.kernel(*padded, state=state, **scan.options)
-        outputs.append(output[:, :-1])
-    joined = torch.cat(outputs, 1)
-    weights = _made_up(Operand(joined), torch.Generator().manual_seed(1))
-    return [joined.detach(), *torch.autograd.grad(joined, leaves, weights)]
+def _results(
+    scan: Scan,
+    operands: list[torch.Tensor],
+    state: torch.Tensor,
+    output_gradient: torch.Tensor,
+    final_gradient: torch.Tensor,
+) -> tuple[list[torch.Tensor], torch.Tensor]:
+    """The outputs with the operands' gradients, and then the initial state's gradient."""
+    leaves = [one.detach().requires_grad_() for one in (*operands, state)]
+    outputs, final = _run(scan, leaves[:-1], leaves[-1])
+    loss = (outputs * output_gradient).sum() + (final * final_gradient).sum()
+    *gradients, state_gradient = torch.autograd.grad(loss, leaves, materialize_grads=True)
+    return [outputs.detach(), *gradients], state_gradient
+
+
+def _run(
+    scan: Scan, operands: list[torch.Tensor], state: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    padded = map(_with_a_row_of_padding, operands, scan.operands)
+    outputs, final = scan.kernel(*padded, state=state, **scan.options)
+    return outputs[:, :-1], final
 
 
 def _copy(value: Any) -> Any:
