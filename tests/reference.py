@@ -48,6 +48,17 @@ def with_lora(model, name="default", seed=0, **options):
     return model
 
 
+def unchunkable(model):
+    """Makes `model` fail the self-check for chunks, so that it runs each request whole."""
+
+    def from_the_start(_module, _args, keywords):
+        if (positions := keywords.get("position_ids")) is not None and positions[0, 0] != 0:
+            raise ValueError("This model cannot begin in the middle of a sequence.")
+
+    model.register_forward_pre_hook(from_the_start, with_kwargs=True)
+    return model
+
+
 def flatten(nested):
     if isinstance(nested, ForwardInput | ForwardOutput):
         return [nested]

@@ -14,6 +14,7 @@ from tests.reference import (
     request,
     take_gradients,
     train,
+    unchunkable,
     with_lora,
 )
 from trainer_rank import ForwardInput, TrainerRank, TrainerRankMemoryError
@@ -30,8 +31,8 @@ def refusal(rank, items, body=None, **options):
 
 
 def gradient_heavy():
-    """Its gradients take 5.2 MB, and a token's activations 7 kB."""
-    return build("llama", vocab_size=20_000)
+    """Its gradients take 5.2 MB, and a token's activations 7 kB, unless layers are recomputed."""
+    return unchunkable(build("llama", vocab_size=20_000))
 
 
 def required_bytes(model, item):
@@ -40,7 +41,7 @@ def required_bytes(model, item):
 
 def test_every_item_that_cannot_fit_is_named_before_any_forward_of_the_call():
     model = build("llama")
-    items = [*SHORT[:3], request(3000, 0), [], [SHORT[3], request(2000, 1)], *SHORT[4:]]
+    items = [*SHORT[:3], request(9000, 0), [], [SHORT[3], request(8000, 1)], *SHORT[4:]]
     rank = TrainerRank(model, memory_budget=3 * MB)
     error = refusal(rank, items)
     assert not take_gradients(model)
@@ -56,13 +57,13 @@ def test_every_item_that_cannot_fit_is_named_before_any_forward_of_the_call():
 
 def test_forward_has_no_item_to_drop():
     with pytest.raises(TrainerRankMemoryError, match=r"input of forward\(\) does not") as caught:
-        TrainerRank(build("llama"), memory_budget=3 * MB).forward([SHORT[0], request(3000, 0)])
+        TrainerRank(build("llama"), memory_budget=3 * MB).forward([SHORT[0], request(9000, 0)])
     assert caught.value.refused_indices == () and "refused_indices" not in str(caught.value)
 
 
 def test_an_item_that_fits_only_before_the_gradients_exist_goes_first():
     model, long = gradient_heavy(), request(1000, 0)
-    rank = TrainerRank(model, memory_budget=1.02 * required_bytes(model, long))
+    rank = TrainerRank(model, memory_budget=1.02 * required_bytes(model, long), recompute="model")
     batches = rank.forward_micro_batches([*SHORT, long])
     assert next(batches).indices == [6]
     batches.close()
@@ -76,8 +77,8 @@ def test_an_item_that_fits_only_before_the_gradients_exist_goes_first():
 
 
 def test_a_refusal_that_only_the_loop_body_causes_keeps_the_earlier_gradients():
-    model, kept = build("llama"), []
-    rank = TrainerRank(model, memory_budget=6 * MB)
+    model, kept = unchunkable(build("llama")), []
+    rank = TrainerRank(model, memory_budget=6 * MB, recompute="model")
     items = [SHORT[0], request(600, 1)]
     error = refusal(rank, items, lambda _: kept.append(allocate(3 * MB)))
     assert (error.completed_indices, error.refused_indices) == ((0,), (1,))
@@ -86,9 +87,10 @@ def test_a_refusal_that_only_the_loop_body_causes_keeps_the_earlier_gradients():
     assert take_gradients(model)
 
 
-def test_the_suggested_budget_and_length_both_work():
-    model, long = build("llama"), request(3000, 0)
-    rank = TrainerRank(model, memory_budget=3 * MB)
+@pytest.mark.parametrize("in_chunks", [True, False])
+def test_the_suggested_budget_and_length_both_work(in_chunks):
+    model, long = build("llama") if in_chunks else unchunkable(build("llama")), request(800, 0)
+    rank = TrainerRank(model, memory_budget=0.5 * MB if in_chunks else 2 * MB)
     suggestion = refusal(rank, [*SHORT, long]).suggestion
     assert "on the device" not in suggestion
     length = int(re.search(r"to ([\d,]+) tokens", suggestion)[1].replace(",", ""))
@@ -101,14 +103,18 @@ def test_the_suggested_budget_and_length_both_work():
 
 def test_a_budget_is_not_what_to_raise_when_the_device_is_full():
     with cpu_memory_limit(3 * MB):
-        error = refusal(TrainerRank(build("llama"), memory_budget="1GiB"), [request(3000, 0)])
+        error = refusal(TrainerRank(build("llama"), memory_budget="1GiB"), [request(9000, 0)])
     assert "on the device" in error.suggestion and "memory_budget" not in str(error)
 
 
 def test_checkpointing_is_suggested_only_where_it_is_off_and_would_be_enough():
-    model = build("llama", num_hidden_layers=8)
+    model = unchunkable(build("llama", num_hidden_layers=8))
     rank = TrainerRank(model, memory_budget=12 * MB, recompute="model")
-    assert "Use activation checkpointing" in refusal(rank, [request(1000, 0)]).suggestion
+    suggestion = refusal(rank, [request(1000, 0)]).suggestion
+    assert "Use activation checkpointing" in suggestion and "recompute='auto'" in suggestion
+    automatic = TrainerRank(model, memory_budget=12 * MB)
+    assert train(automatic, [request(1000, 0)])[0].recomputed_layers
+    assert "checkpointing" not in refusal(automatic, [request(3000, 0)]).suggestion
     assert "checkpointing" not in refusal(rank, [request(9000, 0)]).suggestion
     assert "checkpointing" not in refusal(rank, [request(19_000, 0)], no_grad=True).suggestion
     model.gradient_checkpointing_enable()
@@ -123,13 +129,13 @@ def test_logits_are_blamed_only_where_doing_without_them_is_enough():
     wide = request(300, 0, logits=True)
     assert "map_logits" in refusal(rank, [wide]).suggestion
     train(rank, [replace(wide, logits=False, hidden_states=True)])
-    suggestion = refusal(rank, [request(5000, 0, logits=True)]).suggestion
+    suggestion = refusal(rank, [request(19_000, 0, logits=True)]).suggestion
     assert "map_logits" not in suggestion and "LoRA" not in suggestion
 
 
 def test_a_group_that_needs_a_second_copy_of_the_gradients_is_told_how_to_avoid_it():
     model, group = gradient_heavy(), [request(200, i) for i in range(8)]
-    rank = TrainerRank(model, memory_budget=11.5 * MB)
+    rank = TrainerRank(model, memory_budget=11.5 * MB, recompute="model")
     train(rank, [group, SHORT[0], group])
     model.zero_grad()
     for parameter in model.parameters():  # only hooks make it need that copy
@@ -155,7 +161,8 @@ def test_del_batch_is_suggested_where_the_last_outputs_are_all_that_is_in_the_wa
 
 def test_the_optimizers_state_is_named_when_it_took_the_room():
     model, items = gradient_heavy(), [request(1500, 0)]
-    rank, optimizer = TrainerRank(model), torch.optim.AdamW(model.parameters(), foreach=False)
+    rank = TrainerRank(model, recompute="model")
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
     with cpu_memory_limit(22 * MB):
         assert "optimizer" not in str(refusal(rank, [request(9000, 0)]))
         train(rank, items)
