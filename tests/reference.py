@@ -55,7 +55,7 @@ def unchunkable(model):
         if (positions := keywords.get("position_ids")) is not None and positions[0, 0] != 0:
             raise ValueError("This model cannot begin in the middle of a sequence.")
 
-    model.register_forward_pre_hook(from_the_start, with_kwargs=True)
+    model.get_decoder().register_forward_pre_hook(from_the_start, with_kwargs=True)
     return model
 
 

@@ -41,13 +41,13 @@ def required_bytes(model, item):
 
 def test_every_item_that_cannot_fit_is_named_before_any_forward_of_the_call():
     model = build("llama")
-    items = [*SHORT[:3], request(9000, 0), [], [SHORT[3], request(8000, 1)], *SHORT[4:]]
-    rank = TrainerRank(model, memory_budget=3 * MB)
+    items = [*SHORT[:3], request(1200, 0), [], [SHORT[3], request(1000, 1)], *SHORT[4:]]
+    rank = TrainerRank(model, memory_budget=MB // 2)
     error = refusal(rank, items)
     assert not take_gradients(model)
     assert (error.refused_indices, error.completed_indices) == ((3, 5), ())
     assert "Item 3 does not fit" in str(error) and "for activations" in str(error)
-    assert error.predicted_peak_bytes > 3 * MB >= error.usable_limit_bytes
+    assert error.predicted_peak_bytes > MB // 2 >= error.usable_limit_bytes
 
     copy = pickle.loads(pickle.dumps(error))
     assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
@@ -57,7 +57,7 @@ def test_every_item_that_cannot_fit_is_named_before_any_forward_of_the_call():
 
 def test_forward_has_no_item_to_drop():
     with pytest.raises(TrainerRankMemoryError, match=r"input of forward\(\) does not") as caught:
-        TrainerRank(build("llama"), memory_budget=3 * MB).forward([SHORT[0], request(9000, 0)])
+        TrainerRank(build("llama"), memory_budget=MB // 2).forward([SHORT[0], request(1000, 0)])
     assert caught.value.refused_indices == () and "refused_indices" not in str(caught.value)
 
 
@@ -102,8 +102,8 @@ def test_the_suggested_budget_and_length_both_work(in_chunks):
 
 
 def test_a_budget_is_not_what_to_raise_when_the_device_is_full():
-    with cpu_memory_limit(3 * MB):
-        error = refusal(TrainerRank(build("llama"), memory_budget="1GiB"), [request(9000, 0)])
+    with cpu_memory_limit(MB // 2):
+        error = refusal(TrainerRank(build("llama"), memory_budget="1GiB"), [request(1000, 0)])
     assert "on the device" in error.suggestion and "memory_budget" not in str(error)
 
 
@@ -125,11 +125,11 @@ def test_checkpointing_is_suggested_only_where_it_is_off_and_would_be_enough():
 
 
 def test_logits_are_blamed_only_where_doing_without_them_is_enough():
-    rank = TrainerRank(with_lora(build("llama", vocab_size=20_000)), memory_budget=10 * MB)
+    rank = TrainerRank(with_lora(gradient_heavy()), memory_budget=10 * MB)
     wide = request(300, 0, logits=True)
     assert "map_logits" in refusal(rank, [wide]).suggestion
     train(rank, [replace(wide, logits=False, hidden_states=True)])
-    suggestion = refusal(rank, [request(19_000, 0, logits=True)]).suggestion
+    suggestion = refusal(rank, [request(5000, 0, logits=True)]).suggestion
     assert "map_logits" not in suggestion and "LoRA" not in suggestion
 
 

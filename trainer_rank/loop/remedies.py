@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from trainer_rank.cost.bounds import Bound
 from trainer_rank.cost.loss_sizes import signature_of
@@ -10,7 +11,7 @@ from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.loop.admission import Admission
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checkpointing import Checkpointing
-from trainer_rank.planning.item import plan_item
+from trainer_rank.planning.chunks import cut_into_chunks
 from trainer_rank.planning.plan import Child, Estimate, requests_of
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 from trainer_rank.requests import Request
@@ -33,6 +34,9 @@ class Remedies:
         self._children = admission.plan.children
         self._requests = requests_of(self._children)
         self._memory_model = admission.memory_model
+        # A run is all the chunks of one tree, or a child that is not a chunk.
+        by_tree = groupby(self._children, lambda one: one.chunk.whole if one.chunk else one.tree)
+        self._runs = [list(run) for _, run in by_tree]
 
     def that_help(self) -> Iterator[str]:
         unlearned = self._memory_model.unlearned()
@@ -60,23 +64,37 @@ class Remedies:
         return estimate.required_bytes <= self._admission.available_bytes
 
     def _fits_with(self, change: Callable[[Request], Request], memory_model: MemoryModel) -> bool:
-        """Whether the item fits when `change` is made to every request."""
-        requests = [change(request) for request in self._requests]
-        return self._has_a_plan(requests, memory_model, self._admission.available_bytes)
+        """Whether the same plan fits when `change` is made to every request."""
+        children = [
+            child
+            for run in self._runs
+            for child in self._run_like(run, [change(request) for request in requests_of(run)])
+        ]
+        return self._fits(memory_model.estimate(children))
 
-    def _has_a_plan(
-        self, requests: Sequence[Request], memory_model: MemoryModel, limit_bytes: int
-    ) -> bool:
-        item, prefixes = requests[0].item, PrefixIndex(requests, self._packing)
-        plan = plan_item(item, requests, prefixes, memory_model, limit_bytes, first_fit_wins=True)
-        return plan.required_bytes <= limit_bytes
+    def _run_like(self, run: Sequence[Child], requests: Sequence[Request]) -> Iterator[Child]:
+        """Children for other requests, which save memory in the ways that those of `run` do."""
+        first, last, rows = run[0], run[-1], max(child.tree.rows for child in run)
+        for tree in PrefixIndex(requests, self._packing).trees(requests):
+            if first.chunk is None or tree.rows <= rows:
+                yield replace(last, tree=tree, chunk=None, offloaded=False)
+                continue
+            for chunk in cut_into_chunks(tree, rows):
+                yield replace(last if chunk.is_last else first, tree=chunk.pieces, chunk=chunk)
 
     def _each_request_fits(self) -> bool:
         """Whether each request fits as an item of its own, beside the others' gradients."""
         keys = {child.key for child in self._children}
         later = self._memory_model.after_backward(keys)
         limit = self._admission.available_bytes - self._memory_model.plan_memory.new_gradients(keys)
-        return all(self._has_a_plan([request], later, limit) for request in self._requests)
+
+        def fits_alone(run: Sequence[Child], request: Request) -> bool:
+            children = list(self._run_like(run, [request]))
+            if len(children) == 1:  # which has no other child to make room for
+                children = [replace(children[0], replayed=False, head_replayed=False)]
+            return later.estimate(children).required_bytes <= limit
+
+        return all(fits_alone(run, one) for run in self._runs for one in requests_of(run))
 
     def _fits_with_an_adapter(self) -> bool:
         parameters = self._model.parameters.values()
