@@ -16,6 +16,7 @@ from tests.architectures import build
 from tests.children import OneChild
 from tests.loop.test_floors import GROUP
 from tests.loop.test_profile import SAMPLES, edit
+from tests.model.test_compiled import Backend
 from tests.reference import (
     assert_same_gradients,
     assert_same_outputs,
@@ -105,6 +106,20 @@ def test_dropout_stays_off_in_eval_mode_and_is_drawn_again_in_train_mode():
 def test_router_logits_keep_their_gradient(replayed):
     item = group(9, [5, 7], 1, router_logits=True)
     assert_exact(build("mixtral"), item, recomputed_layers=1, replayed=replayed)
+
+
+@pytest.mark.slow
+def test_compiled_layers_are_recomputed_from_their_one_graph_and_predicted():
+    torch.compiler.reset()
+    model, backend = flagged(llama()), Backend()
+    for layer in model.model.layers:
+        layer.compile(backend=backend, fullgraph=True)
+    child = OneChild(model, LONG)
+    predicted = child.estimate(recomputed_layers=2).peak_bytes
+    backend.runs = 0
+    assert predicted == pytest.approx(child.peak_bytes(recomputed_layers=2), rel=0.05)
+    assert (backend.runs, backend.frame_count) == (3 + 2, 1)
+    assert_exact(model, SHORT, llama(), recomputed_layers=2)
 
 
 def with_a_side_channel(model):
