@@ -1,16 +1,22 @@
 """Offloading on the simulated card: the order of streams, waits and memory."""
 
 import ctypes
+import re
+import warnings
 
 import pytest
 import torch
 
 import simulated_card
 from tests.carry.random_use import use_at_random
+from tests.carry.test_offloaded_steps import BUDGET, LONG, many_keys
 from tests.cuda.races import no_races
 from tests.isolated import exit_at_once, run_isolated
+from tests.reference import train
+from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
 from trainer_rank.carry.offload import Offload
-from trainer_rank.carry.pinned_store import SLAB_BYTES
+from trainer_rank.carry.pinned_store import SLAB_BYTES, slabs
+from trainer_rank.utils.sizes import parse_bytes
 
 pytestmark = pytest.mark.cuda_build
 
@@ -69,7 +75,31 @@ def a_host_that_runs_ahead():
         store.put(100, block(nbytes))
 
 
+def a_request_that_only_the_host_can_hold():
+    model = many_keys(400).cuda()
+    rank = TrainerRank(model)
+    train(rank, [LONG])  # makes the libraries' workspaces
+    rank.memory_budget = BUDGET
+    simulated_card.set_host_free_bytes(0)
+    with pytest.raises(TrainerRankMemoryError, match="but host memory has room for 0 B") as short:
+        train(rank, [LONG])
+    with pytest.raises(TrainerRankMemoryError, match='Pass offload="auto" if the host has'):
+        train(TrainerRank(model, memory_budget=BUDGET, offload=False), [LONG])
+
+    suggested = re.findall(r"where the host has (.*) of memory", short.value.suggestion)
+    simulated_card.set_host_free_bytes(parse_bytes("the suggestion", *suggested))
+    with simulated_card.counting() as counts, PeakTracker(CUDA) as tracker:
+        [stats] = train(rank, [LONG])
+    assert counts.synchronizations == 0
+    assert counts.bytes_to_device > counts.bytes_to_host > stats.offloaded_bytes > 0
+    assert tracker.peak_bytes == pytest.approx(stats.estimated_required_bytes / 1.1, rel=0.1)
+    assert slabs.in_use == 0
+    simulated_card.set_host_free_bytes(512 * GIB)
+
+
 def on_the_h100():
+    warnings.simplefilter("error", TrainerRankWarning)
+    a_request_that_only_the_host_can_hold()
     streams_in_order()
     a_host_that_runs_ahead()
     exit_at_once()

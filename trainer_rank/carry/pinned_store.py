@@ -18,6 +18,11 @@ from trainer_rank.utils.sizes import format_bytes
 SLAB_BYTES = 64 * 2**20
 
 
+def whole_slabs(nbytes: int) -> int:
+    """The pinned memory that a store takes to hold this much."""
+    return -(-nbytes // SLAB_BYTES) * SLAB_BYTES
+
+
 class _Copy(NamedTuple):
     """Tensors on the device that a side stream may still be reading or writing."""
 

@@ -7,6 +7,7 @@ from typing import Self
 import torch
 
 from trainer_rank.carry.offload import Offload
+from trainer_rank.carry.pinned_store import whole_slabs
 from trainer_rank.loop.admission import Admission
 from trainer_rank.memory import host
 from trainer_rank.planning.item import plan_item
@@ -62,10 +63,10 @@ class OffloadShortage:
         )
 
     def suggestion(self) -> str:
-        free = format_at_least(host.free_bytes_for(self.needed_bytes))
-        to_disk = f"offload= a folder on a disk with {free} free"
-        if self.offload.uses_host(self.device):
-            return f"Run it where the host has {free} of memory free, or give {to_disk}."
-        if self.offload.folder is None and self.device.type == "cuda":
-            return f'Pass offload="auto" if the host has {free} of memory free, or give {to_disk}.'
-        return f"Give {to_disk}."
+        on_disk = format_at_least(host.free_bytes_for(self.needed_bytes))
+        to_disk = f"offload= a folder on a disk with {on_disk} free"
+        if self.offload.folder is not None or self.device.type != "cuda":
+            return f"Give {to_disk}."
+        pinned = format_at_least(host.free_bytes_for(whole_slabs(self.needed_bytes)))
+        action = "Run it where" if self.offload.to_host else 'Pass offload="auto" if'
+        return f"{action} the host has {pinned} of memory free, or give {to_disk}."
