@@ -42,6 +42,14 @@ def padded_rows():
             assert waits_in(lambda: train(rank, [item])) == 0, name  # noqa: B023
 
 
+def recurrent_layers():
+    item = group(70, [5, 70, 9], 1)
+    for name in ("qwen3_5_text", "mamba2"):
+        rank = TrainerRank(on_card(name))
+        train(rank, [item])
+        assert waits_in(lambda: train(rank, [item])) == 0, name  # noqa: B023
+
+
 def chunked_attention():
     rank, item = TrainerRank(on_card("llama4_no_temp")), group(20, [5, 7], 1)
     train(rank, [item])
@@ -85,6 +93,7 @@ def replayed_children():
 def every_case():
     warnings.simplefilter("error", TrainerRankWarning)
     padded_rows()
+    recurrent_layers()
     chunked_attention()
     a_softcap_that_changes()
     replayed_children()

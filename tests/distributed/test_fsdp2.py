@@ -85,12 +85,9 @@ def test_a_model_that_runs_as_padded_rows(two):
     two.run(padded)
 
 
-def recurrent():
-    local("fsdp", (2, 0), name="qwen3_5_text")
-
-
-def test_a_model_with_recurrent_layers(two):
-    two.run(recurrent)
+@pytest.mark.parametrize("engine", ["fsdp", "ddp"])
+def test_a_model_with_recurrent_layers(two, engine):
+    two.run(local, engine, (2, 0), name="falcon_h1")
 
 
 def head_chunks():

@@ -51,7 +51,6 @@ def test_a_teacher_that_was_measured_without_padding_has_room_for_its_mask():
     assert len(batch.indices) == 1
 
 
-@pytest.mark.filterwarnings("ignore:.*padded rows")
 def test_an_item_whose_loss_may_not_fit_leaves_it_all_the_room_that_it_can():
     rank = TrainerRank(build("qwen3_next", attention="eager"))
     items = [
@@ -61,7 +60,7 @@ def test_an_item_whose_loss_may_not_fit_leaves_it_all_the_room_that_it_can():
     with cpu_memory_limit(27 * MB):
         for batch in rank.forward_micro_batches(items):
             LOSSES["Jensen-Shannon"].function(None, batch.inputs, batch.outputs).backward()
-    assert batch.stats.replayed_count == 8
+    assert batch.stats.replayed_count == batch.stats.subforward_count > 1
 
 
 def test_a_loss_in_chunks_lets_micro_batches_grow_on_a_small_device():

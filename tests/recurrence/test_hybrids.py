@@ -6,14 +6,17 @@ import pytest
 import torch
 
 from tests.architectures import build
+from tests.children import OneChild
 from tests.execution.test_chunks import Chunked, assert_exact, conversation
 from tests.model.test_architectures import awkward_tree
 from tests.recurrence.models import build_recurrent
 from tests.reference import (
     assert_matches_plain_model,
+    assert_same_gradients,
     coupled_loss,
     group,
     request,
+    take_gradients,
     tokens,
     train,
     warmed,
@@ -52,7 +55,18 @@ def test_adapters_and_checkpointing(reentrant):
     model = with_lora(build("qwen3_5_text")).train()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     model.enable_input_require_grads()
-    assert_matches_plain_model(model, TrainerRank(model), [forest()])
+    assert_matches_plain_model(model, TrainerRank(model, recompute="model"), [forest()])
+
+
+def test_dropout_is_drawn_again_alike_when_a_child_is_replayed():
+    model = with_lora(build("qwen3_5_text"), lora_dropout=0.3).train()
+    gradients = []
+    for replayed in (False, True):
+        torch.manual_seed(0)
+        child = OneChild(model, forest(), replayed=replayed, recomputed_layers=2 * replayed)
+        coupled_loss(child.run()).backward()
+        gradients.append(take_gradients(model))
+    assert_same_gradients(*gradients)
 
 
 @pytest.mark.parametrize(
