@@ -44,7 +44,7 @@ def padded_rows():
 
 def recurrent_layers():
     item = group(70, [5, 70, 9], 1)
-    for name in ("qwen3_5_text", "mamba2"):
+    for name in ("qwen3_5_text", "falcon_h1"):
         rank = TrainerRank(on_card(name))
         train(rank, [item])
         assert waits_in(lambda: train(rank, [item])) == 0, name  # noqa: B023

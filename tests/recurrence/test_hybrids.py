@@ -63,8 +63,7 @@ def test_dropout_is_drawn_again_alike_when_a_child_is_replayed():
     gradients = []
     for replayed in (False, True):
         torch.manual_seed(0)
-        child = OneChild(model, forest(), replayed=replayed, recomputed_layers=2 * replayed)
-        coupled_loss(child.run()).backward()
+        OneChild(model, forest()).train(replayed=replayed, recomputed_layers=2 * replayed)
         gradients.append(take_gradients(model))
     assert_same_gradients(*gradients)
 

@@ -67,6 +67,8 @@ class PackingCheck:
     If any layer lets a row see its neighbours, the NaNs spread into `sequence`. That shows in any
     precision, and even through weights that are still zero. If the model raises instead, more
     forwards tell apart a guard against NaN, a model that cannot take a tree, and a real error.
+
+    A hybrid's sample is too short to fork a scan's state, so `scans` tries its kernels apart.
     """
 
     model: CausalLM
