@@ -18,10 +18,11 @@ torch {torch} and transformers {transformers}. The library does not read it: the
 as in `python -m scripts.survey llama qwen3_5`. That also prints the details of each verdict.
 
 The survey shrinks the default configuration of each causal and multimodal LM by one rule, and gives
-it random weights. It trains that model on a prefix tree with no budget and with the least that is
-admitted, whole and in chunks. Logprobs and gradients must be the plain model's within 1e-4, in
-float32. The limit is 1e-3 where the last bit of the weights alone moves the plain model by over
-5e-5, as in Gemma 4. A checkpoint whose options differ from the defaults may get another verdict.
+it random weights. It trains that model on a prefix tree with no budget and with a tight one, whole
+and in chunks. Logprobs and gradients must be the plain model's within 1e-4, in float32. A few tiny
+models amplify rounding beyond that. They may differ by four times what a change in the last bit of
+their weights does to the plain model, and by 1e-2 at most. A checkpoint whose options differ from
+the defaults may get another verdict.
 
 Vision-language and audio models work on text alone. Images and audio are not supported.
 """

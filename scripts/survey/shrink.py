@@ -6,7 +6,7 @@ pass and the self-check's few tokens do not, as with a real model.
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
@@ -85,9 +85,7 @@ class _Shrinker:
         old_layers = getattr(config, "num_hidden_layers", None)
         layers = _layers_to_keep(config, old_layers)
         options = {}
-        for name, value in vars(config).items():
-            if name.startswith("_") or name not in config.__dataclass_fields__:
-                continue  # the new configuration derives it again
+        for name, value in _declared_options(config).items():
             if isinstance(value, transformers.PreTrainedConfig):
                 options[name] = self.config(value)
             elif value == old_layers and re.fullmatch(_LAYER_COUNT, name):
@@ -101,7 +99,13 @@ class _Shrinker:
             else:
                 options[name] = value
         _complete(options, layers)
-        return type(config)(**options)
+        shrunk = type(config)(**options)
+        if overrides := shrunk.to_dict().get("per_layer_config"):  # which it may have derived
+            shrunk.per_layer_config = {
+                int(layer): {name: self._option(name, value) for name, value in own.items()}
+                for layer, own in overrides.items()
+            }
+        return shrunk
 
     def _option(self, name: str, value: Any) -> Any:
         size = next((size for pattern, size in _SIZES.items() if re.search(pattern, name)), None)
@@ -116,6 +120,13 @@ class _Shrinker:
             return value
         # The heads' widths must add up to the model's. Any other size may as well stay smaller.
         return size if "d_head" in name else min(value, size)
+
+
+def _declared_options(config: Any) -> dict[str, Any]:
+    """Without those that it derives from them. Some are stored under another name."""
+    stored = vars(config)
+    names = {one.name: config.attribute_map.get(one.name, one.name) for one in fields(config)}
+    return {name: stored[key] for name, key in names.items() if key in stored}
 
 
 def _layers_to_keep(config: Any, layers: int | None) -> int:
