@@ -83,7 +83,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--short", type=int, default=128, help="the length of each short request")
-    parser.add_argument("--long", type=int, default=2048, help="the length of the long request")
+    parser.add_argument("--long", type=int, default=1536, help="the length of the long request")
     args = parser.parse_args()
     print(describe_machine())
     model = load_lora_model().train()
