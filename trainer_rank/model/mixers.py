@@ -73,7 +73,8 @@ class Mixers:
 
 def _functions_of_mixer(module: nn.Module) -> Namespace | None:
     """Every mixer has a convolution of its own, which PEFT may have wrapped."""
-    if (space := _functions_near(type(module))) is None:
+    kind: type = type(module)
+    if (space := _functions_near(kind)) is None:
         return None
     parts = (getattr(part, "base_layer", part) for part in module.children())
     return space if any(isinstance(part, nn.Conv1d) for part in parts) else None

@@ -47,7 +47,7 @@ class _Start(NamedTuple):
     """Where a launch's initial states are."""
 
     sources: list[int]
-    index: torch.Tensor  # into those sources, joined
+    indices: torch.Tensor  # into those sources, joined
 
 
 class _Schedule(NamedTuple):
@@ -68,7 +68,7 @@ def scan_along(walk: Walk, key: Hashable, scan: Scan) -> torch.Tensor:
     zeros = torch.zeros(1, *scan.state_shape, dtype=torch.float32, device=walk.device)
     states, outputs = [_joined([zeros, *walk.entering(key)])], []
     for operands, start in zip(by_launch, schedule.starts, strict=True):
-        initial = _joined([states[one] for one in start.sources]).index_select(0, start.index)
+        initial = _joined([states[one] for one in start.sources]).index_select(0, start.indices)
         output, final = scan.kernel(*operands, state=initial, **scan.options)
         outputs.append(output.flatten(0, 1))
         states.append(final)
@@ -135,5 +135,5 @@ def _start(places: list[_Place], sizes: list[int], device: torch.device) -> _Sta
     sources = sorted({source for source, _ in places})
     offsets = np.cumsum([0, *(sizes[source] for source in sources[:-1])])
     offset_of = dict(zip(sources, offsets, strict=True))
-    index = np.array([offset_of[source] + index for source, index in places])
-    return _Start(sources, upload(index, device))
+    indices = np.array([offset_of[source] + index for source, index in places])
+    return _Start(sources, upload(indices, device))
