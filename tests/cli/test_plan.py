@@ -1,6 +1,8 @@
 """What `plan` says from dummy weights is then done with a real model, under a real limit."""
 
 import json
+import re
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +11,9 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests.architectures import VOCAB, build
 from trainer_rank import ForwardInput, PeakTracker, TrainerRank, TrainerRankMemoryError
+from trainer_rank.carry.offload import Offload
+from trainer_rank.cli.capacity import Capacity
+from trainer_rank.cli.plan import plan_request
 from trainer_rank.model.from_config import read_config, with_dummy_weights
 from trainer_rank.testing import cpu_memory_limit
 
@@ -28,29 +33,29 @@ def plan(command, tmp_path):
     return run
 
 
-def step(model, count, length, budget=None):
-    """The sizes of its micro-batches, and its peak."""
+def step(model, count, length, budget=None, **options):
+    """Its micro-batches' stats, and its peak."""
     model.zero_grad()
     tokens = torch.randint(VOCAB, (count, length), generator=torch.Generator().manual_seed(0))
     tokens[:, 0] = torch.arange(count)  # no shared prefix
     requests = [ForwardInput(input_tokens=row, target_tokens=row) for row in tokens]
-    rank, sizes = TrainerRank(model, memory_budget=budget), []
+    rank, stats = TrainerRank(model, memory_budget=budget, **options), []
     with cpu_memory_limit(budget or 2**40), PeakTracker("cpu") as tracker:
         for batch in rank.forward_micro_batches(requests):
             (-sum(output.target_logprobs.sum() for output in batch.outputs) / count).backward()
-            sizes.append(len(batch.outputs))
-    return sizes, tracker.peak_bytes
+            stats.append(batch.stats)
+    return stats, tracker.peak_bytes
 
 
 @pytest.mark.parametrize(
     ("name", "options", "budget"),
     [
-        ("llama", [], 6_000_000),
-        ("llama", ["--lora", "4"], 4_000_000),
-        ("qwen2", ["--checkpointing", "--dtype", "bfloat16"], 2_000_000),
-        ("mistral", ["--lora", "4", "--checkpointing"], 6_000_000),
-        ("gpt2", [], 4_000_000),  # with dropout
-        ("qwen3_next", [], 12_000_000),  # with recurrent layers
+        ("llama", [], 700_000),
+        ("llama", ["--lora", "4"], 450_000),
+        ("qwen2", ["--checkpointing", "--dtype", "bfloat16"], 500_000),
+        ("qwen3", ["--lora", "4", "--checkpointing", "--recompute", "model"], 450_000),
+        ("gpt2", [], 700_000),  # with dropout
+        ("qwen3_next", [], 1_600_000),  # with recurrent layers
     ],
 )
 def test_what_is_said_to_fit_does_and_half_as_much_again_does_not(plan, name, options, budget):
@@ -62,19 +67,58 @@ def test_what_is_said_to_fit_does_and_half_as_much_again_does_not(plan, name, op
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if "--lora" in options:
         model = get_peft_model(model, LoraConfig(r=4, target_modules="all-linear"))
+    run = partial(step, model, recompute=found["recompute"])
     assert found["limited_by"] == "memory"
     assert 0.8 * budget < sum(found["inside_budget"].values()) <= budget
 
     for batch in found["micro_batches"]:
-        sizes, _ = step(model, 2 * batch["sequences"] + 2, batch["length"], budget)
-        assert min(sizes[1:3]) >= batch["sequences"]  # the first measures the loss
+        count, length = batch["sequences"], batch["length"]
+        stats, _ = run(2 * count + 2 if batch["plan"] == "whole" else 2, length, budget)
+        for one in stats[1:3]:  # the first measures the loss
+            assert one.logical_tokens >= count * length
+            assert one.chunk_count or batch["plan"] != "chunked"
+            if batch["plan"] == "whole" and one.logical_tokens == count * length:
+                assert (one.recomputed_layers, one.chunk_count) == (0, 0)
     assert batch["length"] == found["longest_sequence"]
-    step(model, 1, found["longest_sequence_alone"], budget)
+    if found["longest_sequence_alone"] != found["longest_sequence"]:
+        run(1, found["longest_sequence_alone"], budget)
 
     longer = found["longest_sequence_alone"] * 3 // 2
     with pytest.raises(TrainerRankMemoryError):
-        step(model, 1, longer, budget)
-    assert step(model, 1, longer)[1] > budget
+        run(1, longer, budget)
+    assert run(1, longer)[1] > budget
+
+
+@pytest.mark.parametrize(
+    ("length", "offloads", "saving"),
+    [
+        (130, False, "recomputed_layers"),
+        (400, False, "chunk_count"),
+        (900, True, "offloaded_bytes"),
+    ],
+)
+def test_a_request_runs_as_length_says(tmp_path, length, offloads, saving):
+    model, budget = build("llama", attention="sdpa", num_hidden_layers=4).train(), 1_200_000
+    offload = offloads and tmp_path
+    dummy = with_dummy_weights(model.config, torch.device("cpu"))
+    capacity = Capacity(dummy, budget, "auto", Offload.parse(offload))
+    said = plan_request(capacity, length, later=False)
+    [stats], peak_bytes = step(model, 1, length, budget, offload=offload)
+    assert said["fits"] and said[saving] and said["relative_time"] > 1
+    for name in ("recomputed_layers", "chunk_count", "offloaded_bytes"):
+        assert said[name] == getattr(stats, name)
+    assert peak_bytes <= said["required_bytes"] == stats.estimated_required_bytes
+    assert stats.logical_tokens == length
+
+
+def test_offloading_lets_a_request_run_that_is_refused_without_it(command, tmp_path):
+    build("gpt2").config.save_pretrained(tmp_path)
+    options = "plan", tmp_path, "--budget", "700kB", "--device", "cpu", "--length", 512
+    without = command(*options, "--offload", "off").out
+    assert without.count("is refused") == 2 and "With --offload FOLDER" in without
+    words = " ".join(command(*options, "--offload", tmp_path).out.split())
+    assert re.search(r"first micro-batch: \d+ chunks of up to \d+ tokens, .*KiB offloaded", words)
+    assert "as 1 x 512 512 tokens, in chunks, offloaded" in words and "refused" not in words
 
 
 def test_gradients_are_inside_the_budget_and_weights_and_optimizer_state_outside(plan):
@@ -105,6 +149,8 @@ def test_learned_positions_limit_a_sequence_but_not_a_micro_batch(plan, command,
     assert "Longest sequence 512 tokens" in words and "has 512 positions" in words
     assert f"Most tokens in a micro-batch {found['most_tokens']:,} tokens" in words
     assert words.index("Outside the budget") < words.index("optimizer state")
+    too_long = command("plan", tmp_path, "--budget", "64MiB", "--device", "cpu", "--length", 513)
+    assert too_long.status == 1 and "has 512 positions" in too_long.err
 
 
 @pytest.mark.parametrize(
@@ -124,9 +170,9 @@ def test_a_vision_language_model_is_planned_for_text(plan):
     text = build("llama").config.to_dict()
     config = AutoConfig.for_model("smolvlm", text_config=text, vision_config=vision, pad_token_id=0)
     model = AutoModelForImageTextToText.from_config(config).train()
-    found = plan(model, 4_000_000)
+    found = plan(model, 700_000)
     assert (found["architecture"], found["text_only"]) == (type(model).__name__, True)
-    assert step(model, 2, found["longest_sequence"], 4_000_000)[1] > 3_000_000
+    assert step(model, 2, found["longest_sequence"], 700_000)[1] > 525_000
 
 
 def test_a_lora_is_suggested_only_where_it_helps(plan, refusal, tmp_path):
@@ -160,6 +206,8 @@ def test_a_name_on_the_hub_gives_the_models_size_and_type():
         ([], "required: --budget"),
         (["--budget", "lots"], "--budget must be a positive number of bytes"),
         (["--budget", "1GiB", "--lora", "0"], "--lora must be a rank of at least 1"),
+        (["--budget", "1GiB", "--length", "0"], "--length must be from 1 to"),
+        (["--budget", "1GiB", "--offload", "cpu"], "--offload must be auto, off or an existing"),
         (["--budget", "1GiB", "--device", "gpu"], "--device must be cpu, cuda or cuda:N"),
         (["--budget", "1GiB", "--device", "meta"], "'cpu' and 'cuda' only"),
         (["--budget", "20", "--device", "cpu"], "20 B is too small"),

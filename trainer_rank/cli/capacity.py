@@ -1,16 +1,24 @@
-"""What fits in a budget, asked of the cost model that admission itself uses."""
+"""What fits in a budget, asked of the cost model and the planner that admission itself uses."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Literal
 
 import numpy as np
 from torch import nn
 
+from trainer_rank.carry.offload import Offload
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.cost.profile_file import ProfileStore
 from trainer_rank.inputs import Unset
 from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.planning.plan import Child, Estimate
+from trainer_rank.model.layers import Recompute
+from trainer_rank.planning.chunking import enter_chunks
+from trainer_rank.planning.contest import Contest
+from trainer_rank.planning.item import plan_item
+from trainer_rank.planning.plan import MARGIN_PERCENT, Child, Estimate, Plan
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 from trainer_rank.profiling.profiler import Profiler
 from trainer_rank.profiling.self_checks import SelfChecks
@@ -20,6 +28,13 @@ from trainer_rank.utils.messages import warn
 MOST_TOKENS = 2**22  # where the search ends
 # A run corrects its estimates by what it sees, which would refuse a length that only just fitted.
 RESERVE_PERCENT = 5
+# Each length that is tried in chunks is a search of its own, so the longest is found to about 3%.
+_STEPS_PER_DOUBLING = 32
+
+# The kinds of plan. Each may do what the ones before it do, and is slower and smaller.
+Kind = Literal["whole", "recomputed", "chunked", "offloaded"]
+_IN_CHUNKS = "chunked", "offloaded"
+Uses = dict[str, int]
 
 
 class Capacity:
@@ -29,62 +44,133 @@ class Capacity:
     all of them, and beside the outputs of the one before. A size must fit as both.
     """
 
-    def __init__(self, module: nn.Module, budget_bytes: int) -> None:
-        self.model = CausalLM(module)
+    def __init__(
+        self, module: nn.Module, budget_bytes: int, recompute: Recompute, offload: Offload
+    ) -> None:
+        self.model = CausalLM(module, recompute)
         self._budget_bytes = budget_bytes
         self._profiler = Profiler(ProfileStore(None, warn), warn)
-        self._runner = SelfChecks(warn).runner(self.model, budget_bytes)
-        self._adapter = self.model.adapters.label(Unset)
-        self.gradient_bytes = self._cost(1).plan_memory.new_gradients([(self._adapter, True)])
+        self._runner = replace(SelfChecks(warn).runner(self.model, budget_bytes), offload=offload)
+        self._key = self.model.adapters.label(Unset), True
+        self._packing = PackingOptions(
+            self.packed, share_prefixes=False, rope_length_limit=self.model.rope_length_limit
+        )
+        cost = self._cost(1)
+        self.gradient_bytes = cost.plan_memory.new_gradients([self._key])
+        self.recomputable_layers = cost.recomputable_layers
+        self.offload_limit_bytes = cost.offload_limit_bytes
+        is_open: dict[Kind, bool] = {
+            "whole": True,
+            "recomputed": self.recomputable_layers > 0,
+            "chunked": cost.can_chunk,
+            "offloaded": cost.can_chunk and self.offload_limit_bytes > 0,
+        }
+        self.kinds = [kind for kind in is_open if is_open[kind]]
 
     @property
     def packed(self) -> bool:
         return self._runner.packed
 
-    def longest(self, *, alone: bool = False) -> int:
-        """`alone` is as the only micro-batch of its step."""
+    def longest(self) -> dict[Kind, int]:
+        """The longest sequence for each kind of plan that allows a longer one than those before."""
+        found: dict[Kind, int] = {}
+        known = 0
+        for kind in self.kinds:
+            if (length := self.longest_above(known, kind)) > known:
+                found[kind] = known = length
+        return found
+
+    def longest_above(self, known: int, kind: Kind, *, alone: bool = False) -> int:
+        """It is `known` if none is longer. `alone` is as the only micro-batch of its step."""
         most = min(self.model.max_positions or MOST_TOKENS, MOST_TOKENS)
-        return self._largest(lambda length: self.uses(1, length, alone=alone), most)
+        fits = partial(self.fits, kind, alone=alone)
+        return _largest(fits, known, most, roughly=kind in _IN_CHUNKS)
 
     def sequences(self, length: int) -> int:
-        """How many of this length one micro-batch takes."""
-        return self._largest(lambda count: self.uses(count, length), MOST_TOKENS // length)
+        """How many of this length one forward takes, if it recomputes nothing."""
+        return _largest(partial(self.fits, "whole", length), 0, MOST_TOKENS // length)
 
-    def uses(self, count: int, length: int, *, alone: bool = False) -> dict[str, int]:
-        """What a budget goes to at the peak. It fits if their sum does."""
-        cost, children = self._cost(length), self._children(count, length)
-        first = cost.estimate(children)
-        uses = [_uses(first, 0, 0)]
-        if not alone:
-            later = cost.after_backward([(self._adapter, True)]).estimate(children)
-            uses.append(_uses(later, self.gradient_bytes, later.output_bytes))
-        return max(uses, key=lambda one: sum(one.values()))
+    def fits(self, kind: Kind, length: int, count: int = 1, *, alone: bool = False) -> bool:
+        """Whether `count` sequences fit in one micro-batch. Chunks are for a single one."""
+        moments = self._uses_at_each_moment(kind, length, count, alone)
+        return all(sum(uses.values()) <= self._budget_bytes for uses in moments)
 
-    def _largest(self, uses: Callable[[int], dict[str, int]], most: int) -> int:
-        def too_many(count: int) -> bool:
-            return sum(uses(count).values()) > self._budget_bytes
+    def uses(self, kind: Kind, length: int) -> Uses:
+        """What the budget goes to at one sequence's peak."""
+        moments = self._uses_at_each_moment(kind, length, count=1, alone=False)
+        return max(moments, key=lambda uses: sum(uses.values()))
 
-        above = 1
-        while above <= most and not too_many(above):
-            above *= 2
-        known = above // 2
-        return known + bisect_left(range(known + 1, min(above, most + 1)), True, key=too_many)
+    def plan(self, length: int, *, later: bool) -> tuple[Plan, int, float]:
+        """The plan that a run would take for one request, the bytes that are left for it, and its
+        predicted time over that of a forward which keeps everything."""
+        requests = self._requests(1, length)
+        cost, gradient_bytes, held_bytes = self._moment(requests, later)
+        left_bytes = max(0, self._budget_bytes - gradient_bytes - held_bytes)
+        prefixes = PrefixIndex(requests, self._packing)
+        plan = plan_item(0, requests, prefixes, cost, left_bytes)
+        whole = map(Child, prefixes.trees(requests))
+        return plan, left_bytes, cost.time.of(plan.children) / cost.time.of(whole)
+
+    def _uses_at_each_moment(
+        self, kind: Kind, length: int, count: int, alone: bool
+    ) -> Iterator[Uses]:
+        requests = self._requests(count, length)
+        for later in (False,) if alone else (True, False):
+            cost, gradient_bytes, held_bytes = self._moment(requests, later)
+            left_bytes = self._budget_bytes - gradient_bytes - held_bytes
+            estimate = self._estimate(kind, requests, cost, left_bytes)
+            yield _uses(estimate, gradient_bytes, held_bytes)
+
+    def _moment(self, requests: list[Request], later: bool) -> tuple[MemoryModel, int, int]:
+        """The cost model for a step's first micro-batch or a later one, and the bytes of the
+        gradients and of the outputs that are there before it."""
+        cost = self._cost(len(requests[0].tokens))
+        if not later:
+            return cost, 0, 0
+        held_bytes = cost.plan_memory.item_output_bytes(requests)
+        return cost.after_backward([self._key]), self.gradient_bytes, held_bytes
+
+    def _estimate(
+        self, kind: Kind, requests: list[Request], cost: MemoryModel, left_bytes: int
+    ) -> Estimate:
+        """That of a plan of this kind that fits beside the reserve, or else of the smallest."""
+        trees = PrefixIndex(requests, self._packing).trees(requests)
+        layers = 0 if kind == "whole" else cost.recomputable_layers
+        uncut = tuple(Child(tree, recomputed_layers=layers) for tree in trees)
+        if kind not in _IN_CHUNKS:
+            return cost.estimate(uncut)
+        if kind == "chunked":
+            cost = replace(cost, offload_limit_bytes=0)
+        percent = 100 + MARGIN_PERCENT
+        limit_bytes = left_bytes * percent // (percent + RESERVE_PERCENT)
+        contest = Contest((0,), cost, limit_bytes, first_fit_wins=True)
+        contest.enter(uncut)
+        enter_chunks(contest, trees, self._packing, cost, only_leanest=True)
+        plan = contest.fastest or contest.smallest
+        assert plan is not None
+        return plan.estimate
 
     def _cost(self, length: int) -> MemoryModel:
-        kinds = {(self._adapter, True)}
-        return self._profiler.memory_model(self._runner, kinds, length, self._budget_bytes)
+        return self._profiler.memory_model(self._runner, {self._key}, length, self._budget_bytes)
 
-    def _children(self, count: int, length: int) -> list[Child]:
+    def _requests(self, count: int, length: int) -> list[Request]:
         tokens = np.zeros(length, np.int64)
-        spec, packing = (
-            OutputSpec(length, tokens),
-            PackingOptions(self.packed, share_prefixes=False),
-        )
-        requests = [Request(item, (), tokens, spec, self._adapter, True) for item in range(count)]
-        return [Child(tree) for tree in PrefixIndex(requests, packing).trees(requests)]
+        spec = OutputSpec(length, tokens)
+        return [Request(item, (), tokens, spec, *self._key) for item in range(count)]
 
 
-def _uses(estimate: Estimate, gradient_bytes: int, held_bytes: int) -> dict[str, int]:
+def _largest(fits: Callable[[int], bool], known: int, most: int, roughly: bool = False) -> int:
+    """The largest size up to `most` that fits, if it is above `known`, and otherwise `known`."""
+    if roughly and not fits(min(most, known + 1 + known // _STEPS_PER_DOUBLING)):
+        return known
+    while known < most and fits(above := min(max(1, 2 * known), most)):
+        known = above
+    step = max(1, known // _STEPS_PER_DOUBLING) if roughly else 1
+    sizes = range(known, min(2 * known, most), step)[1:]
+    return known + step * bisect_left(sizes, True, key=lambda size: not fits(size))
+
+
+def _uses(estimate: Estimate, gradient_bytes: int, held_bytes: int) -> Uses:
     outputs = estimate.output_bytes + estimate.output_gradient_bytes + estimate.loss_bytes
     gradients = min(estimate.gradient_bytes, max(0, estimate.peak_bytes - outputs))
     reserve = estimate.peak_bytes * RESERVE_PERCENT // 100

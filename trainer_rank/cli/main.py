@@ -9,7 +9,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from trainer_rank.carry.offload import Offload
 from trainer_rank.cli import doctor, plan
+from trainer_rank.cli.answer import describe
+from trainer_rank.cli.capacity import MOST_TOKENS
 from trainer_rank.cli.report.page import render
 from trainer_rank.cli.report.records import read_log
 from trainer_rank.utils.sizes import parse_bytes
@@ -67,7 +70,15 @@ def _parser() -> argparse.ArgumentParser:
         "weights and the optimizer's state are outside it",
     )
     add("--lora", type=int, metavar="R", help="train a LoRA of this rank on every linear layer")
-    add("--checkpointing", action="store_true", help="with activation checkpointing")
+    add("--length", type=int, metavar="N", help="also say how one request of N tokens would run")
+    add("--recompute", choices=("auto", "model"), default="auto", help="as TrainerRank's option")
+    add("--checkpointing", action="store_true", help="switch on the model's own checkpointing")
+    add(
+        "--offload",
+        default="auto",
+        metavar="WHERE",
+        help="where the state of chunks may wait: auto (host memory for a GPU), off, or a folder",
+    )
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="the model's own by default")
     add("--device", help="where to measure: cpu, cuda or cuda:N; a GPU by default, if there is one")
     add("--json", action="store_true", help="print one JSON object")
@@ -89,16 +100,27 @@ def _doctor(_: argparse.Namespace) -> int:
 def _plan(arguments: argparse.Namespace) -> int:
     if arguments.lora is not None and arguments.lora < 1:
         raise ValueError(f"--lora must be a rank of at least 1; found {arguments.lora}")
+    if arguments.length is not None and not 1 <= arguments.length <= MOST_TOKENS:
+        raise ValueError(f"--length must be from 1 to {MOST_TOKENS:,}; found {arguments.length}")
     found = plan.make(
         arguments.model,
         parse_bytes("--budget", arguments.budget),
         lora_rank=arguments.lora,
         checkpointing=arguments.checkpointing,
+        recompute=arguments.recompute,
+        offload=_offload(arguments.offload),
+        length=arguments.length,
         dtype=arguments.dtype,
         device=arguments.device,
     )
-    print(json.dumps(found, indent=2) if arguments.json else plan.describe(found))
+    print(json.dumps(found, indent=2) if arguments.json else describe(found))
     return 0
+
+
+def _offload(where: str) -> Offload:
+    if where not in ("auto", "off") and not os.path.isdir(os.path.expanduser(where)):
+        raise ValueError(f"--offload must be auto, off or an existing folder; found {where!r}")
+    return Offload.parse(False if where == "off" else where)
 
 
 def _report(arguments: argparse.Namespace) -> int:

@@ -2,63 +2,24 @@
 
 import sys
 import warnings
-from typing import Literal, TypedDict
+from collections.abc import Callable
+from functools import partial
 
 import torch
 
-from trainer_rank.cli.capacity import MOST_TOKENS, RESERVE_PERCENT, Capacity
+from trainer_rank.carry.offload import Offload
+from trainer_rank.cli.answer import Answer, BatchShape, Limit, RequestPlan, token_count
+from trainer_rank.cli.capacity import MOST_TOKENS, Capacity
 from trainer_rank.errors import TrainerRankMemoryError
 from trainer_rank.memory import ledgers
 from trainer_rank.memory.free import free_bytes
 from trainer_rank.model.from_config import layers_without_lora, read_config, with_dummy_weights
-from trainer_rank.planning.plan import MARGIN_PERCENT
+from trainer_rank.model.layers import Recompute
 from trainer_rank.utils.sizes import format_bytes
 
 _LENGTHS = (128, 512, 2048, 8192, 32768)
 _SLOW_PARAMETERS = 4 * 10**8  # above this, the probes take minutes on a CPU
 _ADAMW_MOMENTS = 2
-_CLEARLY_LONGER = 1.05
-_USES = {
-    "activation_bytes": "activations and temporaries",
-    "gradient_bytes": "parameter gradients",
-    "output_bytes": "outputs and the loss",
-    "margin_bytes": f"a margin of {MARGIN_PERCENT + RESERVE_PERCENT}%",
-}
-
-
-Limit = Literal["memory", "positions", "search"]
-
-
-class BatchShape(TypedDict):
-    """How many sequences of one length fit in a micro-batch."""
-
-    length: int
-    sequences: int
-
-
-class Answer(TypedDict):
-    """What `--json` prints. docs/cli.md describes each field."""
-
-    model: str
-    architecture: str
-    dtype: str
-    device: str
-    lora_rank: int | None
-    layers_without_lora: list[str]
-    text_only: bool
-    checkpointing: bool
-    parameters: int
-    trained_parameters: int
-    shares_prefixes: bool
-    context_length: int | None
-    budget_bytes: int
-    longest_sequence: int
-    longest_sequence_alone: int
-    limited_by: Limit
-    most_tokens: int
-    micro_batches: list[BatchShape]
-    inside_budget: dict[str, int]
-    outside_budget: dict[str, int]
 
 
 def make(
@@ -67,6 +28,9 @@ def make(
     *,
     lora_rank: int | None,
     checkpointing: bool,
+    recompute: Recompute,
+    offload: Offload,
+    length: int | None,
     dtype: str | None,
     device: str | None,
 ) -> Answer:
@@ -82,17 +46,21 @@ def make(
     count = sum(parameter.numel() for parameter in module.parameters())
     if where.type == "cpu" and count > _SLOW_PARAMETERS:
         print(f"Running {count:,} parameters on the CPU, which can take minutes.", file=sys.stderr)
+    within = partial(Capacity, module, recompute=recompute, offload=offload)
     # A model that cannot share prefixes warns. The answer has a field for that.
     with warnings.catch_warnings(action="ignore"):
         try:
-            capacity = _measure(module, budget_bytes, where)
+            capacity = _measure(within, budget_bytes, where)
         except (AttributeError, LookupError, TypeError) as error:  # from the model's own code
             how = "" if lora_rank is None else " with a LoRA on every linear layer"
             raise ValueError(f"{name} does not run{how}: {error!r}") from error
-    longest, alone = capacity.longest(), capacity.longest(alone=True)
-    lengths = [*(length for length in _LENGTHS if length < longest), longest]
-    batches = [BatchShape(length=n, sequences=capacity.sequences(n)) for n in lengths]
     model = capacity.model
+    if length and model.max_positions and length > model.max_positions:
+        raise ValueError(
+            f"--length is {length:,}, and {name} has {model.max_positions:,} positions"
+        )
+    batches = _micro_batches(capacity)
+    longest = batches[-1]["length"]
     parameters = model.parameters.values()
     return {
         "model": name,
@@ -103,97 +71,61 @@ def make(
         "layers_without_lora": layers_without_lora(module),
         "text_only": getattr(module.config, "vision_config", None) is not None,
         "checkpointing": checkpointing,
+        "recompute": recompute,
+        "recomputable_layers": capacity.recomputable_layers,
+        "can_chunk": "chunked" in capacity.kinds,
+        "offload_limit_bytes": capacity.offload_limit_bytes,
         "parameters": count,
         "trained_parameters": sum(p.numel() for p in parameters if p.requires_grad),
         "shares_prefixes": capacity.packed,
         "context_length": getattr(model.config, "max_position_embeddings", None),
         "budget_bytes": budget_bytes,
         "longest_sequence": longest,
-        "longest_sequence_alone": alone,
+        "longest_sequence_alone": capacity.longest_above(longest, capacity.kinds[-1], alone=True),
         "limited_by": _limit(longest, model.max_positions),
-        "most_tokens": max(map(_token_count, batches)),
+        "most_tokens": max(map(token_count, batches)),
         "micro_batches": batches,
-        "inside_budget": capacity.uses(1, longest),
+        "inside_budget": capacity.uses(batches[-1]["plan"], longest),
         "outside_budget": {
             "weight_bytes": sum(t.nbytes for t in (*parameters, *module.buffers())),
             "optimizer_bytes": _ADAMW_MOMENTS * capacity.gradient_bytes,
         },
+        "request": plan_request(capacity, length, later=False) if length else None,
+        "request_beside_gradients": plan_request(capacity, length, later=True) if length else None,
     }
 
 
-def describe(plan: Answer) -> str:
-    """The answer as a table for people, with notes below it."""
-    trained = f"LoRA of rank {plan['lora_rank']}" if plan["lora_rank"] else "All weights trained"
-    inside, outside = plan["inside_budget"], plan["outside_budget"]
-    longest, budget = plan["longest_sequence"], plan["budget_bytes"]
-    lines = [
-        f"{plan['model']}: {plan['architecture']}, {plan['dtype']}, measured on {plan['device']}",
-        f"{trained}: {plan['trained_parameters']:,} of {plan['parameters']:,} parameters, "
-        f"{'with' if plan['checkpointing'] else 'without'} activation checkpointing",
-        "",
-        _tokens("Longest sequence", longest),
-        _tokens("Most tokens in a micro-batch", plan["most_tokens"]),
-        *(
-            _tokens(f"  as {one['sequences']:,} x {one['length']:,}", _token_count(one))
-            for one in plan["micro_batches"]
-        ),
-        "",
-        _row("Inside the budget", budget) + ", with the longest sequence",
-        *(_row(f"  {_USES[use]}", nbytes) for use, nbytes in inside.items()),
-        _row("  unused", budget - sum(inside.values())),
-        _row("Outside the budget", sum(outside.values())),
-        _row("  weights", outside["weight_bytes"]),
-        _row("  optimizer state, for AdamW", outside["optimizer_bytes"]),
-        _row("Tensors in all", budget + sum(outside.values())),
+def _micro_batches(capacity: Capacity) -> list[BatchShape]:
+    """Some round lengths that need no recomputation, and the longest for each kind of plan."""
+    longest = capacity.longest()
+    whole = longest.pop("whole", 0)
+    lengths = [*(length for length in _LENGTHS if length < whole), whole] if whole else []
+    return [
+        *(BatchShape(length=n, sequences=capacity.sequences(n), plan="whole") for n in lengths),
+        *(BatchShape(length=n, sequences=1, plan=kind) for kind, n in longest.items()),
     ]
-    if notes := _notes(plan):
-        lines += ["", *notes]
-    return "\n".join(lines)
+
+
+def plan_request(capacity: Capacity, length: int, *, later: bool) -> RequestPlan:
+    plan, available_bytes, relative_time = capacity.plan(length, later=later)
+    chunks = [child.tree.rows for child in plan.children if child.chunk is not None]
+    return {
+        "length": length,
+        "fits": plan.required_bytes <= available_bytes,
+        "recomputed_layers": plan.recomputed_layers,
+        "chunk_count": len(chunks),
+        "chunk_tokens": max(chunks, default=0),
+        "offloaded_bytes": plan.estimate.offloaded_bytes,
+        "required_bytes": plan.required_bytes,
+        "available_bytes": available_bytes,
+        "relative_time": round(relative_time, 2),
+    }
 
 
 def _limit(longest: int, max_positions: int | None) -> Limit:
     if longest == MOST_TOKENS:
         return "search"
     return "positions" if longest == max_positions else "memory"
-
-
-def _token_count(batch: BatchShape) -> int:
-    return batch["sequences"] * batch["length"]
-
-
-def _notes(plan: Answer) -> list[str]:
-    longest, alone = plan["longest_sequence"], plan["longest_sequence_alone"]
-    notes = []
-    if plan["limited_by"] == "positions":
-        notes.append(f"The model has {longest:,} positions: memory is not what limits a sequence.")
-    elif plan["limited_by"] == "search":
-        notes.append(f"The search ends at {MOST_TOKENS:,} tokens: more would fit.")
-    elif longest > (plan["context_length"] or longest):
-        notes.append(
-            f"The model was made for sequences of up to {plan['context_length']:,} tokens."
-        )
-    if alone > _CLEARLY_LONGER * longest:
-        notes.append(
-            f"As a step's only micro-batch, before gradients exist, {alone:,} tokens would fit."
-        )
-    if names := plan["layers_without_lora"]:
-        notes.append(f"PEFT cannot adapt {', '.join(names)}: put that in exclude_modules.")
-    if plan["text_only"]:
-        notes.append("This is for text alone: the vision encoder does not run, and is not trained.")
-    if not plan["shares_prefixes"]:
-        notes.append("This model runs as padded rows: padding counts, and no prefix is shared.")
-    if plan["device"] == "cpu":
-        notes.append("A GPU's kernels take other temporaries: for a GPU, run this on it.")
-    return notes
-
-
-def _tokens(label: str, count: int) -> str:
-    return f"{label:32}{count:>12,} tokens"
-
-
-def _row(label: str, nbytes: int) -> str:
-    number, unit = format_bytes(nbytes).split()
-    return f"{label:32}{number:>12} {unit}"
 
 
 def _device(name: str | None) -> torch.device:
@@ -207,21 +139,23 @@ def _device(name: str | None) -> torch.device:
     return device
 
 
-def _measure(module: torch.nn.Module, budget_bytes: int, device: torch.device) -> Capacity:
+def _measure(
+    within: Callable[[int], Capacity], budget_bytes: int, device: torch.device
+) -> Capacity:
     """Probes the model inside the budget, as a run would, since the budget decides the probes.
 
     If not even one token fits, the error says what a short sequence would need.
     """
     try:
-        capacity = Capacity(module, budget_bytes)
-        if capacity.longest():
+        capacity = within(budget_bytes)
+        if any(capacity.fits(kind, 1) for kind in capacity.kinds):
             return capacity
     except torch.OutOfMemoryError:
-        capacity = Capacity(module, free_bytes(device))
+        capacity = within(free_bytes(device))
     length = min(_LENGTHS[0], capacity.model.max_positions or MOST_TOKENS)
-    uses = capacity.uses(1, length)
+    uses = capacity.uses(capacity.kinds[-1], length)
     needed_bytes = sum(uses.values())
-    trains_all = all(parameter.requires_grad for parameter in module.parameters())
+    trains_all = all(parameter.requires_grad for parameter in capacity.model.parameters.values())
     lora_helps = trains_all and needed_bytes - uses["gradient_bytes"] < budget_bytes
     raise TrainerRankMemoryError(
         f"A budget of {format_bytes(budget_bytes)} is too small for this model. A sequence of "

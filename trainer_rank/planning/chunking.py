@@ -23,9 +23,14 @@ _Part = tuple[PrefixTree, Chunk | None]  # what a child computes
 
 
 def enter_chunks(
-    contest: Contest, trees: Sequence[PrefixTree], packing: PackingOptions, cost: CostModel
+    contest: Contest,
+    trees: Sequence[PrefixTree],
+    packing: PackingOptions,
+    cost: CostModel,
+    *,
+    only_leanest: bool = False,
 ) -> None:
-    """Enters the largest chunks that fit, for each way of running them."""
+    """Enters the largest chunks that fit, for each way of running them or only for the last."""
     largest = max((tree.rows for tree in trees if _can_chunk(tree, packing)), default=0)
     sizes = _sizes(largest, packing.max_child_tokens)
     in_order = sorted(trees, key=lambda tree: (tree.grad, tree.rows))
@@ -56,7 +61,7 @@ def enter_chunks(
     ways = product(layer_counts, offloading, heads, (True, False))
     if not (trains := any(tree.grad for tree in trees)):
         ways = product([0], offloading, heads[:1], (False,))
-    for layers, offloaded, replays_head, keeps_last in ways:
+    for layers, offloaded, replays_head, keeps_last in list(ways)[-1:] if only_leanest else ways:
         make = partial(children, offloaded, layers, replays_head, keeps_last)
         is_lean = layers == layer_counts[-1] and replays_head is not heads[0] and not keeps_last
         _enter_largest(contest, sizes, make, may_be_smallest=is_lean or not trains)

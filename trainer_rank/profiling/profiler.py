@@ -79,7 +79,7 @@ class Profiler:
             return self.memory_model(runner, keys, longest, limit_bytes)
         parameters = runner.model.parameters.items()
         absent = {name for name, p in parameters if p.requires_grad and p.grad is None}
-        hooked = {name for name, p in parameters if any_listens(hook_tables(p))}
+        hooked = {name for name, p in parameters if p.requires_grad and any_listens(hook_tables(p))}
         heads = {key: runner.head_cost(entries[key].scaling.info) for key in keys}
         layers = len(runner.model.layers.now())
 
