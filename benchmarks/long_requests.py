@@ -19,6 +19,7 @@ Each part is one step, which is timed and measured at once:
 import argparse
 import re
 import tempfile
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -124,6 +125,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="keep only this many, for a quicker run")
     parser.add_argument("--folder", default=tempfile.gettempdir(), help="it must be on a disk")
     args = parser.parse_args()
+    warnings.filterwarnings("ignore", "`gradient_checkpointing_", FutureWarning)
     model = load_lora_model().train()
     if args.layers:
         backbone = model.get_base_model().model

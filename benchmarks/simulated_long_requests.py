@@ -19,6 +19,7 @@ import simulated_card
 from simulated_card.models import QWEN3_SIZES, qwen3
 from trainer_rank import (
     ForwardInput,
+    MicroBatchStats,
     PeakTracker,
     TrainerRank,
     TrainerRankMemoryError,
@@ -35,13 +36,24 @@ def request(length: int) -> ForwardInput:
     return ForwardInput.from_completion(tokens[:1], tokens[1:])
 
 
-def train(rank: TrainerRank, model: nn.Module, length: int) -> None:
-    with PeakTracker("cuda") as tracker, simulated_card.counting() as counts:
-        for batch in rank.forward_micro_batches([request(length)]):
-            batch.outputs[0].target_logprobs.mean().square().backward()
+def step(rank: TrainerRank, model: nn.Module, length: int) -> MicroBatchStats:
+    for batch in rank.forward_micro_batches([request(length)]):
+        batch.outputs[0].target_logprobs.mean().square().backward()
     assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
     model.zero_grad()
-    stats = batch.stats
+    return batch.stats
+
+
+def warm_up(rank: TrainerRank, model: nn.Module) -> None:
+    """Runs the self-checks and the probes, whose waits for the device would be counted."""
+    rank.memory_budget = step(rank, model, 4096).estimated_required_bytes // 12
+    step(rank, model, 4096)
+    rank.memory_budget = None
+
+
+def train(rank: TrainerRank, model: nn.Module, length: int) -> None:
+    with PeakTracker("cuda") as tracker, simulated_card.counting() as counts:
+        stats = step(rank, model, length)
     print(
         f"{length:,} tokens: {stats.chunk_count} chunks, {stats.recomputed_layers} layers "
         f"recomputed, {stats.offloaded_bytes / GIB:.1f} GiB offloaded\n"
@@ -84,10 +96,7 @@ def main() -> int:
 
     for part in options.parts:
         rank = TrainerRank(model, offload="auto" if part == "offloaded" else False)
-        # A first call's checks wait for the device, and would be counted.
-        for batch in rank.forward_micro_batches([request(64)]):
-            batch.outputs[0].target_logprobs.mean().square().backward()
-        model.zero_grad()
+        warm_up(rank, model)
         if part == "offloaded":
             train(rank, model, options.length)
         else:
