@@ -34,6 +34,8 @@ from trainer_rank.testing import cpu_memory_limit
 MIB = 2**20
 PARTS = "whole", "plain", "fifth", "twentieth", "quarter"
 SHORT = 256
+# A limit counts only tensors. This one leaves the rest of a twentieth to the graph and to BLAS.
+OFFLOADED_PARTS = 23
 
 
 class Step(NamedTuple):
@@ -148,11 +150,12 @@ def main() -> None:
     else:
         whole_bytes = activation_bytes(rank, request(SHORT)) * args.length // SHORT
         print(f"The whole peak is at least {whole_bytes / MIB:,.0f} MiB")
+    offloaded_limit = whole_bytes // OFFLOADED_PARTS
     parts = {
         "plain": partial(plain_step, model, long),
         "fifth": partial(our_step, rank, long, whole_bytes // 5),
-        "twentieth": partial(our_step, to_files, long, whole_bytes // 20),
-        "quarter": partial(our_step, to_files, request(args.length // 4), whole_bytes // 20),
+        "twentieth": partial(our_step, to_files, long, offloaded_limit),
+        "quarter": partial(our_step, to_files, request(args.length // 4), offloaded_limit),
     }
     for name in (name for name in parts if name in args.parts):
         steps[name] = measure(name, model, parts[name])

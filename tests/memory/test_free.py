@@ -79,18 +79,24 @@ def heap_in_a_small_cgroup():
     start = process_bytes()
     limit = 2**40
     memory = CpuFreeMemory(lambda: start + limit - process_bytes())
-    memory.make_room(90 * MIB)
+    memory.keep_heap_within()
     peak, _pins = ragged_step()
     memory.free_bytes()
     assert min(peak, process_bytes()) - start > 128 * MIB  # with plenty free, nothing is given back
 
     limit = 128 * MIB
     assert 90 * MIB < memory.free_bytes() < limit - RESERVE_BYTES
-    memory.make_room(90 * MIB)
+    memory.keep_heap_within()
     peak, _more_pins = ragged_step()
     assert peak - start <= limit
 
+    limit = 2**40
+    memory.keep_heap_within(100 * MIB)
+    before = process_bytes()
+    peak, _yet_more_pins = ragged_step()
+    assert peak - before <= 100 * MIB + RESERVE_BYTES
+
 
 @pytest.mark.slow
-def test_the_heap_is_given_back_only_when_it_would_pass_the_hosts_limit():
+def test_the_heap_is_given_back_only_when_it_would_pass_a_limit():
     run_isolated(heap_in_a_small_cgroup)

@@ -24,7 +24,7 @@ from trainer_rank.loop.record import MicroBatchRecord, Miss, Outcome
 from trainer_rank.loop.refusal import Refusal
 from trainer_rank.loop.request_batch import RequestBatch
 from trainer_rank.loop.selector import Selector
-from trainer_rank.memory.free import fragmentation, make_room
+from trainer_rank.memory.free import fragmentation, make_room, make_room_tightly
 from trainer_rank.memory.monitor import MemoryMonitor
 from trainer_rank.outputs import MicroBatch
 from trainer_rank.planning.plan import Estimate, Plan
@@ -199,7 +199,8 @@ class Scheduler:
                 raise self._refusal(agreed)
             record = self._begin(agreed)
             record.misses = misses
-            make_room(device, record.plan.required_bytes)
+            room_for = make_room_tightly if record.plan.estimate.offloaded_bytes else make_room
+            room_for(device, record.plan.required_bytes)
             record.allocator_at_start = self._fragmentation.prepare(record.plan, memory_model.mode)
             monitor = record.start(device, self._carryover.backward_begins)
             try:
@@ -210,7 +211,7 @@ class Scheduler:
                 admission = self._plan_smaller(record, monitor, memory_model, error)
             if outputs is None:
                 monitor.close()
-        make_room(device, max(0, record.plan.required_bytes - monitor.live_bytes))
+        room_for(device, max(0, record.plan.required_bytes - monitor.live_bytes))
         batch = self._hand_over(record, outputs)
         record.body_begins()
         return batch

@@ -33,7 +33,16 @@ def make_room(device: torch.device, nbytes: int) -> None:
     if device.type == "cuda":
         _cuda_free_memory(ledgers.resolve(device)).make_room(nbytes)
     else:
-        _cpu_free_memory().make_room(nbytes)
+        _cpu_free_memory().keep_heap_within()
+
+
+def make_room_tightly(device: torch.device, nbytes: int) -> None:
+    """Also keeps the process from growing by more than its tensors may. That is for a plan that
+    offloads, which would gain nothing if the heap took the memory that its state has left."""
+    if device.type == "cuda":
+        make_room(device, nbytes)
+    else:
+        _cpu_free_memory().keep_heap_within(nbytes)
 
 
 def fragmentation(device: torch.device) -> Fragmentation:
