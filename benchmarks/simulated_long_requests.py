@@ -3,6 +3,13 @@ memory, and the longest request that trains without offloading.
 
     scripts/simulate-gpu benchmarks/simulated_long_requests.py
 
+The parts are:
+
+    offloaded  Trains one request of --length.
+    longest    Asks the planner for the longest request that fits with offload=False.
+    on_device  Trains that request or, without `longest`, one of --length. It runs only if asked
+               for, because at the very limit the chunks are small and many.
+
 PyTorch's allocator is real there, so running out of memory is too. Nothing is timed. The status is
 1 if an allocation fails.
 """
@@ -27,7 +34,7 @@ from trainer_rank import (
 )
 
 GIB = 2**30
-PARTS = "offloaded", "longest"
+PARTS = "offloaded", "longest", "on_device"
 PRECISION = 1000  # of the longest length
 
 
@@ -87,21 +94,21 @@ def main() -> int:
     parser.add_argument("--length", type=int, default=1_000_000)
     parser.add_argument("--size", choices=QWEN3_SIZES, default="8B")
     parser.add_argument("--host-gib", type=int, default=512, help="the host's free memory")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:2])
     options = parser.parse_args()
     warnings.simplefilter("error", TrainerRankWarning)
     simulated_card.set_host_free_bytes(options.host_gib * GIB)
     model = qwen3(options.size, lora=True, max_position_embeddings=options.length)
     print(f"Simulated H100, torch {torch.__version__}, Qwen3-{options.size} with LoRA in bfloat16")
 
-    for part in options.parts:
+    length = options.length
+    for part in (part for part in PARTS if part in options.parts):
         rank = TrainerRank(model, offload="auto" if part == "offloaded" else False)
         warm_up(rank, model)
-        if part == "offloaded":
-            train(rank, model, options.length)
-        else:
-            length = longest(rank, options.length)
+        if part == "longest":
+            length = longest(rank, length)
             print(f"The longest request without offloading has {length:,} tokens", flush=True)
+        else:
             train(rank, model, length)
     return int(simulated_card.counts_so_far().out_of_memory > 0)
 
