@@ -43,7 +43,8 @@ def compare(model: Any, prompt_length: int, completion_length: int, rounds: int)
         print(
             f"  {name:13} peak {tracker.peak_bytes / 2**20:5.0f} MiB, predicted "
             f"{stats.estimated_required_bytes / 1.1 / 2**20:5.0f} MiB, "
-            f"{stats.subforward_count} children, {stats.replayed_count} replayed"
+            f"{stats.subforward_count} children, {stats.replayed_count} replayed, "
+            f"{stats.chunk_count} chunks, {stats.recomputed_layers} layers recomputed"
         )
         gradients.append(
             torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
@@ -61,7 +62,7 @@ def main() -> None:
     args = parser.parse_args()
     print(describe_machine())
     model = load_lora_model()
-    for prompt_length, completion_length in ((1, 128), (32, 96)):
+    for prompt_length, completion_length in ((1, 128), (32, 96), (512, 64)):
         print(f"16 completions of {completion_length} tokens after a prompt of {prompt_length}")
         compare(model, prompt_length, completion_length, args.rounds)
 
