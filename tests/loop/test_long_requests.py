@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.architectures import build
+from tests.children import AMPLE, OneChild
 from tests.reference import (
     assert_matches_plain_model,
     assert_same_outputs,
@@ -18,6 +19,10 @@ from tests.reference import (
     with_lora,
 )
 from trainer_rank import ForwardInput, PeakTracker, TrainerRank, TrainerRankMemoryError
+from trainer_rank.loop.admission import Admitter
+from trainer_rank.loop.pending import PendingItems
+from trainer_rank.planning.item import plan_item
+from trainer_rank.planning.tree import PackingOptions
 
 
 def within(fraction, model, items, call=None, **options):
@@ -114,3 +119,13 @@ def test_a_model_that_runs_one_layer_twice_is_never_chunked():
     model.model.layers[1] = model.model.layers[0]
     with pytest.raises(TrainerRankMemoryError, match="1 child"):
         train(within(0.4, model, items), items)
+
+
+def test_chunks_that_cannot_keep_to_a_ceiling_are_not_the_very_smallest():
+    child = OneChild(llama(), [request(3000, 1)], recompute="model")
+    memory_model, pending = child.memory_model(), PendingItems([child.requests], [0])
+    pending.sort(PackingOptions(True), memory_model.plan_memory, AMPLE)
+    smallest = plan_item(0, child.requests, pending.prefixes, memory_model, 1)
+    plan = Admitter(pending, AMPLE, ceiling_bytes=1).admit([0], memory_model).plan
+    assert len(plan.children) < len(smallest.children) / 2
+    assert plan.required_bytes <= 1.125 * smallest.required_bytes

@@ -73,34 +73,47 @@ class Admitter:
         return self._smaller_item(candidates, memory_model, best.plan) or best
 
     def _plan(self, candidates: Sequence[int], memory_model: MemoryModel) -> Admission:
+        """An item that cannot keep to the ceiling gets its smallest plan, or nearly so."""
+        ceiling = self.ceiling_bytes
+        admission = self._plan_within(ceiling, candidates, memory_model)
+        if ceiling is None or admission.plan.required_bytes <= ceiling:
+            return admission
+        return self._with_larger_chunks(admission, admission.plan.required_bytes)
+
+    def _plan_within(
+        self, ceiling_bytes: int | None, candidates: Sequence[int], memory_model: MemoryModel
+    ) -> Admission:
         pending, available = self.pending, self.limit_bytes + memory_model.freed_output_bytes
-        aim = available if self.ceiling_bytes is None else min(available, self.ceiling_bytes)
+        aim = available if ceiling_bytes is None else min(available, ceiling_bytes)
         plan = plan_micro_batch(
             candidates, pending.items, pending.prefixes, memory_model, aim, pending.last_count
         )
         return Admission(plan, memory_model, available)
+
+    def _with_larger_chunks(self, smallest: Admission, most_spare_bytes: int) -> Admission:
+        """The smallest chunks are far slower than ones that take a little more. So chunks may use a
+        small share of the memory that their smallest plan leaves spare."""
+        if not (smallest.fits and _has_chunks(smallest)):
+            return smallest
+        plan, spare_bytes = smallest.plan, min(-smallest.missing_bytes, most_spare_bytes)
+        ceiling = plan.required_bytes + int(_SHARE_FOR_SPEED * spare_bytes)
+        faster = self._plan_within(ceiling, plan.items, smallest.memory_model)
+        return faster if faster.fits else smallest
 
     def _with_the_measured_loss(self, too_large: Admission) -> Admission:
         """Estimates an item by the lower bound, so that a guess never refuses it.
 
         The loss may well be heavier than that, so the item never gets a faster plan for it. It
         keeps the plan that is smallest by the upper bound or, if that does not fit, takes the one
-        that is smallest by the lower bound. The smallest chunks are far slower than ones that take
-        a little more, so chunks may use a small share of the room that is left for the loss.
+        that is smallest by the lower bound.
         """
         measured = replace(too_large.memory_model, bound=Bound.LOWER)
         smallest = replace(too_large.plan, estimate=measured.estimate(too_large.plan.children))
         admission = Admission(smallest, measured, too_large.available_bytes)
         if admission.fits and not _has_chunks(admission):
             return admission
-        admission = replace(self, ceiling_bytes=0)._plan(smallest.items, measured)
-        if not (admission.fits and _has_chunks(admission)):
-            return admission
-        ceiling = admission.plan.required_bytes - int(_SHARE_FOR_SPEED * admission.missing_bytes)
-        if self.ceiling_bytes is not None:
-            ceiling = min(ceiling, self.ceiling_bytes)
-        faster = replace(self, ceiling_bytes=ceiling)._plan(smallest.items, measured)
-        return faster if faster.fits else admission
+        admission = self._plan_within(0, smallest.items, measured)
+        return self._with_larger_chunks(admission, self.ceiling_bytes or self.limit_bytes)
 
     def _smaller_item(
         self, candidates: Sequence[int], memory_model: MemoryModel, too_large: Plan

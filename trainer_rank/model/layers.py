@@ -16,6 +16,7 @@ from trainer_rank.sharding.fsdp2_state import is_unit
 
 Recompute = Literal["auto", "model"]
 
+_FLAG = "gradient_checkpointing"
 # The options of PyTorch's `checkpoint` that ours can do without. A `context_fn` may change results.
 _DISPENSABLE = {"use_reentrant", "preserve_rng_state", "determinism_check", "debug", "early_stop"}
 
@@ -40,11 +41,12 @@ class SwitchableLayers:
     """
 
     def __init__(self, modules: Sequence[nn.Module], text_config: Any) -> None:
-        self._namespaces = [vars(module) for module in modules]
+        namespaces = [vars(module) for module in modules]
+        self._with_a_flag = [
+            vars(one) for one in modules if hasattr(type(one), _FLAG) or _FLAG in vars(one)
+        ]
         self._layers: list[nn.Module] = []
-        if supports_checkpointing(modules) and not any(
-            map(is_checkpoint_wrapper, self._namespaces)
-        ):
+        if supports_checkpointing(modules) and not any(map(is_checkpoint_wrapper, namespaces)):
             layers = list(dict.fromkeys(_layers_in(modules[0], text_config, in_text_model=True)))
             parts = (part for layer in layers for part in layer.modules() if part is not layer)
             self._layers = [] if any(map(is_unit, parts)) else layers
@@ -57,7 +59,7 @@ class SwitchableLayers:
 
     def flagged(self) -> list[dict[str, Any]]:
         """The namespaces of the modules whose checkpointing is switched on."""
-        return [one for one in self._namespaces if one.get("gradient_checkpointing")]
+        return [one for one in self._with_a_flag if one.get(_FLAG)]
 
     def own_checkpointing(self) -> OwnCheckpointing:
         layers = self.now()
