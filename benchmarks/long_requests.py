@@ -35,7 +35,7 @@ MIB = 2**20
 PARTS = "whole", "plain", "fifth", "twentieth", "quarter"
 SHORT = 256
 # A limit counts only tensors. This one leaves the rest of a twentieth to the graph and to BLAS.
-OFFLOADED_PARTS = 23
+OFFLOADED_PARTS = 25
 
 
 class Step(NamedTuple):
