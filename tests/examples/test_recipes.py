@@ -99,8 +99,8 @@ def test_each_recipe_gives_the_plain_models_gradient_under_three_budgets(case):
     loss, expected_metric, accumulate = case(model)
     loss.backward()
     expected, budget, counts = take_gradients(model), None, []
-    for _ in range(3):
-        metric, stats = accumulate(TrainerRank(model, memory_budget=budget))
+    for _ in range(3):  # with recomputed layers, a smaller budget may keep the same micro-batches
+        metric, stats = accumulate(TrainerRank(model, memory_budget=budget, recompute="model"))
         assert_same_gradients(take_gradients(model), expected)
         assert metric == pytest.approx(expected_metric, rel=1e-4)
         counts.append(len(stats))

@@ -13,6 +13,7 @@ from tests.reference import (
     request,
     take_gradients,
     train,
+    unchunkable,
     with_lora,
 )
 from trainer_rank import (
@@ -135,6 +136,9 @@ def test_probes_leave_gradients_hooks_buffers_and_random_state_alone():
 
 
 def smallest_budget(model, item):
+    """The last rung, on which whole requests are replayed with their heads. Chunks would go lower,
+    so this takes them from the model."""
+    unchunkable(model)
     gc.collect()
     with pytest.raises(TrainerRankMemoryError, match="does not fit") as caught:
         TrainerRank(model, memory_budget=400_000, recompute="model").forward(item)
@@ -303,7 +307,8 @@ def test_a_change_that_no_counter_sees_raises_in_the_replay(change):
 def test_a_frozen_head_written_through_data_raises_when_the_head_is_replayed():
     model = with_lora(build("llama"))
     item = [request(200, i, top_k=20) for i in range(8)]
-    outputs = TrainerRank(model, memory_budget=smallest_budget(model, item)).forward(item)
+    rank = TrainerRank(model, memory_budget=smallest_budget(model, item), recompute="model")
+    outputs = rank.forward(item)
     model.get_output_embeddings().weight.data.mul_(2)
     with pytest.raises(RuntimeError, match="changed between the forward and its backward"):
         coupled_loss(outputs).backward()
