@@ -122,8 +122,10 @@ def test_offloading_lets_a_request_run_that_is_refused_without_it(command, tmp_p
 
 
 def test_gradients_are_inside_the_budget_and_weights_and_optimizer_state_outside(plan):
-    model = build("qwen2", attention="sdpa", hidden_size=128, intermediate_size=512).train()
+    # It cannot run in chunks, whose backward has all the gradients after the first of them.
+    model = build("bloom", hidden_size=128).train()
     found = plan(model, "4MiB")
+    assert not found["can_chunk"]
     step(model, 2, found["longest_sequence"], 4 * 2**20)
     optimizer = torch.optim.AdamW(model.parameters())
     optimizer.step()
