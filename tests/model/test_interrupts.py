@@ -25,6 +25,7 @@ from trainer_rank.utils.torch_internals import saved_tensor_hooks
 
 LIBRARY = os.path.dirname(trainer_rank.__file__)
 SET_UP_AND_CLEAN_UP = {"__enter__", "__exit__", "undo", "restore", "remove", "_unwind"}
+SAVINGS = "replayed_count", "recomputed_layers", "chunk_count"
 
 
 class Interrupter:
@@ -82,7 +83,7 @@ def state(model):
 
 
 def softcapped():
-    return build("gemma2"), group(9, [5, 7], 1), None
+    return build("gemma2"), group(9, [5, 7], 1), {}, set()
 
 
 def adapters_with_checkpointing():
@@ -93,13 +94,29 @@ def adapters_with_checkpointing():
         request(7, 1),
         request(5, 2, adapter=None, no_grad=True),
     ]
-    return model, item, None
+    return model, item, {"recompute": "model"}, set()
 
 
 def replayed():
     model, item = two_adapters(), [request(130, i, adapter="other") for i in range(4)]
     batch = next(TrainerRank(model, max_child_tokens=1).forward_micro_batches([item]))
-    return model, item, 0.7 * batch.stats.estimated_required_bytes
+    budget = 0.7 * batch.stats.estimated_required_bytes
+    return model, item, {"memory_budget": budget, "recompute": "model"}, {"replayed_count"}
+
+
+def recomputed():
+    model, item = two_adapters(), [request(130, 0, adapter="other")]
+    batch = next(TrainerRank(model).forward_micro_batches([item]))
+    budget = 0.8 * batch.stats.estimated_required_bytes
+    return model, item, {"memory_budget": budget}, {"recomputed_layers"}
+
+
+def chunked():
+    model, item = two_adapters(), [request(130, 0, adapter="other")]
+    batch = next(TrainerRank(model).forward_micro_batches([item]))
+    budget = 0.7 * batch.stats.estimated_required_bytes
+    options = {"memory_budget": budget, "recompute": "model"}
+    return model, item, options, {"replayed_count", "chunk_count"}
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in a finaliser
@@ -111,25 +128,27 @@ def replayed():
         (adapters_with_checkpointing, True, 2),
         (adapters_with_checkpointing, False, 8),
         (replayed, False, 6),
+        (recomputed, False, 6),
+        (chunked, False, 6),
     ],
 )
 def test_an_interrupt_at_a_random_point(set_up, cold, interrupts):
-    model, item, budget = set_up()
+    model, item, options, savings = set_up()
     coupled_loss([plain_output(model, one) for one in item]).backward()
     expected = take_gradients(model)
     model.train()  # only now: the plain model would recompute its layers under another adapter
-    rank = TrainerRank(model, memory_budget=budget, recompute="model")
+    rank = TrainerRank(model, **options)
 
     def call():
         with contextlib.closing(rank.forward_micro_batches([item])) as batches:
             for batch in batches:
-                assert bool(batch.stats.replayed_count) == (budget is not None)
+                assert {name for name in SAVINGS if getattr(batch.stats, name)} == savings
                 coupled_loss(batch.outputs).backward()
 
     def interrupted(interrupter):
         nonlocal rank
         if cold:
-            rank = TrainerRank(model, memory_budget=budget, recompute="model")
+            rank = TrainerRank(model, **options)
         model.zero_grad()
         return interrupter.run(call)
 
