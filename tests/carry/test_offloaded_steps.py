@@ -40,15 +40,16 @@ def test_it_trains_exactly_and_closes_its_file(model, tmp_path):
         with PeakTracker("cpu") as tracker:
             for batch in rank.forward_micro_batches([LONG]):
                 logprobs = batch.outputs[0].target_logprobs
+                after_forward = open_files(tmp_path)
                 logprobs.sum().backward()
-                sizes = open_files(tmp_path)
+                assert open_files(tmp_path) == [0]  # the next micro-batch has the whole disk
         del batch, logprobs
         assert open_files(tmp_path) == []
     finally:
         gc.enable()
         model.zero_grad()
     assert tracker.peak_bytes <= BUDGET < stats.offloaded_bytes
-    assert sizes == [stats.offloaded_bytes]
+    assert 2 * sum(after_forward) == pytest.approx(stats.offloaded_bytes, rel=0.2)
 
 
 def test_a_refusal_suggests_offloading_only_if_that_is_enough(model):

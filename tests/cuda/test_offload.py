@@ -94,6 +94,8 @@ def a_request_that_only_the_host_can_hold():
     assert counts.bytes_to_device > counts.bytes_to_host > stats.offloaded_bytes > 0
     assert tracker.peak_bytes == pytest.approx(stats.estimated_required_bytes / 1.1, rel=0.1)
     assert slabs.in_use == 0
+    # The second has room only if the first gives it back while the loop still holds its outputs.
+    assert len(train(rank, [LONG, LONG])) == 2
     simulated_card.set_host_free_bytes(512 * GIB)
 
 

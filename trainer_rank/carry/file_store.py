@@ -73,6 +73,9 @@ class FileStore:
 
     def drop(self, key: Hashable) -> None:
         self._space.release(key)
+        if not self._space:  # the loop's variables keep a graph, and so its store, past backward
+            with self._using_the_file():
+                self._file_bytes = self._file.truncate(0)
 
     def _write(self, offset: int, source: Tensor) -> None:
         data = source.numpy().data

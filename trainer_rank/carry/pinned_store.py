@@ -55,7 +55,7 @@ class PinnedStore:
     def __del__(self) -> None:
         for copy in (*self._writing.values(), *self._fetching.values()):
             copy.finish()
-        slabs.in_use -= len(self._slabs)
+        slabs.give_back(self._slabs)
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._space
@@ -82,6 +82,8 @@ class PinnedStore:
     def drop(self, key: Hashable) -> None:
         self._finish_copies(key)
         self._space.release(key)
+        if not self._space:  # the loop's variables keep a graph, and so its store, past backward
+            slabs.give_back(self._slabs)
 
     def _finish_copies(self, key: Hashable) -> None:
         """Puts every later copy behind those that are under way for `key`."""
@@ -131,6 +133,11 @@ class _Slabs:
         self.in_use += 1
         self._addresses.add(slab.data_ptr())
         return slab
+
+    def give_back(self, taken: list[Tensor]) -> None:
+        """Empties the list. PyTorch reuses a slab only once the copies that use it have run."""
+        self.in_use -= len(taken)
+        taken.clear()
 
     def cached_bytes(self) -> int:
         """Slabs that wait in PyTorch's cache. The host counts them as used, but they are free."""

@@ -33,6 +33,9 @@ class Space:
     def __contains__(self, key: Hashable) -> bool:
         return key in self._places
 
+    def __len__(self) -> int:
+        return len(self._places)
+
     def reserve(self, key: Hashable, tensors: Tensors) -> None:
         """Makes a place for the tensors, unless `key` has one already."""
         if key not in self._places:
