@@ -55,6 +55,7 @@ def lay_out(tree: PrefixTree, carry: Carry | None = None) -> Layout:
     layout = replace(layout, rows=[layout.rows[place] for place in np.argsort(order)])
     if carry is None:
         return layout
+    assert layout.positions is not None
     starts = np.empty(tree.rows, np.int64)
     for rows, start in zip(layout.rows, carry.chunk.starts, strict=True):
         starts[rows] = start

@@ -56,8 +56,8 @@ class TreeMask:
     ) -> None:
         assert layout.positions is not None
         self.layout, self.device = layout, device
-        self._starts = 0 if layout.starts is None else layout.starts
-        self.positions = layout.positions - self._starts
+        self._starts = np.zeros_like(layout.positions) if layout.starts is None else layout.starts
+        self.positions: Ints = layout.positions - self._starts
         self.window_size = window_size  # the most keys that a row sees. The rule decides which
         self._rule = rule
         self._plans: dict[Backend, AttentionPlan] = {}

@@ -104,21 +104,15 @@ def _attend(
         if isinstance(other, torch.Tensor) and other.is_floating_point():
             raise NotPackableError(f"its attention takes {name!r}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    attend: Callable[..., torch.Tensor] = tree_attention
+    options: dict[str, Any] = {
+        "scale": scale,
+        "softcap": softcap,
+        "sinks": s_aux,
+        "dropout": dropout,
+    }
     if isinstance(attention_mask, MaskHandle):
-        attend = traceable_tree_attention
-    elif torch.compiler.is_compiling():  # in compiled code that `compiled.py` cannot reach
-        attend = functools.partial(torch.compiler.disable(attend), name=module)
-    else:
-        attend = functools.partial(attend, name=module)
-    out = attend(
-        query,
-        key,
-        value,
-        attention_mask,
-        scale=scale,
-        softcap=softcap,
-        sinks=s_aux,
-        dropout=dropout,
-    )
-    return out, None
+        return traceable_tree_attention(query, key, value, attention_mask, **options), None
+    attend: Callable[..., torch.Tensor] = tree_attention
+    if torch.compiler.is_compiling():  # in compiled code that `compiled.py` cannot reach
+        attend = torch.compiler.disable(tree_attention)
+    return attend(query, key, value, attention_mask, name=module, **options), None

@@ -179,7 +179,7 @@ def call_after_backward(callback: Callable[[], None]) -> None:
 def backward_accumulates_in(accumulator: Node) -> bool:
     """From inside a backward, whether it adds to the `.grad` of this node's leaf."""
     try:
-        return torch._C._will_engine_execute_node(accumulator)  # type: ignore[attr-defined,no-any-return]
+        return torch._C._will_engine_execute_node(accumulator)
     except RuntimeError:  # `torch.autograd.grad` is going to return that leaf's gradient
         return False
 
