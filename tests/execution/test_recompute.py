@@ -173,6 +173,16 @@ def test_a_hook_that_is_removed_before_backward_is_refused():
         loss.backward()
 
 
+def test_an_adapter_that_is_scaled_before_backward_is_refused():
+    model = with_lora(llama())
+    loss = coupled_loss(OneChild(model, SHORT).forward(recomputed_layers=2))
+    for module in model.modules():
+        if hasattr(module, "scale_layer"):
+            module.scale_layer(0.5)
+    with pytest.raises(TrainerRankRuntimeSupportError, match="did not repeat its forward"):
+        loss.backward()
+
+
 @pytest.mark.parametrize("adapter", ["default", "other"])
 def test_a_step_before_backward_is_refused_only_for_weights_that_the_layer_uses(adapter):
     model = with_lora(with_lora(llama()), "other")

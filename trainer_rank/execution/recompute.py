@@ -7,7 +7,8 @@ again. So gradients also flow through whatever a layer hands on beside its resul
 
 The user may never have asked for checkpointing, so a recomputation must repeat its forward or
 raise. It gets its arguments as they were, it refuses changed weights, and its results are compared
-if the layer runs any code of the user's.
+if the layer runs any code of the user's. The last layer's are always compared. That costs little,
+and finds a change to all the layers, such as another scale for an adapter.
 """
 
 import copy
@@ -55,7 +56,8 @@ def with_recomputation(model: CausalLM, patches: Sequence[Patch], layers: int) -
         forwards = [layer.forward for layer in chosen]  # which may be compiled
     more: list[Patch] = []
     for layer, forward in zip(chosen, forwards, strict=True):
-        checkpointed = _CheckpointedForward(layer, forward, model.device)
+        compares = layer is chosen[-1] or _runs_the_users_code(layer)
+        checkpointed = _CheckpointedForward(layer, forward, model.device, compares)
         more += [shadow(layer, "forward", checkpointed), checkpointed.patch]
     return [*patches, *more]
 
@@ -63,9 +65,10 @@ def with_recomputation(model: CausalLM, patches: Sequence[Patch], layers: int) -
 class _CheckpointedForward:
     """Stands in for one layer's `forward`."""
 
-    def __init__(self, layer: nn.Module, forward: Function, device: torch.device) -> None:
-        self._layer, self._forward, self._device = layer, forward, device
-        self._compares = _runs_the_users_code(layer)
+    def __init__(
+        self, layer: nn.Module, forward: Function, device: torch.device, compares: bool
+    ) -> None:
+        self._layer, self._forward, self._device, self._compares = layer, forward, device, compares
         # A recomputation stops at the last tensor that was saved, unless its results are needed.
         function = functools.partial(checkpoint, use_reentrant=False, early_stop=not self._compares)
         # `recomputing_under` finds this patch, and makes the function apply the child's patches.
