@@ -23,6 +23,7 @@ from tests.reference import (
     take_gradients,
     tokens,
     train,
+    unchunkable,
     with_lora,
 )
 from trainer_rank import ForwardInput, PeakTracker, TrainerRank, TrainerRankRuntimeSupportError
@@ -107,27 +108,25 @@ def test_a_router_with_an_adapter_gives_each_requests_own_logits(on_router):
     assert_matches_plain_model(model, TrainerRank(model), [item])
 
 
-@pytest.mark.parametrize("mode", ["kept", "replayed", "no_grad"])
+@pytest.mark.parametrize("mode", ["kept", "replayed", "chunked", "no_grad"])
 def test_router_logits_that_outweigh_the_model_are_predicted(mode):
     model = with_lora(build("mixtral", num_local_experts=128), target_modules=["q_proj"])
     fields = {"router_logits": True, "no_grad": mode == "no_grad"}
-    item = (
-        group(30, [120] * 8, 1, **fields)
-        if mode == "replayed"
-        else group(200, [9] * 8, 1, **fields)
-    )
-    rank = TrainerRank(model)
+    is_tight = mode in ("replayed", "chunked")
+    item = group(30, [120] * 8, 1, **fields) if is_tight else group(200, [9] * 8, 1, **fields)
+    rank = TrainerRank(unchunkable(model) if mode == "replayed" else model, recompute="model")
     [stats] = train(rank, [item])
-    if mode == "replayed":
+    if is_tight:
         rank.reset_profile()
-        rank.memory_budget = 0.7 * stats.estimated_required_bytes
+        rank.memory_budget = 0.6 * stats.estimated_required_bytes
         train(rank, [request(9, 0, **fields)])
     with PeakTracker("cpu") as tracker:
         for batch in rank.forward_micro_batches([item]):
             outputs = [output.router_logits for output in batch.outputs[0]]
             if mode != "no_grad":
                 sum((2 * one).sum() for one in outputs).backward()
-    assert bool(batch.stats.replayed_count) == (mode == "replayed")
+    assert bool(batch.stats.replayed_count) == is_tight
+    assert bool(batch.stats.chunk_count) == (mode == "chunked")
     assert sum(one.nbytes for one in outputs) > tracker.peak_bytes / 8
     assert 0.75 <= tracker.peak_bytes / batch.stats.estimated_required_bytes <= 0.95
 
