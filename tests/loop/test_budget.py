@@ -6,7 +6,16 @@ import pytest
 import torch
 
 from tests.architectures import build
-from tests.reference import allocate, coupled_loss, group, request, train, warmed, with_lora
+from tests.reference import (
+    allocate,
+    coupled_loss,
+    group,
+    request,
+    train,
+    unchunkable,
+    warmed,
+    with_lora,
+)
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
 from trainer_rank.testing import cpu_memory_limit
 
@@ -123,7 +132,7 @@ def test_no_reference_to_a_batch_is_kept():
 
 
 def test_forward_in_the_body_shares_the_loops_budget():
-    rank = warmed(TrainerRank(build("llama"), memory_budget=8 * MB))
+    rank = warmed(TrainerRank(unchunkable(build("llama")), memory_budget=8 * MB, recompute="model"))
     large = request(700, 0)
     rank.forward(large)
     batches = rank.forward_micro_batches(ITEMS)
@@ -137,7 +146,7 @@ def test_forward_in_the_body_shares_the_loops_budget():
 
 
 def test_a_later_budget_applies_to_forward_beside_a_suspended_loop():
-    rank = TrainerRank(build("llama"), memory_budget=2 * MB)
+    rank = TrainerRank(unchunkable(build("llama")), memory_budget=2 * MB)
     suspended = rank.forward_micro_batches(ITEMS)
     next(suspended)
     rank.memory_budget = 20 * MB

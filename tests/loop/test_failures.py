@@ -85,10 +85,11 @@ def test_a_device_too_small_for_the_probes_gives_the_typed_error():
 
 
 @pytest.mark.parametrize("failure", ["refusal", "out of memory", "model error", "body error"])
-def test_after_a_failure_nothing_is_left_and_the_next_call_is_as_new(failure):
-    model = build("llama")
-    rank = TrainerRank(model, max_child_tokens=1, oom_retries=0)
-    item = [*GROUP, request(90, 9)]
+@pytest.mark.parametrize("budget", [None, 800_000], ids=["split", "chunks"])
+def test_after_a_failure_nothing_is_left_and_the_next_call_is_as_new(failure, budget):
+    model, forwards = build("llama"), []
+    rank = TrainerRank(model, max_child_tokens=100, oom_retries=0)
+    item = [request(300, 9)] if budget else GROUP
 
     def state():
         modules = [
@@ -98,13 +99,16 @@ def test_after_a_failure_nothing_is_left_and_the_next_call_is_as_new(failure):
         return modules, dict(vars(model.config)), list(map(id, model.parameters()))
 
     def hungry(rows):
-        if rows == 90 and failure == "model error":
+        forwards.append(rows)
+        if len(forwards) == 3 and failure == "model error":
             raise KeyError("the model's own")
-        return rows == 90 and failure == "out of memory"
+        return len(forwards) == 3 and failure == "out of memory"
 
-    rank.forward(request(5, 0))
+    rank.memory_budget = budget
+    assert bool(next(rank.forward_micro_batches([item])).stats.chunk_count) == bool(budget)
     before = state()
-    rank.memory_budget = 500_000 if failure == "refusal" else None
+    if failure == "refusal":
+        rank.memory_budget = 150_000
     gc.collect()
     gc.disable()
     try:
@@ -115,6 +119,8 @@ def test_after_a_failure_nothing_is_left_and_the_next_call_is_as_new(failure):
                 assert caught.type is (KeyError if failure == "model error" else ZeroDivisionError)
                 caught.value.__traceback__ = None
                 del caught
+            else:
+                assert ("does not fit" if failure == "refusal" else "ran out") in str(caught.value)
     finally:
         gc.enable()
     assert tracker.current_bytes == 0
@@ -122,7 +128,7 @@ def test_after_a_failure_nothing_is_left_and_the_next_call_is_as_new(failure):
 
     rank.memory_budget = None
     results = []
-    for one in (rank, TrainerRank(model, max_child_tokens=1)):
+    for one in (rank, TrainerRank(model, max_child_tokens=100)):
         for batch in one.forward_micro_batches([GROUP[:2]]):
             coupled_loss(batch.outputs).backward()
         results.append((batch.stats.estimated_required_bytes, take_gradients(model)))

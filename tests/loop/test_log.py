@@ -46,7 +46,7 @@ def test_a_micro_batch_that_does_not_complete_says_how_it_ended(path):
     with pytest.raises(ZeroDivisionError):
         train(rank, GROUP, lambda _: 1 / 0)
     with pytest.raises(TrainerRankMemoryError):
-        train(rank, [request(3000, 0)])
+        train(rank, [request(3000, 0, logits=True)])
     assert [one["outcome"] for one in records(path)] == ["returned", "abandoned", "refused"]
 
 

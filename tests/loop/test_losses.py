@@ -12,7 +12,7 @@ import torch
 
 from tests.architectures import build
 from tests.losses import LOSSES, WIDE_VOCABULARY, Body, teacher_model
-from tests.reference import allocate, request, take_gradients, train, with_lora
+from tests.reference import allocate, request, take_gradients, train, unchunkable, with_lora
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
 from trainer_rank.testing import cpu_memory_limit
 
@@ -296,7 +296,10 @@ def test_a_failure_that_the_body_catches_makes_batches_smaller_but_refuses_nothi
 @pytest.mark.slow
 def test_a_call_that_passed_its_budget_is_refused_until_the_profile_is_reset(where):
     model, items = build("llama"), [request(100, 0)]
-    rank, spikes = TrainerRank(model, memory_budget=8 * MB), [9 * MB]
+    options = {}
+    if where == "forward":  # a smaller forward may have a smaller spike, so none is allowed
+        model, options = unchunkable(model), {"recompute": "model"}
+    rank, spikes = TrainerRank(model, memory_budget=8 * MB, **options), [9 * MB]
 
     def spike(*_):
         allocate(spikes.pop() if spikes else 0)
@@ -312,6 +315,21 @@ def test_a_call_that_passed_its_budget_is_refused_until_the_profile_is_reset(whe
             train(rank, items)
     rank.reset_profile()
     assert train(rank, items)[0].estimated_required_bytes < MB
+
+
+def test_a_forward_that_passed_the_budget_is_tried_in_chunks_once_and_then_refused():
+    def spike(*_):
+        allocate(9 * MB)
+
+    model, items = build("llama"), [request(100, 0)]
+    rank = TrainerRank(model, memory_budget=8 * MB)
+    rank.forward(items)
+    model.register_forward_pre_hook(spike)
+    with pytest.warns(TrainerRankWarning, match="over the memory_budget"):
+        [whole], [chunked] = train(rank, items), train(rank, items)
+    assert whole.chunk_count == 0 < chunked.chunk_count
+    with pytest.raises(TrainerRankMemoryError, match=r"call reset_profile\(\)"):
+        train(rank, items)
 
 
 def test_smaller_micro_batches_do_not_make_an_overrun_be_forgotten():
