@@ -76,7 +76,8 @@ class TreeMask:
     @cached_property
     def first_keys(self) -> Ints:
         """The first position that each row sees. It is lazy, as models also make unused masks."""
-        return np.maximum(0, self.first_positions - self._starts)
+        first: Ints = np.maximum(0, self.first_positions - self._starts)
+        return first
 
     @cached_property
     def first_positions(self) -> Ints:
