@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.architectures import build
-from tests.reference import allocate, coupled_loss, request, train, with_lora
+from tests.reference import allocate, coupled_loss, request, train, unchunkable, with_lora
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
 from trainer_rank.cost.floors import MAX_FLOORS
 
@@ -206,17 +206,18 @@ def heavy(where, model, nbytes):
     return body
 
 
-@pytest.mark.parametrize("cap", [None, 200], ids=["split by budget", "split by cap"])
+@pytest.mark.parametrize("cap", [None, 200], ids=["whole requests by budget", "any plan by cap"])
 @pytest.mark.parametrize("where", ["loss", "throughout", "early", "late", "after"])
 @pytest.mark.slow
 def test_a_repeat_of_a_heavy_split_goes_finer_or_is_refused_on_every_plan(where, cap):
-    model = build("llama")
+    model = build("llama") if cap else unchunkable(build("llama"))
+    options = {"max_child_tokens": cap, "recompute": "auto" if cap else "model"}
     group = make_group(lengths=[100] * 8)
     body = heavy(where, model, 12 * MB)
     unsplit = train(warm_rank(model, max_child_tokens=None), [group])[0].estimated_required_bytes
     outcomes = set()
     for share in (1.05, 0.95, 0.9, 0.8, 0.6, 0.3):
-        rank = warm_rank(model, max_child_tokens=cap, memory_budget=0.97 * unsplit)
+        rank = warm_rank(model, memory_budget=0.97 * unsplit, **options)
         with PeakTracker("cpu") as tracker, pytest.warns(TrainerRankWarning, match="over"):  # noqa: PT031
             for first in rank.forward_micro_batches([group]):
                 body(first)

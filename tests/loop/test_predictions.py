@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.architectures import ARCHITECTURES, build
-from tests.reference import allocate, group, request, tokens, train, with_lora
+from tests.reference import allocate, group, request, tokens, train, unchunkable, with_lora
 from tests.workloads import MIXES, Workload, fill, run
 from trainer_rank import (
     ForwardInput,
@@ -254,7 +254,7 @@ def test_wide_outputs_fill_the_budget_once_the_loop_is_seen_to_let_them_go():
 @pytest.mark.slow
 def test_a_huge_item_is_replayed_in_few_children():
     item = [request(8, i) for i in range(1000)]
-    [stats] = train(TrainerRank(build("llama"), memory_budget=1.2 * MB), [item])
+    [stats] = train(TrainerRank(unchunkable(build("llama")), memory_budget=1.2 * MB), [item])
     assert stats.subforward_count <= 128
 
 

@@ -1,11 +1,13 @@
 """Whatever the prefix tree, nesting, outputs, adapters and budget, results are the plain model's.
 
 Each case draws one call from its seed, and runs it under ever tighter budgets until it is refused.
+Then it runs under the budget that the refusal asks for, which takes the smallest plans.
 """
 
 import itertools
 import json
 import random
+import re
 from collections import namedtuple
 
 import pytest
@@ -30,8 +32,10 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:.*every parameter of the base model is frozen",
 )
 
-# Plain attention, windows with softcaps, learned positions, experts with sinks, and padded rows.
+# Plain attention, windows with softcaps, learned positions, and experts with sinks, each with and
+# without adapters. Then convolutions, and padded rows.
 ARCHITECTURES = ["llama", "gemma2", "gpt2", "gpt_oss", "lfm2"]
+ARCHITECTURES += [*ARCHITECTURES[:4], "bloom"]
 ADAPTERS = [Unset, "default", "other", None]
 LONGEST = 70
 SHRINK = 0.55
@@ -139,10 +143,10 @@ def assert_call_matches(model, rank, items, expected, gradients):
     assert_same_gradients(take_gradients(model), gradients)
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(len(ARCHITECTURES)))
 def test_outputs_and_gradients_are_the_plain_models_from_loose_to_replayed(seed, tmp_path):
     rng = random.Random(seed)
-    model, adapters = build(ARCHITECTURES[seed % len(ARCHITECTURES)], seed), [Unset]
+    model, adapters = build(ARCHITECTURES[seed], seed), [Unset]
     if seed % 2 == 0:
         model, adapters = with_lora(with_lora(model), "other", seed=1), ADAPTERS
         for name, parameter in model.named_parameters():
@@ -167,9 +171,14 @@ def test_outputs_and_gradients_are_the_plain_models_from_loose_to_replayed(seed,
             rank.memory_budget *= SHRINK
             assert_call_matches(model, rank, *reference)
 
-    with pytest.raises(TrainerRankMemoryError):
+    with pytest.raises(TrainerRankMemoryError) as caught:
         tighten_until_refused()
+    refused_call = records()[-1]["call"]
+    rank.memory_budget = re.search(r"raise memory_budget to (\S+ \w+)", str(caught.value))[1]
+    assert_call_matches(model, rank, *reference)
+
     # Only calls that were compared to their end count.
-    compared = [one for one in records() if one["call"] < records()[-1]["call"]]
+    compared = [one for one in records() if one["call"] != refused_call]
     assert any(one["split"] and one["subforward_count"] > 1 for one in compared)
     assert any(one["replayed_count"] for one in compared)
+    assert any(one["recomputed_layers"] for one in compared)
