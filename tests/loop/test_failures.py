@@ -84,6 +84,12 @@ def test_a_device_too_small_for_the_probes_gives_the_typed_error():
     assert len(rank.forward(GROUP)) == 4
 
 
+def test_what_a_failed_probe_held_is_not_taken_off_the_limit_in_its_error():
+    with pytest.raises(TrainerRankMemoryError, match="Measuring") as caught:
+        TrainerRank(build("llama"), memory_budget=8000).forward(GROUP)
+    assert caught.value.usable_limit_bytes == 8000
+
+
 @pytest.mark.parametrize("failure", ["refusal", "out of memory", "model error", "body error"])
 @pytest.mark.parametrize("budget", [None, 800_000], ids=["split", "chunks"])
 def test_after_a_failure_nothing_is_left_and_the_next_call_is_as_new(failure, budget):

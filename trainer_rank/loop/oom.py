@@ -24,6 +24,7 @@ def release(error: BaseException | None) -> None:
     """Frees the tensors that a failed forward's frames hold, and keeps their trace as a note."""
     while error is not None:
         error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
+        traceback.clear_frames(error.__traceback__)  # a `with` that is ending still has the trace
         error.__traceback__ = None
         error = error.__cause__
 
