@@ -90,26 +90,32 @@ def a_padded_models_own_attention():
 
 
 def children_do_not_wait():
-    """Kept and replayed, with the fused head and with an adapter on it."""
+    """Kept, recomputed and replayed, with the fused head and with an adapter on it."""
     items = list(ragged_step(np.random.default_rng(0), 2))
     for adapted in (["q_proj"], ["q_proj", "lm_head"]):
         model = qwen3("8B", num_hidden_layers=4)
         model = get_peft_model(model, LoraConfig(target_modules=adapted)).train()
         whole = step(TrainerRank(model), items)[0].estimated_required_bytes
-        for budget, replays in ((None, False), (whole * 2 // 3, True)):
-            rank = TrainerRank(model, memory_budget=budget)
+        for budget, recompute, way in (
+            (None, "auto", None),
+            (whole * 2 // 3, "auto", "recomputed_layers"),
+            (whole * 2 // 3, "model", "replayed_count"),
+        ):
+            rank = TrainerRank(model, memory_budget=budget, recompute=recompute)
             step(rank, items)
             with simulated_card.counting() as counts:
                 stats = step(rank, items)
-            assert any(one.replayed_count for one in stats) == replays
-            assert (counts.synchronizations, counts.frees) == (0, 0), (adapted, replays)
+            assert any(one.replayed_count or one.recomputed_layers for one in stats) == bool(way)
+            assert way is None or any(getattr(one, way) for one in stats), (adapted, way)
+            assert (counts.synchronizations, counts.frees) == (0, 0), (adapted, way)
 
 
+@mock.patch("trainer_rank.model.self_check.carried_sizes", lambda *_: None)  # so never in chunks
 def replays_that_nearly_fill_the_card():
     """Each child is one request, and backward reaches a longer one than the last each time."""
     model = qwen3("0.6B", lora=True, num_hidden_layers=8)
     simulated_card.set_free_bytes(10 * GIB)
-    rank = TrainerRank(model)
+    rank = TrainerRank(model, recompute="model")
 
     def item(longest):
         lengths = (int(longest * fraction) for fraction in (1, 0.93, 0.7))

@@ -26,6 +26,7 @@ from tests.reference import (
     head_of,
     plain_output,
     take_gradients,
+    unchunkable,
     with_lora,
 )
 from trainer_rank import ForwardOutput
@@ -64,12 +65,14 @@ def under(engine, model, head="root", **options):
     return fully_shard(model, **options)
 
 
-def pair(engine, name="llama", *, lora=None, checkpointing=None, config=None, **options):
+def pair(
+    engine, name="llama", *, lora=None, checkpointing=None, config=None, chunks=True, **options
+):
     """A model under the engine, and its twin in one process."""
     twin = build(name, **config or {})
     if lora is not None:
         twin = with_lora(twin, **lora)
-    model = copy.deepcopy(twin)
+    model = copy.deepcopy(twin) if chunks else unchunkable(copy.deepcopy(twin))
     if checkpointing is not None:
         model.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
         model.train()

@@ -92,7 +92,7 @@ def refusal(engine, budget):
     model, twin = pair(engine)
     rank = TrainerRank(model, data="local", memory_budget=budget if is_last() else None)
     with pytest.raises(TrainerRankMemoryError) as caught:
-        train(rank, [request(500 if is_last() else 9, 1)])
+        train(rank, [request(500 if is_last() else 9, 1, logits=True)])
     assert_usable(model, twin, rank)
     error = caught.value
     return str(error), error.predicted_peak_bytes, error.usable_limit_bytes
@@ -110,9 +110,9 @@ def test_a_refusal_on_one_rank_raises_on_all(two, engine, budget, text):
 
 
 def refused_midway(engine):
-    model, twin = pair(engine)
+    model, twin = pair(engine, chunks=False)
     earlier, items = ragged(2, 40), [request(30 + i, i) for i in range(4)]
-    rank = TrainerRank(model, memory_budget="4MB", max_child_tokens=40)
+    rank = TrainerRank(model, memory_budget="4MB", max_child_tokens=40, recompute="model")
     train(rank, earlier, one_process(twin, earlier))
     kept = []
 
@@ -179,24 +179,28 @@ def test_running_out_of_memory_on_one_rank_is_retried_or_raised_on_all(two, engi
     two.run(out_of_memory, engine, retries)
 
 
-def out_of_memory_after_the_last_gather():
+def out_of_memory_after_the_last_gather(retries):
     model, twin = pair("fsdp")
-    rank = TrainerRank(model, data="local")
+    rank = TrainerRank(model, data="local", oom_retries=retries, recompute="model")
 
     def greedy(rows, _):
-        allocate(2**30 * (rows == 33))
+        allocate(2**30 * (rows == 300))
 
-    with (
-        in_second_layer(model, greedy),
-        cpu_memory_limit("100MB"),
-        pytest.raises(TrainerRankMemoryError, match="ran out"),
-    ):
-        rank.forward(request(33, 1))
+    outcome = nullcontext() if retries else pytest.raises(TrainerRankMemoryError, match="ran out")
+    warning = pytest.warns(match="ran out") if retries and is_last() else nullcontext()
+    with in_second_layer(model, greedy), cpu_memory_limit("100MB"), outcome, warning:
+        loss_of([rank.forward(request(300, 1))]).backward()
+        one_process(twin, [request(300, 1)] * 2)
+        assert_one_process_gradients(model, twin)
     assert_usable(model, twin, rank)
 
 
 def test_forward_raises_on_a_rank_that_had_finished_when_another_ran_out_of_memory(two):
-    two.run(out_of_memory_after_the_last_gather)
+    two.run(out_of_memory_after_the_last_gather, 0)
+
+
+def test_a_rank_that_had_finished_joins_anothers_retry_in_chunks(two):
+    two.run(out_of_memory_after_the_last_gather, 2)
 
 
 def failed_backward(engine):

@@ -87,9 +87,9 @@ def test_a_ddp_body_may_take_two_backwards_and_sees_only_its_own_gradient(two):
 
 
 def one_rank_replays(engine):
-    model, twin = pair(engine)
+    model, twin = pair(engine, chunks=False)
     everyone = [[group(20, [150] * 8, 1)], ragged(1)]
-    rank = TrainerRank(model, data="local")
+    rank = TrainerRank(model, data="local", recompute="model")
     for _ in range(2):  # a library may make its workspace in the first
         [(_, stats)] = train(rank, own(everyone))
     rank.memory_budget = own([stats.estimated_required_bytes // 2, None])

@@ -32,10 +32,11 @@ def required_bytes(rank, model, items):
     return stats.estimated_required_bytes
 
 
-def one_rank_replays(engine, fraction, log, **options):
+def one_rank_replays(engine, fraction, log, recompute="model", **options):
     model, twin = pair(engine, config=WIDE, **options)
     expected = own([one_process(twin, items) for items in (GROUP, SMALL)])
-    rank, items = TrainerRank(model, data="local", oom_retries=0, log=log), own([GROUP, SMALL])
+    rank = TrainerRank(model, data="local", oom_retries=0, log=log, recompute=recompute)
+    items = own([GROUP, SMALL])
     limit_bytes = int(required_bytes(rank, model, items) * own([fraction, 1.5]))
     with cpu_memory_limit(limit_bytes), recorded_collectives() as calls:
         [(_, stats)] = train(rank, items)
@@ -48,8 +49,9 @@ def one_rank_replays(engine, fraction, log, **options):
 @pytest.mark.parametrize(
     ("engine", "fraction", "options"),
     [
-        ("ddp", 0.6, {}),
-        ("fsdp", 0.6, {}),
+        ("ddp", 0.6, dict(chunks=False)),
+        ("fsdp", 0.6, dict(chunks=False)),
+        ("fsdp", 0.45, dict(recompute="auto")),
         ("fsdp", 0.6, dict(head="tail", lora={})),
         ("fsdp", 0.6, dict(head="own", lora={"target_modules": ["q_proj", "lm_head"]})),
         ("fsdp", 0.9, dict(checkpointing="plain", lora={})),
@@ -108,7 +110,7 @@ def test_gathered_weights_and_the_others_gradients_are_admitted_too(two, engine,
 def unequal_budgets(engine):
     model, twin = pair(engine, config=WIDE)
     items = [request(120, seed) for seed in range(8)]
-    rank = TrainerRank(model, oom_retries=0)
+    rank = TrainerRank(model, oom_retries=0, recompute="model")
     train(rank, items)  # the first call starts small, to measure the loss
     rank.memory_budget = own([None, int(0.55 * required_bytes(rank, model, items))])
     seen = train(rank, items, one_process(twin, items))

@@ -45,7 +45,7 @@ def one_rank_replays(engine, output, peft):
     model = copy.deepcopy(twin)
     model = under(engine, model) if engine == "ddp" else sharded(model, engine == "head apart")
     everyone = [[branches(6, 110, **{output: True})], [branches(2, 5, **{output: True})]]
-    rank = TrainerRank(model, data="local")
+    rank = TrainerRank(model, data="local", recompute="model")
     for _ in range(2):  # a library may make its workspace in the first
         [(_, stats)] = train(rank, own(everyone))
     rank.memory_budget = own([0.7 * stats.estimated_required_bytes, None])

@@ -12,8 +12,9 @@ SMALL, LARGE = 9, 900
 
 
 def refuse_then_drop(engine, data, calls):
-    model, twin = pair(engine)
-    rank, found = TrainerRank(model, data=data, memory_budget="2MB", max_child_tokens=SMALL), []
+    model, twin = pair(engine, chunks=False)
+    options = dict(memory_budget="2MB", max_child_tokens=SMALL, recompute="model")
+    rank, found = TrainerRank(model, data=data, **options), []
     for lengths in calls:
         everyone = [[request(n, seed) for seed, n in enumerate(theirs)] for theirs in lengths]
         items = everyone[dist.get_rank() % len(everyone)]

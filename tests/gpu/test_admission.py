@@ -55,7 +55,7 @@ def test_a_floor_is_the_peak_through_backward(device):
 
 @on_each_device
 def test_a_group_trains_in_a_quarter_of_its_memory(device):
-    rank = warm_rank(wide_model(device, torch.bfloat16, lora=True))
+    rank = warm_rank(wide_model(device, torch.bfloat16, lora=True), recompute="model")
     item = group(8, [100 * scale(device)] * 16, 1)
     with PeakTracker(device) as whole:
         train(rank, [item])

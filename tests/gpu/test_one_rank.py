@@ -44,7 +44,7 @@ def test_fsdp2_with_the_head_in_another_unit(one, options):
 
 def in_half_the_memory():
     model, twin = engines.pair("fsdp")
-    rank, items = TrainerRank(model), [group(20, [150] * 8, 1)]
+    rank, items = TrainerRank(model, recompute="model"), [group(20, [150] * 8, 1)]
     for _ in range(2):  # a library may make its workspace in the first
         [(_, stats)] = engines.train(rank, items)
     rank.memory_budget = stats.estimated_required_bytes // 2

@@ -60,7 +60,7 @@ def test_in_16_bits_a_tree_errs_little_more_than_the_plain_model(device, dtype):
 def assert_a_replay_draws_the_forwards_dropout(device, dtype, tolerance):
     model = wide_model(device, dtype, lora=True, attention_dropout=0.2).train()
     requests = [request(60 * scale(device), seed) for seed in range(6)]
-    rank = TrainerRank(model, max_child_tokens=1)
+    rank = TrainerRank(model, max_child_tokens=1, recompute="model")
     torch.manual_seed(0)
     [kept] = train(rank, [requests])
     expected = take_gradients(model)

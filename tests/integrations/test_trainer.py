@@ -125,6 +125,13 @@ def test_right_padding_with_accumulation_under_a_budget(llama):
     assert len(assert_matches_stock(llama).gradients) == 2
 
 
+def test_a_long_example_runs_in_chunks_with_recomputed_layers(llama, tmp_path):
+    setup, log = (padding(), examples([400, 30])), tmp_path / "log.jsonl"
+    assert_matches_stock(llama, *setup, budget_fraction=0.2, rank_options={"log": log})
+    records = map(json.loads, log.read_text().splitlines())
+    assert any(record["chunk_count"] > 1 and record["recomputed_layers"] for record in records)
+
+
 def test_the_overflow_debugger_is_not_set_off_by_the_self_check(llama):
     assert_matches_stock(llama, arguments={"debug": "underflow_overflow"}, budget_fraction=None)
 

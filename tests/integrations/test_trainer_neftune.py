@@ -1,5 +1,7 @@
 """NEFTune's noise has the stock scale and is drawn for each sequence, however a batch is cut."""
 
+import json
+
 import pytest
 import torch
 from transformers import DataCollatorWithFlattening, Trainer
@@ -23,6 +25,16 @@ from trainer_rank.utils.patching import patched
 NOISY = {"neftune_noise_alpha": 15}
 
 
+@pytest.fixture
+def same_draws(monkeypatch):
+    """Call it once the weights are drawn, and every token gets the same noise."""
+
+    def same_for_every_token(noise, _low, high):
+        return noise.copy_(high * torch.arange(noise.shape[-1]).sin())
+
+    return lambda: monkeypatch.setattr(torch.Tensor, "uniform_", same_for_every_token)
+
+
 @pytest.mark.parametrize(
     ("model", "collator", "arguments"),
     [
@@ -32,15 +44,20 @@ NOISY = {"neftune_noise_alpha": 15}
     ],
     ids=["padded", "flattened", "lora, checkpointed"],
 )
-def test_the_same_draws_give_the_stock_gradient(monkeypatch, model, collator, arguments):
-    def same_for_every_token(noise, _low, high):
-        return noise.copy_(high * torch.arange(noise.shape[-1]).sin())
-
+def test_the_same_draws_give_the_stock_gradient(same_draws, model, collator, arguments):
     model = model()
-    monkeypatch.setattr(torch.Tensor, "uniform_", same_for_every_token)
+    same_draws()
     noisy = assert_matches_stock(model, collator, None, NOISY | arguments)
     quiet = train(make(Trainer, model, collator, None, arguments))
     assert noisy.logs[0]["loss"] != pytest.approx(quiet.logs[0]["loss"], rel=1e-3)
+
+
+def test_chunks_get_the_noise_of_the_whole_batch(same_draws, tmp_path):
+    setup, log = (padding(), examples([200, 30]), NOISY), tmp_path / "log.jsonl"
+    model = build("llama")
+    same_draws()
+    assert_matches_stock(model, *setup, budget_fraction=0.25, rank_options={"log": log})
+    assert any(json.loads(line)["chunk_count"] for line in log.read_text().splitlines())
 
 
 def test_batches_of_one_sequence_get_the_stock_draws():
@@ -58,7 +75,7 @@ def test_a_common_prefix_gets_other_noise_in_each_sequence():
 
 def test_a_replay_repeats_the_noise_of_its_own_batch():
     def gradients(**options):
-        rank = TrainerRank(model, max_child_tokens=1, **options)
+        rank = TrainerRank(model, max_child_tokens=1, recompute="model", **options)
         torch.manual_seed(0)
         loss = 0
         for width in (70, 700):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.trl.trainers import NAMES, OwnLoss, assert_matches_stock
+from tests.trl.trainers import NAMES, OwnLoss, assert_matches_stock, assert_replays_as_stock
 
 DPO_LOSSES = ["hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot"]
 DPO_LOSSES += ["aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "sigmoid_norm", "udpo"]
@@ -18,7 +18,7 @@ OTHER_LOSSES = [
 @pytest.mark.parametrize("name", NAMES)
 def test_each_trainers_default_loss(name):
     """SFT's is nll, DPO's sigmoid, KTO's kto and GRPO's dapo."""
-    assert_matches_stock(name)
+    assert_replays_as_stock(name)
 
 
 @pytest.mark.parametrize(("name", "loss_type"), OTHER_LOSSES)
@@ -33,4 +33,4 @@ def test_each_other_loss(name, loss_type):
 
 @pytest.mark.parametrize("loss_type", ["nll", "dft"])
 def test_sft_is_replayed_when_a_subclass_couples_its_rows(loss_type):
-    assert_matches_stock("SFT", {"loss_type": loss_type}, extend=OwnLoss)
+    assert_replays_as_stock("SFT", {"loss_type": loss_type}, extend=OwnLoss)

@@ -11,6 +11,7 @@ from tests.integrations.trainers import clamp_gradients
 from tests.reference import assert_same_gradients, with_lora
 from tests.trl.trainers import (
     assert_matches_stock,
+    assert_replays_as_stock,
     assert_resumes_as_stock,
     assert_same_logs,
     assert_same_training,
@@ -18,6 +19,7 @@ from tests.trl.trainers import (
     dataset,
     load,
     make,
+    text,
     train,
     words,
 )
@@ -146,7 +148,7 @@ def test_a_subclass_may_use_all_that_the_fused_call_offers():
 )
 def test_the_routers_loss_is_exact_with_shared_prefixes_and_replay(name, settings):
     settings = settings | {"router_aux_loss_coef": 0.5, "max_steps": 1}
-    found = assert_matches_stock(name, settings, "qwen3_moe", fraction=0.75)
+    found = assert_replays_as_stock(name, settings, "qwen3_moe", fraction=0.75)
     assert found.logs[0]["aux_loss"] > 1
 
 
@@ -157,6 +159,24 @@ def test_a_softcap_and_a_hybrid(architecture):
         train(kind, model=model) for kind, model in zip(both("GRPO"), models, strict=True)
     )
     assert_same_training(found, expected)
+    assert found.total("packed_tokens") < 0.6 * found.total("logical_tokens")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+def test_long_pairs_run_in_chunks_that_share_the_prompt(architecture):
+    pair = {"prompt": text(300, 0), "chosen": text(90, 1), "rejected": text(60, 2)}
+    settings = {"per_device_train_batch_size": 1, "max_steps": 1}
+    options = {"train_dataset": datasets.Dataset.from_list([pair]), "peft": True}
+    found = assert_matches_stock("DPO", settings, architecture, fraction=0.5, **options)
+    assert found.total("chunk_count") > 1
+    assert found.total("packed_tokens") < 0.7 * found.total("logical_tokens")
+
+
+@pytest.mark.parametrize("name", ["DPO", "Reward"])
+def test_layers_are_recomputed_where_memory_is_short(name):
+    settings = {"gradient_checkpointing": True, "max_steps": 1}
+    found = assert_matches_stock(name, settings, peft=name == "DPO", fraction=0.15)
+    assert found.total("recomputed_layers") > 0
 
 
 @pytest.fixture

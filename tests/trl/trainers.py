@@ -43,9 +43,12 @@ class Trained(NamedTuple):
     def highest(self, figure):
         return max(log.get(figure, 0) for log in self.logs)
 
+    def total(self, figure):
+        return sum(record[figure] for record in self.records)
+
     @property
-    def replayed(self):
-        return sum(record["replayed_count"] for record in self.records)
+    def computed_twice(self):
+        return self.total("replayed_count") + self.total("recomputed_layers") > 0
 
 
 def scratch():
@@ -147,10 +150,10 @@ def make(kind, settings=None, architecture="llama", peft=False, **options):
         return kind(args=config(name, **settings or {}), **options)
 
 
-def train(kind, *setup, prepare=None, resume=None, **options):
+def train(kind, *setup, prepare=None, resume=None, rank_options=None, **options):
     log = Path(tempfile.mkdtemp(dir=scratch())) / "log.jsonl"
     if issubclass(kind, getattr(ours, f"{kind._name}Trainer")):
-        options["rank_options"] = {"log": log, **options.get("rank_options", {})}
+        options["rank_options"] = {"log": log, **(rank_options or {})}
     trainer = make(kind, *setup, **options)
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.add_callback(kept := KeepGradients())
@@ -186,13 +189,14 @@ def assert_same_training(found, expected, tolerance=1e-4):
 def assert_matches_stock(name, *setup, extend=None, tolerance=1e-4, fraction=0.6, **options):
     """Trains with no budget, and with a `fraction` of what that needed. Returns the last run.
 
-    The second has to replay, unless its loss is SFT's plain sum, which must be cut up instead.
+    The second has to replay or to recompute layers, unless its loss is SFT's plain sum, which must
+    be cut up instead.
     """
     stock, budgeted = both(name, extend)
     expected, found = train(stock, *setup, **options), train(budgeted, *setup, **options)
     assert_same_training(found, expected, tolerance)
     assert found.records
-    assert not found.replayed
+    assert not found.computed_twice
     if fraction is None:
         return found
 
@@ -202,9 +206,16 @@ def assert_matches_stock(name, *setup, extend=None, tolerance=1e-4, fraction=0.6
     assert found.highest("memory_peak_mib") <= budget_mib
     if name == "SFT" and not hasattr(extend, "compute_loss") and "aux_loss" not in found.logs[0]:
         assert found.highest("micro_batches") > 2
-        assert not found.replayed
+        assert not found.total("replayed_count")
     else:
-        assert found.replayed
+        assert found.computed_twice
+    return found
+
+
+def assert_replays_as_stock(name, *setup, **options):
+    """With no layer to recompute, all that does not fit is replayed."""
+    found = assert_matches_stock(name, *setup, rank_options={"recompute": "model"}, **options)
+    assert not found.total("recomputed_layers")
     return found
 
 
