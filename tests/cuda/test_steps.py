@@ -110,8 +110,8 @@ def children_do_not_wait():
             assert (counts.synchronizations, counts.frees) == (0, 0), (adapted, way)
 
 
-@mock.patch("trainer_rank.model.self_check.carried_sizes", lambda *_: None)  # so never in chunks
-def replays_that_nearly_fill_the_card():
+@mock.patch("trainer_rank.model.self_check.carried_sizes", return_value=None)  # so never in chunks
+def replays_that_nearly_fill_the_card(_):
     """Each child is one request, and backward reaches a longer one than the last each time."""
     model = qwen3("0.6B", lora=True, num_hidden_layers=8)
     simulated_card.set_free_bytes(10 * GIB)
