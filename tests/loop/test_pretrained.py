@@ -47,7 +47,7 @@ def test_loose_tight_and_split(lora):
     def check(rank):
         return assert_matches(model, rank, groups, first + others, gradients)
 
-    rank = TrainerRank(model)
+    rank = TrainerRank(model, recompute="model")  # so that a tight budget means more micro-batches
     loose = check(rank)[-1]  # the first has one group, to measure the loss
     split = check(TrainerRank(model, max_child_tokens=14))
     assert max(stats.subforward_count for stats in split) > 1
