@@ -129,3 +129,9 @@ def test_chunks_that_cannot_keep_to_a_ceiling_are_not_the_very_smallest():
     plan = Admitter(pending, AMPLE, ceiling_bytes=1).admit([0], memory_model).plan
     assert len(plan.children) < len(smallest.children) / 2
     assert plan.required_bytes <= 1.125 * smallest.required_bytes
+
+
+def test_max_child_tokens_does_not_cap_the_chunks_of_a_lone_request():
+    model, items = llama(), [request(800, 1)]
+    [stats] = train(within(0.35, model, items, max_child_tokens=8), items)
+    assert 1 < stats.chunk_count < 800 / 16

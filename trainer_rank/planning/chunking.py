@@ -32,7 +32,8 @@ def enter_chunks(
 ) -> None:
     """Enters the largest chunks that fit, for each way of running them or only for the last."""
     largest = max((tree.rows for tree in trees if _can_chunk(tree, packing)), default=0)
-    sizes = _sizes(largest, packing.max_child_tokens)
+    is_capped = any(len(tree.requests) > 1 for tree in trees)  # a lone request has no cap
+    sizes = _sizes(largest, packing.max_child_tokens if is_capped else None)
     in_order = sorted(trees, key=lambda tree: (tree.grad, tree.rows))
 
     @cache
