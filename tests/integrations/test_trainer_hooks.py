@@ -1,5 +1,7 @@
 """Hooks that act on each backward see one for each batch, as under the stock `Trainer`."""
 
+import gc
+
 import pytest
 import torch
 from torch.autograd.graph import get_gradient_edge
@@ -89,6 +91,9 @@ def test_hooks_take_no_second_copy_of_the_gradients():
         batch = trainer.data_collator([{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}] * 2)
         for parameter in trainer.model.parameters() if hooked else ():
             parameter.register_hook(lambda _: None)
+        trainer.training_step(trainer.model, batch, 4)  # its probes take more than a step does
+        trainer.model.zero_grad()
+        gc.collect()
         with PeakTracker("cpu") as tracker:
             trainer.training_step(trainer.model, batch, 4)
         return tracker.peak_bytes
