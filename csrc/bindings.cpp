@@ -59,7 +59,6 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("trim_heap", &trim_heap);
   module.def("set_heap_ceiling", &set_heap_ceiling, py::arg("ceiling_bytes"),
              py::arg("interval_bytes"));
-  module.def("clear_heap_ceiling", &clear_heap_ceiling);
 
   module.def("matmul_beats_blas", &matmul_beats_blas);
 
