@@ -50,7 +50,8 @@ class TrainerRank:
         log: A JSON Lines file that gets one record for each micro-batch.
         progress: Show a bar of the tokens done, on the first rank.
         share_prefixes: Compute a prefix that several requests have in common once.
-        max_child_tokens: A cap on the rows of a child that has several requests.
+        max_child_tokens: A cap on the rows of a child that has several requests, and of the chunks
+            of such a group.
         oom_retries: How often a micro-batch whose forward ran out of memory is planned smaller.
         offload: Where the state of a request that runs in chunks may wait, if the device cannot
             hold it. "auto" is pinned host memory for a GPU, and nowhere for the CPU. A folder gets
@@ -190,9 +191,9 @@ class TrainerRank:
         *per_row: torch.Tensor,
         adapter: str | UnsetType | None = Unset,
     ) -> torch.Tensor:
-        """Equals `fn(logits, *per_row)` for the model's logits of `hidden_states`, in chunks.
+        """Equals `fn(logits, *per_row)` for the model's logits of `hidden_states`.
 
-        Only one chunk's logits exist at a time, and backward computes them again. Gradients reach
+        Only a few rows' logits exist at a time, and backward computes them again. Gradients reach
         the hidden states, the head, `per_row`, and any parameters that `fn` uses.
 
         Args:

@@ -1,1 +1,1 @@
-"""Attention over a packed prefix tree, with no square mask and no copy of a prefix's keys."""
+"""Attention over a packed prefix tree, and over the keys of earlier chunks, with no square mask."""

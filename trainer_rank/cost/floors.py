@@ -1,4 +1,4 @@
-"""Floors: the highest peak that has been measured for one way of splitting one item.
+"""Floors: the highest peak that has been measured for one way of splitting or recomputing an item.
 
 Profiles store the keys, so the key of a plan that exists today must not change.
 """

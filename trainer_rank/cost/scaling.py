@@ -38,7 +38,8 @@ class Term(IntEnum):
     """What an allocation's size can be a multiple of.
 
     The value is the term's column in `PeakCandidates`. Profiles store those, so the order is fixed.
-    A recurrent layer works on chunks of a sequence, and carries a state from each to the next.
+    A recurrent layer works on blocks of a sequence, and carries a state from each to the next.
+    Here they are called chunks, as in transformers. They are not the chunks of a long request.
     """
 
     FIXED = 0  # a weight's gradient, a library's workspace

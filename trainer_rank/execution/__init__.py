@@ -1,1 +1,1 @@
-"""Runs the children of a plan, and replays them in backward."""
+"""Runs the children of a plan, and recomputes in backward what they did not keep."""

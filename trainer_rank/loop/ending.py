@@ -1,11 +1,11 @@
 """Decides what may be learned from a micro-batch, by how its loop body ended.
 
-| The body                      | Is recorded as                            |
-|-------------------------------|-------------------------------------------|
-| ran to its end                | a measurement, and a floor if it is split |
-| did so, and passed the budget | an overrun, too                           |
-| ran out of memory             | an overrun, and nothing else              |
-| was left in any other way     | nothing                                   |
+| The body                      | Is recorded as                                              |
+|-------------------------------|-------------------------------------------------------------|
+| ran to its end                | a measurement, and a floor for a split or recomputed item   |
+| did so, and passed the budget | an overrun, too                                             |
+| ran out of memory             | an overrun, and nothing else                                |
+| was left in any other way     | nothing                                                     |
 """
 
 from typing import NamedTuple

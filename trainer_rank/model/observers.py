@@ -50,7 +50,7 @@ class RowNumbers(_Observer):
 
 
 class Rounding(_Observer):
-    """Notices a sequence being padded to a power of two, as a recurrent layer fills its chunks."""
+    """Notices a sequence being padded to a power of two, as a recurrent layer fills its blocks."""
 
     chunk_rows = 0
 

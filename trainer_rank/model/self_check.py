@@ -27,7 +27,7 @@ from trainer_rank.utils.simulation import has_values
 
 # The sample is two sequences with a common prefix, each with a branch of its own.
 _PREFIX, _BRANCH = 3, 4
-# Fused recurrent kernels pad their input to chunks of this size, where no observer can see it.
+# Fused recurrent kernels pad their input to blocks of this size, where no observer can see it.
 _USUAL_CHUNK_ROWS = 64
 # Multiples of this fraction never repeat, and spread evenly.
 _GOLDEN_FRACTION = 0.618

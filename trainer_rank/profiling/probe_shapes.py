@@ -14,7 +14,7 @@ from trainer_rank.profiling.probe import Prober
 # first, and the second is the least that a prediction can be made from.
 FIRST_PROBE, SECOND_PROBE = Shape(1, 5), Shape(1, 11)
 # Larger probes predict better. They are listed best first, and wait for a call that has the memory.
-# Padded rows need several sequences, and a length that nearly fills two of the usual chunks of 64.
+# Padded rows need several sequences, and a length that nearly fills two of a scan's blocks of 64.
 # So does a packed hybrid, whose recurrent layers pad each branch.
 _PACKED_PROBES = (Shape(1, 67),)
 _PADDED_PROBES = (Shape(3, 127), Shape(3, 61), Shape(1, 127), Shape(3, 11))

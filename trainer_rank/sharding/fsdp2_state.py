@@ -238,7 +238,7 @@ class Units:
         ]
 
     def head_unhooked(self) -> list[Patch]:
-        """Patches that take FSDP2's hooks off the head, which we call once for each chunk."""
+        """Patches that take FSDP2's hooks off the head, which we call a few rows at a time."""
         patches: list[Patch] = []
         for module in filter(is_unit, self._head_modules):
             state = _state(module)

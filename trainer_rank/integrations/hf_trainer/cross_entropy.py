@@ -72,7 +72,7 @@ def summed_loss(
     predicted_bytes = count = 0
     requests = _requests(batch, objective)
     # The router's gradient for one token depends on where all the others went. So the batch is then
-    # one item, which is split and replayed if it does not fit.
+    # one item, which is recomputed or split if it does not fit.
     coupled = objective.router is not None and backward is not None
     loop = rank.forward_micro_batches([requests] if coupled else requests, no_grad=backward is None)
     with PeakTracker(device) as tracker, closing(loop):

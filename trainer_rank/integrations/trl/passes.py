@@ -6,8 +6,8 @@
 | is for any loss, which TRL takes  | a loop of one item, whose body is TRL's loss and backward |
 | is for a loss that is a known sum | a loop over the sequences, with a backward for each part  |
 
-One item is split and replayed as far as the budget needs, and is exact for a loss that couples its
-rows. A sum needs no replay, because each part's activations are freed before the next is computed.
+One item is recomputed or split as far as the budget needs, and is exact for a loss that couples its
+rows. A sum seldom needs that, because each part's activations are freed before the next one runs.
 """
 
 from collections.abc import Callable, Generator, Iterator, Sequence
