@@ -53,7 +53,6 @@ def test_the_file_is_as_large_as_the_most_that_it_held(tmp_path):
     store.put("in both gaps and beyond", (torch.arange(450.0),))
     assert torch.equal(store.get("in both gaps and beyond")[0], torch.arange(450.0))
     assert open_files(tmp_path) == [4 * 1050]
-    assert (offload.traffic.written_bytes, offload.traffic.read_bytes) == (4 * 1450, 4 * 450)
 
 
 def test_its_bytes_are_neither_in_tensors_nor_in_the_process(tmp_path):
@@ -115,4 +114,4 @@ def test_a_folder_that_was_removed_has_no_room_and_says_so(tmp_path):
     tmp_path.rmdir()
     assert offload.limit_bytes(CPU, 0) == 0
     with pytest.raises(FileNotFoundError, match="in the offload folder"):
-        offload.store(CPU)
+        offload.store(CPU).put(0, (torch.zeros(1),))

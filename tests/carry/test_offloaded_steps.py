@@ -42,7 +42,7 @@ def test_it_trains_exactly_and_closes_its_file(model, tmp_path):
                 logprobs = batch.outputs[0].target_logprobs
                 after_forward = open_files(tmp_path)
                 logprobs.sum().backward()
-                assert open_files(tmp_path) == [0]  # the next micro-batch has the whole disk
+                assert open_files(tmp_path) == []  # the next micro-batch has the whole disk
         del batch, logprobs
         assert open_files(tmp_path) == []
     finally:

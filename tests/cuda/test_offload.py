@@ -59,8 +59,8 @@ def a_host_that_runs_ahead():
             store.put(key, store.get(key))
     ctypes.CDLL(None).simulated_set_streams_busy(0)
     assert counts.synchronizations == 0
-    assert counts.bytes_to_host == offload.traffic.written_bytes == 199 * nbytes
-    assert counts.bytes_to_device == offload.traffic.read_bytes == 100 * nbytes
+    assert counts.bytes_to_host == 199 * nbytes
+    assert counts.bytes_to_device == 100 * nbytes
     assert torch.cuda.max_memory_reserved() - reserved < 3.1 * nbytes
     assert 0.85 * 100 * nbytes < room - offload.limit_bytes(CUDA, 0) < 100 * nbytes
 

@@ -97,6 +97,31 @@ def test_frozen_lower_layers_get_no_gradient():
     assert_exact(model, conversation(), 8)
 
 
+def test_a_chunk_that_uses_no_trained_weight_still_trains_those_of_its_ancestors():
+    model = build("llama").requires_grad_(False)
+    model.steer = torch.nn.Parameter(torch.linspace(-1, 1, 32))
+
+    def steer_one_token(_module, args, embedded):
+        chosen = (args[0] == 1)[..., None]
+        return embedded + chosen * model.steer if chosen.any() else None
+
+    model.model.embed_tokens.register_forward_hook(steer_one_token)
+    sequence = torch.cat([torch.tensor([1]), tokens(29, 1)])
+    assert_exact(model, [ForwardInput(input_tokens=sequence, target_tokens=tokens(30, 2))], 10)
+
+
+def test_backward_frees_the_state_of_the_chunks_that_it_never_reached():
+    model = build("llama")
+    chunked = Chunked(model, [request(200, 1), request(200, 2)], 50)
+    coupled_loss(chunked.run()).backward()
+    with PeakTracker("cpu") as tracker:
+        outputs = chunked.run()
+        after_forward = tracker.current_bytes
+        outputs[0].target_logprobs.sum().backward()
+        state_bytes = 2 * 150 * 2 * 128  # requests, rows, layers, and one row's keys and values
+        assert tracker.current_bytes <= after_forward - state_bytes - 200 * 128  # and one head's
+
+
 def test_autograd_grad_and_retain_graph_are_exact():
     model, inputs = build("llama"), conversation()
     coupled_loss([plain_output(model, one) for one in inputs]).backward()

@@ -86,7 +86,9 @@ class CarriedAttention:
         if carry.chunk.kept(plan.window):
             kept = [tensor.index_select(0, plan.kept_rows) for tensor in (k, v)]
             carry.hand_on_keys(self.layer, plan.window, kept)
-        return carry.link if k.requires_grad or v.requires_grad else None
+        # This chunk's own keys do not tell: its rows may all have passed through frozen experts.
+        read = (carry.state.requires_grad((block.chunk, self.layer)) for block in plan.blocks)
+        return carry.link if any(map(any, read)) else None
 
     def merge_into(self, result: Attended, q: Tensor, scoring: Scoring) -> None:
         """Turns the `result` over the chunk's own keys into that over all keys."""
@@ -112,6 +114,7 @@ class CarriedAttention:
     ) -> None:
         """Adds each block's part to `grad_q`, and to the gradients of its keys and values."""
         state = self.plan.carry.state
+        state.join_backward()
         for block, k, v in self._fetched(with_sums=trains_keys):
             rows, keys, key = block.rows, block.keys, (block.chunk, self.layer)
             merged = Attended(result.out[rows], result.log_sum[:, rows])

@@ -21,10 +21,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from trainer_rank.carry.sizes import StateSize
-from trainer_rank.carry.state import CarriedState, Key, sum_dtype
+from trainer_rank.carry.state import CarriedState, Key
 from trainer_rank.carry.store import Tensors
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.planning.chunks import Chunk
+from trainer_rank.utils.precision import sum_dtype
 from trainer_rank.utils.torch_internals import backward_keeps_graph
 
 # A recurrent state is read only by the row that follows it, as if through a window of two.

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -12,7 +12,6 @@ import torch
 from trainer_rank.carry.file_store import FileStore
 from trainer_rank.carry.pinned_store import SLAB_BYTES, PinnedStore, slabs
 from trainer_rank.carry.store import Store
-from trainer_rank.carry.traffic import Traffic
 from trainer_rank.memory import host
 
 _CHOICES = 'offload must be "auto", False or the path of a folder'
@@ -24,7 +23,6 @@ class Offload:
 
     to_host: bool = False  # if the model is on a GPU
     folder: Path | None = None
-    traffic: Traffic = field(default_factory=Traffic)
 
     @classmethod
     def parse(cls, value: object) -> Self:
@@ -53,9 +51,9 @@ class Offload:
     def store(self, device: torch.device) -> Store:
         """A new, empty store for one tree."""
         if self.folder is not None:
-            return FileStore(self.folder, device, self.traffic)
+            return FileStore(self.folder, device)
         assert self.uses_host(device), "a plan was offloaded, though there was no room"
-        return PinnedStore(device, self.traffic)
+        return PinnedStore(device)
 
 
 def _writable_folder(value: object) -> Path:

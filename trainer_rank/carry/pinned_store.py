@@ -10,7 +10,6 @@ from torch import Tensor
 
 from trainer_rank.carry.space import Space
 from trainer_rank.carry.store import Tensors
-from trainer_rank.carry.traffic import Traffic
 from trainer_rank.utils.sizes import format_bytes
 
 # PyTorch rounds pinned blocks up to a power of two. Tensors are packed into slabs of such a size,
@@ -45,8 +44,8 @@ class PinnedStore:
     could not be until the copy had really run, so a host that ran ahead would fill the device.
     """
 
-    def __init__(self, device: torch.device, traffic: Traffic) -> None:
-        self._device, self._traffic = device, traffic
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._space = Space(SLAB_BYTES)
         self._slabs: list[Tensor] = []
         self._writing: dict[Hashable, _Copy] = {}  # at most one
@@ -66,14 +65,12 @@ class PinnedStore:
             self._writing.popitem()[1].finish()
         self._space.reserve(key, tensors)
         self._writing[key] = self._copy(key, tensors, to_host=True)
-        self._traffic.written_bytes += sum(tensor.nbytes for tensor in tensors)
 
     def prefetch(self, key: Hashable) -> None:
         if key not in self._fetching:
             self._finish_copies(key)
             tensors = self._space.empty(key, self._device)
             self._fetching[key] = self._copy(key, tensors, to_host=False)
-            self._traffic.read_bytes += sum(tensor.nbytes for tensor in tensors)
 
     def get(self, key: Hashable) -> Tensors:
         self.prefetch(key)

@@ -2,11 +2,15 @@
 
 from collections.abc import Hashable, Sequence
 
-import torch
 from torch import Tensor
 
 from trainer_rank.carry.store import Store, Tensors
-from trainer_rank.utils.torch_internals import call_after_backward, current_backward_id
+from trainer_rank.utils.precision import sum_dtype
+from trainer_rank.utils.torch_internals import (
+    backward_keeps_graph,
+    call_after_backward,
+    current_backward_id,
+)
 
 # The index of the chunk that handed some tensors on, and its name for them.
 Key = tuple[int, Hashable]
@@ -58,13 +62,13 @@ class CarriedState:
 
     def sums(self, key: Key, like: Sequence[Tensor]) -> Tensors:
         """The gradients so far, or zeros. Add to them in place, and then call `put_sums`."""
-        self._join_backward()
+        self.join_backward()
         if key in self._summed:
             return self._store.get(_of_sums(key))
         return tuple(one.new_zeros(one.shape, dtype=sum_dtype(one.dtype)) for one in like)
 
     def prefetch_sums(self, key: Key) -> None:
-        self._join_backward()
+        self.join_backward()
         if key in self._summed:
             self._store.prefetch(_of_sums(key))
 
@@ -74,7 +78,7 @@ class CarriedState:
 
     def take_sums(self, key: Key) -> Tensors | None:
         """The whole gradients, once all later chunks have had their backward. None if none came."""
-        self._join_backward()
+        self.join_backward()
         if key not in self._summed:
             return None
         sums = self._store.get(_of_sums(key))
@@ -82,19 +86,21 @@ class CarriedState:
         self._store.drop(_of_sums(key))
         return sums
 
-    def _join_backward(self) -> None:
+    def join_backward(self) -> None:
+        """Has the running backward clean up when it ends, also for chunks that it never reached."""
         if not self._separate_backwards and self._backward_id != current_backward_id():
             self._drop_sums()  # those of a backward that raised
             self._backward_id = current_backward_id()
-            call_after_backward(self._drop_sums)
+            call_after_backward(self._drop_sums if backward_keeps_graph() else self._drop_all)
+
+    def _drop_all(self) -> None:
+        self._drop_sums()
+        for chunk in self._names:
+            self.drop_chunk(chunk)
 
     def _drop_sums(self) -> None:
         while self._summed:
             self._store.drop(_of_sums(self._summed.pop()))
-
-
-def sum_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 def _of_sums(key: Key) -> Hashable:

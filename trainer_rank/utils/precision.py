@@ -21,6 +21,11 @@ def matmul_dtype(operand: torch.Tensor) -> torch.dtype:
     return autocast_dtype(operand.device) or operand.dtype
 
 
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type in which values of `dtype` are added up: float32, or a wider one."""
+    return torch.promote_types(dtype, torch.float32)
+
+
 def no_autocast(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, enabled=False)
 

@@ -25,6 +25,7 @@ from trainer_rank.attention.varlen.calls import (
 from trainer_rank.attention.varlen.cost import block_bytes, workspace_bytes
 from trainer_rank.attention.varlen.kernel import Kernel
 from trainer_rank.planning.tree import PrefixTree
+from trainer_rank.utils.precision import sum_dtype
 from trainer_rank.utils.rng import seeded
 from trainer_rank.utils.transfer import upload
 
@@ -116,7 +117,7 @@ class VarlenPlan:
 
         q, _, v = qkv
         rows, heads, _ = q.shape
-        out = q.new_zeros(rows, heads, v.shape[2], dtype=_sum_dtype(q))
+        out = q.new_zeros(rows, heads, v.shape[2], dtype=sum_dtype(q.dtype))
         log_sum = out.new_full((heads, rows), torch.finfo(out.dtype).min)
         for part in self._parts:
             _merge(out, log_sum, part.queries, part.kernel.forward(part.operands(qkv), scoring))
@@ -154,7 +155,7 @@ def _added(total: Tensor | None, part: Tensor, rows: Tensor | None, *, like: Ten
     if rows is None:
         return part if total is None else total.add_(part)
     if total is None:
-        total = torch.zeros_like(like, dtype=_sum_dtype(like))
+        total = torch.zeros_like(like, dtype=sum_dtype(like.dtype))
     return total.index_add_(0, rows, part.to(total.dtype))
 
 
@@ -166,7 +167,3 @@ def _padded(tensor: Tensor, width: int) -> Tensor:
     """Contiguous too: a slice of a fused projection may not be aligned as the kernels need."""
     missing = width - tensor.shape[2]
     return (F.pad(tensor, (0, missing)) if missing else tensor).contiguous()
-
-
-def _sum_dtype(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
