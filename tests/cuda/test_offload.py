@@ -80,7 +80,7 @@ def a_request_that_only_the_host_can_hold():
     rank = TrainerRank(model)
     train(rank, [LONG])  # makes the libraries' workspaces
     rank.memory_budget = BUDGET
-    simulated_card.set_host_free_bytes(0)
+    simulated_card.set_host_free_bytes(2**20)  # enough for the tokens, and for no slab
     with pytest.raises(TrainerRankMemoryError, match="but host memory has room for 0 B") as short:
         train(rank, [LONG])
     with pytest.raises(TrainerRankMemoryError, match='Pass offload="auto" if the host has'):

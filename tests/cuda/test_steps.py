@@ -61,6 +61,7 @@ def prediction_error(model, length, *, no_grad):
     tokens = np.arange(length) % 900
     items = [[ForwardInput(input_tokens=tokens + i, target_tokens=tokens) for i in range(2)]]
     step(TrainerRank(model), items, no_grad=no_grad)  # libraries make their workspaces
+    gc.collect()  # an earlier model that was freed during the call would lower its peak
     with PeakTracker("cuda") as tracker:
         [stats] = step(TrainerRank(model), items, no_grad=no_grad)
     return stats.estimated_required_bytes / (1 + MARGIN_PERCENT / 100) / tracker.peak_bytes - 1
