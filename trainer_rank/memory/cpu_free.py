@@ -17,7 +17,8 @@ from trainer_rank.memory import ledgers
 RESERVE_BYTES = 16 * 2**20
 RESERVE_FRACTION = 1 / 32
 # Unused heap counts as used memory. It is given back once it is this fraction of what is free.
-_UNUSED_FRACTION = 1 / 16
+# A smaller one has every micro-batch page its activations in again.
+_UNUSED_FRACTION = 1 / 4
 
 
 class CpuFreeMemory:
