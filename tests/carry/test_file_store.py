@@ -3,15 +3,15 @@
 import errno
 import gc
 import os
-import resource
 import signal
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.carry.random_use import use_at_random
+from tests.loop.test_log import disk_is_full_at
 from trainer_rank import PeakTracker, native
 from trainer_rank.carry.offload import Offload
 
@@ -26,17 +26,6 @@ def open_files(folder):
             if link.readlink().is_relative_to(folder):
                 sizes.append(link.stat().st_size)
     return sizes
-
-
-@contextmanager
-def files_of_at_most(nbytes):
-    """The kernel then cuts a write short and fails the next, as it does on a full disk."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def test_it_gives_back_what_was_put(tmp_path):
@@ -98,7 +87,7 @@ def test_a_full_disk_says_where_and_what_to_do(tmp_path):
     store.put(0, (torch.zeros(MIB // 4),))
     with (
         pytest.raises(OSError, match="full after 1") as caught,
-        files_of_at_most(MIB + 100),
+        disk_is_full_at(MIB + 100),
     ):
         store.put(1, (torch.zeros(MIB // 4),))
     assert caught.value.errno == errno.EFBIG

@@ -5,7 +5,8 @@ import gc
 import pytest
 
 from tests.architectures import build
-from tests.carry.test_file_store import files_of_at_most, open_files
+from tests.carry.test_file_store import open_files
+from tests.loop.test_log import disk_is_full_at
 from tests.reference import assert_matches_plain_model, request, train, with_lora
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError
 
@@ -70,7 +71,7 @@ def test_a_refusal_says_that_the_room_was_short(model, tmp_path, monkeypatch, in
 def test_a_step_can_be_repeated_after_the_disk_was_full(model, tmp_path, room_bytes):
     """The smaller disk fills up in the forward, and the larger in the backward."""
     rank, yielded = TrainerRank(model, memory_budget=BUDGET, offload=tmp_path), []
-    with pytest.raises(OSError, match="disk is full"), files_of_at_most(room_bytes):
+    with pytest.raises(OSError, match="disk is full"), disk_is_full_at(room_bytes):
         train(rank, [LONG], body=lambda _: yielded.append(True))
     assert bool(yielded) == (room_bytes == STATE_BYTES)
     assert open_files(tmp_path) == []
