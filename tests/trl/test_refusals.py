@@ -33,17 +33,22 @@ def test_an_unknown_keyword_and_images_are_refused_by_name(name, key, message):
         train(both(name)[1], prepare=adding(**{key: torch.ones(8, 3)}))
 
 
-@pytest.mark.parametrize("version", ["1.14.2", "1.21.0.dev0", "2.0.0"])
-def test_an_unsupported_version_is_refused_by_name(monkeypatch, version):
-    monkeypatch.setattr(trl, "__version__", version)
-    with pytest.raises(TrainerRankRuntimeSupportError, match=rf"1\.15 to 1\.20; found {version}"):
+def test_an_old_version_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(trl, "__version__", "1.14.2")
+    with pytest.raises(TrainerRankRuntimeSupportError, match=r"1\.15 or later; found 1\.14\.2"):
         from trainer_rank.integrations.trl import SFTTrainer  # noqa: F401
 
 
-def test_the_extra_has_the_supported_versions():
-    (oldest, newest) = versions.OLDEST, versions.NEWEST
+@pytest.mark.parametrize("version", ["1.99.0.dev0", "2.0.0"])
+def test_a_later_version_is_not_refused_for_its_number(monkeypatch, version):
+    monkeypatch.setattr(trl, "__version__", version)
+    assert issubclass(ours.SFTTrainer, trl.SFTTrainer)
+
+
+def test_the_extra_begins_at_the_oldest_supported_version():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert f"trl>=1.{oldest[1]},<1.{newest[1] + 1}" in extras["optional-dependencies"]["trl"]
+    [wanted] = (one for one in extras["optional-dependencies"]["trl"] if one.startswith("trl"))
+    assert wanted.startswith("trl>={}.{}".format(*versions.OLDEST))
 
 
 def test_the_module_imports_without_trl_and_says_what_to_install():

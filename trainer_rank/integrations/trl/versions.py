@@ -1,17 +1,17 @@
-"""The releases of TRL that the trainers are known to work with."""
+"""Whether the installed TRL can be used. A new release is judged by its behaviour."""
 
 import re
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 
-# The fused call first appeared in the oldest. Keep these equal to the `trl` extra's range.
-OLDEST, NEWEST = (1, 15), (1, 20)
+# The fused call first appeared in this release. Keep it equal to the `trl` extra's bound.
+OLDEST = (1, 15)
 
-_CURE = 'Run pip install "trl>={}.{},<{}.{}".'.format(*OLDEST, NEWEST[0], NEWEST[1] + 1)
+_CURE = 'Run pip install "trl>={}.{}".'.format(*OLDEST)
 
 
 def check_version() -> None:
-    """Raises unless a supported TRL is installed."""
+    """Raises if TRL is absent or too old."""
     try:
         import trl
     except ModuleNotFoundError as error:
@@ -19,8 +19,8 @@ def check_version() -> None:
             raise
         raise ModuleNotFoundError(f"These trainers need TRL. {_CURE}", name="trl") from None
     release = tuple(map(int, re.findall(r"\d+", trl.__version__)[:2]))
-    if not OLDEST <= release <= NEWEST:
+    if release < OLDEST:
         raise TrainerRankRuntimeSupportError(
-            "trainer_rank supports TRL {}.{} to {}.{}; ".format(*OLDEST, *NEWEST)
+            "trainer_rank needs TRL {}.{} or later; ".format(*OLDEST)
             + f"found {trl.__version__}. {_CURE}"
         )
