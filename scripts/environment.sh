@@ -6,6 +6,8 @@
 # Without a GPU, pip gets the small CPU build of this release if its index has one.
 CPU_TORCH="torch==2.13.0"
 CUDA_TORCH="torch==2.14.1"
+# What the tests need beside a CUDA torch.
+CUDA_EXTRAS=test,cupy,kernels
 
 # Most of these packages' modules are never imported, and Python compiles the rest when they are.
 unset PYTHONDONTWRITEBYTECODE
@@ -54,4 +56,24 @@ use_default_environment() {
   local torch=$CPU_TORCH
   if nvidia-smi --list-gpus >/dev/null 2>&1; then torch=$CUDA_TORCH; fi
   use_environment "${VENV:-.venv}" "${TORCH:-$torch}" "$1"
+}
+
+# The latest releases of the libraries, in .venv-newest. It fails if pip has held one back, since
+# the tests would then pass for a release that they never ran on.
+use_newest_environment() {
+  local libraries=(torch transformers peft trl) library versions installed latest
+  enter_environment .venv-newest
+  pip_install --upgrade "${libraries[@]}" accelerate numpy
+  use_environment .venv-newest torch "$CUDA_EXTRAS"
+  for library in "${libraries[@]}"; do
+    versions=$(python -m pip index versions "$library")
+    installed=$(awk '/INSTALLED:/ { print $2 }' <<<"$versions")
+    latest=$(awk '/LATEST:/ { print $2 }' <<<"$versions")
+    if [ -z "$latest" ] || [ "$installed" != "$latest" ]; then
+      echo "pip installed $library $installed, but the latest is $latest. A constraint in pip's" \
+        "settings or another package's requirement holds it back." >&2
+      exit 1
+    fi
+    echo "$library $installed"
+  done
 }

@@ -21,6 +21,12 @@ def pytest_addoption(parser):
         action="store_true",
         help="run every case of the tests that need CUDA, and the first case of each other test",
     )
+    parser.addoption(
+        "--cuda-and",
+        nargs="+",
+        metavar="PATH",
+        help="run the tests that need CUDA, wherever they are, and the others under these paths",
+    )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -28,6 +34,7 @@ def pytest_collection_modifyitems(config, items):
     wanted = {
         "cuda_build": torch.version.cuda and not quick,
         "cupy": find_spec("cupy") and not quick,
+        "kernels": all(map(find_spec, ("triton", "fla", "liger_kernel"))) and not quick,
         "gpu": gpus and not quick,
         "two_gpus": gpus > 1 and not quick,
         "build": not quick,
@@ -37,6 +44,8 @@ def pytest_collection_modifyitems(config, items):
     kept = [item for item in items if all(wanted.get(m.name, True) for m in item.iter_markers())]
     if quick:  # tests on several processes take a second or more each, so a file gives only one
         kept = first_of_each(kept, lambda i: i.module if "worlds" in i.fixturenames else i.function)
+    if paths := config.getoption("--cuda-and"):
+        kept = [item for item in kept if needs_cuda(item) or item.nodeid.startswith(tuple(paths))]
     if config.getoption("--one-case"):
         kept = first_of_each(kept, lambda i: i if needs_cuda(i) else i.function)
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
@@ -51,7 +60,8 @@ def first_of_each(items, group):
 
 
 def needs_cuda(item):
-    return any(m.name in ("cuda_build", "cupy", "gpu", "two_gpus") for m in item.iter_markers())
+    names = "cuda_build", "cupy", "kernels", "gpu", "two_gpus"
+    return any(marker.name in names for marker in item.iter_markers())
 
 
 @pytest.hookimpl(wrapper=True)

@@ -4,8 +4,10 @@ import dataclasses
 import subprocess
 import sys
 import uuid
+from pathlib import Path
 
 import pytest
+import torch
 
 from tests.isolated import ROOT, run_python
 from trainer_rank.native import cache
@@ -24,9 +26,37 @@ def test_cuda_headers_are_found_or_what_is_missing_is_said(tmp_path):
     with pytest.raises(
         BuildError, match=r"lacks cuda_runtime\.h, crt/host_config\.h; .*old/include is CUDA 12"
     ):
-        find_cuda_headers("13.0", homes)
+        find_cuda_headers("13.0", homes, [])
     homes.append(cuda_home(tmp_path / "new", 13010))
-    assert find_cuda_headers("13.0", homes) == tmp_path / "new/include"
+    assert find_cuda_headers("13.0", homes, []) == [tmp_path / "new/include"]
+
+
+def test_only_nvccs_headers_may_come_from_another_version(tmp_path):
+    wheel = cuda_home(tmp_path / "wheel", 13000, ["cuda.h", "cuda_runtime.h"])
+    triton = cuda_home(tmp_path / "triton", 12080)
+    assert find_cuda_headers("13.0", [wheel], [triton]) == [wheel / "include", triton / "include"]
+    with pytest.raises(BuildError, match=r"wheel/include lacks crt/host_config\.h\. .*Triton"):
+        find_cuda_headers("13.0", [wheel], [])
+    with pytest.raises(BuildError, match="wheel/include is CUDA 13"):
+        find_cuda_headers("12.8", [wheel], [triton])
+
+
+@pytest.mark.slow
+@pytest.mark.cuda_build
+def test_the_cuda_hook_builds_without_a_toolkit(tmp_path):
+    from torch.utils.cpp_extension import include_paths
+
+    build, built = recipe(toolkits=[]), tmp_path / "hook.o"
+    (source,) = (one for one in build.sources if one.endswith("cuda_hook.cpp"))
+    includes = [f"-I{folder}" for folder in (*build.include_dirs, *include_paths())]
+    command = ["c++", "-std=c++20", *build.compile_flags, "-O0", "-MD", *includes, "-c", source]
+    subprocess.run([*command, "-o", built], check=True)
+    assert b"attachAllocatorTraceTracker" in built.read_bytes()
+    # The compiler might have found a toolkit's headers by itself.
+    headers = built.with_suffix(".d").read_text().split()
+    for name in ("/cuda.h", "/cuda_runtime.h", "/crt/host_config.h"):
+        (path,) = {one for one in headers if one.endswith(name)}
+        assert Path(path).is_relative_to(Path(torch.__file__).parents[1])
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "env sh", ""])

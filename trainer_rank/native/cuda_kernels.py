@@ -9,18 +9,17 @@ import torch
 from trainer_rank import native
 from trainer_rank.native import cache
 from trainer_rank.native.recipe import BuildError, compile_kernels, kernels_name
-from trainer_rank.utils.simulation import has_values
 
 
 @functools.cache
-def load() -> str | None:
+def load(*, simulated: bool) -> str | None:
     """Returns why the kernels cannot be had, or None once they are loaded. It needs no GPU."""
     if torch.version.cuda is None:
         return "this torch was built without CUDA"
     extension = native.extension()
     try:
         # The simulated card's driver has stand-ins for the kernels, which count their launches.
-        path = library() if has_values(torch.device("cuda")) else Path("libcuda.so.1")
+        path = Path("libcuda.so.1") if simulated else library()
     except (BuildError, OSError) as error:
         return str(error)
     try:

@@ -4,13 +4,14 @@ This file imports nothing from the package, because setup.py and CMake run it by
 """
 
 import hashlib
+import importlib.util
 import os
 import re
 import shutil
 import subprocess
 import sysconfig
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,7 +44,9 @@ _NVCC_FLAGS = (
     "-gencode=arch=compute_80,code=sm_80",
     "-gencode=arch=compute_90,code=[sm_90,compute_90]",
 )
-_CUDA_HEADERS = ("cuda.h", "cuda_runtime.h", "crt/host_config.h")
+_RUNTIME_HEADERS = ("cuda.h", "cuda_runtime.h")
+# The runtime's headers include this one, which belongs to nvcc.
+_COMPILER_HEADER = "crt/host_config.h"
 
 
 class BuildError(RuntimeError):
@@ -94,8 +97,12 @@ def _digest(tied_to: object, folder: Path, suffixes: tuple[str, ...]) -> str:
     return digest.hexdigest()[:12]
 
 
-def recipe() -> Recipe:
-    """The build for the torch that is installed. A GPU need not be visible."""
+def recipe(toolkits: Iterable[Path] | None = None) -> Recipe:
+    """The build for the torch that is installed. A GPU need not be visible.
+
+    The CUDA headers come from one of `toolkits`, which are the machine's by default, or else from
+    the wheels that torch has installed.
+    """
     compiler = os.environ.get("CXX", "c++")
     if shutil.which(compiler) is None:  # torch runs all of CXX as one program
         raise BuildError(
@@ -108,7 +115,9 @@ def recipe() -> Recipe:
     link_flags = ["-fopenmp"]
     if torch.version.cuda is not None:
         sources += CUDA_SOURCES
-        include_dirs.append(find_cuda_headers(torch.version.cuda, list(_cuda_homes())))
+        homes = [*(_toolkits() if toolkits is None else toolkits), *_nvidia_wheels()]
+        tritons = _in_package("triton", "backends/nvidia")
+        include_dirs += find_cuda_headers(torch.version.cuda, homes, tritons)
         compile_flags.append("-DTRAINER_RANK_CUDA")
         link_flags += ["-lc10_cuda", "-ldl"]
     return Recipe(
@@ -131,7 +140,7 @@ def check() -> None:
 def compile_kernels(target: Path) -> None:
     """Builds the head's CUDA kernels with nvcc. The file `target` appears whole or not at all."""
     assert torch.version.cuda is not None
-    nvcc = find_nvcc(torch.version.cuda, list(_cuda_homes()))
+    nvcc = find_nvcc(torch.version.cuda, [*_toolkits(), *_nvidia_wheels()])
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         output = Path(folder) / target.name
         command = [nvcc, *_NVCC_FLAGS, f"-I{source_dir()}", source_dir() / KERNEL_SOURCE]
@@ -154,34 +163,41 @@ def find_nvcc(cuda_version: str, homes: list[Path]) -> Path:
             if f"release {major}." in about:
                 return nvcc
             others += f" {nvcc} is of another version."
+    cure = f"Install the CUDA {major} toolkit, or set CUDA_HOME to one."
+    if int(major) >= 13:  # before that, NVIDIA's wheel of this name had no nvcc in it
+        cure = f'`pip install "cuda-toolkit[nvcc,cccl]=={cuda_version}.*"` gives one.'
     raise BuildError(
-        f"no nvcc for CUDA {major} was found to compile the CUDA kernels.{others} Install the "
-        f"CUDA {major} toolkit, or set CUDA_HOME to one."
+        f"no nvcc for CUDA {major} was found to compile the CUDA kernels.{others} {cure}"
     )
 
 
-def find_cuda_headers(cuda_version: str, homes: list[Path]) -> Path:
-    """The first include folder that is complete, and of the same major version as torch's CUDA."""
+def find_cuda_headers(cuda_version: str, homes: list[Path], lenders: list[Path]) -> list[Path]:
+    """The include folder of the first home that has the same major version as torch's CUDA.
+
+    The wheels that torch installs lack nvcc's own headers. Triton has them, so the folder of one
+    of `lenders` may follow. It gives nothing else, since it can be of another major version.
+    """
     major = int(cuda_version.split(".")[0])
+    spares = [one / "include" for one in lenders if (one / "include" / _COMPILER_HEADER).is_file()]
     problems = []
     for include in dict.fromkeys(home / "include" for home in homes):
-        missing = [header for header in _CUDA_HEADERS if not (include / header).is_file()]
-        if missing:
+        needed = _RUNTIME_HEADERS if spares else (*_RUNTIME_HEADERS, _COMPILER_HEADER)
+        if missing := [header for header in needed if not (include / header).is_file()]:
             problems.append(f"{include} lacks {', '.join(missing)}")
             continue
         found = re.search(r"#define CUDA_VERSION (\d+)", (include / "cuda.h").read_text("latin-1"))
         if found and int(found[1]) // 1000 != major:
             problems.append(f"{include} is CUDA {int(found[1]) // 1000}")
             continue
-        return include
+        return [include] if (include / _COMPILER_HEADER).is_file() else [include, spares[0]]
     raise BuildError(
         f"This torch was built for CUDA {cuda_version}, so trainer_rank needs the CUDA {major} "
-        f"headers for its allocator hook. Looked in: {'; '.join(problems)}. Install the CUDA "
-        f"{major} toolkit, or set CUDA_HOME to one."
+        f"headers for its allocator hook. Looked in: {'; '.join(problems)}. Install torch with "
+        f"its dependencies, Triton among them, or set CUDA_HOME to a CUDA {major} toolkit."
     )
 
 
-def _cuda_homes() -> Iterator[Path]:
+def _toolkits() -> Iterator[Path]:
     """The folders that may hold a CUDA toolkit, in the order in which they are tried."""
     for variable in ("CUDA_HOME", "CUDA_PATH"):
         if os.environ.get(variable):
@@ -194,10 +210,18 @@ def _cuda_homes() -> Iterator[Path]:
         if top := re.search(r"^#\$ TOP=(.+)$", dry_run.stderr, re.MULTILINE):
             yield Path(top[1]).resolve()
     yield Path("/usr/local/cuda")
-    # NVIDIA's wheels, which a CUDA torch installs beside itself.
-    wheels = Path(torch.__file__).parents[1] / "nvidia"
-    yield from sorted(wheels.glob("cu[0-9][0-9]"))
-    yield from wheels.glob("cuda_runtime")
+
+
+def _nvidia_wheels() -> list[Path]:
+    """The parts of a toolkit that pip has installed. Since CUDA 13 they share one folder."""
+    return [*_in_package("nvidia", "cu[0-9][0-9]"), *_in_package("nvidia", "cuda_runtime")]
+
+
+def _in_package(package: str, pattern: str) -> list[Path]:
+    """The paths that match inside an installed package, which is not imported."""
+    spec = importlib.util.find_spec(package)
+    folders = (spec and spec.submodule_search_locations) or ()
+    return [path for folder in folders for path in sorted(Path(folder).glob(pattern))]
 
 
 def _print_for_cmake() -> None:

@@ -3,6 +3,7 @@
 FSDP2's are in `sharding/fsdp2_state.py`, and the attention operators in `attention/`.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
@@ -187,6 +188,30 @@ def backward_accumulates_in(accumulator: Node) -> bool:
 def sequence_number(node: Node) -> int:
     """Its place among the nodes that its thread has made. Backward runs the highest first."""
     return node._sequence_nr()
+
+
+def newest_sequence_number() -> int:
+    """The `sequence_number` of the latest node that this thread has made."""
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def running_node() -> Node | None:
+    """The node whose backward this thread is in."""
+    node: Node | None = torch._C._current_autograd_node()
+    return node
+
+
+def inner_saved_tensor_hooks(
+    pack: Callable[[torch.Tensor], Any], unpack: Callable[[Any], torch.Tensor]
+) -> torch.autograd.graph.saved_tensors_hooks:
+    """Hooks to enter now, which selective checkpointing looks past as it does PyTorch's own.
+
+    From torch 2.16 on, it refuses to run under hooks that it takes for the user's.
+    """
+    marked: Any = functools.partial(pack)
+    marked._checkpoint_internal = True  # since torch 2.16
+    marked._user_hooks = saved_tensor_hooks()  # since torch 2.16
+    return torch.autograd.graph.saved_tensors_hooks(marked, unpack)
 
 
 def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:

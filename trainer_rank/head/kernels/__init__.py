@@ -12,6 +12,7 @@ from trainer_rank.head.matmul import describe_cpu_matmul
 from trainer_rank.native import cuda_kernels
 from trainer_rank.utils.messages import warn
 from trainer_rank.utils.precision import no_autocast
+from trainer_rank.utils.simulation import has_values
 
 __all__ = ["Kernels", "kernels_for", "reference", "status"]
 
@@ -37,7 +38,7 @@ def status(device: torch.device | str) -> str:
         return f"C++ kernels, with {describe_cpu_matmul()}"
     if device.type != "cuda":
         return "PyTorch's operators: there are no kernels for this device"
-    problem = cuda_kernels.load()
+    problem = cuda_kernels.load(simulated=not has_values(device))
     if problem is None and not torch.cuda.is_available():
         return "CUDA kernels, built but not checked: there is no GPU"
     if device.index is None and problem is None:
@@ -57,7 +58,7 @@ def _cuda_kernels(device: torch.device) -> Kernels:
 
 @functools.cache
 def _problem(device: torch.device) -> str | None:
-    if problem := cuda_kernels.load():
+    if problem := cuda_kernels.load(simulated=not has_values(device)):
         return problem
     with torch.no_grad(), no_autocast(torch.device("cpu")):
         for dtype in _CUDA_DTYPES:
