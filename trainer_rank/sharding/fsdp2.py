@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.autograd.graph import GradientEdge
 
 from trainer_rank.cost.child_memory import UnshardedBytes
 from trainer_rank.sharding.fsdp2_comm import (
@@ -101,18 +102,26 @@ class FSDP2Sharding:
         return hidden.to(units.head_input_dtype or hidden.dtype)
 
     def backward(
-        self, loss: torch.Tensor, order: ForwardOrder, *, ignored: Set[int] = frozenset()
+        self,
+        loss: torch.Tensor,
+        order: ForwardOrder,
+        *,
+        ignored: Set[int] = frozenset(),
+        only: Sequence[GradientEdge] | None = None,
     ) -> None:
         units = self._units
         with self._one_pass(order):
-            gradients = MatchedGradients(units.groups_that_ran(), loss, ignored)
+            groups = units.groups_that_ran()
+            gradients = MatchedGradients(groups, loss, ignored)
+            gathered = [p.gathered for group in groups for p in group.trained_parameters()]
+            inputs: Any = None if only is None else [*only, *gathered]
             gradients.expect(self._begin(Step.CHILD_BACKWARD, gradients.reachable()))
             try:
                 with (
                     patched(group.before_reducing(gradients.fill) for group in units.groups),
                     loss.register_hook(lambda _: units.begin_head_backward()),
                 ):
-                    loss.backward()
+                    loss.backward(inputs=inputs)
             except BaseException:
                 loss.detach_()  # the dummies may need the activations' memory
                 release_failed_backward()

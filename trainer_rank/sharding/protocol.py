@@ -6,6 +6,7 @@ from typing import Protocol
 
 import torch
 from torch import nn
+from torch.autograd.graph import GradientEdge
 
 from trainer_rank.cost.child_memory import UnshardedBytes
 from trainer_rank.sharding.steps import Step
@@ -49,12 +50,18 @@ class Sharding(Protocol):
         """Makes the head's weights whole, and returns `hidden` in the type that the head takes."""
 
     def backward(
-        self, loss: torch.Tensor, order: ForwardOrder, *, ignored: Set[int] = frozenset()
+        self,
+        loss: torch.Tensor,
+        order: ForwardOrder,
+        *,
+        ignored: Set[int] = frozenset(),
+        only: Sequence[GradientEdge] | None = None,
     ) -> None:
         """Runs one forward's backward.
 
         The inputs of `loss` at the `ignored` positions add nothing to any gradient. Backward only
-        goes through them to join the other ranks' collectives.
+        goes through them to join the other ranks' collectives. With `only`, backward runs only
+        those nodes, the ones that give gathered weights their gradients, and what leads to them.
         """
 
     def probing(self, aliases: Mapping[int, nn.Parameter]) -> AbstractContextManager[None]:
@@ -86,9 +93,14 @@ class Unsharded:
         return hidden
 
     def backward(
-        self, loss: torch.Tensor, order: ForwardOrder, *, ignored: Set[int] = frozenset()
+        self,
+        loss: torch.Tensor,
+        order: ForwardOrder,
+        *,
+        ignored: Set[int] = frozenset(),
+        only: Sequence[GradientEdge] | None = None,
     ) -> None:
-        loss.backward()
+        loss.backward(inputs=only)
 
     def probing(self, aliases: Mapping[int, nn.Parameter]) -> AbstractContextManager[None]:
         return nullcontext()
