@@ -71,6 +71,13 @@ class Carry:
         tensors: Tensors = _Take.apply(self.link, self.state, key)
         return tensors
 
+    def pass_backward_through(self, hidden: Tensor) -> None:
+        """Has a backward that comes from later chunks reach `hidden` too, with zeros. Otherwise it
+        enters the layers at their keys, and PyTorch calls no hook of a module that it did not pass
+        from the output on."""
+        if self._markers is not None and hidden.requires_grad:
+            self._markers.append(_Zeros.apply(hidden))
+
     def close(self) -> Tensor | None:
         """Ends the first forward, and returns the link for the chunks that go on from this one."""
         markers, self._markers = self._markers or [], None
@@ -114,6 +121,20 @@ class _HandOn(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *(ctx.state.take_sums(ctx.key) or [None] * ctx.count)
+
+
+class _Zeros(torch.autograd.Function):
+    """Its backward gives a tensor a gradient of zeros, which takes no memory."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.shape, ctx.dtype = tensor.shape, tensor.dtype
+        return torch.empty(0, device=tensor.device)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, empty: Tensor) -> Tensor:
+        return empty.new_zeros((), dtype=ctx.dtype).expand(ctx.shape)
 
 
 class _Link(torch.autograd.Function):
