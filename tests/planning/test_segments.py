@@ -3,10 +3,11 @@
 import random
 
 import numpy as np
+import pytest
 import torch
 
 from trainer_rank.attention.layout import lay_out
-from trainer_rank.planning.segments import Forks, launches
+from trainer_rank.planning.segments import MAX_BATCH_BLOCKS, Forks, launches
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 from trainer_rank.recurrence.scan import Operand, Scan, scan_along
 from trainer_rank.recurrence.walk import Walk
@@ -32,22 +33,51 @@ def blocks_in(planned):
     return sum(len(launch.segments) * launch.blocks for launch in planned)
 
 
-def running_sum(steps, state):
-    sums = state[:, None] + steps.cumsum(1)
-    return sums, sums[:, -1]
+def launches_of_a_running_sum(tree, *, varlen, heads=1, block_rows=8):
+    """The segments and the rows of each, once the sums are seen to be each sequence's own."""
+    seen = []
+
+    def running_sum(steps, state, cu_seqlens=None, **_):
+        seen.append((len(state), steps.shape[0] * steps.shape[1]))
+        segments = steps if cu_seqlens is None else steps[0].split(cu_seqlens.diff().tolist())
+        sums = [first + one.cumsum(0) for first, one in zip(state, segments, strict=True)]
+        return torch.cat(sums).view(steps.shape), torch.stack([one[-1] for one in sums])
+
+    layout = lay_out(tree)
+    walk, steps = Walk(layout, CPU), torch.tensor(layout.tokens).float()
+    operands = [Operand(steps[..., None].expand(-1, -1, heads), 1.0)]
+    [sums] = scan_along(walk, 0, Scan(running_sum, operands, {}, (heads,), block_rows, varlen))
+    for request, rows in zip(tree.requests, layout.rows, strict=True):
+        assert sums[rows, 0].tolist() == request.tokens.cumsum().tolist()
+    assert Forks.of(tree) == walk.forks  # the memory model plans from the tree alone
+    return seen
 
 
-def test_a_scan_along_any_tree_equals_each_sequence_alone():
+@pytest.mark.parametrize("varlen", [False, True])
+def test_a_scan_along_any_tree_equals_each_sequence_alone(varlen):
     rng = random.Random(0)
     for _ in range(100):
-        tree = tree_of(random_sequences(rng))
-        layout = lay_out(tree)
-        walk, steps = Walk(layout, CPU), torch.tensor(layout.tokens).float()
-        [sums] = scan_along(walk, 0, Scan(running_sum, [Operand(steps, 1.0)], {}, (), 8))
-        for request, rows in zip(tree.requests, layout.rows, strict=True):
-            assert sums[rows].tolist() == request.tokens.cumsum().tolist()
+        launches_of_a_running_sum(tree_of(random_sequences(rng)), varlen=varlen)
 
-        assert Forks.of(tree) == walk.forks  # the memory model plans from the tree alone
+
+def test_a_varlen_kernel_takes_one_launch_for_each_level_without_padding():
+    prompts = [[group] * (7 + 5 * group) for group in range(4)]
+    tails = [[20 + index] * (1 + 6 * index) for index in range(3)]
+    tree = tree_of([one + tail for one in prompts for tail in tails])
+    assert launches_of_a_running_sum(tree, varlen=True) == [(4, 58), (12, 84)]
+
+
+@pytest.mark.parametrize("varlen", [False, True])
+def test_no_launch_has_more_segments_and_heads_than_a_grid_takes(varlen):
+    tree = tree_of([[1] * 8 + [2 + index] for index in range(2199)])
+    seen = launches_of_a_running_sum(tree, varlen=varlen, heads=32)
+    assert 32 * max(segments for segments, _ in seen) <= 65_535
+
+
+def test_a_batch_is_cut_where_32_bit_offsets_could_overflow():
+    tree = tree_of([[1] * 1100, [2] * 1100, [3] * 3])
+    seen = launches_of_a_running_sum(tree, varlen=False, block_rows=1)
+    assert max(rows for _, rows in seen) == MAX_BATCH_BLOCKS
 
 
 def test_sharing_never_adds_blocks_and_adding_work_never_removes_any():

@@ -160,6 +160,7 @@ def _encode_model(model: ModelProfile) -> Json:
     return {
         "probed": scaling.probed,
         "chunk_rows": scaling.chunk_rows,
+        **({"varlen": True} if scaling.varlen else {}),
         "kernels": scaling.attention_calls,
         "envelopes": dict(zip(_PEAKS, candidates, strict=True)),
         **(
@@ -193,6 +194,7 @@ def _decode_model(stored: Json) -> ModelProfile:
             head_chunk=facts["head_chunk"],
         ),
         retained_from_layers=tuple(map(tuple, stored.get("retained_from_layers", ()))),
+        varlen=stored.get("varlen", False),
     )
     return ModelProfile(
         scaling,

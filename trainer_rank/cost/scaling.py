@@ -45,7 +45,7 @@ class Term(IntEnum):
     FIXED = 0  # a weight's gradient, a library's workspace
     LENGTH = 1  # a rotary table, which serves all the sequences
     LENGTH_SQUARED = 2  # a causal mask, likewise
-    SEQUENCES = 3  # the padding that a causal convolution adds to each sequence
+    SEQUENCES = 3  # the padding that a causal convolution adds to each, or a varlen scan's state
     ROWS = 4  # an ordinary activation
     PAIRS = 5  # attention scores
     CHUNKS = 6  # of all the sequences together
@@ -58,7 +58,7 @@ class Term(IntEnum):
 class Sized(Protocol):
     """The size of one forward."""
 
-    def terms(self, chunk_rows: int) -> dict[Term, int]: ...
+    def terms(self, chunk_rows: int, varlen: bool = False) -> dict[Term, int]: ...
 
 
 class Shape(NamedTuple):
@@ -71,7 +71,7 @@ class Shape(NamedTuple):
     def rows(self) -> int:
         return self.sequences * self.length
 
-    def terms(self, chunk_rows: int) -> dict[Term, int]:
+    def terms(self, chunk_rows: int, varlen: bool = False) -> dict[Term, int]:
         """The value of each term at this shape, in the order of `Term`."""
         sequences, length = self
         chunks = -(-length // chunk_rows)
@@ -124,15 +124,19 @@ class Scaling:
     # For each layer that we may checkpoint, the coefficients of the part of `Peaks.retained` that
     # is allocated from that layer on. There are none under `recompute="model"`.
     retained_from_layers: tuple[tuple[float, ...], ...] = ()
+    varlen: bool = False  # whether the scans take their segments end to end, without padding
 
     def retained_from(self, layer: int, shape: Sized) -> int:
-        terms = np.array([*shape.terms(self.chunk_rows).values()], np.float64)
+        terms = np.array(self._terms(shape), np.float64)
         return round(float(terms @ self.retained_from_layers[layer]))
 
     def at(self, shape: Sized, attention_bytes: Sequence[int]) -> Peaks:
         """`attention_bytes` has the temporaries of each of `attention_calls`, for this child."""
-        values = np.array([*shape.terms(self.chunk_rows).values(), *attention_bytes], np.float64)
+        values = np.array([*self._terms(shape), *attention_bytes], np.float64)
         return Peaks(*(round((moments @ values).max()) for moments in self.peak_candidates))
+
+    def _terms(self, shape: Sized) -> list[int]:
+        return list(shape.terms(self.chunk_rows, self.varlen).values())
 
 
 def peak_candidates_among(moments: PeakCandidates) -> PeakCandidates:

@@ -19,7 +19,14 @@ from torch import nn
 from trainer_rank.attention.layout import Layout
 from trainer_rank.model import hf_internals
 from trainer_rank.model.attention_interface import implementation_name
-from trainer_rank.model.scans import CONVOLUTION, FUSED_LAYER, PADDING_MASK, SCANS, Function
+from trainer_rank.model.scans import (
+    CONVOLUTION,
+    FUSED_LAYER,
+    PACKAGES,
+    PADDING_MASK,
+    SCANS,
+    Function,
+)
 from trainer_rank.recurrence.convolution import convolve
 from trainer_rank.recurrence.scan import Scan, scan_along
 from trainer_rank.recurrence.walk import Walk
@@ -47,6 +54,12 @@ class Mixers:
 
     def __bool__(self) -> bool:
         return bool(self._found)
+
+    @property
+    def packages(self) -> set[str]:
+        """Those that have fused kernels for them, whether or not they are installed."""
+        spaces = self._found.values()
+        return {package for name, package in PACKAGES.items() if any(name in one for one in spaces)}
 
     def watched_by(self, on_scan: Callable[[Scan], None]) -> AbstractContextManager[None]:
         """Inside the block, `on_scan` gets each scan before it runs."""

@@ -6,20 +6,26 @@ self-check, and so does a kernel that does not behave as described.
 """
 
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from trainer_rank.attention.mask import NotPackableError
+from trainer_rank.recurrence.check import forms_of, problem_as_varlen
 from trainer_rank.recurrence.scan import Operand, Scan
+from trainer_rank.utils.messages import warn
 
 Function = Callable[..., Any]
 
-# Every segment is padded to whole blocks, so a model's larger block size is lowered to this one.
-# That changes only the rounding.
+# In a batch, every segment is padded to whole blocks. So a model's larger block size is lowered to
+# this one, which changes only the rounding.
 BLOCK_ROWS = 64
+
+_is_varlen: dict[Hashable, bool] = {}  # by kernel, and the forms of its arguments
 
 
 def delta_rule(
@@ -46,7 +52,23 @@ def delta_rule(
 
     operands = [Operand(query), Operand(key), Operand(value), Operand(g, -0.05), Operand(beta, 0.5)]
     state_shape = value.shape[2], key.shape[3], value.shape[3]
-    return Scan(run, operands, options, state_shape, BLOCK_ROWS), lambda outputs: (outputs, None)
+    scan = Scan(run, operands, options, state_shape, BLOCK_ROWS)
+    return replace(scan, varlen=_takes_varlen(kernel, scan)), lambda outputs: (outputs, None)
+
+
+def _takes_varlen(kernel: Function, scan: Scan) -> bool:
+    """It is tried at its first call, which is the self-check's. No signature would tell, because
+    transformers' fallback takes the same keywords, and then drops or refuses them."""
+    key = kernel, forms_of(scan)
+    if key not in _is_varlen:
+        problem = problem_as_varlen(scan)
+        _is_varlen[key] = problem is None
+        if problem and scan.operands[0].rows.is_cuda and sys.modules.get("fla"):
+            warn(
+                "flash-linear-attention takes a slower path, on which it compiles again for each "
+                f"number of branches. Given cu_seqlens, its kernel {problem}."
+            )
+    return _is_varlen[key]
 
 
 def mamba2(
@@ -97,6 +119,13 @@ SCANS: dict[str, Callable[..., tuple[Scan, Function]]] = {
     "mamba2_chunk_scan": mamba2,
 }
 CONVOLUTION = "causal_conv1d_fn"
+# The package whose kernel each of those hands over to.
+PACKAGES = {
+    "torch_chunk_gated_delta_rule": "fla",
+    "chunk_kimi_delta_attention": "fla",
+    "mamba2_chunk_scan": "mamba_ssm",
+    CONVOLUTION: "causal_conv1d",
+}
 # A whole layer in one kernel, which models try in train mode. If it returns None, they call the
 # convolution and the scan.
 FUSED_LAYER = "mamba2_split_conv1d_scan_combined"

@@ -7,14 +7,17 @@ in which it left the segment's parent. The requests `p q a b`, `p q a c` and `p 
          │     └─ c        launch 2   a
          └─ d              launch 3   b, c and d
 
-Segments with children run level by level, and all the leaves after them. A kernel works on whole
-*blocks* of rows, and one launch takes the same number of blocks from each of its segments. So a
-level has a launch for each length, or else for each power of two if that makes fewer: segments of
-5, 4 and 1 blocks take a launch of 4 blocks and one of 1. Launches therefore grow with the tree's
-depth and not with its nodes, and a segment is padded only to the end of its last block.
+Segments with children run level by level, and all the leaves after them. A *varlen* kernel takes
+segments of any lengths end to end, so each of the `levels` is one launch, and nothing is padded.
 
-A segment that is shorter than a block may not pay for one, as when completions share their first
-token by chance. It is then *folded*: each of its children scans those rows again. The folds are
+Any other kernel takes a batch of one length, and `launches` plans those. It works on whole *blocks*
+of rows, and one launch takes the same number of blocks from each of its segments. So a level has a
+launch for each length, or else for each power of two if that makes fewer: segments of 5, 4 and 1
+blocks take a launch of 4 blocks and one of 1. Launches therefore grow with the tree's depth and not
+with its nodes, and a segment is padded only to the end of its last block.
+
+In a batch, a segment shorter than a block may not pay for one, as when completions share their
+first token by chance. It is then *folded*: each child of it scans those rows again. The folds are
 those that give the fewest blocks. So a tree never takes more than its requests would apart, and
 never fewer when work is added to it.
 """
@@ -22,15 +25,19 @@ never fewer when work is added to it.
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
 from trainer_rank.planning.chunks import Chunk
 from trainer_rank.planning.tree import PrefixTree
+from trainer_rank.utils.spans import spans
 
 NO_PARENT = -1
+# The most in one batch. Mamba-2's kernels find a block's state by a 32-bit offset, which overflows
+# at 2,048 blocks in large models, and a CUDA grid's second axis ends at 65,535 segments x heads.
+MAX_BATCH_BLOCKS = 512
 
 
 class Forks(NamedTuple):
@@ -81,12 +88,22 @@ class Launch(NamedTuple):
     blocks: int  # it takes the next this many from each
 
 
+def levels(forks: Forks) -> list[list[Segment]]:
+    """The tree's segments, in groups that each depend only on earlier groups."""
+    return _levels(_segments(forks), frozenset())
+
+
 def launches(forks: Forks, block_rows: int) -> list[Launch]:
-    """The calls of a scan that cover the tree, in order."""
+    """The batches that cover the tree, in order."""
     segments = _segments(forks)
-    folds = _best_folds(segments, forks.exits, block_rows)
+    groups = _levels(segments, _best_folds(segments, forks.exits, block_rows))
+    batches = (launch for group in groups for launch in _covering(group, block_rows))
+    return [part for launch in batches for part in _within_the_limit(launch)]
+
+
+def _levels(segments: Sequence[Segment], folds: Set[tuple[Segment, int]]) -> list[list[Segment]]:
     depths: dict[Segment | None, int] = {None: -1}
-    levels: defaultdict[int, list[Segment]] = defaultdict(list)
+    by_depth: defaultdict[int, list[Segment]] = defaultdict(list)
     leaves = []
     for segment in segments:
         if not segment.children:
@@ -97,9 +114,8 @@ def launches(forks: Forks, block_rows: int) -> list[Launch]:
                 child.length += segment.length
         else:
             depths[segment] = depths[segment.parent] + 1
-            levels[depths[segment]].append(segment)
-    groups = [*(levels[depth] for depth in sorted(levels)), leaves]
-    return [launch for group in groups for launch in _covering(group, block_rows)]
+            by_depth[depths[segment]].append(segment)
+    return [*(by_depth[depth] for depth in sorted(by_depth)), leaves]
 
 
 def _segments(forks: Forks) -> list[Segment]:
@@ -150,3 +166,11 @@ def _covering(segments: Sequence[Segment], block_rows: int) -> list[Launch]:
     if len(lengths) <= len(powers):
         return [Launch([one for one in segments if counts[one] == n], n) for n in lengths]
     return [Launch([one for one in segments if counts[one] & n], n) for n in powers]
+
+
+def _within_the_limit(launch: Launch) -> Iterator[Launch]:
+    """Cuts a batch along its segments, and across them if even one is too long."""
+    for run in spans(launch.blocks, MAX_BATCH_BLOCKS):
+        blocks = run.stop - run.start
+        for some in spans(len(launch.segments), MAX_BATCH_BLOCKS // blocks):
+            yield Launch(launch.segments[some], blocks)

@@ -67,25 +67,31 @@ class Trace:
 
 
 def extrapolate(
-    smaller: Trace, larger: Sequence[Trace], chunk_rows: int | None, witness: Trace | None = None
+    smaller: Trace,
+    larger: Sequence[Trace],
+    chunk_rows: int | None,
+    witness: Trace | None = None,
+    *,
+    varlen: bool = False,
 ) -> Scaling:
     """A `Scaling` that covers each trace in `larger`, which all have one shape.
 
     `chunk_rows` is what a padded model rounds its sequences up to, and None for a packed model.
+    `varlen` is whether its scans take their segments end to end.
     """
     recorded = [events for trace in larger for events in (trace.events, trace.replayed)]
     calls = tuple(
         dict.fromkeys(call for events in recorded for call in events.attention_calls.values())
     )
     fixed = set() if witness is None else _allocated_as_often(larger[0], witness)
-    classifiers = [_SizeClassifier(smaller, one, chunk_rows, fixed) for one in larger]
+    classifiers = [_SizeClassifier(smaller, one, chunk_rows, fixed, varlen) for one in larger]
     moments = [_moments(*pair, calls) for pair in zip(larger, classifiers, strict=True)]
     candidates = (peak_candidates_among(np.vstack(parts)) for parts in zip(*moments, strict=True))
     first, coefficients = larger[0], classifiers[0].coefficients
     kept = tuple(
         tuple(coefficients(one).sum(0).round(3).tolist()) for one in first.retained_from_layers
     )
-    return Scaling(first.shape, chunk_rows or 1, calls, tuple(candidates), first.info, kept)
+    return Scaling(first.shape, chunk_rows or 1, calls, tuple(candidates), first.info, kept, varlen)
 
 
 def needs_a_witness(smaller: Trace, larger: Trace, chunk_rows: int | None) -> bool:
@@ -147,6 +153,7 @@ class _SizeClassifier:
         larger: Trace,
         chunk_rows: int | None,
         same_in_witness: Set[int] = frozenset(),
+        varlen: bool = False,
     ) -> None:
         sizes = larger.events.sizes
         self._same_in_witness = same_in_witness
@@ -155,7 +162,7 @@ class _SizeClassifier:
         self._small_terms = smaller.shape.terms(chunk_rows or 1)
         self._large_terms = larger.shape.terms(chunk_rows or 1)
         self._shape = larger.shape
-        self._padded = chunk_rows is not None
+        self._padded, self._varlen = chunk_rows is not None, varlen
         self._scratch = larger.events.scratch
         self._never_freed = Counter(sizes.tolist()) - Counter((-sizes).tolist())
         in_forward = set(sizes[: larger.forward_events].tolist())
@@ -212,6 +219,10 @@ class _SizeClassifier:
 
     def _term_in_recurrent_layer(self, size: int) -> Term:
         small, large = self._small_terms, self._large_terms
+        # A varlen kernel has no loop over the chunks, so this is a segment's first or last state.
+        several_chunks = large[Term.CHUNKS] > large[Term.SEQUENCES]
+        if self._varlen and several_chunks and self._explains(Term.SEQUENCES, size):
+            return Term.SEQUENCES
         if self._explains(Term.CHUNKS, size):
             return Term.CHUNKS
         if large[Term.STATES_SQUARED] > small[Term.STATES_SQUARED]:

@@ -11,14 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from trainer_rank.planning.segments import Segment, launches
+from trainer_rank.planning.segments import Segment, launches, levels
 from trainer_rank.recurrence.walk import Walk
 from trainer_rank.requests import Ints
+from trainer_rank.utils.spans import spans
 from trainer_rank.utils.transfer import upload
 
 # Where a state is: a source, and an index in it. Source 0 has zeros and then the carried states,
 # and source `i + 1` has the final states of launch `i`.
 _Place = tuple[int, int]
+# CUDA's limit on a grid's second axis, along which a kernel may lay its segments and their heads.
+_MAX_GRID = 65_535
 
 
 class Operand(NamedTuple):
@@ -40,7 +43,10 @@ class Scan:
     operands: Sequence[Operand]
     options: dict[str, Any]
     state_shape: tuple[int, ...]  # of one segment's
-    block_rows: int  # the kernel pads a segment to a multiple of this
+    block_rows: int  # the kernel works on this many rows of a segment at once
+    # Whether the kernel takes segments of any lengths as [1, rows, ...], with their `boundaries`.
+    # flash-linear-attention then compiles once, and not once for each number of segments.
+    varlen: bool = False
 
 
 class _Start(NamedTuple):
@@ -50,50 +56,102 @@ class _Start(NamedTuple):
     indices: torch.Tensor  # into those sources, joined
 
 
-class _Schedule(NamedTuple):
-    """The launches' padded segments, end to end, are the *slots*."""
+class _Call(NamedTuple):
+    """One launch, as the kernel gets it."""
 
-    shapes: list[tuple[int, int]]  # the segments and the length of each launch
-    starts: list[_Start]
-    rows: torch.Tensor  # for each slot. Padding repeats its segment's last
-    is_padding: torch.Tensor
-    slots: torch.Tensor  # for each row
+    shape: tuple[int, int]  # the first two axes of its operands
+    start: _Start
+    boundaries: dict[str, torch.Tensor]
+
+
+class _Schedule(NamedTuple):
+    """The launches' segments, end to end and with any padding, are the *slots*."""
+
+    calls: list[_Call]
     exits: list[_Place]
+    # These are None if the slots are the rows themselves, as when nothing forks.
+    rows: torch.Tensor | None  # for each slot. Padding repeats its segment's last
+    slots: torch.Tensor | None  # for each row
+    is_padding: torch.Tensor | None  # None for a varlen kernel
 
 
 def scan_along(walk: Walk, key: Hashable, scan: Scan) -> torch.Tensor:
     """Equals the outputs of `scan` for each request alone, as `[1, rows, ...]`."""
-    schedule = walk.tables(_schedule, scan.block_rows)
-    by_launch = zip(*(_batches(walk, schedule, one) for one in scan.operands), strict=True)
+    if scan.varlen:
+        schedule = walk.tables(_by_level, scan.block_rows, _MAX_GRID // scan.state_shape[0])
+    else:
+        schedule = walk.tables(_in_batches, scan.block_rows)
+    by_launch = zip(*(_parts(walk, schedule, one) for one in scan.operands), strict=True)
     zeros = torch.zeros(1, *scan.state_shape, dtype=torch.float32, device=walk.device)
     states, outputs = [_joined([zeros, *walk.entering(key)])], []
-    for operands, start in zip(by_launch, schedule.starts, strict=True):
+    for operands, (_, start, bounds) in zip(by_launch, schedule.calls, strict=True):
         initial = _joined([states[one] for one in start.sources]).index_select(0, start.indices)
-        output, final = scan.kernel(*operands, state=initial, **scan.options)
+        output, final = scan.kernel(*operands, state=initial, **scan.options | bounds)
         outputs.append(output.flatten(0, 1))
         states.append(final)
     for row, (source, index) in zip(walk.exits, schedule.exits, strict=True):
         walk.leave(key, row, states[source][index : index + 1])
+    if schedule.slots is None:
+        return _joined(outputs).unsqueeze(0)
     return _joined(outputs).index_select(0, schedule.slots).unsqueeze(0)
 
 
-def _batches(walk: Walk, schedule: _Schedule, operand: Operand) -> list[torch.Tensor]:
+def boundaries(
+    lengths: Sequence[int], block_rows: int, device: torch.device
+) -> dict[str, torch.Tensor]:
+    """The keywords that tell a varlen kernel where its segments are. Without the last two, it would
+    wait for the device in order to list each segment's blocks."""
+    offsets = np.cumsum([0, *lengths])
+    counts = -(-np.array(lengths) // block_rows)
+    segments = np.repeat(np.arange(len(lengths)), counts)
+    blocks = np.arange(len(segments)) - (counts.cumsum() - counts)[segments]
+    return {
+        "cu_seqlens": upload(offsets, device),
+        "cu_seqlens_cpu": torch.from_numpy(offsets),
+        "chunk_indices": upload(np.stack([segments, blocks], 1), device),
+    }
+
+
+def _parts(walk: Walk, schedule: _Schedule, operand: Operand) -> list[torch.Tensor]:
     """One gather serves all the launches, so that backward scatters only once too."""
-    slots = walk.own_rows(operand.rows).index_select(0, schedule.rows)
-    if operand.mild_gate is not None:
+    rows = walk.own_rows(operand.rows)
+    if schedule.rows is None:
+        # The kernel would copy most operands anyway. A probe must see a copy, as it never forks.
+        slots = rows.clone(memory_format=torch.contiguous_format)
+    else:
+        slots = rows.index_select(0, schedule.rows)
+    if operand.mild_gate is not None and schedule.is_padding is not None:
         slots.masked_fill_(schedule.is_padding.view(-1, *[1] * (slots.ndim - 1)), 0)
-    parts = slots.split([segments * length for segments, length in schedule.shapes])
-    return [part.unflatten(0, shape) for part, shape in zip(parts, schedule.shapes, strict=True)]
+    shapes = [call.shape for call in schedule.calls]
+    parts = slots.split([segments * length for segments, length in shapes])
+    return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
 
-def _schedule(walk: Walk, block_rows: int) -> _Schedule:
-    planned = launches(walk.forks, block_rows)
+def _by_level(walk: Walk, block_rows: int, most_segments: int) -> _Schedule:
+    planned = [
+        {segment: segment.length for segment in level[some]}
+        for level in levels(walk.forks)
+        for some in spans(len(level), most_segments)
+    ]
+    return _schedule(walk, planned, block_rows, varlen=True)
+
+
+def _in_batches(walk: Walk, block_rows: int) -> _Schedule:
+    batches = launches(walk.forks, block_rows)
+    planned = [dict.fromkeys(segments, blocks * block_rows) for segments, blocks in batches]
+    return _schedule(walk, planned, block_rows, varlen=False)
+
+
+def _schedule(
+    walk: Walk, planned: list[dict[Segment, int]], block_rows: int, *, varlen: bool
+) -> _Schedule:
+    """`planned` has, for each launch, the slots that it gives each of its segments."""
     entries = {position: index for index, position in enumerate(walk.entries, 1)}
-    sizes = [1 + len(entries), *(len(launch.segments) for launch in planned)]
+    sizes = [1 + len(entries), *map(len, planned)]
     states: dict[int, _Place] = {}  # each segment's latest, by its last row
     unscanned: dict[Segment, Ints] = {}
 
@@ -104,13 +162,18 @@ def _schedule(walk: Walk, block_rows: int) -> _Schedule:
             return states[segment.parent.last_row]
         return 0, entries.get(int(walk.positions[segment.runs[0].start]), 0)
 
-    shapes = [(len(launch.segments), launch.blocks * block_rows) for launch in planned]
-    rows = np.empty(sum(segments * length for segments, length in shapes), np.int64)
+    rows = np.empty(sum(sum(launch.values()) for launch in planned), np.int64)
     is_padding, slots = np.ones(len(rows), bool), np.empty(walk.rows, np.int64)
-    starts, first = [], 0
-    for source, (launch, (_, length)) in enumerate(zip(planned, shapes, strict=True), 1):
-        starts.append(_start(list(map(initial_state, launch.segments)), sizes, walk.device))
-        for index, segment in enumerate(launch.segments):
+    calls, first = [], 0
+    for source, launch in enumerate(planned, 1):
+        start = _start(list(map(initial_state, launch)), sizes, walk.device)
+        lengths = list(launch.values())
+        if varlen:
+            bounds = boundaries(lengths, block_rows, walk.device)
+            calls.append(_Call((1, sum(lengths)), start, bounds))
+        else:
+            calls.append(_Call((len(lengths), lengths[0]), start, {}))
+        for index, (segment, length) in enumerate(launch.items()):
             if segment not in unscanned:
                 runs = [np.arange(run.start, run.stop) for run in segment.runs]
                 unscanned[segment] = np.concatenate(runs)
@@ -120,13 +183,13 @@ def _schedule(walk: Walk, block_rows: int) -> _Schedule:
             rows[filled], is_padding[filled], slots[own] = own, False, filled
             states[segment.last_row] = source, index
             first += length
+    in_order = varlen and np.array_equal(rows, np.arange(walk.rows))
     return _Schedule(
-        shapes=shapes,
-        starts=starts,
-        rows=upload(rows, walk.device),
-        is_padding=upload(is_padding, walk.device),
-        slots=upload(slots, walk.device),
+        calls=calls,
         exits=[states[row] for row in walk.exits],
+        rows=None if in_order else upload(rows, walk.device),
+        slots=None if in_order else upload(slots, walk.device),
+        is_padding=None if varlen else upload(is_padding, walk.device),
     )
 
 

@@ -50,11 +50,11 @@ class Walk:
         parents = dict(zip(firsts.tolist(), self.parents[firsts].tolist(), strict=True))
         return Forks(self.rows, parents, frozenset(self.exits))
 
-    def tables(self, make: Callable[["Walk", int], T], size: int) -> T:
-        """`make(self, size)`, which is computed and uploaded once for all the layers."""
-        if (make, size) not in self._tables:
-            self._tables[make, size] = make(self, size)
-        tables: T = self._tables[make, size]
+    def tables(self, make: Callable[..., T], *sizes: int) -> T:
+        """`make(self, *sizes)`, which is computed and uploaded once for all the layers."""
+        if (make, sizes) not in self._tables:
+            self._tables[make, sizes] = make(self, *sizes)
+        tables: T = self._tables[make, sizes]
         return tables
 
     def entering(self, key: Hashable) -> list[torch.Tensor]:
