@@ -41,6 +41,7 @@ class Layout:
     blocks: tuple[Block, ...] = ()  # the causal ones come first, and cover each row once
     carry: Carry | None = None  # if it is a chunk. `rows` are then those of its pieces
     starts: Ints | None = None  # for each row of a chunk, the position at which its piece starts
+    flash: str | None = None  # a later FlashAttention that the model asks for, by PyTorch's name
     # Set by a probe. Each attention call runs inside the context that this returns.
     observer: Callable[[AttentionCall], AbstractContextManager[None]] | None = None
 

@@ -14,6 +14,7 @@ A region's lengths are dynamic from its first call, and attention is one operato
 own hooks and its checkpointing stay outside, so FSDP2 and recomputation work as they do uncompiled.
 """
 
+import copy
 import functools
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -54,7 +55,7 @@ class CompiledLayers:
     ) -> None:
         found = {one: how for one in modules if (how := dynamo.compilation_of(one))}
         self.uncompiled: list[Patch] = [
-            (vars(module), name, value)
+            shadow(module, name, value)
             for module, how in found.items()
             for name, value in how.without.items()
         ]
@@ -72,6 +73,12 @@ class CompiledLayers:
 
     def __bool__(self) -> bool:
         return bool(self._regions)
+
+    def switched_off(self) -> "CompiledLayers":
+        """The same parts without any region, so that its `patches` only take the compiler off."""
+        off = copy.copy(self)
+        off._regions = {}
+        return off
 
     def settings(self, modules: Sequence[nn.Module]) -> list[object]:
         """What the memory of these regions depends on, beyond the model's mode."""
