@@ -47,10 +47,10 @@ ALLOWED = {
         "torch/distributed/device_mesh.py",
         "torch/nn/modules/module.py",
     ],
+    "attention/varlen/flash.py": ["torch/_ops.py", "torch/nn/attention/*.py"],
     # These have only operators, which are looked up in `torch.ops`.
     "attention/tiled/backend.py": [],
     "attention/varlen/efficient.py": [],
-    "attention/varlen/flash.py": [],
 }
 DOCUMENTED_BY_PYTHON = {"_asdict", "_field_defaults", "_fields", "_getframe", "_make", "_replace"}
 
