@@ -2,7 +2,7 @@ import json
 
 import pytest
 import torch
-from peft import AdaLoraConfig, get_peft_model
+from peft import AdaLoraConfig, PromptTuningConfig, get_peft_model
 from transformers import (
     DataCollatorForLanguageModeling,
     DataCollatorWithFlattening,
@@ -418,6 +418,12 @@ class Stepped(Trainer):
 def test_a_step_that_cannot_be_reproduced_is_refused_at_once(llama, base, options, message):
     with pytest.raises(TrainerRankRuntimeSupportError, match=message):
         make(type("Mine", (TrainerRankMixin, base), {}), llama, **options)
+
+
+def test_prompt_tuning_is_refused_at_once():
+    tuning = PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")
+    with pytest.raises(TrainerRankRuntimeSupportError, match="prompt learning"):
+        make(BudgetedTrainer, get_peft_model(build("llama"), tuning))
 
 
 def test_mistakes_in_setting_it_up_are_named(llama):

@@ -8,6 +8,7 @@ from transformers import (
     DataCollatorWithPadding,
     Trainer,
 )
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling as PackingCollator
 
 from tests.architectures import VOCAB, build
 from tests.integrations.test_trainer import edited, with_a_z_loss, zeros
@@ -141,6 +142,22 @@ def assert_predicts_as_stock(*setup, budget=BUDGET, tolerance=1e-4, **options):
 def test_predictions_are_the_stock_ones_within_the_budget(wide, collator, arguments, preprocess):
     setup = wide, collator, examples(LONG), arguments
     assert_predicts_as_stock(*setup, preprocess_logits_for_metrics=preprocess)
+
+
+def packed(lengths=LONG):
+    """Rows of two sequences, whose boundaries count through all the rows."""
+    rows = examples(lengths, labelled=False)
+    for row, length in zip(rows, lengths, strict=True):
+        row["seq_lengths"] = [length // 3, length - length // 3]
+    return PackingCollator(pad_token_id=0), rows, {"remove_unused_columns": False}
+
+
+@pytest.mark.parametrize("leaks", [False, True], ids=["by sequences", "by rows"])
+def test_packed_rows_are_predicted_within_the_budget(leaks):
+    model = build("llama", attention="sdpa", vocab_size=4096)
+    if leaks:
+        model.model.layers[0].register_forward_hook(lambda _, args, out: out.cumsum(1))
+    assert_predicts_as_stock(model, *packed(), preprocess_logits_for_metrics=likeliest_and_margin)
 
 
 def test_predictions_need_no_labels(wide):

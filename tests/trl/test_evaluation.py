@@ -40,18 +40,32 @@ def test_each_trainers_own_metrics(name):
     assert_evaluates_as_stock(name)
 
 
+def highest_logit(logits, _labels):
+    return logits.amax(-1)
+
+
+def shifted_highest_logit(logits, _labels):
+    """Treats rows apart, but not positions."""
+    return logits.amax(-1).roll(1, 1)
+
+
 @pytest.mark.parametrize(
-    ("name", "settings"),
-    [("SFT", {}), ("SFT", {"padding_free": True, "max_length": None}), ("DPO", {}), ("KTO", {})],
-    ids=["SFT", "padding-free SFT", "DPO", "KTO"],
+    ("name", "settings", "preprocess"),
+    [
+        ("SFT", {}, highest_logit),
+        ("SFT", {"padding_free": True, "max_length": None}, highest_logit),
+        ("SFT", {"packing": True, "max_length": 1000}, highest_logit),
+        ("SFT", {"packing": True, "max_length": 100}, shifted_highest_logit),
+        ("DPO", {}, highest_logit),
+        ("KTO", {}, highest_logit),
+    ],
+    ids=["SFT", "padding-free", "packed rows that do not fit", "whole packed rows", "DPO", "KTO"],
 )
-def test_compute_metrics_gets_the_stock_predictions(name, settings):
+def test_compute_metrics_gets_the_stock_predictions(name, settings, preprocess):
     def metrics(given):
         weights = np.arange(given.predictions.size).reshape(given.predictions.shape) % 7
-        return {"mixed": float((given.predictions * weights)[given.label_ids > 0].mean())}
+        mixed = given.predictions * weights
+        return {"mixed": float(mixed[given.label_ids > 0].mean()), "all": float(mixed.mean())}
 
-    def highest_logit(logits, _labels):
-        return logits.amax(-1)
-
-    found = assert_evaluates_as_stock(name, settings, highest_logit, compute_metrics=metrics)
+    found = assert_evaluates_as_stock(name, settings, preprocess, compute_metrics=metrics)
     assert found["eval_mixed"] > 1

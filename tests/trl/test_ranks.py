@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tests.distributed.world import World
 from tests.integrations.test_trainer_ranks import use_fsdp
+from tests.reference import assert_same_gradients
 from tests.trl.test_refusals import adding
 from tests.trl.trainers import (
     SCRATCH,
@@ -122,12 +123,52 @@ def test_resuming_under_ddp(on_two_ranks, tmp_path):
     on_two_ranks(resumes_as_stock, tmp_path)
 
 
-def one_rank_has_images():
-    prepare = adding(pixel_values=torch.ones(8, 3)) if dist.get_rank() else None
-    with pytest.raises(TrainerRankRuntimeSupportError, match="pixel_values"):
-        train(both("DPO")[1], peft=True, prepare=prepare)
+class Samples:
+    """Each rank generates, and scores, a different number of times."""
+
+    def compute_loss(self, model, inputs, **options):
+        count, prompt = 1 + 2 * dist.get_rank(), inputs["input_ids"][:1, :5]
+        sample = self.model.generate(prompt, min_new_tokens=count, max_new_tokens=count)
+        with torch.no_grad():
+            losses = [
+                self.model(sample, labels=sample, fused_lm_head=True).loss for _ in range(count)
+            ]
+        return sum(losses) * super().compute_loss(model, inputs, **options)
+
+
+def generates_in_its_loss():
+    with pytest.warns(TrainerRankWarning, match="That forward is the stock one"):
+        assert_matches_stock("SFT", ONE_STEP, extend=Samples, fraction=None)
 
 
 @pytest.mark.slow
-def test_one_ranks_refusal_is_raised_on_all(on_two_ranks):
-    on_two_ranks(one_rank_has_images)
+def test_calls_without_gradients_do_not_make_the_ranks_meet(on_two_ranks):
+    on_two_ranks(generates_in_its_loss)
+
+
+def packs_a_sharded_hybrid():
+    warnings.filterwarnings("ignore", "In the stock Trainer, a flattened", TrainerRankWarning)
+    stock, budgeted = both("SFT", Sharded)
+    settings, data = ONE_STEP | {"per_device_train_batch_size": 4}, dataset("SFT", 8)
+    expected = train(stock, settings, "qwen3_5_text", train_dataset=data)
+    settings |= {"padding_free": True, "max_length": None}
+    found = train(budgeted, settings, "qwen3_5_text", train_dataset=data)
+    assert_same_gradients(*found.gradients, *expected.gradients)
+
+
+@pytest.mark.slow
+def test_fsdp2_outlives_a_layout_that_the_models_own_forward_refuses(on_two_ranks):
+    saved("qwen3_5_text")
+    on_two_ranks(packs_a_sharded_hybrid)
+
+
+def one_rank_has_images(peft):
+    prepare = adding(pixel_values=torch.ones(8, 3)) if dist.get_rank() else None
+    with pytest.raises(TrainerRankRuntimeSupportError, match="pixel_values"):
+        train(both("DPO")[1], peft=peft, prepare=prepare)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("peft", [True, False])
+def test_one_ranks_refusal_is_raised_on_all(on_two_ranks, peft):
+    on_two_ranks(one_rank_has_images, peft)

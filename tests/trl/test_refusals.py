@@ -1,18 +1,16 @@
 """What the trainers cannot reproduce is refused by name, and what differs from TRL is said."""
 
 import re
-import tomllib
 
 import pytest
 import torch
 import trl
+from peft import PromptTuningConfig
 
-from tests.isolated import ROOT, run_python
 from tests.trl.trainers import assert_matches_stock, both, load, make, train
 from trainer_rank import TrainerRankMemoryError, TrainerRankRuntimeSupportError, TrainerRankWarning
 from trainer_rank.integrations import TrainerRankMixin
 from trainer_rank.integrations import trl as ours
-from trainer_rank.integrations.trl import versions
 
 
 def adding(**extra):
@@ -31,30 +29,6 @@ def adding(**extra):
 def test_an_unknown_keyword_and_images_are_refused_by_name(name, key, message):
     with pytest.raises(TrainerRankRuntimeSupportError, match=message):
         train(both(name)[1], prepare=adding(**{key: torch.ones(8, 3)}))
-
-
-def test_an_old_version_is_refused_by_name(monkeypatch):
-    monkeypatch.setattr(trl, "__version__", "1.14.2")
-    with pytest.raises(TrainerRankRuntimeSupportError, match=r"1\.15 or later; found 1\.14\.2"):
-        from trainer_rank.integrations.trl import SFTTrainer  # noqa: F401
-
-
-@pytest.mark.parametrize("version", ["1.99.0.dev0", "2.0.0"])
-def test_a_later_version_is_not_refused_for_its_number(monkeypatch, version):
-    monkeypatch.setattr(trl, "__version__", version)
-    assert issubclass(ours.SFTTrainer, trl.SFTTrainer)
-
-
-def test_the_extra_begins_at_the_oldest_supported_version():
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    [wanted] = (one for one in extras["optional-dependencies"]["trl"] if one.startswith("trl"))
-    assert wanted.startswith("trl>={}.{}".format(*versions.OLDEST))
-
-
-def test_the_module_imports_without_trl_and_says_what_to_install():
-    code = "import sys; sys.modules['trl'] = None; import trainer_rank.integrations.trl as t\n"
-    code += "try: t.SFTTrainer\nexcept ImportError as error: print(error)"
-    assert 'pip install "trl>=' in run_python(["-c", code]).stdout
 
 
 def test_the_trainers_are_subclasses_and_the_configs_are_trls_own():
@@ -85,6 +59,13 @@ def test_settings_that_no_budget_can_hold_are_refused_at_once(settings, options)
     [name] = settings | options
     with pytest.raises(TrainerRankRuntimeSupportError, match=name):
         make(ours.SFTTrainer, settings, **options)
+
+
+@pytest.mark.parametrize("name", ["SFT", "DPO"])
+def test_prompt_tuning_is_refused_at_once(name):
+    tuning = PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")
+    with pytest.raises(TrainerRankRuntimeSupportError, match="prompt learning"):
+        make(both(name)[1], peft_config=tuning, **{"ref_model": None} if name == "DPO" else {})
 
 
 def test_a_loss_on_a_whole_batchs_logits_is_refused_and_the_model_is_left_as_it_was():

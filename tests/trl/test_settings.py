@@ -6,6 +6,7 @@ import datasets
 import pytest
 import torch
 from accelerate.state import AcceleratorState
+from transformers import DataCollatorForSeq2Seq
 
 from tests.integrations.trainers import clamp_gradients
 from tests.reference import assert_same_gradients, with_lora
@@ -41,6 +42,29 @@ SCATTERED = "per_device_train_batch_size=8 and gradient_accumulation_steps=1 to 
 )
 def test_packed_and_padding_free_batches(settings):
     assert_matches_stock("SFT", settings)
+
+
+@pytest.mark.filterwarnings("ignore:In the stock Trainer, a flattened batch")
+def test_packing_on_a_hybrid_gives_each_sequence_as_if_alone():
+    """Without its fused kernels, the model's own forward raises or lets the sequences mix."""
+    settings = {"max_steps": 1, "per_device_train_batch_size": 16}
+    expected = train(both("SFT")[0], settings, "qwen3_5_text")
+    found = train(ours.SFTTrainer, settings | {"packing": True, "max_length": 128}, "qwen3_5_text")
+    assert_same_gradients(*found.gradients, *expected.gradients)
+
+
+def test_a_collator_that_pads_on_the_left_gives_the_result_of_right_padding():
+    def run(kind, side):
+        rows = [{"text": text(9 + 5 * i % 13, i)} for i in range(8)]
+        tokenizer, data = words(), datasets.Dataset.from_list(rows)
+        tokenizer.padding_side = side
+        settings = ACCUMULATING | {"eval_strategy": "steps", "eval_steps": 2}
+        collator = DataCollatorForSeq2Seq(tokenizer)
+        return train(kind, settings, train_dataset=data, eval_dataset=data, data_collator=collator)
+
+    with pytest.warns(TrainerRankWarning, match="first token after left padding"):
+        found = run(ours.SFTTrainer, "left")
+    assert_same_training(found, run(both("SFT")[0], "right"))
 
 
 @pytest.mark.parametrize("name", ["SFT", "DPO", "KTO", "Reward"])

@@ -16,6 +16,7 @@ from trainer_rank.utils import validation
 BOUNDARY_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 TOKEN_TYPE_KEYS = ("token_type_ids", "mm_token_type_ids")
 _TOKEN_KEYS = ("input_ids", "labels", "attention_mask", "position_ids", "shift_labels")
+KEYS = frozenset({*_TOKEN_KEYS, *BOUNDARY_KEYS, *TOKEN_TYPE_KEYS})  # all that a batch may have
 ROW_KEYS = (*_TOKEN_KEYS, *TOKEN_TYPE_KEYS, "seq_idx")  # have a row for each row of the batch
 
 _Mask = NDArray[np.bool_]
@@ -89,6 +90,14 @@ class CollatedBatch:
         return sum(int(np.count_nonzero(targets != IGNORE)) for targets in self.targets)
 
 
+def is_flattened(batch: Mapping[str, Any]) -> bool:
+    """Whether the batch has no padding but in sequences of its own, so that they fill its rows."""
+    ids = batch.get("input_ids")
+    if not isinstance(ids, torch.Tensor) or "attention_mask" in batch:
+        return False
+    return len(ids) == 1 or "position_ids" in batch
+
+
 def without_first_labels(batch: Any) -> Any:
     """Removes the label of the first token after left padding, in a copy of `batch`.
 
@@ -108,9 +117,7 @@ def without_first_labels(batch: Any) -> Any:
 
 
 def _check_keys(batch: Mapping[str, Any]) -> None:
-    if unknown := ", ".join(
-        sorted(batch.keys() - {*_TOKEN_KEYS, *BOUNDARY_KEYS, *TOKEN_TYPE_KEYS})
-    ):
+    if unknown := ", ".join(sorted(batch.keys() - KEYS)):
         raise _refusal(
             f"The batch has {unknown}, but only token ids can be passed to the model",
             "Images, audio and other inputs are not supported: without them, the model would see "

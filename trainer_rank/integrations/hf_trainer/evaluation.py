@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from trainer_rank.errors import TrainerRankMemoryError, TrainerRankRuntimeSupportError
-from trainer_rank.integrations.hf_trainer.batch import CollatedBatch
+from trainer_rank.integrations.hf_trainer.batch import CollatedBatch, is_flattened
 from trainer_rank.integrations.hf_trainer.cross_entropy import (
     Terms,
     Total,
@@ -83,10 +83,9 @@ class EvaluationStep:
         if not self._predicts:
             return self._stock.read(self._inputs)
         with raising_on_every_rank(self._stock.rank):
-            ids = self._inputs.get("input_ids")
-            if not isinstance(ids, Tensor) or len(ids) != 1 or "attention_mask" in self._inputs:
+            if not is_flattened(self._inputs):
                 raise ValueError("The batch is not flattened.")
-        unlabelled = {"labels": torch.full_like(ids, IGNORE)}
+        unlabelled = {"labels": torch.full_like(self._inputs["input_ids"], IGNORE)}
         return self._stock.read(unlabelled | self._inputs, keep_unscored=True)
 
     def _targets(self) -> Tensor:

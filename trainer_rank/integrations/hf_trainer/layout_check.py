@@ -8,7 +8,13 @@ import torch
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.integrations.hf_trainer.batch import BOUNDARY_KEYS, TOKEN_TYPE_KEYS, CollatedBatch
-from trainer_rank.integrations.hf_trainer.sample_batch import LENGTH, OFFSET, run_sample, sample_row
+from trainer_rank.integrations.hf_trainer.sample_batch import (
+    LENGTH,
+    OFFSET,
+    can_run,
+    run_sample,
+    sample_row,
+)
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.packing_check import Obstacle
 from trainer_rank.model.restore import restoring_state
@@ -95,12 +101,15 @@ def measure(model: CausalLM, keys: Set[str], **keywords: Any) -> StockLayout:
                 "tokenize with return_token_type_ids=False. Otherwise use the stock Trainer."
             )
     depends_on_offset = treats_one_row_otherwise = False
-    if (offset_batch := _offset_batch(tokens, keys)) is not None:
+    offset_batch = _offset_batch(tokens, keys)
+    # If the model cannot run such a batch, there is no stock result that ours could differ from.
+    if offset_batch is not None and can_run(model, **offset_batch, **keywords):
         at_offset = logits_of(**offset_batch)
         depends_on_offset = differ(at_offset, alone) or _counts_columns(model)
         if keys.isdisjoint(BOUNDARY_KEYS):
             twice = {key: value.repeat(2, 1) for key, value in offset_batch.items()}
-            treats_one_row_otherwise = differ(logits_of(**twice), at_offset)
+            if can_run(model, **twice, **keywords):
+                treats_one_row_otherwise = differ(logits_of(**twice), at_offset)
     return StockLayout(
         name=model.name,
         logits_dtype=alone.dtype,

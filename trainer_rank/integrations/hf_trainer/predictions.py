@@ -1,6 +1,7 @@
 """Makes a batch's predictions from parts of its logits, which need not all be on the device."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
@@ -13,7 +14,7 @@ from trainer_rank.requests import IGNORE
 from trainer_rank.utils.torch_internals import leaves_of, map_leaves
 
 Preprocess = Callable[[Tensor, Tensor | None], Any]  # `preprocess_logits_for_metrics`
-Axis = Literal[0, 1]  # a batch is cut into rows or, if it is flattened, into columns
+Axis = Literal[0, 1]  # along which a batch is cut: between rows, or between the columns of a row
 
 # What is left for that function, for each logit: a copy in float32, and a softmax of the copy.
 PREPROCESS_BYTES = 8
@@ -29,8 +30,10 @@ class Predictions(Protocol):
     """
 
     spare_bytes: int  # that `add` needs for each logit of a part
+    needs_whole_rows: bool
 
-    def add(self, start: int, logits: Tensor) -> None: ...
+    def add(self, row: int, column: int, logits: Tensor) -> None:
+        """`logits` begin at this place. They are whole rows, or some columns of one row."""
 
     def result(self) -> Any: ...
 
@@ -39,16 +42,14 @@ class Assembled:
     """Copies the parts into `whole`, which is preprocessed once."""
 
     spare_bytes = 0
+    needs_whole_rows = False
 
-    def __init__(
-        self, whole: Tensor, axis: Axis, preprocess: Preprocess | None, labels: Tensor | None
-    ) -> None:
+    def __init__(self, whole: Tensor, preprocess: Preprocess | None, labels: Tensor | None) -> None:
         self._whole = whole.fill_(IGNORE)
-        self._axis, self._preprocess, self._labels = axis, preprocess, labels
+        self._preprocess, self._labels = preprocess, labels
 
-    def add(self, start: int, logits: Tensor) -> None:
-        place = self._whole.narrow(self._axis, start, logits.shape[self._axis])
-        place[:, : logits.shape[1]] = logits
+    def add(self, row: int, column: int, logits: Tensor) -> None:
+        self._whole[place_of(row, column, logits)] = logits
 
     def result(self) -> Any:
         if self._preprocess is None:
@@ -57,33 +58,44 @@ class Assembled:
 
 
 class PreprocessedInParts:
-    """Preprocesses each part as it comes, and joins the results. `treats_parts_apart` must hold.
+    """Preprocesses each part as it comes, and joins the results.
 
     `like` has the shape, type and device of the whole logits, and need hold no values.
+    `treats_parts_apart` must hold along `axis`, and between the rows if there are several.
     """
 
     def __init__(
         self, like: Tensor, axis: Axis, preprocess: Preprocess, labels: Tensor | None
     ) -> None:
         self.spare_bytes = PREPROCESS_BYTES + like.itemsize
-        self._like, self._axis, self._preprocess, self._labels = like, axis, preprocess, labels
-        self._parts: dict[int, Any] = {}
-        self._filled = 0
+        self.needs_whole_rows = axis == 0
+        self._like, self._preprocess, self._labels = like, preprocess, labels
+        self._parts: defaultdict[int, dict[int, Any]] = defaultdict(dict)  # by row, then column
+        self._filled: Counter[int] = Counter()  # each row's columns
 
-    def add(self, start: int, logits: Tensor) -> None:
-        length, logits = logits.shape[self._axis], logits.to(self._like.dtype)
-        if self._axis == 0 and (missing := self._like.shape[1] - logits.shape[1]):
+    def add(self, row: int, column: int, logits: Tensor) -> None:
+        logits = logits.to(self._like.dtype)
+        if self.needs_whole_rows and (missing := self._like.shape[1] - logits.shape[1]):
             logits = pad(logits, (0, 0, 0, missing), value=IGNORE)
-        labels = None if self._labels is None else self._labels.narrow(self._axis, start, length)
+        labels = None if self._labels is None else self._labels[place_of(row, column, logits)]
         # A result that is a view would keep all of this part's logits alive.
-        self._parts[start] = map_leaves(torch.clone, self._preprocess(logits, labels))
-        self._filled += length
+        self._parts[row][column] = map_leaves(torch.clone, self._preprocess(logits, labels))
+        self._filled[row] += logits.shape[1]
 
     def result(self) -> Any:
-        while self._filled < self._like.shape[self._axis]:
-            padding = self._like[:, self._filled : self._filled + _PADDING_COLUMNS]
-            self.add(self._filled, padding.new_full(padding.shape, IGNORE))
-        return _joined([self._parts[start] for start in sorted(self._parts)], self._axis)
+        rows = []
+        for row, parts in sorted(self._parts.items()):
+            for column in range(self._filled[row], self._like.shape[1], _PADDING_COLUMNS):
+                padding = self._like[:1, column : column + _PADDING_COLUMNS]
+                self.add(row, column, padding.new_full(padding.shape, IGNORE))
+            in_order = [parts[column] for column in sorted(parts)]
+            rows.append(in_order[0] if self.needs_whole_rows else _joined(in_order, 1))
+        return _joined(rows, 0)
+
+
+def place_of(row: int, column: int, logits: Tensor) -> tuple[slice, slice]:
+    """Where a part that begins at this row and column lies in the batch's `[B, T]` tensors."""
+    return slice(row, row + logits.shape[0]), slice(column, column + logits.shape[1])
 
 
 def treats_parts_apart(preprocess: Preprocess, like: Tensor, axis: Axis, has_labels: bool) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -109,13 +110,13 @@ class Predictor:
                 router_logits = [layer[real] for layer in router_logits]
             observe(Part((span,), logits, router_logits))
             if predictions is not None:
-                predictions.add(span.start, logits)
+                predictions.add(span.start, 0, logits)
 
         with closing(Budget(self._device, rank.memory_budget)) as budget:
             predictions, itemsize = None, layout.logits_dtype.itemsize
             spare_bytes = itemsize  # for each logit, which is what `observe` may take
             if wanted is not None:
-                predictions = self._predictions(0, count, layout, wanted, budget)
+                predictions = self._predictions([0], count, layout, wanted, budget)
                 width, spare_bytes = wanted.width, max(spare_bytes, predictions.spare_bytes)
             holds_logits = budget.used_bytes > count * width * layout.vocabulary
             for span in self._row_slices.cut(
@@ -140,52 +141,72 @@ class Predictor:
         *,
         router_logits: bool = False,
     ) -> Any:
-        """For one row without padding, read with `keep_unscored`. It goes through `rank`."""
+        """For a flattened batch, read with `keep_unscored`. It goes through `rank`."""
+        places = [divmod(int(start), batch.width) for start in batch.starts]
+        count = places[-1][0] + 1
 
-        def take(index: int, output: Any) -> None:
-            start, logits = int(batch.starts[index]), output.logits[None]
-            place = slice(None), slice(start, start + logits.shape[1])
-            observe(Part(place, logits, [output.router_logits] if router_logits else []))
-            predictions.add(start, logits)
+        def take(group: list[int], outputs: Sequence[Any]) -> None:
+            for index, output in zip(group, outputs, strict=True):
+                logits = output.logits[None]
+                routers = [output.router_logits] if router_logits else []
+                observe(Part(parts.place_of(*places[index], logits), logits, routers))
+            if len(group) > 1:
+                logits = torch.cat([output.logits for output in outputs])[None]
+            predictions.add(*places[group[0]], logits)
 
         requests = [
             ForwardInput(input_tokens=tokens, logits=True, router_logits=router_logits)
             for tokens in batch.tokens
         ]
         with closing(Budget(self._device, rank.memory_budget)) as budget:
-            predictions = self._predictions(1, 1, layout, wanted, budget)
-            holds_logits = budget.used_bytes > wanted.width * layout.vocabulary
+            axes: list[Axis] = [1] if count == 1 else [1, 0]
+            predictions = self._predictions(axes, count, layout, wanted, budget)
+            groups = [[index] for index in range(len(requests))]
+            if predictions.needs_whole_rows:
+                rows = groupby(range(len(requests)), key=lambda index: places[index][0])
+                groups = [list(indices) for _, indices in rows]
+            items = [[requests[index] for index in group] for group in groups]
+            holds_logits = budget.used_bytes > count * wanted.width * layout.vocabulary
             try:  # the call reads the budget, of which the predictions may have taken some
                 rank.memory_budget = budget.left_bytes() or budget.total_bytes
-                loop = rank.forward_micro_batches(requests)
+                loop = rank.forward_micro_batches(items)
             finally:
                 rank.memory_budget = budget.total_bytes
             with closing(loop):
                 for micro_batch in loop:
                     for position, index in enumerate(micro_batch.indices):
-                        take(index, micro_batch.outputs[position])
+                        take(groups[index], micro_batch.outputs[position])
                     del micro_batch
             return self._result(predictions, budget, holds_logits)
 
     def _predictions(
-        self, axis: Axis, count: int, layout: StockLayout, wanted: Wanted, budget: Budget
+        self, axes: list[Axis], count: int, layout: StockLayout, wanted: Wanted, budget: Budget
     ) -> Predictions:
-        """Holds the whole logits on the device only if they fit, or if there is no choice."""
+        """Holds the whole logits on the device only if they fit, or if there is no choice.
+
+        Otherwise they are cut along the first of `axes` that the preprocessing allows.
+        """
         preprocess, labels = self._preprocess, wanted.labels
         like = torch.empty((), dtype=layout.logits_dtype, device=self._device)
         like = like.expand(count, wanted.width, layout.vocabulary)
         if preprocess is None:
             whole = parts.in_host_memory(like) if self._on_host else like.new_empty(like.shape)
-            return parts.Assembled(whole, axis, None, None)
+            return parts.Assembled(whole, None, None)
         if labels is not None:
             labels = pad(labels, (0, wanted.width - labels.shape[1]), value=IGNORE)
-        if like.numel() * (like.itemsize + parts.PREPROCESS_BYTES) > budget.limit_bytes():
+
+        def is_apart(axis: Axis) -> bool:
             if axis not in self._apart:
                 has_labels = labels is not None
                 self._apart[axis] = parts.treats_parts_apart(preprocess, like, axis, has_labels)
-            if self._apart[axis]:
-                return parts.PreprocessedInParts(like, axis, preprocess, labels)
-        return parts.Assembled(like.new_empty(like.shape), axis, preprocess, labels)
+            return self._apart[axis]
+
+        fits = like.numel() * (like.itemsize + parts.PREPROCESS_BYTES) <= budget.limit_bytes()
+        if not fits and (count == 1 or is_apart(0)):
+            for axis in axes:
+                if is_apart(axis):
+                    return parts.PreprocessedInParts(like, axis, preprocess, labels)
+        return parts.Assembled(like.new_empty(like.shape), preprocess, labels)
 
     def _result(self, predictions: Predictions | None, budget: Budget, holds_logits: bool) -> Any:
         result = None if predictions is None else predictions.result()

@@ -35,18 +35,26 @@ def rows_of(inputs: Mapping[str, Any]) -> Rows:
 
 
 def select(rows: Rows, span: slice) -> Rows:
-    """A tensor with one row serves all of them."""
-    return {
-        key: value[span] if key in ROW_KEYS and len(value) > 1 else value
-        for key, value in rows.items()
-    }
+    """The inputs of some of the rows. A tensor with one row serves all of them."""
+    count, width = rows["input_ids"].shape
+    if span.stop - span.start == count:
+        return rows
+    selected = dict(rows)
+    for key, value in rows.items():
+        if key in ROW_KEYS and len(value) > 1:
+            selected[key] = value[span]
+        elif key.startswith("cu_seq_lens"):  # these count through all the rows
+            start, stop = span.start * width, span.stop * width
+            selected[key] = (value.clamp(start, stop) - start).unique()
+    return selected
 
 
 def _fewest_rows(rows: Rows, layout: StockLayout) -> int:
     """How many rows a slice needs, for each to get the logits that it gets in the whole batch."""
-    count = len(rows["input_ids"])
-    if not rows.keys() <= set(ROW_KEYS):  # boundaries that run across the rows
-        return count
+    count, width = rows["input_ids"].shape
+    for key in (key for key in rows if key.startswith("cu_seq_lens")):
+        if not set(range(0, count * width, width)) <= set(rows[key].tolist()):
+            return count  # a sequence runs on into the next row
     if layout.rope_length_limit is not None and "position_ids" in rows:
         lengths = (rows["position_ids"].amax(-1) + 1).clamp(min=layout.rope_length_limit)
         if lengths.min() != lengths.max():  # the longest row sets RoPE's frequencies for all
@@ -91,10 +99,13 @@ class RowSlices:
         return [slice(count * i // slices, count * (i + 1) // slices) for i in range(slices)]
 
     def _measure(self, rows: Rows, forward: Callable[[Rows], object]) -> None:
-        row = {key: value[:1].clone() for key, value in rows.items()}
+        row = {
+            key: value.clone() if key in ROW_KEYS else value
+            for key, value in select(rows, slice(0, 1)).items()
+        }
         if "attention_mask" in row and row["attention_mask"].ndim == 2:
             row["attention_mask"][:, -1] = 0  # transformers builds no mask for rows without padding
-        elif "position_ids" in row:
+        elif "position_ids" in row and row.keys().isdisjoint(BOUNDARY_KEYS):
             row["position_ids"][:, -1] = 0  # nor for rows that hold one sequence
         with PeakTracker(row["input_ids"].device) as tracker:
             forward(row)

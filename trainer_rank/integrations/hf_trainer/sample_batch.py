@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from trainer_rank.loop.oom import is_out_of_memory
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.restore import restoring_state
 from trainer_rank.model.self_check import sample_tokens
@@ -17,6 +18,18 @@ _WINDOW_SIZE = 4  # replaces the model's attention window, which is longer than 
 def sample_row(model: CausalLM) -> torch.Tensor:
     """`[1, OFFSET + LENGTH]` token ids."""
     return torch.from_numpy(sample_tokens(model, OFFSET + LENGTH)).to(model.device)[None]
+
+
+def can_run(model: CausalLM, **batch: Any) -> bool:
+    """Whether the model's own forward accepts the batch. No other rank takes part."""
+    try:
+        with model.sharding.forward():  # which leaves FSDP2 in order if the forward raises
+            run_sample(model, False, **batch)
+    except Exception as error:
+        if isinstance(error, RuntimeError) and is_out_of_memory(error):
+            raise
+        return False
+    return True
 
 
 def run_sample(model: CausalLM, training: bool, **batch: Any) -> Any:

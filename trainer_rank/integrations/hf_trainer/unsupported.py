@@ -1,9 +1,14 @@
-"""The settings of a `Trainer` whose step the mixin cannot reproduce."""
+"""The settings and models of a `Trainer` whose step cannot be reproduced."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from torch import nn
+
 from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.model import discovery
+from trainer_rank.model.adapters import Adapters
+from trainer_rank.sharding.wrappers import unwrap
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -26,6 +31,18 @@ def check_engine(trainer: "Trainer") -> None:
     """Raises if the `Trainer` runs its backward, or divides its work, in an unsupported way."""
     for found, cure in _unsupported_engines(trainer):
         raise TrainerRankRuntimeSupportError(f"trainer_rank does not support {found}. {cure}.")
+
+
+def check_model(model: nn.Module) -> None:
+    """Raises for a model that a `TrainerRank` will refuse, as far as a trainer's constructor knows.
+
+    The weights may not be on their device yet, so this makes no `CausalLM`.
+    """
+    module = unwrap(model).module
+    modules = list(module.modules())
+    discovery.check_modules(module, modules)
+    discovery.find_head(module, modules)
+    Adapters(modules)
 
 
 def check_evaluation(trainer: "Trainer", mixin: type, prediction_loss_only: bool) -> None:

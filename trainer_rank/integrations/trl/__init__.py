@@ -11,7 +11,7 @@ A name is imported when it is first used, as in TRL, so this module imports with
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from trainer_rank.integrations.trl.versions import check_version
+from trainer_rank.integrations.trl.versions import check_trainer, check_version
 
 if TYPE_CHECKING:
     from trl import DPOConfig, GRPOConfig, KTOConfig, RewardConfig, RLOOConfig, SFTConfig
@@ -50,5 +50,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     check_version()
-    module = f"{__name__}.{_MODULE_OF_TRAINER[name]}" if name in _MODULE_OF_TRAINER else "trl"
-    return getattr(import_module(module), name)
+    if name not in _MODULE_OF_TRAINER:
+        return getattr(import_module("trl"), name)
+    check_trainer(name)
+    return getattr(import_module(f"{__name__}.{_MODULE_OF_TRAINER[name]}"), name)

@@ -1,49 +1,58 @@
 """What all the trainers share: answering TRL's calls of the model from a `TrainerRank`."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from enum import Enum, auto
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.integrations.hf_trainer import layout_check
+from trainer_rank.integrations.hf_trainer.base import TrainerWithRanks
+from trainer_rank.integrations.hf_trainer.compiling import compiled_layers
 from trainer_rank.integrations.hf_trainer.hooks import guarding_hooks
-from trainer_rank.integrations.hf_trainer.options import rank_arguments
+from trainer_rank.integrations.hf_trainer.layout_check import StockLayout
 from trainer_rank.integrations.hf_trainer.refusals import (
     explaining_memory_errors,
     raising_on_every_rank,
 )
-from trainer_rank.integrations.hf_trainer.unsupported import check_engine
-from trainer_rank.integrations.hf_trainer.usage import HighestUsage
+from trainer_rank.integrations.hf_trainer.unsupported import check_engine, check_model
 from trainer_rank.integrations.trl.fused_call import FusedCall
+from trainer_rank.integrations.trl.fused_head import running_own_forward
 from trainer_rank.integrations.trl.passes import Call, TrainingPass
-from trainer_rank.integrations.trl.ranks import Ranks
-from trainer_rank.integrations.trl.seam import diverting_calls
+from trainer_rank.integrations.trl.seam import Diverted, diverting_calls
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.neftune import noise_at_width
 from trainer_rank.rank import TrainerRank
+from trainer_rank.sharding.fsdp2_state import is_unit
 from trainer_rank.sharding.wrappers import unwrap
 from trainer_rank.utils.cleanup import interruptible
-from trainer_rank.utils.messages import WarnOnce, warn
 from trainer_rank.utils.patching import patched, shadow
 
-if TYPE_CHECKING:
-    from transformers import Trainer as _Base
-else:
-    _Base = object
+_Layouts = dict[frozenset[str], StockLayout]  # by the batch's keys
+
+
+class Caller(Enum):
+    """What is known of the code that calls a model."""
+
+    ANY = auto()  # it may be the user's, and call more often on one rank than on another
+    TRL = auto()  # every rank makes the same calls
+    TRL_FOR_LOG_PROBS = auto()  # as `TRL`, and it reads nothing of an answer but the log-probs
 
 
 class _Step(NamedTuple):
     """The training step that is under way."""
 
+    model: nn.Module  # with DDP and `torch.compile` around it
     rank: TrainerRank
     gradient_pass: TrainingPass
 
 
-class BudgetedTrainer(_Base):  # type: ignore[misc]
+class BudgetedTrainer(TrainerWithRanks):
     """Goes before one of TRL's trainers, whose data handling, loss and metrics run unchanged.
 
     TRL computes a loss from per-token values, which it gets by calling the model on a whole batch.
@@ -63,28 +72,19 @@ class BudgetedTrainer(_Base):  # type: ignore[misc]
         rank_options: Other arguments of `TrainerRank`, such as `profile` and `log`.
     """
 
-    def __init__(
-        self,
-        *args: Any,
-        memory_budget: int | float | str | None = None,
-        rank_options: Mapping[str, Any] | None = None,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         if any(getattr(one, "activation_offloading", False) for one in (*args, kwargs.get("args"))):
             raise TrainerRankRuntimeSupportError(
                 "activation_offloading expects one forward and then one backward, and a step here "
                 "has several of each. Set it to False: what does not fit is recomputed instead."
             )
-        self._ranks = Ranks(rank_arguments(memory_budget, rank_options))
-        self._warn_once = WarnOnce()
-        self.__step: _Step | None = None
+        self._step_under_way: _Step | None = None
         self.__evaluated: nn.Module | None = None  # the model that `prediction_step` was given
-        self.__layouts: dict[frozenset[str], layout_check.StockLayout] = {}
-        self.__warned_of_layout = False
-        self.__highest_usage = HighestUsage()
+        self.__layouts: WeakKeyDictionary[TrainerRank, _Layouts] = WeakKeyDictionary()
         super().__init__(*args, **kwargs)
         self._ranks.clear()  # TRL may have dropped a reference whose log-probs it precomputed
         check_engine(self)
+        check_model(self.model)
 
     @interruptible
     def training_step(
@@ -92,15 +92,24 @@ class BudgetedTrainer(_Base):  # type: ignore[misc]
     ) -> torch.Tensor:
         """Runs TRL's step, and adds the gradient that the stock trainer would."""
         check_engine(self)
-        rank = self._ranks.get("training", model, has_noise=self.neftune_noise_alpha is not None)
+        rank = self._training_rank(model)
+        gradient_pass = TrainingPass(rank, self.args.device)
         stock_backward = self.accelerator.backward
 
         def backward(loss: torch.Tensor, **options: Any) -> None:
+            if not gradient_pass.has_begun:
+                self._warn_once(
+                    "The loss was computed without a call of the policy that has gradients. The "
+                    "step is the stock one: the batch size sets its memory, and memory_budget "
+                    "does not."
+                )
+                stock_backward(loss, **options)
+                return
             # The stock gradient is the mean over processes, and a TrainerRank gives their sum.
-            stock_backward(loss / self.accelerator.num_processes, **options)
+            with running_own_forward(unwrap(model).module), patched(compiled_layers(model)):
+                stock_backward(loss / self.accelerator.num_processes, **options)
 
-        gradient_pass = TrainingPass(rank, self.args.device)
-        self.__step = _Step(rank, gradient_pass)
+        self._step_under_way = _Step(model, rank, gradient_pass)
         try:
             with (
                 guarding_hooks(model, rank, self.accelerator),
@@ -109,8 +118,8 @@ class BudgetedTrainer(_Base):  # type: ignore[misc]
             ):
                 loss: torch.Tensor = super().training_step(model, inputs, num_items_in_batch)
         finally:
-            self.__step = None
-        self.__highest_usage.add(rank, gradient_pass.usage, self.args.device)
+            self._step_under_way = None
+        self._highest_usage.add(rank, gradient_pass.usage, self.args.device)
         return loss
 
     @interruptible
@@ -125,89 +134,41 @@ class BudgetedTrainer(_Base):  # type: ignore[misc]
     def compute_loss_context_manager(self) -> ExitStack:
         """The `Trainer` enters this around every `compute_loss`, so a subclass's is covered too."""
         stack: ExitStack = super().compute_loss_context_manager()
-        stack.enter_context(self._diverting_calls())
+        stack.enter_context(self._diverting_calls(Caller.ANY))
         return stack
 
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        """Logs, with each training loss, the highest memory figures since the previous one."""
-        if "loss" in logs:
-            logs.update(self.__highest_usage.take())
-        super().log(logs, *args, **kwargs)
-
     @contextmanager
-    def _diverting_calls(self, *, only_log_probs: bool = False) -> Iterator[None]:
-        """Answers calls of the models inside the block. `only_log_probs` is as for `FusedCall`."""
+    def _diverting_calls(self, caller: Caller) -> Iterator[None]:
+        """Answers calls of the models inside the block."""
         models = self.model, self.model_wrapped, self.__evaluated, getattr(self, "ref_model", None)
-        answer = partial(self.__answer, only_log_probs=only_log_probs)
+        answer = partial(self._answer_call, caller=caller)
         with diverting_calls((model for model in models if model is not None), answer):
             yield
 
-    def _read(self, model: Any, keywords: Mapping[str, Any], only_log_probs: bool) -> Call | None:
-        """The call of an unwrapped model as requests, or `None` if it is for the logits."""
-        if not keywords.get("fused_lm_head"):
-            return None
-        return FusedCall(model, keywords, only_log_probs)
-
-    def _train_on(self, call: Call, gradient_pass: TrainingPass) -> Any:
-        """Answers a call that needs gradients."""
-        return call.answer(gradient_pass.whole(call.requests))
-
-    def _logits(
-        self, rank: TrainerRank, model: Any, usual: Callable[..., Any], given: dict[str, Any]
-    ) -> Any:
-        """Answers a call without gradients that is for a whole batch's logits."""
-        self._warn_once(
-            "The model was called without fused_lm_head=True, for a whole batch's logits. That "
-            "forward is the stock one: the batch size sets its memory, and memory_budget does not."
-        )
-        return usual(**given)
-
-    def _layout(self, model: Any, keys: frozenset[str]) -> layout_check.StockLayout:
-        """What the stock forward makes of padding and packing. Every rank measures it, or none."""
-        keys -= {"labels", "shift_labels"}
-        if keys not in self.__layouts:
-            view = CausalLM(model)
-            with view.precision():
-                self.__layouts[keys] = layout_check.measure(view, keys, use_cache=False)
-        return self.__layouts[keys]
-
-    def _is_overridden(self, method: str) -> bool:
-        """Whether the user's code, in a subclass or on this object, has replaced the method."""
-        owners = (one for one in type(self).__mro__ if method in vars(one))
-        return method in vars(self) or any(
-            one.__module__.partition(".")[0] not in ("trainer_rank", "trl", "transformers")
-            for one in owners
-        )
-
-    def __answer(
-        self,
-        called: nn.Module,
-        usual: Callable[..., Any],
-        keywords: dict[str, Any],
-        only_log_probs: bool,
-    ) -> Any:
-        model, step = unwrap(called).module, self.__step
-        is_policy = model is unwrap(self.model).module
-        trains = is_policy and torch.is_grad_enabled()
-        if not is_policy:
-            rank = self._ranks.get("reference", called)
-        else:
-            rank = self._ranks.get("evaluation", self.model) if step is None else step.rank
-        with raising_on_every_rank(rank):
-            call = self._read(model, keywords, only_log_probs)
-        if call is None:
-            if trains:
+    def _answer_call(self, diverted: Diverted, caller: Caller) -> Any:
+        """What a call of the policy or the reference returns."""
+        model, step = unwrap(diverted.called).module, self._step_under_way
+        trains = self.__is_policy(model) and torch.is_grad_enabled()
+        if not trains and not self._is_for_requests(diverted):
+            return self._logits(diverted)
+        rank = self._rank_for(diverted.called)
+        # The ranks may wait for each other only in a call that all of them are sure to make.
+        on_every_rank = trains or caller is not Caller.ANY or is_unit(model)
+        peers = rank if step is None else step.rank
+        with raising_on_every_rank(peers) if on_every_rank else nullcontext():
+            if not self._is_for_requests(diverted):
                 raise TrainerRankRuntimeSupportError(
                     "The loss calls the model without fused_lm_head=True, to train on a whole "
                     "batch's logits, and no budget can hold those. Compute it from the fused "
                     "call's outputs, or use the stock trainer."
                 )
-            return self._logits(rank, model, usual, keywords)
-        with explaining_memory_errors(), ExitStack() as stack:
+            call = self._read(model, diverted.keywords, caller is Caller.TRL_FOR_LOG_PROBS)
+        with explaining_memory_errors(), running_own_forward(model), ExitStack() as stack:
             if isinstance(call, FusedCall):
-                self.__warn_of_layout(self._layout(model, call.batch.keys).difference(call.batch))
+                self.__warn_of_layout(self._layout(rank, model, call.batch.keys), call)
                 stack.enter_context(call.precision())
             stack.enter_context(patched(noise_at_width(model.get_input_embeddings(), call.width)))
+            stack.enter_context(patched(compiled_layers(self.__as_run(diverted.called))))
             if not trains:
                 return call.answer(rank.forward(call.requests, no_grad=True))
             if step is not None:
@@ -217,10 +178,65 @@ class BudgetedTrainer(_Base):  # type: ignore[misc]
             "reduces them. If you override that method, call it through super()."
         )
 
-    def __warn_of_layout(self, difference: str | None) -> None:
-        if difference is not None and not self.__warned_of_layout:
-            self.__warned_of_layout = True  # the message may differ from batch to batch
-            warn(
+    def _is_for_requests(self, diverted: Diverted) -> bool:
+        """Whether `_read` can answer the call. Any other is for the logits."""
+        return bool(diverted.kwargs.get("fused_lm_head"))
+
+    def _read(self, model: Any, keywords: Mapping[str, Any], only_log_probs: bool) -> Call:
+        """The call of an unwrapped model, as requests."""
+        return FusedCall(model, self._without_first_labels(keywords), only_log_probs)
+
+    def _train_on(self, call: Call, gradient_pass: TrainingPass) -> Any:
+        """Answers a call that needs gradients."""
+        return call.answer(gradient_pass.whole(call.requests))
+
+    def _logits(self, diverted: Diverted) -> Any:
+        """Answers a call without gradients that is for a whole batch's logits."""
+        self._warn_once(
+            "The model was called without fused_lm_head=True, for a whole batch's logits. That "
+            "forward is the stock one: the batch size sets its memory, and memory_budget does not."
+        )
+        return diverted.pass_on()
+
+    def _rank_for(self, called: nn.Module) -> TrainerRank:
+        if not self.__is_policy(called):
+            return self._ranks.get("reference", called)
+        return (
+            self._ranks.get("evaluation", self.model)
+            if self._step_under_way is None
+            else self._step_under_way.rank
+        )
+
+    def _layout(self, rank: TrainerRank, model: Any, keys: frozenset[str]) -> StockLayout:
+        """What the stock forward makes of padding and packing."""
+        layouts, keys = self.__layouts.setdefault(rank, {}), keys - {"labels", "shift_labels"}
+        if keys not in layouts:
+            view = CausalLM(model)
+            with view.precision():
+                layouts[keys] = layout_check.measure(view, keys, use_cache=False)
+        return layouts[keys]
+
+    def _is_overridden(self, method: str) -> bool:
+        """Whether the user's code, in a subclass or on this object, has replaced the method."""
+        owners = (one for one in type(self).__mro__ if method in vars(one))
+        return method in vars(self) or any(
+            one.__module__.partition(".")[0] not in ("trainer_rank", "trl", "transformers")
+            for one in owners
+        )
+
+    def __is_policy(self, called: nn.Module) -> bool:
+        return unwrap(called).module is unwrap(self.model).module
+
+    def __as_run(self, called: nn.Module) -> nn.Module:
+        """The model with the wrappers that its rank has, whichever of them the caller went by."""
+        if not self.__is_policy(called):
+            return called
+        return self.model if self._step_under_way is None else self._step_under_way.model
+
+    def __warn_of_layout(self, layout: StockLayout, call: FusedCall) -> None:
+        if (difference := layout.difference(call.batch)) is not None:
+            self._warn_of(
+                "layout",
                 f"{difference} trainer_rank computes each sequence as if it were alone, so its "
-                "results differ from the stock trainer's."
+                "results differ from the stock trainer's.",
             )

@@ -4,22 +4,21 @@ SFT, DPO, KTO, GRPO and RLOO get all their log-probs from that call, for the pol
 reference alike. It takes padded or packed `[B, T]` tensors, and returns a value for each label.
 """
 
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
-from trl.trainer.utils import FusedCausalLMOutput
+from transformers.utils import ModelOutput
+from trl.trainer import utils
 
 from trainer_rank.detailed import DetailedInput
-from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.head.choice import project_in_float32
-from trainer_rank.integrations.hf_trainer.batch import BOUNDARY_KEYS, TOKEN_TYPE_KEYS, CollatedBatch
+from trainer_rank.integrations.hf_trainer.batch import KEYS, CollatedBatch
 from trainer_rank.integrations.hf_trainer.router_loss import RouterLoss
+from trainer_rank.integrations.trl.fused_head import HeadSettings
 from trainer_rank.integrations.trl.keywords import check_keywords
 from trainer_rank.integrations.trl.passes import field_of
 from trainer_rank.model.routers import has_routers
@@ -29,8 +28,6 @@ from trainer_rank.utils import validation
 from trainer_rank.utils.patching import patched, shadow
 from trainer_rank.utils.transfer import upload
 
-_BATCH_KEYS = {"input_ids", "attention_mask", "position_ids", "labels", "shift_labels"}
-_BATCH_KEYS |= {*BOUNDARY_KEYS, *TOKEN_TYPE_KEYS}
 _OTHER_KEYS = {
     "fused_lm_head",
     "num_items_in_batch",
@@ -42,51 +39,15 @@ _OTHER_KEYS = {
 }
 
 
-@dataclass(frozen=True)
-class HeadSettings:
-    """What a trainer passed to TRL's `add_fused_lm_head`, under the same names."""
-
-    temperature: float
-    cast_lm_head_to_fp32: bool
-    outputs: tuple[str, ...]
-
-    @classmethod
-    def of(cls, model: nn.Module) -> Self:
-        """Reads them from the closure of the `forward` that TRL gave the model.
-
-        The trainer's attributes would not do: TRL's head keeps its temperature when they change.
-        """
-        base = getattr(model, "get_base_model", lambda: model)()
-        names = inspect.signature(cls).parameters.keys()
-        function = vars(base).get("forward")
-        while function is not None:  # accelerate may have wrapped it
-            if inspect.isfunction(function) or inspect.ismethod(function):
-                found = inspect.getclosurevars(function).nonlocals
-                if names <= found.keys():
-                    return cls(**{name: found[name] for name in names})
-            function = getattr(function, "__wrapped__", None)
-        raise TrainerRankRuntimeSupportError(
-            f"{type(base).__name__} was called with fused_lm_head=True, but its forward is not the "
-            "one that TRL's add_fused_lm_head() made. Do not replace it after the trainer is built."
-        )
-
-    def __post_init__(self) -> None:
-        if unknown := sorted(set(self.outputs) - {"log_probs", "entropy", *STATISTICS}):
-            raise TrainerRankRuntimeSupportError(
-                f"TRL's fused head is set to return {', '.join(unknown)}, which trainer_rank does "
-                "not compute. Use the stock trainer."
-            )
-
-
 class FusedCall:
     """One call: its `requests`, and the `answer` that their outputs make.
 
     With `only_log_probs`, the caller is known to read nothing else, so nothing else is computed.
     """
 
-    def __init__(self, model: Any, keywords: Mapping[str, Any], only_log_probs: bool) -> None:
-        self._given = given = {key: value for key, value in keywords.items() if value is not None}
-        check_keywords(given, _BATCH_KEYS | _OTHER_KEYS)
+    def __init__(self, model: Any, given: Mapping[str, Any], only_log_probs: bool) -> None:
+        self._given = given
+        check_keywords(given, KEYS | _OTHER_KEYS)
         head, self._config = HeadSettings.of(model), model.config.get_text_config()
         self._float32_head = model.get_output_embeddings() if head.cast_lm_head_to_fp32 else None
         self._head = replace(head, outputs=()) if only_log_probs else head
@@ -94,7 +55,7 @@ class FusedCall:
         self._wants_router_loss = bool(given.get("output_router_logits", by_config))
         self.has_router_loss = self._wants_router_loss and has_routers(model)
 
-        tensors = {key: given[key] for key in given.keys() & _BATCH_KEYS}
+        tensors = {key: given[key] for key in given.keys() & KEYS}
         if "shift_labels" in tensors:
             tensors.setdefault("labels", tensors["shift_labels"])
         self.batch = CollatedBatch.read(tensors, keep_unscored=self.has_router_loss)
@@ -116,7 +77,7 @@ class FusedCall:
             project_in_float32(self._float32_head)
             yield
 
-    def answer(self, outputs: Sequence[ForwardOutput]) -> FusedCausalLMOutput:
+    def answer(self, outputs: Sequence[ForwardOutput]) -> Any:
         """Equals what TRL's own head returns, given the outputs of `requests` in their order."""
         fields = self._per_token(outputs)
         count = self._given.get("num_items_in_batch", max(1, self.batch.target_count))
@@ -130,7 +91,7 @@ class FusedCall:
             loss = loss + coefficient * fields["aux_loss"]
         elif self._wants_router_loss:  # some dense models have the config of one with experts
             fields["aux_loss"] = loss.new_zeros(())
-        return FusedCausalLMOutput(loss=loss, **fields)
+        return getattr(utils, "FusedCausalLMOutput", ModelOutput)(loss=loss, **fields)
 
     def _request(
         self, tokens: Ints, targets: Ints, support: Ints | None, scored: Ints | None

@@ -4,9 +4,8 @@ import inspect
 import math
 from typing import Any
 
-import trl
-
-from trainer_rank.integrations.trl.base import BudgetedTrainer
+from trainer_rank.integrations.trl.base import BudgetedTrainer, Caller
+from trainer_rank.integrations.trl.versions import stock_trainer
 
 
 class _OnlineTrainer(BudgetedTrainer):
@@ -29,15 +28,15 @@ class _OnlineTrainer(BudgetedTrainer):
         if not given.get("compute_aux_loss"):  # which TRL averages over its chunks
             given.pop("batch_size", None)
         wants_more = given.get("compute_entropy") or given.get("compute_aux_loss")
-        with self._diverting_calls(only_log_probs=not wants_more):
+        with self._diverting_calls(Caller.TRL if wants_more else Caller.TRL_FOR_LOG_PROBS):
             return method(*call.args, **call.kwargs)
 
 
-class GRPOTrainer(_OnlineTrainer, trl.GRPOTrainer):  # type: ignore[misc]
+class GRPOTrainer(_OnlineTrainer, stock_trainer("GRPOTrainer")):  # type: ignore[misc]
     """TRL's `GRPOTrainer`, which also takes `memory_budget` and `rank_options`."""
 
 
-class RLOOTrainer(_OnlineTrainer, trl.RLOOTrainer):  # type: ignore[misc]
+class RLOOTrainer(_OnlineTrainer, stock_trainer("RLOOTrainer")):  # type: ignore[misc]
     """TRL's `RLOOTrainer`, which also takes `memory_budget` and `rank_options`."""
 
 

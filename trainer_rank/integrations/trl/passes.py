@@ -58,6 +58,10 @@ class TrainingPass:
                 next(self._loop, None)
 
     @property
+    def has_begun(self) -> bool:
+        return self._loop is not None
+
+    @property
     def usage(self) -> Usage:
         peak_bytes = 0 if self._tracker is None else self._tracker.peak_bytes
         return Usage(peak_bytes / _MIB, self._predicted_bytes / _MIB, self._count)

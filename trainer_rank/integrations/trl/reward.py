@@ -13,6 +13,7 @@ from trainer_rank.inputs import ForwardInput
 from trainer_rank.integrations.trl.base import BudgetedTrainer
 from trainer_rank.integrations.trl.keywords import check_keywords
 from trainer_rank.integrations.trl.passes import Call, field_of
+from trainer_rank.integrations.trl.seam import Diverted
 from trainer_rank.outputs import ForwardOutput
 from trainer_rank.sharding.wrappers import accelerates_autocast
 from trainer_rank.utils import validation
@@ -23,6 +24,9 @@ _KEYS = {"input_ids", "attention_mask", "margin", "use_cache"}
 
 class RewardTrainer(BudgetedTrainer, trl.RewardTrainer):  # type: ignore[misc]
     """TRL's `RewardTrainer`, which also takes `memory_budget` and `rank_options`."""
+
+    def _is_for_requests(self, diverted: Diverted) -> bool:
+        return True
 
     def _read(self, model: Any, keywords: Mapping[str, Any], only_log_probs: bool) -> Call:
         return _ClassifierCall(model, keywords)
@@ -35,8 +39,7 @@ class _ClassifierCall:
     So if padding and EOS are one token, that is the token before a final EOS.
     """
 
-    def __init__(self, model: Any, keywords: Mapping[str, Any]) -> None:
-        given = {key: value for key, value in keywords.items() if value is not None}
+    def __init__(self, model: Any, given: Mapping[str, Any]) -> None:
         check_keywords(given, _KEYS)
         ids = validation.padded_ids("input_ids", given["input_ids"])
         real = np.ones(ids.shape, np.bool_)

@@ -13,6 +13,7 @@ from trainer_rank.integrations.trl.passes import Call, TrainingPass, field_of
 from trainer_rank.integrations.trl.predicting import PredictingTrainer
 from trainer_rank.outputs import ForwardOutput
 
+_SUMS = ("nll", "dft")  # the loss types that `_train_on` knows
 _TOLERANCE = 1e-3  # relative; the two losses add the same values in another order
 
 
@@ -31,8 +32,8 @@ class SFTTrainer(PredictingTrainer, trl.SFTTrainer):  # type: ignore[misc]
     every micro-batch gets its backward at once, and TRL then computes the loss and its metrics from
     detached values. The step raises if that loss is not the one that was differentiated.
 
-    A router's loss and a subclass's `compute_loss` may couple the rows. Those batches run as one
-    item, as in the other trainers.
+    A router's loss, a subclass's `compute_loss` and a newer `loss_type` may couple the rows. Those
+    batches run as one item, as in the other trainers.
     """
 
     _LABELS_KEY = "labels"
@@ -63,7 +64,8 @@ class SFTTrainer(PredictingTrainer, trl.SFTTrainer):  # type: ignore[misc]
 
     def _train_on(self, call: Call, gradient_pass: TrainingPass) -> Any:
         assert isinstance(call, FusedCall)
-        if call.has_router_loss or self._is_overridden("compute_loss"):
+        is_known_sum = self.args.loss_type in _SUMS and not self._is_overridden("compute_loss")
+        if call.has_router_loss or not is_known_sum:
             return super()._train_on(call, gradient_pass)
         summed = self.__sum
         assert summed is not None
@@ -87,7 +89,7 @@ class SFTTrainer(PredictingTrainer, trl.SFTTrainer):  # type: ignore[misc]
         weight = 1 / max(1, own_count if num_items_in_batch is None else float(num_items_in_batch))
         if is_counted and self.args.average_tokens_across_devices:
             weight *= self.accelerator.num_processes
-        is_scaled = self.loss_is_scaled_for_ga
+        is_scaled = getattr(self, "loss_is_scaled_for_ga", None)
         if is_scaled is None:
             is_scaled = is_counted and self.model_accepts_loss_kwargs
         return weight if is_scaled else weight / float(self.current_gradient_accumulation_steps)

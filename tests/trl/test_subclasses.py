@@ -1,0 +1,141 @@
+"""Whatever a subclass does inside TRL's loss, the gradient is the stock one."""
+
+import copy
+
+import pytest
+import torch
+import trl
+
+from tests.trl.trainers import (
+    assert_matches_stock,
+    assert_same_training,
+    both,
+    load,
+    train,
+)
+from trainer_rank import TrainerRankWarning
+from trainer_rank.integrations import trl as ours
+
+ONE_STEP = {"max_steps": 1}
+
+
+class FirstTokens:
+    def _compute_loss(self, model, inputs, return_outputs):
+        narrowed = {
+            key: mask * (mask.cumsum(1) <= 3) for key, mask in inputs.items() if "completion" in key
+        }
+        return super()._compute_loss(model, {**inputs, **narrowed}, return_outputs)
+
+
+class OwnPrecomputation:
+    """TRL's loss does not call this method."""
+
+    def compute_ref_log_probs(self, *args):
+        return [2 * one for one in super().compute_ref_log_probs(*args)]
+
+
+class ShorterKL:
+    """TRL's loss calls this for the policy and for the reference."""
+
+    def _compute_kl_logps(self, model, batch):
+        mask = batch["KL_completion_mask"]
+        narrowed = {"KL_completion_mask": mask * (mask.cumsum(1) <= 2)}
+        return super()._compute_kl_logps(model, {**batch, **narrowed})
+
+
+@pytest.mark.parametrize(
+    ("name", "extend", "peft"),
+    [
+        ("DPO", FirstTokens, False),
+        ("KTO", FirstTokens, True),
+        ("DPO", OwnPrecomputation, True),
+        ("KTO", ShorterKL, False),
+    ],
+)
+def test_the_reference_sees_what_a_subclass_gives_it(name, extend, peft):
+    assert_matches_stock(name, ONE_STEP, extend=extend, peft=peft, fraction=None)
+
+
+def test_a_class_that_comes_between_ours_and_trls():
+    theirs = type("Theirs", (FirstTokens, trl.DPOTrainer), {})
+    budgeted = type("Budgeted", (ours.DPOTrainer, theirs), {})
+    assert_same_training(train(budgeted, ONE_STEP), train(theirs, ONE_STEP))
+
+
+@pytest.mark.parametrize(("name", "forwards"), [("DPO", 1), ("KTO", 2)])
+def test_the_reference_scores_each_of_its_batches_once_and_before_the_policy(name, forwards):
+    passes = []
+
+    def watch(trainer):
+        for role, model in ("policy", trainer.model), ("reference", trainer.ref_model):
+
+            def note(_module, _args, output, role=role):
+                if output.shape[:-1].numel() > 150:  # not the self-check or a probe
+                    passes.append((role, output.requires_grad))
+
+            model.get_input_embeddings().register_forward_hook(note)
+
+    train(both(name)[1], ONE_STEP, prepare=watch)
+    assert passes.count(("reference", False)) == forwards
+    assert passes[-1] == ("policy", True)
+
+
+class SteersTheReference:
+    """Writes a loss of its own, and changes the model between its two calls."""
+
+    def _compute_loss(self, model, inputs, return_outputs):
+        batch = {key: inputs[key] for key in ("input_ids", "attention_mask")}
+        batch["labels"] = inputs["input_ids"].masked_fill(inputs["completion_mask"] == 0, -100)
+        policy = model(**batch, fused_lm_head=True).log_probs
+        norm = self.ref_model.model.norm
+        with torch.no_grad(), norm.register_forward_hook(lambda _, args, output: 2 * output):
+            reference = self.ref_model(**batch, fused_lm_head=True).log_probs
+        return (policy - reference).square().mean()
+
+
+def test_a_loss_that_calls_the_policy_and_then_the_reference_runs_in_that_order():
+    assert_matches_stock("DPO", extend=SteersTheReference, fraction=None)
+
+
+class WeighsByItsGradient:
+    def compute_loss(self, model, inputs, **options):
+        loss = super().compute_loss(model, inputs, **options)
+        weight = self.model.model.layers[0].mlp.up_proj.weight
+        return loss * torch.autograd.grad(loss, weight, retain_graph=True)[0].norm()
+
+
+def test_a_loss_may_run_a_backward_that_replays():
+    options = {"rank_options": {"recompute": "model"}, "fraction": 0.7}
+    assert_matches_stock("SFT", ONE_STEP, extend=WeighsByItsGradient, **options)
+
+
+class CallsTheBackbone:
+    def compute_loss(self, model, inputs, **_):
+        return model.model(inputs["input_ids"]).last_hidden_state[..., 0].mean()
+
+
+def test_a_loss_that_goes_around_the_model_is_the_stock_one_and_is_told_so():
+    stock, budgeted = both("SFT", CallsTheBackbone)
+    with pytest.warns(TrainerRankWarning, match="without a call of the policy"):
+        assert_same_training(train(budgeted, ONE_STEP), train(stock, ONE_STEP))
+
+
+@pytest.mark.parametrize("copied", ["ref_model", "model"])
+def test_a_deep_copy_of_a_model_that_a_trainer_has_patched_runs_its_own_weights(copied):
+    def run(kind, **options):
+        original = train(both("SFT")[kind is ours.DPOTrainer], ONE_STEP).trainer.model
+        models = {"model": original, "ref_model": original, copied: copy.deepcopy(original)}
+        return train(kind, **models, **options)
+
+    found = run(ours.DPOTrainer, memory_budget="2MB", rank_options={"recompute": "model"})
+    assert found.total("replayed_count")
+    assert_same_training(found, run(trl.DPOTrainer))
+
+
+def test_the_autocast_of_an_earlier_trainer_has_no_effect_as_in_the_stock_trainer():
+    def run(kind):
+        model = load()
+        model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+        return train(kind, ONE_STEP, model=model)
+
+    assert_same_training(*map(run, reversed(both("SFT"))))
