@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "draws.h"
 #include "head/cpu_matmul.h"
 #include "head/cuda_library.h"
 #include "memory/cpu_hook.h"
@@ -38,9 +39,12 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def_readonly("own_peak_bytes", &Reading::own_peak_bytes)
       .def_readonly("other_threads_bytes", &Reading::other_threads_bytes)
       .def_readonly("other_threads_child_peak_bytes", &Reading::other_threads_child_peak_bytes)
+      .def_readonly("failures", &Reading::failures)
       .def_readonly("failed_peak_bytes", &Reading::failed_peak_bytes);
 
-  py::class_<Ledger>(module, "Ledger").def("headroom_bytes", &Ledger::headroom_bytes);
+  py::class_<Ledger>(module, "Ledger")
+      .def("level_bytes", &Ledger::level_bytes)
+      .def("headroom_bytes", &Ledger::headroom_bytes);
 
   py::class_<Meter>(module, "Meter")
       .def(py::init<Ledger&, std::optional<int64_t>, bool, bool>(), py::arg("ledger"),
@@ -56,9 +60,16 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::class_<HugePages>(module, "HugePages").def(py::init<>());
 
   module.def("resident_bytes", &resident_bytes);
-  module.def("trim_heap", &trim_heap);
-  module.def("set_heap_ceiling", &set_heap_ceiling, py::arg("ceiling_bytes"),
-             py::arg("interval_bytes"));
+  module.def("unused_heap_bytes", [] { return unused_heap_bytes(cpu_ledger()); });
+  module.def("trim_heap", [] { trim_heap(cpu_ledger()); });
+  py::class_<HeapCeiling>(module, "HeapCeiling")
+      .def(py::init<int64_t, std::optional<int64_t>, int64_t>(), py::arg("process_bytes"),
+           py::arg("heap_bytes"), py::arg("interval_bytes"))
+      .def("close", &HeapCeiling::close);
+
+  module.def("watch_draws", &draws::watch);
+  module.def("stop_watching_draws", &draws::stop_watching);
+  module.def("watched_draws", [] { return draws::count.load(); });
 
   module.def("matmul_beats_blas", &matmul_beats_blas);
 

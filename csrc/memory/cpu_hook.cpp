@@ -36,14 +36,14 @@ class TrackedAllocator final : public c10::Allocator {
 
   c10::DataPtr allocate(size_t size) override {
     if (size == 0) return {nullptr, nullptr, &release, c10::DeviceType::CPU};
+    const bool by_worker = omp_get_thread_num() != 0;
     void* data = nullptr;
     try {
       data = wrapped_.raw_allocate(size);
     } catch (const c10::Error& error) {
-      ledger.fail(static_cast<int64_t>(size));
+      ledger.fail(static_cast<int64_t>(size), by_worker);
       C10_THROW_ERROR(OutOfMemoryError, error.what_without_backtrace());
     }
-    const bool by_worker = omp_get_thread_num() != 0;
     if (!ledger.allocate(reinterpret_cast<uintptr_t>(data), static_cast<int64_t>(size),
                          by_worker)) {
       wrapped_.raw_deallocate(data);
@@ -53,7 +53,7 @@ class TrackedAllocator final : public c10::Allocator {
                    ledger.headroom_bytes().value_or(0), " bytes left under the limit."));
     }
     advise_huge_pages(data, size);
-    keep_heap_under_ceiling(static_cast<int64_t>(size));
+    keep_heap_under_ceilings(ledger, static_cast<int64_t>(size));
     return {data, data, &release, c10::DeviceType::CPU};
   }
 

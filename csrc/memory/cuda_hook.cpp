@@ -30,7 +30,7 @@ void observe(CudaLedgers& ledgers, const Entry& entry) {
       ledgers.requested.release(address, bytes);
       break;
     case Entry::OOM:
-      ledgers.requested.fail(bytes);
+      ledgers.requested.fail(bytes, in_backward());
       break;
     case Entry::SEGMENT_ALLOC:
     case Entry::SEGMENT_MAP:

@@ -26,7 +26,7 @@ std::mutex& ledger_mutex() {
 bool Ledger::allocate(uintptr_t address, int64_t bytes, bool by_worker) {
   const std::lock_guard lock(ledger_mutex());
   if (bytes > headroom_while_locked().value_or(bytes)) {
-    fail_while_locked(bytes);
+    fail_while_locked(bytes, by_worker);
     return false;
   }
   const std::thread::id thread = by_worker ? worker : std::this_thread::get_id();
@@ -34,9 +34,9 @@ bool Ledger::allocate(uintptr_t address, int64_t bytes, bool by_worker) {
   return true;
 }
 
-void Ledger::fail(int64_t bytes) {
+void Ledger::fail(int64_t bytes, bool by_worker) {
   const std::lock_guard lock(ledger_mutex());
-  fail_while_locked(bytes);
+  fail_while_locked(bytes, by_worker);
 }
 
 void Ledger::release(uintptr_t address, int64_t bytes_if_unknown) {
@@ -49,6 +49,11 @@ void Ledger::release(uintptr_t address, int64_t bytes_if_unknown) {
 void Ledger::shift(int64_t bytes) {
   const std::lock_guard lock(ledger_mutex());
   publish({bytes, 0, {}});
+}
+
+int64_t Ledger::level_bytes() const {
+  const std::lock_guard lock(ledger_mutex());
+  return level_bytes_;
 }
 
 std::optional<int64_t> Ledger::headroom_bytes() const {
@@ -70,9 +75,11 @@ std::optional<int64_t> Ledger::headroom_while_locked() const {
   return tightest;
 }
 
-void Ledger::fail_while_locked(int64_t bytes) {
+void Ledger::fail_while_locked(int64_t bytes, bool by_worker) {
   constexpr int64_t beyond_any_device = int64_t{1} << 56;  // so that the sum cannot overflow
   for (Meter* meter : meters_) {
+    if (!by_worker && meter->thread_ != std::this_thread::get_id()) continue;
+    ++meter->reading_.failures;
     meter->reading_.failed_peak_bytes =
         meter->reading_.own_bytes + std::min(bytes, beyond_any_device);
   }
@@ -80,6 +87,7 @@ void Ledger::fail_while_locked(int64_t bytes) {
 
 void Ledger::publish(const Block& change) {
   const auto [bytes, serial, thread] = change;
+  level_bytes_ += bytes;
   for (Meter* meter : meters_) {
     Reading& reading = meter->reading_;
     reading.current_bytes += bytes;

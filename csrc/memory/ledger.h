@@ -25,8 +25,9 @@ struct Reading {
   // value since the last `reset_child`.
   int64_t other_threads_bytes = 0;
   int64_t other_threads_child_peak_bytes = 0;
-  // What `own_bytes` would have been if the latest failed allocation had succeeded. 0 if none
-  // failed.
+  // How many allocations of the opener or a worker have failed, and what `own_bytes` would have
+  // been if the latest had succeeded. Other threads' failures are in neither.
+  int64_t failures = 0;
   int64_t failed_peak_bytes = 0;
 };
 
@@ -44,13 +45,16 @@ class Ledger {
   bool allocate(uintptr_t address, int64_t bytes, bool by_worker = false);
 
   // Records that the device could not give a block of this size.
-  void fail(int64_t bytes);
+  void fail(int64_t bytes, bool by_worker = false);
 
   // `bytes_if_unknown` is the size to use for a block that predates the ledger.
   void release(uintptr_t address, int64_t bytes_if_unknown = 0);
 
   // Moves the level of a pool whose blocks have no identity.
   void shift(int64_t bytes);
+
+  // The bytes of all live blocks, less those of released blocks that predate the ledger.
+  int64_t level_bytes() const;
 
   // What the calling thread can still allocate under the tightest open limit, if there is one.
   std::optional<int64_t> headroom_bytes() const;
@@ -65,13 +69,14 @@ class Ledger {
   };
 
   std::optional<int64_t> headroom_while_locked() const;
-  void fail_while_locked(int64_t bytes);
+  void fail_while_locked(int64_t bytes, bool by_worker);
   void publish(const Block& change);
 
   // Pooled, so that small nodes do not break up the heap that CPU tensors come from.
   std::pmr::unsynchronized_pool_resource nodes_;
   std::pmr::unordered_map<uintptr_t, Block> blocks_{&nodes_};
   std::vector<Meter*> meters_;
+  int64_t level_bytes_ = 0;
   uint64_t next_serial_ = 1;  // 0 marks a block older than every meter
 };
 

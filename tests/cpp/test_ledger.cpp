@@ -105,6 +105,29 @@ TEST(a_failure_shows_the_level_that_was_wanted) {
   CHECK(meter.read().peak_bytes == 60);
 }
 
+TEST(a_meter_sees_the_failures_of_its_opener_and_of_workers_only) {
+  Ledger ledger;
+  Meter meter(ledger, 100);
+  std::thread([&] {
+    ledger.fail(1000);
+    ledger.allocate(1, 200);
+  }).join();
+  CHECK(meter.read().failures == 0);
+  CHECK(meter.read().failed_peak_bytes == 0);
+  std::thread([&] { ledger.fail(70, true); }).join();
+  ledger.fail(30);
+  CHECK(meter.read().failures == 2);
+  CHECK(meter.read().failed_peak_bytes == 30);
+}
+
+TEST(the_level_needs_no_meter) {
+  Ledger ledger;
+  ledger.allocate(1, 100);
+  ledger.allocate(2, 20);
+  ledger.release(1);
+  CHECK(ledger.level_bytes() == 20);
+}
+
 TEST(meters_close_in_any_order_and_stay_readable) {
   Ledger ledger;
   Meter first(ledger);

@@ -1,8 +1,10 @@
 """Inputs that can be read only once, that never end, or that are far larger than they look."""
 
 import copy
+import gc
 import itertools
 import tracemalloc
+import weakref
 from collections import deque
 
 import numpy as np
@@ -12,7 +14,7 @@ from tqdm import tqdm
 
 from tests.architectures import build
 from tests.reference import flatten, group, request
-from trainer_rank import ForwardInput, TrainerRank, TrainerRankWarning, count_targets, project_head
+from trainer_rank import ForwardInput, TrainerRank, count_targets, project_head
 from trainer_rank.integrations import from_padded
 
 GROUP = group(5, [3, 4], 0)
@@ -86,7 +88,15 @@ def test_an_iterator_is_read_whole_once_but_not_twice_in_one_call(rank, form):
 
 
 @pytest.mark.parametrize(
-    "form", [*PYTHONS_OWN.values(), list, tuple, deque, lambda values: tqdm(values, disable=True)]
+    "form",
+    [
+        *PYTHONS_OWN.values(),
+        list,
+        tuple,
+        deque,
+        lambda values: tqdm(values, disable=True),
+        lambda values: dict(enumerate(values)).values(),
+    ],
 )
 def test_what_is_truly_empty_is_allowed(rank, form):
     assert list(rank.forward_micro_batches(form([]))) == []
@@ -102,9 +112,23 @@ def test_a_completion_may_be_truly_empty(form):
 @pytest.mark.parametrize(
     "form", [itertools.chain, lambda values: itertools.islice(values, 9), Stream]
 )
-def test_an_empty_iterator_that_cannot_show_its_history_warns(rank, form):
-    with pytest.warns(TrainerRankWarning, match="taken to be empty, but may have been used up"):
-        assert list(rank.forward_micro_batches(form([]))) == []
+def test_an_empty_iterator_that_cannot_show_its_history_is_refused(rank, form):
+    with pytest.raises(ValueError, match=r"yields nothing.* Make a list"):
+        rank.forward_micro_batches(form([]))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [*ONE_SHOT.values(), lambda values: dict(enumerate(values)).values()],
+    ids=[*ONE_SHOT, "a dict's view"],
+)
+def test_no_input_is_kept_alive(rank, form):
+    one = ForwardInput(input_tokens=torch.arange(5), target_tokens=torch.arange(5))
+    alive = weakref.ref(one.input_tokens)
+    assert len(list(rank.forward_micro_batches([form([one])], no_grad=True))) == 1
+    del one
+    gc.collect()
+    assert alive() is None
 
 
 def test_a_filter_may_keep_nothing():

@@ -172,16 +172,15 @@ def heavier_at(where, bytes_per_item):
 
 
 @pytest.mark.parametrize("where", ["loss", "backward"])
-def test_a_body_that_ran_out_of_memory_gets_a_note_and_the_next_call_fits(where, tmp_path):
+def test_a_body_that_ran_out_of_memory_is_logged_and_the_next_call_fits(where, tmp_path, caplog):
     options = dict(profile=tmp_path / "profile", log=tmp_path / "log")
     model, body = build("llama"), heavier_at(where, MB)
     train(rank := TrainerRank(model, **options), ITEMS)
-    with cpu_memory_limit(16 * MB), pytest.raises(torch.OutOfMemoryError) as caught:
+    with cpu_memory_limit(16 * MB), pytest.raises(torch.OutOfMemoryError):
         train(rank, ITEMS, body)
-    assert "the next call plans smaller" in caught.value.__notes__[0]
+    assert "The next call plans smaller" in caplog.text
     assert json.loads(options["log"].read_text().splitlines()[-1])["outcome"] == "out_of_memory"
     assert json.loads(options["profile"].read_text())["learned"]["floors"] == []
-    del caught
     for again in (TrainerRank(model, **options), rank):
         with cpu_memory_limit(16 * MB):
             assert 7 < len(train(again, ITEMS, body)) < 30
@@ -216,16 +215,33 @@ def test_a_loss_that_fails_only_just_is_not_tried_only_just_smaller():
         train(rank, ITEMS, body)
 
 
-def test_an_allocation_that_fails_in_the_loops_own_frame_gets_the_note_and_no_later_one_does():
+def test_an_allocation_that_fails_in_the_loops_own_frame_is_noticed_without_a_patch(tmp_path):
     def loop():
-        for _ in TrainerRank(build("llama")).forward_micro_batches(ITEMS):
+        for _ in TrainerRank(build("llama"), log=tmp_path / "log").forward_micro_batches(ITEMS):
+            assert "__init__" not in vars(torch.OutOfMemoryError)
             torch.empty(2**60, dtype=torch.uint8)
 
-    with pytest.raises(torch.OutOfMemoryError) as caught:
+    with pytest.raises(torch.OutOfMemoryError):
         loop()
-    assert len(caught.value.__notes__) == 1
-    assert not hasattr(torch.OutOfMemoryError("elsewhere"), "__notes__")
-    assert "__init__" not in vars(torch.OutOfMemoryError)
+    assert json.loads((tmp_path / "log").read_text())["outcome"] == "out_of_memory"
+
+
+@pytest.mark.parametrize("where", ["loss", "backward"])
+def test_a_failure_that_a_finished_backward_has_outlived_changes_nothing(where):
+    def make_do(*_):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            allocate(2**60)
+
+    def body(batch):
+        if where == "loss":
+            make_do()
+        else:
+            batch.outputs[0].target_logprobs.grad_fn.register_hook(make_do)
+
+    train(rank := TrainerRank(build("llama")), ITEMS)
+    with cpu_memory_limit(16 * MB):
+        before = len(train(rank, ITEMS))
+        assert [len(train(rank, ITEMS, body)) for _ in range(2)] == [before] * 2
 
 
 def test_a_loss_that_is_light_up_to_a_size_settles_below_it_and_stays_there():

@@ -7,7 +7,7 @@ import torch
 
 from tests.isolated import run_isolated
 from tests.reference import allocate
-from trainer_rank import TrainerRankRuntimeSupportError
+from trainer_rank import TrainerRankRuntimeSupportError, native
 from trainer_rank.memory.cpu_free import RESERVE_BYTES, CpuFreeMemory
 from trainer_rank.memory.free import free_bytes, host_free_bytes, make_room
 from trainer_rank.testing import cpu_memory_limit
@@ -79,22 +79,27 @@ def heap_in_a_small_cgroup():
     start = process_bytes()
     limit = 2**40
     memory = CpuFreeMemory(lambda: start + limit - process_bytes())
-    memory.keep_heap_within()
+    ceiling = memory.heap_ceiling()
     peak, _pins = ragged_step()
     memory.free_bytes()
     assert min(peak, process_bytes()) - start > 128 * MIB  # with plenty free, nothing is given back
 
     limit = 128 * MIB
     assert 90 * MIB < memory.free_bytes() < limit - RESERVE_BYTES
-    memory.keep_heap_within()
+    ceiling = memory.heap_ceiling()
     peak, _more_pins = ragged_step()
     assert peak - start <= limit
 
     limit = 2**40
-    memory.keep_heap_within(100 * MIB)
+    native.extension().trim_heap()
+    ceiling = memory.heap_ceiling(100 * MIB)
     before = process_bytes()
     peak, _yet_more_pins = ragged_step()
     assert peak - before <= 100 * MIB + RESERVE_BYTES
+
+    ceiling.close()
+    peak, _last_pins = ragged_step()
+    assert peak - before > 128 * MIB
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ from trainer_rank.model.logit_trace import RecordedTransform
 from trainer_rank.profiling.self_checks import SelfChecks
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.precision import gradient_mode
+from trainer_rank.utils.rng import watching_draws
 from trainer_rank.utils.torch_internals import leaves_of
 
 # A chunk's memory is learned as part of the caller's loss. If it grew to fill what is free, every
@@ -97,8 +98,9 @@ class LogitMapper:
         if loop_budget is not None:  # a device with little free acts as the loop's budget
             total_bytes = loop_budget.limit_bytes() + max(0, loop_budget.used_bytes)
         workspace_bytes = _workspace_bytes(hidden.device, total_bytes)
-        most_rows, rows_apart = size_chunks(function, operands, workspace_bytes, limit_bytes())
-        values = map_chunks(function, operands, most_rows)
+        with watching_draws():
+            most_rows, rows_apart = size_chunks(function, operands, workspace_bytes, limit_bytes())
+            values = map_chunks(function, operands, most_rows)
         if rows_apart is not None:
             self._settle(rows_apart, fn, values)
         return values.reshape(*rows, *values.shape[1:]) if len(rows) > 1 else values
@@ -140,7 +142,7 @@ class LogitMapper:
 
     def _head(self, model: CausalLM, label: str, limit_bytes: int) -> Head:
         # What these forwards save is no part of a chunk that this call may be inside.
-        with model.precision(), saved_tensors_hooks(Saved, Saved.checked):
+        with model.precision(), saved_tensors_hooks(Saved, Saved.checked), watching_draws():
             runner = self._self_checks.runner(model, limit_bytes)
             patches = model.snapshot(label, packed=runner.packed)
             with gradient_mode(False):

@@ -20,12 +20,17 @@ class Budget:
         self.device = ledgers.resolve(device)
         self.total_bytes = total_bytes
         self._meter = ledgers.open_meter(self.device)
-        self._outer = outer
+        self.outer = outer
+
+    @property
+    def own_bytes(self) -> int:
+        """By how much the level has risen since this call began."""
+        return self._meter.read().current_bytes
 
     @property
     def used_bytes(self) -> int:
-        own = self._meter.read().current_bytes
-        return own if self._outer is None else max(own, self._outer.used_bytes)
+        own = self.own_bytes
+        return own if self.outer is None else max(own, self.outer.used_bytes)
 
     def left_bytes(self) -> int | None:
         """What is left of `memory_budget`, or None without one."""

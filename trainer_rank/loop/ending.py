@@ -28,15 +28,13 @@ def end(
     record: MicroBatchRecord, outcome: Outcome, model: CausalLM, *, over_budget: bool
 ) -> Ending:
     """Stops measuring `record`, and updates the profile."""
-    monitor, failure, memory_model = record.monitor, record.failure, record.memory_model
+    monitor, memory_model = record.monitor, record.memory_model
     if monitor is not None:
         monitor.close()
-    if monitor is None or failure is None or memory_model is None:  # it was never yielded
+    if monitor is None or memory_model is None or not monitor.body_has_begun:
         return Ending(outcome)
-    # A failed allocation that the body outlived was handled by a library, which made do with less.
-    left_by_failure = outcome == "abandoned" and monitor.allocation_failed
-    ran_out = failure.raised or left_by_failure
-    failure.close(error_is_coming=left_by_failure)
+    # An error in a `for` loop's body never enters the generator, so only the ledger can tell.
+    ran_out = monitor.allocation_failed
     plan = record.plan
     if not plan.children or outcome == "returned":
         return Ending(outcome)
@@ -53,13 +51,14 @@ def end(
         may_refuse = outcome == "abandoned" and not monitor.backward_has_ended
         wanted, limit_bytes = monitor.read(with_failure=True), record.stats.available_bytes
         learning.learn_failure(memory_model, plan, wanted, limit_bytes, may_refuse=may_refuse)
-        release_failed_backward()
     elif outcome == "completed":
         floors_are_full = not learning.learn(
             memory_model, plan, monitor.forwards, usage, leftover_bytes
         )
         if over_budget:
             learning.learn_overrun(memory_model, plan, usage)
+    if ran_out or outcome == "abandoned":  # any error or interrupt may have come in backward
+        release_failed_backward()
     return Ending(
         outcome="out_of_memory" if ran_out else outcome,
         leftover_bytes=leftover_bytes,

@@ -1,7 +1,6 @@
 """One micro-batch, from its admission until its line in the log is written."""
 
 import time
-import weakref
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Literal, NamedTuple
@@ -9,7 +8,6 @@ from typing import Literal, NamedTuple
 import torch
 
 from trainer_rank.cost.memory_model import MemoryModel
-from trainer_rank.loop.body_failure import BodyFailure
 from trainer_rank.memory.fragmentation import Start
 from trainer_rank.memory.monitor import MemoryMonitor
 from trainer_rank.outputs import MicroBatchStats
@@ -39,7 +37,6 @@ class MicroBatchRecord:
         self.plan, self.memory_model = plan, memory_model
         self.monitor: MemoryMonitor | None = None
         self.allocator_at_start: Start | None = None
-        self.failure: BodyFailure | None = None  # from the moment that it is yielded
         self.misses: list[Miss] = []  # its own, and those of the plans that it replaces
         self.stats = MicroBatchStats(
             logical_tokens=sum(len(request.tokens) for request in requests_of(plan.children)),
@@ -58,20 +55,8 @@ class MicroBatchRecord:
 
     def start(self, device: torch.device, on_backward: Callable[[], None]) -> MemoryMonitor:
         """Starts measuring, just before the first forward."""
-
-        def backward_begins() -> None:
-            on_backward()
-            if (record := alive()) is not None and record.failure is not None:
-                record.failure.forget()
-
-        alive = weakref.ref(self)  # the outputs' graph keeps this function
-        self.monitor = MemoryMonitor(device, backward_begins)
+        self.monitor = MemoryMonitor(device, on_backward)
         return self.monitor
-
-    def body_begins(self) -> None:
-        assert self.monitor is not None
-        self.monitor.body_begins()
-        self.failure = BodyFailure()
 
     def add_miss(self, finished_children: int, error: str) -> None:
         required_bytes, tokens = self.plan.required_bytes, self.stats.packed_tokens

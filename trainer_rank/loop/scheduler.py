@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from trainer_rank import native
@@ -10,10 +10,9 @@ from trainer_rank.cost.floors import MAX_FLOORS
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.distributed.coordinator import Coordinator, Outputs
 from trainer_rank.execution.runner import Runner
-from trainer_rank.loop import oom
+from trainer_rank.loop import neighbours, oom
 from trainer_rank.loop.admission import Admission
 from trainer_rank.loop.alignment import align_with_other_ranks
-from trainer_rank.loop.body_failure import report_to_open_bodies
 from trainer_rank.loop.budget import Budget
 from trainer_rank.loop.carryover import Carryover
 from trainer_rank.loop.context import Context
@@ -24,16 +23,27 @@ from trainer_rank.loop.record import MicroBatchRecord, Miss, Outcome
 from trainer_rank.loop.refusal import Refusal
 from trainer_rank.loop.request_batch import RequestBatch
 from trainer_rank.loop.selector import Selector
-from trainer_rank.memory.free import fragmentation, make_room, make_room_tightly
+from trainer_rank.memory.cpu_free import HeapCeiling
+from trainer_rank.memory.free import fragmentation, heap_ceiling, make_room
 from trainer_rank.memory.monitor import MemoryMonitor
 from trainer_rank.outputs import MicroBatch
 from trainer_rank.planning.plan import Estimate, Plan
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.messages import first_line, warn
+from trainer_rank.utils.rng import watching_draws
 from trainer_rank.utils.sizes import format_bytes
 
 logger = logging.getLogger("trainer_rank")
 logger.addHandler(logging.NullHandler())
+
+# Tensors of ragged sizes need about twice their peak in malloc's heap. Allowing less would have
+# every micro-batch page its activations in again.
+_HEAP_PER_BUDGET = 2
+_BODY_RAN_OUT = (
+    "The loop body ran out of memory. The next call plans smaller micro-batches, or refuses an "
+    "item that failed alone. This micro-batch may have added a part of its gradient, so zero the "
+    "gradients before you try again."
+)
 
 
 class Scheduler:
@@ -64,12 +74,15 @@ class Scheduler:
         self._call_number = context.log.begin_call()
         on_cpu = self.budget.device.type == "cpu"
         self._huge_pages = native.extension().HugePages() if on_cpu else None
+        self._heap_ceiling: HeapCeiling | None = None
         self._carryover = Carryover()
         self._fragmentation = fragmentation(self.budget.device)
         self._take(list(range(len(call.items))))
         self._completed: list[int] = []
         self._doubts_the_probes = False
+        self._aim_after_miss_bytes: int | None = None
         self._current: MicroBatchRecord | None = None
+        self._body: neighbours.LoopBody | None = None
 
     @property
     def has_items(self) -> bool:
@@ -89,7 +102,7 @@ class Scheduler:
             runner = self._context.self_checks.runner(model, limit())
             return runner.packed and self._context.packing.share_prefixes
 
-        with self._profiling(), model.precision():
+        with self._profiling(), model.precision(), watching_draws():
             own = self._coordinator.assign_items(
                 self._call.items, shares_prefixes, self._completed, limit
             )
@@ -102,15 +115,8 @@ class Scheduler:
             self._current = MicroBatchRecord(plan, self.budget.limit_bytes())
             return self._hand_over(self._current, {})
         with self._call.model.precision():
-            runner, memory_model, limit_bytes = self._prepare()
-            admission = self._selector.choose(memory_model, limit_bytes)
-            in_doubt = self._doubts_the_probes or not admission.fits
-            if in_doubt and self._probes_were_wrong(runner, memory_model, limit_bytes):
-                runner, memory_model, limit_bytes = self._prepare(runner)
-                admission = self._selector.choose(memory_model, limit_bytes)
-            if not admission.fits and (leaner := runner.with_smallest_chunks()) is not None:
-                runner, memory_model, limit_bytes = self._prepare(leaner)
-                admission = self._selector.choose(memory_model, limit_bytes)
+            with watching_draws():
+                runner, memory_model, admission = self._plan()
             return self._run_or_refuse(runner, memory_model, admission)
 
     def learn(self) -> int:
@@ -121,9 +127,9 @@ class Scheduler:
 
     def close(self, outcome: Outcome = "abandoned") -> None:
         """Ends the call. A micro-batch that is still under way is logged with `outcome`."""
+        self._huge_pages = self._heap_ceiling = None
         self._coordinator.close()
         self.budget.close()
-        self._huge_pages = None
         try:
             self._finish(outcome)
         finally:  # a warning may have been made an error
@@ -153,6 +159,19 @@ class Scheduler:
             pending = [] if self._call.is_one_item else pending
             raise oom.probe_error(self.budget, pending, self._completed) from error
 
+    def _plan(self) -> tuple[Runner, MemoryModel, Admission]:
+        """Before it gives up, it measures the model again and tries a leaner runner."""
+        runner, memory_model, limit_bytes = self._prepare()
+        admission = self._selector.choose(memory_model, limit_bytes)
+        in_doubt = self._doubts_the_probes or not admission.fits
+        if in_doubt and self._probes_were_wrong(runner, memory_model, limit_bytes):
+            runner, memory_model, limit_bytes = self._prepare(runner)
+            admission = self._selector.choose(memory_model, limit_bytes)
+        if not admission.fits and (leaner := runner.with_smallest_chunks()) is not None:
+            runner, memory_model, limit_bytes = self._prepare(leaner)
+            admission = self._selector.choose(memory_model, limit_bytes)
+        return runner, memory_model, admission
+
     def _prepare(self, runner: Runner | None = None) -> tuple[Runner, MemoryModel, int]:
         """The runner and the memory model for the model as it is now, and the memory limit.
 
@@ -172,7 +191,13 @@ class Scheduler:
         self._pending.sort(packing, memory_model.plan_memory, limit_bytes)
         if self.budget.used_bytes != used_bytes:  # a probe has left a library's workspace behind
             limit_bytes = self.budget.limit_bytes()
+        self._set_aim()
         return runner, memory_model, limit_bytes
+
+    def _set_aim(self) -> None:
+        """Has plans keep below the limit, where a miss or the memory of other calls asks for it."""
+        aims = self._aim_after_miss_bytes, neighbours.shared_room_bytes(self.budget)
+        self._selector.ceiling_bytes = min((aim for aim in aims if aim is not None), default=None)
 
     def _probes_were_wrong(
         self, runner: Runner, memory_model: MemoryModel, limit_bytes: int
@@ -199,28 +224,48 @@ class Scheduler:
                 raise self._refusal(agreed)
             record = self._begin(agreed)
             record.misses = misses
-            room_for = make_room_tightly if record.plan.estimate.offloaded_bytes else make_room
-            room_for(device, record.plan.required_bytes)
+            make_room(device, record.plan.required_bytes)
+            heap_bytes, is_nested = self._heap_bytes(record.plan), bool(neighbours.loop_bodies())
+            self._heap_ceiling = heap_ceiling(device, heap_bytes, above_unused=is_nested)
             record.allocator_at_start = self._fragmentation.prepare(record.plan, memory_model.mode)
             monitor = record.start(device, self._carryover.backward_begins)
             try:
-                outputs = self._coordinator.run(runner, record.plan.children, monitor)
+                with watching_draws() if _runs_again(runner, record.plan) else nullcontext():
+                    outputs = self._coordinator.run(runner, record.plan.children, monitor)
             except RuntimeError as error:
                 if not oom.is_out_of_memory(error):
                     raise
                 admission = self._plan_smaller(record, monitor, memory_model, error)
             if outputs is None:
                 monitor.close()
-        room_for(device, max(0, record.plan.required_bytes - monitor.live_bytes))
+        held_bytes = monitor.live_bytes
+        make_room(device, max(0, record.plan.required_bytes - held_bytes))
         batch = self._hand_over(record, outputs)
-        record.body_begins()
+        monitor.body_begins()
+        if self._call.is_one_item:
+            heap_left_bytes = None if heap_bytes is None else heap_bytes - held_bytes
+            neighbours.note_graph(outputs.values(), self.budget, held_bytes, heap_left_bytes)
+        else:
+            self._body = neighbours.note_body(self.budget, monitor)
         return batch
+
+    def _heap_bytes(self, plan: Plan) -> int | None:
+        """What new tensors and malloc's unused heap may take together, on the CPU.
+
+        A plan that offloads would gain nothing if the heap took the memory that its state has left.
+        """
+        if plan.estimate.offloaded_bytes:
+            return plan.required_bytes
+        if self.budget.total_bytes is None:
+            return None
+        return _HEAP_PER_BUDGET * self.budget.total_bytes - self.budget.used_bytes
 
     def _refusal(self, admission: Admission) -> Exception:
         self._begin(admission)
         self._finish("refused")
-        if self._call.is_one_item:
-            report_to_open_bodies()
+        if self._call.is_one_item:  # a smaller micro-batch would have left this call more
+            for body in neighbours.loop_bodies():
+                body.monitor.note_refusal()
         model, packing = self._call.model, self._pending.prefixes.packing
         shortage = OffloadShortage.of(admission, packing, self._context.offload, model.device)
         refusal = Refusal(admission, model, packing, self.budget, self._carryover, shortage)
@@ -240,7 +285,8 @@ class Scheduler:
         self._learn_from_failure(record)
         failed, finished = record.plan, len(monitor.forwards)
         record.add_miss(finished, first_line(error))
-        self._selector.ceiling_bytes = failed.required_bytes // 2
+        self._aim_after_miss_bytes = failed.required_bytes // 2
+        self._set_aim()
         limit_bytes = self.budget.limit_bytes()
         admission = self._selector.replan(memory_model, limit_bytes)
         smaller = admission.fits and admission.plan.required_bytes < failed.required_bytes
@@ -292,13 +338,15 @@ class Scheduler:
 
     def _finish(self, outcome: Outcome) -> None:
         """Stops measuring the current micro-batch, learns what it shows, and logs it."""
-        record, self._current = self._current, None
+        record, self._current, self._body = self._current, None, None
         if record is None:
             return
         excess_peak_bytes = self.budget.take_excess_peak()
         ending = end(record, outcome, self._call.model, over_budget=excess_peak_bytes is not None)
         if ending.outcome == "out_of_memory":
             self._learn_from_failure(record)
+            if outcome != "out_of_memory":
+                logger.warning(_BODY_RAN_OUT)
         call = {"call": self._call_number, "budget_bytes": self.budget.total_bytes}
         if self._coordinator.rank is not None:
             call["rank"] = self._coordinator.rank
@@ -315,3 +363,9 @@ class Scheduler:
                 f"Memory peaked at {format_bytes(excess_peak_bytes)}, which is over the "
                 f"memory_budget of {format_bytes(self.budget.total_bytes or 0)}."
             )
+
+
+def _runs_again(runner: Runner, plan: Plan) -> bool:
+    """Whether backward will repeat a part of the forwards, and so their random draws."""
+    repeats_layers = any(child.replayed or child.recomputed_layers for child in plan.children)
+    return repeats_layers or not runner.plain_head

@@ -7,6 +7,7 @@ among the blocks that it has freed, and the heap can grow as if it had freed not
 """
 
 from collections.abc import Callable
+from typing import Protocol
 
 import torch
 
@@ -21,6 +22,12 @@ RESERVE_FRACTION = 1 / 32
 _UNUSED_FRACTION = 1 / 4
 
 
+class HeapCeiling(Protocol):
+    """It holds until it is closed or dropped. `csrc/memory/heap.h` has its contract."""
+
+    def close(self) -> None: ...
+
+
 class CpuFreeMemory:
     """Says what the host can give to new tensors, and keeps the heap from taking more than that.
 
@@ -31,35 +38,32 @@ class CpuFreeMemory:
     def __init__(self, host_free_bytes: Callable[[], int]) -> None:
         self._host_free_bytes = host_free_bytes
         self._native = native.extension()
-        self._tensors = ledgers.open_meter(torch.device("cpu"))
-        self._least_overhead_bytes = 0  # since the last trim
+        self._tensors = ledgers.ledger(torch.device("cpu"))
 
     def free_bytes(self) -> int:
-        free, overhead = self._host_free_bytes(), self._overhead_bytes()
-        self._least_overhead_bytes = min(self._least_overhead_bytes, overhead)
-        if overhead - self._least_overhead_bytes > free * _UNUSED_FRACTION:
+        free = self._host_free_bytes()
+        if self._native.unused_heap_bytes() > free * _UNUSED_FRACTION:
             self._native.trim_heap()
-            free, self._least_overhead_bytes = self._host_free_bytes(), self._overhead_bytes()
+            free = self._host_free_bytes()
         return max(0, free - _reserve_bytes(free))
 
-    def keep_heap_within(self, nbytes: int | None = None) -> None:
-        """From now on, keeps the process inside the host's free memory, and inside `nbytes` more
-        than it needs now if that is given.
+    def heap_ceiling(self, nbytes: int | None = None, *, above_unused: bool = False) -> HeapCeiling:
+        """Keeps the process inside the host's free memory. With `nbytes`, new tensors and the
+        unused heap together also stay within that many bytes and `RESERVE_BYTES`. With
+        `above_unused`, the heap that is unused now does not count, as another call will reuse it.
 
         The heap grows during a forward and a backward, so the allocator hook does the trimming.
         """
-        if nbytes is not None:
-            self._native.trim_heap()
         free = self._host_free_bytes()
-        if nbytes is not None:
-            free = min(free, nbytes + RESERVE_BYTES)
         reserve = _reserve_bytes(free)
-        ceiling = self._native.resident_bytes() + free - reserve // 2
-        self._native.set_heap_ceiling(ceiling, interval_bytes=reserve // 4)
-
-    def _overhead_bytes(self) -> int:
-        """The process's memory that is not in tensors, apart from a constant."""
-        return int(self._native.resident_bytes()) - self._tensors.read().current_bytes
+        process_bytes, heap_bytes = self._native.resident_bytes() + free - reserve // 2, None
+        if nbytes is not None and nbytes < free:
+            heap_bytes = self._tensors.level_bytes() + nbytes + RESERVE_BYTES
+            if above_unused:
+                heap_bytes += self._native.unused_heap_bytes()
+            reserve = _reserve_bytes(max(0, nbytes))
+        ceiling: HeapCeiling = self._native.HeapCeiling(process_bytes, heap_bytes, reserve // 4)
+        return ceiling
 
 
 def _reserve_bytes(free_bytes: int) -> int:

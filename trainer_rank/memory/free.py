@@ -8,7 +8,7 @@ import torch
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.memory import ledgers
-from trainer_rank.memory.cpu_free import CpuFreeMemory
+from trainer_rank.memory.cpu_free import CpuFreeMemory, HeapCeiling
 from trainer_rank.memory.cuda_free import CudaFreeMemory
 from trainer_rank.memory.fragmentation import CudaFragmentation, Fragmentation
 
@@ -29,20 +29,18 @@ def free_bytes(device: torch.device) -> int:
 
 
 def make_room(device: torch.device, nbytes: int) -> None:
-    """Keeps an allocator's unused memory out of the way while `nbytes` more go to tensors."""
+    """Keeps CUDA's cache out of the way while `nbytes` more go to tensors."""
     if device.type == "cuda":
         _cuda_free_memory(ledgers.resolve(device)).make_room(nbytes)
-    else:
-        _cpu_free_memory().keep_heap_within()
 
 
-def make_room_tightly(device: torch.device, nbytes: int) -> None:
-    """Also keeps the process from growing by more than its tensors may. That is for a plan that
-    offloads, which would gain nothing if the heap took the memory that its state has left."""
-    if device.type == "cuda":
-        make_room(device, nbytes)
-    else:
-        _cpu_free_memory().keep_heap_within(nbytes)
+def heap_ceiling(
+    device: torch.device, nbytes: int | None, *, above_unused: bool = False
+) -> HeapCeiling | None:
+    """Does the same for malloc's heap, for as long as the result is kept. See `CpuFreeMemory`."""
+    if device.type != "cpu":
+        return None
+    return _cpu_free_memory().heap_ceiling(nbytes, above_unused=above_unused)
 
 
 def fragmentation(device: torch.device) -> Fragmentation:

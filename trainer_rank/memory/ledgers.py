@@ -27,6 +27,7 @@ class Reading(Protocol):
     own_peak_bytes: int
     other_threads_bytes: int
     other_threads_child_peak_bytes: int
+    failures: int
     failed_peak_bytes: int
 
 
@@ -40,6 +41,7 @@ class Meter(Protocol):
 
 
 class Ledger(Protocol):
+    def level_bytes(self) -> int: ...
     def headroom_bytes(self) -> int | None: ...
 
 

@@ -37,6 +37,7 @@ class LossUsage:
     whole_peak_in_backward_bytes: int = 0  # the micro-batch's peak by then, if backward set it
     live_after_backward_bytes: int = 0  # what it held when backward ended, gradients included
     after_backward_bytes: int = 0  # its peak from then on
+    backward_count: int = 0  # how many backwards reached an output
 
 
 class _Moment(NamedTuple):
@@ -66,6 +67,9 @@ class MemoryMonitor:
         self._after_backward: ledgers.Meter | None = None
         self._start: _Moment | None = None  # of the first backward
         self._end: _Moment | None = None  # of the last one, unless another is running
+        self._backward_count = 0
+        self._refusals = 0
+        self._failures_before_phase = 0
         self._closed = False
 
     @property
@@ -82,14 +86,22 @@ class MemoryMonitor:
         return self._whole.read().failed_peak_bytes
 
     @property
+    def body_has_begun(self) -> bool:
+        return self._body is not None
+
+    @property
     def backward_has_ended(self) -> bool:
         return self._end is not None
 
     @property
     def allocation_failed(self) -> bool:
-        """Whether an allocation has failed since backward began or, before that, in the loss."""
-        meter = self._backward or self._body
-        return meter is not None and meter.read().failed_peak_bytes > 0
+        """Whether the loop body has failed to get memory in the phase that it is in now. It has
+        recovered from an earlier failure, or a library has made do with less."""
+        return self._failures() > self._failures_before_phase
+
+    def note_refusal(self) -> None:
+        """Counts a refused call in the loop body as a failed allocation."""
+        self._refusals += 1
 
     @contextmanager
     def child(self) -> Iterator[None]:
@@ -110,8 +122,9 @@ class MemoryMonitor:
         is_running = self._start is not None and self._end is None
         if self._body is None or self._closed or is_running:
             return
+        self._backward_count += 1
         call_after_backward(self.backward_ends)
-        self._end = None
+        self._end, self._failures_before_phase = None, self._failures()
         if self._start is None:
             self._on_backward()
             self._backward = ledgers.open_meter(self._device)
@@ -123,6 +136,7 @@ class MemoryMonitor:
         if self._after_backward is not None:
             self._after_backward.close()
         self._end, self._after_backward = self._now(), ledgers.open_meter(self._device)
+        self._failures_before_phase = self._failures()
 
     def read(self, *, with_failure: bool = False) -> LossUsage:
         """`with_failure` counts the allocation that failed, as if it had succeeded."""
@@ -149,6 +163,7 @@ class MemoryMonitor:
             whole_peak_in_backward_bytes=peak(end.whole) if backward_set_the_peak else 0,
             live_after_backward_bytes=end.body.own_bytes,
             after_backward_bytes=0 if after is None else after.read().own_peak_bytes,
+            backward_count=self._backward_count,
         )
 
     def close(self) -> None:
@@ -156,6 +171,10 @@ class MemoryMonitor:
         for meter in (self._whole, self._body, self._backward, self._after_backward):
             if meter is not None:
                 meter.close()
+
+    def _failures(self) -> int:
+        """The body's meter was opened on the loop's thread, so it sees no other thread's."""
+        return 0 if self._body is None else self._body.read().failures + self._refusals
 
     def _now(self) -> _Moment:
         assert self._body is not None and self._backward is not None

@@ -12,7 +12,7 @@ from trainer_rank.attention.function import tree_attention
 from trainer_rank.attention.layout import Layout
 from trainer_rank.attention.mask import MaskRule, NotPackableError, TreeMask
 from trainer_rank.attention.operator import MaskHandle, traceable_tree_attention
-from trainer_rank.utils.patching import patched
+from trainer_rank.utils.patching import on_this_thread, patched
 
 _layout: ContextVar[Layout] = ContextVar("layout")
 
@@ -36,35 +36,26 @@ def masks_from(layout: Layout) -> Iterator[None]:
     """
     from transformers import masking_utils
 
-    space, token = vars(masking_utils), _layout.set(layout)
+    # These two functions of transformers would make a child wait for the device.
+    space = vars(masking_utils)
+    patches = [on_this_thread(space, "find_packed_sequence_indices", _no_packed_sequences)]
+    if layout.positions is not None:
+        patches.append(on_this_thread(space, "chunked_causal_mask_function", _chunked_rule))
+    token = _layout.set(layout)
     try:
-        with patched(
-            (space, name, functools.partial(stand_in, space.get(name)))
-            for name, stand_in in _WITHOUT_WAITING.items()
-        ):
+        with patched(patches):
             yield
     finally:
         _layout.reset(token)
 
 
-def _find_sequences(original: Any, positions: torch.Tensor) -> object:
+def _no_packed_sequences(_original: object, _positions: torch.Tensor) -> None:
     """transformers reads the positions, to see whether a padded row holds several sequences."""
-    return None if _layout.get(None) is not None else original(positions)
 
 
 def _chunked_rule(original: Any, chunk_size: int, left_padding: torch.Tensor) -> object:
     """A tree's mask asks this rule on the host, so its table must be there. No row is padding."""
-    if (layout := _layout.get(None)) is not None and layout.positions is not None:
-        left_padding = torch.zeros_like(left_padding, device="cpu")
-    return original(chunk_size, left_padding)
-
-
-# What stands in for functions of transformers that would make a child wait for the device. Another
-# thread's model may call them meanwhile, and gets the original's answer.
-_WITHOUT_WAITING: dict[str, Callable[..., object]] = {
-    "find_packed_sequence_indices": _find_sequences,
-    "chunked_causal_mask_function": _chunked_rule,
-}
+    return original(chunk_size, torch.zeros_like(left_padding, device="cpu"))
 
 
 def _mask(

@@ -19,6 +19,11 @@ from trainer_rank.utils.patching import Patch, first_pre_hook, last_hook, patche
 from trainer_rank.utils.precision import matmul_dtype
 from trainer_rank.utils.transfer import upload
 
+_COPIED_FORWARD = (
+    " If it is a deep copy of a model whose forward was replaced, as TRL's trainers do, it still "
+    "runs the original: delete the copy's `forward` attribute."
+)
+
 
 @dataclass(frozen=True, eq=False)
 class ForwardToHead:
@@ -80,7 +85,7 @@ class ForwardToHead:
                 raise not_a_causal_classifier(self.model, "pools the positions before its head")
             raise TrainerRankRuntimeSupportError(
                 f"{name_of(self.model)} does not call its output embeddings once, on every "
-                "position."
+                f"position.{'' if captured else _COPIED_FORWARD}"
             )
         logits = getattr(output, "logits", None)
         if not isinstance(logits, torch.Tensor):

@@ -2,15 +2,17 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.attention import SDPBackend
+from torch.overrides import TorchFunctionMode
 
 from trainer_rank.attention.call import AttentionCall
 from trainer_rank.cost.scaling import AttentionCallFields
@@ -18,9 +20,9 @@ from trainer_rank.memory import ledgers
 from trainer_rank.memory.ledgers import Meter
 from trainer_rank.profiling.extrapolation import Events
 from trainer_rank.requests import Ints
-from trainer_rank.utils.patching import Patch, first_pre_hook, patched
+from trainer_rank.utils.patching import first_pre_hook
 from trainer_rank.utils.precision import matmul_dtype
-from trainer_rank.utils.torch_internals import sdpa_backend
+from trainer_rank.utils.torch_internals import current_backward_id, map_leaves, sdpa_backend
 
 _MASK_ALIGNMENT = 16  # elements, which is the most that CUDA's memory-efficient attention asks for
 
@@ -39,10 +41,11 @@ class AllocationTrace:
 
     @classmethod
     @contextmanager
-    def on(cls, device: torch.device) -> Iterator[Self]:
+    def on(cls, device: torch.device, *, padded: bool = True) -> Iterator[Self]:
+        """Padded rows go through the model's own attention, which has to be followed."""
         with ledgers.meter(device, record=True) as meter:
             allocations = cls(meter, device)
-            with patched([allocations._observed_sdpa()]):
+            with _OwnAttention(allocations, device) if padded else nullcontext():
                 yield allocations
 
     @contextmanager
@@ -70,45 +73,82 @@ class AllocationTrace:
         scratch = _scratch(sizes[related]) if self._on_cpu else frozenset()
         return Events(sizes, attention_calls, scratch)
 
-    def _observed_sdpa(self) -> Patch:
-        """Follows a padded model's own calls of `scaled_dot_product_attention`.
 
-        The CPU's fused kernel has a workspace that jumps at lengths which no probe reaches, so its
-        calls get a span. The workspaces of CUDA's kernels grow with the rows, and are probed. Only
-        their copy of the mask would mislead, so that is made here.
-        """
-        original = F.scaled_dot_product_attention
+class _OwnAttention(TorchFunctionMode):
+    """Follows a model's own calls of `scaled_dot_product_attention`.
 
-        def attend(
-            query: torch.Tensor,
-            key: torch.Tensor,
-            value: torch.Tensor,
-            attn_mask: torch.Tensor | None = None,
-            *args: Any,
-            **options: Any,
-        ) -> torch.Tensor:
-            dtype = matmul_dtype(query)
-            query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
-            if attn_mask is not None and attn_mask.dtype == torch.bool:  # as the original does
-                attn_mask = torch.where(attn_mask, query.new_zeros(()), -torch.inf)
-            elif attn_mask is not None:
-                attn_mask = attn_mask.to(dtype)
-            backend = sdpa_backend(query, key, value, attn_mask, *args, **options)
-            if backend == SDPBackend.EFFICIENT_ATTENTION and attn_mask is not None:
-                attn_mask = _aligned_copy(attn_mask)
-            operands: tuple[Any, ...] = query, key, value, attn_mask, *args
-            if backend != SDPBackend.FLASH_ATTENTION or not self._on_cpu:
-                return original(*operands, **options)
-            call = AttentionCall.of(query, key, value, "cpu")._replace(tree=False)
-            with self.span(call):
-                out = original(*operands, **options)
-            if out.grad_fn is not None:
-                span, stack = self.span(call._replace(backward=True)), ExitStack()
-                out.grad_fn.register_prehook(lambda _: stack.enter_context(span))
-                out.grad_fn.register_hook(lambda *_: stack.close())
-            return out
+    The CPU's fused kernel has a workspace that jumps at lengths which no probe reaches, so its
+    calls get a span. The workspaces of CUDA's kernels grow with the rows, and are probed. Only
+    their copy of the mask would mislead, so that is made here.
 
-        return vars(F), "scaled_dot_product_attention", attend
+    A mode acts on its own thread, and on autograd's in a backward that this thread starts.
+    """
+
+    def __init__(self, allocations: AllocationTrace, device: torch.device) -> None:
+        super().__init__()
+        self._span, self._on_cpu = allocations.span, device.type == "cpu"
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention:
+            return self._attend(*args, **kwargs)
+        if func is torch.Tensor.backward:
+            kwargs = dict(kwargs)
+            func, kwargs["grad_tensors"] = torch.autograd.backward, kwargs.pop("gradient", None)
+        if func in (torch.autograd.backward, torch.autograd.grad) and current_backward_id() < 0:
+            return self._differentiate(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _differentiate(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """PyTorch switches a mode off inside any call that it hands to the mode, so recomputed
+        layers would not be followed. A backward from edges instead of tensors is not handed on."""
+        roots_and_inputs, inputs = map_leaves(_as_edge, (args, kwargs.get("inputs")))
+        if inputs is not None:
+            kwargs = kwargs | {"inputs": inputs}
+        with self:
+            return function(*roots_and_inputs, **kwargs)
+
+    def _attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attn_mask: torch.Tensor | None = None,
+        *args: Any,
+        **options: Any,
+    ) -> torch.Tensor:
+        dtype = matmul_dtype(query)
+        query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
+        if attn_mask is not None and attn_mask.dtype == torch.bool:  # as PyTorch does
+            attn_mask = torch.where(attn_mask, query.new_zeros(()), -torch.inf)
+        elif attn_mask is not None:
+            attn_mask = attn_mask.to(dtype)
+        backend = sdpa_backend(query, key, value, attn_mask, *args, **options)
+        if backend == SDPBackend.EFFICIENT_ATTENTION and attn_mask is not None:
+            attn_mask = _aligned_copy(attn_mask)
+        operands: tuple[Any, ...] = query, key, value, attn_mask, *args
+        if backend != SDPBackend.FLASH_ATTENTION or not self._on_cpu:
+            return F.scaled_dot_product_attention(*operands, **options)
+        call = AttentionCall.of(query, key, value, "cpu")._replace(tree=False)
+        with self._span(call):
+            out = F.scaled_dot_product_attention(*operands, **options)
+        if out.grad_fn is not None:
+            span, stack = self._span(call._replace(backward=True)), ExitStack()
+            out.grad_fn.register_prehook(lambda _: stack.enter_context(span))
+            out.grad_fn.register_hook(lambda *_: stack.close())
+        return out
+
+
+def _as_edge(value: object) -> object:
+    return get_gradient_edge(value) if isinstance(value, torch.Tensor) else value
 
 
 class LayerTrace(ExitStack):

@@ -1,5 +1,11 @@
-"""Changes to a model that last for one `with` block."""
+"""Changes that last for one `with` block.
 
+A patch of a model is seen by whoever uses that model. A library's own functions serve every model
+and every thread, so they are patched only with `on_this_thread`.
+"""
+
+import functools
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -17,10 +23,15 @@ from trainer_rank.utils.torch_internals import FORWARD_HOOKS, FORWARD_PRE_HOOKS
 Patch = tuple[dict[Any, Any], Any, Any]
 
 _ABSENT = object()
+_switching = threading.RLock()
 
 
 class _Shadowing(NamedTuple):
     value: Any
+
+
+class _OnThisThread(NamedTuple):
+    stand_in: Callable[..., Any]
 
 
 def shadow(owner: object, name: str, value: Any) -> Patch:
@@ -42,6 +53,15 @@ def first_pre_hook(module: nn.Module, hook: Callable[..., object]) -> Patch:
     return vars(module), FORWARD_PRE_HOOKS, OrderedDict({RemovableHandle(hooks).id: hook, **hooks})
 
 
+def on_this_thread(namespace: dict[str, Any], name: str, stand_in: Callable[..., Any]) -> Patch:
+    """A patch of a function in a Python module, which acts only on the thread that applies it.
+
+    There, `stand_in` is called with the original as a first argument. A recomputation may run on
+    one of autograd's threads, and must apply the patch again.
+    """
+    return namespace, name, _OnThisThread(stand_in)
+
+
 @contextmanager
 def patched(patches: Iterable[Patch]) -> Iterator[None]:
     """Applies the patches inside the block, and undoes them after it.
@@ -50,8 +70,11 @@ def patched(patches: Iterable[Patch]) -> Iterator[None]:
     would silently do nothing.
     """
     replaced: list[Patch] = []
+    diversions: list[_Diversion] = []
 
     def undo() -> None:
+        for diversion in diversions:
+            diversion.end()
         for namespace, name, before in reversed(replaced):
             if before is _ABSENT:
                 namespace.pop(name, None)
@@ -65,10 +88,52 @@ def patched(patches: Iterable[Patch]) -> Iterator[None]:
                 value = value.value
             elif before is _ABSENT:
                 raise _missing(name)
-            if before is not value:
+            if type(value) is _OnThisThread:
+                diversions.append(_Diversion(namespace, name, value.stand_in))
+                diversions[-1].begin()
+            elif before is not value:
                 replaced.append((namespace, name, before))
                 namespace[name] = value
         yield
+
+
+class _Switch:
+    """Takes a shared function's place for as long as any thread diverts it."""
+
+    def __init__(self, original: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, original)
+        self.original = original
+        self.diversions: tuple[_Diversion, ...] = ()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        for diversion in reversed(self.diversions):
+            if diversion.thread == threading.get_ident():
+                return diversion.stand_in(self.original, *args, **kwargs)
+        return self.original(*args, **kwargs)
+
+
+class _Diversion:
+    """One thread's use of a `_Switch`. Threads may end theirs in any order."""
+
+    def __init__(self, namespace: dict[str, Any], name: str, stand_in: Callable[..., Any]) -> None:
+        self.thread, self.stand_in = threading.get_ident(), stand_in
+        self._namespace, self._name = namespace, name
+        self._switch: _Switch | None = None
+
+    def begin(self) -> None:
+        with _switching:
+            found = self._namespace[self._name]
+            self._switch = found if type(found) is _Switch else _Switch(found)
+            self._switch.diversions += (self,)
+            self._namespace[self._name] = self._switch
+
+    def end(self) -> None:
+        if (switch := self._switch) is None:
+            return
+        with _switching:
+            switch.diversions = tuple(one for one in switch.diversions if one is not self)
+            if not switch.diversions and self._namespace.get(self._name) is switch:
+                self._namespace[self._name] = switch.original
 
 
 def _missing(name: str) -> TrainerRankRuntimeSupportError:
