@@ -44,9 +44,13 @@ class CudaFreeMemory:
     def free_bytes(self) -> int:
         physical, total = torch.cuda.mem_get_info(self._device)
         stats = self.stats()
-        allowed = int(total * torch.cuda.get_per_process_memory_fraction(self._device))
+        fraction = torch.cuda.get_per_process_memory_fraction(self._device)
         reserved = int(stats["reserved_bytes"]["all"]["current"])
-        growth = min(physical - RESERVE_BYTES, allowed - reserved)
+        growth = physical - RESERVE_BYTES
+        # As in PyTorch, only a fraction below 1 is a cap. `reserved` can overstate what the process
+        # holds: a sleeping vLLM unmaps its pool without telling the allocator.
+        if fraction < 1:
+            growth = min(growth, int(total * fraction) - reserved)
         cached = reserved - stats["allocated_bytes"]["all"]["current"]
         if cached <= growth // _NEGLIGIBLE_DIVISOR:
             return growth

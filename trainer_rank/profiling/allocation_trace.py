@@ -18,6 +18,8 @@ from trainer_rank.attention.call import AttentionCall
 from trainer_rank.cost.scaling import AttentionCallFields
 from trainer_rank.memory import ledgers
 from trainer_rank.memory.ledgers import Meter
+from trainer_rank.model import hf_internals
+from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.profiling.extrapolation import Events
 from trainer_rank.requests import Ints
 from trainer_rank.utils.patching import first_pre_hook
@@ -41,11 +43,10 @@ class AllocationTrace:
 
     @classmethod
     @contextmanager
-    def on(cls, device: torch.device, *, padded: bool = True) -> Iterator[Self]:
-        """Padded rows go through the model's own attention, which has to be followed."""
+    def on(cls, device: torch.device, *, follows_sdpa: bool = True) -> Iterator[Self]:
         with ledgers.meter(device, record=True) as meter:
             allocations = cls(meter, device)
-            with _OwnAttention(allocations, device) if padded else nullcontext():
+            with _OwnAttention(allocations, device) if follows_sdpa else nullcontext():
                 yield allocations
 
     @contextmanager
@@ -72,6 +73,14 @@ class AllocationTrace:
                 attention_calls[stop - 1] = tuple(call)
         scratch = _scratch(sizes[related]) if self._on_cpu else frozenset()
         return Events(sizes, attention_calls, scratch)
+
+
+def may_call_sdpa(model: CausalLM, *, packed: bool) -> bool:
+    """Whether a probe must follow the model's own attention. That takes a function mode, under
+    which compiled layers are compiled again, so theirs is followed only if the config names it."""
+    if packed:
+        return False
+    return not model.compiled or hf_internals.attention_implementation(model.config) == "sdpa"
 
 
 class _OwnAttention(TorchFunctionMode):
