@@ -93,8 +93,8 @@ class SteersTheReference:
         return (policy - reference).square().mean()
 
 
-def test_a_loss_that_calls_the_policy_and_then_the_reference_runs_in_that_order():
-    assert_matches_stock("DPO", extend=SteersTheReference, fraction=None)
+def test_a_loss_that_calls_the_policy_and_then_the_reference_keeps_to_one_budget():
+    assert_matches_stock("DPO", extend=SteersTheReference, fraction=0.5)
 
 
 class WeighsByItsGradient:

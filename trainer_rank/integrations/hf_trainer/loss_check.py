@@ -20,9 +20,11 @@ from trainer_rank.integrations.hf_trainer.sample_batch import LENGTH, OFFSET, ru
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.requests import IGNORE
 from trainer_rank.utils.cleanup import interruptible
+from trainer_rank.utils.precision import matmul_dtype
 
 _ITEM_COUNT = 37  # a `num_items_in_batch` that cannot be mistaken for the sample's own count
 _LOSS_TOLERANCE = 2e-6  # relative; both losses are computed from the same logits
+_FUSED_TOLERANCE = 1e-4  # relative, unless the logits have 16 bits
 _ROUTER_TOLERANCE = 1e-4  # relative, unless the router's logits have 16 bits
 _ROUTER_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef")
 
@@ -56,15 +58,18 @@ def measure(model: CausalLM, keys: Set[str], passes_items: bool, training: bool)
     if passes_items:
         batch["num_items_in_batch"] = torch.tensor(_ITEM_COUNT, device=model.device)
     output = run_sample(model, training, **batch)
-    if output.logits is None:  # a fused loss makes no logits in train mode
-        output = run_sample(model, False, **batch)
-    total = cross_entropy(output.logits[0].float(), targets[0], reduction="sum")
+    logits, tolerance = output.logits, _LOSS_TOLERANCE
+    if logits is None:  # a fused loss, such as Liger's, makes its own and keeps none
+        unlabelled = {key: batch[key] for key in batch.keys() - {"labels", "shift_labels"}}
+        logits = run_sample(model, training, **unlabelled).logits
+        tolerance = max(_FUSED_TOLERANCE, torch.finfo(matmul_dtype(logits)).eps)
+    total = cross_entropy(logits[0].float(), targets[0], reduction="sum")
     added = None
     if (router := router_loss_of(model.module)) and _gives_aux_loss(router, output):
         added = router.coefficient * output.aux_loss.float()
     for divisor in (_ITEM_COUNT, LENGTH - 1):
         if output.loss is not None and torch.isclose(
-            output.loss.float(), total / divisor + (added or 0), rtol=_LOSS_TOLERANCE, atol=0
+            output.loss.float(), total / divisor + (added or 0), rtol=tolerance, atol=0
         ):
             return StockBehaviour(
                 layout=layout,

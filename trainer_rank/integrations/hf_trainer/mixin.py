@@ -135,7 +135,8 @@ class TrainerRankMixin(TrainerWithRanks):
             width = predictor.agree(width)
         if step is not None and width is not None:
             count_items = partial(self._get_num_items_in_batch, [inputs], self.args.device)
-            return step.run(predictor, width, count_items)
+            with patched(compiled_layers(model)):
+                return step.run(predictor, width, count_items)
         return super().prediction_step(
             model, inputs, prediction_loss_only, ignore_keys=ignore_keys, **kwargs
         )

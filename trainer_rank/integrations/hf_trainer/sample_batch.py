@@ -39,7 +39,7 @@ def run_sample(model: CausalLM, training: bool, **batch: Any) -> Any:
     outputs: list[Any] = []
     with (
         restoring_state(model),
-        patched([*modes, *model.narrowed_window(_WINDOW_SIZE)]),
+        patched([*modes, *model.compiled.uncompiled, *model.narrowed_window(_WINDOW_SIZE)]),
         # The output is taken before FSDP2's hook, which may round the loss to 16 bits.
         model.module.register_forward_hook(lambda *a: outputs.append(a[2]), prepend=True),
     ):

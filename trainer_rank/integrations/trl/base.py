@@ -106,7 +106,7 @@ class BudgetedTrainer(TrainerWithRanks):
                 stock_backward(loss, **options)
                 return
             # The stock gradient is the mean over processes, and a TrainerRank gives their sum.
-            with running_own_forward(unwrap(model).module), patched(compiled_layers(model)):
+            with self._running(model):
                 stock_backward(loss / self.accelerator.num_processes, **options)
 
         self._step_under_way = _Step(model, rank, gradient_pass)
@@ -163,12 +163,11 @@ class BudgetedTrainer(TrainerWithRanks):
                     "call's outputs, or use the stock trainer."
                 )
             call = self._read(model, diverted.keywords, caller is Caller.TRL_FOR_LOG_PROBS)
-        with explaining_memory_errors(), running_own_forward(model), ExitStack() as stack:
+        with explaining_memory_errors(), self._running(diverted.called), ExitStack() as stack:
             if isinstance(call, FusedCall):
                 self.__warn_of_layout(self._layout(rank, model, call.batch.keys), call)
                 stack.enter_context(call.precision())
             stack.enter_context(patched(noise_at_width(model.get_input_embeddings(), call.width)))
-            stack.enter_context(patched(compiled_layers(self.__as_run(diverted.called))))
             if not trains:
                 return call.answer(rank.forward(call.requests, no_grad=True))
             if step is not None:
@@ -207,6 +206,15 @@ class BudgetedTrainer(TrainerWithRanks):
             else self._step_under_way.rank
         )
 
+    @contextmanager
+    def _running(self, called: nn.Module) -> Iterator[None]:
+        """Sets the model up for its rank's forwards, and for their replays in backward."""
+        wrapped = called
+        if self.__is_policy(called):  # the caller may have gone around the wrappers
+            wrapped = self.model if self._step_under_way is None else self._step_under_way.model
+        with running_own_forward(unwrap(called).module), patched(compiled_layers(wrapped)):
+            yield
+
     def _layout(self, rank: TrainerRank, model: Any, keys: frozenset[str]) -> StockLayout:
         """What the stock forward makes of padding and packing."""
         layouts, keys = self.__layouts.setdefault(rank, {}), keys - {"labels", "shift_labels"}
@@ -226,12 +234,6 @@ class BudgetedTrainer(TrainerWithRanks):
 
     def __is_policy(self, called: nn.Module) -> bool:
         return unwrap(called).module is unwrap(self.model).module
-
-    def __as_run(self, called: nn.Module) -> nn.Module:
-        """The model with the wrappers that its rank has, whichever of them the caller went by."""
-        if not self.__is_policy(called):
-            return called
-        return self.model if self._step_under_way is None else self._step_under_way.model
 
     def __warn_of_layout(self, layout: StockLayout, call: FusedCall) -> None:
         if (difference := layout.difference(call.batch)) is not None:

@@ -12,7 +12,6 @@ from trainer_rank.integrations.hf_trainer.batch import CollatedBatch, is_flatten
 from trainer_rank.integrations.hf_trainer.predictor import Wanted
 from trainer_rank.integrations.hf_trainer.row_slices import rows_of
 from trainer_rank.integrations.trl.base import BudgetedTrainer
-from trainer_rank.integrations.trl.fused_head import running_own_forward
 from trainer_rank.integrations.trl.seam import Diverted
 from trainer_rank.requests import IGNORE
 from trainer_rank.sharding.wrappers import unwrap
@@ -63,7 +62,7 @@ class PredictingTrainer(BudgetedTrainer):
             return diverted.usual(**part, use_cache=False)
 
         # If a sequence does not fit, the rows pass the budget, and the predictor says so.
-        with running_own_forward(model), suppress(TrainerRankMemoryError):
+        with self._running(diverted.called), suppress(TrainerRankMemoryError):
             layout = self._layout(rank, model, frozenset(rows))
             if is_flattened(rows):
                 unlabelled = {**rows, "labels": torch.full_like(ids, IGNORE)}
