@@ -183,6 +183,19 @@ def test_an_adapter_that_is_scaled_before_backward_is_refused():
         loss.backward()
 
 
+@pytest.mark.parametrize("layer", range(3))
+@pytest.mark.parametrize("change", ["attribute", "data"])
+def test_a_change_to_any_one_recomputed_layer_is_refused(layer, change):
+    model = llama()
+    loss = coupled_loss(OneChild(model, SHORT).forward(recomputed_layers=3))
+    if change == "attribute":
+        model.model.layers[layer].post_attention_layernorm.variance_epsilon = 1e-2
+    else:
+        model.model.layers[layer].mlp.down_proj.weight.data.mul_(1.01)
+    with pytest.raises(TrainerRankRuntimeSupportError, match="did not repeat its forward"):
+        loss.backward()
+
+
 @pytest.mark.parametrize("adapter", ["default", "other"])
 def test_a_step_before_backward_is_refused_only_for_weights_that_the_layer_uses(adapter):
     model = with_lora(with_lora(llama()), "other")

@@ -7,8 +7,8 @@ again. So gradients also flow through whatever a layer hands on beside its resul
 
 The user may never have asked for checkpointing, so a recomputation must repeat its forward or
 raise. It gets its arguments as they were, it refuses changed weights, and its results are compared
-if the layer runs any code of the user's. The last layer's are always compared. That costs little,
-and finds a change to all the layers, such as another scale for an adapter.
+with the forward's. That takes a checksum for each row, which is judged once it has reached the
+host, at the latest when the backward ends.
 """
 
 import copy
@@ -31,15 +31,11 @@ from trainer_rank.utils.patching import Patch, patched, shadow
 from trainer_rank.utils.torch_internals import (
     call_after_backward,
     current_backward_id,
-    forward_hook_tables,
     leaves_of,
     version_counter,
 )
 
 Function = Callable[..., Any]
-
-# The code of these packages is written to be checkpointed.
-_REPEATABLE = ("torch.nn.modules.", "transformers.", "peft.", "bitsandbytes.")
 
 
 class UnrepeatableLayerError(TrainerRankRuntimeSupportError):
@@ -56,8 +52,7 @@ def with_recomputation(model: CausalLM, patches: Sequence[Patch], layers: int) -
         forwards = [layer.forward for layer in chosen]  # which may be compiled
     more: list[Patch] = []
     for layer, forward in zip(chosen, forwards, strict=True):
-        compares = layer is chosen[-1] or _runs_the_users_code(layer)
-        checkpointed = _CheckpointedForward(layer, forward, model.device, compares)
+        checkpointed = _CheckpointedForward(layer, forward, model.device)
         more += [shadow(layer, "forward", checkpointed), checkpointed.patch]
     return [*patches, *more]
 
@@ -65,12 +60,10 @@ def with_recomputation(model: CausalLM, patches: Sequence[Patch], layers: int) -
 class _CheckpointedForward:
     """Stands in for one layer's `forward`."""
 
-    def __init__(
-        self, layer: nn.Module, forward: Function, device: torch.device, compares: bool
-    ) -> None:
-        self._layer, self._forward, self._device, self._compares = layer, forward, device, compares
-        # A recomputation stops at the last tensor that was saved, unless its results are needed.
-        function = functools.partial(checkpoint, use_reentrant=False, early_stop=not self._compares)
+    def __init__(self, layer: nn.Module, forward: Function, device: torch.device) -> None:
+        self._layer, self._forward, self._device = layer, forward, device
+        # A recomputation would otherwise stop at the last saved tensor, and give no results.
+        function = functools.partial(checkpoint, use_reentrant=False, early_stop=False)
         # `recomputing_under` finds this patch, and makes the function apply the child's patches.
         self._slot: dict[str, Function] = {OUR_CHECKPOINT: function}
         self.patch: Patch = self._slot, OUR_CHECKPOINT, function
@@ -78,7 +71,7 @@ class _CheckpointedForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self._forward(*args, **kwargs)
-        call = _LayerCall(self._layer, self._forward, self._device, self._compares)
+        call = _LayerCall(self._layer, self._forward, self._device)
         keywords = {name: _SharedContainer.around(value) for name, value in kwargs.items()}
         bound = functools.partial(call, **keywords)
         return self._slot[OUR_CHECKPOINT](bound, *map(_SharedContainer.around, args))
@@ -108,39 +101,35 @@ class _SharedContainer:
 class _LayerCall:
     """One forward of a layer. Each call after the first is a recomputation."""
 
-    def __init__(
-        self, layer: nn.Module, forward: Function, device: torch.device, compares: bool
-    ) -> None:
-        self._layer, self._forward, self._device, self._compares = layer, forward, device, compares
-        self._weights: list[tuple[torch.Tensor, int]] | None = None
+    def __init__(self, layer: nn.Module, forward: Function, device: torch.device) -> None:
+        self._layer, self._forward, self._device = layer, forward, device
+        self._weights: list[tuple[torch.Tensor, int]] = []
         self._expected: OutputGuard | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         kwargs = {name: _SharedContainer.opened(value) for name, value in kwargs.items()}
         run = functools.partial(self._forward, *map(_SharedContainer.opened, args), **kwargs)
-        return self._first(run) if self._weights is None else self._again(run, self._weights)
+        return self._first(run) if self._expected is None else self._again(run, self._expected)
 
     def _first(self, run: Function) -> Any:
         before = [(weight, version_counter(weight)) for weight in self._layer.parameters()]
         results = run()
         # A parametrization assigns a weight to itself in every forward, which counts as a write.
         self._weights = [pair for pair in before if version_counter(pair[0]) == pair[1]]
-        if self._compares:
-            self._expected = OutputGuard(_rows_of(results), self._device)
+        self._expected = OutputGuard(_rows_of(results), self._device)
         return results
 
-    def _again(self, run: Function, weights: Sequence[tuple[torch.Tensor, int]]) -> Any:
-        changed = {id(weight) for weight, version in weights if version_counter(weight) != version}
+    def _again(self, run: Function, expected: OutputGuard) -> Any:
+        changed = {id(one) for one, version in self._weights if version_counter(one) != version}
         watching: AbstractContextManager[object] = _Refusing(changed) if changed else nullcontext()
         with watching:
             results = run()
-        if self._expected is not None:
-            checksums = self._expected.checksums(_rows_of(results))
-            judge = functools.partial(self._judge, self._expected, checksums)
-            if checksums.has_arrived() or current_backward_id() < 0:
-                judge()
-            else:
-                call_after_backward(judge)
+        checksums = expected.checksums(_rows_of(results))
+        judge = functools.partial(self._judge, expected, checksums)
+        if checksums.has_arrived() or current_backward_id() < 0:
+            judge()
+        else:
+            call_after_backward(judge)
         return results
 
     def _judge(self, expected: OutputGuard, checksums: Download) -> None:
@@ -171,14 +160,6 @@ class _Refusing(TorchFunctionMode):
                 "backward before the optimizer's step."
             )
         return result
-
-
-def _runs_the_users_code(layer: nn.Module) -> bool:
-    parts = list(layer.modules())
-    hooks = (hook for table in forward_hook_tables(parts[1:]) for hook in table.values())
-    # A container has PyTorch's own `forward`, which is never called.
-    functions = (*hooks, *(part.forward for part in parts))
-    return not all(str(getattr(one, "__module__", "")).startswith(_REPEATABLE) for one in functions)
 
 
 def _rows_of(results: object) -> list[torch.Tensor]:
