@@ -9,6 +9,7 @@ import torch
 
 from trainer_rank.sharding.fsdp2_state import local
 from trainer_rank.utils.download import Download
+from trainer_rank.utils.precision import concatenate
 from trainer_rank.utils.torch_internals import version_counter
 
 _SAMPLES_PER_WEIGHT = 64
@@ -68,7 +69,7 @@ class WeightGuard:
         parts = [
             weight.view(-1)[:: weight.numel() // _SAMPLES_PER_WEIGHT | 1] for weight in weights
         ]
-        values = torch.cat(parts)
+        values = concatenate(parts)
         self._ends = list(itertools.accumulate(len(part) * values.itemsize for part in parts))
         return Download([values.view(torch.uint8)], values.device)
 

@@ -14,7 +14,7 @@ from trainer_rank.head.cost.module import ModuleHeadCost
 from trainer_rank.head.cost.sizes import FLOAT_BYTES, index_bytes
 from trainer_rank.head.protocol import HeadRequest, HeadResult, Transform
 from trainer_rank.head.statistics import Statistics
-from trainer_rank.utils.precision import matmul_dtype
+from trainer_rank.utils.precision import matmul_dtype, split
 from trainer_rank.utils.rng import RandomState
 from trainer_rank.utils.spans import spans
 from trainer_rank.utils.transfer import upload
@@ -45,7 +45,8 @@ class ModuleHead:
         fields: list[Any] = []
         statistics = Statistics.zeros(request.statistics, count, hidden.device, torch.float32)
         chunks = list(spans(count, self.chunk_rows)) or [slice(0, 0)]
-        for rows, part in zip(chunks, hidden.split(self.chunk_rows), strict=True):
+        parts = split(hidden, [rows.stop - rows.start for rows in chunks])
+        for rows, part in zip(chunks, parts, strict=True):
             targets = slice(*np.searchsorted(request.target_rows, [rows.start, rows.stop]))
             run = functools.partial(self._chunk, rows, targets, request)
             chunk = _checkpointed(run, part, statistics.of(rows))

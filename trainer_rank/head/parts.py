@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from trainer_rank.requests import Ints
+from trainer_rank.utils.precision import concatenate
 from trainer_rank.utils.transfer import upload
 
 Shapes = Sequence[tuple[int, ...]]
@@ -62,4 +63,4 @@ class _Split(torch.autograd.Function):
             zero.expand(size // math.prod(row), *row) if one is None else one.reshape(-1, *row)
             for one, size in zip(gradients, ctx.sizes, strict=True)
         ]
-        return torch.cat(rows), None
+        return concatenate(rows), None

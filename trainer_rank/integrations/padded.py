@@ -11,6 +11,7 @@ from trainer_rank.inputs import ForwardInput, Values
 from trainer_rank.outputs import ForwardOutput, TopK
 from trainer_rank.requests import IGNORE
 from trainer_rank.utils import validation
+from trainer_rank.utils.precision import concatenate, split
 
 
 def from_padded(
@@ -114,12 +115,12 @@ def _pad(
         if len(starts) == 0:  # an empty piece still ties the result to this row's graph
             pieces.append(row)
             continue
-        runs = [row] if len(starts) == 1 else row.split((ends - starts).tolist())
+        runs = [row] if len(starts) == 1 else split(row, (ends - starts).tolist())
         for run, start, end in zip(runs, starts, ends, strict=True):
             pieces += [zero.expand(start - filled, *zero.shape[1:]), run]
             filled = end
     pieces.append(zero.expand(real.size - filled, *zero.shape[1:]))
-    return torch.cat(pieces).view(*real.shape, *zero.shape[1:])
+    return concatenate(pieces).view(*real.shape, *zero.shape[1:])
 
 
 def _runs(real: NDArray[np.bool_]) -> NDArray[np.intp]:

@@ -11,6 +11,7 @@ from trainer_rank.head.module import write_rows
 from trainer_rank.logit_map.function import RowFunction
 from trainer_rank.logit_map.verdict import Verdict
 from trainer_rank.utils.cleanup import interruptible
+from trainer_rank.utils.precision import split
 from trainer_rank.utils.rng import RandomState
 from trainer_rank.utils.torch_internals import version_counter
 
@@ -24,7 +25,7 @@ def map_chunks(function: RowFunction, operands: Sequence[Tensor], most_rows: int
     count = max(1, -(-rows // most_rows))
     sizes = [(rows + index) // count for index in range(count)]
     backward, result, start = _Backward(), None, 0
-    for parts in zip(*(one.split(sizes) for one in operands), strict=True):
+    for parts in zip(*(split(one, sizes) for one in operands), strict=True):
         if function.grad:
             values = _Chunk(function, parts, backward, is_first=start == 0).forward()
         else:

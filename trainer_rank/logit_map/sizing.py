@@ -13,6 +13,7 @@ from trainer_rank.logit_map.function import RowFunction
 from trainer_rank.logit_map.verdict import Verdict
 from trainer_rank.memory import ledgers
 from trainer_rank.requests import Ints
+from trainer_rank.utils.precision import concatenate
 from trainer_rank.utils.rng import RandomState
 
 # Chunks may always have this many rows. Split evenly, none then has a single row, which a
@@ -83,7 +84,7 @@ def _try(
     function: RowFunction, operands: Sequence[Tensor], rows: list[int], *, backward: bool
 ) -> _Trial:
     """Runs on detached copies of `rows`, and differentiates only with respect to those."""
-    samples = [torch.stack([one.detach()[row] for row in rows]) for one in operands]
+    samples = [concatenate([one.detach()[row, None] for row in rows]) for one in operands]
     leaves = [
         sample.requires_grad_()
         for sample, one in zip(samples, operands, strict=True)

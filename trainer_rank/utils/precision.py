@@ -1,7 +1,7 @@
 """Autocast and gradient mode, for code that has its own kernels and backward passes."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,6 +28,28 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def no_autocast(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, enabled=False)
+
+
+def concatenate(parts: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
+    """`torch.cat` under any autocast. The CPU's raises on the 16-bit type that is not its own."""
+    with no_autocast(parts[0].device):
+        return torch.cat(list(parts), dim)
+
+
+def split(whole: torch.Tensor, sizes: Sequence[int]) -> Sequence[torch.Tensor]:
+    """`whole.split(sizes)`, with a backward that can `concatenate` under any autocast."""
+    parts: Sequence[torch.Tensor] = _Split.apply(whole, list(sizes))
+    return parts
+
+
+class _Split(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: torch.Tensor, sizes: list[int]) -> Sequence[torch.Tensor]:
+        return whole.split_with_sizes(sizes)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return concatenate(gradients), None
 
 
 @contextmanager
