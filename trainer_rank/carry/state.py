@@ -1,16 +1,14 @@
 """All that the chunks of one tree have handed on, and the gradients that have come back for it."""
 
+import functools
 from collections.abc import Hashable, Sequence
 
 from torch import Tensor
 
 from trainer_rank.carry.store import Store, Tensors
 from trainer_rank.utils.precision import sum_dtype
-from trainer_rank.utils.torch_internals import (
-    backward_keeps_graph,
-    call_after_backward,
-    current_backward_id,
-)
+from trainer_rank.utils.sweep import however_backward_ends
+from trainer_rank.utils.torch_internals import backward_keeps_graph, current_backward_id
 
 # The index of the chunk that handed some tensors on, and its name for them.
 Key = tuple[int, Hashable]
@@ -87,16 +85,24 @@ class CarriedState:
         return sums
 
     def join_backward(self) -> None:
-        """Has the running backward clean up when it ends, also for chunks that it never reached."""
+        """Has the running backward clean up when it ends, also for chunks that it never reached.
+
+        The graph of one that raises may live on for hours in a traceback, and must not keep a file
+        open for that long.
+        """
         if not self._separate_backwards and self._backward_id != current_backward_id():
             self._drop_sums()  # those of a backward that raised
             self._backward_id = current_backward_id()
-            call_after_backward(self._drop_sums if backward_keeps_graph() else self._drop_all)
+            clean_up = functools.partial(self._end, self._backward_id, backward_keeps_graph())
+            however_backward_ends(clean_up)
 
-    def _drop_all(self) -> None:
+    def _end(self, backward_id: int, keeps_graph: bool) -> None:
+        if backward_id != self._backward_id:  # a later one has begun
+            return
         self._drop_sums()
-        for chunk in self._names:
-            self.drop_chunk(chunk)
+        if not keeps_graph:
+            for chunk in self._names:
+                self.drop_chunk(chunk)
 
     def _drop_sums(self) -> None:
         while self._summed:

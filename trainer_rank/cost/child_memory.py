@@ -108,6 +108,8 @@ def _with_backward(
         for peak in (peaks.backward, peaks.first_backward)
     )
     alone = max(head.backward_alone, peaks.backward_alone)
+    # What the head has saved stays if the loss ignores this child, or retains its graph.
+    released = saved - peaks.replayed_retained if replay is None else 0
     if replay is not None:
         alone = max(alone, backward + head.output_gradients)
     return ChildBytes(
@@ -115,7 +117,7 @@ def _with_backward(
         forward=forward,
         retained=saved + head.outputs,
         output_gradients=head.output_gradients,
-        released=saved - peaks.replayed_retained + head.output_gradients,
+        released=released + head.output_gradients,
         backward=backward - saved,
         first_backward=first_backward - saved,
         backward_alone=alone,

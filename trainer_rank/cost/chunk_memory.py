@@ -13,9 +13,9 @@ from trainer_rank.planning.plan import Child
 class ChunkMemory:
     """Adds the carried state to the bytes of the children that are chunks.
 
-    A chunk's state lasts until its own backward begins or, without gradients, until its last reader
-    has run. The state's gradients appear in the backward of that last reader, which is the first to
-    run, and last through the chunk's own backward.
+    Without gradients, a chunk's state lasts until its last reader has run. With them it is counted
+    to the end, because a backward that retains the graph keeps it. The state's gradients appear in
+    the backward of that last reader, which is the first to run, and last through the chunk's own.
     """
 
     def __init__(self, sizes: Iterable[StateSize]) -> None:
@@ -66,13 +66,12 @@ class ChunkMemory:
         sums = 0  # on the device
         for index, child in reversed(list(enumerate(children))):
             if (chunk := child.chunk) is not None and child.grad:
-                added = summed[chunk] - self._state_bytes(chunk)
-                own_sums = self._gradient_bytes(chunk)
+                added, own_sums = summed[chunk], self._gradient_bytes(chunk)
                 if child.offloaded:
                     most_outside = max(most_outside, outside := outside + added)
                     outside -= own_sums
                     continue
-                sums += summed[chunk]
+                sums += added
                 cost = result[index]
                 result[index] = replace(
                     cost,

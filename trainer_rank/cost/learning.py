@@ -50,6 +50,7 @@ def learn(
         sizes = memory_model.loss_model.sizes(requests, signature)
         measured = Measured(sizes, loss, plan_bytes.output_gradients, leftover_bytes)
         profile.loss(signature).add(measured)
+        profile.loss(signature).repeats_backward |= usage.backward_count > 1
     recomputes = any(child.recomputed_layers for child in children)
     if not (plan.split or (recomputes and len({request.item for request in requests}) == 1)):
         return True

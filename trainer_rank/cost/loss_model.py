@@ -47,6 +47,10 @@ class LossModel:
     def is_known(self, signature: OutputSignature) -> bool:
         return signature in self._losses and self._losses[signature].is_known
 
+    def repeats_backward(self) -> bool:
+        """Whether a loop body has been seen to run several backwards, whatever its outputs."""
+        return any(profile.repeats_backward for profile in self._losses.values())
+
     def sizes(self, requests: Sequence[Request], signature: OutputSignature) -> Sizes:
         def outputs(request: Request) -> tuple[str, int]:
             entry = signature_entry(request)

@@ -66,6 +66,7 @@ class LossProfile:
     after_backward: Bounds = field(default_factory=Bounds)
     leftover: Bounds = field(default_factory=Bounds)
     skipped_trials: int = 0  # bodies that ran no backward while the loss was unknown; not stored
+    repeats_backward: bool = False  # a body has run more than one; not stored
     overruns: list[Overrun] = field(default_factory=list)
     unsaved: deque[Measured | Overrun] = field(default_factory=lambda: deque(maxlen=_MAX_UNSAVED))
 

@@ -12,6 +12,7 @@ from trainer_rank.cost.plan_memory import PlanMemory
 from trainer_rank.cost.profile import ModelProfile, Profile
 from trainer_rank.planning.plan import Child, Estimate, ForwardKey, requests_of
 from trainer_rank.planning.time_model import TimeModel
+from trainer_rank.requests import Request
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +73,13 @@ class MemoryModel:
             (plan_bytes.outputs + plan_bytes.gradients, loss.after_backward_bytes),
         )
         model_bytes, body_bytes = max(phases, key=sum)
+        at_backward = plan_bytes.retained + loss.backward_bytes
+        lasting_bytes = max(
+            plan_bytes.between_forwards,
+            plan_bytes.outputs + plan_bytes.output_gradients + loss.loss_bytes,
+            plan_bytes.between_backwards + loss.backward_bytes,
+            sum(phases[-1]),
+        )
         return Estimate(
             peak_bytes=max(plan_bytes.forward, model_bytes + body_bytes),
             floor_bytes=floor_bytes,
@@ -82,7 +90,24 @@ class MemoryModel:
             forward_beside_outputs_bytes=self.freed_output_bytes + plan_bytes.forward,
             leftover_bytes=leftover_bytes,
             offloaded_bytes=plan_bytes.offloaded,
+            lasting_bytes=lasting_bytes,
+            retaining_bytes=at_backward + plan_bytes.output_gradients + plan_bytes.backward_alone,
+            second_backward_bytes=at_backward + plan_bytes.second_backward,
+            needs_second_backward=self._needs_second_backward(children, requests),
         )
+
+    def _needs_second_backward(
+        self, children: Sequence[Child], requests: Sequence[Request]
+    ) -> bool:
+        """A second backward that comes as a surprise finds its room by replaying in parts. A
+        recomputed layer cannot be made in parts, so its plan leaves room while the loss is new."""
+        if self.plan_memory.unsharded:  # FSDP2 allows only one
+            return False
+        if self.loss_model.repeats_backward():
+            return True
+        if self.bound is Bound.LOWER or not any(map(self.plan_memory.recomputes, children)):
+            return False
+        return not self.loss_model.is_known(signature_of(requests))
 
     def is_cold(self, children: Sequence[Child]) -> bool:
         """Whether no loop body has finished yet for these outputs, in this mode of the model."""

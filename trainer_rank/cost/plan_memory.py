@@ -30,7 +30,11 @@ class PlanBytes:
     gradients: int  # the most parameter gradients that are new, or wait for another child
     backward: int  # backward's peak above `retained`, with both kinds of gradient
     backward_alone: int  # the peak of backward's own allocations, whatever it frees
+    second_backward: int  # as `backward`, for one that begins beside the gradients of the first
     offloaded: int  # the most carried state that waits outside the device
+    # The most that is alive between two children, without any activations:
+    between_forwards: int
+    between_backwards: int
 
 
 class _TrainedChild(NamedTuple):
@@ -43,6 +47,8 @@ class _BackwardBytes(NamedTuple):
     peak: int  # above what is retained, and the outputs' gradients
     alone: int
     gradients: int
+    second_peak: int
+    before_a_replay: int | None  # the highest level at which one begins, measured as `peak` is
 
 
 class _JoiningBytes(NamedTuple):
@@ -75,8 +81,8 @@ class PlanMemory:
 
     def plan(self, children: Sequence[Child], bound: Bound) -> PlanBytes:
         """`bound` says how to read the corrections, by which real forwards exceeded the probes."""
-        forward = level = outputs = 0
-        trained = []
+        forward = level = outputs = between_forwards = 0
+        trained, any_is_kept = [], False
         costs, offloaded = list(map(self.child, children)), 0
         if self.chunks and any(child.chunk for child in children):
             costs, offloaded = self.chunks.together(children, costs)
@@ -91,12 +97,15 @@ class PlanMemory:
             if child.grad:
                 trained.append(_TrainedChild(child, cost, excess))
                 if not child.replayed:
-                    level += excess
+                    level, any_is_kept = level + excess, True
+            if not any_is_kept:
+                between_forwards = max(between_forwards, level)
         joined = self._joining(children)
         forward = max(forward, level + joined.zeros + joined.largest)
         level, outputs = level + joined.zeros, outputs + joined.zeros
         output_gradients = joined.gradients + sum(one.cost.output_gradients for one in trained)
-        backward, alone, gradients = self._backward(trained)
+        backward, alone, gradients, second_backward, before_a_replay = self._backward(trained)
+        at_backward = level + output_gradients
         return PlanBytes(
             outputs=outputs,
             forward=forward,
@@ -105,7 +114,10 @@ class PlanMemory:
             gradients=gradients,
             backward=output_gradients + backward,
             backward_alone=alone,
+            second_backward=output_gradients + second_backward,
             offloaded=offloaded,
+            between_forwards=between_forwards,
+            between_backwards=0 if before_a_replay is None else at_backward + before_a_replay,
         )
 
     def child(self, child: Child) -> ChildBytes:
@@ -127,6 +139,14 @@ class PlanMemory:
             if self.chunks and child.chunk:
                 self._children[key] = self.chunks.alone(child, self._children[key])
         return self._children[key]
+
+    def activation_bytes(self, child: Child) -> int:
+        """What the model saves for this child's backward, in its forward or in its replay."""
+        return self._peaks(child).retained
+
+    def recomputes(self, child: Child) -> bool:
+        """Whether this child is predicted to checkpoint some layers."""
+        return len(self.profiles(child)) > 1
 
     def profiles(self, child: Child) -> list[ModelProfile]:
         """The probes that predict this child: the plain one, and then any with checkpointing."""
@@ -188,15 +208,19 @@ class PlanMemory:
         the parameter gradients alive so far, and `freed` is what the later children have freed."""
         waiting = Counter(one.child.key for one in trained)
         done: Keys = frozenset()
-        peak = alone = most_gradients = gradients = freed = 0
+        peak = alone = most_gradients = gradients = freed = without_gradients = 0
+        before_replays = []
         for child, cost, excess in reversed(trained):
             waiting -= Counter([child.key])
             done |= {child.key}
             gradients_after = self._live_gradients(done, frozenset(waiting))
             own = min(cost.backward + max(0, gradients_after - gradients), cost.first_backward)
             most_gradients = max(most_gradients, gradients_after)
+            again = cost.backward + (excess if child.replayed else 0) - freed
+            without_gradients = max(without_gradients, again)
             if child.replayed:
                 # A replay first makes the other children free their activations.
+                before_replays.append(gradients - freed)
                 peak = max(peak, gradients - freed + own + excess)
                 alone = max(alone, most_gradients + cost.backward_alone + excess)
                 freed += cost.released
@@ -206,7 +230,8 @@ class PlanMemory:
                 alone = max(alone, most_gradients + cost.backward_alone)
                 freed += cost.released + excess
             gradients = gradients_after
-        return _BackwardBytes(peak, alone, most_gradients)
+        second_peak, highest = most_gradients + without_gradients, max(before_replays, default=None)
+        return _BackwardBytes(peak, alone, most_gradients, second_peak, highest)
 
     def _live_gradients(self, done: Keys, waiting: Keys) -> int:
         """The gradients that take new memory once the `done` forwards have had their backward.

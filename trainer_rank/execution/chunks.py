@@ -1,22 +1,22 @@
 """Runs the chunks among a plan's children, and joins their pieces' outputs."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from trainer_rank.carry.carry import Carry
 from trainer_rank.carry.state import CarriedState, Key
 from trainer_rank.carry.store import Store
-from trainer_rank.outputs import ForwardOutput, TopK
+from trainer_rank.outputs import ForwardOutput, TopK, floating_tensors
 from trainer_rank.planning.chunks import Chunk, last_readers
 from trainer_rank.planning.plan import Child
 from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import STATISTICS, Request
-from trainer_rank.utils.precision import gradient_mode, no_autocast
+from trainer_rank.utils.precision import concatenate, gradient_mode
 
 # These have a row for every position. The other outputs have rows only where they were asked for.
 _FOR_EVERY_POSITION = ("target_logprobs", "entropy", *STATISTICS)
@@ -68,6 +68,15 @@ class Chunks:
         if not child.grad:
             self._drop_spent_state(carry)
 
+    def clean_up_after_backward(self, outputs: Mapping[Request, ForwardOutput]) -> None:
+        """Has a backward that reaches a tree's joined outputs free its state, however it ends."""
+        for tree, state in self._states.items():
+            tensors = (
+                one for request in tree.requests for one in floating_tensors(outputs[request])
+            )
+            for node in {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None}:
+                node.register_prehook(functools.partial(_join_backward, state))
+
     def _drop_spent_state(self, carry: Carry) -> None:
         chunk = carry.chunk
         for name, size in carry.handed_on.items():
@@ -76,6 +85,10 @@ class Chunks:
             self._spent_after[self._last_readers[size.window][chunk]].append((chunk.index, name))
         for key in self._spent_after.pop(chunk, ()):
             carry.state.drop(key)
+
+
+def _join_backward(state: CarriedState, _gradients: object) -> None:
+    state.join_backward()
 
 
 def join_pieces(children: Sequence[Child], outputs: dict[Request, ForwardOutput]) -> None:
@@ -109,7 +122,4 @@ def _joined(parts: Sequence[ForwardOutput], skipped: int) -> ForwardOutput:
 
 
 def _concatenated(parts: Sequence[Tensor]) -> Tensor:
-    if len(parts) == 1:
-        return parts[0]
-    with no_autocast(parts[0].device):
-        return torch.cat(list(parts))
+    return parts[0] if len(parts) == 1 else concatenate(parts)

@@ -5,7 +5,11 @@ When backward asks for an empty one, the child's forward runs again and fills th
 
 `torch.utils.checkpoint` works that way too, but a plan needs more: one child must be freed before
 the next is replayed, and a loss that ignores a child, or `retain_graph`, frees nothing. So even the
-children that keep their activations use placeholders, and a replay first empties all the others'.
+children that keep their activations use placeholders. Backward empties them as it passes
+(`utils/sweep.py`), and a replay first empties those of all the other children.
+
+A plan has room for each child's activations once. When a later backward needs them again, the
+gradients of the first may have taken that room. They are then made in parts, by a replay for each.
 
 A replay must compute what the forward did. The evidence for that is copied from the device without
 waiting, and is judged when it has arrived, at the latest when the backward ends. So `backward()`
@@ -19,7 +23,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.autograd.graph import saved_tensors_hooks
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.execution.output_guard import OutputGuard
@@ -30,9 +33,11 @@ from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.download import Download
 from trainer_rank.utils.precision import autocast_dtype, gradient_mode
 from trainer_rank.utils.rng import RandomState
+from trainer_rank.utils.sweep import Placeholder, Sweep
 from trainer_rank.utils.torch_internals import (
     call_after_backward,
     current_backward_id,
+    inner_saved_tensor_hooks,
     saved_tensor_hooks,
     version_counter,
 )
@@ -63,13 +68,17 @@ class Replays:
         self._latest: Callable[[], _Child | None] = lambda: None
         self._unjudged: deque[_Evidence] = deque()
 
-    def run(self, forward: Callable[[], T], *, keep: bool) -> T:
-        """Calls `forward`. With `keep`, what it saves is held until another child is replayed."""
-        child = _Child(self, forward, keep)
+    def run(self, forward: Callable[[], T], *, keep: bool, parts: int = 0) -> T:
+        """Calls `forward`. With `keep`, what it saves is held until another child is replayed.
+
+        With `parts`, a backward frees whatever it has passed, and a replay that was not planned
+        makes only one of that many parts.
+        """
+        child = _Child(self, forward, keep, parts)
         self._latest = weakref.ref(child)
         if keep:
             self._holding.add(child)
-        with saved_tensors_hooks(child.pack, child.unpack):
+        with inner_saved_tensor_hooks(child.pack, child.unpack):
             result = forward()
         child.expected = OutputGuard(result, self.model.device)
         self._weights.excuse_writes_so_far()
@@ -113,21 +122,28 @@ class Replays:
             )
 
 
-class _Saved:
-    """The placeholder for one saved tensor. It dies when autograd releases that tensor."""
+class _Saved(Placeholder):
+    __slots__ = ("form", "held", "place")
 
-    __slots__ = ("__weakref__", "form", "held")
-
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, place: int) -> None:
+        super().__init__()
+        self.place = place  # among the tensors that its child saves
         self.form = tensor.shape, tensor.dtype
         self.held: tuple[Any] | None = None
+
+    def release(self) -> None:
+        self.held = None
 
 
 class _Child:
     """One forward's placeholders, and the random state and autocast needed to run it again."""
 
-    def __init__(self, replays: Replays, forward: Callable[[], object], keep: bool) -> None:
-        self._replays, self._forward, self._keep = replays, forward, keep
+    def __init__(
+        self, replays: Replays, forward: Callable[[], object], keep: bool, parts: int
+    ) -> None:
+        self._replays, self._forward, self._keep, self._parts = replays, forward, keep, parts
+        self._has_been_filled = keep
+        self._swept_in: int | None = None  # the backward that knows of what it holds
         self.expected: OutputGuard | None = None  # once the first forward has ended
         self._saved: list[weakref.ref[_Saved]] = []
         self._device = replays.model.device
@@ -139,33 +155,49 @@ class _Child:
         self._take: Callable[[Any], torch.Tensor] = hooks[1]
 
     def pack(self, tensor: torch.Tensor) -> _Saved:
-        saved = _Saved(tensor)
+        saved = _Saved(tensor, len(self._saved))
         if self._keep:
             saved.held = (self._hold(tensor.detach()),)
         self._saved.append(weakref.ref(saved))
         return saved
 
     def unpack(self, saved: _Saved) -> torch.Tensor:
+        sweep = Sweep.of_this_backward()
+        sweep.reach(saved)
         if saved.held is None:
-            self.refill()
+            self.refill(self._needed_with(saved))
+        # The forward may itself run a backward, and needs its tensors again after that.
+        if self._parts and self.expected is not None and self._swept_in != current_backward_id():
+            self._swept_in = current_backward_id()
+            sweep.follow(self._saved)
         assert saved.held is not None
         return self._take(*saved.held)
 
-    def refill(self) -> None:
+    def refill(self, is_needed: Callable[[_Saved], bool] = lambda _: True) -> None:
         self._replays.before_replay(self)
         try:
-            self._replay()
+            self._replay(is_needed)
         except BaseException:
             self.release()
             raise
+        self._has_been_filled, self._swept_in = True, None
+
+    def _needed_with(self, read: _Saved) -> Callable[[_Saved], bool]:
+        """Tells which placeholders to fill for a backward that finds this one empty."""
+        if not self._parts:
+            return lambda _: True
+        newest, first_place = read.newest_needed(), 0
+        if self._has_been_filled and self._parts > 1:
+            first_place = read.place - len(self._saved) // self._parts
+        return lambda saved: saved.place >= first_place and saved.number <= newest
 
     def release(self) -> None:
         for reference in self._saved:
             if (saved := reference()) is not None:
-                saved.held = None
+                saved.release()
 
     @interruptible
-    def _replay(self) -> None:
+    def _replay(self, is_needed: Callable[[_Saved], bool]) -> None:
         references = iter(self._saved)
 
         def refill(tensor: torch.Tensor) -> None:
@@ -173,14 +205,14 @@ class _Child:
             saved = None if reference is None else reference()
             if reference is None or (saved and saved.form != (tensor.shape, tensor.dtype)):
                 raise self._unrepeatable()
-            if saved is not None:
+            if saved is not None and is_needed(saved):
                 saved.held = (self._hold(tensor.detach()),)
 
         with (
             self._random.restored(),
             torch.autocast(self._device.type, self._autocast, self._autocast is not None),
             gradient_mode(True),
-            saved_tensors_hooks(refill, _never_unpacked),
+            inner_saved_tensor_hooks(refill, _never_unpacked),
         ):
             results = self._forward()
         if next(references, None) is not None:

@@ -113,6 +113,8 @@ class Admitter:
         if admission.fits and not _has_chunks(admission):
             return admission
         admission = self._plan_within(0, smallest.items, measured)
+        if not admission.fits:  # the search for the smallest plan passes over the last few bytes
+            return self._plan_within(None, smallest.items, measured)
         return self._with_larger_chunks(admission, self.ceiling_bytes or self.limit_bytes)
 
     def _smaller_item(

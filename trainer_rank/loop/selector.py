@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from trainer_rank.cost import learning
 from trainer_rank.cost.memory_model import MemoryModel
+from trainer_rank.cost.retained_graph import ready_for_a_retained_graph
 from trainer_rank.loop.admission import Admission, Admitter
 from trainer_rank.loop.carryover import Carryover
 from trainer_rank.loop.pending import PendingItems
@@ -27,7 +28,7 @@ class Selector:
     def __init__(
         self, pending: PendingItems, carryover: Carryover, fragmentation: Fragmentation
     ) -> None:
-        self.ceiling_bytes: int | None = None  # set by a forward that ran out of memory
+        self.ceiling_bytes: int | None = None  # after running out of memory, or beside other calls
         self._pending, self._carryover, self._fragmentation = pending, carryover, fragmentation
         self._candidates: Sequence[int] = ()
         self._why_no_more: StopReason = "memory"  # if all the candidates are taken
@@ -46,7 +47,8 @@ class Selector:
                 # An ordinary plan leaves more room for the loss, but may not take all these items.
                 self._candidates = verdict.first.plan.items
                 ordinary = self.replan(memory_model, limit_bytes)
-                return ordinary if ordinary.plan.items == self._candidates else verdict.first
+                takes_all = ordinary.plan.items == self._candidates
+                return ordinary if takes_all else _ready_to_run(verdict.first)
 
         if (trial := pending.trial_item(memory_model, limit_bytes)) is not None:
             self._candidates, self._why_no_more = pending.with_empty_items([trial]), "loss_unknown"
@@ -72,7 +74,7 @@ class Selector:
             largest_leftover_bytes=carryover.largest_leftover_bytes,
             freed_output_bytes=carryover.held_bytes if carryover.outputs_were_freed else 0,
         )
-        admission = self._admit_within_the_aim(admitter, memory_model)
+        admission = _ready_to_run(self._admit_within_the_aim(admitter, memory_model))
         learning.mark_floors_used(memory_model)
         plan = admission.plan
         if plan.limited_by == "items" and len(plan.items) < len(self._pending.indices):
@@ -107,3 +109,11 @@ class Selector:
         carryover = self._carryover
         limit_bytes += carryover.held_bytes + carryover.last_leftover_bytes
         return frozenset(precheck(self._pending, memory_model, limit_bytes).refused)
+
+
+def _ready_to_run(admission: Admission) -> Admission:
+    if not admission.fits:
+        return admission
+    plan, available_bytes = admission.plan, admission.available_bytes
+    ready = ready_for_a_retained_graph(plan, admission.memory_model, available_bytes)
+    return replace(admission, plan=ready)

@@ -3,12 +3,14 @@
 A checkpointed layer runs again inside the caller's backward, long after its child's patches were
 undone, so each checkpoint function is wrapped to apply them again. Also, a replayed child frees its
 activations through autograd's saved-tensor hooks. Checkpointing keeps some tensors outside of those
-hooks, and the wrappers here hand these to autograd or drop them.
+hooks, and the wrappers here hand these to autograd or drop them. They also see to it that what a
+recomputation has made goes once backward has passed it, even if backward never read it.
 """
 
 import enum
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -16,13 +18,20 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import nn
+from torch.utils.checkpoint import GraphExecGroup
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.model.hf_internals import CHECKPOINT_FUNCTION
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.patching import Patch, call_patched, first_pre_hook, patched
 from trainer_rank.utils.rng import RandomState
-from trainer_rank.utils.torch_internals import FORWARD_PRE_HOOKS
+from trainer_rank.utils.sweep import Placeholder, Sweep
+from trainer_rank.utils.torch_internals import (
+    FORWARD_PRE_HOOKS,
+    current_backward_id,
+    inner_saved_tensor_hooks,
+    saved_tensor_hooks,
+)
 
 Function = Callable[..., Any]
 
@@ -137,21 +146,96 @@ def _applying(patches: Sequence[Patch], checkpoint: Function, device: torch.devi
 
     def with_pytorchs_checkpoint(function: Function, *args: Any, **kwargs: Any) -> Any:
         function, lifted = _lift_keywords(function)
+        options = checkpoint_options(checkpoint) or {}
         # PyTorch would keep the random state as a tensor, which no replay could free.
-        preserves = getattr(checkpoint, "keywords", {}).get("preserve_rng_state", True)
+        preserves = options.get("preserve_rng_state", True)
         random, calls = RandomState(device) if preserves else None, 0
+        is_swept = options.get("use_reentrant") is False and torch.is_grad_enabled()
 
         @interruptible
         def layer(*args: Any, **kwargs: Any) -> Any:
             nonlocal calls
             calls += 1
-            with random.restored() if random and calls > 1 else nullcontext(), patched(patches):
+            with (
+                random.restored() if random and calls > 1 else nullcontext(),
+                _SweptCheckpoint().hooks() if is_swept and calls == 1 else nullcontext(),
+                patched(patches),
+            ):
                 return function(*args, **kwargs)
 
         return checkpoint(layer, *args, *lifted, preserve_rng_state=False, **kwargs)
 
     is_pytorchs = checkpoint_options(checkpoint) is not None
     return with_pytorchs_checkpoint if is_pytorchs else with_any_checkpoint
+
+
+class _Recomputed(Placeholder):
+    """Wraps the placeholder that a non-reentrant checkpoint has for one tensor."""
+
+    __slots__ = ("checkpoint", "inner", "taken_from")
+
+    def __init__(self, checkpoint: "_SweptCheckpoint", inner: object) -> None:
+        super().__init__()
+        self.checkpoint, self.inner = checkpoint, inner
+        self.taken_from = 0  # the latest recomputation that has given up this tensor
+
+    def release(self) -> None:
+        self.checkpoint.discard(self)
+
+
+class _SweptCheckpoint:
+    """Lets a `Sweep` free the recomputed tensors of the checkpoint inside which this is made.
+
+    PyTorch recomputes them once in each backward, and holds each until it is unpacked. So the way
+    to free one is to unpack it. To be recomputed again, it must be unpacked in a new group.
+    """
+
+    def __init__(self) -> None:
+        hooks = saved_tensor_hooks()
+        assert hooks is not None
+        self._inner_pack, self._inner_unpack = hooks
+        self._saved: list[weakref.ref[_Recomputed]] = []
+        self._recomputations = 0
+        self._backward: int | None = None  # that of the latest recomputation
+        self._group: AbstractContextManager[object] = nullcontext()
+
+    def hooks(self) -> AbstractContextManager[object]:
+        return inner_saved_tensor_hooks(self._pack, self._unpack)
+
+    def discard(self, saved: _Recomputed) -> None:
+        if self._backward == current_backward_id() and saved.taken_from < self._recomputations:
+            self._take(saved)
+
+    def _pack(self, tensor: torch.Tensor) -> _Recomputed:
+        saved = _Recomputed(self, self._inner_pack(tensor))
+        self._saved.append(weakref.ref(saved))
+        return saved
+
+    def _unpack(self, saved: _Recomputed) -> torch.Tensor:
+        if (backward := current_backward_id()) < 0:
+            return self._inner_unpack(saved.inner)
+        sweep = Sweep.of_this_backward()
+        sweep.reach(saved)
+        if backward != self._backward:
+            self._group = nullcontext()
+        elif saved.taken_from < self._recomputations:
+            return self._take(saved)
+        else:  # this backward has come back, as it can when another thread runs a part of the loss
+            for reference in self._saved:
+                if (other := reference()) is not None:
+                    self.discard(other)
+            self._group = GraphExecGroup()
+        self._backward = None  # until the recomputation has succeeded
+        self._recomputations += 1
+        tensor = self._take(saved)
+        self._backward = backward
+        sweep.follow(self._saved)
+        return tensor
+
+    def _take(self, saved: _Recomputed) -> torch.Tensor:
+        saved.taken_from = self._recomputations
+        with self._group:
+            return self._inner_unpack(saved.inner)
 
 
 def _lift_keywords(function: Function) -> tuple[Function, list[torch.Tensor]]:

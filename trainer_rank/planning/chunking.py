@@ -6,7 +6,7 @@ from itertools import groupby, product
 
 from trainer_rank.planning.chunks import Chunk, cut_into_chunks
 from trainer_rank.planning.contest import Children, Contest
-from trainer_rank.planning.plan import Child, CostModel
+from trainer_rank.planning.plan import Child, CostModel, with_margin
 from trainer_rank.planning.splitting import ReplaysHead, heads_to_replay
 from trainer_rank.planning.tree import PackingOptions, PrefixTree
 
@@ -15,9 +15,7 @@ _MOST_CHUNKS = 1024  # of one tree
 # A chunk's size is round, with this many steps to each doubling. The search is then short, and a
 # plan that its floor has ruled out does not come back with one row less.
 _SIZES_PER_DOUBLING = 8
-# All further halvings save about as much memory as the latest did, and are allowed four times that.
-_MOST_FURTHER_GAIN = 4
-_NEGLIGIBLE = 64  # a halving that saves less than 1/64 of the limit is not worth its time
+_NEGLIGIBLE = 64  # smaller chunks are not worth their time if they can save less than 1/64
 
 _Part = tuple[PrefixTree, Chunk | None]  # what a child computes
 
@@ -72,17 +70,20 @@ def _enter_largest(
     contest: Contest, sizes: Sequence[int], make: Callable[[int], Children], may_be_smallest: bool
 ) -> None:
     """Small chunks are many, and so dear to estimate. The search halves its way down to them, and
-    gives up once that cannot lead to a fit, or to a plan that is smaller than the others."""
-    missing_before = None
+    gives up once that cannot lead to a fit, or to a plan that is smaller than the others.
+
+    What one halving has gained says nothing of the next, so it goes by what no halving can save.
+    """
     for _, doubling in groupby(sizes, key=int.bit_length):
         if contest.enter_first_that_fits(list(doubling), make):
             return
-        if missing_before is not None:
-            gain = missing_before - contest.missing_bytes
-            is_hopeless = contest.missing_bytes > _MOST_FURTHER_GAIN * gain
-            if is_hopeless and (not may_be_smallest or gain <= contest.limit_bytes // _NEGLIGIBLE):
+        least_bytes = with_margin(contest.latest.lasting_bytes)
+        if least_bytes > contest.limit_bytes:
+            if not may_be_smallest or contest.smallest is None:
                 return
-        missing_before = contest.missing_bytes
+            smallest_bytes = contest.smallest.required_bytes
+            if smallest_bytes - least_bytes <= smallest_bytes // _NEGLIGIBLE:
+                return
 
 
 def _can_chunk(tree: PrefixTree, packing: PackingOptions) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 
-from trainer_rank.planning.plan import Child, CostModel, Plan
+from trainer_rank.planning.plan import Child, CostModel, Estimate, Plan
 
 Children = tuple[Child, ...]
 
@@ -19,7 +19,7 @@ class Contest:
     Attributes:
         fastest: The fastest candidate so far that fits.
         smallest: The smallest candidate so far that does not.
-        missing_bytes: By how much the latest candidate's estimate passed the limit.
+        latest: The estimate of the latest candidate.
     """
 
     def __init__(
@@ -33,7 +33,7 @@ class Contest:
     ) -> None:
         self.fastest: Plan | None = None
         self.smallest: Plan | None = None
-        self.missing_bytes = 0
+        self.latest = Estimate(0)
         self._items, self._cost, self.limit_bytes = items, cost, limit_bytes
         self._time_to_beat, self._first_fit_wins = time_to_beat, first_fit_wins
 
@@ -76,7 +76,7 @@ class Contest:
 
     def _judge(self, children: Children) -> Plan:
         plan = Plan(self._items, children, self._cost.estimate(children))
-        self.missing_bytes = self._missing_bytes(plan)
+        self.latest = plan.estimate
         if self._fits(plan):
             if not self.too_slow(children):
                 self.fastest = plan

@@ -27,6 +27,9 @@ class Child:
     recomputed_layers: int = 0  # how many of the model's layers we checkpoint for it
     chunk: Chunk | None = None  # if it is one, `tree` has the pieces of the requests that it covers
     offloaded: bool = False  # the state that its chunks carry waits outside the device's memory
+    # If it is not 0, the child frees its activations even under `retain_graph`, and a later
+    # backward makes them again in this many parts.
+    replay_parts: int = 0
 
     @property
     def requests(self) -> tuple[Request, ...]:
@@ -53,6 +56,10 @@ def requests_of(children: Sequence[Child]) -> list[Request]:
     return [request for child in children for request in child.requests]
 
 
+def with_margin(nbytes: int) -> int:
+    return -(-nbytes * (100 + MARGIN_PERCENT) // 100)
+
+
 @dataclass(frozen=True)
 class Estimate:
     """The predicted memory of a plan, above the level before its first child."""
@@ -69,6 +76,12 @@ class Estimate:
     # What the loop body's variables will still hold while the next micro-batch runs.
     leftover_bytes: int = 0
     offloaded_bytes: int = 0  # the most carried state that waits in host memory or in files
+    retaining_bytes: int = 0  # the most that backward takes if it frees no activations
+    # The peak of a further backward, which begins beside the gradients that the first has made.
+    second_backward_bytes: int = 0
+    needs_second_backward: bool = False  # whether admission asks for that too
+    # The peak without any child's activations and temporaries. Smaller chunks do not lower it.
+    lasting_bytes: int = 0
 
     @property
     def carried_bytes(self) -> int:
@@ -79,7 +92,9 @@ class Estimate:
     def required_bytes(self) -> int:
         """What admission asks for: the highest of the figures, plus the margin."""
         most = max(self.peak_bytes, self.floor_bytes, self.forward_beside_outputs_bytes)
-        return -(-most * (100 + MARGIN_PERCENT) // 100)
+        if self.needs_second_backward:
+            most = max(most, self.second_backward_bytes)
+        return with_margin(most)
 
 
 class CostModel(Protocol):
