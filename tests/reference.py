@@ -1,6 +1,7 @@
 """The reference for everything: each sequence alone through the unmodified model, full logits."""
 
 import dataclasses
+import warnings
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -50,6 +51,8 @@ def with_lora(model, name="default", seed=0, **options):
 
 def unchunkable(model):
     """Makes `model` fail the self-check for chunks, so that it runs each request whole."""
+
+    warnings.filterwarnings("ignore", ".*cannot begin in the middle")  # until the test ends
 
     def from_the_start(_module, _args, keywords):
         if (positions := keywords.get("position_ids")) is not None and positions[0, 0] != 0:

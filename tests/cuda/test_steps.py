@@ -111,9 +111,10 @@ def children_do_not_wait():
             assert (counts.synchronizations, counts.frees) == (0, 0), (adapted, way)
 
 
-@mock.patch("trainer_rank.model.self_check.carried_sizes", return_value=None)  # so never in chunks
+@mock.patch("trainer_rank.model.self_check.carried_sizes", return_value="the test says so")
 def replays_that_nearly_fill_the_card(_):
     """Each child is one request, and backward reaches a longer one than the last each time."""
+    warnings.filterwarnings("ignore", ".*the test says so")
     model = qwen3("0.6B", lora=True, num_hidden_layers=8)
     simulated_card.set_free_bytes(10 * GIB)
     rank = TrainerRank(model, recompute="model")

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import simulated_card
+from simulated_card.triton_launches import triton_launches
 from tests.architectures import build
 from tests.isolated import exit_at_once, run_isolated
 from tests.reference import group, request, train, with_lora
@@ -58,7 +59,7 @@ def chunked_attention():
 
 def a_softcap_that_changes():
     model = CausalLM(on_card("gemma3_text"))
-    transforms, patches = model.logit_transforms(), model.in_eval_mode(packed=False)
+    transforms, patches = model.logit_transforms(), model.repeatable(packed=False)
 
     def find(softcap):
         model.config.final_logit_softcapping = softcap
@@ -93,8 +94,9 @@ def replayed_children():
 
 def every_case():
     warnings.simplefilter("error", TrainerRankWarning)
-    padded_rows()
-    recurrent_layers()
+    with triton_launches():
+        padded_rows()
+        recurrent_layers()
     chunked_attention()
     a_softcap_that_changes()
     replayed_children()

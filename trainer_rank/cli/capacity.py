@@ -52,9 +52,7 @@ class Capacity:
         self._profiler = Profiler(ProfileStore(None, warn), warn)
         self._runner = replace(SelfChecks(warn).runner(self.model, budget_bytes), offload=offload)
         self._key = self.model.adapters.label(Unset), True
-        self._packing = PackingOptions(
-            self.packed, share_prefixes=False, rope_length_limit=self.model.rope_length_limit
-        )
+        self._packing = self._runner.packing(PackingOptions(packed=True, share_prefixes=False))
         cost = self._cost(1)
         self.gradient_bytes = cost.plan_memory.new_gradients([self._key])
         self.recomputable_layers = cost.recomputable_layers
@@ -138,7 +136,8 @@ class Capacity:
         layers = 0 if kind == "whole" else cost.recomputable_layers
         uncut = tuple(Child(tree, recomputed_layers=layers) for tree in trees)
         if kind not in _IN_CHUNKS:
-            return cost.estimate(uncut)
+            # The room that a new loss is left for a second backward refuses nothing.
+            return replace(cost.estimate(uncut), needs_second_backward=False)
         if kind == "chunked":
             cost = replace(cost, offload_limit_bytes=0)
         percent = 100 + MARGIN_PERCENT

@@ -10,7 +10,7 @@ from torch.autograd.graph import Node
 
 from trainer_rank.attention.call import AttentionCall
 from trainer_rank.attention.cost import temporary_bytes
-from trainer_rank.attention.layout import Layout, lay_out, pack, pad
+from trainer_rank.attention.layout import Layout, lay_out
 from trainer_rank.carry.carry import Carry
 from trainer_rank.carry.offload import Offload
 from trainer_rank.carry.sizes import StateSize
@@ -27,9 +27,13 @@ from trainer_rank.head.protocol import Head, Transform
 from trainer_rank.memory.monitor import MemoryMonitor
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.routers import RouterRecorder
-from trainer_rank.model.self_check import ModelTraits, sample_tokens
+from trainer_rank.model.tallies import Tallies
+from trainer_rank.model.traits import ModelTraits
+from trainer_rank.model.trials import sample_tokens, side_by_side, without_saving
+from trainer_rank.model.users_code import has_backward_hooks
 from trainer_rank.outputs import ForwardOutput, floating_tensors
 from trainer_rank.planning.plan import Child
+from trainer_rank.planning.tree import PackingOptions
 from trainer_rank.requests import Request
 from trainer_rank.utils.patching import Patch, call_patched, patched, preserved
 from trainer_rank.utils.precision import gradient_mode
@@ -55,7 +59,15 @@ class Runner:
 
     @property
     def packed(self) -> bool:
-        return self.traits.why_not_packed is None
+        return self.traits.packed
+
+    @functools.cached_property
+    def tallies(self) -> Tallies:
+        return Tallies(self.model.modules, self.traits.tallies)
+
+    def packing(self, wanted: PackingOptions) -> PackingOptions:
+        """The user's options, less whatever would not be right for this model."""
+        return self.traits.restrict(replace(wanted, rope_length_limit=self.model.rope_length_limit))
 
     @property
     def plain_head(self) -> bool:
@@ -68,10 +80,18 @@ class Runner:
         """What each layer hands on from chunk to chunk, or None if the model cannot be chunked."""
         if self.model.compiled or self.model.may_checkpoint_reentrantly:
             return None
-        return self.traits.carried_sizes
+        return (
+            self.traits.carried_sizes if self.packed and not self.traits.why_not_chunked else None
+        )
 
-    def with_smallest_chunks(self) -> "Runner | None":
-        """A runner whose head needs less memory, and more launches, if there is one."""
+    def leaner(self) -> "Runner | None":
+        """A slower runner that may fit what this one does not, if there is one. The carried state
+        would break a compiled layer's graph, so a model that needs chunks runs uncompiled. After
+        that comes a head that needs less memory, and more launches."""
+        if self.model.compiled:
+            uncompiled = replace(self, model=self.model.uncompiled())
+            if uncompiled.carried_sizes is not None:
+                return uncompiled
         rows = functools.partial(chunk_rows, self.model.vocabulary, self.model.device)
         if self.plain_head or rows(self.limit_bytes) == rows(0):
             return None
@@ -81,14 +101,21 @@ class Runner:
         self, children: Sequence[Child], monitor: MemoryMonitor
     ) -> dict[Request, ForwardOutput]:
         outputs: dict[Request, ForwardOutput] = {}
-        replays = Replays(self.model) if any(child.replayed for child in children) else None
+        may_replay = any(child.replayed or child.replay_parts for child in children)
+        replays = Replays(self.model) if may_replay else None
         chunks = Chunks(children, self.new_store)
-        for child in children:
-            with monitor.child(), gradient_mode(child.grad), chunks.carry(child) as carry:
-                found = self.run_child(child, replays, carry)[1]
-            outputs.update(zip(child.tree.requests, found, strict=True))
-            del found
+        restore_tallies = self.tallies.saved()
+        try:
+            for child in children:
+                with monitor.child(), gradient_mode(child.grad), chunks.carry(child) as carry:
+                    found = self.run_child(child, replays, carry)[1]
+                outputs.update(zip(child.tree.requests, found, strict=True))
+                del found
+        except BaseException:
+            restore_tallies()  # these items are planned again
+            raise
         join_pieces(children, outputs)
+        chunks.clean_up_after_backward(outputs)
         watch_for_backward(outputs.values(), monitor)
         if sum(child.grad for child in children) > 1:
             accumulate_early(_nodes_of(outputs.values()), self.model.device)
@@ -112,7 +139,7 @@ class Runner:
     def sample_layout(self, shape: Shape) -> Layout:
         """Made-up sequences, laid out as this model's children are."""
         sequences = np.split(sample_tokens(self.model, shape.rows), shape.sequences)
-        return pack(sequences, [0] * shape.sequences) if self.packed else pad(sequences)
+        return side_by_side(sequences, packed=self.packed)
 
     def forward(
         self, layout: Layout, patches: Sequence[Patch], recorder: RouterRecorder | None = None
@@ -121,9 +148,9 @@ class Runner:
         ropes = self.model.dynamic_ropes
         with preserved([space for rope in ropes for space in (vars(rope), buffer_table(rope))]):
             if ropes:  # a short forward makes them forget the caller's last long one
-                with torch.no_grad():
+                with without_saving(), self.tallies.unchanged():
                     self.model.forward(self.sample_layout(Shape(1, 1)), patches)
-            hidden, response = self.model.forward(layout, patches, recorder)
+            hidden, response = self.model.forward(layout, patches, recorder, self.tallies)
         return hidden, self.traits.transforms.of(response)
 
     def head(self, patches: Sequence[Patch], transform: Transform | None = None) -> Head:
@@ -132,7 +159,7 @@ class Runner:
         Without a `transform`, a forward of a few tokens finds the one that the model applies now.
         """
         if transform is None:
-            with RandomState(self.model.device).restored():
+            with RandomState(self.model.device).restored(), self.tallies.unchanged():
                 transform = self.forward(self.sample_layout(_TINY_FORWARD), patches)[1]
         layer = self.model.head
         if self.plain_head:
@@ -152,6 +179,7 @@ class Runner:
         specs = [request.spec for request in child.tree.requests]
         with_routers = any(spec.router_logits for spec in specs)
         forward = functools.partial(self._child_forward, layout, patches, with_routers)
+        forward = self.tallies.counting_once(forward)
         head: Head | None = None
 
         def read(
@@ -160,13 +188,15 @@ class Runner:
             # Under FSDP2 the head's weights exist only once the forward has gathered them. A replay
             # uses the first forward's head, whatever has become of the transform since.
             nonlocal head
+            if carry is not None and has_backward_hooks(self.model.modules):
+                carry.pass_backward_through(hidden)
             head = head or self.head(patches, transform)
             return hidden, read_child(head, hidden, router_logits, specs, layout.rows)
 
         if replays is not None and child.head_replayed:
-            return replays.run(lambda: read(*forward()), keep=False)
+            return replays.run(lambda: read(*forward()), keep=False, parts=child.replay_parts)
         if replays is not None and child.grad:
-            return read(*replays.run(forward, keep=not child.replayed))
+            return read(*replays.run(forward, keep=not child.replayed, parts=child.replay_parts))
         return read(*forward())
 
     def _child_forward(

@@ -22,6 +22,7 @@ from trainer_rank.loop.budget import Budget
 from trainer_rank.loop.request_batch import RequestBatch
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.logit_trace import RecordedTransform
+from trainer_rank.model.size_check import Work
 from trainer_rank.profiling.self_checks import SelfChecks
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.precision import gradient_mode
@@ -143,14 +144,10 @@ class LogitMapper:
     def _head(self, model: CausalLM, label: str, limit_bytes: int) -> Head:
         # What these forwards save is no part of a chunk that this call may be inside.
         with model.precision(), saved_tensors_hooks(Saved, Saved.checked), watching_draws():
-            runner = self._self_checks.runner(model, limit_bytes)
+            runner = self._self_checks.runner(model, limit_bytes, Work(torch.is_grad_enabled()))
             patches = model.snapshot(label, packed=runner.packed)
-            with gradient_mode(False):
-                head = runner.head(patches)
-            if runner.traits.transforms.needs_recording and torch.is_grad_enabled():
-                with gradient_mode(True):  # the transform may have trained parameters
-                    head = runner.head(patches)
-        return head
+            with gradient_mode(torch.is_grad_enabled()):  # the transform may be trained
+                return runner.head(patches)
 
     def _label(self, model: CausalLM, adapter: str | UnsetType | None) -> str:
         """Refuses to guess the adapter, where a wrong guess would give wrong logits."""

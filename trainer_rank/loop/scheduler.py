@@ -26,6 +26,7 @@ from trainer_rank.loop.selector import Selector
 from trainer_rank.memory.cpu_free import HeapCeiling
 from trainer_rank.memory.free import fragmentation, heap_ceiling, make_room
 from trainer_rank.memory.monitor import MemoryMonitor
+from trainer_rank.model.size_check import Work
 from trainer_rank.outputs import MicroBatch
 from trainer_rank.planning.plan import Estimate, Plan
 from trainer_rank.utils.cleanup import interruptible
@@ -99,8 +100,8 @@ class Scheduler:
         model, limit = self._call.model, self.budget.limit_bytes
 
         def shares_prefixes() -> bool:
-            runner = self._context.self_checks.runner(model, limit())
-            return runner.packed and self._context.packing.share_prefixes
+            runner = self._context.self_checks.runner(model, limit(), Work.of(self._call.requests))
+            return runner.packed and runner.packing(self._context.packing).share_prefixes
 
         with self._profiling(), model.precision(), watching_draws():
             own = self._coordinator.assign_items(
@@ -144,6 +145,7 @@ class Scheduler:
         self._pending = PendingItems(self._call.items, own)
         self._selector = Selector(self._pending, self._carryover, self._fragmentation)
         keys = {(request.adapter, request.grad) for request in self._pending.requests}
+        self._work = Work.of(self._pending.requests)
         self._forward_keys = self._coordinator.forward_keys(keys)
 
     @contextmanager
@@ -167,7 +169,7 @@ class Scheduler:
         if in_doubt and self._probes_were_wrong(runner, memory_model, limit_bytes):
             runner, memory_model, limit_bytes = self._prepare(runner)
             admission = self._selector.choose(memory_model, limit_bytes)
-        if not admission.fits and (leaner := runner.with_smallest_chunks()) is not None:
+        while not admission.fits and (leaner := runner.leaner()) is not None:
             runner, memory_model, limit_bytes = self._prepare(leaner)
             admission = self._selector.choose(memory_model, limit_bytes)
         return runner, memory_model, admission
@@ -180,14 +182,12 @@ class Scheduler:
         context, model = self._context, self._call.model
         limit_bytes, used_bytes = self.budget.limit_bytes(), self.budget.used_bytes
         with self._profiling():
-            runner = runner or context.self_checks.runner(model, limit_bytes)
+            runner = runner or context.self_checks.runner(model, limit_bytes, self._work)
             runner = replace(runner, offload=context.offload)
             memory_model = context.profiler.memory_model(
                 runner, self._forward_keys, self._pending.longest, limit_bytes
             )
-        packing = replace(
-            context.packing, packed=runner.packed, rope_length_limit=model.rope_length_limit
-        )
+        packing = runner.packing(context.packing)
         self._pending.sort(packing, memory_model.plan_memory, limit_bytes)
         if self.budget.used_bytes != used_bytes:  # a probe has left a library's workspace behind
             limit_bytes = self.budget.limit_bytes()

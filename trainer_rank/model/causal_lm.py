@@ -1,7 +1,9 @@
 """The user's model as the rest of the library sees it."""
 
+import copy
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
@@ -16,6 +18,7 @@ from trainer_rank.model.adapters import Adapters
 from trainer_rank.model.checkpointing import (
     Checkpointing,
     checkpointing_of,
+    is_checkpoint_wrapper,
     may_be_reentrant,
     recomputing_under,
     release_embedding_leaf,
@@ -26,7 +29,9 @@ from trainer_rank.model.child_patches import (
     with_window_size,
 )
 from trainer_rank.model.compiled import CompiledLayers
+from trainer_rank.model.draws import dropout_off
 from trainer_rank.model.forward import ForwardToHead
+from trainer_rank.model.fused_kernels import chosen_flash, fused_kernels
 from trainer_rank.model.layers import Recompute, SwitchableLayers
 from trainer_rank.model.logit_transform import LogitTransforms, RampResponse
 from trainer_rank.model.mixers import Mixers
@@ -36,6 +41,7 @@ from trainer_rank.model.pooling import Pooling
 from trainer_rank.model.rope import find_length_dependence
 from trainer_rank.model.routers import Router, RouterRecorder, find_routers
 from trainer_rank.model.speed import time_model_of
+from trainer_rank.model.tallies import Tallies
 from trainer_rank.planning.time_model import TimeModel
 from trainer_rank.sharding.fsdp2 import FSDP2Sharding
 from trainer_rank.sharding.fsdp2_state import is_unit
@@ -45,6 +51,8 @@ from trainer_rank.utils.digest import digest
 from trainer_rank.utils.patching import Patch, last_hook
 from trainer_rank.utils.precision import autocast_dtype
 from trainer_rank.utils.torch_internals import forward_before_accelerate
+
+_CHECKPOINTS = "gradient_checkpointing"
 
 
 class CausalLM:
@@ -126,6 +134,16 @@ class CausalLM:
     def time(self) -> TimeModel:
         return time_model_of(self)
 
+    @cached_property
+    def fused_kernels(self) -> list[str]:
+        return fused_kernels(self.modules, self.mixers, self.device)
+
+    def uncompiled(self) -> "CausalLM":
+        """A view in which children and probes run the compiled layers uncompiled."""
+        view = copy.copy(self)
+        view.compiled = view._compiled_if_packed = self.compiled.switched_off()
+        return view
+
     def router_recorder(self) -> RouterRecorder:
         """A recorder for one `forward`."""
         return RouterRecorder(self.routers, self.modules if self.routers else (), self.name)
@@ -170,6 +188,12 @@ class CausalLM:
     def may_checkpoint_reentrantly(self) -> bool:
         return not self.layers.now() and may_be_reentrant(self._namespaces)
 
+    def checkpointed_modules(self) -> list[nn.Module]:
+        """Those that the model's own checkpointing may run again in backward."""
+        wrappers = (module for module in self.modules if is_checkpoint_wrapper(vars(module)))
+        wrapped = [part for wrapper in wrappers for part in wrapper.children()]
+        return wrapped + [module for module in self.modules if vars(module).get(_CHECKPOINTS)]
+
     @property
     def window(self) -> int | None:
         """The smallest window size of a sliding or chunked attention layer, if there is one."""
@@ -197,26 +221,35 @@ class CausalLM:
         """Patches that set every module's mode, without the side effects of its `train` method."""
         return [(one, "training", training) for one in self._namespaces if "training" in one]
 
-    def in_eval_mode(self, *, packed: bool) -> list[Patch]:
-        """The patches for a repeatable forward of the active adapter, uncompiled."""
-        adapter = self.adapters.label(Unset)
-        return self.snapshot(adapter, packed=packed, compiled=False) + self.train_mode(False)
+    def repeatable(self, *, packed: bool) -> list[Patch]:
+        """The patches for a check's forward: the active adapter, uncompiled and without dropout."""
+        patches = self.snapshot(self.adapters.label(Unset), packed=packed, compiled=False)
+        patches += [(one, _CHECKPOINTS, False) for one in self._namespaces if one.get(_CHECKPOINTS)]
+        return patches + dropout_off(self.modules)
 
     def forward(
-        self, layout: Layout, patches: Sequence[Patch], recorder: RouterRecorder | None = None
+        self,
+        layout: Layout,
+        patches: Sequence[Patch],
+        recorder: RouterRecorder | None = None,
+        tallies: Tallies | None = None,
     ) -> tuple[torch.Tensor, RampResponse]:
         """The head's input as [rows, H], and what the model would have done to the head's output.
 
         Call it inside `sharding.forward()`. A `recorder` is left holding the routers' logits.
+        A layer that is recomputed leaves the `tallies` as they are.
         """
         patches = [*patches, *self.mixers.patches(layout, self.device)]
         patches += recorder.hooks if recorder else ()
         checkpoints = list(recomputing_under(patches, self._namespaces, self.device))
+        if tallies:
+            checkpoints = tallies.through_checkpoints(checkpoints)
         patches = patches + (recorder.through_checkpoints(checkpoints) if recorder else checkpoints)
         if self._autocast is not None:
             # accelerate's own autocast would cache the weights' casts from one child to the next.
             patches.append((vars(self.module), "forward", forward_before_accelerate(self.module)))
         if self._mode.input_requires_grad:
             patches.append(last_hook(self.embeddings, release_embedding_leaf))
+        layout = replace(layout, flash=chosen_flash(self.config))
         hidden, response = self._forward(layout, patches)
         return self.sharding.enter_head(hidden), response

@@ -61,7 +61,7 @@ class Choices(_ChoiceMode):
         self._scores: defaultdict[Hashable, list[torch.Tensor]] = defaultdict(list)
 
     def scores_for(self, kind: Hashable, scores: torch.Tensor) -> torch.Tensor:
-        self._scores[kind].append(scores.clone())
+        self._scores[kind].append(scores.detach().clone())
         return scores
 
     def repeated(
@@ -85,12 +85,13 @@ class _Repeating(_ChoiceMode):
         first = next(self._first.get(kind, iter(())), None)
         if first is None or first.dtype != scores.dtype:
             return scores
-        first = first[: len(self._same)]
-        difference = relative_difference(_contrasts(scores[self._same]), _contrasts(first))
+        same = self._same[: len(first)]
+        first = first[: len(same)]
+        difference = relative_difference(_contrasts(scores.detach()[same]), _contrasts(first))
         if not difference <= self._tolerance:
             return scores
         scores = scores.clone()
-        scores[self._same] = first
+        scores.data[same] = first  # which leaves their gradient as it is
         return scores
 
 

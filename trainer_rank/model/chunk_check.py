@@ -1,50 +1,42 @@
 """Checks whether a sequence gives the same result in two chunks as it does whole."""
 
-import traceback
-
 import numpy as np
-import torch
 
 from trainer_rank.attention.layout import lay_out
-from trainer_rank.carry.carry import Carry
+from trainer_rank.carry.carry import Carry, NotChunkableError
 from trainer_rank.carry.sizes import StateSize
 from trainer_rank.carry.state import CarriedState
 from trainer_rank.carry.store import DeviceStore
-from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.model.choices import Choices
+from trainer_rank.model.trials import Result, Trials
 from trainer_rank.planning.chunks import cut_into_chunks
 from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Ints, OutputSpec, Request
-from trainer_rank.utils.cleanup import interruptible
-from trainer_rank.utils.precision import relative_difference
+from trainer_rank.utils.messages import first_line
 
 
-@interruptible
-def carried_sizes(
-    model: CausalLM, sequence: Ints, expected: torch.Tensor, choices: Choices, tolerance: float
-) -> tuple[StateSize, ...] | None:
-    """What each layer of a model that can be packed hands on, or None if it cannot be chunked.
+def carried_sizes(trials: Trials, sequence: Ints, expected: Result) -> tuple[StateSize, ...] | str:
+    """What each layer of a model that can be packed hands on, or else why it cannot be chunked.
 
-    `expected` and `choices` are the hidden states and the routers' choices of `sequence` whole.
+    `expected` is the trial of `sequence` whole.
     """
     request = Request(0, (), sequence, OutputSpec(len(sequence)), "", False)
     tree = PrefixTree((request,), np.zeros(1, np.int64), packed=True)
-    state, patches = CarriedState(DeviceStore()), model.in_eval_mode(packed=True)
-    carries = [Carry(chunk, state, None) for chunk in cut_into_chunks(tree, tree.rows // 2 + 1)]
-    found = []
-    try:
-        for carry in carries:
-            pieces, first = carry.chunk.pieces, carry.chunk.path_length
-            same_choices = choices.repeated(pieces.rows, np.arange(pieces.rows), tolerance, first)
-            with model.sharding.forward(), same_choices:
-                found.append(model.forward(lay_out(pieces, carry), patches)[0])
-    except (torch.OutOfMemoryError, Warning):
-        raise
-    except Exception as error:
-        if model.sharding.interrupted:  # the error is another rank's
-            raise
-        traceback.clear_frames(error.__traceback__)
-        return None
-    if not relative_difference(torch.cat(found), expected) <= tolerance:
-        return None
+    state, carries = CarriedState(DeviceStore()), []
+
+    def in_chunks() -> list[Result]:
+        results, link = [], None
+        for chunk in cut_into_chunks(tree, tree.rows // 2 + 1):
+            carries.append(carry := Carry(chunk, state, link))
+            layout, rows = lay_out(chunk.pieces, carry), np.arange(chunk.pieces.rows)
+            results.append(trials.run(layout, rows, like=expected, start=chunk.path_length))
+            link = carry.close()
+        return results
+
+    found = trials.attempt(in_chunks)
+    if isinstance(found, NotChunkableError):
+        return str(found)
+    if isinstance(found, Exception):
+        return f"it fails in them ({type(found).__name__}: {first_line(found)})"
+    if not all(trials.agree(result, expected) for result in found):
+        return "a sequence gives other results in them than it does whole"
     return tuple(carries[0].handed_on.values())

@@ -35,7 +35,8 @@ def _call_shielded(hook: Callable[..., Any], module: nn.Module, *values: Any) ->
     is called a second time, on the real values."""
     if not any(map(_has_nan, leaves_of(values))):
         return hook(module, *values)
-    with torch.inference_mode(False), torch.no_grad():  # so that the copies count their writes
+    grad = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(grad):  # so that writes are counted
         shown = map_leaves(_without_nan, values)
     leaves = leaves_of(shown)
     before = _marks(leaves)

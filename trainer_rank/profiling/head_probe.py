@@ -11,13 +11,14 @@ from trainer_rank.head.cost import Workspaces, variant
 from trainer_rank.head.module import ModuleHead
 from trainer_rank.head.protocol import HeadRequest
 from trainer_rank.memory import ledgers
+from trainer_rank.model.own_backward import OwnBackward
 from trainer_rank.profiling.allocation_trace import related_events
 
 _ROWS = 7  # a prime, so that a size which grows with the rows can be recognised
 _ITEMSIZES = np.array([1, 2, 4, 8])
 
 
-def measure_chunk(head: ModuleHead, like: torch.Tensor) -> Workspaces:
+def measure_chunk(head: ModuleHead, like: torch.Tensor, own: OwnBackward) -> Workspaces:
     """The peak candidates of one chunk, forward and backward, for each mix of outputs.
 
     A candidate is a pair: fixed bytes, and bytes for each row. `like` has the width, type and
@@ -37,7 +38,7 @@ def measure_chunk(head: ModuleHead, like: torch.Tensor) -> Workspaces:
             outputs.append(result.top_logprobs)
         with ledgers.meter(like.device, record=True) as backward:
             if hidden.requires_grad:
-                torch.stack([output.sum() for output in outputs]).sum().backward()
+                own.run(torch.stack([output.sum() for output in outputs]).sum())
         found[variant(False, entropy, top_k)] = _peak_candidates(forward, head.vocabulary)
         found[variant(True, entropy, top_k)] = _peak_candidates(backward, head.vocabulary)
     return found

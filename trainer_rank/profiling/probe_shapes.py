@@ -18,8 +18,11 @@ FIRST_PROBE, SECOND_PROBE = Shape(1, 5), Shape(1, 11)
 # So does a packed hybrid, whose recurrent layers pad each branch.
 _PACKED_PROBES = (Shape(1, 67),)
 _PADDED_PROBES = (Shape(3, 127), Shape(3, 61), Shape(1, 127), Shape(3, 11))
+# A varlen scan keeps a float32 state for each segment, and makes a 16-bit one for each block. With
+# two blocks in a segment, their sizes could not be told apart.
+_VARLEN_PROBES = (Shape(3, 131), Shape(3, 61), Shape(3, 11))
 # The witnesses of the best probes. Rounding up to a kernel's block gives each another size.
-_WITNESSES = {Shape(1, 67): Shape(1, 131), Shape(3, 127): Shape(2, 61)}
+_WITNESSES = {Shape(1, 67): Shape(1, 131), Shape(3, 127): Shape(2, 61), Shape(3, 131): Shape(2, 61)}
 # A larger probe runs if this many times its predicted peak is free.
 _MARGIN = 1.25
 _MARGIN_FROM_FIRST_PROBE = 2
@@ -36,12 +39,14 @@ def best_scaling(
     runner, model = prober.runner, prober.runner.model
     longest = min(filter(None, (model.max_positions, model.rope_length_limit)), default=math.inf)
     chunk_rows, first = runner.traits.chunk_rows, None
-    shapes = _PACKED_PROBES if chunk_rows is None else _PADDED_PROBES
+    shapes: tuple[Shape, ...] = _PACKED_PROBES if chunk_rows is None else _PADDED_PROBES
+    if varlen := runner.traits.varlen_scans:
+        shapes = _VARLEN_PROBES
     larger = [shape for shape in shapes if shape.length <= longest]
 
     def measure(first: Trace, shape: Shape) -> Scaling:
         traces, witness = prober.traces(shape), _WITNESSES.get(shape)
-        scaling = extrapolate(first, traces, chunk_rows)
+        scaling = extrapolate(first, traces, chunk_rows, varlen=varlen)
         if (
             witness is not None
             and witness.length <= longest
@@ -49,7 +54,9 @@ def best_scaling(
             and needs_a_witness(first, traces[0], chunk_rows)
         ):
             with suppress(torch.OutOfMemoryError):
-                return extrapolate(first, traces, chunk_rows, prober.baseline(witness))
+                return extrapolate(
+                    first, traces, chunk_rows, prober.baseline(witness), varlen=varlen
+                )
         return scaling
 
     if best is None:

@@ -69,7 +69,8 @@ class Profiler:
         for key in sorted(keys):
             entries[key] = self._entry(Prober(runner, *key, past_window), mode, limit_bytes)
             adapter, grad = key
-            if grad and not entries[key].scaling.info.gradients:
+            trains = entries[key].scaling.info.gradients or runner.traits.trains_other_tensors
+            if grad and not trains:
                 self._warn_once(
                     "Gradients were asked for, but every parameter of "
                     f"{runner.model.adapters.describe(adapter)} is frozen. Set requires_grad on "
@@ -157,10 +158,11 @@ class Profiler:
         scaling = self._probe(prober, name, known, limit_bytes)
         if entry is None or scaling is not known:
             entry = ModelProfile(scaling, replaces_stored=bool(entry and entry.replaces_stored))
-            # A loss that was seen under the model's own checkpointing is no less known under ours.
-            own = profile.models.get(own_name := digest((mode, prober.key)))
-            if own is not None and name != own_name:
-                entry.signatures_seen |= own.signatures_seen
+            # A loss that was seen under the model's own checkpointing, or with other kernels, is
+            # no less known now.
+            for other in {digest((mode, prober.key)), _name_without_kernels(prober, mode)} - {name}:
+                if other in profile.models:
+                    entry.signatures_seen |= profile.models[other].signatures_seen
             if prober.runner.packed and prober.runner.model.mixers:
                 entry.signatures_seen |= self._seen_as_padded_rows(prober)
         profile.remember(name, entry)
@@ -215,8 +217,19 @@ def _mode(runner: Runner, *, packed: bool, past_window: bool) -> str:
 
 
 def _name(prober: Prober, mode: str) -> str:
-    """The key of a probe in the profile. One that checkpoints just as the model's own settings
-    would is shared with `recompute="model"`, and so with the profiles of earlier releases."""
+    """The key of a probe in the profile. Fused kernels are named here and not in the mode, which is
+    also the floors' key: stored floors name none, and must go on gating their plans."""
+    runner = prober.runner
+    kernels = list(runner.model.fused_kernels)
+    if runner.traits.varlen_scans:
+        kernels.append("varlen scans")
+    name = _name_without_kernels(prober, mode)
+    return digest((name, *kernels)) if kernels else name
+
+
+def _name_without_kernels(prober: Prober, mode: str) -> str:
+    """A probe that checkpoints just as the model's own settings would is shared with
+    `recompute="model"`, and so with the profiles of earlier releases."""
     own = prober.runner.model.layers.own_checkpointing()
     if not prober.grad or (own.is_like_ours and own.layers == prober.recomputed_layers):
         return digest((mode, prober.key))

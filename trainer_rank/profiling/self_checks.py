@@ -1,17 +1,32 @@
 """Runs the self-check when it is due, and makes the `Runner` that follows from it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.execution.runner import Runner
 from trainer_rank.memory import ledgers
+from trainer_rank.model.backward_check import check_backward
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.restore import restoring_state
-from trainer_rank.model.self_check import ModelTraits, self_check
+from trainer_rank.model.self_check import self_check
+from trainer_rank.model.size_check import Work, check_at_size
+from trainer_rank.model.traits import ModelTraits
+from trainer_rank.model.users_code import fingerprint
 from trainer_rank.profiling.probe_shapes import SECOND_PROBE
 from trainer_rank.sharding.steps import Step
 from trainer_rank.utils.cleanup import interruptible
-from trainer_rank.utils.precision import gradient_mode
+
+_REMEMBERED = 16  # set-ups. A user may register new hooks in every step
+
+
+@dataclass(frozen=True)
+class _Finding:
+    traits: ModelTraits
+    covered: Work
+    # If some size could not be tried for lack of memory, how much there was.
+    too_few_bytes: int | None = None
 
 
 class SelfChecks:
@@ -22,29 +37,26 @@ class SelfChecks:
 
     def __init__(self, warn_once: Callable[[str], None]) -> None:
         self._warn_once = warn_once
-        self._traits: dict[str, ModelTraits] = {}
+        self._findings: dict[Hashable, _Finding] = {}
 
     @interruptible
-    def runner(self, model: CausalLM, limit_bytes: int) -> Runner:
+    def runner(self, model: CausalLM, limit_bytes: int, work: Work | None = None) -> Runner:
+        """A runner whose plans are right for `work`, on the model as it is now."""
         if model.max_positions is not None and model.max_positions < SECOND_PROBE.length:
             raise TrainerRankRuntimeSupportError(
                 f"{model.name} has {model.max_positions} positions, and measuring it takes "
                 f"{SECOND_PROBE.length}."
             )
-        key = repr(model.numerics())
-        if model.sharding.on_any_rank(Step.SELF_CHECK, key not in self._traits):
-            with (
-                ledgers.held_to(model.device, limit_bytes),
-                gradient_mode(False),
-                restoring_state(model),
-            ):
-                self._traits[key] = self_check(model)
-        traits = self._traits[key]
-        if traits.why_not_packed is not None:
-            self._warn_once(
-                f"{model.name} runs as padded rows, without shared prefixes, because "
-                f"{traits.why_not_packed.explanation}."
-            )
+        key, work = _set_up_of(model), work or Work()
+        finding = self._checked(model, self._findings.get(key), work, limit_bytes)
+        finding = self._checked_at_size(model, finding, work, limit_bytes)
+        self._findings.pop(key, None)
+        self._findings[key] = finding
+        if len(self._findings) > _REMEMBERED:
+            del self._findings[next(iter(self._findings))]
+
+        for downgrade in finding.traits.downgrades():
+            self._warn_once(f"{model.name} {downgrade}")
         if model.compiled.is_ignored:
             self._warn_once(
                 f"{model.name} runs uncompiled, because it was compiled as a whole. Call "
@@ -56,4 +68,49 @@ class SelfChecks:
                 "so the adapter trains without it. Add it to your loss once for each step, from "
                 "the lora_A and lora_B weights. Setting orth_reg_weight=0 silences this warning."
             )
-        return Runner(model, traits, limit_bytes)
+        return Runner(model, finding.traits, limit_bytes)
+
+    def _checked(
+        self, model: CausalLM, known: _Finding | None, work: Work, limit_bytes: int
+    ) -> _Finding:
+        """A check with gradients also serves calls without. FSDP2's ranks run it together."""
+        is_due = known is None or (work.grad and not known.covered.grad)
+        if not model.sharding.on_any_rank(Step.SELF_CHECK, is_due):
+            assert known is not None
+            return known
+        grad = work.grad or (known is not None and known.covered.grad)
+        grad = model.sharding.on_any_rank(Step.SELF_CHECK, grad)
+        with _leaving_no_trace(model, limit_bytes):
+            traits = self_check(model, grad)
+            if grad and traits.runs_users_code:
+                traits = check_backward(model, traits, limit_bytes)
+        return _Finding(traits, Work(grad))
+
+    def _checked_at_size(
+        self, model: CausalLM, known: _Finding, work: Work, limit_bytes: int
+    ) -> _Finding:
+        covered = known.covered
+        if known.too_few_bytes is not None and limit_bytes > 2 * known.too_few_bytes:
+            covered = Work(covered.grad)
+        has_more_rows = work.rows > covered.rows
+        if not (known.traits.runs_users_code and (has_more_rows or work.longest > covered.longest)):
+            return known
+        covered = Work(
+            covered.grad, max(work.longest, covered.longest), max(work.rows, covered.rows)
+        )
+        due = covered if has_more_rows else replace(covered, rows=0)
+        with _leaving_no_trace(model, limit_bytes):
+            traits, is_complete = check_at_size(model, known.traits, due, limit_bytes)
+        return _Finding(traits, covered, None if is_complete else limit_bytes)
+
+
+def _set_up_of(model: CausalLM) -> Hashable:
+    """Everything that a self-check's result is taken to depend on."""
+    in_train_mode = bytes(bool(vars(module).get("training")) for module in model.modules)
+    return repr(model.numerics()), in_train_mode, fingerprint(model.modules)
+
+
+@contextmanager
+def _leaving_no_trace(model: CausalLM, limit_bytes: int) -> Iterator[None]:
+    with ledgers.held_to(model.device, limit_bytes), restoring_state(model):
+        yield

@@ -1,6 +1,6 @@
 """Finds the hooks that see a parameter's gradient, and silences them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -31,17 +31,26 @@ def any_listens(tables: Iterable[HookTable]) -> bool:
 
 @contextmanager
 def silenced(tables: Sequence[HookTable]) -> Iterator[None]:
+    with Undo(restorer(tables)):
+        silence(tables)
+        yield
+
+
+def silence(tables: Sequence[HookTable]) -> None:
     """The hooks keep their places, so that their order and their handles stay valid."""
+    for table in tables:
+        table.update(dict.fromkeys(table, _do_nothing))
+
+
+def restorer(tables: Sequence[HookTable]) -> Callable[[], None]:
+    """A function that gives these tables their present hooks again."""
     originals = [dict(table) for table in tables]
 
     def restore() -> None:
         for table, hooks in zip(tables, originals, strict=True):
             table.update({key: hook for key, hook in hooks.items() if key in table})
 
-    with Undo(restore):
-        for table in tables:
-            table.update(dict.fromkeys(table, _do_nothing))
-        yield
+    return restore
 
 
 def _do_nothing(*_: object) -> None:

@@ -1,0 +1,154 @@
+"""Checks that a model's backward is linear in the gradient that it is given, row by row.
+
+Micro-batches, shared prefixes and chunks all rest on that: they add gradients up in another order
+than one backward would. A loss that an autograd function injects breaks it, and so does a hook that
+clamps a gradient. No plan can then give the result of the user's whole batch.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd.graph import Node
+
+from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.memory import ledgers
+from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.choices import Choices
+from trainer_rank.model.draws import HeldDraws
+from trainer_rank.model.own_backward import OwnBackward
+from trainer_rank.model.packing_check import Obstacle, WhyNotPacked
+from trainer_rank.model.traits import ModelTraits
+from trainer_rank.model.trials import sample_tokens, side_by_side, tolerance_for
+from trainer_rank.utils.precision import gradient_mode
+from trainer_rank.utils.rng import RandomState
+from trainer_rank.utils.transfer import upload
+
+_LENGTH = 7
+_SHORTEST_OTHER, _MOST_OTHERS = 4, 9  # of the sequences that are put before the sample
+# Powers of two, so that multiplying by them rounds nothing. A clamp lies between them, or it
+# holds back both.
+_SMALL, _LARGE = 2.0**-8, 2.0**8
+_LEAST_TOLERANCE = 0.01
+# Beside another sequence the whole depth rounds differently, and the norms move by more.
+_TOLERANCES_BESIDE_ANOTHER = 8
+_NEGLIGIBLE = 0.05  # a norm below this fraction of the typical one may be all rounding
+
+_WHY = "its backward treats a sequence differently beside another"
+
+_Norms = dict[Node, float]  # of the gradient that reaches each trained tensor
+
+
+def check_backward(model: CausalLM, traits: ModelTraits, limit_bytes: int) -> ModelTraits:
+    """Raises if the backward is not linear. If it mixes rows, the traits that it returns say so."""
+    backwards = _Backwards(model, traits)
+    with backwards.own.aliased():
+        with ledgers.meter(model.device) as meter:
+            backwards.check_linearity(packed=traits.packed)
+        # Positions stay small, so that only the rows differ. `size_check.py` tries the positions.
+        affordable = limit_bytes // (2 * max(1, meter.read().peak_bytes)) - 1
+        lengths = [_LENGTH] * min(affordable, _MOST_OTHERS) or [_SHORTEST_OTHER]
+        if traits.packed and backwards.mixes_rows(lengths, packed=True):
+            traits = replace(traits, why_not_packed=WhyNotPacked(Obstacle.MIXES_ROWS, _WHY))
+        is_padded = not traits.packed and traits.why_alone is None
+        if is_padded and backwards.mixes_rows([_LENGTH + 1], packed=False):
+            traits = replace(traits, why_alone=_WHY)
+    return replace(traits, trains_other_tensors=backwards.reach_other_tensors)
+
+
+class _Backwards:
+    """Runs forwards and backwards of a sample, and keeps only the norms of their gradients."""
+
+    def __init__(self, model: CausalLM, traits: ModelTraits) -> None:
+        self._model, self._is_repeatable = model, traits.why_alone is None
+        self._sample, self._choices = sample_tokens(model, _LENGTH), Choices(_LENGTH)
+        self._tolerance = _LEAST_TOLERANCE
+        self.own = OwnBackward(model, lambda _name, _alias: None)
+        self.reach_other_tensors = False  # than the model's parameters
+
+    def check_linearity(self, *, packed: bool) -> None:
+        for node, norm in self._norms(0.0, packed).items():
+            if norm > 0:
+                raise self._not_linear(node, "gets a gradient from a backward of zeros")
+        if self._is_repeatable:
+            small, large = self._norms(_SMALL, packed), self._norms(_LARGE, packed)
+            expected = {node: norm * _LARGE / _SMALL for node, norm in small.items()}
+            if node := _first_difference(large, expected, max(_LEAST_TOLERANCE, self._tolerance)):
+                raise self._not_linear(
+                    node, "does not get a multiple of its gradient from a multiple"
+                )
+
+    def mixes_rows(self, other_lengths: Sequence[int], *, packed: bool) -> bool:
+        self._choices = Choices(_LENGTH)
+        alone, beside = self._norms(1.0, packed), self._norms(1.0, packed, other_lengths)
+        tolerance = _TOLERANCES_BESIDE_ANOTHER * self._tolerance
+        return _first_difference(beside, alone, tolerance) is not None
+
+    def _norms(self, scale: float, packed: bool, other_lengths: Sequence[int] = ()) -> _Norms:
+        """From a backward that gives the sample's rows a gradient of this scale, and those of the
+        sequences before it zeros."""
+        model = self._model
+        others = [sample_tokens(model, length)[::-1] for length in other_lengths]
+        layout = side_by_side([*others, self._sample], packed=packed)
+        rows, choices = layout.rows[-1], self._choices
+        same_choices = choices.repeated(layout.tokens.size, rows, self._tolerance)
+        with gradient_mode(True), RandomState(model.device).restored():
+            with model.sharding.forward() as order:
+                with same_choices if others else choices, HeldDraws():
+                    hidden, _ = model.forward(layout, model.repeatable(packed=packed))
+                self._tolerance = tolerance_for(model, hidden)
+                weights = np.cos(np.arange(_LENGTH * hidden.shape[1], dtype=np.float32))
+                seed = upload(scale * weights.reshape(_LENGTH, -1), model.device)
+                loss = (hidden[upload(rows, model.device)] * seed).sum()
+                del hidden
+            if not loss.requires_grad:
+                return {}
+            squares: defaultdict[Node, float] = defaultdict(float)
+            own, foreign = self.own.graph([loss])
+            self.reach_other_tensors = any(map(_takes_a_gradient, foreign))
+            for node in own:
+                if not node.next_functions:
+                    node.register_prehook(partial(_add_squares, squares, node))
+                for target, _ in node.next_functions:
+                    if target in foreign:  # its own gradient may not be computed
+                        node.register_prehook(partial(_add_squares, squares, target))
+            self.own.run(loss, order)
+        return {node: math.sqrt(square) for node, square in squares.items()}
+
+    def _not_linear(self, node: Node, finding: str) -> TrainerRankRuntimeSupportError:
+        name = self.own.names.get(id(getattr(node, "variable", None)), "a trained tensor")
+        return TrainerRankRuntimeSupportError(
+            f"The backward of {self._model.name} is not linear in the gradient that it is given: "
+            f"{name} {finding}. The update would depend on the micro-batches. If the model injects "
+            "a loss in its backward, switch that off and add the loss in your loop, as from "
+            "router_logits. If a hook clamps or clips a gradient, do that to the parameters' "
+            "gradients after the last backward."
+        )
+
+
+def _takes_a_gradient(node: Node) -> bool:
+    """An empty leaf only stands in for frozen embeddings: see `release_embedding_leaf`."""
+    leaf = getattr(node, "variable", None)
+    return leaf is None or leaf.numel() > 0
+
+
+def _add_squares(squares: defaultdict[Node, float], key: Node, gradients: Any) -> None:
+    for gradient in gradients:
+        if gradient is not None:
+            squares[key] += float(torch.linalg.vector_norm(gradient, dtype=torch.float64)) ** 2
+
+
+def _first_difference(found: _Norms, expected: _Norms, tolerance: float) -> Node | None:
+    """A norm that is not finite is passed over: float16 may overflow."""
+    pairs = {node: (found[node], norm) for node, norm in expected.items() if node in found}
+    pairs = {node: pair for node, pair in pairs.items() if all(map(math.isfinite, pair))}
+    least = _NEGLIGIBLE * float(np.median([norm for _, norm in pairs.values()] or [0]))
+    for node, (one, other) in pairs.items():
+        if abs(one - other) > tolerance * max(other, least):
+            return node
+    return None

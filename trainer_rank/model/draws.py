@@ -1,0 +1,103 @@
+"""Takes the randomness out of a forward, and leaves the model in the mode that it is in.
+
+Forwards can be compared only without dropout and noise. Eval mode would do that, but a model may
+compute something else in it, or change for good: bitsandbytes repacks its weights for inference.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from trainer_rank.utils.patching import Patch, patched
+
+_DROPOUTS = frozenset({"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"})
+_SOME_DRAW = 0.999  # high, so that whatever is dropped with some probability is kept
+_OTHER_DRAW = 0.0
+_UNIT_DRAWS = frozenset({"rand", "rand_like", "bernoulli", "bernoulli_", "exponential_"})
+_NOISE_DRAWS = frozenset({"randn", "randn_like", "normal_", "uniform_"})
+
+
+class HeldDraws(TorchFunctionMode):
+    """Inside its block, this thread's dropouts do nothing and its random numbers are constants.
+
+    With `other_unless_of_length`, a draw without an axis of that length gives another constant,
+    under which whatever can be dropped is dropped. With `of_one_number`, only such draws are held.
+    """
+
+    def __init__(
+        self, *, other_unless_of_length: int | None = None, of_one_number: bool = False
+    ) -> None:
+        super().__init__()
+        self._length, self._of_one_number = other_unless_of_length, of_one_number
+        self.shapes: set[torch.Size] = set()  # of the numbers that were drawn
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if self._of_one_number:
+            result = func(*args, **kwargs)
+            is_held = name in _UNIT_DRAWS and result.numel() == 1
+            return result.fill_(_constant(name, args, kwargs, False)) if is_held else result
+        if name in _DROPOUTS:
+            return args[0] if args else kwargs["input"]
+        if name == "scaled_dot_product_attention" and "dropout_p" in kwargs:
+            kwargs = kwargs | {"dropout_p": 0.0}
+        result = func(*args, **kwargs)
+        # The check of an attention kernel makes up its values with a generator of its own.
+        if (name in _UNIT_DRAWS or name in _NOISE_DRAWS) and kwargs.get("generator") is None:
+            self.shapes.add(result.shape)
+            other = self._length is not None and self._length not in result.shape
+            result.detach().fill_(_constant(name, args, kwargs, other))
+        return result
+
+
+def _constant(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], other: bool) -> float:
+    if name.startswith("bernoulli"):
+        return 0.0 if other else 1.0
+    if name == "uniform_":
+        low, high = _two_numbers(args, kwargs, "from", "to")
+        return low if other else (low + high) / 2
+    if name in _NOISE_DRAWS:
+        mean, deviation = _two_numbers(args, kwargs, "mean", "std")
+        return mean + deviation if other else mean
+    return _OTHER_DRAW if other else _SOME_DRAW
+
+
+def _two_numbers(
+    args: tuple[Any, ...], kwargs: dict[str, Any], first: str, second: str
+) -> tuple[float, float]:
+    """The parameters of a distribution that fills a tensor in place. They default to 0 and 1."""
+    in_place = bool(args) and torch.is_tensor(args[0])
+    given = dict(zip((first, second), args[1:], strict=False)) if in_place else {}
+    given |= kwargs
+    return float(given.get(first, 0)), float(given.get(second, 1))
+
+
+def dropout_off(modules: Iterable[nn.Module]) -> list[Patch]:
+    """Patches that zero the modules' dropout probabilities. An attention kernel gets one as an
+    argument, and draws where `HeldDraws` cannot see it."""
+    patches: list[Patch] = []
+    for module in modules:
+        if isinstance(module, nn.Dropout):
+            patches.append((vars(module), "p", 0.0))
+        for namespace in vars(module), getattr(vars(module).get("config"), "__dict__", {}):
+            for name, value in namespace.items():
+                if type(value) is float and value and ("dropout" in name or "pdrop" in name):
+                    patches.append((namespace, name, 0.0))
+    return patches
+
+
+@contextmanager
+def without_randomness(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """A block in which the forwards of a model with these modules repeat."""
+    with patched(dropout_off(modules)), HeldDraws():
+        yield

@@ -1,0 +1,144 @@
+"""Repeats the self-check at the lengths and the numbers of rows that are really in use.
+
+Code of the user's may act only past some size: a hook that steers the first 16 positions, or a RoPE
+that stretches past the original context. So the check climbs a ladder of sizes, and asks two things
+at each. Does a sequence give its prefix the results that the prefix has alone? And does it give the
+same results after other sequences as it does alone?
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from trainer_rank.memory import ledgers
+from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.own_backward import OwnBackward
+from trainer_rank.model.packing_check import DEPENDS_ON_ROW
+from trainer_rank.model.traits import ModelTraits
+from trainer_rank.model.trials import Result, Trials, sample_tokens, side_by_side
+from trainer_rank.requests import Request
+from trainer_rank.utils.cleanup import Undo
+
+_FIRST_LENGTH, _GROWTH = 4, 4
+_OTHER_LENGTH = 5  # of the least that is put before a sequence
+# Rows are checked up to this many, or twice the longest request. Past that the check would take
+# longer than a step, and a threshold would be past any request's length too.
+_MOST_ROWS = 2**14
+_MARGIN = 1.25  # on a rung's predicted memory. A rung must also be this much above the last
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a call asks of a model, or what the self-check has covered."""
+
+    grad: bool = False
+    longest: int = 0  # request, in tokens
+    rows: int = 0  # the most that a child could have
+
+    @classmethod
+    def of(cls, requests: Iterable[Request]) -> Self:
+        grad, longest, tokens = False, 0, 0
+        for request in requests:
+            grad, longest = grad or request.grad, max(longest, len(request.tokens))
+            tokens += len(request.tokens)
+        return cls(grad, longest, min(tokens, max(_MOST_ROWS, 2 * longest)))
+
+
+def check_at_size(
+    model: CausalLM, traits: ModelTraits, work: Work, limit_bytes: int
+) -> tuple[ModelTraits, bool]:
+    """The traits that hold for `work`, and whether the memory was enough to try all its sizes."""
+    # Under FSDP2, the ranks have other work, and so each climbs by itself.
+    with OwnBackward(model, lambda _name, _alias: None, grad=False).aliased():
+        while traits.why_alone is None:
+            ladder = _Ladder(Trials(model, work.grad), traits, work, limit_bytes)
+            ladder.climb()
+            traits = replace(traits, length_limit=ladder.length_limit)
+            if not ladder.depends_on_others:
+                return traits, ladder.is_complete
+            if traits.packed:
+                traits = replace(traits, why_not_packed=DEPENDS_ON_ROW)
+            else:
+                traits = replace(traits, why_alone="the sequences of a batch change each other")
+    return traits, True
+
+
+class _Ladder:
+    def __init__(self, trials: Trials, traits: ModelTraits, work: Work, limit_bytes: int) -> None:
+        self._trials, self._packed, self._limit_bytes = trials, traits.packed, limit_bytes
+        model = trials.model
+        # Where the model's config declares a limit, plans already keep to it.
+        self._longest = min(work.longest, model.rope_length_limit or work.longest)
+        self._rows = max(work.rows, self._longest)
+        self._tokens = sample_tokens(model, max(self._longest, _OTHER_LENGTH))
+        self.length_limit = traits.length_limit
+        self.depends_on_others = self.is_complete = False
+
+    def climb(self) -> None:
+        length = rows = min(_FIRST_LENGTH, self._longest)
+        alone = self._alone(length, None)
+        most_rows = rows * _GROWTH
+        while rows < self._rows:
+            if most_rows < min(_MARGIN * rows, self._rows):
+                self._try_far_positions(length, alone)
+                return
+            rows = min(most_rows, self._rows)
+            with ledgers.meter(self._trials.model.device) as meter:
+                try:
+                    length, alone = self._grow(length, alone, min(rows, self._longest))
+                    self.depends_on_others = not self._same_after_others(length, alone, rows)
+                except torch.OutOfMemoryError:
+                    most_rows = 0
+                    continue
+            if self.depends_on_others:
+                return
+            room = self._limit_bytes / (_MARGIN * max(1, meter.read().peak_bytes))
+            # The model's own attention may take memory in the square of the length.
+            most_rows = int(rows * min(_GROWTH, room if self._packed else room**0.5))
+        self.is_complete = most_rows > 0 or length == self._longest
+
+    def _grow(self, length: int, alone: Result, longer: int) -> tuple[int, Result]:
+        if longer == length:
+            return length, alone
+        found = self._alone(longer, alone)
+        if not self._trials.agree(found, alone):
+            self._limit_length(length)
+        return longer, found
+
+    def _alone(self, length: int, like: Result | None) -> Result:
+        layout = side_by_side([self._tokens[:length]], packed=self._packed)
+        return self._trials.run(layout, layout.rows[0], like=like)
+
+    def _same_after_others(self, length: int, alone: Result, rows: int) -> bool:
+        sequence = self._tokens[:length]
+        others = [sequence[::-1]] * (-(-rows // length) - 1) or [sequence[:_OTHER_LENGTH][::-1]]
+        if self._packed:  # so that a period of the rows cannot go unseen
+            others.append(sequence[:1])
+        layout = side_by_side([*others, sequence], packed=self._packed)
+        found = self._trials.attempt(lambda: self._trials.run(layout, layout.rows[-1], like=alone))
+        return not isinstance(found, Exception) and self._trials.agree(found, alone)
+
+    def _try_far_positions(self, length: int, alone: Result) -> None:
+        """The longest request does not fit whole. A short one whose last token stands at that
+        request's last position still shows a result that follows the longest position."""
+        if not self._packed or length == self._longest:
+            return
+
+        def move(_module: object, args: object, keywords: dict[str, Any]) -> None:
+            keywords["position_ids"] = keywords["position_ids"].clone()
+            keywords["position_ids"][..., -1] = self._longest - 1
+
+        layout = side_by_side([self._tokens[:length]], packed=True)
+        handle = self._trials.model.module.register_forward_pre_hook(move, with_kwargs=True)
+        with Undo(handle.remove):
+            found = self._trials.run(layout, np.arange(length - 1), like=alone)
+        if not self._trials.agree(found, alone):
+            self._limit_length(length)
+
+    def _limit_length(self, length: int) -> None:
+        """If even the first rung differs, nothing has been shown for any length."""
+        shown = length if length > _FIRST_LENGTH else 0
+        self.length_limit = min(shown, shown if self.length_limit is None else self.length_limit)

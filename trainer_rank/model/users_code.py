@@ -1,0 +1,112 @@
+"""Notices code of the user's in a model: a hook, a replaced function, or a module of their own.
+
+The libraries' own layers have been compared with the plain model at length (`scripts/survey`), and
+declare where their results depend on a length. Nothing is known of other code, so a model that runs
+any gets the dearer parts of the self-check, and gets them again when that code changes.
+"""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from trainer_rank.utils.torch_internals import backward_hook_tables, forward_hook_tables
+
+_LIBRARIES = frozenset(
+    {"trainer_rank", "transformers", "peft", "accelerate", "trl", "bitsandbytes"}
+    | {"liger_kernel", "fla", "mamba_ssm", "causal_conv1d", "flash_attn"}
+)
+# These only pass a call on, so whoever called them is asked.
+_MIDDLEMEN = frozenset({"torch", "einops", "triton", *sys.stdlib_module_names}) - {"__main__"}
+
+
+class UsersCode(TorchFunctionMode):
+    """Sees whether such code touches a tensor inside its block. Enter it last, or it will take
+    the other modes for the callers."""
+
+    ran = False
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        # A compiled function has no frames to look at, so it may be anybody's.
+        self.ran |= torch.compiler.is_compiling()
+        frame: FrameType | None = None if self.ran else sys._getframe(1)
+        while frame is not None:
+            package = _package(frame.f_globals.get("__name__"))
+            if package not in _MIDDLEMEN:
+                self.ran = package not in _LIBRARIES
+                break
+            frame = frame.f_back
+        return func(*args, **(kwargs or {}))
+
+
+def has_backward_hooks(modules: Iterable[nn.Module]) -> bool:
+    return any(_backward_tables(modules))
+
+
+def fingerprint(modules: Sequence[nn.Module]) -> Hashable:
+    """Changes when a module, a `forward` or a hook of the user's is added, removed or replaced.
+
+    It keeps none of them alive. A hook that is removed and registered again counts as the same.
+    """
+    kinds = [type(module) for module in modules]
+    tables = [*forward_hook_tables(modules), *_backward_tables(modules)]
+    functions = [kind.forward for kind in dict.fromkeys(kinds)]
+    functions += [vars(module).get("forward") for module in modules]
+    places: list[tuple[int, Any]] = list(enumerate(functions))
+    for place, table in enumerate(tables, len(functions)):
+        if table:
+            places += [(place, hook) for hook in table.values()]
+    users = [(place, _identity(code)) for place, code in places if code and _is_the_users(code)]
+    return hash(tuple(kinds)), *users
+
+
+def _backward_tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
+    return [table for module in modules for table in backward_hook_tables(module)]
+
+
+def _is_the_users(function: object) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    # `functools.wraps` copies `__module__`, and cannot copy the globals.
+    name = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+    return _package(name) not in _LIBRARIES | _MIDDLEMEN
+
+
+def _identity(function: object) -> Hashable:
+    """A bound method is made anew each time that it is asked for, so its two parts stand for it.
+    An id may be used again after its object has gone, which the weak reference then shows."""
+    parts = getattr(function, "__func__", function), getattr(function, "__self__", function)
+    return tuple(_Reference(part) for part in parts)
+
+
+class _Reference:
+    """Equal to another while both refer to one living object, which need not be hashable."""
+
+    def __init__(self, target: object) -> None:
+        self._id = id(target)
+        self._get: Callable[[], object] = (
+            weakref.ref(target) if type(target).__weakrefoffset__ else lambda: target
+        )
+
+    def __hash__(self) -> int:
+        return self._id
+
+    def __eq__(self, other: object) -> bool:
+        target = self._get()
+        return isinstance(other, _Reference) and target is not None and target is other._get()
+
+
+def _package(module_name: object) -> str:
+    return str(module_name).partition(".")[0]
