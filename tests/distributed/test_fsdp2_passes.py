@@ -1,4 +1,4 @@
-"""Inside a forward or a backward, FSDP2 runs as it does without us, and the ranks do not meet."""
+"""Inside a forward or a backward, FSDP2 runs as it does without us, and the ranks seldom meet."""
 
 import collections
 import json
@@ -54,7 +54,7 @@ def store_calls(engine, layers):
     model, twin = pair(engine, config={"num_hidden_layers": layers})
     rank, items, found = TrainerRank(model, data="local"), ragged(1), []
     rank.reduce(torch.zeros(()))  # the ranks' very first meeting takes more
-    for _ in ("with the self-check", "without"):
+    for _ in ("with the first pass of each kind", "without"):
         with counted_store_calls() as counts:
             train(rank, items)
         found.append(counts["calls"])
@@ -66,7 +66,7 @@ def store_calls(engine, layers):
 @pytest.mark.parametrize("engine", ["fsdp", "hybrid"])
 def test_the_store_is_called_no_more_for_more_layers(two, engine):
     few, many = (two.run(store_calls, engine, layers) for layers in (2, 8))
-    assert few == many
+    assert [warm for _, warm in few] == [warm for _, warm in many]
     assert all(0 < warm < cold for cold, warm in few)
 
 

@@ -14,7 +14,7 @@ from trainer_rank.execution.runner import Runner
 from trainer_rank.execution.weight_guard import WeightGuard
 from trainer_rank.memory.monitor import MemoryMonitor
 from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.model.self_check import sample_tokens
+from trainer_rank.model.trials import sample_tokens
 from trainer_rank.planning.batching import Items
 from trainer_rank.planning.lockstep import AlignedForward, align_forwards, outline
 from trainer_rank.planning.plan import Child, ForwardKey
@@ -57,7 +57,8 @@ class FSDP2Coordinator(DataParallelCoordinator):
         mesh = mesh_of(module)
         ranks = mesh.mesh.flatten().tolist()
         super().__init__(ranks, mesh.get_all_groups(), device_of(module), replicated)
-        self._module, self._peers = module, StorePeers(self._rendezvous)
+        self._module = module
+        self._peers = StorePeers(self._rendezvous, self._state.earlier_calls.setdefault(module, {}))
         self._forward_keys: set[ForwardKey] = set()  # of all ranks
         self._aligned: Sequence[AlignedForward] = ()
         self._scale = 1.0  # of the outputs' gradients

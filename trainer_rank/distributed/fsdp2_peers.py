@@ -1,6 +1,5 @@
-"""How the ranks get out of FSDP2's collectives when one of them fails between two."""
+"""How the ranks get out of FSDP2's collectives when one of them fails, or runs other units."""
 
-import json
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,7 +11,12 @@ from trainer_rank.sharding.steps import Step
 from trainer_rank.utils import interrupts
 from trainer_rank.utils.digest import digest
 
-_STALL_SECONDS = 0.25  # without a new collective, after which a rank looks for a failure
+_STALL_SECONDS = 0.25  # without a new collective, after which a rank looks whether one has stopped
+_KINDS_OF_PASS = 64  # that are remembered for one model
+
+# The collectives of a model's latest pass of each kind, the least recent kind first. A kind is a
+# forward, or a backward that reaches certain parameters.
+EarlierCalls = dict[str, list[Call]]
 
 
 class AnotherRankRanOutOfMemory(Exception):
@@ -20,25 +24,29 @@ class AnotherRankRanOutOfMemory(Exception):
 
 
 class StorePeers(Peers):
-    """The ranks meet before a pass and after it, and between the two FSDP2 runs undisturbed.
+    """Sees to it that a rank starts a collective only if every other rank will join it.
 
-    A rank that fails in between would leave the others in a collective, from which nothing can call
-    them back. So each rank keeps a list of the collectives that it has started, and then:
+    Nothing can call a rank back from a collective, and two that do not match hang or crash. Yet a
+    meeting before each would hold up FSDP2's prefetch. So the ranks meet before a pass, and agree
+    to *expect* the collectives of the last pass of that kind. They start those without meeting, and
+    meet before any other. Most passes then have one more meeting, at their end.
 
-    1. The rank that failed posts its list in the store.
-    2. The others soon stall, in a collective or at the end of the pass. A thread on each of them
-       then finds that post, and adds its own rank's list.
-    3. Every rank goes as far as the longest list, and no further. The one that failed does so with
-       dummies, which carry zeros.
-    4. No rank is now in a collective, so all meet again, and learn there what the failure was.
+    A rank may be unable to go on as expected, because it has failed or runs other units. Then:
+
+    1. It posts in the store how many of the expected collectives it has started.
+    2. The others do the same, or soon stall, in a collective or at the end of the pass. A thread on
+       each of them then finds that post, and adds its own rank's count.
+    3. Every rank goes as far as the highest count, and no further. One that cannot do so raises,
+       and makes up the rest with dummies, which carry zeros.
+    4. No rank is now in a collective, so all meet. They go on if all want the same next collective.
 
     Whatever was computed from a dummy is thrown away, because that meeting raises on every rank.
     """
 
     are_present = True
 
-    def __init__(self, rendezvous: Rendezvous) -> None:
-        self._rendezvous = rendezvous
+    def __init__(self, rendezvous: Rendezvous, earlier: EarlierCalls) -> None:
+        self._rendezvous, self._earlier = rendezvous, earlier
         self._pass: _Pass | None = None
 
     def exchange(self, step: Step, value: Any, *, last: bool = False) -> list[Any]:
@@ -54,69 +62,101 @@ class StorePeers(Peers):
 
     @interrupts.held()
     def begin(self, step: Step, value: Any = None) -> list[Any]:
-        values = self.exchange(step, value)
-        self._pass = _Pass(self._rendezvous)
-        return values
+        kind = digest([step.name, value])
+        expected = self._earlier.get(kind, [])
+        everyone = self.exchange(step, [digest(expected), value])
+        all_expect_it = len({theirs for theirs, _ in everyone}) == 1
+        self._pass = _Pass(self._rendezvous, kind, expected if all_expect_it else [])
+        return [theirs for _, theirs in everyone]
 
     def announce(self, call: Call) -> None:
         assert self._pass is not None
-        if not self._pass.may_start(call):
-            self.exchange(Step.COLLECTIVE, None)
-            raise AssertionError("the rank that gave up the pass cannot be at this step")
+        if not self._pass.start_if_expected(call):
+            self._meet(self._pass, call)
+            self._pass.calls.append(call)
 
     def end(self, value: Any = None) -> list[Any]:
         current = self._pass
         assert current is not None
-        current.is_complete = True
-        everyone = self.exchange(Step.END_OF_PASS, [digest(current.calls), value])
-        current.stop_watching()
+        values = self._meet(current, None, value)
         self._pass = None
-        if len({calls for calls, _ in everyone}) > 1:
-            self.interrupted = True
-            raise RuntimeError(
-                "The ranks ran FSDP2's units in different orders, so their weights or gradients "
-                "were mixed up. Every rank must run the same units, whatever its tokens are."
-            )
-        return [theirs for _, theirs in everyone]
+        self._earlier.pop(current.kind, None)
+        self._earlier[current.kind] = current.calls
+        if len(self._earlier) > _KINDS_OF_PASS:
+            del self._earlier[next(iter(self._earlier))]
+        return values
 
     def abandon(self) -> Sequence[Call]:
         current, self._pass = self._pass, None
         if current is not None:
-            current.stop_watching()
             # If the others cannot be reached, the error that brought us here says more.
             with suppress(RuntimeError):
                 return current.give_up()
         return ()
 
+    def _meet(self, current: "_Pass", call: Call | None, value: Any = None) -> list[Any]:
+        """Raises unless `call` is every rank's next collective. None is the end of the pass."""
+        if current.stop_early():
+            raise self._other_units()
+        everyone = self.exchange(Step.INSIDE_PASS, [call, value])
+        current.expect_no_more()
+        if any(theirs != everyone[0][0] for theirs, _ in everyone):
+            raise self._other_units()
+        return [theirs for _, theirs in everyone]
+
+    def _other_units(self) -> RuntimeError:
+        self.interrupted = True
+        return RuntimeError(
+            "The ranks are out of step: they run different numbers of FSDP2's units, or its units "
+            "in different orders. Every rank must run the same units, whatever its tokens are."
+        )
+
 
 class _Pass:
     """The collectives that this rank has started in one pass, and the thread that watches them."""
 
-    def __init__(self, rendezvous: Rendezvous) -> None:
+    def __init__(self, rendezvous: Rendezvous, kind: str, expected: Sequence[Call]) -> None:
+        self.kind = kind
         self.calls: list[Call] = []
-        self.is_complete = False
-        self._rendezvous, self._number = rendezvous, rendezvous.round
+        self._rendezvous, self._number, self._expected = rendezvous, rendezvous.round, expected
         self._has_posted = False
-        self._longest: list[Call] | None = None
-        self._lock = threading.Lock()  # so that no call is added unnoticed while the list is posted
+        self._highest_count: int | None = None
+        self._lock = threading.Lock()  # so that no call starts unnoticed while the count is posted
         self._is_over = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="trainer_rank", daemon=True)
         self._watcher.start()
 
-    def may_start(self, call: Call) -> bool:
-        """Adds the call to the list, unless the pass was given up before any rank came to it."""
+    def start_if_expected(self, call: Call) -> bool:
+        """Adds the call to the list, if it may start without a meeting."""
         with self._lock:
-            if self._has_posted and not self._remaining():
+            count = len(self.calls)
+            if count >= len(self._expected) or call != self._expected[count]:
+                return False
+            if self._has_posted and not self._missed():
                 return False
             self.calls.append(call)
             return True
 
-    def give_up(self) -> list[Call]:
-        """Returns the calls that another rank has started, and this one has not."""
+    def stop_early(self) -> Sequence[Call]:
+        """Keeps all ranks from going further. Returns the calls that only others have started."""
+        if len(self.calls) >= len(self._expected):
+            return ()
         self._post()
-        return [] if self.is_complete else self._remaining()
+        return self._missed()
 
-    def stop_watching(self) -> None:
+    def give_up(self) -> Sequence[Call]:
+        """The same, for a rank that will not watch the others any longer."""
+        self._stop_watching()
+        if self._expected:
+            self._post()
+        return self.stop_early()
+
+    def expect_no_more(self) -> None:
+        """Follows a meeting. From then on, no rank starts a collective without another one."""
+        self._stop_watching()
+        self._expected = ()
+
+    def _stop_watching(self) -> None:
         self._is_over.set()
         self._watcher.join()
 
@@ -132,11 +172,10 @@ class _Pass:
         with self._lock:
             if not self._has_posted:
                 self._has_posted = True
-                self._rendezvous.post_note(self._number, json.dumps(self.calls))
+                self._rendezvous.post_note(self._number, str(len(self.calls)))
 
-    def _remaining(self) -> list[Call]:
-        if self._longest is None:
-            self._longest = []  # if the wait times out, there is no second one
-            notes = self._rendezvous.wait_for_notes(self._number)
-            self._longest = [Call(*fields) for fields in json.loads(max(notes, key=len))]
-        return self._longest[len(self.calls) :]
+    def _missed(self) -> Sequence[Call]:
+        if self._highest_count is None:
+            self._highest_count = 0  # if the wait times out, there is no second one
+            self._highest_count = max(map(int, self._rendezvous.wait_for_notes(self._number)))
+        return self._expected[len(self.calls) : self._highest_count]

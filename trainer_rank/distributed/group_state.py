@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from trainer_rank.distributed.fsdp2_backward import DeferredBackward
+from trainer_rank.distributed.fsdp2_peers import EarlierCalls
 from trainer_rank.distributed.rendezvous import Rendezvous
 
 
@@ -30,6 +31,10 @@ class GroupState:
     # began. That number is the same on every rank.
     deferred: WeakValueDictionary[int, DeferredBackward] = field(
         default_factory=WeakValueDictionary
+    )
+    # FSDP2: for each model, the collectives that its next passes are expected to make.
+    earlier_calls: WeakKeyDictionary[nn.Module, EarlierCalls] = field(
+        default_factory=WeakKeyDictionary
     )
 
 

@@ -28,6 +28,7 @@ class Step(Enum):
     # DDP.
     COUNT_TRAINED = "the count of trained parameters"
     ANY_GRADIENTS = "the exchange of gradient modes"
+    BUFFERS = "the broadcast of the buffers at the start of forward() or a loop"
     LOOP_BODY = "the loop body"
     WEIGHTS_IN_DOUBT = "the start or end of a loop or backward"
     EARLIER_GRADIENTS = "the comparison of earlier gradients"
@@ -41,8 +42,7 @@ class Step(Enum):
     PLANS = "the exchange of plans"
     ADMISSION = "admission"
     CHILD_FORWARD = "a forward of the model"
-    COLLECTIVE = "one of FSDP2's collectives"
-    END_OF_PASS = "the end of a forward or backward of the model"
+    INSIDE_PASS = "one of FSDP2's collectives, or the end of a forward or backward of the model"
     END_OF_FORWARDS = "the end of the forwards"
     FORWARD_IN_BODY = "forward() in a loop's body"
     BACKWARD = "a backward"
