@@ -37,6 +37,7 @@ def pytest_collection_modifyitems(config, items):
         "kernels": all(map(find_spec, ("triton", "fla", "liger_kernel"))) and not quick,
         "gpu": gpus and not quick,
         "two_gpus": gpus > 1 and not quick,
+        "torch_2_16": torch.__version__ >= "2.16",
         "build": not quick,
         "pretrained": not quick,
         "slow": not quick,

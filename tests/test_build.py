@@ -1,17 +1,30 @@
 """The ways to get the extension: CMake, and a build at first use. installs.py has real installs."""
 
 import dataclasses
+import itertools
 import subprocess
 import sys
+import tomllib
 import uuid
 from pathlib import Path
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 from tests.isolated import ROOT, run_python
 from trainer_rank.native import cache
-from trainer_rank.native.recipe import BuildError, find_cuda_headers, module_name, recipe
+from trainer_rank.native.recipe import BuildError, find_cuda_headers, find_nvcc, module_name, recipe
+
+
+def test_no_requirement_holds_a_users_library_back():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    del extras["lint"]  # the contributors' tools, whose output must be the same for all
+    lines = [*project["dependencies"], *itertools.chain(*extras.values())]
+    requirements = list(map(Requirement, lines))
+    assert {"torch", "transformers", "peft", "trl"} <= {one.name for one in requirements}
+    assert [one for one in requirements if not one.specifier.contains("9999")] == []
 
 
 def cuda_home(path, version, headers=("cuda.h", "cuda_runtime.h", "crt/host_config.h")):
@@ -39,6 +52,13 @@ def test_only_nvccs_headers_may_come_from_another_version(tmp_path):
         find_cuda_headers("13.0", [wheel], [])
     with pytest.raises(BuildError, match="wheel/include is CUDA 13"):
         find_cuda_headers("12.8", [wheel], [triton])
+
+
+def test_without_nvcc_its_wheel_is_named_where_there_is_one():
+    with pytest.raises(BuildError, match=r'pip install "cuda-toolkit\[nvcc,cccl\]==13\.2\.\*"'):
+        find_nvcc("13.2", [])
+    with pytest.raises(BuildError, match="Install the CUDA 12 toolkit"):
+        find_nvcc("12.8", [])
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ import trainer_rank
 from trainer_rank.utils import interrupts
 
 PACKAGE = Path(trainer_rank.__file__).parent
-FSDP2_STATE = "sharding/fsdp2_state.py"
+FSDP2_STATE, GUARD = "sharding/fsdp2_state.py", "utils/private_names.py"
 
 # Each module that may use private names, and the sources in which they must be found.
 ALLOWED = {
@@ -52,6 +52,9 @@ ALLOWED = {
     "attention/tiled/backend.py": [],
     "attention/varlen/efficient.py": [],
 }
+# These are read with a default, or only compared with a class's name.
+OPTIONAL = {"_orig_mod", "_original_forward", "_PipelineStageBase", "_timeout"}
+OPTIONAL |= {"_torchdynamo_disable"}
 DOCUMENTED_BY_PYTHON = {"_asdict", "_field_defaults", "_fields", "_getframe", "_make", "_replace"}
 
 
@@ -151,7 +154,7 @@ def test_private_names_of_other_libraries_are_only_in_the_allowed_modules():
     for path, source in sources().items():
         folder = Path(path).parent
         relatives = [text for other, text in sources().items() if Path(other).parent == folder]
-        if path not in ALLOWED:
+        if path not in (*ALLOWED, GUARD):
             found += [f"{path}:{line} uses {name}" for name, line in offences(source, relatives)]
     assert not found, f"Reach these through one of {list(ALLOWED)}: {found}"
 
@@ -180,3 +183,22 @@ def test_every_private_name_still_exists_in_the_installed_libraries():
         unknown = sorted(names - words_in(patterns))
         gone += [f"{name} (used in {path})" for name in unknown if not is_native(name)]
     assert not gone, f"The installed libraries no longer have: {gone}"
+
+
+def looked_for(source):
+    """The words in a module's tables of names, and in its calls that require some."""
+    words = set()
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Assign([ast.Name(name)]) | ast.Call(ast.Name(name)):
+                if "NAMES_IN" in name or "require" in name:
+                    words.update(re.findall(r"\w+", ast.unparse(node).replace("\\n", " ")))
+    return words
+
+
+@pytest.mark.parametrize("path", ["utils/torch_internals.py", "utils/dynamo.py", FSDP2_STATE])
+def test_every_private_name_of_torchs_is_looked_for_before_it_is_used(path):
+    guarded = looked_for(sources()[GUARD]) | looked_for(sources()[path])
+    in_every_version = names_relied_on(path, (2, 11)) & names_relied_on(path, (2, 99))
+    needed = set(filter(is_private, in_every_version)) - set(dir(torch.nn.Module()))
+    assert needed - guarded - defined_in(sources()[path]) - OPTIONAL == set()

@@ -28,6 +28,7 @@ from trainer_rank.profiling.profiler import Profiler
 from trainer_rank.profiling.self_checks import SelfChecks
 from trainer_rank.utils import validation
 from trainer_rank.utils.messages import WarnOnce
+from trainer_rank.utils.private_names import Feature, require
 from trainer_rank.utils.sizes import format_bytes, parse_bytes
 
 
@@ -75,6 +76,7 @@ class TrainerRank:
         offload: str | os.PathLike[str] | Literal[False] = "auto",
         recompute: Literal["auto", "model"] = "auto",
     ) -> None:
+        require(Feature.CALLS)
         checked = CausalLM(model)  # refuses a model that cannot work, before any data is read
         if data not in ("replicated", "local"):
             raise ValueError(f"data must be 'replicated' or 'local'; found {data!r}")
@@ -209,6 +211,8 @@ class TrainerRank:
                 "map_logits() needs a vocabulary head, and this is a classification model. Ask for "
                 "scores=True."
             )
+        if torch.is_grad_enabled():
+            require(Feature.GRADIENTS)
         loop_budget = None if self._loop is None else self._loop.budget
         return self._mapper.map(
             fn, hidden_states, per_row, adapter, self.memory_budget, loop_budget
@@ -226,6 +230,8 @@ class TrainerRank:
         budget_bytes: int | None,
         outer: Scheduler | None,
     ) -> Scheduler:
+        if any(request.grad for item in requests.items for request in item):
+            require(Feature.GRADIENTS)
         self._context.store.load(requests.model.identity)
         self._mapper.note_adapters(requests)
         if requests.leaves_out_router_loss:

@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -16,12 +17,20 @@ def test_a_working_installation_is_described_and_passes(command):
     status, out, _ = command("doctor")
     assert status == 0, out
     assert re.search(rf"^torch +{re.escape(torch.__version__)}$", out, re.MULTILINE)
+    assert re.search(rf"^TRL +{re.escape(version('trl'))}; all .* available$", out, re.MULTILINE)
     assert f"loaded from {native.extension().__file__}" in out
     assert len(re.findall(r"^Self-test, cpu +ok", out, re.MULTILINE)) == 3
     assert int(re.search(r"(\d+) micro-batches", out)[1]) > 1
     if not torch.cuda.is_available():
         assert re.search(r"^CUDA allocator hook +.*not .*: .*no (CUDA|GPU)", out, re.MULTILINE)
         assert not torch.cuda.is_initialized()
+
+
+def test_a_feature_that_this_torch_cannot_serve_is_named_and_is_no_failure(command, monkeypatch):
+    monkeypatch.delattr(torch.distributed.Reducer, "_reset_state")
+    status, out, _ = command("doctor")
+    [refused] = re.findall(r"^Refused +(.*)", out, re.MULTILINE)
+    assert status == 0 and re.match(r"DistributedDataParallel needs \S+_reset_state", refused)
 
 
 def test_a_wrong_number_fails_the_self_test(command, monkeypatch):

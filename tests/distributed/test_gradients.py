@@ -64,7 +64,9 @@ def test_ranks_with_unequal_numbers_of_micro_batches_make_the_same_collectives(
 
 def test_ddp_reduces_once_a_call(two):
     [(_, few), _], [(_, many), _] = (two.run(local, "ddp", counts) for counts in [(1, 1), (5, 3)])
-    assert few == many == [("allreduce", sum(p.numel() for p in build("llama").parameters()))]
+    model = build("llama")
+    broadcasts = [("broadcast", buffer.nbytes) for buffer in model.buffers()]
+    assert few == many == [*broadcasts, ("allreduce", sum(p.numel() for p in model.parameters()))]
 
 
 def free_body():

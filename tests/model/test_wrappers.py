@@ -93,7 +93,7 @@ def test_lazy_and_scripted_modules_are_refused_by_name():
     model.extra = nn.LazyLinear(3)
     with pytest.raises(TrainerRankRuntimeSupportError, match=r"extra\.weight is a lazy parameter"):
         TrainerRank(model)
-    model.extra = torch.jit.script(nn.Linear(3, 3))
+    model.extra = torch.jit._script.script(nn.Linear(3, 3))  # public before torch 2.16
     with pytest.raises(TrainerRankRuntimeSupportError, match="TorchScript"):
         TrainerRank(model)
 

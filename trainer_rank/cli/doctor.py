@@ -15,9 +15,12 @@ import torch
 import trainer_rank
 from trainer_rank import native
 from trainer_rank.cli import self_test
+from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.head import kernels
+from trainer_rank.integrations.trl import versions as trl_versions
 from trainer_rank.memory import ledgers
 from trainer_rank.memory.free import free_bytes
+from trainer_rank.utils import private_names
 from trainer_rank.utils.sizes import format_bytes
 
 _CPU, _CUDA = torch.device("cpu"), torch.device("cuda")
@@ -39,8 +42,10 @@ def examine() -> Iterator[Finding]:
     system = f"{platform.system()} {platform.machine()}"
     yield Finding("Python", f"{platform.python_version()}, on {system}")
     yield Finding("torch", torch.__version__)
+    yield from _refused_features()
     for package in ("transformers", "peft", "accelerate"):
         yield Finding(package, _version(package) or "not installed")
+    yield _attempt("TRL", trl_versions.status)
     yield _attempt("CUDA", _cuda)
     yield Finding("C++ compiler", _compiler())
 
@@ -63,6 +68,15 @@ def _attempt(subject: str, check: Callable[[], str]) -> Finding:
         return Finding(subject, check())
     except Exception as error:  # a broken installation can raise anything, and that is the finding
         return Finding(subject, f"FAILED: {str(error) or type(error).__name__}", failed=True)
+
+
+def _refused_features() -> Iterator[Finding]:
+    """Those that this torch lacks a name for. If every call needs it, the self-test fails."""
+    for feature in private_names.NAMES_IN_TORCH:
+        try:
+            private_names.require(feature)
+        except TrainerRankRuntimeSupportError as error:
+            yield Finding("Refused", str(error))
 
 
 def _version(package: str) -> str | None:

@@ -20,6 +20,7 @@ from trainer_rank.planning.batching import Items
 from trainer_rank.planning.time_model import TimeModel
 from trainer_rank.sharding.steps import Step
 from trainer_rank.utils import interrupts
+from trainer_rank.utils.private_names import Feature, require
 
 _DIGEST_BYTES = 8
 
@@ -45,6 +46,7 @@ class DataParallelCoordinator(Coordinator):
         device: torch.device,
         replicated: bool,
     ) -> None:
+        require(Feature.RANKS)
         self._state = group_state(ranks)
         self._rendezvous = self._state.rendezvous
         self.rank = self._rendezvous.rank

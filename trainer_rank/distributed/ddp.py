@@ -12,8 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainer_rank.distributed.coordinator import Outputs
 from trainer_rank.distributed.data_parallel import DataParallelCoordinator
+from trainer_rank.distributed.ddp_buffers import broadcast_buffers, broadcast_dummy
 from trainer_rank.distributed.ddp_gradients import GradientSum, checksum
 from trainer_rank.distributed.remote_errors import Departure
+from trainer_rank.distributed.warm_up import Dummy
 from trainer_rank.execution.weight_guard import WeightGuard
 from trainer_rank.memory.free import free_bytes
 from trainer_rank.model.causal_lm import CausalLM
@@ -21,6 +23,7 @@ from trainer_rank.outputs import floating_tensors
 from trainer_rank.planning.batching import Items
 from trainer_rank.sharding.steps import Step
 from trainer_rank.utils import torch_internals
+from trainer_rank.utils.private_names import Feature, require
 
 
 class DDPCoordinator(DataParallelCoordinator):
@@ -40,6 +43,7 @@ class DDPCoordinator(DataParallelCoordinator):
     """
 
     def __init__(self, ddp: DistributedDataParallel, replicated: bool) -> None:
+        require(Feature.DDP)
         group, device = ddp.process_group, next(ddp.parameters()).device
         super().__init__(dist.get_process_group_ranks(group), [group], device, replicated)
         self._ddp = ddp
@@ -48,6 +52,9 @@ class DDPCoordinator(DataParallelCoordinator):
     def _trained(self) -> dict[str, nn.Parameter]:
         named, ignored = self._ddp.module.named_parameters(), self._ddp.parameters_to_ignore
         return {name: p for name, p in named if p.requires_grad and name not in ignored}
+
+    def _dummies(self, model: CausalLM) -> list[Dummy]:
+        return [*super()._dummies(model), broadcast_dummy(self._ddp.process_group, self._device)]
 
     def _begin_sum(self) -> GradientSum:
         was_left_unsummed = self._ddp in self._state.unsummed
@@ -110,6 +117,7 @@ class DDPLoop(DDPCoordinator):
         own = super().assign_items(items, shares_prefixes, completed, available_bytes)
         has_gradients = any(request.grad for item in items for request in item)
         if any(self._exchange(Step.ANY_GRADIENTS, has_gradients)):
+            broadcast_buffers(self._ddp, self._rendezvous, self._device)
             self._weights = WeightGuard(self._trained)
             self._sum = self._begin_sum()
         return own
@@ -186,6 +194,8 @@ class DDPForward(DDPCoordinator):
         self._description = self._describe(items)
         if not self._alone:
             self._warm_up(model)
+            with self.propagating_errors():
+                broadcast_buffers(self._ddp, self._rendezvous, self._device)
 
     def forwards_done(self, outputs: Outputs) -> None:
         tensors = [t for one in outputs.values() for t in floating_tensors(one) if t.requires_grad]

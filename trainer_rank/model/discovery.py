@@ -37,7 +37,9 @@ def check_modules(model: nn.Module, modules: Sequence[nn.Module]) -> None:
             inspect.signature(model.forward).bind_partial(**dict.fromkeys(_FORWARD_KEYWORDS))
         except TypeError as error:
             raise not_a_causal_lm(model, f"has another forward ({error})") from None
-    if any(issubclass(one, torch.jit.ScriptModule) for one in set(map(type, modules))):
+    # By name, since TorchScript is being taken out of torch.
+    kinds = set(map(type, modules))
+    if any(base.__name__ == "ScriptModule" for kind in kinds for base in kind.__mro__):
         raise TrainerRankRuntimeSupportError(
             f"{name_of(model)} has a TorchScript module, whose parameters and train mode cannot be "
             "reached. Use the module as it was before torch.jit.script() or torch.jit.trace()."

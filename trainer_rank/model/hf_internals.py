@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from trainer_rank.utils.patching import Patch, shadow
+from trainer_rank.utils.private_names import Feature, require_names
 
 # The attribute of a layer that holds the function with which it checkpoints itself.
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
@@ -21,6 +22,7 @@ _ACTIVE_ADAPTERS, _ADAPTERS_DISABLED = "_active_adapter", "_disable_adapters"
 
 
 def attention_implementation(config: Any) -> str | None:
+    require_names(Feature.CALLS, config, "_attn_implementation")
     name: str | None = config._attn_implementation
     return name
 
@@ -55,6 +57,7 @@ def is_offloaded(module: nn.Module) -> bool:
 def keep_adapters(holder: nn.Module) -> list[Patch]:
     """Patches that bring back the adapters that a PEFT layer or wrapper has active now."""
     names = _ACTIVE_ADAPTERS, _ADAPTERS_DISABLED
+    require_names(Feature.ADAPTERS, holder, " ".join(names))
     return [shadow(holder, name, copy.copy(getattr(holder, name))) for name in names]
 
 

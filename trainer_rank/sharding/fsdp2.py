@@ -43,8 +43,8 @@ class FSDP2Sharding:
     3. `backward` puts that forward's record back, gathers the head again, and runs the backward.
        Each unit's gradients are reduce-scattered as a sum, where FSDP2 would average them.
 
-    FSDP2 prefetches as it always does, because the ranks meet only before and after each of these
-    passes. `peers` hears of every collective in between, so that a rank which fails can finish the
+    FSDP2 prefetches as it always does, because the ranks usually meet only before and after each
+    pass. `peers` hears of every collective in between, so that a rank which fails can finish the
     pass with dummies. `FSDP2Coordinator` sets `peers`, and decides which children the ranks run
     together. FSDP2's settings are the user's own again after every block.
     """
@@ -113,6 +113,7 @@ class FSDP2Sharding:
         with self._one_pass(order):
             groups = units.groups_that_ran()
             gradients = MatchedGradients(groups, loss, ignored)
+            units.prepare_gradient_types()
             gathered = [p.gathered for group in groups for p in group.trained_parameters()]
             inputs: Any = None if only is None else [*only, *gathered]
             gradients.expect(self._begin(Step.CHILD_BACKWARD, gradients.reachable()))
@@ -179,25 +180,27 @@ class FSDP2Sharding:
             dtype = str(buffer.dtype).removeprefix("torch.")
             self.peers.announce(Call(kind, group, buffer.numel(), dtype))
 
-        # All groups have the same replicas, so the first can stand for any.
-        all_reduce = announced(dist.all_reduce, functools.partial(announce, "all-reduce", 0))
-        patches = [self._units.with_all_reduce(all_reduce)]
+        patches: list[Patch] = []
         for index, group in enumerate(self._units.groups):
             real = group.collectives()
             of_gather = functools.partial(announce, "all-gather", index)
             of_scatter = functools.partial(announce, "reduce-scatter", index)
+            of_reduce = functools.partial(announce, "all-reduce", index)
             of_hook = functools.partial(announce, "all-reduce hook", index)
             patches += group.with_collectives(
                 AnnouncedCollective(real.all_gather[0], of_gather),
                 AnnouncedCollective(real.reduce_scatter[0], of_scatter),
+                announced(real.all_reduce[0], of_reduce),
                 real.all_reduce_hook and announced(real.all_reduce_hook, of_hook),
             )
         return patches
 
     def _simulated(self) -> list[Patch]:
-        patches = [self._units.with_all_reduce(lambda *_, **__: None)]
+        patches: list[Patch] = []
         for group in self._units.groups:
-            patches += group.with_collectives(SimulatedCollective(), SimulatedCollective(), None)
+            patches += group.with_collectives(
+                SimulatedCollective(), SimulatedCollective(), lambda *_, **__: None, None
+            )
         return patches
 
 

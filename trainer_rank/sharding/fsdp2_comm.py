@@ -82,7 +82,7 @@ class Collectives:
 
     all_gather: tuple[Collective, dist.ProcessGroup]
     reduce_scatter: tuple[Collective, dist.ProcessGroup]
-    replicas: dist.ProcessGroup | None  # on a hybrid mesh
+    all_reduce: tuple[Callable[..., object], dist.ProcessGroup | None]  # on a hybrid mesh
     all_reduce_hook: Callable[[torch.Tensor], None] | None
     device: torch.device
 
@@ -90,7 +90,8 @@ class Collectives:
         """Joins one of the collectives with zeros, and throws the result away."""
         like: dict[str, Any] = {"dtype": dtype, "device": self.device}
         if kind == "all-reduce":
-            dist.all_reduce(torch.zeros(elements, **like), group=self.replicas)
+            all_reduce, replicas = self.all_reduce
+            all_reduce(tensor=torch.zeros(elements, **like), group=replicas, op=dist.ReduceOp.SUM)
         elif kind == "all-reduce hook":
             assert self.all_reduce_hook is not None
             self.all_reduce_hook(torch.zeros(elements, **like))

@@ -64,7 +64,7 @@ class MatchedGradients:
                 self._used |= bit
             elif self._expected & bit:
                 gathered.grad = None  # first, to make room
-                gathered.grad = torch.zeros_like(gathered)
+                gathered.grad = torch.zeros_like(gathered, dtype=gathered.grad_dtype)
 
     def used(self) -> str:
         return hex(self._used)

@@ -8,7 +8,6 @@ name in the installed torch, and reads the comments that say which versions have
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,10 +18,31 @@ from torch.distributed.device_mesh import DeviceMesh
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.sharding.fsdp2_comm import Collective, Collectives
 from trainer_rank.sharding.wrappers import unsupported
-from trainer_rank.utils.patching import Patch, preserved, shadow
+from trainer_rank.utils.patching import Patch, on_this_thread, patched, preserved, shadow
+from trainer_rank.utils.private_names import Feature, require_names
 
-_PARAM_GROUP_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
-_COLLECTIVES_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_collectives"
+# What this module takes from each of FSDP2's objects in every supported torch. Much of it is first
+# used in a backward or after an error, so it is all looked for before anything runs.
+_NAMES_IN_A_STATE = """
+    _comm_ctx _device _lazy_init _modules _modules_to_run_forward _mp_policy.cast_forward_inputs
+    _mp_policy.param_dtype _post_forward_hook_handle _pre_backward _pre_forward_hook_handle
+    _state_ctx.iter_forward_root _state_ctx.post_backward_final_callback_queued
+    _states_to_backward_prefetch _states_to_forward_prefetch _training_state.IDLE
+"""
+_NAMES_IN_A_GROUP = """
+    _all_gather_comm _all_gather_result _all_reduce_hook _all_reduce_state _is_hsdp
+    _partial_reduce_output _post_forward_indices _reduce_scatter_comm _training_state.IDLE device
+    fsdp_params mesh_info.mesh._get_root_mesh modules post_backward reshard unshard wait_for_unshard
+"""
+_NAMES_IN_A_GROUPS_CLASS = """
+    _all_gather_process_group _all_reduce_process_group _reduce_scatter_process_group
+"""
+_NAMES_IN_A_PARAMETER = """
+    _module_info.module _module_info.param_name _module_info.shared_modules
+    _module_info.shared_param_names _param_fqn is_dtensor mp_policy offload_to_cpu
+    padded_sharded_param_size sharded_param._local_tensor to_sharded
+"""
+_NAMES_IN_A_STARTED_ROOT = "_comm_ctx.all_gather_state _comm_ctx.post_forward_order"
 
 
 def is_unit(module: nn.Module) -> bool:
@@ -79,35 +99,66 @@ class ParameterGroup:
         self._group.reshard()
 
     def trained_parameters(self) -> list[TrainedParameter]:
-        """A unit that has never run, such as a vision tower, has none."""
+        """The group must have been gathered at some time."""
+        trained = [p for p in self._group.fsdp_params if p.sharded_param.requires_grad]
+        for p in trained[:1]:
+            _require(p, "_unsharded_param")
         return [
-            TrainedParameter(p._param_fqn, p.sharded_param, p._unsharded_param)
-            for p in self._group.fsdp_params
-            if hasattr(p, "_unsharded_param") and p.sharded_param.requires_grad
+            TrainedParameter(p._param_fqn, p.sharded_param, p._unsharded_param) for p in trained
         ]
 
     def collectives(self) -> Collectives:
         group = self._group
+        all_reduce = getattr(group, "_all_reduce_comm", dist.all_reduce)  # since torch 2.16
         return Collectives(
             all_gather=(group._all_gather_comm, group._all_gather_process_group),
             reduce_scatter=(group._reduce_scatter_comm, group._reduce_scatter_process_group),
-            replicas=group._all_reduce_process_group if group._is_hsdp else None,
+            all_reduce=(all_reduce, group._all_reduce_process_group if group._is_hsdp else None),
             all_reduce_hook=group._all_reduce_hook,
             device=group.device,
         )
 
     def with_collectives(
-        self, all_gather: Collective, reduce_scatter: Collective, all_reduce_hook: object
+        self,
+        all_gather: Collective,
+        reduce_scatter: Collective,
+        all_reduce: Callable[..., object],
+        all_reduce_hook: object,
     ) -> list[Patch]:
-        return [
-            (vars(self._group), "_all_gather_comm", all_gather),
-            (vars(self._group), "_reduce_scatter_comm", reduce_scatter),
-            (vars(self._group), "_all_reduce_hook", all_reduce_hook),
+        attributes = vars(self._group)
+        patches: list[Patch] = [
+            (attributes, "_all_gather_comm", all_gather),
+            (attributes, "_reduce_scatter_comm", reduce_scatter),
+            (attributes, "_all_reduce_hook", all_reduce_hook),
         ]
+        if "_all_reduce_comm" in attributes:  # since torch 2.16
+            patches.append((attributes, "_all_reduce_comm", all_reduce))  # since torch 2.16
+        elif self._group._is_hsdp:
+            patches.append(self._divert_all_reduce(all_reduce))
+        return patches
+
+    def _divert_all_reduce(self, all_reduce: Callable[..., object]) -> Patch:
+        """For a torch in which FSDP2 calls `dist.all_reduce` itself, on autograd's thread."""
+        group, reduce = self._group, self._group.post_backward
+
+        def post_backward() -> None:
+            has_reduced = False  # any later all-reduce is that of a hook of the user's
+
+            def stand_in(original: Callable[..., object], *args: Any, **options: Any) -> object:
+                nonlocal has_reduced
+                if has_reduced or options.get("group") is not group._all_reduce_process_group:
+                    return original(*args, **options)
+                has_reduced = True
+                return all_reduce(*args, **options)
+
+            with patched([on_this_thread(vars(dist), "all_reduce", stand_in)]):
+                reduce()
+
+        return shadow(group, "post_backward", post_backward)
 
     def before_reducing(self, callback: Callable[["ParameterGroup"], None]) -> Patch:
         """A patch that calls `callback` when the group's gradients are complete."""
-        group, has_reduced = self._group, False
+        group, reduce, has_reduced = self._group, self._group.post_backward, False
 
         def post_backward() -> None:
             nonlocal has_reduced
@@ -115,7 +166,7 @@ class ParameterGroup:
             if not has_reduced or group._training_state is not type(group._training_state).IDLE:
                 callback(self)
             has_reduced = True
-            type(group).post_backward(group)
+            reduce()
 
         return shadow(group, "post_backward", post_backward)
 
@@ -134,7 +185,7 @@ class Units:
         self._root = self._states[0]
         self._groups = [group for state in self._states for group in _groups(state)]
         self._parameters = [p for group in self._groups for p in group.fsdp_params]
-        self._check_parallelism()
+        self._check_set_up()
         self._check_no_gradient_is_unreduced()
         self.reshard()
         _check_all_trained_are_sharded(modules[0])
@@ -168,7 +219,7 @@ class Units:
     def signature(self) -> object:
         """Everything about the units that their memory depends on."""
         shards = [[tuple(p.padded_sharded_param_size) for p in g.fsdp_params] for g in self._groups]
-        layouts = [(group.mesh_info.shard_mesh_size, group.mp_policy) for group in self._groups]
+        layouts = [(g.mesh_info.shard_mesh_size, *_precision_policies(g)) for g in self._groups]
         prefetches = [
             (len(state._states_to_forward_prefetch), len(state._states_to_backward_prefetch))
             for state in self._states
@@ -198,16 +249,19 @@ class Units:
                 unit.set_gradient_divide_factor(1.0)
                 unit.set_force_sum_reduction_for_comms(True)
                 unit.set_is_last_backward(True)
+            # Its setter raises inside a backward, where a replay runs.
+            self._root._state_ctx.manual_backward_finalization = False  # since torch 2.16
             return [
                 (vars(owner), name, value)
                 for owner, old in zip(owners, before, strict=True)
                 for name, value in vars(owner).items()
-                if value is not old.get(name)
+                if name in old and value is not old[name]
             ]
 
     def new_forward_order(self) -> list[Patch]:
         """Patches that give FSDP2 empty lists in which to record the order of one forward."""
         self._root._lazy_init()
+        _require(self._root, _NAMES_IN_A_STARTED_ROOT)
         return [
             (vars(self._root._comm_ctx), "post_forward_order", []),
             *((vars(group), "_post_forward_indices", []) for group in self._groups),
@@ -218,17 +272,23 @@ class Units:
 
         It would then leave every unit gathered.
         """
-        return vars(sys.modules[_PARAM_GROUP_MODULE]), "is_bw", lambda: False
+        module = sys.modules[type(self._groups[0]).__module__]
+        return on_this_thread(vars(module), "is_bw", lambda _original: False)
 
     def groups_that_ran(self) -> list[ParameterGroup]:
         """Under the patches of `new_forward_order`, the groups that can get a gradient."""
         ran = {*self._root._comm_ctx.post_forward_order, *self._head_groups}
         return [view for view, group in zip(self.groups, self._groups, strict=True) if group in ran]
 
-    def with_all_reduce(self, all_reduce: Callable[..., object]) -> Patch:
-        """A patch that replaces the all-reduce among a hybrid mesh's replicas."""
-        changed = SimpleNamespace(**vars(dist) | {"all_reduce": all_reduce})
-        return vars(sys.modules[_COLLECTIVES_MODULE]), "dist", changed
+    def prepare_gradient_types(self) -> None:
+        """Lets gradients keep their computed type until they are reduced, where torch can.
+
+        FSDP2 arranges that in a unit's forward, and ends it in its backward. But our head has no
+        such forward, and a child's backward may come after another's.
+        """
+        for group in self._groups:
+            if hasattr(group, "_set_unsharded_grad_dtypes"):  # since torch 2.16
+                group._set_unsharded_grad_dtypes()  # since torch 2.16
 
     def aliased(self, aliases: Mapping[int, nn.Parameter]) -> list[Patch]:
         """Patches that send the gradient of each parameter with one of these ids to its alias."""
@@ -282,13 +342,15 @@ class Units:
     def recover(self) -> None:
         """Makes FSDP2 usable again after an error in the middle of a forward or a backward.
 
-        The public `reset_iter_state()` has the same purpose, but torch 2.11 and 2.12 lack it.
+        The public `reset_iter_state()` has the same purpose, but torch 2.11 and 2.12 lack it, and
+        since 2.16 it drops the gradients of the items that were completed.
         """
         root = self._root
         if root._device.type == "cuda":  # other streams may still use what is freed here
             torch.cuda.synchronize(root._device)
         root._state_ctx.iter_forward_root = None
         root._state_ctx.post_backward_final_callback_queued = False
+        root._state_ctx.manual_backward_finalization_active = None  # since torch 2.16
         root._comm_ctx.all_gather_state = None
         if hasattr(root._comm_ctx, "reduce_scatter_states"):  # since torch 2.12
             root._comm_ctx.reduce_scatter_states.clear()
@@ -304,7 +366,7 @@ class Units:
     def _is_in_head(self, parameter: Any) -> bool:
         return any(module in self._head_modules for module, _ in _places(parameter))
 
-    def _check_parallelism(self) -> None:
+    def _check_set_up(self) -> None:
         meshes = {group.mesh_info.mesh for group in self._groups}
         if any(p.is_dtensor for p in self._parameters) or len(meshes) > 1:
             raise unsupported("FSDP2 with tensor or expert parallelism, or on several meshes,")
@@ -314,13 +376,22 @@ class Units:
             raise unsupported("pipeline parallelism")
         if any(p.offload_to_cpu for p in self._parameters):
             raise unsupported("FSDP2 with CPUOffloadPolicy")
+        kept = (vars(p).get("keep_unsharded_storage") for p in self._parameters)  # since torch 2.16
+        if any(kept):
+            raise unsupported("FSDP2 with set_keep_unsharded_storage(True)")
 
     def _check_no_gradient_is_unreduced(self) -> None:
         waiting = [group._partial_reduce_output for group in self._groups]
         for p in self._parameters:
-            waiting.append(p.unsharded_accumulated_grad)
+            waiting.append(vars(p).get("unsharded_accumulated_grad"))  # before torch 2.16
             if hasattr(p, "_unsharded_param"):
                 waiting.append(p._unsharded_param.grad)
+        context = vars(self._root._state_ctx)
+        is_unfinished = context.get("manual_backward_finalization_active")  # since torch 2.16
+        if is_unfinished:
+            raise TrainerRankRuntimeSupportError(
+                "The model has a backward that FSDP2 has not finished. Call finalize_backward()."
+            )
         if any(gradient is not None for gradient in waiting):
             raise TrainerRankRuntimeSupportError(
                 "The model has gradients from a backward under set_requires_gradient_sync(False), "
@@ -338,20 +409,38 @@ def _check_all_trained_are_sharded(root: nn.Module) -> None:
 
 
 def _state(unit: Any) -> Any:
+    _require(unit, "_get_fsdp_state")
     return unit._get_fsdp_state()
 
 
 def _states(modules: Sequence[nn.Module]) -> list[Any]:
     """One state for each unit among `modules`. The modules of one unit have the same state."""
-    return list(dict.fromkeys(map(_state, filter(is_unit, modules))))
+    states = list(dict.fromkeys(map(_state, filter(is_unit, modules))))
+    _require(states[0], _NAMES_IN_A_STATE)
+    for group in [group for state in states for group in _groups(state)][:1]:
+        _require(group, _NAMES_IN_A_GROUP)
+        _require(type(group), _NAMES_IN_A_GROUPS_CLASS)
+        _require(group.fsdp_params[0], _NAMES_IN_A_PARAMETER)
+    return states
+
+
+def _require(owner: object, names: str) -> None:
+    require_names(Feature.FSDP2, owner, names)
 
 
 def _groups(state: Any) -> list[Any]:
     """A unit has one parameter group, or none. Since torch 2.12 it may have several."""
     if hasattr(state, "_fsdp_param_groups"):  # since torch 2.12
         return list(state._fsdp_param_groups)
+    _require(state, "_fsdp_param_group")  # before torch 2.12
     group = state._fsdp_param_group  # before torch 2.12
     return [] if group is None else [group]
+
+
+def _precision_policies(group: Any) -> list[object]:
+    """The group's one policy, or else that of each of its parameters."""
+    policies = [p.mp_policy for p in group.fsdp_params]
+    return policies if len(set(policies)) > 1 else policies[:1]
 
 
 def _gathered_dtype(parameter: Any) -> torch.dtype:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from trainer_rank.utils.private_names import Feature, require, require_names
 from trainer_rank.utils.stable_str import stable_str
 from trainer_rank.utils.torch_internals import compiled_original
 
@@ -45,6 +46,8 @@ def _compiler_of(function: Any) -> Compiler | None:
         return None
     if hasattr(getattr(function, "__wrapped__", None), "get_compiler_config"):
         return None  # the user's own wrapper, which `functools.wraps` gave the getter to
+    require(Feature.COMPILED)
+    require_names(Feature.COMPILED, function, "_torchdynamo_orig_callable")
     compiler: Compiler = inspect.getclosurevars(getter).nonlocals["self"]
     return compiler
 

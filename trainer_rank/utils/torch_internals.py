@@ -1,6 +1,7 @@
 """The private names of PyTorch that this library relies on, so that an upgrade breaks one file.
 
-FSDP2's are in `sharding/fsdp2_state.py`, and the attention operators in `attention/`.
+FSDP2's are in `sharding/fsdp2_state.py`, and the attention operators in `attention/`. A name
+that is added here also goes into `private_names.py`, under the feature that needs it.
 """
 
 import functools
@@ -11,9 +12,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.graph import Node
+from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.attention import SDPBackend
-from torch.utils import _pytree
+
+from trainer_rank.utils.private_names import Feature, require, require_names
 
 # The attributes of a module that hold its hooks: dicts by the hooks' ids, in the order of calling.
 FORWARD_PRE_HOOKS, FORWARD_HOOKS = "_forward_pre_hooks", "_forward_hooks"
@@ -25,7 +27,8 @@ CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"
 PIPELINE_STAGE_BASE = "_PipelineStageBase"
 
 # The class of the nodes that add to a leaf's `.grad`. Their `variable` is that leaf.
-ACCUMULATOR: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+with torch.inference_mode(False):
+    ACCUMULATOR: Any = type(get_gradient_edge(torch.empty(0, device="cpu").requires_grad_()).node)
 
 HookTable = dict[int, Callable[..., Any]]
 SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
@@ -82,6 +85,7 @@ def compiled_original(module: nn.Module) -> nn.Module | None:
 
 def dtype_of_autocast(autocast: torch.autocast) -> torch.dtype | None:
     """The type that this context manager would cast to, or None if it is disabled."""
+    require_names(Feature.ACCELERATE, autocast, "fast_dtype _enabled")
     return autocast.fast_dtype if autocast._enabled else None
 
 
@@ -111,19 +115,20 @@ def forward_before_accelerate(module: nn.Module) -> Callable[..., Any] | None:
 
 def onednn_has_bfloat16() -> bool:
     """Whether oneDNN computes bfloat16 matmuls on this CPU."""
-    return bool(
-        torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
+    if not torch.backends.mkldnn.is_available():
+        return False
+    require(Feature.CPU_BFLOAT16)
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def leaves_of(nested: object) -> list[Any]:
     """The values inside nested tuples, lists, dicts and transformers' output classes."""
-    return _pytree.tree_leaves(nested)
+    return torch.utils._pytree.tree_leaves(nested)
 
 
 def map_leaves(function: Callable[[Any], object], nested: object) -> Any:
     """A copy of such a nesting, with `function` applied to each value."""
-    return _pytree.tree_map(function, nested)
+    return torch.utils._pytree.tree_map(function, nested)
 
 
 class ThreadState:
