@@ -8,6 +8,7 @@ clamps a gradient. No plan can then give the result of the user's whole batch.
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -53,11 +54,12 @@ def check_backward(model: CausalLM, traits: ModelTraits, limit_bytes: int) -> Mo
         # Positions stay small, so that only the rows differ. `size_check.py` tries the positions.
         affordable = limit_bytes // (2 * max(1, meter.read().peak_bytes)) - 1
         lengths = [_LENGTH] * min(affordable, _MOST_OTHERS) or [_SHORTEST_OTHER]
-        if traits.packed and backwards.mixes_rows(lengths, packed=True):
-            traits = replace(traits, why_not_packed=WhyNotPacked(Obstacle.MIXES_ROWS, _WHY))
-        is_padded = not traits.packed and traits.why_alone is None
-        if is_padded and backwards.mixes_rows([_LENGTH + 1], packed=False):
-            traits = replace(traits, why_alone=_WHY)
+        with suppress(torch.OutOfMemoryError):  # then no child has room for two sequences either
+            if traits.packed and backwards.mixes_rows(lengths, packed=True):
+                traits = replace(traits, why_not_packed=WhyNotPacked(Obstacle.MIXES_ROWS, _WHY))
+            is_padded = not traits.packed and traits.why_alone is None
+            if is_padded and backwards.mixes_rows([_LENGTH + 1], packed=False):
+                traits = replace(traits, why_alone=_WHY)
     return replace(traits, trains_other_tensors=backwards.reach_other_tensors)
 
 

@@ -23,7 +23,7 @@ from trainer_rank.requests import Request
 from trainer_rank.utils.cleanup import Undo
 
 _FIRST_LENGTH, _GROWTH = 4, 4
-_OTHER_LENGTH = 5  # of the least that is put before a sequence
+_OTHER_LENGTH = 4  # of the least that is put before a sequence
 # Rows are checked up to this many, or twice the longest request. Past that the check would take
 # longer than a step, and a threshold would be past any request's length too.
 _MOST_ROWS = 2**14
