@@ -67,7 +67,7 @@ class CausalLM:
     To run a child, take a `snapshot` of the patches that it needs and pass them to `forward`.
 
     Three keys say when a measurement of the model still holds. A profile's file belongs to one
-    `identity`, a self-check to one `numerics`, and a probe to one `mode`.
+    `identity`, a self-check to one `numerics` and set of hooks, and a probe to one `mode`.
     """
 
     def __init__(self, module: object, recompute: Recompute = "auto") -> None:

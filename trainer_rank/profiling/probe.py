@@ -51,6 +51,8 @@ class Prober:
     # to need one too, by narrowing the window.
     past_window: bool
     recomputed_layers: int = 0
+    # Rows that all have one token go to the same experts, whose temporaries are then the largest.
+    one_token: bool = False
 
     @property
     def key(self) -> ForwardKey:
@@ -91,6 +93,8 @@ class Prober:
 
         def forward(allocations: AllocationTrace, *more: Patch) -> tuple[torch.Tensor, Transform]:
             layout = replace(self.runner.sample_layout(shape), observer=allocations.span)
+            if self.one_token:
+                layout = replace(layout, tokens=np.full_like(layout.tokens, layout.tokens[0, 0]))
             # A layer that LayerDrop skipped would be missing from every prediction.
             with HeldDraws(of_one_number=True) if skips_layers else nullcontext():
                 return self.runner.forward(layout, [*patches, *more])

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
@@ -46,12 +47,16 @@ def best_scaling(
 
     def measure(first: Trace, shape: Shape) -> Scaling:
         traces, witness = prober.traces(shape), _WITNESSES.get(shape)
+        has_odd_sizes = needs_a_witness(first, traces[0], chunk_rows)
+        if has_odd_sizes:  # they may be the shares of experts that run one at a time
+            with suppress(torch.OutOfMemoryError):
+                traces += replace(prober, one_token=True).traces(shape)
         scaling = extrapolate(first, traces, chunk_rows, varlen=varlen)
         if (
             witness is not None
             and witness.length <= longest
             and _MARGIN * _probe_bytes(scaling, witness) <= limit_bytes
-            and needs_a_witness(first, traces[0], chunk_rows)
+            and has_odd_sizes
         ):
             with suppress(torch.OutOfMemoryError):
                 return extrapolate(
