@@ -53,6 +53,25 @@ def test_it_trains_exactly_and_closes_its_file(model, tmp_path):
     assert 2 * sum(after_forward) == pytest.approx(stats.offloaded_bytes, rel=0.2)
 
 
+@pytest.mark.parametrize("part", ["layers.1.mlp", "layers.0.self_attn.q_proj"])
+def test_an_interrupted_backward_closes_its_file_though_its_graph_lives_on(model, tmp_path, part):
+    def interrupt(_gradient):
+        raise KeyboardInterrupt
+
+    rank = TrainerRank(model, memory_budget=BUDGET, offload=tmp_path)
+    rank.forward(request(20, 0))
+    seen, module = [], model.get_decoder().get_submodule(part)
+    with module.register_forward_hook(lambda _m, _x, out: seen.append(out.grad_fn)):
+        output = rank.forward(LONG)
+    hooked = next(node for node in reversed(seen) if node is not None)
+    hooked.register_prehook(interrupt)
+    assert open_files(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        output.target_logprobs.sum().backward()
+    assert open_files(tmp_path) == []
+    model.zero_grad()
+
+
 def test_a_refusal_suggests_offloading_only_if_that_is_enough(model):
     assert "Give offload= a folder" in refusal(TrainerRank(model, memory_budget=BUDGET)).suggestion
     assert "offload" not in str(refusal(TrainerRank(model, memory_budget=BUDGET // 16)))

@@ -160,7 +160,7 @@ def test_a_hook_that_keeps_state_is_refused_and_no_plan_counts_on_its_layers():
     with pytest.raises(TrainerRankRuntimeSupportError, match="did not repeat its forward"):
         child.train(recomputed_layers=1)
     assert child.estimate(recomputed_layers=3) == child.estimate()
-    assert "No layer of LlamaForCausalLM is recomputed" in child.warnings[0]
+    assert "No layer of LlamaForCausalLM is recomputed" in child.warnings[-1]
     assert child.memory_model().recomputable_layers == 0
 
 
