@@ -8,14 +8,17 @@ from tests.architectures import VOCAB, build
 from tests.execution.test_replay import GROUP, where_three_fit
 from tests.reference import (
     assert_matches_plain_model,
+    assert_same_gradients,
     assert_same_outputs,
     group,
     plain_output,
     request,
+    take_gradients,
+    tokens,
     train,
     with_lora,
 )
-from trainer_rank import TrainerRank, TrainerRankRuntimeSupportError
+from trainer_rank import PeakTracker, TrainerRank, TrainerRankRuntimeSupportError
 
 ITEMS = [[*group(9, [5, 7], 1), request(8, 2, logits=True, entropy=True, top_k=3)]]
 
@@ -148,6 +151,65 @@ def test_a_transform_that_cannot_be_repeated_on_chunks_is_refused():
     after_head(model, lambda logits: logits * pooled.pop())
     with pytest.raises(TrainerRankRuntimeSupportError, match="differs from one input to the next"):
         TrainerRank(model).forward(ITEMS)
+
+
+KEPT = VOCAB - 52  # the period of the ramp, so a cut at the other end gives the same values
+
+
+def within_the_cut(length, seed, **fields):
+    return request(length, seed, target_tokens=tokens(length, seed + 1, KEPT), **fields)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda model: model,
+        with_lora,
+        lambda model: with_lora(model, target_modules=["q_proj", "lm_head"]),
+    ],
+    ids=["trained", "frozen", "adapted"],
+)
+@pytest.mark.parametrize("name", ["gemma2", "phi"], ids=["softcap", "bias"])
+def test_logits_that_are_cut_to_an_unpadded_vocabulary(name, head):
+    model = build(name, tie_word_embeddings=False)
+    after_head(model, lambda logits: logits[..., :KEPT])
+    model = head(model)
+    rank = TrainerRank(model)
+    item = [within_the_cut(9, 0), within_the_cut(8, 2, logits=True, entropy=True, top_k=KEPT)]
+    assert_matches_plain_model(model, rank, [item, item[:1]])
+
+    one = within_the_cut(6, 3, hidden_states=True, logits=True)
+    expected = plain_output(model, one).logits.logsumexp(-1)
+    found = rank.map_logits(lambda logits: logits.logsumexp(-1), rank.forward(one).hidden_states)
+    torch.testing.assert_close(found, expected)
+    found.sum().backward()
+    gradients = take_gradients(model)
+    expected.sum().backward()
+    assert_same_gradients(gradients, take_gradients(model))
+    for fields in ({"target_tokens": [0, KEPT]}, {"target_tokens": None, "top_k": KEPT + 1}):
+        with pytest.raises(ValueError, match=f"need {KEPT + 1} logits, but the model cuts"):
+            rank.forward(request(2, 0, **fields))
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_a_wide_head_that_is_cut_is_predicted(adapted):
+    model = build("llama", vocab_size=20_000, tie_word_embeddings=False)
+    after_head(model, lambda logits: logits[..., :19_000])
+    if adapted:
+        model = with_lora(model, target_modules=["q_proj", "lm_head"])
+    rank = TrainerRank(model)
+    with PeakTracker("cpu") as tracker:
+        [stats] = train(rank, [request(210, 0, entropy=True)])
+    predicted_bytes = stats.estimated_required_bytes / 1.1
+    assert 0.7 * predicted_bytes < tracker.peak_bytes < 1.02 * predicted_bytes
+
+
+@pytest.mark.parametrize("part", [slice(VOCAB - KEPT, None), slice(None, None, 2)])
+def test_any_other_choice_of_logits_is_refused(part):
+    model = build("llama")
+    after_head(model, lambda logits: logits[..., part])
+    with pytest.raises(TrainerRankRuntimeSupportError, match="more to its head's output"):
+        TrainerRank(model).forward(within_the_cut(5, 0))
 
 
 def test_an_unchanged_transform_is_not_read_from_the_device_again():

@@ -26,6 +26,8 @@ def read_child(
     Scores and router logits are narrow. So each is one table for all the rows, from which one
     gather serves every request. `cost/output_cost.py` counts this, and has to change with it.
     """
+    if head.transform.cut is not None:
+        _check_within(head.transform.cut.kept, specs)
     if any(spec.scores for spec in specs):
         whole, every_row = OutputSpec(len(hidden), logits=True), np.arange(len(hidden))
         table, *outputs = read_outputs(head, hidden, [whole, *specs], [every_row, *rows])
@@ -37,6 +39,17 @@ def read_child(
     if router_logits is not None:
         _hand_out("router_logits", router_logits, specs, rows, outputs)
     return outputs
+
+
+def _check_within(vocabulary: int, specs: Sequence[OutputSpec]) -> None:
+    """The inputs were checked against the whole head, before a forward showed where it is cut."""
+    for spec in specs:
+        ids = [int(one.max(initial=0)) for one in (spec.targets, spec.support) if one is not None]
+        if (needed := max(spec.top_k - 1, 0, *ids) + 1) > vocabulary:
+            raise ValueError(
+                f"A request's target_tokens or top_k need {needed} logits, but the model cuts its "
+                f"head's output to the first {vocabulary}."
+            )
 
 
 def _hand_out(

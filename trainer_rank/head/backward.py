@@ -111,6 +111,9 @@ def from_tiles(
     grad_weight = _blank_gradient(weight, zero=len(hidden) == 0) if needs[1] else None
     grad_bias = weight.new_zeros(len(weight), dtype=wide) if needs[2] else None
 
+    weight, bias = transform.kept_rows(weight, bias)
+    if grad_weight is not None and transform.cut is not None:
+        grad_weight[len(weight) :].zero_()
     apart = needs[1] and tiling.sums_apart(weight, len(hidden))
     tiles = Tiles(tiling, hidden, weight, bias, request.child_rows, weight_sum=apart)
     for columns, weight_part, bias_part in tiles.weight_parts():

@@ -46,7 +46,8 @@ def module_head(
     """`call` runs the `layer`, and `limit_bytes` is what the whole micro-batch may allocate."""
     gradient_bytes = sum(one.nbytes for one in layer.parameters() if one.requires_grad)
     rows = chunk_rows(vocabulary, device, limit_bytes)
-    return ModuleHead(call, transform, vocabulary, gradient_bytes, rows)
+    kept = vocabulary if transform.cut is None else transform.cut.kept
+    return ModuleHead(call, transform, kept, gradient_bytes, rows)
 
 
 def chunk_rows(vocabulary: int, device: torch.device, limit_bytes: int) -> int:

@@ -98,7 +98,8 @@ class _Project(torch.autograd.Function):
     ) -> tuple[Tensor | Statistics, ...]:
         request = projection.request
         targets = Targets(request, len(hidden), hidden.device)
-        summary, logits, statistics = scan(hidden, weight, bias, targets, projection)
+        kept = projection.transform.kept_rows(weight, bias)
+        summary, logits, statistics = scan(hidden, *kept, targets, projection)
         top, order = summary.top_logits.sort(descending=True)
         summary = summary._replace(top_logits=top)
         summary = summary._replace(top_tokens=summary.top_tokens.gather(1, order))

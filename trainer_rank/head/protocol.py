@@ -10,15 +10,34 @@ from trainer_rank.head.statistics import Statistics
 from trainer_rank.requests import Ints
 
 
+class Cut(NamedTuple):
+    """A model whose head is padded may return only the first of its logits."""
+
+    kept: int
+    whole: int
+
+
 @dataclass(frozen=True)
 class Transform:
-    """What a model does to its head's raw logits: `softcap * tanh(scale * raw / softcap)`."""
+    """What a model does to its head's raw logits: `softcap * tanh(scale * raw / softcap)`, for
+    those that it does not cut off."""
 
     scale: float = 1.0
     softcap: float | None = None
+    cut: Cut | None = None
+
+    def kept_rows(
+        self, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The part of a linear head that makes the logits which are not cut off."""
+        if self.cut is None:
+            return weight, bias
+        return weight[: self.cut.kept], None if bias is None else bias[: self.cut.kept]
 
     def apply(self, raw: torch.Tensor) -> torch.Tensor:
         """Returns the logits, differentiably, and leaves `raw` as it is."""
+        if self.cut is not None:
+            raw = raw[..., : self.cut.kept]
         if self.softcap is not None:
             return torch.tanh(raw * (self.scale / self.softcap)) * self.softcap
         return raw if self.scale == 1 else raw * self.scale
@@ -30,7 +49,7 @@ class Transform:
         return self.apply(raw.to(torch.promote_types(raw.dtype, torch.float32))).to(raw.dtype)
 
     def apply_(self, raw: torch.Tensor) -> None:
-        """Turns `raw` into the logits, in place."""
+        """Turns a tile of `raw` that is not cut off into the logits, in place."""
         if self.softcap is not None:
             raw.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
         elif self.scale != 1:

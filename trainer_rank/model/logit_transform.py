@@ -1,18 +1,18 @@
 """Finds what a model does to its head's output, in every forward.
 
-Many models scale their logits or softcap them, and the chunked head has to do the same. So in place
-of real logits, each forward hands the model's code one known row, the *ramp*. What comes out shows
-the transform, even if it has changed since the last forward.
+Many models scale their logits, softcap them or cut off the padding of their vocabulary, and the
+chunked head has to do the same. So in place of real logits, each forward hands the model's code one
+known row, the *ramp*. What comes out shows the transform, even if it has changed since the last.
 """
 
-import contextlib
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
-from trainer_rank.head.protocol import Transform
+from trainer_rank.head.protocol import Cut, Transform
 from trainer_rank.model.logit_trace import LogitTrace
 from trainer_rank.utils.simulation import has_values
 
@@ -67,20 +67,33 @@ class LogitTransforms:
                 "elementwise arithmetic, and they would get no gradient. Take that step out of the "
                 "model, and do it in your loss with map_logits() or logits=True."
             )
-        if signature is not None and logits.device.type != "cpu":
-            with contextlib.suppress(NotImplementedError):  # an operator that only a GPU has
-                on_host = ramp(torch.from_numpy(RAMP_VALUES), self._vocabulary)
-                logits = trace.repeat_on_host(on_host, logits)
-        transform = _fit(logits) if logits.shape == (1, 1, self._vocabulary) else None
+        is_cut = logits.shape[:-1] == (1, 1) and logits.shape[-1] < self._vocabulary
+        cut = Cut(logits.shape[-1], self._vocabulary) if is_cut and signature is not None else None
+        if signature is not None and (cut is not None or logits.device.type != "cpu"):
+            logits = self._repeated_on_host(response, cut)
+        shape = 1, 1, self._vocabulary if cut is None else cut.kept
+        transform = _fit(logits) if logits.shape == shape else None
         if transform is None:
             raise TrainerRankRuntimeSupportError(
-                f"{self._model_name} does more to its head's output than scale and softcap it."
+                f"{self._model_name} does more to its head's output than scale and softcap it, "
+                "and cut off its end."
             )
+        transform = replace(transform, cut=cut)
         if signature is not None:
             if len(self._fits) == _REMEMBERED_FITS:
                 self._fits.clear()
             self._fits[signature] = transform
         return transform
+
+    def _repeated_on_host(self, response: RampResponse, cut: Cut | None) -> torch.Tensor:
+        """The ramp repeats, so NaN marks its end here. That shows which part a cut has kept."""
+        on_host = ramp(torch.from_numpy(RAMP_VALUES), self._vocabulary)
+        if cut is not None:
+            on_host[..., cut.kept :] = torch.nan
+        try:
+            return response.trace.repeat_on_host(on_host, response.logits)
+        except NotImplementedError:  # an operator that only a GPU has
+            return response.logits
 
 
 @np.errstate(all="ignore")
