@@ -108,6 +108,17 @@ def test_free_memory_is_what_can_be_allocated(simulated_runtime):
     )
 
 
+@pytest.mark.parametrize(("fraction", "expected_gib"), [(1.0, 60.5), (0.9, 6)])
+def test_a_pool_that_was_unmapped_counts_only_under_a_fraction(monkeypatch, fraction, expected_gib):
+    """A sleeping vLLM's 48 GiB are free to the driver, but still reserved to the allocator."""
+    held = {"all": {"current": (18 + 48) * GIB}}
+    stats = {"reserved_bytes": held, "allocated_bytes": held}
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (61 * GIB, 80 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda _: stats)
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: fraction)
+    assert CudaFreeMemory(DEVICE).free_bytes() == expected_gib * GIB
+
+
 def a_full_cache_is_released_for_the_libraries():
     block(16 * GIB - 64 * MIB, device=1)
     with releases(False):
