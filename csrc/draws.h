@@ -39,7 +39,8 @@ inline bool takes_a_generator(const at::RecordFunction& call) {
   const auto schema = call.operator_schema();
   if (!schema) return false;
   const auto is_generator = [](const auto& argument) { return argument.name() == "generator"; };
-  return known[call.name()] = std::ranges::any_of(schema->arguments(), is_generator);
+  const auto& arguments = schema->arguments();
+  return known[call.name()] = std::any_of(arguments.begin(), arguments.end(), is_generator);
 }
 
 // Watches this thread, and autograd's threads in a backward that it starts, until it passes the

@@ -89,7 +89,8 @@ HeapCeiling::~HeapCeiling() { close(); }
 
 void HeapCeiling::close() {
   const std::lock_guard lock(open_ceilings().mutex);
-  std::erase(open_ceilings().all, this);
+  auto& all = open_ceilings().all;
+  all.erase(std::remove(all.begin(), all.end(), this), all.end());
   publish_lowest();
 }
 
