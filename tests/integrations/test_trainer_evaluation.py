@@ -152,12 +152,20 @@ def packed(lengths=LONG):
     return PackingCollator(pad_token_id=0), rows, {"remove_unused_columns": False}
 
 
-@pytest.mark.parametrize("leaks", [False, True], ids=["by sequences", "by rows"])
-def test_packed_rows_are_predicted_within_the_budget(leaks):
+@pytest.mark.parametrize(
+    ("leaks", "preprocess"),
+    [
+        (False, likeliest_and_margin),
+        (False, lambda logits, labels: logits[:, :-1].argmax(-1) == labels[:, 1:]),
+        (True, likeliest_and_margin),
+    ],
+    ids=["by sequences", "sequences joined into rows", "by the model's own forward"],
+)
+def test_packed_rows_are_predicted_within_the_budget(leaks, preprocess):
     model = build("llama", attention="sdpa", vocab_size=4096)
     if leaks:
         model.model.layers[0].register_forward_hook(lambda _, args, out: out.cumsum(1))
-    assert_predicts_as_stock(model, *packed(), preprocess_logits_for_metrics=likeliest_and_margin)
+    assert_predicts_as_stock(model, *packed(), preprocess_logits_for_metrics=preprocess)
 
 
 def test_predictions_need_no_labels(wide):

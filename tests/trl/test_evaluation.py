@@ -40,32 +40,25 @@ def test_each_trainers_own_metrics(name):
     assert_evaluates_as_stock(name)
 
 
-def highest_logit(logits, _labels):
-    return logits.amax(-1)
-
-
-def shifted_highest_logit(logits, _labels):
-    """Treats rows apart, but not positions."""
-    return logits.amax(-1).roll(1, 1)
-
-
 @pytest.mark.parametrize(
-    ("name", "settings", "preprocess"),
+    ("name", "settings"),
     [
-        ("SFT", {}, highest_logit),
-        ("SFT", {"padding_free": True, "max_length": None}, highest_logit),
-        ("SFT", {"packing": True, "max_length": 1000}, highest_logit),
-        ("SFT", {"packing": True, "max_length": 100}, shifted_highest_logit),
-        ("DPO", {}, highest_logit),
-        ("KTO", {}, highest_logit),
+        ("SFT", {}),
+        ("SFT", {"padding_free": True, "max_length": None}),
+        ("SFT", {"packing": True, "max_length": 1000}),
+        ("DPO", {}),
+        ("KTO", {}),
     ],
-    ids=["SFT", "padding-free", "packed rows that do not fit", "whole packed rows", "DPO", "KTO"],
+    ids=["SFT", "padding-free", "packed rows that do not fit", "DPO", "KTO"],
 )
-def test_compute_metrics_gets_the_stock_predictions(name, settings, preprocess):
+def test_compute_metrics_gets_the_stock_predictions(name, settings):
     def metrics(given):
         weights = np.arange(given.predictions.size).reshape(given.predictions.shape) % 7
         mixed = given.predictions * weights
         return {"mixed": float(mixed[given.label_ids > 0].mean()), "all": float(mixed.mean())}
 
-    found = assert_evaluates_as_stock(name, settings, preprocess, compute_metrics=metrics)
+    def highest_logit(logits, _labels):
+        return logits.amax(-1)
+
+    found = assert_evaluates_as_stock(name, settings, highest_logit, compute_metrics=metrics)
     assert found["eval_mixed"] > 1
