@@ -420,6 +420,23 @@ def test_a_step_that_cannot_be_reproduced_is_refused_at_once(llama, base, option
         make(type("Mine", (TrainerRankMixin, base), {}), llama, **options)
 
 
+def test_the_checks_of_the_stock_loss_keep_the_mode_and_give_no_tensor_a_gradient():
+    def steering_gradient(kind):
+        trainer, modes = make(kind, build("llama"), padding("left")), set()
+        steering = torch.full((32,), 0.1, requires_grad=True)
+
+        def steer(module, _, output):
+            modes.add((module.training, torch.is_grad_enabled()))
+            return output + steering
+
+        trainer.model.model.layers[0].mlp.register_forward_hook(steer)
+        trainer.train()
+        assert modes == {(True, True)}
+        return steering.grad
+
+    torch.testing.assert_close(steering_gradient(BudgetedTrainer), steering_gradient(Trainer))
+
+
 def test_prompt_tuning_is_refused_at_once():
     tuning = PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")
     with pytest.raises(TrainerRankRuntimeSupportError, match="prompt learning"):

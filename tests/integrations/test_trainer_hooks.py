@@ -139,7 +139,7 @@ def test_an_optimizer_in_a_modules_hook_is_refused_before_it_steps(llama):
 def test_a_modules_hook_that_is_not_linear_is_refused_before_any_update(llama, register, limit):
     trainer = make(BudgetedTrainer, llama)
     getattr(trainer.model.model.layers[1].mlp, register)(lambda _, found, *__: (limit(found[0]),))
-    with pytest.raises(TrainerRankRuntimeSupportError, match=r"layers\.1\.mlp is not linear"):
+    with pytest.raises(TrainerRankRuntimeSupportError, match=r"is not linear.*layers\.1\."):
         trainer.train()
     torch.testing.assert_close(trainer.model.state_dict(), llama.state_dict(), rtol=0, atol=0)
 

@@ -4,6 +4,7 @@ import functools
 import gc
 import os
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -14,12 +15,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tests.distributed.world import World
 from tests.integrations.test_trainer_ranks import use_fsdp
+from tests.model.test_compiled import Backend
 from tests.reference import assert_same_gradients
 from tests.trl.test_refusals import adding
 from tests.trl.trainers import (
     SCRATCH,
     assert_matches_stock,
     assert_resumes_as_stock,
+    assert_same_training,
     both,
     dataset,
     saved,
@@ -108,6 +111,20 @@ def test_ddp_gives_the_stock_gradients_and_metrics(on_two_ranks, name, settings,
 def test_fsdp2_gives_the_stock_gradients_and_metrics(on_two_ranks, name, settings, peft):
     first, second = on_two_ranks(matches_stock, name, settings, peft, sharded=True)
     assert first == second
+
+
+def compiles_sharded_layers():
+    stock, budgeted = both("SFT", Sharded)
+    expected, backend, compile_ = train(stock, ONE_STEP), Backend(), torch.compile
+    AcceleratorState._reset_state(reset_partial_state=True)
+    with mock.patch("torch.compile", lambda *a, **k: compile_(*a, **k | {"backend": backend})):
+        assert_same_training(train(budgeted, ONE_STEP | {"torch_compile": True}), expected)
+    assert backend.runs
+
+
+@pytest.mark.slow
+def test_torch_compile_under_fsdp2(on_two_ranks):
+    on_two_ranks(compiles_sharded_layers)
 
 
 def resumes_as_stock(folder):

@@ -8,6 +8,7 @@ import torch
 from accelerate.state import AcceleratorState
 from transformers import DataCollatorForSeq2Seq
 
+from tests.architectures import build
 from tests.integrations.trainers import clamp_gradients
 from tests.reference import assert_same_gradients, with_lora
 from tests.trl.trainers import (
@@ -51,6 +52,19 @@ def test_packing_on_a_hybrid_gives_each_sequence_as_if_alone():
     expected = train(both("SFT")[0], settings, "qwen3_5_text")
     found = train(ours.SFTTrainer, settings | {"packing": True, "max_length": 128}, "qwen3_5_text")
     assert_same_gradients(*found.gradients, *expected.gradients)
+
+
+def test_the_check_of_the_layout_keeps_the_mode_and_sees_through_dropout():
+    """Dropout would pass for an effect of GRPO's left padding, and be warned of."""
+    model, modes = load(attention_dropout=0.5), set()
+
+    def note(module, args, _):
+        if args[0].shape[0] < 8:  # not TRL's sampling
+            modes.add(module.training)
+
+    model.model.layers[0].mlp.register_forward_hook(note)
+    train(ours.GRPOTrainer, {"max_steps": 1, "beta": 0.0}, model=model)
+    assert modes == {True}
 
 
 def test_a_collator_that_pads_on_the_left_gives_the_result_of_right_padding():
@@ -196,6 +210,19 @@ def test_long_pairs_run_in_chunks_that_share_the_prompt(architecture):
     assert found.total("packed_tokens") < 0.7 * found.total("logical_tokens")
 
 
+@pytest.mark.slow
+def test_a_reference_that_fits_only_in_small_chunks_is_not_refused():
+    def run(kind, **budget):
+        model = build("llama", hidden_size=128, intermediate_size=384, num_hidden_layers=4)
+        pair = {"prompt": text(600, 0), "chosen": text(400, 1), "rejected": text(300, 2)}
+        options = {"train_dataset": datasets.Dataset.from_list([pair]), "peft": True}
+        return train(kind, {"max_steps": 1}, model=model, **options, **budget)
+
+    found = run(ours.DPOTrainer, memory_budget="7MiB")
+    assert_same_training(found, run(both("DPO")[0]))
+    assert found.highest("memory_peak_mib") <= 7
+
+
 @pytest.mark.parametrize("name", ["DPO", "Reward"])
 def test_layers_are_recomputed_where_memory_is_short(name):
     settings = {"gradient_checkpointing": True, "max_steps": 1}
@@ -213,6 +240,15 @@ def bf16():
 def test_mixed_precision(name, bf16):
     """In bfloat16, the stock gradients and ours are each several percent from those in float32."""
     assert_matches_stock(name, bf16 | {"max_steps": 1}, tolerance=0.1, fraction=None)
+
+
+@pytest.mark.parametrize("name", ["SFT", "DPO", "Reward"])
+def test_float16_weights_under_trls_default_bfloat16(name, bf16):
+    def halve(trainer):
+        trainer.model.half()
+
+    settings = bf16 | {"max_steps": 1}
+    assert_matches_stock(name, settings, prepare=halve, tolerance=0.1, fraction=None)
 
 
 def test_a_head_that_is_cast_to_float32_is_exact_under_mixed_precision(bf16):

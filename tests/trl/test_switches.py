@@ -51,11 +51,12 @@ def test_torch_compile_compiles_the_layers_in_trls_trainers(backend, name, recom
     assert_same_training(found, expected)
     assert found.computed_twice
     assert 0 < backend.frame_count <= 6 < backend.runs
-    assert_layers_are_uncompiled(found.trainer.accelerator.unwrap_model(found.trainer.model))
+    assert_layers_are_uncompiled(found.trainer.model)
 
 
 @pytest.mark.slow
 def test_torch_compile_compiles_the_layers_in_the_mixin(backend):
+    os.environ["ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION"] = "true"  # which would copy the model
     model = build("llama")
     stock = mixin.make(Trainer, model)
     loss, expected = stock.evaluate(mixin.examples())["eval_loss"], mixin.train(stock)

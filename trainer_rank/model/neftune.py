@@ -44,6 +44,11 @@ def noise_at_width(embeddings: nn.Module, width: int) -> list[Patch]:
     return patches
 
 
+def no_noise(embeddings: nn.Module) -> list[Patch]:
+    """Patches that switch NEFTune off."""
+    return [(vars(embeddings), _ALPHA, 0.0)] if _ALPHA in vars(embeddings) else []
+
+
 def present_noise(embeddings: nn.Module) -> list[Patch]:
     """The patches of `noise_at_width` that are in force now, for a replay to apply again."""
     hooks = vars(embeddings)[FORWARD_HOOKS]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from trainer_rank.integrations.hf_trainer.batch import without_first_labels
+from trainer_rank.integrations.hf_trainer.compiling import LayerCompiler
 from trainer_rank.integrations.hf_trainer.predictor import Predictor
 from trainer_rank.integrations.hf_trainer.ranks import Ranks
 from trainer_rank.integrations.hf_trainer.usage import HighestUsage
@@ -22,8 +23,8 @@ else:
 class TrainerWithRanks(_Base):  # type: ignore[misc]
     """Goes before a `Trainer`, and gives it `TrainerRank`s and the two arguments for them.
 
-    It also decides which labels of a batch count, keeps the `Predictor` of an evaluation, and logs
-    the memory figures. The steps themselves are its subclasses'.
+    It also decides which labels of a batch count, takes `torch_compile` over, keeps the `Predictor`
+    of an evaluation, and logs the memory figures. The steps are its subclasses'.
     """
 
     def __init__(
@@ -39,6 +40,11 @@ class TrainerWithRanks(_Base):  # type: ignore[misc]
         self._warn_once = WarnOnce()
         self.__warned_of: set[str] = set()
         super().__init__(*args, **kwargs)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """The `Trainer` calls this before any model is prepared."""
+        super().create_accelerator_and_postprocess()
+        self._layer_compiler = LayerCompiler(self.accelerator)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         """Removes the labels that are not scored, before `num_items_in_batch` counts them."""

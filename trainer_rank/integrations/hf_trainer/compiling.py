@@ -1,40 +1,49 @@
-"""Turns `torch_compile=True`, which compiles the model as a whole, into compiled layers.
+"""Turns `torch_compile=True`, which would compile the model as a whole, into compiled layers.
 
 A child cannot run a graph of the whole model, since it has our hooks and masks in it. It does keep
 compiled layers compiled (`model/compiled.py`).
 """
 
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
+import torch
 from torch import nn
 
-from trainer_rank.sharding.wrappers import unwrap
 from trainer_rank.utils import dynamo
-from trainer_rank.utils.patching import Patch, shadow
+from trainer_rank.utils.patching import Patch, call_patched, shadow
 
 
-def compiled_layers(model: nn.Module) -> list[Patch]:
-    """Patches that give each layer the compiler of the whole `model`, if it has one.
+class LayerCompiler:
+    """Takes compilation over from an `Accelerator`, which then prepares its models uncompiled."""
 
-    They are in force only for our own passes, so generation and the trained model are as stock.
-    """
-    module = unwrap(model).module
-    for wrapper in model.modules():  # the outermost first
-        if (compilation := dynamo.compilation_of(wrapper)) is not None:
-            layers = _uncompiled_layers(module)
-            return [shadow(one, "forward", compilation.compiler(one.forward)) for one in layers]
-        if wrapper is module:
-            break
-    return []
+    def __init__(self, accelerator: Any) -> None:
+        from accelerate.utils import DynamoBackend
+
+        plugin = accelerator.state.dynamo_plugin
+        self._options: dict[str, Any] | None = None
+        if plugin.backend == DynamoBackend.NO:
+            return
+        self._options = plugin.to_kwargs()
+        # All the accelerators of a process share the plugin, so it cannot be changed for good.
+        switched_off = [(vars(plugin), "backend", DynamoBackend.NO)]
+        accelerator.prepare = partial(call_patched, switched_off, accelerator.prepare)
+        accelerator.prepare_model = partial(call_patched, switched_off, accelerator.prepare_model)
+
+    def patches(self, model: nn.Module) -> list[Patch]:
+        """These go around our own passes, so generation and the trained model stay uncompiled."""
+        if self._options is None:
+            return []
+        compiler = torch.compile(**self._options)
+        return [shadow(one, "forward", compiler(one.forward)) for one in _uncompiled_layers(model)]
 
 
 def _uncompiled_layers(module: nn.Module) -> Iterator[nn.Module]:
     from transformers import GradientCheckpointingLayer
 
-    for part in module.children():
-        if dynamo.compilation_of(part) is not None or dynamo.is_disabled(part):
-            continue
-        if isinstance(part, GradientCheckpointingLayer):
-            yield part
-        else:
+    if not isinstance(module, GradientCheckpointingLayer):
+        for part in module.children():
             yield from _uncompiled_layers(part)
+    elif dynamo.compilation_of(module) is None and not dynamo.is_disabled(module):
+        yield module

@@ -12,14 +12,17 @@ from trainer_rank.integrations.hf_trainer.sample_batch import (
     LENGTH,
     OFFSET,
     can_run,
+    has_gradients,
     run_sample,
     sample_row,
 )
 from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.neftune import no_noise
 from trainer_rank.model.packing_check import Obstacle
 from trainer_rank.model.restore import restoring_state
 from trainer_rank.model.self_check import self_check
 from trainer_rank.utils.cleanup import interruptible
+from trainer_rank.utils.patching import patched
 from trainer_rank.utils.precision import matmul_dtype
 
 
@@ -84,7 +87,7 @@ def measure(model: CausalLM, keys: Set[str], **keywords: Any) -> StockLayout:
     sequence = tokens[:, OFFSET:]
 
     def logits_of(**batch: Any) -> Any:
-        return run_sample(model, False, **batch, **keywords).logits[0, -LENGTH:]
+        return run_sample(model, **batch, **keywords).logits[0, -LENGTH:]
 
     def differ(found: torch.Tensor, expected: torch.Tensor) -> bool:
         tolerance = _tolerance(model, expected)
@@ -150,8 +153,8 @@ def _counts_columns(model: CausalLM) -> bool:
 
     Llama 4 scales attention every 8,192 columns, which no short sample shows. The self-check does.
     """
-    with restoring_state(model):
-        why = self_check(model).why_not_packed
+    with restoring_state(model), patched(no_noise(model.embeddings)):
+        why = self_check(model, has_gradients(model)).why_not_packed
     return why is not None and why.obstacle is Obstacle.DEPENDS_ON_ROW
 
 

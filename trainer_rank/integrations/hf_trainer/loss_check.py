@@ -41,11 +41,11 @@ class StockBehaviour:
 
 @interruptible
 @torch.no_grad()
-def measure(model: CausalLM, keys: Set[str], passes_items: bool, training: bool) -> StockBehaviour:
+def measure(model: CausalLM, keys: Set[str], passes_items: bool) -> StockBehaviour:
     """Runs the model on a sample batch that has `keys`, and raises if its loss is not ours.
 
-    `passes_items` is whether the Trainer gives the model `num_items_in_batch`. `training` is the
-    mode in which the loss is checked: some models add a term in train mode only.
+    `passes_items` is whether the Trainer gives the model `num_items_in_batch`. The result holds
+    for the mode that the model is in: some models add a term in train mode only.
     """
     layout = layout_check.measure(model, keys)
     sequence = sample_row(model)[:, OFFSET:]
@@ -57,11 +57,11 @@ def measure(model: CausalLM, keys: Set[str], passes_items: bool, training: bool)
     targets[:, -1] = IGNORE
     if passes_items:
         batch["num_items_in_batch"] = torch.tensor(_ITEM_COUNT, device=model.device)
-    output = run_sample(model, training, **batch)
+    output = run_sample(model, **batch)
     logits, tolerance = output.logits, _LOSS_TOLERANCE
     if logits is None:  # a fused loss, such as Liger's, makes its own and keeps none
         unlabelled = {key: batch[key] for key in batch.keys() - {"labels", "shift_labels"}}
-        logits = run_sample(model, training, **unlabelled).logits
+        logits = run_sample(model, **unlabelled).logits
         tolerance = max(_FUSED_TOLERANCE, torch.finfo(matmul_dtype(logits)).eps)
     total = cross_entropy(logits[0].float(), targets[0], reduction="sum")
     added = None

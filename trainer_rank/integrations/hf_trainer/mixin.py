@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from trainer_rank.integrations.hf_trainer.base import TrainerWithRanks
-from trainer_rank.integrations.hf_trainer.compiling import compiled_layers
 from trainer_rank.integrations.hf_trainer.cross_entropy import summed_loss
 from trainer_rank.integrations.hf_trainer.evaluation import EvaluationStep
 from trainer_rank.integrations.hf_trainer.hooks import guarding_hooks
@@ -42,8 +41,7 @@ class TrainerRankMixin(TrainerWithRanks):
        any router's loss. That is measured once for each kind of batch (`stock_loss.py`).
     3. It runs the sequences through a `TrainerRank`, with a backward for each micro-batch, scaled
        as the `Trainer` would scale the whole batch's (`cross_entropy.py`).
-    4. It runs the parameters' gradient hooks, once (`parameter_hooks.py`). Modules' backward hooks
-       have run for each micro-batch, which it checks to be harmless (`module_hooks.py`).
+    4. It runs the parameters' gradient hooks, once (`hooks.py`).
 
     Evaluation has its own steps (`evaluation.py`). In training, what it cannot reproduce raises
     `TrainerRankRuntimeSupportError`. In evaluation, it warns once and runs the stock code.
@@ -94,7 +92,7 @@ class TrainerRankMixin(TrainerWithRanks):
             explaining_memory_errors(),
             guarding_hooks(model, rank, self.accelerator),
             patched(noise_at_width(CausalLM(model).embeddings, batch.width)),
-            patched(compiled_layers(model)),
+            patched(self._layer_compiler.patches(model)),
         ):
             terms, usage = summed_loss(
                 rank,
@@ -135,7 +133,7 @@ class TrainerRankMixin(TrainerWithRanks):
             width = predictor.agree(width)
         if step is not None and width is not None:
             count_items = partial(self._get_num_items_in_batch, [inputs], self.args.device)
-            with patched(compiled_layers(model)):
+            with patched(self._layer_compiler.patches(model)):
                 return step.run(predictor, width, count_items)
         return super().prediction_step(
             model, inputs, prediction_loss_only, ignore_keys=ignore_keys, **kwargs

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from trainer_rank.requests import IGNORE
+from trainer_rank.utils.precision import concatenate
 from trainer_rank.utils.torch_internals import leaves_of, map_leaves
 
 Preprocess = Callable[[Tensor, Tensor | None], Any]  # `preprocess_logits_for_metrics`
@@ -128,5 +129,5 @@ def in_host_memory(like: Tensor) -> Tensor:
 
 def _joined(parts: list[Any], axis: Axis) -> Any:
     """Concatenates tensors, or the tensors in the same places of nested tuples and dicts."""
-    joined = (torch.cat(leaves, axis) for leaves in zip(*map(leaves_of, parts), strict=True))
+    joined = (concatenate(leaves, axis) for leaves in zip(*map(leaves_of, parts), strict=True))
     return map_leaves(lambda _: next(joined), parts[0])

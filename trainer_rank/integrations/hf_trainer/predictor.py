@@ -18,6 +18,7 @@ from trainer_rank.integrations.hf_trainer.row_slices import Rows, RowSlices, sel
 from trainer_rank.loop.budget import Budget
 from trainer_rank.rank import TrainerRank
 from trainer_rank.requests import IGNORE
+from trainer_rank.utils.precision import concatenate
 from trainer_rank.utils.sizes import format_bytes
 
 if TYPE_CHECKING:
@@ -151,7 +152,7 @@ class Predictor:
                 routers = [output.router_logits] if router_logits else []
                 observe(Part(parts.place_of(*places[index], logits), logits, routers))
             if len(group) > 1:
-                logits = torch.cat([output.logits for output in outputs])[None]
+                logits = concatenate([output.logits for output in outputs])[None]
             predictions.add(*places[group[0]], logits)
 
         requests = [

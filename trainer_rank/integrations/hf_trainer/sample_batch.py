@@ -6,9 +6,12 @@ import torch
 
 from trainer_rank.loop.oom import is_out_of_memory
 from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.draws import without_randomness
+from trainer_rank.model.neftune import no_noise
 from trainer_rank.model.restore import restoring_state
-from trainer_rank.model.self_check import sample_tokens
-from trainer_rank.utils.patching import patched
+from trainer_rank.model.trials import sample_tokens, without_saving
+from trainer_rank.utils.patching import Patch, patched
+from trainer_rank.utils.precision import gradient_mode
 
 LENGTH = 6  # tokens in the sample sequence
 OFFSET = 9  # tokens of padding, or of another sequence, that are put before it
@@ -24,7 +27,7 @@ def can_run(model: CausalLM, **batch: Any) -> bool:
     """Whether the model's own forward accepts the batch. No other rank takes part."""
     try:
         with model.sharding.forward():  # which leaves FSDP2 in order if the forward raises
-            run_sample(model, False, **batch)
+            run_sample(model, **batch)
     except Exception as error:
         if isinstance(error, RuntimeError) and is_out_of_memory(error):
             raise
@@ -32,14 +35,26 @@ def can_run(model: CausalLM, **batch: Any) -> bool:
     return True
 
 
-def run_sample(model: CausalLM, training: bool, **batch: Any) -> Any:
-    modes = model.train_mode(training)
+def has_gradients(model: CausalLM) -> bool:
+    """Whether a sample runs with gradients. A layer that sees none may set itself up for inference.
+
+    FSDP2 would wait for the backward of such a forward.
+    """
+    return model.module.training and not model.under_fsdp2
+
+
+def run_sample(model: CausalLM, **batch: Any) -> Any:
+    """The model's output, in the mode that it is in, but without dropout or noise."""
     layers = (one for one in model.modules if "gradient_checkpointing" in vars(one))
-    modes += [(vars(layer), "gradient_checkpointing", False) for layer in layers]
+    patches: list[Patch] = [(vars(layer), "gradient_checkpointing", False) for layer in layers]
+    patches += no_noise(model.embeddings)
     outputs: list[Any] = []
     with (
         restoring_state(model),
-        patched([*modes, *model.compiled.uncompiled, *model.narrowed_window(_WINDOW_SIZE)]),
+        patched([*patches, *model.compiled.uncompiled, *model.narrowed_window(_WINDOW_SIZE)]),
+        without_randomness(model.modules),
+        gradient_mode(has_gradients(model)),
+        without_saving(),
         # The output is taken before FSDP2's hook, which may round the loss to 16 bits.
         model.module.register_forward_hook(lambda *a: outputs.append(a[2]), prepend=True),
     ):

@@ -42,7 +42,7 @@ class StockLoss:
             if kind not in self._behaviours:
                 model = CausalLM(module)
                 with self.trainer.compute_loss_context_manager(), model.precision():
-                    behaviour = loss_check.measure(model, keys, passes_items, module.training)
+                    behaviour = loss_check.measure(model, keys, passes_items)
                 self._behaviours[kind] = behaviour
         return self._behaviours[kind]
 

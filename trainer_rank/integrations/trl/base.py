@@ -13,7 +13,6 @@ from torch import nn
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.integrations.hf_trainer import layout_check
 from trainer_rank.integrations.hf_trainer.base import TrainerWithRanks
-from trainer_rank.integrations.hf_trainer.compiling import compiled_layers
 from trainer_rank.integrations.hf_trainer.hooks import guarding_hooks
 from trainer_rank.integrations.hf_trainer.layout_check import StockLayout
 from trainer_rank.integrations.hf_trainer.refusals import (
@@ -47,7 +46,6 @@ class Caller(Enum):
 class _Step(NamedTuple):
     """The training step that is under way."""
 
-    model: nn.Module  # with DDP and `torch.compile` around it
     rank: TrainerRank
     gradient_pass: TrainingPass
 
@@ -106,10 +104,10 @@ class BudgetedTrainer(TrainerWithRanks):
                 stock_backward(loss, **options)
                 return
             # The stock gradient is the mean over processes, and a TrainerRank gives their sum.
-            with self._running(model):
+            with self._running(unwrap(model).module):
                 stock_backward(loss / self.accelerator.num_processes, **options)
 
-        self._step_under_way = _Step(model, rank, gradient_pass)
+        self._step_under_way = _Step(rank, gradient_pass)
         try:
             with (
                 guarding_hooks(model, rank, self.accelerator),
@@ -163,7 +161,7 @@ class BudgetedTrainer(TrainerWithRanks):
                     "call's outputs, or use the stock trainer."
                 )
             call = self._read(model, diverted.keywords, caller is Caller.TRL_FOR_LOG_PROBS)
-        with explaining_memory_errors(), self._running(diverted.called), ExitStack() as stack:
+        with explaining_memory_errors(), self._running(model), ExitStack() as stack:
             if isinstance(call, FusedCall):
                 self.__warn_of_layout(self._layout(rank, model, call.batch.keys), call)
                 stack.enter_context(call.precision())
@@ -207,12 +205,9 @@ class BudgetedTrainer(TrainerWithRanks):
         )
 
     @contextmanager
-    def _running(self, called: nn.Module) -> Iterator[None]:
-        """Sets the model up for its rank's forwards, and for their replays in backward."""
-        wrapped = called
-        if self.__is_policy(called):  # the caller may have gone around the wrappers
-            wrapped = self.model if self._step_under_way is None else self._step_under_way.model
-        with running_own_forward(unwrap(called).module), patched(compiled_layers(wrapped)):
+    def _running(self, model: nn.Module) -> Iterator[None]:
+        """Sets an unwrapped model up for its rank's forwards, and for their replays in backward."""
+        with running_own_forward(model), patched(self._layer_compiler.patches(model)):
             yield
 
     def _layout(self, rank: TrainerRank, model: Any, keys: frozenset[str]) -> StockLayout:

@@ -26,6 +26,7 @@ from trainer_rank.outputs import ForwardOutput
 from trainer_rank.requests import IGNORE, STATISTICS, Ints
 from trainer_rank.utils import validation
 from trainer_rank.utils.patching import patched, shadow
+from trainer_rank.utils.precision import concatenate
 from trainer_rank.utils.transfer import upload
 
 _OTHER_KEYS = {
@@ -131,9 +132,9 @@ class FusedCall:
 
     def _per_token(self, outputs: Sequence[ForwardOutput]) -> dict[str, torch.Tensor]:
         """The answer's `[B, T - 1, ...]` fields. They have T columns if the labels were shifted."""
-        logprobs = torch.cat(field_of(outputs, "target_logprobs"))
+        logprobs = concatenate(field_of(outputs, "target_logprobs"))
         device = logprobs.device
-        flat = {name: torch.cat(field_of(outputs, name)) for name in self._extra_outputs()}
+        flat = {name: concatenate(field_of(outputs, name)) for name in self._extra_outputs()}
         flat["label_mask"] = upload(np.concatenate(self.batch.targets) != IGNORE, device)
         if "score_ids" in self._given:
             flat["log_probs"], flat["score_log_probs"] = logprobs[:, 0], logprobs[:, 1:]

@@ -62,7 +62,7 @@ class PredictingTrainer(BudgetedTrainer):
             return diverted.usual(**part, use_cache=False)
 
         # If a sequence does not fit, the rows pass the budget, and the predictor says so.
-        with self._running(diverted.called), suppress(TrainerRankMemoryError):
+        with self._running(model), suppress(TrainerRankMemoryError):
             layout = self._layout(rank, model, frozenset(rows))
             if is_flattened(rows):
                 unlabelled = {**rows, "labels": torch.full_like(ids, IGNORE)}

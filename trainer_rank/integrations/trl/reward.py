@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 import trl
 from transformers.modeling_outputs import SequenceClassifierOutputWithPast
 
@@ -17,6 +16,7 @@ from trainer_rank.integrations.trl.seam import Diverted
 from trainer_rank.outputs import ForwardOutput
 from trainer_rank.sharding.wrappers import accelerates_autocast
 from trainer_rank.utils import validation
+from trainer_rank.utils.precision import concatenate
 
 # TRL passes the whole batch to the model, and reads `margin` itself.
 _KEYS = {"input_ids", "attention_mask", "margin", "use_cache"}
@@ -66,7 +66,7 @@ class _ClassifierCall:
             )
 
     def answer(self, outputs: Sequence[ForwardOutput]) -> SequenceClassifierOutputWithPast:
-        logits = torch.cat(field_of(outputs, "scores"))
+        logits = concatenate(field_of(outputs, "scores"))
         return SequenceClassifierOutputWithPast(
             logits=logits.float() if self._returns_float32 else logits
         )
