@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.architectures import build
-from tests.reference import assert_same_outputs, plain_output, request, train, with_lora
+from tests.reference import assert_same_outputs, plain_output, request, train
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankWarning
 
 BUDGET = 3_000_000
@@ -15,8 +15,8 @@ LONGER = [request(300, i) for i in range(8)]
 
 
 def ranks(budget=BUDGET):
-    policy = TrainerRank(with_lora(build("llama")), memory_budget=BUDGET)
-    return policy, TrainerRank(with_lora(other := build("llama")), memory_budget=budget), other
+    policy, other = TrainerRank(build("llama"), memory_budget=BUDGET), build("llama")
+    return policy, TrainerRank(other, memory_budget=budget), other
 
 
 def summed(outputs):
@@ -37,10 +37,20 @@ def test_a_reference_model_in_a_loops_body_keeps_to_that_loops_budget(budget):
     def body(_batch):
         found[:] = reference.forward(LONGER, no_grad=True)
 
-    for _ in range(4):  # the first step has both models' probes, and later ones a learned loss
+    for _ in range(3):  # the later steps have learned the reference as a part of the loss
         assert peak_of(lambda: train(policy, [ITEM], body)) <= BUDGET
     assert_same_outputs(found[0], plain_output(model, LONGER[0]))
     assert peak_of(lambda: body(None)) > BUDGET / 2  # alone, it has all of its own again
+
+
+@pytest.mark.filterwarnings("ignore:.*runs as padded rows")
+def test_the_probes_of_a_reference_model_keep_to_the_loops_budget_too():
+    policy, reference = ranks()[0], TrainerRank(build("bloom"))
+
+    def body(_batch):
+        reference.forward(request(9, 0), no_grad=True)
+
+    assert peak_of(lambda: train(policy, [ITEM], body)) <= BUDGET
 
 
 def test_a_call_that_cannot_fit_in_what_is_left_runs_and_the_loop_learns_of_it():

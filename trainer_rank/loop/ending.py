@@ -8,6 +8,7 @@
 | was left in any other way     | nothing                                                     |
 """
 
+import sys
 from typing import NamedTuple
 
 from trainer_rank.cost import learning
@@ -57,7 +58,9 @@ def end(
         )
         if over_budget:
             learning.learn_overrun(memory_model, plan, usage)
-    if ran_out or outcome == "abandoned":  # any error or interrupt may have come in backward
+    # Any error or interrupt may have come in backward. A loop can also be dropped as Python exits.
+    has_graph = any(child.grad for child in plan.children)
+    if has_graph and (ran_out or outcome == "abandoned") and not sys.is_finalizing():
         release_failed_backward()
     return Ending(
         outcome="out_of_memory" if ran_out else outcome,

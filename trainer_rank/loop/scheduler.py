@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 
 from trainer_rank import native
 from trainer_rank.cost.floors import MAX_FLOORS
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.distributed.coordinator import Coordinator, Outputs
+from trainer_rank.errors import TrainerRankMemoryError
 from trainer_rank.execution.runner import Runner
 from trainer_rank.loop import neighbours, oom
 from trainer_rank.loop.admission import Admission
@@ -163,36 +164,49 @@ class Scheduler:
 
     def _plan(self) -> tuple[Runner, MemoryModel, Admission]:
         """Before it gives up, it measures the model again and tries a leaner runner."""
-        runner, memory_model, limit_bytes = self._prepare()
+        runner = self._checked_runner()
+        room_bytes = neighbours.shared_room_bytes(self.budget)
+        if room_bytes is not None and room_bytes < runner.limit_bytes:
+            # The probes and the head also keep to what other calls have left, if they can.
+            with suppress(TrainerRankMemoryError):
+                sharing = replace(runner, limit_bytes=room_bytes)
+                memory_model, limit_bytes = self._prepare(sharing, room_bytes)
+                if (admission := self._selector.choose(memory_model, limit_bytes)).fits:
+                    return sharing, memory_model, admission
+        memory_model, limit_bytes = self._prepare(runner)
         admission = self._selector.choose(memory_model, limit_bytes)
         in_doubt = self._doubts_the_probes or not admission.fits
         if in_doubt and self._probes_were_wrong(runner, memory_model, limit_bytes):
-            runner, memory_model, limit_bytes = self._prepare(runner)
+            memory_model, limit_bytes = self._prepare(runner)
             admission = self._selector.choose(memory_model, limit_bytes)
         while not admission.fits and (leaner := runner.leaner()) is not None:
-            runner, memory_model, limit_bytes = self._prepare(leaner)
+            runner = leaner
+            memory_model, limit_bytes = self._prepare(runner)
             admission = self._selector.choose(memory_model, limit_bytes)
         return runner, memory_model, admission
 
-    def _prepare(self, runner: Runner | None = None) -> tuple[Runner, MemoryModel, int]:
-        """The runner and the memory model for the model as it is now, and the memory limit.
+    def _checked_runner(self) -> Runner:
+        """For the model as it is now. Under FSDP2 the ranks ask for it together, once a round."""
+        context, limit_bytes = self._context, self.budget.limit_bytes()
+        with self._profiling():
+            runner = context.self_checks.runner(self._call.model, limit_bytes, self._work)
+        return replace(runner, offload=context.offload)
 
-        Under FSDP2 the ranks get their runners together, so one that plans again must pass its own.
-        """
-        context, model = self._context, self._call.model
+    def _prepare(self, runner: Runner, probe_bytes: int | None = None) -> tuple[MemoryModel, int]:
+        """The runner's memory model, and the memory limit. Any probes that are due keep to
+        `probe_bytes`, or to the limit."""
+        context = self._context
         limit_bytes, used_bytes = self.budget.limit_bytes(), self.budget.used_bytes
         with self._profiling():
-            runner = runner or context.self_checks.runner(model, limit_bytes, self._work)
-            runner = replace(runner, offload=context.offload)
             memory_model = context.profiler.memory_model(
-                runner, self._forward_keys, self._pending.longest, limit_bytes
+                runner, self._forward_keys, self._pending.longest, probe_bytes or limit_bytes
             )
         packing = runner.packing(context.packing)
         self._pending.sort(packing, memory_model.plan_memory, limit_bytes)
         if self.budget.used_bytes != used_bytes:  # a probe has left a library's workspace behind
             limit_bytes = self.budget.limit_bytes()
         self._set_aim()
-        return runner, memory_model, limit_bytes
+        return memory_model, limit_bytes
 
     def _set_aim(self) -> None:
         """Has plans keep below the limit, where a miss or the memory of other calls asks for it."""

@@ -123,7 +123,8 @@ class MemoryMonitor:
         if self._body is None or self._closed or is_running:
             return
         self._backward_count += 1
-        call_after_backward(self.backward_ends)
+        # Queued from a callback, it comes after those that free what this backward did not reach.
+        call_after_backward(lambda: call_after_backward(self.backward_ends))
         self._end, self._failures_before_phase = None, self._failures()
         if self._start is None:
             self._on_backward()

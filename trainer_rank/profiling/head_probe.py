@@ -1,6 +1,7 @@
 """Measures one chunk of a head that is more than a linear layer, such as one with an adapter."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -26,6 +27,7 @@ def measure_chunk(head: ModuleHead, like: torch.Tensor, own: OwnBackward) -> Wor
     """
     head = replace(head, chunk_rows=_ROWS)
     rows, found = np.arange(_ROWS), {}
+    widths = head.transform.cut or [head.vocabulary]
     for entropy, top_k in itertools.product((False, True), repeat=2):
         hidden = like.new_zeros(_ROWS, like.shape[1], requires_grad=torch.is_grad_enabled())
         request = HeadRequest(rows, np.zeros_like(rows), 1 if top_k else 0, entropy)
@@ -39,15 +41,15 @@ def measure_chunk(head: ModuleHead, like: torch.Tensor, own: OwnBackward) -> Wor
         with ledgers.meter(like.device, record=True) as backward:
             if hidden.requires_grad:
                 own.run(torch.stack([output.sum() for output in outputs]).sum())
-        found[variant(False, entropy, top_k)] = _peak_candidates(forward, head.vocabulary)
-        found[variant(True, entropy, top_k)] = _peak_candidates(backward, head.vocabulary)
+        found[variant(False, entropy, top_k)] = _peak_candidates(forward, widths)
+        found[variant(True, entropy, top_k)] = _peak_candidates(backward, widths)
     return found
 
 
-def _peak_candidates(meter: ledgers.Meter, vocabulary: int) -> list[list[int]]:
+def _peak_candidates(meter: ledgers.Meter, widths: Sequence[int]) -> list[list[int]]:
     """A block that has one element for each logit grows with the rows, and the rest are fixed."""
     sizes = related_events(meter)
-    grows = np.isin(np.abs(sizes), _ROWS * vocabulary * _ITEMSIZES)
+    grows = np.isin(np.abs(sizes), _ROWS * np.outer(widths, _ITEMSIZES))
     fixed, per_row = np.where(grows, 0, sizes), np.where(grows, sizes / _ROWS, 0)
     moments = np.stack([fixed, per_row], 1).cumsum(0)
     candidates: list[list[int]] = peak_candidates_among(moments).astype(int).tolist()
