@@ -30,10 +30,9 @@ def release(error: BaseException | None) -> None:
 
 
 def probe_error(
-    budget: Budget, pending: Sequence[int], completed: Sequence[int]
+    budget: Budget, limit_bytes: int, pending: Sequence[int], completed: Sequence[int]
 ) -> TrainerRankMemoryError:
     """The error for a probe. If its few tokens do not fit, every pending item is refused."""
-    limit_bytes = budget.limit_bytes()
     return TrainerRankMemoryError(
         f"Measuring the model on a few tokens ran out of {format_bytes(limit_bytes)}.",
         predicted_peak_bytes=limit_bytes + 1,

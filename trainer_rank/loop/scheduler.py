@@ -152,6 +152,7 @@ class Scheduler:
     @contextmanager
     def _profiling(self) -> Iterator[None]:
         """Gives the typed error if the self-check or a probe runs out of memory."""
+        used_bytes = self.budget.used_bytes
         try:
             yield
         except RuntimeError as error:
@@ -160,7 +161,9 @@ class Scheduler:
             oom.release(error)
             pending = [index for index in self._pending.indices if self._pending.items[index]]
             pending = [] if self._call.is_one_item else pending
-            raise oom.probe_error(self.budget, pending, self._completed) from error
+            # Closures in the failed frames keep some tensors until this block has ended.
+            limit_bytes = self.budget.limit_bytes() + max(0, self.budget.used_bytes - used_bytes)
+            raise oom.probe_error(self.budget, limit_bytes, pending, self._completed) from error
 
     def _plan(self) -> tuple[Runner, MemoryModel, Admission]:
         """Before it gives up, it measures the model again and tries a leaner runner."""
