@@ -190,16 +190,20 @@ def clip_in_a_modules_hook(model):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
-    "attach",
-    [inject_a_loss, on_a_gradient(lambda g: g.clamp(-1, 1)), clip_in_a_modules_hook],
+    ("attach", "place"),
+    [
+        (inject_a_loss, "zeros gives model."),
+        (on_a_gradient(lambda g: g.clamp(-1, 1)), "gradient of model."),
+        (clip_in_a_modules_hook, "hook on model.layers.1.mlp is"),
+    ],
     ids=["injected", "clamped", "clipped"],
 )
-def test_a_backward_that_is_not_linear_is_refused_before_any_gradient(attach, dtype):
+def test_a_backward_that_is_not_linear_is_refused_before_any_gradient(attach, place, dtype):
     model = build("llama").to(dtype)
     rank = warmed(TrainerRank(model))
     model.zero_grad()
     attach(model)
-    with pytest.raises(TrainerRankRuntimeSupportError, match=r"not linear.*model\.layers\.\d"):
+    with pytest.raises(TrainerRankRuntimeSupportError, match=f"not linear.*{place}"):
         train(rank, SHARING)
     assert all(p.grad is None for p in model.parameters())
     assert shares(train(rank, SHARING, no_grad=True))

@@ -26,8 +26,10 @@ from trainer_rank.model.own_backward import OwnBackward
 from trainer_rank.model.packing_check import Obstacle, WhyNotPacked
 from trainer_rank.model.traits import ModelTraits
 from trainer_rank.model.trials import sample_tokens, side_by_side, tolerance_for
+from trainer_rank.utils.gradient_hooks import silenced
 from trainer_rank.utils.precision import gradient_mode
 from trainer_rank.utils.rng import RandomState
+from trainer_rank.utils.torch_internals import backward_hook_tables
 from trainer_rank.utils.transfer import upload
 
 _LENGTH = 7
@@ -74,16 +76,43 @@ class _Backwards:
         self.reach_other_tensors = False  # than the model's parameters
 
     def check_linearity(self, *, packed: bool) -> None:
+        if (finding := self._not_linear(packed)) is None:
+            return
+        if (hooked := self._module_whose_hook_is_not_linear(packed)) is not None:
+            finding = f"A backward hook on {hooked or 'the model'} is not linear"
+        raise TrainerRankRuntimeSupportError(
+            f"The backward of {self._model.name} is not linear in the gradient that it is given, "
+            f"so the update would depend on the micro-batches. {finding}. If the model injects a "
+            "loss in its backward, switch that off and add the loss in your loop, as from "
+            "router_logits. If a hook clamps or clips a gradient, do that to the parameters' "
+            "gradients after the last backward, as max_grad_norm does."
+        )
+
+    def _not_linear(self, packed: bool) -> str | None:
+        """A sentence on where that shows, if it does."""
         for node, norm in self._norms(0.0, packed).items():
             if norm > 0:
-                raise self._not_linear(node, "gets a gradient from a backward of zeros")
+                return f"A backward of zeros gives {self._name_of(node)} a gradient"
         if self._is_repeatable:
             small, large = self._norms(_SMALL, packed), self._norms(_LARGE, packed)
             expected = {node: norm * _LARGE / _SMALL for node, norm in small.items()}
             if node := _first_difference(large, expected, max(_LEAST_TOLERANCE, self._tolerance)):
-                raise self._not_linear(
-                    node, "does not get a multiple of its gradient from a multiple"
-                )
+                return f"The gradient of {self._name_of(node)} does not scale with it"
+        return None
+
+    def _module_whose_hook_is_not_linear(self, packed: bool) -> str | None:
+        named = self._model.module.named_modules()
+        tables = {name: backward_hook_tables(module) for name, module in named}
+
+        def fails_with_only(kept: str | None) -> bool:
+            others = [table for name in tables if name != kept for table in tables[name]]
+            with silenced(others):
+                return self._not_linear(packed) is not None
+
+        hooked = [name for name in tables if any(tables[name])]
+        if not hooked or fails_with_only(None):
+            return None
+        return next(filter(fails_with_only, hooked), None)
 
     def mixes_rows(self, other_lengths: Sequence[int], *, packed: bool) -> bool:
         self._choices = Choices(_LENGTH)
@@ -122,15 +151,8 @@ class _Backwards:
             self.own.run(loss, order)
         return {node: math.sqrt(square) for node, square in squares.items()}
 
-    def _not_linear(self, node: Node, finding: str) -> TrainerRankRuntimeSupportError:
-        name = self.own.names.get(id(getattr(node, "variable", None)), "a trained tensor")
-        return TrainerRankRuntimeSupportError(
-            f"The backward of {self._model.name} is not linear in the gradient that it is given: "
-            f"{name} {finding}. The update would depend on the micro-batches. If the model injects "
-            "a loss in its backward, switch that off and add the loss in your loop, as from "
-            "router_logits. If a hook clamps or clips a gradient, do that to the parameters' "
-            "gradients after the last backward."
-        )
+    def _name_of(self, node: Node) -> str:
+        return self.own.names.get(id(getattr(node, "variable", None)), "a trained tensor")
 
 
 def _takes_a_gradient(node: Node) -> bool:

@@ -217,10 +217,6 @@ class CausalLM:
         patches += regions if compiled else self.compiled.uncompiled
         return [*self.adapters.patches(adapter), *patches]
 
-    def train_mode(self, training: bool) -> list[Patch]:
-        """Patches that set every module's mode, without the side effects of its `train` method."""
-        return [(one, "training", training) for one in self._namespaces if "training" in one]
-
     def repeatable(self, *, packed: bool) -> list[Patch]:
         """The patches for a check's forward: the active adapter, uncompiled and without dropout."""
         patches = self.snapshot(self.adapters.label(Unset), packed=packed, compiled=False)
