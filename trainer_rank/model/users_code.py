@@ -44,7 +44,7 @@ class UsersCode(TorchFunctionMode):
         frame: FrameType | None = None if self.ran else sys._getframe(1)
         while frame is not None:
             package = _package(frame.f_globals.get("__name__"))
-            if package not in _MIDDLEMEN:
+            if package not in _MIDDLEMEN and not _is_tritons_binder(frame):
                 self.ran = package not in _LIBRARIES
                 break
             frame = frame.f_back
@@ -74,6 +74,12 @@ def fingerprint(modules: Sequence[nn.Module]) -> Hashable:
 
 def _backward_tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
     return [table for module in modules for table in backward_hook_tables(module)]
+
+
+def _is_tritons_binder(frame: FrameType) -> bool:
+    """Triton generates a function for each kernel, in no module, which looks at its tensors."""
+    caller = frame.f_back and frame.f_back.f_globals.get("__name__")
+    return "__name__" not in frame.f_globals and _package(caller) == "triton"
 
 
 def _is_the_users(function: object) -> bool:
