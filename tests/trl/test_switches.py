@@ -7,13 +7,14 @@ import datasets
 import pytest
 import torch
 from accelerate.state import AcceleratorState
-from transformers import Trainer
+from transformers import OpenAIGPTConfig, OpenAIGPTLMHeadModel, Trainer
 
-from tests.architectures import build
+from tests.architectures import VOCAB, build
 from tests.integrations import trainers as mixin
 from tests.kernels.interpreter import run_interpreted
 from tests.model.test_compiled import Backend
 from tests.trl.trainers import assert_same_training, both, text, train
+from trainer_rank import TrainerRankWarning
 
 COMPILED = {"torch_compile": True, "torch_compile_backend": "eager"}
 # The interpreter is slow, and `tests/kernels` has the other layers.
@@ -68,6 +69,15 @@ def test_torch_compile_compiles_the_layers_in_the_mixin(backend):
     assert 0 < runs_of_evaluation < backend.runs
     assert backend.frame_count <= 4
     assert_layers_are_uncompiled(trainer.model)
+
+
+def test_torch_compile_says_if_it_finds_no_layers(backend):
+    model = OpenAIGPTLMHeadModel(OpenAIGPTConfig(vocab_size=VOCAB, n_embd=8, n_layer=1, n_head=1))
+    trainer = mixin.make(mixin.BudgetedTrainer, model, arguments=COMPILED)
+    with pytest.warns(TrainerRankWarning) as said:
+        trainer.evaluate(mixin.examples([5]))
+    assert sum("runs uncompiled" in str(one.message) for one in said) == 1
+    assert not backend.runs
 
 
 def train_with_liger():

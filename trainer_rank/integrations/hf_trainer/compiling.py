@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer_rank.model.discovery import name_of
 from trainer_rank.utils import dynamo
+from trainer_rank.utils.messages import WarnOnce
 from trainer_rank.utils.patching import Patch, call_patched, shadow
 
 
@@ -21,6 +23,7 @@ class LayerCompiler:
     def __init__(self, accelerator: Any) -> None:
         from accelerate.utils import DynamoBackend
 
+        self._warn_once = WarnOnce()
         plugin = accelerator.state.dynamo_plugin
         self._options: dict[str, Any] | None = None
         if plugin.backend == DynamoBackend.NO:
@@ -35,15 +38,24 @@ class LayerCompiler:
         """These go around our own passes, so generation and the trained model stay uncompiled."""
         if self._options is None:
             return []
+        if not (layers := list(_layers_in(model))):
+            self._warn_once(
+                f"{name_of(model)} runs uncompiled, because transformers does not mark its layers. "
+                "Call compile() on each of them in place of torch_compile, and they stay compiled."
+            )
         compiler = torch.compile(**self._options)
-        return [shadow(one, "forward", compiler(one.forward)) for one in _uncompiled_layers(model)]
+        return [
+            shadow(layer, "forward", compiler(layer.forward))
+            for layer in layers
+            if dynamo.compilation_of(layer) is None and not dynamo.is_disabled(layer)
+        ]
 
 
-def _uncompiled_layers(module: nn.Module) -> Iterator[nn.Module]:
+def _layers_in(module: nn.Module) -> Iterator[nn.Module]:
     from transformers import GradientCheckpointingLayer
 
-    if not isinstance(module, GradientCheckpointingLayer):
-        for part in module.children():
-            yield from _uncompiled_layers(part)
-    elif dynamo.compilation_of(module) is None and not dynamo.is_disabled(module):
+    if isinstance(module, GradientCheckpointingLayer):
         yield module
+    else:
+        for part in module.children():
+            yield from _layers_in(part)

@@ -51,7 +51,7 @@ def select(rows: Rows, span: slice) -> Rows:
 
 def _fewest_rows(rows: Rows, layout: StockLayout) -> int:
     """How many rows a slice needs, for each to get the logits that it gets in the whole batch."""
-    count, width = rows["input_ids"].shape
+    count, width = len(rows["input_ids"]), rows["input_ids"].shape[1]
     for key in (key for key in rows if key.startswith("cu_seq_lens")):
         if not set(range(0, count * width, width)) <= set(rows[key].tolist()):
             return count  # a sequence runs on into the next row

@@ -198,11 +198,9 @@ class BudgetedTrainer(TrainerWithRanks):
     def _rank_for(self, called: nn.Module) -> TrainerRank:
         if not self.__is_policy(called):
             return self._ranks.get("reference", called)
-        return (
-            self._ranks.get("evaluation", self.model)
-            if self._step_under_way is None
-            else self._step_under_way.rank
-        )
+        if self._step_under_way is None:
+            return self._ranks.get("evaluation", self.model)
+        return self._step_under_way.rank
 
     @contextmanager
     def _running(self, model: nn.Module) -> Iterator[None]:

@@ -24,10 +24,12 @@ class _OnlineTrainer(BudgetedTrainer):
     def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> Any:
         method = super()._get_per_token_logps_and_entropies
         call = inspect.signature(method).bind(*args, **kwargs)
-        given = call.arguments
-        if not given.get("compute_aux_loss"):  # which TRL averages over its chunks
-            given.pop("batch_size", None)
-        wants_more = given.get("compute_entropy") or given.get("compute_aux_loss")
+        call.apply_defaults()
+        # If a later release renames one of these, it counts as asked for.
+        wants_router_loss = call.arguments.get("compute_aux_loss", True)
+        wants_more = wants_router_loss or call.arguments.get("compute_entropy", True)
+        if not wants_router_loss:  # which TRL averages over its chunks
+            call.arguments.pop("batch_size", None)
         with self._diverting_calls(Caller.TRL if wants_more else Caller.TRL_FOR_LOG_PROBS):
             return method(*call.args, **call.kwargs)
 
