@@ -62,22 +62,13 @@ def test_a_class_that_comes_between_ours_and_trls():
     assert_same_training(train(budgeted, ONE_STEP), train(theirs, ONE_STEP))
 
 
-@pytest.mark.parametrize(("name", "forwards"), [("DPO", 1), ("KTO", 2)])
-def test_the_reference_scores_each_of_its_batches_once_and_before_the_policy(name, forwards):
-    passes = []
-
-    def watch(trainer):
-        for role, model in ("policy", trainer.model), ("reference", trainer.ref_model):
-
-            def note(_module, _args, output, role=role):
-                if output.shape[:-1].numel() > 150:  # not the self-check or a probe
-                    passes.append((role, output.requires_grad))
-
-            model.get_input_embeddings().register_forward_hook(note)
-
-    train(both(name)[1], ONE_STEP, prepare=watch)
-    assert passes.count(("reference", False)) == forwards
-    assert passes[-1] == ("policy", True)
+@pytest.mark.parametrize(("name", "passes"), [("DPO", 2), ("KTO", 4)])
+def test_the_reference_scores_each_batch_once_and_has_the_whole_budget(name, passes):
+    budget = 4 * 2**20
+    found = train(both(name)[1], ONE_STEP, peft=True, memory_budget=budget)
+    assert len(found.records) == passes
+    assert found.highest("memory_peak_mib") > 1
+    assert all(record["available_bytes"] > 0.9 * budget for record in found.records)
 
 
 class SteersTheReference:
