@@ -71,21 +71,23 @@ def test_the_reference_scores_each_batch_once_and_has_the_whole_budget(name, pas
     assert all(record["available_bytes"] > 0.9 * budget for record in found.records)
 
 
-class SteersTheReference:
-    """Writes a loss of its own, and changes the model between its two calls."""
+class ChangesTheReference:
+    """Writes a loss of its own, and changes the reference after the policy's call."""
 
     def _compute_loss(self, model, inputs, return_outputs):
         batch = {key: inputs[key] for key in ("input_ids", "attention_mask")}
         batch["labels"] = inputs["input_ids"].masked_fill(inputs["completion_mask"] == 0, -100)
         policy = model(**batch, fused_lm_head=True).log_probs
         norm = self.ref_model.model.norm
-        with torch.no_grad(), norm.register_forward_hook(lambda _, args, output: 2 * output):
+        with torch.no_grad():
+            norm.weight *= 2
             reference = self.ref_model(**batch, fused_lm_head=True).log_probs
+            norm.weight /= 2
         return (policy - reference).square().mean()
 
 
 def test_a_loss_that_calls_the_policy_and_then_the_reference_keeps_to_one_budget():
-    assert_matches_stock("DPO", extend=SteersTheReference, fraction=0.5)
+    assert_matches_stock("DPO", extend=ChangesTheReference, fraction=0.5)
 
 
 class WeighsByItsGradient:
