@@ -177,7 +177,7 @@ class _SizeClassifier:
             term = Term.FIXED if is_fixed else self._term(size)
             padding = self._convolution_padding(size) if term is Term.ROWS else 0
             row[term] = size / (self._large_terms[term] + padding * self._shape.sequences)
-            row[Term.SEQUENCES] = row[term] * padding
+            row[Term.SEQUENCES] += row[term] * padding
         signed: PeakCandidates = by_size[size_index] * np.sign(events)[:, None]
         return signed
 
