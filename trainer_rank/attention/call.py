@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 import torch
 
 # Profiles store these names. "cpu" and "plain" are the tiled back end with and without PyTorch's
-# CPU kernel, and "flash" and "efficient" are the varlen back end's two kernels.
-KernelName = Literal["cpu", "flash", "efficient", "plain"]
+# CPU kernel, and the others are the varlen back end's kernels.
+KernelName = Literal["cpu", "flash", "flash3", "efficient", "plain"]
 
 FLOAT32_BYTES = torch.float32.itemsize
 

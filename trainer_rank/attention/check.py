@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import current_flash_attention_impl
 
 from trainer_rank.attention.backend import QKV, Attended, Backend, Scoring
 from trainer_rank.attention.layout import Layout, pack
@@ -35,13 +36,18 @@ class Case(NamedTuple):
     window: bool = False
     softcap: bool = False
     dropout: bool = False
+    # Later releases of FlashAttention: the model's choice, and the one that PyTorch has active.
+    chosen_flash: str | None = None
+    active_flash: str | None = None
 
     @classmethod
     def of(cls, qkv: QKV, mask: TreeMask, scoring: Scoring) -> "Case":
         q, k, v = qkv
         sizes = q.shape[1], k.shape[1], q.shape[2], v.shape[2]
         options = mask.has_window, scoring.softcap is not None, scoring.dropout > 0
-        return cls(q.device, q.dtype, *sizes, *options)
+        return cls(
+            q.device, q.dtype, *sizes, *options, mask.layout.flash, current_flash_attention_impl()
+        )
 
 
 def problem_with(backend: Backend, case: Case) -> str | None:
@@ -55,9 +61,9 @@ def problem_with(backend: Backend, case: Case) -> str | None:
                         found.cpu(), expected.cpu(), tolerance
                     ):
                         return "disagrees with the plain expression"
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, Warning):
         raise
-    except RuntimeError as error:
+    except Exception as error:  # an operator may have gone, or be another library's Python code
         return f"failed ({first_line(error)})"
     return None
 

@@ -30,12 +30,24 @@ def child_patches(modules: Iterable[nn.Module], *, packed: bool) -> list[Patch]:
         if (config := namespace.get("config")) is not None:
             if packed:
                 patches += hf_internals.choose_attention(config, implementation_name())
+            elif _has_flex_attention_on_a_cpu(module, config):  # where it has no backward
+                patches += hf_internals.choose_attention(config, "eager")
             # On a GPU, "auto" copies an expert for each token when there are few tokens. A probe
             # has few, and would then say nothing about a long child.
             patches += hf_internals.replace_experts(config, "auto", "grouped_mm")
             if hasattr(type(module), _PADDING_WARNING):
                 patches.append(shadow(module, _PADDING_WARNING, lambda *_args, **_kwargs: None))
     return patches
+
+
+def _has_flex_attention_on_a_cpu(module: nn.Module, config: object) -> bool:
+    from transformers import PreTrainedConfig
+
+    return (
+        isinstance(config, PreTrainedConfig)
+        and hf_internals.attention_implementation(config) == "flex_attention"
+        and not any(weight.is_cuda for weight in module.parameters())
+    )
 
 
 def window_sizes(config: Any) -> dict[str, int]:

@@ -8,7 +8,7 @@ fused kernel every block is cut into tiles, which serves any attention on any de
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,8 +25,7 @@ from trainer_rank.requests import Ints
 from trainer_rank.utils.spans import spans
 from trainer_rank.utils.transfer import upload
 
-_FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
@@ -84,12 +83,12 @@ class _WholeBlock:
     """Queries that all see all the keys, which is one call of the CPU's kernel."""
 
     def forward(self, qkv: QKV, scoring: Scoring) -> Attended:
-        out, log_sum = _FORWARD(*map(_heads_first, qkv), 0.0, False, scale=scoring.scale)
+        out, log_sum = _fused_forward(*map(_heads_first, qkv), 0.0, False, scale=scoring.scale)
         return Attended(_rows_first(out), log_sum[0])
 
     def backward(self, grad: Tensor, qkv: QKV, merged: Attended, scoring: Scoring) -> QKV:
         operands = *map(_heads_first, (grad, *qkv, merged.out)), merged.log_sum[None]
-        q, k, v = map(_rows_first, _BACKWARD(*operands, 0.0, False, scale=scoring.scale))
+        q, k, v = map(_rows_first, _fused_backward(*operands, 0.0, False, scale=scoring.scale))
         return q, k, v
 
 
@@ -113,7 +112,7 @@ class TiledPlan:
         for step in self._steps:
             operands = q[:, :, step.queries], k[:, :, step.keys], v[:, :, step.keys]
             if step.fused:
-                part, part_sum = _FORWARD(*operands, 0.0, step.causal, scale=scoring.scale)
+                part, part_sum = _fused_forward(*operands, 0.0, step.causal, scale=scoring.scale)
             else:
                 part, part_sum = reference.forward(*operands, self._masked_pairs(step))
             if step.causal:  # the first step for these rows
@@ -141,7 +140,7 @@ class TiledPlan:
                 *(out[:, :, rows], log_sum[:, :, rows]),
             )
             if step.fused:
-                parts = _BACKWARD(*operands, 0.0, step.causal, scale=scoring.scale)
+                parts = _fused_backward(*operands, 0.0, step.causal, scale=scoring.scale)
             else:
                 parts = reference.backward(*operands, self._masked_pairs(step))
             for index, span in enumerate((rows, keys, keys)):
@@ -199,3 +198,12 @@ def _heads_first(tensor: Tensor) -> Tensor:
 
 def _rows_first(tensor: Tensor) -> Tensor:
     return tensor[0].transpose(0, 1)
+
+
+def _fused_forward(*arguments: Any, scale: float) -> Any:
+    """Each operator is looked up at its call, so that one that has gone fails only its check."""
+    return aten._scaled_dot_product_flash_attention_for_cpu(*arguments, scale=scale)
+
+
+def _fused_backward(*arguments: Any, scale: float) -> Any:
+    return aten._scaled_dot_product_flash_attention_for_cpu_backward(*arguments, scale=scale)
