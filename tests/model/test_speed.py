@@ -27,3 +27,11 @@ def test_a_row_uses_only_the_experts_that_it_is_routed_to():
         return CausalLM(build("qwen3_moe", num_experts_per_tok=chosen)).time.row
 
     assert row(3) - row(2) == row(2) - row(1) > 0
+
+
+def test_a_pass_reads_every_expert_however_few_a_row_uses():
+    def overhead(chosen):
+        model = build("qwen3_moe", num_experts_per_tok=chosen).requires_grad_(False)
+        return CausalLM(model).time.overhead
+
+    assert overhead(1) == overhead(3)

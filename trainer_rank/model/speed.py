@@ -25,8 +25,9 @@ _DEVICES = {
     # costs, and a larger one only has more activations to page in.
     "cpu": _Device(overhead_rows=16, layer_launches=0, moved_byte=32, ample_work=2**37),
     # From an H100's data sheet: about 2 * 10**14 multiply-adds a second in practice, 3 TB/s from
-    # its memory and 50 GB/s from the host's. A layer's launches are taken to need 0.3 ms.
-    "cuda": _Device(overhead_rows=256, layer_launches=2**36, moved_byte=4096, ample_work=None),
+    # its memory and 50 GB/s from the host's. A layer has about 100 launches, and Python takes about
+    # 10 microseconds for each.
+    "cuda": _Device(overhead_rows=256, layer_launches=2 * 10**11, moved_byte=4096, ample_work=None),
 }
 # Under FSDP2 every pass also gathers the weights, over a link that is slower than memory.
 _SHARDED_OVERHEAD = 4
@@ -53,6 +54,7 @@ def time_model_of(model: "CausalLM") -> TimeModel:
         launches=device.layer_launches * layers,
         moved_row=2 * layers * key_bytes * device.moved_byte,
         ample_work=device.ample_work,
+        other_experts=sum(map(_values_in, weights)) - sum(used),
     )
 
 
@@ -65,10 +67,13 @@ def _value_bytes(model: "CausalLM") -> int:
     return next((one.element_size() for one in model.embeddings.parameters()), 2)
 
 
+def _values_in(weight: nn.Parameter) -> int:
+    quantised = getattr(weight, "quant_state", None)  # two values in each byte
+    return weight.numel() if quantised is None else int(quantised.shape.numel())
+
+
 def _used_by_a_row(weight: nn.Parameter, config: Any) -> int:
     """How many of a parameter's values one row is multiplied by."""
-    if (quantised := getattr(weight, "quant_state", None)) is not None:  # two values in each byte
-        return int(quantised.shape.numel())
     if weight.ndim == 3 and (chosen := _size(config, "num_experts_per_tok", 0)):
-        return weight.numel() * min(chosen, len(weight)) // len(weight)
-    return weight.numel()
+        return _values_in(weight) * min(chosen, len(weight)) // len(weight)
+    return _values_in(weight)

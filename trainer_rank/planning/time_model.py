@@ -36,11 +36,12 @@ class TimeModel(NamedTuple):
     moved_row: int = 0  # moving one row's keys and values to or from where they are offloaded
     # A micro-batch with this much work gains nothing from growing. A GPU has no such limit.
     ample_work: int | None = None
+    other_experts: int = 0  # the weights that a row is not routed to. A pass reads them too
 
     @property
     def overhead(self) -> int:
         """What a child with gradients takes beyond its `work`, if it computes nothing again."""
-        return sum(self._passes(self.overhead_rows, 0))
+        return sum(self._with_overhead(0, 0))
 
     def of(self, children: Iterable["Child"]) -> int:
         """The time of these children's forwards and backwards."""
@@ -62,7 +63,7 @@ class TimeModel(NamedTuple):
             pairs += int(chunk.starts @ (tree.lengths - tree.shared))
             pairs += self.overhead_rows * chunk.path_length
             moved = self.moved_row * (chunk.path_length + tree.rows) if child.offloaded else 0
-        forward, backward = self._passes(tree.rows + self.overhead_rows, pairs)
+        forward, backward = self._with_overhead(tree.rows, pairs)
         forward, backward = max(forward, self.launches) + moved, max(backward, self.launches)
         head = self.head_row * tree.projected_rows
         if not child.grad:
@@ -70,6 +71,11 @@ class TimeModel(NamedTuple):
         again = forward * child.replayed + head * child.head_replayed
         again += forward * child.recomputed_layers // self.layers
         return forward + backward + _HEAD_PASSES * head + _MOVES_PER_BACKWARD * moved + again
+
+    def _with_overhead(self, rows: int, pairs: int) -> tuple[int, int]:
+        forward, backward = self._passes(rows + self.overhead_rows, pairs)
+        experts = self.overhead_rows * self.other_experts
+        return forward + experts, backward + experts
 
     def _passes(self, rows: int, pairs: int) -> tuple[int, int]:
         """The forward and the backward of the layers."""
