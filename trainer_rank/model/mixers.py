@@ -8,7 +8,6 @@ replaced in its Python module by stand-ins, which call the originals along the t
 import functools
 import itertools
 import sys
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -17,8 +16,6 @@ import torch
 from torch import nn
 
 from trainer_rank.attention.layout import Layout
-from trainer_rank.model import hf_internals
-from trainer_rank.model.attention_interface import implementation_name
 from trainer_rank.model.scans import (
     CONVOLUTION,
     FUSED_LAYER,
@@ -31,12 +28,9 @@ from trainer_rank.recurrence.convolution import convolve
 from trainer_rank.recurrence.scan import Scan, scan_along
 from trainer_rank.recurrence.walk import Walk
 from trainer_rank.utils.cleanup import interruptible
-from trainer_rank.utils.patching import Patch, patched, shadow
+from trainer_rank.utils.patching import Patch, on_this_thread, patched, shadow
 
 Namespace = dict[str, Any]
-
-# A Python module serves all the models of its architecture, so one mixer patches it at a time.
-_patching = threading.RLock()
 
 
 class Mixers:
@@ -65,10 +59,6 @@ class Mixers:
         """Inside the block, `on_scan` gets each scan before it runs."""
         return patched([(vars(self), "_on_scan", on_scan)])
 
-    def in_train_mode(self) -> list[Patch]:
-        """Patches under which they choose their kernels as for training."""
-        return [(vars(mixer), "training", True) for mixer in self._found]
-
     def patches(self, layout: Layout, device: torch.device) -> Iterator[Patch]:
         """Those for one forward of `layout`. Padded rows need none."""
         if not self._found or layout.positions is None:
@@ -81,7 +71,7 @@ class Mixers:
             yield shadow(mixer, "forward", forward)
         for space in {id(space): space for space in self._found.values()}.values():
             if PADDING_MASK in space:
-                yield space, PADDING_MASK, _padding_mask
+                yield on_this_thread(space, PADDING_MASK, _no_padding)
 
 
 def _functions_of_mixer(module: nn.Module) -> Namespace | None:
@@ -99,13 +89,8 @@ def _functions_near(kind: type) -> Namespace | None:
     return next((space for space in spaces if CONVOLUTION in space), None)
 
 
-def _padding_mask(config: Any, *args: Any, **kwargs: Any) -> Any:
-    """A packed child has no padding. Another thread's model gets the original's answer."""
-    from transformers import masking_utils
-
-    if hf_internals.attention_implementation(config) == implementation_name():
-        return None
-    return getattr(masking_utils, PADDING_MASK)(config, *args, **kwargs)
+def _no_padding(*_args: Any, **_kwargs: Any) -> None:
+    """A packed child has no padding, and so needs no mask for it."""
 
 
 class _AlongTree:
@@ -131,7 +116,8 @@ class _AlongTree:
             FUSED_LAYER: lambda *_args, **_kwargs: None,
             **{name: functools.partial(self._scan, keys, one) for name, one in SCANS.items()},
         }
-        with _patching, patched(_in_this_thread(self._space, stand_ins)):
+        names = stand_ins.keys() & self._space.keys()
+        with patched(on_this_thread(self._space, name, stand_ins[name]) for name in names):
             return self._forward(*args, **kwargs)
 
     def _convolve(
@@ -157,19 +143,3 @@ class _AlongTree:
         if self._on_scan is not None:
             self._on_scan(scan)
         return as_returned(scan_along(self._walk, next(keys), scan))
-
-
-def _in_this_thread(space: Namespace, stand_ins: dict[str, Function]) -> list[Patch]:
-    """Each stand-in gets its original as a first argument. Other threads still get the original."""
-    thread = threading.get_ident()
-
-    def call(stand_in: Function, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != thread:
-            return original(*args, **kwargs)
-        return stand_in(original, *args, **kwargs)
-
-    return [
-        (space, name, functools.partial(call, stand_in, space[name]))
-        for name, stand_in in stand_ins.items()
-        if name in space
-    ]

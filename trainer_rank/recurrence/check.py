@@ -43,9 +43,6 @@ class ScanCheck:
     def varlen(self) -> bool:
         return any(scan.varlen for scan in self._scans.values())
 
-    def continue_exactly(self, tolerance: float) -> bool:
-        return self.problem(tolerance) is None
-
     def problem(self, tolerance: float) -> str | None:
         """None if each one's outputs and gradients are the same in two parts as in one. Otherwise
         it completes "its recurrent kernel"."""
