@@ -1,10 +1,11 @@
-"""Ragged GRPO steps that fill the simulated card, at the sizes of Qwen3-0.6B and Qwen3-8B.
+"""Ragged GRPO steps that fill the simulated card, at the sizes of Qwen3 and Qwen3.5.
 
     scripts/simulate-gpu benchmarks/simulated_steps.py                   # every set-up
     scripts/simulate-gpu benchmarks/simulated_steps.py --only 0.6B-lora-20 --steps 10
 
 PyTorch's allocator is real there, so running out of memory is too. Nothing is timed. The status is
-1 if an allocation fails, or if a prediction is off by more than 5%.
+1 if an allocation fails, or if a prediction is off by more than 5%. Qwen3.5 needs the `kernels`
+extra: see `simulated_card/triton_launches.py` for how much of flash-linear-attention runs.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,10 +38,13 @@ class SetUp(NamedTuple):
     groups: int  # of eight completions, in a step of the mean size: about three micro-batches
     checkpointing: bool = False
     adam: bool = True  # or plain SGD, which has no state
+    sleeping_gib: int = 0  # the pool of a vLLM that is asleep in the same process
 
     @property
     def name(self) -> str:
-        return f"{self.size}-{self.training}-{self.free_gib}" + "-checkpointed" * self.checkpointing
+        name = f"{self.size}-{self.training}-{self.free_gib}"
+        name += "-checkpointed" if self.checkpointing else ""
+        return name + ("-vllm" if self.sleeping_gib else "")
 
 
 # An 8B's weights and gradients take 30.5 GiB, so 20 GiB cannot train all of it. With LoRA they
@@ -54,6 +59,10 @@ SET_UPS = [
     SetUp("8B", "full", 77, 5, adam=False),
     SetUp("8B", "full", 77, 24, checkpointing=True),
     SetUp("8B", "qlora", 20, 14, checkpointing=True),
+    SetUp("0.6B", "lora", 77, 24, sleeping_gib=60),
+    SetUp("3.5-0.8B", "lora", 77, 24),
+    SetUp("3.5-0.8B", "full", 20, 6),
+    SetUp("3.5-9B", "lora", 77, 3, sleeping_gib=45),
 ]
 
 
@@ -62,6 +71,7 @@ class Result(NamedTuple):
     split: int  # how many of them
     out_of_memory: int
     releases: int  # micro-batches in which memory went back to the driver
+    peak_bytes: int  # the highest
     fill: float  # the highest peak, as a fraction of the memory that was free
     error: float  # the worst of a prediction, after the first step
 
@@ -76,6 +86,7 @@ def ragged_step(rng: np.random.Generator, groups: int) -> Iterator[list[ForwardI
 def train(set_up: SetUp, steps: int, seed: int = 0) -> Result:
     """A slower path, or a forward that is tried again, is an error here."""
     from simulated_card.models import qwen3
+    from simulated_card.triton_launches import triton_launches
 
     simulated_card.set_free_bytes(set_up.free_gib * GIB)
     training = set_up.training
@@ -87,7 +98,10 @@ def train(set_up: SetUp, steps: int, seed: int = 0) -> Result:
     optimizer = (torch.optim.AdamW if set_up.adam else torch.optim.SGD)(trained, fused=True)
 
     rng, frees, first_step_count = np.random.default_rng(seed), [], 0
+    sleeping_bytes = set_up.sleeping_gib * GIB
     with (
+        simulated_card.sleeping_pool(sleeping_bytes) if sleeping_bytes else nullcontext(),
+        triton_launches(),
         tempfile.TemporaryDirectory() as folder,
         warnings.catch_warnings(action="error", category=TrainerRankWarning),
         simulated_card.counting() as counts,
@@ -111,6 +125,7 @@ def train(set_up: SetUp, steps: int, seed: int = 0) -> Result:
         split=sum(record["split"] for record in records),
         out_of_memory=counts.out_of_memory,
         releases=int(np.count_nonzero(np.diff(frees))),
+        peak_bytes=max(record["peak_bytes"] for record in records),
         fill=max(record["peak_bytes"] / record["available_bytes"] for record in records),
         error=max(errors, key=abs, default=0.0),
     )

@@ -13,7 +13,14 @@ from dataclasses import dataclass
 
 import torch
 
-__all__ = ["Counts", "counting", "counts_so_far", "set_free_bytes", "set_host_free_bytes"]
+__all__ = [
+    "Counts",
+    "counting",
+    "counts_so_far",
+    "set_free_bytes",
+    "set_host_free_bytes",
+    "sleeping_pool",
+]
 
 _HOST = -1  # in place of a device
 _COUNTERS = "launches", "synchronizations", "mallocs", "frees", "bytes_to_host", "bytes_to_device"
@@ -67,6 +74,17 @@ def set_host_free_bytes(nbytes: int) -> None:
     """Pretends that the host can pin this much more. That is 512 GiB at the start."""
     if not _runtime().simulated_set_free_bytes(_HOST, nbytes):
         raise ValueError(f"The host cannot have {nbytes:,} bytes free: it has 4 TiB in all.")
+
+
+@contextmanager
+def sleeping_pool(nbytes: int) -> Iterator[None]:
+    """Does what vLLM's sleep mode does: it fills a pool of PyTorch's, and then unmaps its pages. So
+    the card has them free, while PyTorch still counts them as allocated and reserved."""
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        cache = torch.empty(nbytes, dtype=torch.uint8, device="cuda")
+    _runtime().simulated_unmap(ctypes.c_void_p(cache.data_ptr()))
+    yield
 
 
 @functools.cache

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "runtime.h"
 
@@ -123,6 +124,13 @@ bool simulated_set_free_bytes(int device, size_t bytes) {
   const size_t most = total_bytes(device) - used_bytes[device];
   if (bytes <= most) others_bytes[device] = most - bytes;
   return bytes <= most;
+}
+
+// Gives an allocation's pages back and keeps its addresses, without its owner being told.
+void simulated_unmap(const void* pointer) {
+  const std::lock_guard lock(mutex);
+  Allocation& allocation = allocations.at(pointer);
+  used_bytes[allocation.device] -= std::exchange(allocation.bytes, 0);
 }
 
 cudaError_t cudaMalloc(void** pointer, size_t bytes) {

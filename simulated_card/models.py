@@ -6,7 +6,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from torch import nn
-from transformers import AutoModelForCausalLM, Qwen3Config
+from transformers import AutoModelForCausalLM, PreTrainedConfig, Qwen3_5TextConfig, Qwen3Config
 
 from simulated_card.four_bits import FourBitLinear
 
@@ -27,9 +27,24 @@ QWEN3_SIZES = {
         "tie_word_embeddings": False,
     },
 }
+# Hybrids, in which three layers in four are Gated DeltaNets. The configuration's defaults are 9B's.
+QWEN3_5_SIZES = {
+    "3.5-0.8B": {
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+        "tie_word_embeddings": True,
+    },
+    "3.5-9B": {},
+}
 
 
-def qwen3_config(size: str, **overrides: Any) -> Qwen3Config:
+def qwen3_config(size: str, **overrides: Any) -> PreTrainedConfig:
+    if size in QWEN3_5_SIZES:
+        return Qwen3_5TextConfig(**QWEN3_5_SIZES[size] | overrides)
     settings = {"max_position_embeddings": 40_960, **_QWEN3_SHARED, **QWEN3_SIZES[size]}
     return Qwen3Config(**settings | overrides)
 

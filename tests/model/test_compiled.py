@@ -203,3 +203,22 @@ def test_inductors_layers_are_exact_and_predicted_anew():
         assert stats.estimated_required_bytes / 1.1 == pytest.approx(tracker.peak_bytes, rel=0.03)
         peaks.append(tracker.peak_bytes)
     assert peaks[1] < 0.9 * peaks[0]
+
+
+def test_a_request_that_needs_chunks_runs_them_uncompiled():
+    backend, plain, long = Backend(), build("llama"), [request(600, 1)]
+    model = in_place(build("llama"), backend=backend, fullgraph=True)
+    [whole] = train(TrainerRank(plain), [long])
+    plain.zero_grad()
+    budget = whole.estimated_required_bytes // 4
+    rank = TrainerRank(model, memory_budget=budget)
+    [stats] = assert_matches_plain_model(model, rank, [long], twin=plain)
+    assert stats.chunk_count > 1
+
+    backend.runs = 0
+    with PeakTracker("cpu") as tracker:
+        [stats] = train(rank, [long])
+    assert tracker.peak_bytes <= stats.estimated_required_bytes <= budget
+    assert not backend.runs
+    train(rank, [TREES[0]])
+    assert backend.runs

@@ -1,0 +1,3 @@
+from tests.cuda.conftest import simulated_h100
+
+__all__ = ["simulated_h100"]
