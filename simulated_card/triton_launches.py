@@ -6,11 +6,11 @@ its allocations, its copies and its grids. So does Triton's own choice of what t
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 from unittest import mock
 
-from triton.runtime import Autotuner, JITFunction, driver
+from triton.runtime import Autotuner, JITFunction
 
 _GRID_LIMITS = 2**31 - 1, 65_535, 65_535
 
@@ -31,15 +31,33 @@ def without_tuning() -> Iterator[None]:
 @contextmanager
 def triton_launches() -> Iterator[list[TritonLaunch]]:
     """Gives a list that grows with each launch. One whose grid CUDA would refuse raises."""
-    launches = []
+    launches: list[TritonLaunch] = []
 
-    def run(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-        *_, bind = kernel.device_caches[driver.active.get_current_device()]
-        arguments, specialization, options = bind(*args, **kwargs)
-        sizes = grid(arguments) if callable(grid) else grid
-        if any(size > limit for size, limit in zip(sizes, _GRID_LIMITS, strict=False)):
-            raise RuntimeError(f"Triton Error [CUDA]: invalid argument (a grid of {sizes})")
-        launches.append(TritonLaunch(kernel.__name__, f"{specialization} {options}"))
+    def compile_(kernel: JITFunction, key: str, _signature: Any, device: int, *_: Any) -> _Noted:
+        compiled, *_ = kernel.device_caches[device]
+        compiled[key] = _Noted(TritonLaunch(kernel.__name__, key), launches)
+        stack.callback(compiled.pop, key)
+        return compiled[key]
 
-    with without_tuning(), mock.patch.object(JITFunction, "run", run):
+    with ExitStack() as stack:
+        stack.enter_context(without_tuning())
+        stack.enter_context(mock.patch.object(JITFunction, "_do_compile", compile_))
         yield launches
+
+
+class _Noted:
+    """Takes the place of a compiled kernel."""
+
+    function = packed_metadata = None
+
+    def __init__(self, launch: TritonLaunch, launches: list[TritonLaunch]) -> None:
+        self._launch, self._launches = launch, launches
+
+    def launch_metadata(self, *_: Any) -> None:
+        return None
+
+    def run(self, *arguments: Any) -> None:
+        grid = arguments[: len(_GRID_LIMITS)]
+        if any(size > limit for size, limit in zip(grid, _GRID_LIMITS, strict=True)):
+            raise RuntimeError(f"Triton Error [CUDA]: invalid argument (a grid of {grid})")
+        self._launches.append(self._launch)

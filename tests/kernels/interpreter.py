@@ -4,6 +4,7 @@ That has to be chosen before the kernels are defined, so each test's body gets a
 interpreter has no bfloat16, and takes a time for each thread block: keep the shapes tiny.
 """
 
+import functools
 import importlib
 import warnings
 
@@ -26,10 +27,8 @@ def _interpreted(module, name, args):
     # Liger needs two things that compiled kernels have and the interpreter lacks: this function,
     # and that a float argument arrives as a tensor.
     libdevice.rsqrt = lambda x: tl.rsqrt(x)
-    convert = interpreter._implicit_cvt
-    interpreter._implicit_cvt = lambda one: (
-        tl.full((), one, tl.float32) if isinstance(one, float) else convert(one)
-    )
+    interpreter._implicit_cvt = functools.singledispatch(interpreter._implicit_cvt)
+    interpreter._implicit_cvt.register(float, lambda one: tl.full((), one, tl.float32))
     warnings.simplefilter("error", TrainerRankWarning)
     with without_tuning():
         getattr(importlib.import_module(module), name)(*args)

@@ -35,7 +35,7 @@ class _Counter(int):
 
 @contextmanager
 def fla_on_the_cpu():
-    """transformers hands over to fla as it does on a GPU. Gives the segments of each call."""
+    """transformers hands over to fla as it does on a GPU. Gives each call's `cu_seqlens`."""
     from fla.ops.common import chunk_delta_h
     from transformers.integrations import hub_kernels
     from transformers.models.qwen3_5 import modeling_qwen3_5
@@ -46,8 +46,7 @@ def fla_on_the_cpu():
         kernel, calls = to_fla(fallback), []
 
     def noted(*args, **options):
-        offsets = options.get("cu_seqlens")
-        calls.append(None if offsets is None else offsets.diff().tolist())
+        calls.append(options.get("cu_seqlens"))
         return kernel(*args, **options)
 
     def counters(*bounds):
@@ -72,7 +71,7 @@ def a_tree_and_its_chunks():
 
     with fla_on_the_cpu() as calls:
         assert_matches(model, TrainerRank(model), [deep], *of_the_tree)
-        assert [sorted(lengths) for lengths in calls[-3:]] == [[67], [3], [1, 1, 2]]
+        assert [sorted(one.diff().tolist()) for one in calls[-3:]] == [[67], [3], [1, 1, 2]]
         coupled_loss(Chunked(model, short, 7).run()).backward()
         assert calls[-1] is not None
     assert_same_gradients(take_gradients(model), of_the_chunks)
