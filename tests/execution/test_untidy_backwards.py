@@ -58,7 +58,7 @@ def assert_exact_within_budget(model, rank, item, body):
     ("make", "recompute", "share"),
     [
         (llama, "auto", 0.14),
-        (with_shared_keys, "auto", 0.1),
+        pytest.param(with_shared_keys, "auto", 0.1, marks=pytest.mark.slow),
         (lambda: flagged(llama()), "model", 0.4),
     ],
     ids=["ours", "shared keys", "the model's own"],
@@ -88,6 +88,14 @@ def test_retain_graph_costs_no_memory_though_the_gradients_are_new(body, share, 
     rank = TrainerRank(model, memory_budget=share * required_bytes(model, item))
     stats = assert_exact_within_budget(model, rank, item, body)
     assert bool(stats.recomputed_layers) == recomputes
+
+
+def test_the_replay_for_a_second_backward_is_not_learned_as_the_loop_bodys_memory():
+    model, item = unchunkable(with_lora(llama())), [request(80, 0)]
+    rank = TrainerRank(model, memory_budget=required_bytes(model, item))
+    assert_exact_within_budget(model, rank, item, twice)
+    rank.memory_budget *= 0.5
+    assert assert_exact_within_budget(model, rank, item, twice).recomputed_layers
 
 
 def test_with_memory_to_spare_a_second_backward_replays_nothing():

@@ -144,15 +144,19 @@ def _loss_memory(plan_bytes: PlanBytes, usage: LossUsage) -> LossMemory:
     output_gradients = min(plan_bytes.output_gradients, usage.live_at_backward_bytes)
     loss_bytes = max(0, usage.loss_bytes - output_gradients)
     live_bytes = usage.live_at_backward_bytes - output_gradients
-    unexplained = usage.backward_bytes - plan_bytes.backward_alone
+    alone_bytes, backward_bytes = plan_bytes.backward_alone, plan_bytes.backward
+    if usage.backward_count > 1:  # a further one may replay a child, beside the first's gradients
+        alone_bytes += plan_bytes.forward
+        backward_bytes = max(backward_bytes, plan_bytes.second_backward)
+    unexplained = usage.backward_bytes - alone_bytes
     loss = LossMemory(loss_bytes, live_bytes)
-    if unexplained > _BACKWARD_NOISE * plan_bytes.backward_alone:
+    if unexplained > _BACKWARD_NOISE * alone_bytes:
         early_bytes = live_bytes + usage.backward_bytes - plan_bytes.gradients
         loss = LossMemory(max(loss_bytes, early_bytes), live_bytes + unexplained)
     # A backward that retains its graph allocates no more than another, but frees nothing.
     at_the_loss = plan_bytes.retained + plan_bytes.output_gradients + loss.loss_bytes
     if (peak_bytes := usage.whole_peak_in_backward_bytes) > at_the_loss:
-        predicted_bytes = plan_bytes.retained + plan_bytes.backward
+        predicted_bytes = plan_bytes.retained + backward_bytes
         return loss.union(LossMemory(0, _excess(peak_bytes, predicted_bytes)))
     return loss
 
