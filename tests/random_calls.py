@@ -10,6 +10,7 @@ import json
 import random
 import re
 import tempfile
+import traceback
 import warnings
 from collections import namedtuple
 from dataclasses import dataclass, field
@@ -166,7 +167,7 @@ def choose_trained(rng, model, trained):
         linear = (n for n, m in model.named_modules() if type(m).__name__ in ("Linear", "Conv1D"))
         # Some of these modules are never called, or PEFT refuses them.
         avoided = {"lm_head", "out_proj", "router", "correction_coefs", "prediction_coefs"}
-        targets = sorted({name.rpartition(".")[2] for name in linear} - avoided)
+        targets = [name for name in linear if name.rpartition(".")[2] not in avoided]
         for index, adapter in enumerate(["default", "other"]):
             model = with_lora(model, adapter, seed=index, target_modules=targets)
         adapters += ["default", "other", None]
@@ -225,7 +226,6 @@ class Scenario:
         self.items = draw_items(rng, adapters, has_routers=name in ("qwen3_moe", "mixtral"))
         self.options = {"max_child_tokens": rng.choice([None, None, None, 150])}
         if rng.random() < 0.15 and name != "gpt2":  # which has dropout in train mode
-            self.model.train().gradient_checkpointing_enable({"use_reentrant": False})
             self.options["recompute"] = "model"
         self.offloads = rng.random() < 0.3
         # What `autograd.grad` returns is the loop body's own memory, if there is a `.grad` too.
@@ -241,6 +241,9 @@ class Scenario:
             f"gradients_exist={self.gradients_exist}"
         )
         self._run_the_plain_model(ignored)
+        # Only now, or the plain model would recompute every request under the active adapter.
+        if "recompute" in self.options:
+            self.model.train().gradient_checkpointing_enable({"use_reentrant": False})
 
     def calls(self):
         """Yields each `Call`. The last is the one with the smallest budget that is admitted."""
@@ -337,8 +340,8 @@ class Scenario:
             self._assert_gradients_match(totals)
         except TrainerRankMemoryError as error:
             call.refusal = str(error)
-        except AssertionError as error:
-            call.wrong = repr(error)
+        except (AssertionError, RuntimeError):
+            call.wrong = traceback.format_exc()
         call.peak_bytes = tracker.peak_bytes
         if log.exists():
             call.records = list(map(json.loads, log.read_bytes()[logged_before:].splitlines()))

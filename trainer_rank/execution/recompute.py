@@ -137,8 +137,9 @@ class _LayerCall:
             raise UnrepeatableLayerError(
                 f"{type(self._layer).__name__} did not repeat its forward when it was recomputed: "
                 "the results differ. A hook, buffer or attribute changed between the forward and "
-                "its backward, or the forward keeps state of its own. Change the model only after "
-                "backward, or pass recompute='model'."
+                "its backward, the forward keeps state of its own, or another thread drew random "
+                "numbers beside its dropout. Change the model only after backward, or pass "
+                "recompute='model'."
             )
 
 

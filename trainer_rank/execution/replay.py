@@ -117,8 +117,8 @@ class Replays:
             raise TrainerRankRuntimeSupportError(
                 f"{self.model.name} did not repeat its forward when a child was replayed: the "
                 "results differ. A weight, buffer or attribute changed between the forward and its "
-                "backward, or the forward keeps state of its own. Change the model only after "
-                "backward."
+                "backward, the forward keeps state of its own, or another thread drew random "
+                "numbers beside its dropout. Change the model only after backward."
             )
 
 
