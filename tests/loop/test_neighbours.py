@@ -44,11 +44,16 @@ def test_a_reference_model_in_a_loops_body_keeps_to_that_loops_budget(budget):
 
 
 @pytest.mark.filterwarnings("ignore:.*runs as padded rows")
-def test_the_probes_of_a_reference_model_keep_to_the_loops_budget_too():
-    policy, reference = ranks()[0], TrainerRank(build("bloom"))
+@pytest.mark.parametrize("name", ["bloom", "llama"])
+def test_measuring_a_reference_model_keeps_to_the_loops_budget_too(name):
+    """Padded rows have large probes, and a hook has the self-check try the call's sizes."""
+    model = build(name)
+    model.get_input_embeddings().register_forward_hook(lambda _module, _args, out: 2 * out)
+    policy, reference = ranks()[0], TrainerRank(model)
+    inputs = LONGER if name == "llama" else request(9, 0)
 
     def body(_batch):
-        reference.forward(request(9, 0), no_grad=True)
+        reference.forward(inputs, no_grad=True)
 
     assert peak_of(lambda: train(policy, [ITEM], body)) <= BUDGET
 

@@ -10,6 +10,7 @@ from tests.memory.test_free import MIB, process_bytes
 from tests.reference import allocate, request, train
 from trainer_rank import TrainerRank, native
 from trainer_rank.memory.cpu_free import RESERVE_BYTES
+from trainer_rank.testing import cpu_memory_limit
 
 BUDGET = 16 * MIB
 ALLOWED = 2 * BUDGET + RESERVE_BYTES
@@ -73,6 +74,8 @@ def heap_under_a_budget():
     assert growth_in(lambda holes: train(rank, ITEMS, holes)) < ALLOWED
     assert growth_in(after_memory_that_no_trim_frees) < ALLOWED
     assert growth_in(in_a_backward) < ALLOWED
+    with cpu_memory_limit(BUDGET):
+        assert growth_in(lambda holes: train(TrainerRank(model), ITEMS, holes)) < ALLOWED
     assert growth_in(lambda holes: holes()) > ALLOWED  # the calls have ended
     assert growth_in(after_a_failed_backward) > ALLOWED
     assert growth_in(lambda holes: train(TrainerRank(model), ITEMS, holes)) > ALLOWED

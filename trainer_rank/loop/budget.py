@@ -36,6 +36,12 @@ class Budget:
         """What is left of `memory_budget`, or None without one."""
         return None if self.total_bytes is None else max(0, self.total_bytes - self.used_bytes)
 
+    def cap_bytes(self) -> int | None:
+        """The most that the user allows the call, by `memory_budget` or by `cpu_memory_limit`."""
+        headroom = ledgers.ledger(self.device).headroom_bytes()
+        caps = self.total_bytes, None if headroom is None else headroom + max(0, self.used_bytes)
+        return min((cap for cap in caps if cap is not None), default=None)
+
     def limit_bytes(self) -> int:
         """The most that may be allocated now."""
         free, left = free_bytes(self.device), self.left_bytes()

@@ -167,15 +167,17 @@ class Scheduler:
 
     def _plan(self) -> tuple[Runner, MemoryModel, Admission]:
         """Before it gives up, it measures the model again and tries a leaner runner."""
-        runner = self._checked_runner()
+        limit_bytes = self.budget.limit_bytes()
         room_bytes = neighbours.shared_room_bytes(self.budget)
-        if room_bytes is not None and room_bytes < runner.limit_bytes:
-            # The probes and the head also keep to what other calls have left, if they can.
+        # Under FSDP2 the ranks ask for their runners together, so one cannot ask twice.
+        if room_bytes and room_bytes < limit_bytes and not self._call.model.under_fsdp2:
+            # Measuring the model also keeps to what other calls have left, if it can.
             with suppress(TrainerRankMemoryError):
-                sharing = replace(runner, limit_bytes=room_bytes)
-                memory_model, limit_bytes = self._prepare(sharing, room_bytes)
+                runner = self._checked_runner(room_bytes)
+                memory_model, limit_bytes = self._prepare(runner, room_bytes)
                 if (admission := self._selector.choose(memory_model, limit_bytes)).fits:
-                    return sharing, memory_model, admission
+                    return runner, memory_model, admission
+        runner = self._checked_runner(limit_bytes)
         memory_model, limit_bytes = self._prepare(runner)
         admission = self._selector.choose(memory_model, limit_bytes)
         in_doubt = self._doubts_the_probes or not admission.fits
@@ -188,9 +190,9 @@ class Scheduler:
             admission = self._selector.choose(memory_model, limit_bytes)
         return runner, memory_model, admission
 
-    def _checked_runner(self) -> Runner:
-        """For the model as it is now. Under FSDP2 the ranks ask for it together, once a round."""
-        context, limit_bytes = self._context, self.budget.limit_bytes()
+    def _checked_runner(self, limit_bytes: int) -> Runner:
+        """A runner for the model as it is now, after any self-check that is due."""
+        context = self._context
         with self._profiling():
             runner = context.self_checks.runner(self._call.model, limit_bytes, self._work)
         return replace(runner, offload=context.offload)
@@ -273,9 +275,9 @@ class Scheduler:
         """
         if plan.estimate.offloaded_bytes:
             return plan.required_bytes
-        if self.budget.total_bytes is None:
+        if (cap_bytes := self.budget.cap_bytes()) is None:
             return None
-        return _HEAP_PER_BUDGET * self.budget.total_bytes - self.budget.used_bytes
+        return _HEAP_PER_BUDGET * cap_bytes - self.budget.used_bytes
 
     def _refusal(self, admission: Admission) -> Exception:
         self._begin(admission)
