@@ -1,6 +1,7 @@
 """The reference for everything: each sequence alone through the unmodified model, full logits."""
 
 import dataclasses
+import traceback
 import warnings
 from contextlib import contextmanager, nullcontext
 
@@ -60,6 +61,16 @@ def unchunkable(model):
 
     model.get_decoder().register_forward_pre_hook(from_the_start, with_kwargs=True)
     return model
+
+
+def in_children(hook):
+    """`hook`, but only in the forwards that the user asked for, and not in those that measure."""
+
+    def filtered(*arguments):
+        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+        return hook(*arguments) if "_child_forward" in callers else None
+
+    return filtered
 
 
 def flatten(nested):

@@ -179,12 +179,13 @@ def test_short_rows_that_a_recurrent_kernel_rounds_up_are_priced():
 def test_room_is_made_before_the_forward_and_again_before_the_loss(monkeypatch):
     """What making room does on CUDA is tested on the simulated runtime, where no model can run."""
     model, events = build("llama"), []
+    model.register_forward_pre_hook(lambda *_: events.append("forward"))
     rank = TrainerRank(model)
     rank.forward(ITEMS[0])
+    events.clear()
     monkeypatch.setattr(
         "trainer_rank.loop.scheduler.make_room", lambda _, nbytes: events.append(nbytes)
     )
-    model.register_forward_pre_hook(lambda *_: events.append("forward"))
     with PeakTracker("cpu") as tracker:
         batch = next(rank.forward_micro_batches(ITEMS))
     required_bytes = batch.stats.estimated_required_bytes

@@ -7,6 +7,7 @@ from tests.architectures import build
 from tests.reference import (
     assert_matches_plain_model,
     coupled_loss,
+    in_children,
     request,
     take_gradients,
     train,
@@ -32,7 +33,7 @@ def unpredictable(model, hungry):
         if hungry(args[0].shape[1]):
             torch.empty(2**60, dtype=torch.uint8)
 
-    return model.model.norm.register_forward_pre_hook(hook)
+    return model.model.norm.register_forward_pre_hook(in_children(hook))
 
 
 def test_a_forward_that_runs_out_is_planned_smaller():

@@ -6,7 +6,15 @@ import pytest
 import torch
 
 from tests.architectures import build
-from tests.reference import allocate, coupled_loss, request, train, unchunkable, with_lora
+from tests.reference import (
+    allocate,
+    coupled_loss,
+    in_children,
+    request,
+    train,
+    unchunkable,
+    with_lora,
+)
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
 from trainer_rank.cost.floors import MAX_FLOORS
 
@@ -53,7 +61,7 @@ def test_an_earlier_childs_peak_survives_the_later_ones():
     model = build("llama")
     rank = warm_rank(model)
     sizes = [20 * MB, 0, 0, 0]
-    with model.register_forward_pre_hook(lambda *_: spike(sizes.pop(0))):
+    with model.register_forward_pre_hook(in_children(lambda *_: spike(sizes.pop(0)))):
         train(rank, [GROUP])
     assert 20 * MB <= floor(rank) < 21 * MB
 

@@ -18,7 +18,13 @@ from tests.reference import (
     warmed,
     with_lora,
 )
-from trainer_rank import ForwardInput, PeakTracker, TrainerRank, TrainerRankMemoryError
+from trainer_rank import (
+    ForwardInput,
+    PeakTracker,
+    TrainerRank,
+    TrainerRankMemoryError,
+    TrainerRankWarning,
+)
 from trainer_rank.loop.admission import Admitter
 from trainer_rank.loop.pending import PendingItems
 from trainer_rank.planning.item import plan_item
@@ -117,7 +123,10 @@ def test_a_request_past_a_length_dependent_rope_is_never_chunked():
 def test_a_model_that_runs_one_layer_twice_is_never_chunked():
     model, items = llama(), [request(800, 1)]
     model.model.layers[1] = model.model.layers[0]
-    with pytest.raises(TrainerRankMemoryError, match="1 child"):
+    with (
+        pytest.warns(TrainerRankWarning, match="no request in chunks.*one layer several times"),
+        pytest.raises(TrainerRankMemoryError, match="1 child"),
+    ):
         train(within(0.4, model, items), items)
 
 

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import torch
 
 from tests.architectures import build
 from tests.isolated import run_isolated
 from tests.loop.test_floors import GROUP, floor, make_group
 from tests.reference import allocate, request, train
 from trainer_rank import TrainerRank, TrainerRankMemoryError, TrainerRankWarning
+from trainer_rank.profiling.probe import Prober
 
 MB = 10**6
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -36,12 +36,12 @@ def stored(path):
     return json.loads(path.read_text())["learned"]
 
 
-def test_a_restart_has_the_probes_the_loss_memory_and_the_floors(path):
-    first_model, model, forwards = build("llama"), build("llama"), []
+def test_a_restart_has_the_probes_the_loss_memory_and_the_floors(path, monkeypatch):
+    first_model, model = build("llama"), build("llama")
     first = start(path, first_model)
     train(first, [GROUP], lambda _: allocate(9 * MB))
     first_model.zero_grad()
-    model.register_forward_pre_hook(lambda *_: forwards.append(torch.is_grad_enabled()))
+    monkeypatch.setattr(Prober, "traces", lambda *_: pytest.fail("The model was probed again."))
     restarted = start(str(path), model)
     for items in ([GROUP], [request(900, 0)]):
         before, after = (next(r.forward_micro_batches(items)).stats for r in (first, restarted))
@@ -49,7 +49,7 @@ def test_a_restart_has_the_probes_the_loss_memory_and_the_floors(path):
         assert after.estimated_required_bytes == before.estimated_required_bytes > 9 * MB
         assert after.floor_bytes == before.floor_bytes
     assert floor(restarted) > 9 * MB
-    assert forwards.count(True) == 4 + 1 + 4  # children, and no probe
+    monkeypatch.undo()  # a stored probe is repeated before it refuses an item
     with pytest.raises(TrainerRankMemoryError):
         start(path, memory_budget=8 * MB).forward(GROUP)
 

@@ -11,6 +11,7 @@ from scripts.survey.process import in_own_process
 from scripts.survey.trial import trial
 from tests.architectures import build
 from tests.isolated import run_python
+from tests.reference import in_children
 
 # The survey forks before torch has started any thread. These tests do so later, and use no tensor.
 may_fork = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
@@ -29,7 +30,8 @@ def test_a_sample_of_types_gets_its_verdicts_and_a_page(tmp_path):
 def only_in_a_tree(fault):
     """A model with `fault` in forwards of more rows than any one of the trial's sequences has."""
     model = build("llama", vocab_size=512)
-    model.model.norm.register_forward_hook(lambda _m, _a, x: fault(x) if x.shape[1] > 130 else x)
+    hook = in_children(lambda _m, _a, x: fault(x) if x.shape[1] > 130 else x)  # or it is found
+    model.model.norm.register_forward_hook(hook)
     return model
 
 

@@ -8,7 +8,7 @@ clamps a gradient. No plan can then give the result of the user's whole batch.
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -142,13 +142,14 @@ class _Backwards:
             squares: defaultdict[Node, float] = defaultdict(float)
             own, foreign = self.own.graph([loss])
             self.reach_other_tensors = any(map(_takes_a_gradient, foreign))
-            for node in own:
-                if not node.next_functions:
-                    node.register_prehook(partial(_add_squares, squares, node))
-                for target, _ in node.next_functions:
-                    if target in foreign:  # its own gradient may not be computed
-                        node.register_prehook(partial(_add_squares, squares, target))
-            self.own.run(loss, order)
+            with ExitStack() as hooks:
+                for node in own:
+                    # The gradient of a foreign tensor is not computed, so what leads to it counts.
+                    targets = [target for target, _ in node.next_functions if target in foreign]
+                    for target in targets if node.next_functions else [node]:
+                        add = partial(_add_squares, squares, target)
+                        hooks.enter_context(node.register_prehook(add))
+                self.own.run(loss, order)
         return {node: math.sqrt(square) for node, square in squares.items()}
 
     def _name_of(self, node: Node) -> str:

@@ -45,6 +45,7 @@ def self_check(model: CausalLM, grad: bool = False) -> ModelTraits:
     with torch.no_grad():  # only the size of the routers' logits is wanted
         routers = model.router_recorder()
     expected = trials.run(pad([sequence]), rows, modes=[draws, users_code], recorder=routers)
+    routers.hooks.clear()  # they refer to the recorder, which would wait for the garbage collector
     if not expected.is_finite:
         raise TrainerRankRuntimeSupportError(f"{model.name} computes NaN.")
     _check_the_heads_width(trials)
