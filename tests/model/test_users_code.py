@@ -220,7 +220,7 @@ def test_a_backward_that_is_not_linear_is_refused_before_any_gradient(attach, pl
 def test_a_linear_backward_that_goes_by_rows_gets_a_plan_that_is_right(change):
     model = build("llama")
     on_a_gradient(change)(model)
-    with pytest.warns(TrainerRankWarning, match="its backward treats a sequence differently"):
+    with pytest.warns(TrainerRankWarning, match="other gradients beside another"):
         assert_matches_plain_model(model, TrainerRank(model), SHARING)
 
 

@@ -42,7 +42,7 @@ _LEAST_TOLERANCE = 0.01
 _TOLERANCES_BESIDE_ANOTHER = 8
 _NEGLIGIBLE = 0.05  # a norm below this fraction of the typical one may be all rounding
 
-_WHY = "its backward treats a sequence differently beside another"
+_WHY = "a sequence gets other gradients beside another than alone"
 
 _Norms = dict[Node, float]  # of the gradient that reaches each trained tensor
 
