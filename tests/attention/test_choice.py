@@ -5,12 +5,14 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.nn import attention
 
 from tests.architectures import build
 from tests.reference import assert_matches_plain_model, group
 from trainer_rank import TrainerRank, TrainerRankWarning
 from trainer_rank.attention.check import Case
 from trainer_rank.attention.choice import backend_for
+from trainer_rank.attention.function import LayerAttention
 from trainer_rank.attention.tiled import backend as tiled
 from trainer_rank.model.fused_kernels import chosen_flash
 
@@ -36,6 +38,28 @@ def test_each_implementation_gives_the_eager_models_results(name):
 )
 def test_the_release_of_flash_attention_that_a_name_asks_for(name, release):
     assert chosen_flash(types.SimpleNamespace(_attn_implementation=name)) == release
+
+
+def test_a_later_flash_attention_may_read_rows_that_it_masks(monkeypatch):
+    exact, items = LayerAttention.forward, [group(6, [2, 3], 1)]
+
+    def reading_every_value(layer, qkv, sinks):
+        result = exact(layer, qkv, sinks)
+        return result._replace(out=result.out + 0 * qkv[2].sum())
+
+    monkeypatch.setattr(LayerAttention, "forward", reading_every_value)
+    model = build("llama")
+    with pytest.warns(TrainerRankWarning, match="padded rows"):
+        TrainerRank(model).forward(items[0])
+
+    handle = types.SimpleNamespace(remove=lambda: None)
+    attention.register_flash_attention_impl("stand-in", register_fn=lambda: handle)
+    attention.activate_flash_attention_impl("stand-in")
+    try:
+        [stats] = assert_matches_plain_model(model, TrainerRank(model), items)
+    finally:
+        attention.restore_flash_attention_impl()
+    assert stats.packed_tokens < stats.logical_tokens
 
 
 def test_an_operator_that_has_gone_is_passed_over_by_name():

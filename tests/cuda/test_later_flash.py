@@ -63,7 +63,8 @@ def every_choice():
         assert stats.packed_tokens < stats.logical_tokens
         return calls
 
-    unsplit = [("forward", 1), ("backward", None)]
+    # Torch 2.11 leaves the number of splits to the library, for which 0 stands.
+    unsplit = [("forward", int(torch.__version__ >= "2.12")), ("backward", None)]
     assert calls_of_a_step(warm_rank("flash_attention_3", 8)) == unsplit
     assert attention.current_flash_attention_impl() is None  # no other thread would run it
     rank = warm_rank("flash_attention_2", 8)

@@ -6,14 +6,14 @@ process with `torch.nn.attention.activate_flash_attention_impl`.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.attention import current_flash_attention_impl
 
 from trainer_rank.attention.backend import QKV, Attended, Scoring
-from trainer_rank.attention.call import FLOAT32_BYTES, AttentionCall
+from trainer_rank.attention.call import FLOAT32_BYTES, AttentionCall, KernelName
 from trainer_rank.attention.varlen.calls import Call
 from trainer_rank.attention.varlen.kernel import WIDTH_ALIGNMENT, Kernel, offsets, round_up
 
@@ -26,7 +26,8 @@ _Operators = tuple[Callable[..., Any], Callable[..., Any]]  # the forward and th
 
 
 class FlashKernel(Kernel):
-    NAME, PADS_SEQUENCES = "flash", False
+    NAME: ClassVar[KernelName] = "flash"
+    PADS_SEQUENCES = False
     MAX_WIDTH = 256
 
     def __init__(self, call: Call, device: torch.device) -> None:
@@ -41,7 +42,7 @@ class FlashKernel(Kernel):
 
     @staticmethod
     def operators() -> _Operators:
-        forward = aten._flash_attention_forward
+        forward: Callable[..., Any] = aten._flash_attention_forward
         if current_flash_attention_impl() is not None:
             forward = functools.partial(forward, **_unsplit())
         return forward, aten._flash_attention_backward
