@@ -12,7 +12,15 @@ import torch
 
 from tests.architectures import build
 from tests.losses import LOSSES, WIDE_VOCABULARY, Body, teacher_model
-from tests.reference import allocate, request, take_gradients, train, unchunkable, with_lora
+from tests.reference import (
+    allocate,
+    in_children,
+    request,
+    take_gradients,
+    train,
+    unchunkable,
+    with_lora,
+)
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
 from trainer_rank.testing import cpu_memory_limit
 
@@ -340,7 +348,7 @@ def test_a_forward_that_passed_the_budget_is_tried_in_chunks_once_and_then_refus
     model, items = build("llama"), [request(100, 0)]
     rank = TrainerRank(model, memory_budget=8 * MB)
     rank.forward(items)
-    model.register_forward_pre_hook(spike)
+    model.register_forward_pre_hook(in_children(spike))
     with pytest.warns(TrainerRankWarning, match="over the memory_budget"):
         [whole], [chunked] = train(rank, items), train(rank, items)
     assert whole.chunk_count == 0 < chunked.chunk_count

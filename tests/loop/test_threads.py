@@ -81,7 +81,7 @@ def test_another_thread_keeps_pytorchs_attention_and_transformers_masks(make):
     assert all(one == (True, [[0, 0, 1, 1]]) for one in seen)
 
 
-@pytest.mark.parametrize("name", ["llama"])
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_text"])
 def test_two_threads_train_a_model_each_and_leave_the_libraries_as_they_were(name):
     models, items = [build(name), build(name)], [group(12, [5, 7], 0)]
     expected = plain_results(models[0], items)

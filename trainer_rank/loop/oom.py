@@ -3,21 +3,11 @@
 import traceback
 from collections.abc import Sequence
 
-import torch
-
 from trainer_rank.errors import TrainerRankMemoryError, TrainerRankPartialExecutionError
 from trainer_rank.loop.budget import Budget
+from trainer_rank.memory.ledgers import is_out_of_memory as is_out_of_memory
 from trainer_rank.planning.plan import Plan
 from trainer_rank.utils.sizes import format_bytes
-
-# CUDA's libraries allocate outside PyTorch. Their failures have no type, only these words.
-_LIBRARY_FAILURES = ("_STATUS_ALLOC_FAILED", "CUDA error: out of memory")
-
-
-def is_out_of_memory(error: RuntimeError) -> bool:
-    if isinstance(error, torch.OutOfMemoryError):
-        return True
-    return any(words in str(error) for words in _LIBRARY_FAILURES)
 
 
 def release(error: BaseException | None) -> None:

@@ -26,6 +26,7 @@ from trainer_rank.loop.request_batch import RequestBatch
 from trainer_rank.loop.selector import Selector
 from trainer_rank.memory.cpu_free import HeapCeiling
 from trainer_rank.memory.free import fragmentation, heap_ceiling, make_room
+from trainer_rank.memory.ledgers import is_out_of_memory
 from trainer_rank.memory.monitor import MemoryMonitor
 from trainer_rank.model.size_check import Work
 from trainer_rank.outputs import MicroBatch
@@ -156,7 +157,7 @@ class Scheduler:
         try:
             yield
         except RuntimeError as error:
-            if not oom.is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             oom.release(error)
             pending = [index for index in self._pending.indices if self._pending.items[index]]
@@ -252,7 +253,7 @@ class Scheduler:
                 with watching_draws() if _runs_again(runner, record.plan) else nullcontext():
                     outputs = self._coordinator.run(runner, record.plan.children, monitor)
             except RuntimeError as error:
-                if not oom.is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 admission = self._plan_smaller(record, monitor, memory_model, error)
             if outputs is None:

@@ -18,6 +18,9 @@ from trainer_rank.errors import TrainerRankRuntimeSupportError
 if native.is_built():
     native.extension()
 
+# CUDA's libraries allocate outside PyTorch. Their failures have no type, only these words.
+_LIBRARY_FAILURES = ("_STATUS_ALLOC_FAILED", "CUDA error: out of memory")
+
 
 class Reading(Protocol):
     current_bytes: int
@@ -43,6 +46,13 @@ class Meter(Protocol):
 class Ledger(Protocol):
     def level_bytes(self) -> int: ...
     def headroom_bytes(self) -> int | None: ...
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed: PyTorch's, or a CUDA library's, which no ledger sees."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(one in str(error) for one in _LIBRARY_FAILURES)
 
 
 def resolve(device: torch.device | str | int) -> torch.device:

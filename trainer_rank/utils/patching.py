@@ -130,10 +130,11 @@ class _Diversion:
     def end(self) -> None:
         if (switch := self._switch) is None:
             return
+        original = switch.original
         with _switching:
             switch.diversions = tuple(one for one in switch.diversions if one is not self)
             if not switch.diversions and self._namespace.get(self._name) is switch:
-                self._namespace[self._name] = switch.original
+                self._namespace[self._name] = original
 
 
 def _missing(name: str) -> TrainerRankRuntimeSupportError:
