@@ -329,10 +329,9 @@ def test_a_call_that_passed_its_budget_is_refused_until_the_profile_is_reset(whe
         allocate(spikes.pop() if spikes else 0)
 
     rank.forward(items)
-    with (
-        model.register_forward_pre_hook(spike) if where == "forward" else contextlib.nullcontext(),
-        pytest.warns(TrainerRankWarning, match="over the memory_budget of 7.6 MiB"),
-    ):
+    if where == "forward":
+        model.register_forward_pre_hook(in_children(spike))
+    with pytest.warns(TrainerRankWarning, match="over the memory_budget of 7.6 MiB"):
         train(rank, items, spike)
     for _ in range(40):
         with pytest.raises(TrainerRankMemoryError, match=r"call reset_profile\(\)"):
