@@ -79,10 +79,8 @@ class ChangesTheReference:
         batch["labels"] = inputs["input_ids"].masked_fill(inputs["completion_mask"] == 0, -100)
         policy = model(**batch, fused_lm_head=True).log_probs
         norm = self.ref_model.model.norm
-        with torch.no_grad():
-            norm.weight *= 2
+        with torch.no_grad(), norm.register_forward_hook(lambda _, args, output: 2 * output):
             reference = self.ref_model(**batch, fused_lm_head=True).log_probs
-            norm.weight /= 2
         return (policy - reference).square().mean()
 
 

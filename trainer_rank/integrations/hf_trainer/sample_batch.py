@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from trainer_rank.loop.oom import is_out_of_memory
+from trainer_rank.memory.ledgers import is_out_of_memory
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.draws import without_randomness
 from trainer_rank.model.neftune import no_noise
@@ -29,7 +29,7 @@ def can_run(model: CausalLM, **batch: Any) -> bool:
         with model.sharding.forward():  # which leaves FSDP2 in order if the forward raises
             run_sample(model, **batch)
     except Exception as error:
-        if isinstance(error, RuntimeError) and is_out_of_memory(error):
+        if is_out_of_memory(error):
             raise
         return False
     return True
