@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 from transformers import masking_utils
 
 from tests.architectures import build
@@ -21,6 +22,8 @@ from tests.reference import (
     train,
 )
 from trainer_rank import TrainerRank
+from trainer_rank.attention.call import AttentionCall
+from trainer_rank.profiling.allocation_trace import AllocationTrace
 from trainer_rank.utils.patching import on_this_thread, patched
 
 TIMEOUT_SECONDS = 120
@@ -79,6 +82,17 @@ def test_another_thread_keeps_pytorchs_attention_and_transformers_masks(make):
     train(TrainerRank(model), [request(20, 0)])
     assert len(seen) > 3
     assert all(one == (True, [[0, 0, 1, 1]]) for one in seen)
+
+
+def test_a_probe_follows_the_attention_that_its_backward_recomputes():
+    def attend(rows):
+        return F.scaled_dot_product_attention(rows, rows, rows).sin()
+
+    rows = torch.ones(1, 2, 9, 8, requires_grad=True)
+    with AllocationTrace.on(rows.device) as trace:
+        checkpoint(attend, rows, use_reentrant=False).sum().backward(inputs=[rows])
+    calls = [AttentionCall(*one) for one in trace.events().attention_calls.values()]
+    assert [call.backward for call in calls] == [False, False, True]
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5_text"])
