@@ -72,6 +72,20 @@ def test_an_interrupted_backward_closes_its_file_though_its_graph_lives_on(model
     model.zero_grad()
 
 
+def test_a_forward_that_raises_closes_its_file_though_its_traceback_lives_on(model, tmp_path):
+    def fail_once_it_is_open(*_):
+        if open_files(tmp_path):
+            raise LookupError
+
+    rank = TrainerRank(model, memory_budget=BUDGET, offload=tmp_path)
+    with (
+        model.get_decoder().norm.register_forward_hook(fail_once_it_is_open),
+        pytest.raises(LookupError) as caught,
+    ):
+        rank.forward(LONG)
+    assert caught.tb is not None and open_files(tmp_path) == []
+
+
 def test_a_refusal_suggests_offloading_only_if_that_is_enough(model):
     assert "Give offload= a folder" in refusal(TrainerRank(model, memory_budget=BUDGET)).suggestion
     assert "offload" not in str(refusal(TrainerRank(model, memory_budget=BUDGET // 16)))

@@ -30,6 +30,7 @@ from tests.reference import (
 )
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankRuntimeSupportError
 from trainer_rank.planning.plan import Child
+from trainer_rank.utils.download import Download
 
 SHORT, LONG = group(9, [5, 7], 1), group(200, [60, 90], 1)
 
@@ -194,6 +195,18 @@ def test_a_change_to_any_one_recomputed_layer_is_refused(layer, change):
         model.model.layers[layer].mlp.down_proj.weight.data.mul_(1.01)
     with pytest.raises(TrainerRankRuntimeSupportError, match="did not repeat its forward"):
         loss.backward()
+
+
+def test_a_device_that_lags_is_waited_for_only_when_backward_ends(monkeypatch):
+    model, events, arrays = llama(), [], Download.arrays
+    loss = coupled_loss(OneChild(model, SHORT).forward(recomputed_layers=3))
+    monkeypatch.setattr(Download, "has_arrived", lambda _: False)
+    monkeypatch.setattr(Download, "arrays", lambda self: events.append("wait") or arrays(self))
+    model.model.embed_tokens.weight.register_hook(lambda _: events.append("last gradient"))
+    model.model.layers[1].input_layernorm.variance_epsilon = 1e-2
+    with pytest.raises(TrainerRankRuntimeSupportError, match="did not repeat its forward"):
+        loss.backward()
+    assert events[:2] == ["last gradient", "wait"]
 
 
 @pytest.mark.parametrize("adapter", ["default", "other"])

@@ -58,6 +58,10 @@ class CarriedState:
         for name in self._names.get(chunk, ()):
             self.drop((chunk, name))
 
+    def drop_all(self) -> None:
+        for chunk in self._names:
+            self.drop_chunk(chunk)
+
     def sums(self, key: Key, like: Sequence[Tensor]) -> Tensors:
         """The gradients so far, or zeros. Add to them in place, and then call `put_sums`."""
         self.join_backward()
@@ -101,8 +105,7 @@ class CarriedState:
             return
         self._drop_sums()
         if not keeps_graph:
-            for chunk in self._names:
-                self.drop_chunk(chunk)
+            self.drop_all()
 
     def _drop_sums(self) -> None:
         while self._summed:

@@ -61,6 +61,10 @@ class Chunks:
         carry = Carry(chunk, self._states[chunk.whole], link)
         try:
             yield carry
+        except BaseException:  # whose traceback would keep the state, and a file open
+            for state in self._states.values():
+                state.drop_all()
+            raise
         finally:
             link = carry.close()
         if link is not None:
