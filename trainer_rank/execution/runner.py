@@ -178,8 +178,9 @@ class Runner:
         patches = with_recomputation(self.model, patches, child.recomputed_layers)
         specs = [request.spec for request in child.tree.requests]
         with_routers = any(spec.router_logits for spec in specs)
-        forward = functools.partial(self._child_forward, layout, patches, with_routers)
-        forward = self.tallies.counting_once(forward)
+        forward = self.tallies.counting_once(
+            functools.partial(self._child_forward, layout, patches, with_routers)
+        )
         head: Head | None = None
 
         def read(

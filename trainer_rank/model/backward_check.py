@@ -96,8 +96,8 @@ class _Backwards:
         if self._is_repeatable:
             small, large = self._norms(_SMALL, packed), self._norms(_LARGE, packed)
             expected = {node: norm * _LARGE / _SMALL for node, norm in small.items()}
-            if node := _first_difference(large, expected, max(_LEAST_TOLERANCE, self._tolerance)):
-                return f"The gradient of {self._name_of(node)} does not scale with it"
+            if off := _first_difference(large, expected, max(_LEAST_TOLERANCE, self._tolerance)):
+                return f"The gradient of {self._name_of(off)} does not scale with it"
         return None
 
     def _module_whose_hook_is_not_linear(self, packed: bool) -> str | None:

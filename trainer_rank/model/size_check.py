@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-import torch
 
 from trainer_rank.memory import ledgers
 from trainer_rank.model.causal_lm import CausalLM
@@ -90,7 +89,9 @@ class _Ladder:
                 try:
                     length, alone = self._grow(length, alone, min(rows, self._longest))
                     self.depends_on_others = not self._same_after_others(length, alone, rows)
-                except torch.OutOfMemoryError:
+                except RuntimeError as error:
+                    if not ledgers.is_out_of_memory(error):
+                        raise
                     most_rows = 0
                     continue
             if self.depends_on_others:

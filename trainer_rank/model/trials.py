@@ -21,6 +21,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from trainer_rank.attention.layout import Layout, pack, pad
 from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.memory.ledgers import is_out_of_memory
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.choices import Choices
 from trainer_rank.model.draws import HeldDraws
@@ -168,10 +169,9 @@ class Trials:
         """What `trial` gives, or its error if that may say something about the model."""
         try:
             return trial()
-        except (torch.OutOfMemoryError, Warning):
-            raise
         except Exception as error:
-            if self.model.sharding.interrupted:  # the error is another rank's
+            is_another_ranks = self.model.sharding.interrupted
+            if is_another_ranks or is_out_of_memory(error) or isinstance(error, Warning):
                 raise
             traceback.clear_frames(error.__traceback__)  # they hold its activations
             return error
@@ -230,7 +230,7 @@ def _sketch(
 @functools.cache
 def _directions(width: int) -> NDArray[np.float32]:
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (width, _DIRECTIONS))
-    return (signs / np.sqrt(_DIRECTIONS)).astype(np.float32)
+    return np.asarray(signs / np.sqrt(_DIRECTIONS), np.float32)
 
 
 def _stacks_of_layers(module: nn.Module) -> Iterator[nn.ModuleList]:

@@ -62,7 +62,7 @@ def fingerprint(modules: Sequence[nn.Module]) -> Hashable:
     """
     kinds = [type(module) for module in modules]
     tables = [*forward_hook_tables(modules), *_backward_tables(modules)]
-    functions = [kind.forward for kind in dict.fromkeys(kinds)]
+    functions: list[object] = [kind.forward for kind in dict.fromkeys(kinds)]
     functions += [vars(module).get("forward") for module in modules]
     places: list[tuple[int, Any]] = list(enumerate(functions))
     for place, table in enumerate(tables, len(functions)):
