@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from trainer_rank.errors import TrainerRankMemoryError, TrainerRankPartialExecutionError
 from trainer_rank.loop.budget import Budget
-from trainer_rank.memory.ledgers import is_out_of_memory as is_out_of_memory
 from trainer_rank.planning.plan import Plan
 from trainer_rank.utils.sizes import format_bytes
 
