@@ -87,7 +87,7 @@ def test_an_offloading_device_map_is_named_as_the_cause(tmp_path):
         TrainerRank(build("llama").to("meta"))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of torch.jit.script
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_lazy_and_scripted_modules_are_refused_by_name():
     model = build("llama")
     model.extra = nn.LazyLinear(3)
