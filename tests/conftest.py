@@ -53,6 +53,10 @@ def pytest_collection_modifyitems(config, items):
     items[:] = kept
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports each of its frozen objects as leaked
+
+
 def first_of_each(items, group):
     firsts = {}
     for item in items:

@@ -6,7 +6,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainer_rank.distributed.rendezvous import Rendezvous
 from trainer_rank.distributed.warm_up import Dummy
-from trainer_rank.sharding.gloo import until_gloo_releases
 from trainer_rank.sharding.steps import Step
 from trainer_rank.utils import interrupts
 
@@ -29,8 +28,7 @@ def broadcast_buffers(
             # Writing to `.data` leaves the version alone, which an earlier graph may have saved.
             values = buffers[description].data
             dense = values.to(device).contiguous()
-            with until_gloo_releases(dense):
-                _broadcast(dense.view(-1).view(torch.uint8), ddp.process_group)
+            _broadcast(dense.view(-1).view(torch.uint8), ddp.process_group)
             if dense is not values:
                 values.copy_(dense)
 

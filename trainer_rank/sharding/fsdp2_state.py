@@ -27,12 +27,13 @@ _NAMES_IN_A_STATE = """
     _comm_ctx _device _lazy_init _modules _modules_to_run_forward _mp_policy.cast_forward_inputs
     _mp_policy.param_dtype _post_forward_hook_handle _pre_backward _pre_forward_hook_handle
     _state_ctx.iter_forward_root _state_ctx.post_backward_final_callback_queued
-    _states_to_backward_prefetch _states_to_forward_prefetch _training_state.IDLE
+    _states_to_backward_prefetch _states_to_forward_prefetch _training_state.__class__.IDLE
 """
 _NAMES_IN_A_GROUP = """
     _all_gather_comm _all_gather_result _all_reduce_hook _all_reduce_state _is_hsdp
-    _partial_reduce_output _post_forward_indices _reduce_scatter_comm _training_state.IDLE device
-    fsdp_params mesh_info.mesh._get_root_mesh modules post_backward reshard unshard wait_for_unshard
+    _partial_reduce_output _post_forward_indices _reduce_scatter_comm _training_state.__class__.IDLE
+    device fsdp_params mesh_info.mesh._get_root_mesh modules post_backward reshard unshard
+    wait_for_unshard
 """
 _NAMES_IN_A_GROUPS_CLASS = """
     _all_gather_process_group _all_reduce_process_group _reduce_scatter_process_group
