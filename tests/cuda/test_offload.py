@@ -108,4 +108,5 @@ def on_the_h100():
 
 
 def test_offloading_never_races_or_waits_and_keeps_to_its_memory(simulated_h100):
-    run_isolated(on_the_h100, env=simulated_h100)
+    # The budget is far below the workspace that torch 2.16 otherwise takes in each matmul.
+    run_isolated(on_the_h100, env=simulated_h100 | {"TORCH_CUBLAS_WORKSPACE_CACHE": "1"})

@@ -74,6 +74,29 @@ def describe_cpu_matmul() -> str:
 
 
 @functools.cache
+def matmul_workspace_bytes(device: torch.device) -> int:
+    """What a matmul allocates while it runs. From torch 2.16 on, that is cuBLAS's workspace.
+
+    Earlier releases keep one from the first matmul on. Other threads' allocations may be counted
+    too, so this takes the least of several tries.
+    """
+    if device.type != "cuda":
+        return 0
+
+    def allocated_so_far() -> int:
+        stats = torch.cuda.memory_stats_as_nested_dict(device)
+        return int(stats["requested_bytes"]["all"]["allocated"])
+
+    operand, total = torch.zeros(2, FEW_ROWS, FEW_ROWS, device=device, dtype=torch.float32)
+    tries = []
+    for _ in range(3):
+        before = allocated_so_far()
+        set_matmul(total, operand, operand)
+        tries.append(allocated_so_far() - before)
+    return min(tries)
+
+
+@functools.cache
 def operand_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     """The type in which operands of `dtype` are multiplied.
 

@@ -19,13 +19,16 @@ _ROWS = 7  # a prime, so that a size which grows with the rows can be recognised
 _ITEMSIZES = np.array([1, 2, 4, 8])
 
 
-def measure_chunk(head: ModuleHead, like: torch.Tensor, own: OwnBackward) -> Workspaces:
+def measure_chunk(
+    head: ModuleHead, like: torch.Tensor, own: OwnBackward | None = None
+) -> Workspaces:
     """The peak candidates of one chunk, forward and backward, for each mix of outputs.
 
     A candidate is a pair: fixed bytes, and bytes for each row. `like` has the width, type and
-    device of the head's input.
+    device of the head's input. `own` keeps the backward from the tensors of a user's model.
     """
     head = replace(head, chunk_rows=_ROWS)
+    run_backward = torch.Tensor.backward if own is None else own.run
     rows, found = np.arange(_ROWS), {}
     widths = head.transform.cut or [head.vocabulary]
     for entropy, top_k in itertools.product((False, True), repeat=2):
@@ -40,7 +43,7 @@ def measure_chunk(head: ModuleHead, like: torch.Tensor, own: OwnBackward) -> Wor
             outputs.append(result.top_logprobs)
         with ledgers.meter(like.device, record=True) as backward:
             if hidden.requires_grad:
-                own.run(torch.stack([output.sum() for output in outputs]).sum())
+                run_backward(torch.stack([output.sum() for output in outputs]).sum())
         found[variant(False, entropy, top_k)] = _peak_candidates(forward, widths)
         found[variant(True, entropy, top_k)] = _peak_candidates(backward, widths)
     return found

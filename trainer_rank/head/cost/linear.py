@@ -11,7 +11,7 @@ from trainer_rank.head.cost.readout import HeadCost
 from trainer_rank.head.cost.sizes import FLOAT_BYTES, INT_BYTES, TOKEN_BYTES, index_bytes
 from trainer_rank.head.cost.workload import HeadWorkload
 from trainer_rank.head.kernels import reference
-from trainer_rank.head.matmul import FEW_ROWS
+from trainer_rank.head.matmul import FEW_ROWS, matmul_workspace_bytes
 from trainer_rank.head.tiles import Tiling, bytes_per_logit, padded
 
 # How many values in the sums' type each row has, in the function that is named.
@@ -42,6 +42,7 @@ class LinearHeadCost(HeadCost):
     converted_parameter_bytes: int  # one tile's part of the weight and bias
     chunk_row_bytes: int  # a converted hidden row, and the reference kernels' temporaries
     few_rows_matmul_row_bytes: int  # see `add_over_vocabulary`
+    matmul_bytes: int  # the workspace that each matmul takes while it runs
     locating_bytes: int  # the reference kernels' temporaries for each entry of a chunk
     selecting_bytes: int  # their candidates for each of a chunk's top k
 
@@ -113,6 +114,7 @@ class LinearHeadCost(HeadCost):
             converted_parameter_bytes=converted_parameter_bytes,
             chunk_row_bytes=chunk_row_bytes,
             few_rows_matmul_row_bytes=sum_row_bytes if sums_few_rows_apart else 0,
+            matmul_bytes=matmul_workspace_bytes(hidden.device),
             locating_bytes=locating_bytes,
             selecting_bytes=selecting_bytes,
             parameter_sum_bytes=parameter_sum_bytes,
@@ -146,6 +148,7 @@ class LinearHeadCost(HeadCost):
         """It can peak while it scans the tiles, sorts the top-k, or hands out the results."""
         saved, saves_mean = self._saved(work, grad), self._saves_mean(work, grad)
         temporaries = max(
+            self.matmul_bytes,
             self._chunk_targets(work) * self.locating_bytes,
             self._chunk_top_entries(work) * self.selecting_bytes,
         )
@@ -200,7 +203,8 @@ class LinearHeadCost(HeadCost):
         if work.logits_rows and reprojects:
             total += rows * self.converted_logits_row_bytes
         entries = max(self._chunk_targets(work), self._chunk_top_entries(work))
-        return total + max(self._few_rows_matmul(work), entries * self.locating_bytes)
+        matmul = self.matmul_bytes + self._few_rows_matmul(work)
+        return total + max(matmul, entries * self.locating_bytes)
 
     def _tiles(self, work: HeadWorkload, tile_rows: int) -> int:
         """What is held throughout a walk over the tiles, in either direction."""
