@@ -109,6 +109,70 @@ def test_a_hook_that_goes_by_rows_gets_a_plan_that_is_right(change, late):
     assert shares(assert_matches_plain_model(model, rank, items))
 
 
+def test_steering_the_last_position_is_found_among_requests_of_one_length():
+    model = build("llama")
+    on_a_layer(model, steer_rows(lambda _: -1))
+    with pytest.warns(TrainerRankWarning, match="because"):
+        assert_matches_plain_model(model, TrainerRank(model), [[request(30, i) for i in range(3)]])
+
+
+@pytest.mark.parametrize("in_the_model", [False, True])
+def test_a_steering_vector_that_starts_at_zero_is_found_before_it_has_moved(in_the_model):
+    model, vector = build("llama"), nn.Parameter(torch.zeros(32))
+    if in_the_model:
+        model.steering = vector
+
+    def steer(out):
+        return torch.cat([out[:, :16] + vector, out[:, 16:]], 1)
+
+    on_a_layer(model, steer)
+    with pytest.warns(TrainerRankWarning, match="padded rows"):
+        assert_matches_plain_model(model, TrainerRank(model), [[request(40, 0), request(30, 1)]])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda out: out * max(1, out.size(1) / 1500), steer_rows(lambda _: slice(1500, None))],
+    ids=["compares the rows", "slices past them"],
+)
+def test_a_threshold_past_what_the_memory_can_check_is_not_chunked(change):
+    model = build("llama")
+    on_a_layer(model, change)
+    with (
+        pytest.warns(TrainerRankWarning, match="too little memory to check that on 2,000"),
+        pytest.raises(TrainerRankMemoryError),
+    ):
+        train(TrainerRank(model, memory_budget=2_000_000), [request(2000, 0)])
+
+
+def test_a_hook_that_only_reshapes_by_the_rows_is_chunked_all_the_same():
+    def by_head(out):
+        batch, rows, _ = out.shape
+        return (out.reshape(batch * rows, 4, 8) + STEERING[:8]).view(batch, rows, -1)
+
+    model = build("llama")
+    on_a_layer(model, by_head)
+    rank = TrainerRank(model, memory_budget=2_000_000)
+    [stats] = assert_matches_plain_model(model, rank, [request(2000, 0)])
+    assert stats.chunk_count > 1
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda out: nn.functional.normalize(torch.randn_like(out), dim=-1, eps=0),
+        lambda out: torch.normal(0.0, 0.1, out.shape),
+        lambda out: torch.normal(out, 0.1),
+        lambda out: torch.randint(-1, 2, out.shape),
+        lambda out: nn.functional.gumbel_softmax(out),
+    ],
+)
+def test_noise_for_each_token_costs_no_feature(noise):
+    model = build("llama").train()
+    on_a_layer(model, lambda out: out + noise(out))
+    assert shares(train(TrainerRank(model), SHARING))
+
+
 def test_a_few_steered_rows_show_in_sixteen_bits():
     model = build("llama", num_hidden_layers=8).bfloat16()
     on_a_layer(model, steer_rows(lambda length: slice(200, 204)))
@@ -183,6 +247,10 @@ def on_a_gradient(change):
     return attach
 
 
+def clamp_in_the_heads_hook(model):
+    model.lm_head.register_full_backward_hook(lambda _m, into, _out: (into[0].clamp(-1, 1),))
+
+
 def clip_in_a_modules_hook(model):
     clip = lambda _m, into, _out: (into[0] / into[0].norm().clamp(min=1),)  # noqa: E731
     model.model.layers[1].mlp.register_full_backward_hook(clip)
@@ -195,8 +263,9 @@ def clip_in_a_modules_hook(model):
         (inject_a_loss, "zeros gives model."),
         (on_a_gradient(lambda g: g.clamp(-1, 1)), "gradient of model."),
         (clip_in_a_modules_hook, "hook on model.layers.1.mlp is"),
+        (clamp_in_the_heads_hook, "hook on lm_head is"),
     ],
-    ids=["injected", "clamped", "clipped"],
+    ids=["injected", "clamped", "clipped", "in the head"],
 )
 def test_a_backward_that_is_not_linear_is_refused_before_any_gradient(attach, place, dtype):
     model = build("llama").to(dtype)
@@ -214,14 +283,26 @@ def test_a_backward_that_is_not_linear_is_refused_before_any_gradient(attach, pl
     [
         lambda g: g * (torch.arange(g.shape[1]) >= 16)[:, None],
         lambda g: g - g.mean(1, keepdim=True),
+        lambda g: g * (torch.arange(g.shape[1]) < 100)[:, None],
+        lambda g: g * (torch.arange(g.shape[1]) >= g.shape[1] - 16)[:, None],
     ],
-    ids=["masked by row", "centred"],
+    ids=["masked by row", "centred", "cut from 100 on", "truncated"],
 )
 def test_a_linear_backward_that_goes_by_rows_gets_a_plan_that_is_right(change):
     model = build("llama")
     on_a_gradient(change)(model)
     with pytest.warns(TrainerRankWarning, match="other gradients beside another"):
-        assert_matches_plain_model(model, TrainerRank(model), SHARING)
+        assert_matches_plain_model(model, TrainerRank(model), [group(20, [5, 70, 60], 1)])
+
+
+def test_a_clamp_is_found_when_its_layer_is_unfrozen():
+    model = build("llama").requires_grad_(False)
+    model.lm_head.requires_grad_()
+    on_a_gradient(lambda g: g.clamp(-1, 1))(model)
+    rank = warmed(TrainerRank(model))
+    model.requires_grad_()
+    with pytest.raises(TrainerRankRuntimeSupportError, match="not linear"):
+        train(rank, SHARING)
 
 
 @pytest.mark.parametrize("hooked", ["layers.1", "layers.1.self_attn", "layers.0"])
@@ -286,6 +367,31 @@ def test_each_token_counts_once_under_the_models_own_checkpointing():
     torch.testing.assert_close(loads(model), loads(twin))
 
 
+@pytest.mark.parametrize("start", [0, nn.Parameter(torch.zeros(()), requires_grad=False)], ids=type)
+def test_tokens_count_once_in_a_number_or_a_frozen_parameter(start):
+    def count(module, args):
+        module.load += args[0].shape[1]
+
+    model = build("llama")
+    model.model.norm.load = copy.deepcopy(start)
+    model.model.norm.register_forward_pre_hook(count)
+    with pytest.warns(TrainerRankWarning, match="counts each token in model.norm.load"):
+        train(TrainerRank(model), SHARING)
+    assert model.model.norm.load == sum(len(one.input_tokens) for one in SHARING[0])
+
+
+def test_a_hook_that_notes_statistics_costs_no_feature():
+    def note(module, _args, out):
+        module.mean, module.size = out.detach().abs().mean(), float(out.detach().norm())
+        module.largest = torch.maximum(module.largest, out.detach().amax((0, 1)))
+
+    model = build("llama")
+    for layer in model.model.layers:
+        layer.mlp.register_buffer("largest", torch.zeros(32))
+        layer.mlp.register_forward_hook(note)
+    assert shares(assert_matches_plain_model(model, TrainerRank(model), SHARING))
+
+
 def test_padding_does_not_count():
     model = counting("bloom")
     twin = copy.deepcopy(model)
@@ -315,19 +421,23 @@ def test_a_forward_that_ran_out_of_memory_does_not_count():
 
 @pytest.mark.parametrize(
     "write",
-    [lambda old, x: 0.9 * old + 0.1 * x.mean(), lambda old, x: x.sum()],
-    ids=["moving average", "latest"],
+    [
+        lambda old, x: 0.9 * old + 0.1 * x.mean(),
+        lambda old, x: x.sum(),
+        lambda old, x: old + (x.mean((0, 1)) - x.mean()).sign(),
+    ],
+    ids=["moving average", "latest", "a step for each forward"],
 )
 def test_a_buffer_that_is_no_sum_over_the_tokens_is_refused_by_name(write):
     model = build("llama")
     mlp = model.model.layers[1].mlp
-    mlp.register_buffer("seen", torch.zeros(()))
+    mlp.register_buffer("seen", torch.zeros(32))
     mlp.register_forward_pre_hook(
-        lambda m, x: setattr(m, "seen", write(m.seen, x[0].detach().abs()))
+        lambda m, x: setattr(m, "seen", write(m.seen, x[0].detach().abs()).expand(32).clone())
     )
     with pytest.raises(TrainerRankRuntimeSupportError, match=r"buffer model\.layers\.1\.mlp\.seen"):
         train(TrainerRank(model), SHARING)
-    assert mlp.seen == 0
+    assert not mlp.seen.any()
 
 
 # Draws for a whole sequence

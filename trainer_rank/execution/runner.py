@@ -80,9 +80,7 @@ class Runner:
         """What each layer hands on from chunk to chunk, or None if the model cannot be chunked."""
         if self.model.compiled or self.model.may_checkpoint_reentrantly:
             return None
-        return (
-            self.traits.carried_sizes if self.packed and not self.traits.why_not_chunked else None
-        )
+        return self.traits.carried_sizes if self.traits.can_chunk else None
 
     def leaner(self) -> "Runner | None":
         """A slower runner that may fit what this one does not, if there is one. The carried state

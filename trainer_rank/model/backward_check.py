@@ -24,16 +24,20 @@ from trainer_rank.model.choices import Choices
 from trainer_rank.model.draws import HeldDraws
 from trainer_rank.model.own_backward import OwnBackward
 from trainer_rank.model.packing_check import Obstacle, WhyNotPacked
+from trainer_rank.model.size_check import Work
 from trainer_rank.model.traits import ModelTraits
 from trainer_rank.model.trials import sample_tokens, side_by_side, tolerance_for
 from trainer_rank.utils.gradient_hooks import silenced
+from trainer_rank.utils.patching import patched
 from trainer_rank.utils.precision import gradient_mode
 from trainer_rank.utils.rng import RandomState
 from trainer_rank.utils.torch_internals import backward_hook_tables
 from trainer_rank.utils.transfer import upload
 
 _LENGTH = 7
-_SHORTEST_OTHER, _MOST_OTHERS = 4, 9  # of the sequences that are put before the sample
+# A backward at size costs as much as training on it.
+MOST_BACKWARD_ROWS, _MOST_PADDED_LENGTH = 1024, 256
+_LOGITS = 64  # that get a gradient
 # Powers of two, so that multiplying by them rounds nothing. A clamp lies between them, or it
 # holds back both.
 _SMALL, _LARGE = 2.0**-8, 2.0**8
@@ -42,27 +46,41 @@ _LEAST_TOLERANCE = 0.01
 _TOLERANCES_BESIDE_ANOTHER = 8
 _NEGLIGIBLE = 0.05  # a norm below this fraction of the typical one may be all rounding
 
+_FOREIGN = "a trained tensor"
 _WHY = "a sequence gets other gradients beside another than alone"
 
 _Norms = dict[Node, float]  # of the gradient that reaches each trained tensor
 
 
-def check_backward(model: CausalLM, traits: ModelTraits, limit_bytes: int) -> ModelTraits:
-    """Raises if the backward is not linear. If it mixes rows, the traits that it returns say so."""
+def check_linearity(model: CausalLM, traits: ModelTraits) -> ModelTraits:
+    """Raises if the backward is not linear."""
     backwards = _Backwards(model, traits)
     with backwards.own.aliased():
-        with ledgers.meter(model.device) as meter:
-            backwards.check_linearity(packed=traits.packed)
-        # Positions stay small, so that only the rows differ. `size_check.py` tries the positions.
-        affordable = limit_bytes // (2 * max(1, meter.read().peak_bytes)) - 1
-        lengths = [_LENGTH] * min(affordable, _MOST_OTHERS) or [_SHORTEST_OTHER]
-        with suppress(torch.OutOfMemoryError):  # then no child has room for two sequences either
-            if traits.packed and backwards.mixes_rows(lengths, packed=True):
-                traits = replace(traits, why_not_packed=WhyNotPacked(Obstacle.MIXES_ROWS, _WHY))
-            is_padded = not traits.packed and traits.why_alone is None
-            if is_padded and backwards.mixes_rows([_LENGTH + 1], packed=False):
-                traits = replace(traits, why_alone=_WHY)
+        backwards.check_linearity(packed=traits.packed)
     return replace(traits, trains_other_tensors=backwards.reach_other_tensors)
+
+
+def check_gradients_by_row(
+    model: CausalLM, traits: ModelTraits, work: Work, limit_bytes: int
+) -> ModelTraits:
+    """The traits that hold if a sequence's gradient may depend on the rows around it."""
+    backwards = _Backwards(model, traits)
+    # Without room for two short sequences, no child has two either.
+    with backwards.own.aliased(), suppress(torch.OutOfMemoryError):
+        if traits.packed:
+            # Positions stay small, so that only the rows differ.
+            alone, rows = backwards.alone(limit_bytes, packed=True)
+            others = [_LENGTH] * (min(rows, work.rows, MOST_BACKWARD_ROWS) // _LENGTH - 2)
+            if backwards.differs_around(others, alone, packed=True):
+                traits = replace(traits, why_not_packed=WhyNotPacked(Obstacle.MIXES_ROWS, _WHY))
+        if not traits.packed and traits.why_alone is None:
+            alone, rows = backwards.alone(limit_bytes, packed=False)
+            # Past a limit on the length, requests are not padded.
+            limits = [work.longest, model.rope_length_limit, traits.length_limit, rows // 3]
+            longest = min(_MOST_PADDED_LENGTH, *(one for one in limits if one is not None))
+            if backwards.differs_around([max(_LENGTH, longest)], alone, packed=False):
+                traits = replace(traits, why_alone=_WHY)
+    return traits
 
 
 class _Backwards:
@@ -114,29 +132,51 @@ class _Backwards:
             return None
         return next(filter(fails_with_only, hooked), None)
 
-    def mixes_rows(self, other_lengths: Sequence[int], *, packed: bool) -> bool:
+    def alone(self, limit_bytes: int, *, packed: bool) -> tuple[_Norms, int]:
+        """The sample's norms, and about how many rows a backward has the memory for."""
         self._choices = Choices(_LENGTH)
-        alone, beside = self._norms(1.0, packed), self._norms(1.0, packed, other_lengths)
-        tolerance = _TOLERANCES_BESIDE_ANOTHER * self._tolerance
-        return _first_difference(beside, alone, tolerance) is not None
+        with ledgers.meter(self._model.device) as meter:
+            norms = self._norms(1.0, packed)
+        return norms, _LENGTH * limit_bytes // (2 * max(1, meter.read().peak_bytes))
 
-    def _norms(self, scale: float, packed: bool, other_lengths: Sequence[int] = ()) -> _Norms:
-        """From a backward that gives the sample's rows a gradient of this scale, and those of the
-        sequences before it zeros."""
-        model = self._model
-        others = [sample_tokens(model, length)[::-1] for length in other_lengths]
-        layout = side_by_side([*others, self._sample], packed=packed)
-        rows, choices = layout.rows[-1], self._choices
-        same_choices = choices.repeated(layout.tokens.size, rows, self._tolerance)
+    def differs_around(self, other_lengths: Sequence[int], alone: _Norms, *, packed: bool) -> bool:
+        """Whether the sample, before and after other sequences, gives twice its gradients."""
+        found, twice = self._norms(1.0, packed, other_lengths), {}
+        for node in alone.keys() & found.keys():
+            # What leads to a foreign tensor may still have a row for each token. Two copies of
+            # those rows have a norm that is the root of two times as large.
+            least = 2.0 if self._name_of(node) != _FOREIGN else math.sqrt(2)
+            twice[node] = min(max(found[node], least * alone[node]), 2 * alone[node])
+        tolerance = _TOLERANCES_BESIDE_ANOTHER * self._tolerance
+        return _first_difference(found, twice, tolerance) is not None
+
+    def _norms(
+        self, scale: float, packed: bool, other_lengths: Sequence[int] | None = None
+    ) -> _Norms:
+        """From a backward that gives the sample's logits a gradient of this scale. With
+        `other_lengths`, it stands on both sides of such sequences, which are given zeros."""
+        model, sequences = self._model, [self._sample]
+        if other_lengths is not None:
+            sequences += [sample_tokens(model, length)[::-1] for length in other_lengths]
+            sequences.append(self._sample)
+        layout = side_by_side(sequences, packed=packed)
+        copies = [layout.rows[0]] if other_lengths is None else [layout.rows[0], layout.rows[-1]]
+        patches = model.repeatable(packed=packed)
         with gradient_mode(True), RandomState(model.device).restored():
-            with model.sharding.forward() as order:
-                with same_choices if others else choices, HeldDraws():
-                    hidden, _ = model.forward(layout, model.repeatable(packed=packed))
+            with model.sharding.forward() as order, ExitStack() as modes:
+                if other_lengths is None:
+                    modes.enter_context(self._choices)
+                else:
+                    for rows in copies:
+                        same = self._choices.repeated(layout.tokens.size, rows, self._tolerance)
+                        modes.enter_context(same)
+                modes.enter_context(HeldDraws())
+                hidden, _ = model.forward(layout, patches)
                 self._tolerance = tolerance_for(model, hidden)
-                weights = np.cos(np.arange(_LENGTH * hidden.shape[1], dtype=np.float32))
-                seed = upload(scale * weights.reshape(_LENGTH, -1), model.device)
-                loss = (hidden[upload(rows, model.device)] * seed).sum()
-                del hidden
+                with patched([*patches, *model.sharding.head_unhooked]):
+                    scores = [model.head(hidden[upload(rows, model.device)]) for rows in copies]
+                loss = scale * sum(map(_weighted_sum, scores), hidden.new_zeros(()))
+                del hidden, scores
             if not loss.requires_grad:
                 return {}
             squares: defaultdict[Node, float] = defaultdict(float)
@@ -153,7 +193,13 @@ class _Backwards:
         return {node: math.sqrt(square) for node, square in squares.items()}
 
     def _name_of(self, node: Node) -> str:
-        return self.own.names.get(id(getattr(node, "variable", None)), "a trained tensor")
+        return self.own.names.get(id(getattr(node, "variable", None)), _FOREIGN)
+
+
+def _weighted_sum(logits: torch.Tensor) -> torch.Tensor:
+    some = logits[:, :_LOGITS].float()
+    weights = np.cos(np.arange(some.numel(), dtype=np.float32)).reshape(some.shape)
+    return (some * upload(weights, some.device)).sum()
 
 
 def _takes_a_gradient(node: Node) -> bool:

@@ -17,8 +17,10 @@ from trainer_rank.utils.patching import Patch, patched
 _DROPOUTS = frozenset({"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"})
 _SOME_DRAW = 0.999  # high, so that whatever is dropped with some probability is kept
 _OTHER_DRAW = 0.0
-_UNIT_DRAWS = frozenset({"rand", "rand_like", "bernoulli", "bernoulli_", "exponential_"})
-_NOISE_DRAWS = frozenset({"randn", "randn_like", "normal_", "uniform_"})
+_UNIT_DRAWS = frozenset(
+    {"rand", "rand_like", "bernoulli", "bernoulli_", "exponential_", "randint", "randint_like"}
+)
+_NOISE_DRAWS = frozenset({"randn", "randn_like", "normal", "normal_", "uniform_"})
 
 
 class HeldDraws(TorchFunctionMode):
@@ -45,10 +47,12 @@ class HeldDraws(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if self._of_one_number:
             result = func(*args, **kwargs)
-            is_held = name in _UNIT_DRAWS and result.numel() == 1
+            is_held = name in ("rand", "rand_like") and result.numel() == 1
             return result.fill_(_constant(name, args, kwargs, False)) if is_held else result
         if name in _DROPOUTS:
             return args[0] if args else kwargs["input"]
+        if name == "gumbel_softmax" and args:
+            return args[0].softmax(kwargs.get("dim", -1))
         if name == "scaled_dot_product_attention" and "dropout_p" in kwargs:
             kwargs = kwargs | {"dropout_p": 0.0}
         result = func(*args, **kwargs)
@@ -56,30 +60,34 @@ class HeldDraws(TorchFunctionMode):
         if (name in _UNIT_DRAWS or name in _NOISE_DRAWS) and kwargs.get("generator") is None:
             self.shapes.add(result.shape)
             other = self._length is not None and self._length not in result.shape
-            result.detach().fill_(_constant(name, args, kwargs, other))
+            result.data[...] = _constant(name, args, kwargs, other)
         return result
 
 
-def _constant(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], other: bool) -> float:
+def _constant(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], other: bool) -> Any:
+    """A number, or a tensor where the distribution's parameters are."""
     if name.startswith("bernoulli"):
         return 0.0 if other else 1.0
+    if name.startswith("randint"):  # the last number is the bound
+        numbers = [value for value in args if isinstance(value, int)]
+        low, high = kwargs.get("low", 0), kwargs.get("high", numbers[-1] if numbers else 1)
+        return float(numbers[0] if len(numbers) > 1 else low) if other else float(high - 1)
     if name == "uniform_":
-        low, high = _two_numbers(args, kwargs, "from", "to")
+        low, high = _two_numbers(name, args, kwargs, "from", "to")
         return low if other else (low + high) / 2
     if name in _NOISE_DRAWS:
-        mean, deviation = _two_numbers(args, kwargs, "mean", "std")
-        return mean + deviation if other else mean
+        mean, deviation = _two_numbers(name, args, kwargs, "mean", "std")
+        return mean + deviation if other else mean + deviation / 2  # zeros could not be normalised
     return _OTHER_DRAW if other else _SOME_DRAW
 
 
 def _two_numbers(
-    args: tuple[Any, ...], kwargs: dict[str, Any], first: str, second: str
-) -> tuple[float, float]:
-    """The parameters of a distribution that fills a tensor in place. They default to 0 and 1."""
-    in_place = bool(args) and torch.is_tensor(args[0])
-    given = dict(zip((first, second), args[1:], strict=False)) if in_place else {}
-    given |= kwargs
-    return float(given.get(first, 0)), float(given.get(second, 1))
+    name: str, args: tuple[Any, ...], kwargs: dict[str, Any], first: str, second: str
+) -> tuple[Any, Any]:
+    """The two parameters of a distribution, which default to 0 and 1."""
+    positional = {"normal": args, "normal_": args[1:], "uniform_": args[1:]}.get(name, ())
+    given = dict(zip((first, second), positional, strict=False)) | kwargs
+    return given.get(first, 0.0), given.get(second, 1.0)
 
 
 def dropout_off(modules: Iterable[nn.Module]) -> list[Patch]:

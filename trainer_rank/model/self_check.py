@@ -92,7 +92,7 @@ def self_check(model: CausalLM, grad: bool = False) -> ModelTraits:
         else:
             traits = replace(traits, carried_sizes=found)
 
-    tallies = find_tallies(trials, written, (sequence, sequence[::-1] + 1), packed=traits.packed)
+    tallies = find_tallies(trials, written, sequence, sequence[::-1] + 1, packed=traits.packed)
     if tallies.of_tokens:
         why = f"its forward counts each token in {describe(model, tallies.of_tokens[0])}"
         traits = replace(traits, why_unshared=why)

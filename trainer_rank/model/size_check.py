@@ -3,7 +3,7 @@
 Code of the user's may act only past some size: a hook that steers the first 16 positions, or a RoPE
 that stretches past the original context. So the check climbs a ladder of sizes, and asks two things
 at each. Does a sequence give its prefix the results that the prefix has alone? And does it give the
-same results after other sequences as it does alone?
+same results among other sequences as it does alone?
 """
 
 from collections.abc import Iterable
@@ -16,12 +16,14 @@ from trainer_rank.memory import ledgers
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.own_backward import OwnBackward
 from trainer_rank.model.packing_check import DEPENDS_ON_ROW
+from trainer_rank.model.size_observers import AwakeZeros, Thresholds
 from trainer_rank.model.traits import ModelTraits
 from trainer_rank.model.trials import Result, Trials, sample_tokens, side_by_side
 from trainer_rank.requests import Request
 from trainer_rank.utils.cleanup import Undo
 
 _FIRST_LENGTH, _GROWTH = 4, 4
+_UNUSUAL_LENGTH = 11  # no other axis is likely to be of this size
 _OTHER_LENGTH = 4  # of the least that is put before a sequence
 # Rows are checked up to this many, or twice the longest request. Past that the check would take
 # longer than a step, and a threshold would be past any request's length too.
@@ -55,7 +57,9 @@ def check_at_size(
         while traits.why_alone is None:
             ladder = _Ladder(Trials(model, work.grad), traits, work, limit_bytes)
             ladder.climb()
-            traits = replace(traits, length_limit=ladder.length_limit)
+            traits = replace(
+                traits, length_limit=ladder.length_limit, why_unchecked=ladder.why_unchecked
+            )
             if not ladder.depends_on_others:
                 return traits, ladder.is_complete
             if traits.packed:
@@ -73,7 +77,9 @@ class _Ladder:
         self._longest = min(work.longest, model.rope_length_limit or work.longest)
         self._rows = max(work.rows, self._longest)
         self._tokens = sample_tokens(model, max(self._longest, _OTHER_LENGTH))
+        self._awake = AwakeZeros()
         self.length_limit = traits.length_limit
+        self.why_unchecked: str | None = None
         self.depends_on_others = self.is_complete = False
 
     def climb(self) -> None:
@@ -82,13 +88,13 @@ class _Ladder:
         most_rows = rows * _GROWTH
         while rows < self._rows:
             if most_rows < min(_MARGIN * rows, self._rows):
-                self._try_far_positions(length, alone)
+                self._look_further(length, alone)
                 return
             rows = min(most_rows, self._rows)
             with ledgers.meter(self._trials.model.device) as meter:
                 try:
                     length, alone = self._grow(length, alone, min(rows, self._longest))
-                    self.depends_on_others = not self._same_after_others(length, alone, rows)
+                    self.depends_on_others = not self._same_among_others(length, alone, rows)
                 except RuntimeError as error:
                     if not ledgers.is_out_of_memory(error):
                         raise
@@ -111,20 +117,24 @@ class _Ladder:
 
     def _alone(self, length: int, like: Result | None) -> Result:
         layout = side_by_side([self._tokens[:length]], packed=self._packed)
-        return self._trials.run(layout, layout.rows[0], like=like)
+        return self._trials.run(layout, layout.rows[0], like=like, modes=[self._awake])
 
-    def _same_after_others(self, length: int, alone: Result, rows: int) -> bool:
+    def _same_among_others(self, length: int, alone: Result, rows: int) -> bool:
         sequence = self._tokens[:length]
-        others = [sequence[::-1]] * (-(-rows // length) - 1) or [sequence[:_OTHER_LENGTH][::-1]]
-        if self._packed:  # so that a period of the rows cannot go unseen
-            others.append(sequence[:1])
-        layout = side_by_side([*others, sequence], packed=self._packed)
-        found = self._trials.attempt(lambda: self._trials.run(layout, layout.rows[-1], like=alone))
+        before = [sequence[::-1]] * (-(-rows // length) - 1) or [sequence[:_OTHER_LENGTH][::-1]]
+        # In a tree it is then neither first nor last, and no even period of the rows can hide.
+        ends = [sequence[:1]] if self._packed else []
+        layout = side_by_side([*before, *ends, sequence, *ends], packed=self._packed)
+        own_rows = layout.rows[len(before) + len(ends)]
+        found = self._trials.attempt(
+            lambda: self._trials.run(layout, own_rows, like=alone, modes=[self._awake])
+        )
         return not isinstance(found, Exception) and self._trials.agree(found, alone)
 
-    def _try_far_positions(self, length: int, alone: Result) -> None:
-        """The longest request does not fit whole. A short one whose last token stands at that
-        request's last position still shows a result that follows the longest position."""
+    def _look_further(self, length: int, alone: Result) -> None:
+        """The longest request does not fit whole, and so would run in chunks. A short one whose
+        last token stands at its last position still shows a result that follows that position. One
+        that follows the number of rows cannot be shown, so code that could have one is enough."""
         if not self._packed or length == self._longest:
             return
 
@@ -132,12 +142,21 @@ class _Ladder:
             keywords["position_ids"] = keywords["position_ids"].clone()
             keywords["position_ids"][..., -1] = self._longest - 1
 
-        layout = side_by_side([self._tokens[:length]], packed=True)
-        handle = self._trials.model.module.register_forward_pre_hook(move, with_kwargs=True)
+        trials, layout = self._trials, side_by_side([self._tokens[:length]], packed=True)
+        handle = trials.model.module.register_forward_pre_hook(move, with_kwargs=True)
         with Undo(handle.remove):
-            found = self._trials.run(layout, np.arange(length - 1), like=alone)
-        if not self._trials.agree(found, alone):
+            found = trials.run(layout, np.arange(length - 1), like=alone, modes=[self._awake])
+        if not trials.agree(found, alone):
             self._limit_length(length)
+
+        layout = side_by_side([sample_tokens(trials.model, _UNUSUAL_LENGTH)], packed=True)
+        thresholds = Thresholds(_UNUSUAL_LENGTH)
+        trials.run(layout, layout.rows[0], modes=[thresholds])
+        if thresholds.may_have_one:
+            self.why_unchecked = (
+                "code of yours in it goes by the number of rows, and there is too little memory to "
+                f"check that on {self._longest:,} tokens"
+            )
 
     def _limit_length(self, length: int) -> None:
         """If even the first rung differs, nothing has been shown for any length."""

@@ -1,4 +1,4 @@
-"""Tensors in which a model's forward keeps count, such as a router's tokens for each expert.
+"""Values in which a model's forward keeps count, such as a router's tokens for each expert.
 
 Everything must count once. So a forward that runs again, or that nobody asked for, leaves the
 tallies as they were, and a model that counts tokens shares no prefix and gets no padding.
@@ -14,29 +14,38 @@ from torch import nn
 
 from trainer_rank.utils.cleanup import Undo
 from trainer_rank.utils.patching import Patch
-from trainer_rank.utils.torch_internals import buffer_table
+from trainer_rank.utils.torch_internals import buffer_table, parameter_table
 
 Function = Callable[..., Any]
 
+_TABLES: dict[str, Callable[[nn.Module], dict[str, Any]]] = {
+    "buffer": buffer_table,
+    "parameter": parameter_table,
+    "attribute": vars,
+}
+
 
 class Place(NamedTuple):
-    """Where a model keeps a tensor. It outlives a call, and so holds no part of the model."""
+    """Where a model keeps a value. It outlives a call, and so holds no part of the model."""
 
     module: int  # the index among all of the model's modules
     name: str
-    is_buffer: bool  # or else a plain attribute
+    kind: str  # "buffer", "parameter" or "attribute"
 
     def namespace(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
-        module = modules[self.module]
-        return buffer_table(module) if self.is_buffer else vars(module)
+        return _TABLES[self.kind](modules[self.module])
 
 
-def places_of_tensors(modules: Sequence[nn.Module]) -> Iterator[tuple[Place, torch.Tensor]]:
+def possible_tallies(modules: Sequence[nn.Module]) -> Iterator[tuple[Place, Any]]:
+    """The modules' own numbers, and their tensors that no optimizer trains."""
     for index, module in enumerate(modules):
-        for is_buffer, namespace in (True, buffer_table(module)), (False, vars(module)):
-            for name, value in namespace.items():
-                if type(value) is torch.Tensor and not value.is_meta:
-                    yield Place(index, name, is_buffer), value
+        for kind, table in _TABLES.items():
+            for name, value in table(module).items():
+                if type(value) in (torch.Tensor, nn.Parameter):
+                    if not (value.is_meta or (value.requires_grad and value.is_leaf)):
+                        yield Place(index, name, kind), value
+                elif type(value) in (int, float):
+                    yield Place(index, name, kind), value
 
 
 class Tallies:
@@ -51,14 +60,14 @@ class Tallies:
     def saved(self) -> Callable[[], None]:
         """A function that gives the tallies their present values again."""
         # One that the model makes in its first forward may not be there yet.
-        tensors = [namespace.get(name) for namespace, name in self._slots]
-        values = [None if tensor is None else tensor.detach().clone() for tensor in tensors]
+        kept = [(space, name, space[name]) for space, name in self._slots if name in space]
+        contents = [(one, one.detach().clone()) for *_, one in kept if torch.is_tensor(one)]
 
         def restore() -> None:
-            for (namespace, name), tensor, value in zip(self._slots, tensors, values, strict=True):
-                if tensor is not None:
-                    namespace[name] = tensor
-                    tensor.data.copy_(value)
+            for namespace, name, value in kept:
+                namespace[name] = value
+            for tensor, values in contents:
+                tensor.data.copy_(values)
 
         return restore
 

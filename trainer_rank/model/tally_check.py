@@ -1,5 +1,6 @@
 """Finds what a model's forward writes, and whether that adds up over the tokens."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.model.tallies import Place, Tallies, places_of_tensors
+from trainer_rank.model.tallies import Place, Tallies, possible_tallies
 from trainer_rank.model.trials import Trials, side_by_side
 from trainer_rank.requests import Ints
 from trainer_rank.utils.precision import relative_difference
@@ -17,19 +18,22 @@ _MOST_VALUES = 2**16  # in a larger tensor, only a write that autograd counts is
 # An average or an overwritten value is off by about half. Rounding moves a token to another expert
 # now and then.
 _TOLERANCE = 0.25
+_ROUNDING = 1e-6
 
 Marks = dict[Place, object]
 
 
 def marks_of(model: CausalLM) -> Marks:
-    """Values that change when one of the model's tensors does. Its parameters are left out."""
+    """Values that change when one of the model's numbers or untrained tensors does."""
     marks: Marks = {}
-    for place, tensor in places_of_tensors(model.modules):
-        if tensor.numel() <= _MOST_VALUES and tensor.layout == torch.strided:
-            values = tensor.detach().cpu().contiguous().view(-1)
+    for place, value in possible_tallies(model.modules):
+        if not isinstance(value, torch.Tensor):
+            marks[place] = repr(value)  # which is equal to itself even for NaN
+        elif value.numel() <= _MOST_VALUES and value.layout == torch.strided:
+            values = value.detach().cpu().contiguous().view(-1)
             marks[place] = values.view(torch.uint8).numpy().tobytes()
-        elif not tensor.is_inference():
-            marks[place] = version_counter(tensor)
+        elif place.kind != "parameter" and not value.is_inference():
+            marks[place] = version_counter(value)
     return marks
 
 
@@ -43,24 +47,32 @@ class FoundTallies(NamedTuple):
 
 
 def find_tallies(
-    trials: Trials, written: list[Place], sequences: tuple[Ints, Ints], *, packed: bool
+    trials: Trials, written: list[Place], first: Ints, second: Ints, *, packed: bool
 ) -> FoundTallies:
-    """Sorts the `written` tensors by what two sequences do to them, together and one by one.
+    """Sorts the `written` values by what two sequences do to them, together and one by one.
 
-    A buffer that counts neither tokens nor forwards would come to depend on the micro-batches, so
-    the model is refused. Such an attribute is taken for a hook's note of the latest forward.
+    A maximum is right under any plan. Any other buffer that counts neither tokens nor forwards
+    would come to depend on the micro-batches, so the model is refused. Such an attribute is taken
+    for a hook's note of the latest forward.
     """
     if not written:
         return FoundTallies()
     model, of_tokens, of_forwards = trials.model, [], []
-    apart = _changes(trials, written, [[sequence] for sequence in sequences], packed)
-    together = _changes(trials, written, [list(sequences)], packed)
-    for place, by_two, by_one in zip(written, apart, together, strict=True):
-        if torch.equal(by_two, 2 * by_one):
-            of_forwards.append(place)
-        elif by_one.shape == by_two.shape and relative_difference(by_one, by_two) <= _TOLERANCE:
+    changes = partial(_changes, trials, written, packed)
+    once, twice, doubled = changes([first]), changes([first], [first]), changes([first, first])
+    other, shorter = changes([second]), changes([second[:-2]])
+    in_order, in_reverse = changes([first], [second]), changes([second], [first])
+    for place in written:
+        adds_up = _close(twice[place], 2 * once[place]) and bool(once[place].any())
+        if adds_up and _close(doubled[place], twice[place]):
             of_tokens.append(place)
-        elif place.is_buffer:
+        elif adds_up and all(
+            _close(one[place], once[place], 0) for one in (doubled, other, shorter)
+        ):
+            of_forwards.append(place)
+        elif not adds_up and _close(in_order[place], in_reverse[place], 0):
+            continue
+        elif place.kind == "buffer":
             raise TrainerRankRuntimeSupportError(
                 f"The forward of {model.name} writes to the buffer {describe(model, place)}, and "
                 "not as a sum over the tokens. Its value would depend on the micro-batches. Update "
@@ -81,21 +93,28 @@ def describe(model: CausalLM, place: Place) -> str:
     return f"{path}.{place.name}".removeprefix(".")
 
 
+def _close(found: torch.Tensor, expected: torch.Tensor, tolerance: float = _TOLERANCE) -> bool:
+    if found.shape != expected.shape:
+        return False
+    return relative_difference(found, expected) <= tolerance + _ROUNDING
+
+
 def _changes(
-    trials: Trials, places: list[Place], forwards: list[list[Ints]], packed: bool
-) -> list[torch.Tensor]:
-    """What these forwards add to each tensor. It is NaN if the tensor has changed its shape."""
+    trials: Trials, places: list[Place], packed: bool, *forwards: list[Ints]
+) -> dict[Place, torch.Tensor]:
+    """What these forwards add to each value. It is NaN if a tensor has changed its shape."""
     modules = trials.model.modules
 
-    def values() -> list[torch.Tensor]:
-        tensors = (place.namespace(modules)[place.name] for place in places)
-        return [tensor.detach().to("cpu", torch.float64, copy=True) for tensor in tensors]
+    def value_at(place: Place) -> torch.Tensor:
+        value = torch.as_tensor(place.namespace(modules)[place.name])
+        return value.detach().to("cpu", torch.float64, copy=True)
 
     with Tallies(modules, places).unchanged():
-        before = values()
+        before = {place: value_at(place) for place in places}
         for sequences in forwards:
             trials.run(side_by_side(sequences, packed=packed), np.arange(1))
-        pairs = zip(before, values(), strict=True)
-        return [
-            new - old if new.shape == old.shape else torch.tensor(torch.nan) for old, new in pairs
-        ]
+        after = {place: value_at(place) for place in places}
+    return {
+        place: new - before[place] if new.shape == before[place].shape else torch.tensor(torch.nan)
+        for place, new in after.items()
+    }

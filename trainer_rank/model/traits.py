@@ -25,6 +25,7 @@ class ModelTraits:
     why_not_packed: WhyNotPacked | None = None
     why_alone: str | None = None  # not even padded rows are right
     why_not_chunked: str | None = None
+    why_unchecked: str | None = None  # a long request in chunks, for now
     carried_sizes: tuple[StateSize, ...] = ()
     # Past this length, a sequence's results depend on the longest one in its forward.
     length_limit: int | None = None
@@ -36,6 +37,10 @@ class ModelTraits:
     @property
     def packed(self) -> bool:
         return self.why_not_packed is None and self.why_alone is None
+
+    @property
+    def can_chunk(self) -> bool:
+        return self.packed and not (self.why_not_chunked or self.why_unchecked)
 
     @property
     def varlen_scans(self) -> bool:
@@ -68,8 +73,9 @@ class ModelTraits:
             yield f"runs as padded rows, without shared prefixes, because {because}."
         elif self.why_unshared:
             yield f"shares no prefixes, because {self.why_unshared}."
-        if self.packed and self.why_not_chunked:
-            yield f"runs no request in chunks, because {self.why_not_chunked}."
+        if self.packed and not self.can_chunk:
+            because = self.why_not_chunked or self.why_unchecked
+            yield f"runs no request in chunks, because {because}."
         if self.length_limit is not None:
             yield (
                 f"runs a request of more than {self.length_limit:,} tokens whole, and only beside "

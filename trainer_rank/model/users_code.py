@@ -26,11 +26,9 @@ _LIBRARIES = frozenset(
 _MIDDLEMEN = frozenset({"torch", "einops", "triton", *sys.stdlib_module_names}) - {"__main__"}
 
 
-class UsersCode(TorchFunctionMode):
-    """Sees whether such code touches a tensor inside its block. Enter it last, or it will take
-    the other modes for the callers."""
-
-    ran = False
+class OnUsersCalls(TorchFunctionMode):
+    """Passes the calls of PyTorch that such code makes inside its block to `on_call`. Enter it
+    last, or it will take the other modes for the callers."""
 
     def __torch_function__(
         self,
@@ -39,16 +37,43 @@ class UsersCode(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        # A compiled function has no frames to look at, so it may be anybody's.
-        self.ran |= torch.compiler.is_compiling()
-        frame: FrameType | None = None if self.ran else sys._getframe(1)
-        while frame is not None:
-            package = _package(frame.f_globals.get("__name__"))
-            if package not in _MIDDLEMEN and not _is_tritons_binder(frame):
-                self.ran = package not in _LIBRARIES
-                break
-            frame = frame.f_back
+        if torch.compiler.is_compiling():  # there are no frames to look at
+            self.on_compiled_call()
+        elif _is_called_by_the_user(sys._getframe(1)):
+            return self.on_call(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
+
+    def on_call(
+        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        raise NotImplementedError
+
+    def on_compiled_call(self) -> None:
+        pass
+
+
+class UsersCode(OnUsersCalls):
+    """Sees whether such code touches a tensor. A compiled function may be anybody's."""
+
+    ran = False
+
+    def on_call(
+        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        self.ran = True
+        return func(*args, **kwargs)
+
+    def on_compiled_call(self) -> None:
+        self.ran = True
+
+
+def _is_called_by_the_user(frame: FrameType | None) -> bool:
+    while frame is not None:
+        package = _package(frame.f_globals.get("__name__"))
+        if package not in _MIDDLEMEN and not _is_tritons_binder(frame):
+            return package not in _LIBRARIES
+        frame = frame.f_back
+    return False
 
 
 def has_backward_hooks(modules: Iterable[nn.Module]) -> bool:

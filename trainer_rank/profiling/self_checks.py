@@ -7,7 +7,11 @@ from dataclasses import dataclass, replace
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.execution.runner import Runner
 from trainer_rank.memory import ledgers
-from trainer_rank.model.backward_check import check_backward
+from trainer_rank.model.backward_check import (
+    MOST_BACKWARD_ROWS,
+    check_gradients_by_row,
+    check_linearity,
+)
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.restore import restoring_state
 from trainer_rank.model.self_check import self_check
@@ -25,6 +29,7 @@ _REMEMBERED = 16  # set-ups. A user may register new hooks in every step
 class _Finding:
     traits: ModelTraits
     covered: Work
+    trained: frozenset[str]  # the parameters that were, for the check of the backward
     # If some size could not be tried for lack of memory, how much there was.
     too_few_bytes: int | None = None
 
@@ -74,7 +79,12 @@ class SelfChecks:
         self, model: CausalLM, known: _Finding | None, work: Work, limit_bytes: int
     ) -> _Finding:
         """A check with gradients also serves calls without. FSDP2's ranks run it together."""
-        is_due = known is None or (work.grad and not known.covered.grad)
+        trained = frozenset(name for name, p in model.parameters.items() if p.requires_grad)
+        is_due = known is None
+        if known is not None and work.grad:
+            # A hook may look at a gradient only now that there is one.
+            trains_more = known.traits.runs_users_code and not trained <= known.trained
+            is_due = trains_more or not known.covered.grad
         if not model.sharding.on_any_rank(Step.SELF_CHECK, is_due):
             assert known is not None
             return known
@@ -83,8 +93,8 @@ class SelfChecks:
         with _leaving_no_trace(model, limit_bytes):
             traits = self_check(model, grad)
             if grad and traits.runs_users_code:
-                traits = check_backward(model, traits, limit_bytes)
-        return _Finding(traits, Work(grad))
+                traits = check_linearity(model, traits)
+        return _Finding(traits, Work(grad), trained)
 
     def _checked_at_size(
         self, model: CausalLM, known: _Finding, work: Work, limit_bytes: int
@@ -101,7 +111,9 @@ class SelfChecks:
         due = covered if has_more_rows else replace(covered, rows=0)
         with _leaving_no_trace(model, limit_bytes):
             traits, is_complete = check_at_size(model, known.traits, due, limit_bytes)
-        return _Finding(traits, covered, None if is_complete else limit_bytes)
+            if covered.grad and has_more_rows and known.covered.rows < MOST_BACKWARD_ROWS:
+                traits = check_gradients_by_row(model, traits, covered, limit_bytes)
+        return _Finding(traits, covered, known.trained, None if is_complete else limit_bytes)
 
 
 def _set_up_of(model: CausalLM) -> Hashable:
