@@ -1,12 +1,20 @@
 import re
+from weakref import WeakSet
 
 import pytest
+from tqdm import tqdm
 
 from tests.architectures import build
 from tests.reference import request, train
 from trainer_rank import TrainerRank
 
 ITEMS = [request(length, length) for length in (100, 120, 140)]
+
+
+@pytest.fixture(autouse=True)
+def _no_other_bar(monkeypatch):
+    """An earlier test may have left one open, and ours would then be drawn as a bar inside it."""
+    monkeypatch.setattr(tqdm, "_instances", WeakSet())
 
 
 def test_the_bar_counts_tokens_to_the_calls_total(capsys):
