@@ -315,6 +315,18 @@ def test_a_modules_backward_hook_acts_on_what_returns_through_carried_keys(hooke
     assert stats.chunk_count > 1
 
 
+def test_so_does_a_global_backward_hook():
+    model = build("llama")
+
+    def scale(module, into, _out):
+        return (0.1 * into[0],) if module is model.model.layers[1] else None
+
+    rank = TrainerRank(model, memory_budget=750_000)
+    with nn.modules.module.register_module_full_backward_hook(scale):
+        [stats] = assert_matches_plain_model(model, rank, group(400, [9], 1))
+    assert stats.chunk_count > 1
+
+
 # A forward that writes state
 
 

@@ -23,6 +23,7 @@ from trainer_rank.execution.readout import read_child
 from trainer_rank.execution.recompute import with_recomputation
 from trainer_rank.execution.replay import Replays
 from trainer_rank.head.choice import chunk_rows, is_plain_linear, linear_head, module_head
+from trainer_rank.head.matmul import matmul_workspace_bytes
 from trainer_rank.head.protocol import Head, Transform
 from trainer_rank.memory.monitor import MemoryMonitor
 from trainer_rank.model.causal_lm import CausalLM
@@ -125,7 +126,10 @@ class Runner:
 
     def attention_bytes(self, call: AttentionCallFields, child: Child) -> int:
         """The temporary memory of one attention call in this child."""
-        return temporary_bytes(AttentionCall(*call), child.tree, child.chunk, child.offloaded)
+        attention = AttentionCall(*call)
+        counted = temporary_bytes(attention, child.tree, child.chunk, child.offloaded)
+        has_matmuls = attention.kernel == "plain"
+        return counted + (matmul_workspace_bytes(self.model.device) if has_matmuls else 0)
 
     def head_cost(self, info: ProbeInfo) -> OutputCost:
         dtype = getattr(torch, info.hidden_dtype)

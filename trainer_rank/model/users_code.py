@@ -16,7 +16,11 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from trainer_rank.utils.torch_internals import backward_hook_tables, forward_hook_tables
+from trainer_rank.utils.torch_internals import (
+    backward_hook_tables,
+    forward_hook_tables,
+    global_backward_hook_tables,
+)
 
 _LIBRARIES = frozenset(
     {"trainer_rank", "transformers", "peft", "accelerate", "trl", "bitsandbytes"}
@@ -98,7 +102,8 @@ def fingerprint(modules: Sequence[nn.Module]) -> Hashable:
 
 
 def _backward_tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
-    return [table for module in modules for table in backward_hook_tables(module)]
+    own = (table for module in modules for table in backward_hook_tables(module))
+    return [*global_backward_hook_tables(), *own]
 
 
 def _is_tritons_binder(frame: FrameType) -> bool:

@@ -33,6 +33,7 @@ NAMES_IN_TORCH = {
         _C._len_torch_function_stack _C._pop_torch_function_stack
         _C._autograd._top_saved_tensors_default_hooks _C._autograd._pop_saved_tensors_default_hooks
         nn.modules.module._global_forward_hooks nn.modules.module._global_forward_pre_hooks
+        nn.modules.module._global_backward_hooks nn.modules.module._global_backward_pre_hooks
     """,
     Feature.GRADIENTS: """
         Tensor._backward_hooks Tensor._post_accumulate_grad_hooks autograd.graph.Node._sequence_nr

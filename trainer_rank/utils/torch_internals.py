@@ -68,6 +68,11 @@ def backward_hook_tables(module: nn.Module) -> tuple[HookTable, HookTable]:
     return module._backward_pre_hooks, module._backward_hooks
 
 
+def global_backward_hook_tables() -> tuple[HookTable, HookTable]:
+    """The same for the hooks that apply to every module."""
+    return nn.modules.module._global_backward_pre_hooks, nn.modules.module._global_backward_hooks
+
+
 def gradient_hooks(tensor: torch.Tensor) -> HookTable:
     """The dict that holds the hooks from `register_hook`, or an empty one."""
     return tensor._backward_hooks or {}
