@@ -21,6 +21,8 @@ from trainer_rank.requests import OutputSpec, Request
 
 CPU = torch.device("cpu")
 VARLEN = "flash", "efficient"
+# FlashAttention 3 needs its own library, which has a stand-in only on the simulated card.
+PYTORCHS_OWN = [name for name in BACKENDS if name != "flash3"]
 RULES = {
     "causal": lambda _b, _h, q, k: k <= q,
     "window": lambda _b, _h, q, k: (k <= q) & (k > q - 9),
@@ -76,7 +78,7 @@ def each_alone(q, k, v, sinks, layout, rule):
 
 
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("name", PYTORCHS_OWN)
 def test_outputs_and_gradients_equal_each_sequence_alone(operators, name, rule):
     for seed in range(25):
         layout = lay_out(random_tree(seed))
@@ -130,7 +132,7 @@ def in_chunks(tree, max_rows, qkv, rule, window=None, **options):
 
 
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("name", PYTORCHS_OWN)
 def test_chunks_with_carried_keys_equal_each_sequence_alone(operators, name, rule):
     for seed in range(8):
         tree = random_tree(seed)

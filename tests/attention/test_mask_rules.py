@@ -9,6 +9,8 @@ from tests.architectures import ARCHITECTURES, build
 from tests.reference import assert_matches_plain_model, group, request
 from trainer_rank import ForwardInput, TrainerRank, TrainerRankRuntimeSupportError
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*no request in chunks.*up in a table")
+
 
 def test_text_alone_is_exact_and_shares_prefixes():
     config = AutoConfig.for_model("gemma4_unified", text_config=ARCHITECTURES["gemma3_text"][1])

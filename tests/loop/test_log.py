@@ -10,7 +10,7 @@ import torch
 from tests.architectures import build
 from tests.loop.test_failures import GROUP, unpredictable
 from tests.loop.test_profile import SAMPLES
-from tests.reference import request, train
+from tests.reference import in_children, request, train
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
 
 
@@ -72,7 +72,8 @@ def test_a_cuda_librarys_own_allocation_failure_is_a_miss_too(path):
             raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate")
 
     model = build("llama")
-    with model.model.norm.register_forward_pre_hook(hook), pytest.raises(TrainerRankMemoryError):
+    model.model.norm.register_forward_pre_hook(in_children(hook))
+    with pytest.raises(TrainerRankMemoryError):
         train(TrainerRank(model, log=path, oom_retries=0), GROUP)
     [record] = records(path)
     assert (record["outcome"], len(record["misses"])) == ("out_of_memory", 1)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 MaskRule = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 _WHOLE_AXIS = (slice(None), slice(0, None))
+_HAS_A_TABLE = "its mask rule looks each row up in a table"
 _CPU = torch.device("cpu")
 
 
@@ -89,13 +90,16 @@ class TreeMask:
             raise
         except RuntimeError:  # the rule has a table on the device, so the host has to wait for it
             if is_chunk:
-                raise NotChunkableError("its mask rule has a table") from None
+                raise NotChunkableError(_HAS_A_TABLE) from None
             if not has_values(self.device):
                 return np.maximum(0, self.positions + 1 - (self.window_size or len(rows)))
             first = _first_keys(self._rule, rows, self.device)
         if is_chunk:
             positions, of_row = np.unique(self.positions + self._starts, return_inverse=True)
-            return _first_keys(self._rule, positions, _CPU)[of_row]
+            try:
+                return _first_keys(self._rule, positions, _CPU)[of_row]
+            except IndexError:
+                raise NotChunkableError(_HAS_A_TABLE) from None
         return first[self.positions]
 
     @cached_property
