@@ -85,7 +85,7 @@ def test_requests_that_share_rows_each_get_what_they_asked_for(head, frozen, tra
     wide = [tensor.detach().double().requires_grad_() for tensor in tensors]
     leaves = 1 if frozen else 3
     tensors[leaves:] = [tensor.detach() for tensor in tensors[leaves:]]
-    logits = plain(*wide, logits=True, **vars(transform)).logits
+    logits = plain(*wide, logits=True, scale=transform.scale, softcap=transform.softcap).logits
     often_right = torch.where(torch.arange(ROWS) % 2 == 0, logits.argmax(1), targets(ROWS))
     with_label = torch.cat([support(ROWS), often_right[:, None]], 1)
     requests = [
