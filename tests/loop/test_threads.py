@@ -16,6 +16,7 @@ from tests.reference import (
     allocate,
     assert_matches,
     group,
+    in_children,
     plain_results,
     request,
     take_gradients,
@@ -144,7 +145,7 @@ def test_the_models_own_draws_are_still_undone_after_a_probe_and_repeated_in_a_r
         return args[0] + noise if args[0].shape[1] == 200 else None
 
     model, item = build("llama").train(), [request(200, i) for i in range(3)]
-    model.model.norm.register_forward_pre_hook(add_noise)
+    model.model.norm.register_forward_pre_hook(in_children(add_noise))
     rank = TrainerRank(model, max_child_tokens=1)
     gradients = []
     for budget in (None, 1_500_000):
