@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import simulated_card
-from simulated_card.triton_launches import triton_launches
 from tests.architectures import build
 from tests.isolated import exit_at_once, run_isolated
 from tests.reference import group, request, train, with_lora
@@ -94,6 +93,8 @@ def replayed_children():
 
 def every_case():
     warnings.simplefilter("error", TrainerRankWarning)
+    from simulated_card.triton_launches import triton_launches  # only a CUDA torch has Triton
+
     with triton_launches():
         padded_rows()
         recurrent_layers()
