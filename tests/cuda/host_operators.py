@@ -25,7 +25,11 @@ _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
 class HostOperators(TorchDispatchMode):
     def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
-        kwargs, packet = kwargs or {}, operator.overloadpacket
+        with torch._C.DisableTorchFunction():  # or the self-check takes this for the user's code
+            return self._run(operator, args, kwargs or {})
+
+    def _run(self, operator, args, kwargs):
+        packet = operator.overloadpacket
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
         on_cuda = [tensor for tensor in tensors if tensor.is_cuda]
         device = kwargs.get("device") or (on_cuda[0].device if on_cuda else CPU)

@@ -24,7 +24,7 @@ from trainer_rank.utils.torch_internals import (
 
 _LIBRARIES = frozenset(
     {"trainer_rank", "transformers", "peft", "accelerate", "trl", "bitsandbytes"}
-    | {"liger_kernel", "fla", "mamba_ssm", "causal_conv1d", "flash_attn"}
+    | {"kernels", "liger_kernel", "fla", "mamba_ssm", "causal_conv1d", "flash_attn"}
 )
 # These only pass a call on, so whoever called them is asked.
 _MIDDLEMEN = frozenset({"torch", "einops", "triton", *sys.stdlib_module_names}) - {"__main__"}
