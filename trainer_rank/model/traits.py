@@ -69,8 +69,8 @@ class ModelTraits:
             yield f"runs each request in a forward of its own, because {self.why_alone}."
             return
         if self.why_not_packed:
-            because = self.why_not_packed.explanation
-            yield f"runs as padded rows, without shared prefixes, because {because}."
+            cause = self.why_not_packed.explanation
+            yield f"runs as padded rows, without shared prefixes, because {cause}."
         elif self.why_unshared:
             yield f"shares no prefixes, because {self.why_unshared}."
         if self.packed and not self.can_chunk:
