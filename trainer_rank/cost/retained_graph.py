@@ -16,7 +16,9 @@ _MOST_PARTS = 8  # each is a whole forward
 
 def ready_for_a_retained_graph(plan: Plan, memory_model: MemoryModel, available_bytes: int) -> Plan:
     """`plan`, with the `replay_parts` that its children need."""
-    has_room = with_margin(plan.estimate.retaining_bytes) <= available_bytes
+    # A replay's own estimate counts on its activations going, so `retaining_bytes` cannot vouch.
+    replays = any(child.replayed for child in plan.children)
+    has_room = not replays and with_margin(plan.estimate.retaining_bytes) <= available_bytes
     if has_room or memory_model.plan_memory.unsharded:  # FSDP2 drops each child's graph itself
         return plan
     missing_bytes = with_margin(plan.estimate.second_backward_bytes) - available_bytes
