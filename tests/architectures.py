@@ -7,7 +7,9 @@ Scales and softcaps are deliberately not neutral.
 import copy
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+import transformers
+from transformers import AutoModelForCausalLM
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 VOCAB = 257
 
@@ -202,13 +204,18 @@ ARCHITECTURES = {
 }
 
 
+def own_config(model_type, **options):
+    """transformers' own. Importing fla registers other classes for some types, such as Mamba."""
+    return getattr(transformers, CONFIG_MAPPING_NAMES[model_type])(**options)
+
+
 def build(name, seed=0, attention="eager", auto=AutoModelForCausalLM, **overrides):
     """An fp32, eval-mode, eager-attention model. Leaves the global RNG untouched.
 
     Eager is the reference on purpose: gemma2, gpt_oss and mamba2 refuse sdpa.
     """
     model_type, kwargs = ARCHITECTURES[name]
-    config = AutoConfig.for_model(model_type, **copy.deepcopy(kwargs | overrides))
+    config = own_config(model_type, **copy.deepcopy(kwargs | overrides))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = auto.from_config(config, dtype=torch.float32, attn_implementation=attention)
