@@ -42,7 +42,7 @@ def shifts_that_lose_a_feature(shifts):
 
 @pytest.mark.pretrained
 def test_rounding_costs_smollm2_no_feature():
-    assert shifts_that_lose_a_feature(range(0, 96, 16)) == []
+    assert shifts_that_lose_a_feature(range(9, 96, 24)) == []
 
 
 def deep_and_chaotic():

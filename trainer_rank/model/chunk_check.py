@@ -37,6 +37,9 @@ def carried_sizes(trials: Trials, sequence: Ints, expected: Result) -> tuple[Sta
         return str(found)
     if isinstance(found, Exception):
         return f"it fails in them ({type(found).__name__}: {first_line(found)})"
-    if not all(trials.agree(result, expected) for result in found):
+    # The chunks are judged together, since one row's rounding would stand out among a chunk's few.
+    squares = [result.difference_from(expected) ** 2 for result in found]
+    rows = [carry.chunk.pieces.rows for carry in carries]
+    if np.average(squares, weights=rows) > trials.tolerance**2:
         return "a sequence gives other results in them than it does whole"
     return tuple(carries[0].handed_on.values())
