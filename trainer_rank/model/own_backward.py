@@ -22,6 +22,7 @@ from trainer_rank.utils.patching import last_hook, patched
 from trainer_rank.utils.torch_internals import (
     ACCUMULATOR,
     leaves_of,
+    newest_sequence_number,
     parameter_table,
     sequence_number,
 )
@@ -46,7 +47,7 @@ class OwnBackward:
                 alias = self._aliases[id(parameter)] = nn.Parameter(parameter.detach())
                 alias.register_post_accumulate_grad_hook(_dropping(name, on_gradient))
                 self.names[id(alias)] = name
-        self._first_number = _next_sequence_number()
+        self._first_number = newest_sequence_number() + 1 if grad else 0
 
     @contextmanager
     def aliased(self) -> Iterator[None]:
@@ -62,7 +63,7 @@ class OwnBackward:
 
     def graph(self, outputs: Iterable[torch.Tensor]) -> tuple[list[Node], set[Node]]:
         """Our nodes behind `outputs`, and the others that those lead to."""
-        numbers = range(self._first_number, _next_sequence_number())
+        numbers = range(self._first_number, newest_sequence_number() + 1)
         own: list[Node] = []
         others: set[Node] = set()
         for node in _behind(outputs, lambda node: node not in others):
@@ -137,10 +138,3 @@ def _dropping(
         alias.grad = None
 
     return drop
-
-
-def _next_sequence_number() -> int:
-    with torch.inference_mode(False), torch.enable_grad():
-        node = torch.empty(0, device="cpu", requires_grad=True).view(0).grad_fn
-    assert node is not None
-    return sequence_number(node)
