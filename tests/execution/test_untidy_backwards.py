@@ -1,6 +1,7 @@
 """Backwards that free less than a plain one: they skip nodes, or retain the graph."""
 
 import functools
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -88,6 +89,39 @@ def test_retain_graph_costs_no_memory_though_the_gradients_are_new(body, share, 
     rank = TrainerRank(model, memory_budget=share * required_bytes(model, item))
     stats = assert_exact_within_budget(model, rank, item, body)
     assert bool(stats.recomputed_layers) == recomputes
+
+
+def test_the_models_own_checkpointing_leaves_room_for_a_second_backward():
+    model, item = flagged(llama(intermediate_size=256)), [request(80, 0)]
+    budget = required_bytes(model, item, recompute="model") * 0.9
+    rank = TrainerRank(model, memory_budget=budget, recompute="model")
+    assert_exact_within_budget(model, rank, item, twice)
+
+
+def test_shared_keys_keep_no_graph_of_the_models_own_recomputation():
+    model = flagged(with_shared_keys())
+    child = OneChild(model, [request(80, 0)], recompute="model")
+    with PeakTracker("cpu") as tracker:
+        outputs = child.forward()
+        before = tracker.current_bytes
+        once(outputs)
+        model.zero_grad()
+    assert tracker.current_bytes <= before
+
+
+@pytest.mark.parametrize("cause", ["a steering vector", "enable_input_require_grads"])
+def test_a_frozen_model_that_builds_a_graph_keeps_to_the_budget(cause):
+    model, vector = llama().requires_grad_(False), torch.zeros(32, requires_grad=True)
+    if cause == "a steering vector":
+        model.model.layers[0].register_forward_hook(lambda _, __, out: out + vector)
+    else:
+        model.enable_input_require_grads()
+    item = [request(100, seed) for seed in range(4)]
+    rank = TrainerRank(model, memory_budget=1_200_000)
+    with warnings.catch_warnings(action="ignore"), PeakTracker("cpu") as tracker:
+        for batch in rank.forward_micro_batches([item]):
+            sum(map(total, batch.outputs[0])).backward()
+    assert tracker.peak_bytes <= rank.memory_budget
 
 
 def test_the_replay_for_a_second_backward_is_not_learned_as_the_loop_bodys_memory():

@@ -40,7 +40,7 @@ def child_bytes(
     *,
     trains: bool,
 ) -> ChildBytes:
-    """`peaks` are the model's at this child's size. `trains` is whether any gradient results."""
+    """`peaks` are the model's at this child's size. `trains` is whether it has a backward."""
     tree = child.tree
     specs = [request.spec for request in tree.requests]
     head = head_cost.of(specs, tree.shared.tolist(), tree.rows, trains)

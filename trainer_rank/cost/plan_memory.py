@@ -134,7 +134,7 @@ class PlanMemory:
                 self._peaks(child),
                 self.heads[child.key],
                 self.unsharded,
-                trains=bool(self.models[child.key].scaling.info.gradients),
+                trains=child.grad and self.models[child.key].scaling.has_backward,
             )
             if self.chunks and child.chunk:
                 self._children[key] = self.chunks.alone(child, self._children[key])
@@ -145,13 +145,13 @@ class PlanMemory:
         return self._peaks(child).retained
 
     def recomputes(self, child: Child) -> bool:
-        """Whether this child is predicted to checkpoint some layers."""
-        return len(self.profiles(child)) > 1
+        """Whether this child is predicted to checkpoint some layers, by its plan or the model's."""
+        return len(self.profiles(child)) > 1 or (child.grad and self.recomputation.by_the_model)
 
     def profiles(self, child: Child) -> list[ModelProfile]:
         """The probes that predict this child: the plain one, and then any with checkpointing."""
         plain = self.models[child.key]
-        recomputes = child.recomputed_layers and plain.scaling.info.gradients
+        recomputes = child.recomputed_layers and plain.scaling.has_backward
         checkpointed = self.recomputation.model(child.key) if recomputes else None
         return [plain] if checkpointed is None else [plain, checkpointed]
 

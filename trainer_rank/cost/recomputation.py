@@ -22,6 +22,7 @@ class Recomputation:
     layers: int = 0  # the most that a child may checkpoint
     # How many the model's own settings would checkpoint, or None if that is not a count of ours.
     own_layers: int | None = 0
+    by_the_model: bool = False  # whether its own checkpointing is in force, in every child
     # It gives None if the probe failed. Checkpointing is then not expected to save anything.
     probe: Callable[[ForwardKey], ModelProfile | None] = lambda _: None
     models: dict[ForwardKey, ModelProfile | None] = field(default_factory=dict)

@@ -17,6 +17,7 @@ This module evaluates them. `profiling/extrapolation.py` derives them from two p
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -125,6 +126,12 @@ class Scaling:
     # is allocated from that layer on. There are none under `recompute="model"`.
     retained_from_layers: tuple[tuple[float, ...], ...] = ()
     varlen: bool = False  # whether the scans take their segments end to end, without padding
+
+    @cached_property
+    def has_backward(self) -> bool:
+        """Whether the forward builds a graph. It can do so with every parameter frozen, for a
+        trained tensor outside the model or after `enable_input_require_grads()`."""
+        return self.at(self.probed, [0] * len(self.attention_calls)).backward_alone > 0
 
     def retained_from(self, layer: int, shape: Sized) -> int:
         terms = np.array(self._terms(shape), np.float64)

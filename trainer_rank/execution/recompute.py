@@ -6,14 +6,13 @@ checkpoint is non-reentrant: the graph is that of the plain forward, and only sa
 again. So gradients also flow through whatever a layer hands on beside its result.
 
 The user may never have asked for checkpointing, so a recomputation must repeat its forward or
-raise. It gets its arguments as they were, it refuses changed weights, and its results are compared
-with the forward's. That takes a checksum for each row, which is judged once it has reached the
-host, at the latest when the backward ends.
+raise. It refuses changed weights, and its results are compared with the forward's. That takes a
+checksum for each row, which is judged once it has reached the host, at the latest when the
+backward ends.
 """
 
-import copy
 import functools
-from collections.abc import Callable, MutableMapping, MutableSequence, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -72,30 +71,7 @@ class _CheckpointedForward:
         if not torch.is_grad_enabled():
             return self._forward(*args, **kwargs)
         call = _LayerCall(self._layer, self._forward, self._device)
-        keywords = {name: _SharedContainer.around(value) for name, value in kwargs.items()}
-        bound = functools.partial(call, **keywords)
-        return self._slot[OUR_CHECKPOINT](bound, *map(_SharedContainer.around, args))
-
-
-class _SharedContainer:
-    """A dict or a list in which layers leave tensors for later ones, such as shared keys.
-
-    A recomputation must read what its forward read, and what it writes must reach nobody.
-    """
-
-    def __init__(self, container: Any) -> None:
-        self._original, self._as_it_was = container, copy.copy(container)
-
-    @classmethod
-    def around(cls, argument: Any) -> Any:
-        return cls(argument) if isinstance(argument, MutableMapping | MutableSequence) else argument
-
-    @classmethod
-    def opened(cls, argument: Any) -> Any:
-        if not isinstance(argument, cls):
-            return argument
-        original, argument._original = argument._original, None
-        return copy.copy(argument._as_it_was) if original is None else original
+        return self._slot[OUR_CHECKPOINT](functools.partial(call, **kwargs), *args)
 
 
 class _LayerCall:
@@ -107,8 +83,7 @@ class _LayerCall:
         self._expected: OutputGuard | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        kwargs = {name: _SharedContainer.opened(value) for name, value in kwargs.items()}
-        run = functools.partial(self._forward, *map(_SharedContainer.opened, args), **kwargs)
+        run = functools.partial(self._forward, *args, **kwargs)
         return self._first(run) if self._expected is None else self._again(run, self._expected)
 
     def _first(self, run: Function) -> Any:

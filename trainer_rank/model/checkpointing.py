@@ -7,11 +7,12 @@ hooks, and the wrappers here hand these to autograd or drop them. They also see 
 recomputation has made goes once backward has passed it, even if backward never read it.
 """
 
+import copy
 import enum
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, MutableSequence, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -161,12 +162,35 @@ def _applying(patches: Sequence[Patch], checkpoint: Function, device: torch.devi
                 _SweptCheckpoint().hooks() if is_swept and calls == 1 else nullcontext(),
                 patched(patches),
             ):
-                return function(*args, **kwargs)
+                return function(*map(_SharedContainer.opened, args), **kwargs)
 
+        args = tuple(map(_SharedContainer.around, args))
         return checkpoint(layer, *args, *lifted, preserve_rng_state=False, **kwargs)
 
     is_pytorchs = checkpoint_options(checkpoint) is not None
     return with_pytorchs_checkpoint if is_pytorchs else with_any_checkpoint
+
+
+class _SharedContainer:
+    """A dict or a list in which layers leave tensors for later ones, such as shared keys.
+
+    A recomputation must read what its forward read, and what it writes must reach nobody. That
+    would also keep the recomputation's whole graph alive.
+    """
+
+    def __init__(self, container: Any) -> None:
+        self._original, self._as_it_was = container, copy.copy(container)
+
+    @classmethod
+    def around(cls, argument: Any) -> Any:
+        return cls(argument) if isinstance(argument, MutableMapping | MutableSequence) else argument
+
+    @classmethod
+    def opened(cls, argument: Any) -> Any:
+        if not isinstance(argument, cls):
+            return argument
+        original, argument._original = argument._original, None
+        return copy.copy(argument._as_it_was) if original is None else original
 
 
 class _Recomputed(Placeholder):
@@ -243,6 +267,7 @@ def _lift_keywords(function: Function) -> tuple[Function, list[torch.Tensor]]:
 
     transformers binds masks and rotary tables into the partial that it checkpoints, and the graph
     keeps that partial alive. As arguments they become saved tensors, which a replay can free.
+    Its dicts and lists become `_SharedContainer`s.
     """
     if not isinstance(function, functools.partial):
         return function, []
@@ -254,10 +279,11 @@ def _lift_keywords(function: Function) -> tuple[Function, list[torch.Tensor]]:
             counts[name] = len(parts) if parts is value else None
             lifted += parts
         else:
-            others[name] = value
-    unbound, total = functools.partial(function.func, *function.args, **others), len(lifted)
+            others[name] = _SharedContainer.around(value)
+    unbound, total = functools.partial(function.func, *function.args), len(lifted)
 
     def bound_again(*args: Any, **kwargs: Any) -> Any:
+        kwargs = {name: _SharedContainer.opened(value) for name, value in others.items()} | kwargs
         own = len(args) - total
         tensors = iter(args[own:])
         for name, count in counts.items():

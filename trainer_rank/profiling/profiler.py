@@ -20,6 +20,7 @@ from trainer_rank.cost.scaling import Scaling, Shape
 from trainer_rank.execution.recompute import UnrepeatableLayerError
 from trainer_rank.execution.runner import Runner
 from trainer_rank.memory import ledgers
+from trainer_rank.model.checkpointing import Checkpointing
 from trainer_rank.planning.plan import ForwardKey
 from trainer_rank.profiling.probe import Prober
 from trainer_rank.profiling.probe_shapes import SECOND_PROBE, best_scaling
@@ -91,6 +92,7 @@ class Profiler:
         recomputation = Recomputation(
             layers=0 if mode in self._unrepeatable else layers,
             own_layers=runner.model.layers.own_checkpointing().layers,
+            by_the_model=runner.model.checkpointing is Checkpointing.ON,
             probe=with_checkpointing,
         )
         chunks = None if runner.carried_sizes is None else ChunkMemory(runner.carried_sizes)
