@@ -169,5 +169,6 @@ SIMULATED(cudaEventElapsedTime, (float* milliseconds), give(milliseconds, 1.0f))
 SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
 SIMULATED(cudaStreamIsCapturing, (void*, int* status),
           give<int>(status, cudaStreamCaptureStatusNone))
+SIMULATED(cuStreamIsCapturing, (void*, int* status), give<int>(status, cudaStreamCaptureStatusNone))
 SIMULATED(cudaStreamGetCaptureInfo, (void*, int* status),
           give<int>(status, cudaStreamCaptureStatusNone))
