@@ -9,6 +9,7 @@ import torch
 
 from tests.architectures import build
 from tests.reference import allocate, with_lora
+from trainer_rank import PeakTracker
 from trainer_rank.cost.profile_file import ProfileStore
 from trainer_rank.cost.scaling import Shape
 from trainer_rank.inputs import Unset
@@ -107,6 +108,22 @@ def test_a_thread_that_computes_for_the_model_counts_and_leaves_the_probe_in_dou
             assert not process.reprobe()
     assert process.reprobe()
     assert process.prediction()[0] == plain
+
+
+def test_a_probe_whose_backward_runs_out_of_memory_leaves_nothing_allocated():
+    model = build("llama")
+    process = Process(model)
+
+    def fail_in_a_large_backward(_module, _args, output):
+        if output.requires_grad and output.shape[1] == 67:
+            output.register_hook(lambda _: allocate(4 * MIB))
+
+    model.model.layers[1].mlp.up_proj.register_forward_hook(fail_in_a_large_backward)
+    assert process.scaling(limit_bytes=150_000).probed == Shape(1, 11)
+    with PeakTracker("cpu") as tracker:
+        assert process.scaling(2 * MIB).probed == Shape(1, 11)
+    assert tracker.peak_bytes > 150_000
+    assert tracker.current_bytes == 0
 
 
 def test_a_probe_that_another_thread_crowded_out_is_tried_again():

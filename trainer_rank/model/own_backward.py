@@ -16,7 +16,7 @@ from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.sharding.protocol import ForwardOrder
-from trainer_rank.utils.cleanup import Undo
+from trainer_rank.utils.cleanup import Undo, release_failed_backward
 from trainer_rank.utils.gradient_hooks import hook_tables, restorer, silence
 from trainer_rank.utils.patching import last_hook, patched
 from trainer_rank.utils.torch_internals import (
@@ -84,10 +84,14 @@ class OwnBackward:
         is_reentrant = any("checkpoint" in type(node).__name__.lower() for node in own)
         only = [GradientEdge(node, 0) for node in own] if others and not is_reentrant else None
         with self._shielding_leaves(loss) if is_reentrant else nullcontext():
-            if order is None:
-                loss.backward(inputs=only)
-            else:
-                self._model.sharding.backward(loss, order, only=only)
+            try:
+                if order is None:
+                    loss.backward(inputs=only)
+                else:
+                    self._model.sharding.backward(loss, order, only=only)
+            except Exception:  # the call goes on after a probe that ran out of memory
+                release_failed_backward()
+                raise
 
     @contextmanager
     def _shielding_leaves(self, loss: torch.Tensor) -> Iterator[None]:

@@ -87,10 +87,11 @@ def extrapolate(
     classifiers = [_SizeClassifier(smaller, one, chunk_rows, fixed, varlen) for one in larger]
     moments = [_moments(*pair, calls) for pair in zip(larger, classifiers, strict=True)]
     candidates = (peak_candidates_among(np.vstack(parts)) for parts in zip(*moments, strict=True))
-    first, coefficients = larger[0], classifiers[0].coefficients
-    kept = tuple(
-        tuple(coefficients(one).sum(0).round(3).tolist()) for one in first.retained_from_layers
-    )
+    kept_by_trace = [
+        [classifier.coefficients(sizes).sum(0) for sizes in trace.retained_from_layers]
+        for trace, classifier in zip(larger, classifiers, strict=True)
+    ]
+    first, kept = larger[0], tuple(map(tuple, np.max(kept_by_trace, 0).round(3).tolist()))
     return Scaling(first.shape, chunk_rows or 1, calls, tuple(candidates), first.info, kept, varlen)
 
 
