@@ -22,6 +22,9 @@ class ChildBytes:
     backward: int = 0  # when it adds to gradients that exist
     first_backward: int = 0  # when it creates them
     backward_alone: int = 0  # counting only its own allocations, and nothing that it frees
+    # The peak of the model's forward, which a second backward may have to run again:
+    replay: int = 0
+    least_replay: int = 0  # when it saves no activations
 
 
 class UnshardedBytes(NamedTuple):
@@ -121,4 +124,6 @@ def _with_backward(
         backward=backward - saved,
         first_backward=first_backward - saved,
         backward_alone=alone,
+        replay=peaks.forward,
+        least_replay=peaks.replayed_forward,
     )

@@ -8,7 +8,7 @@ from trainer_rank.cost.bounds import Bound
 from trainer_rank.cost.loss_model import LossModel
 from trainer_rank.cost.loss_profile import LossMemory
 from trainer_rank.cost.loss_sizes import signature_of
-from trainer_rank.cost.plan_memory import PlanMemory
+from trainer_rank.cost.plan_memory import PlanBytes, PlanMemory
 from trainer_rank.cost.profile import ModelProfile, Profile
 from trainer_rank.planning.plan import Child, Estimate, ForwardKey, requests_of
 from trainer_rank.planning.time_model import TimeModel
@@ -93,21 +93,29 @@ class MemoryModel:
             lasting_bytes=lasting_bytes,
             retaining_bytes=at_backward + plan_bytes.output_gradients + plan_bytes.backward_alone,
             second_backward_bytes=at_backward + plan_bytes.second_backward,
-            needs_second_backward=self._needs_second_backward(children, requests),
+            second_backward_room_bytes=self._second_backward_room(
+                children, requests, plan_bytes, at_backward
+            ),
         )
 
-    def _needs_second_backward(
-        self, children: Sequence[Child], requests: Sequence[Request]
-    ) -> bool:
-        """A second backward that comes as a surprise finds its room by replaying in parts. A
-        recomputed layer cannot be made in parts, so its plan leaves room while the loss is new."""
+    def _second_backward_room(
+        self,
+        children: Sequence[Child],
+        requests: Sequence[Request],
+        plan_bytes: PlanBytes,
+        at_backward: int,
+    ) -> int:
+        """While the loss is new, a second backward may come as a surprise. It finds its room by
+        replaying in parts, which shrinks neither a forward's temporaries nor a recomputed layer."""
         if self.plan_memory.unsharded:  # FSDP2 allows only one
-            return False
+            return 0
         if self.loss_model.repeats_backward():
-            return True
-        if self.bound is Bound.LOWER or not any(map(self.plan_memory.recomputes, children)):
-            return False
-        return not self.loss_model.is_known(signature_of(requests))
+            return at_backward + plan_bytes.second_backward
+        if self.bound is Bound.LOWER or self.loss_model.is_known(signature_of(requests)):
+            return 0
+        if any(map(self.plan_memory.recomputes, children)):
+            return at_backward + plan_bytes.second_backward
+        return at_backward + plan_bytes.least_second_backward
 
     def is_cold(self, children: Sequence[Child]) -> bool:
         """Whether no loop body has finished yet for these outputs, in this mode of the model."""

@@ -31,6 +31,7 @@ class PlanBytes:
     backward: int  # backward's peak above `retained`, with both kinds of gradient
     backward_alone: int  # the peak of backward's own allocations, whatever it frees
     second_backward: int  # as `backward`, for one that begins beside the gradients of the first
+    least_second_backward: int  # the same, if it replays each child in ever so many parts
     offloaded: int  # the most carried state that waits outside the device
     # The most that is alive between two children, without any activations:
     between_forwards: int
@@ -48,6 +49,7 @@ class _BackwardBytes(NamedTuple):
     alone: int
     gradients: int
     second_peak: int
+    least_second_peak: int
     before_a_replay: int | None  # the highest level at which one begins, measured as `peak` is
 
 
@@ -104,7 +106,7 @@ class PlanMemory:
         forward = max(forward, level + joined.zeros + joined.largest)
         level, outputs = level + joined.zeros, outputs + joined.zeros
         output_gradients = joined.gradients + sum(one.cost.output_gradients for one in trained)
-        backward, alone, gradients, second_backward, before_a_replay = self._backward(trained)
+        backward, alone, gradients, second, least_second, before_a_replay = self._backward(trained)
         at_backward = level + output_gradients
         return PlanBytes(
             outputs=outputs,
@@ -114,7 +116,8 @@ class PlanMemory:
             gradients=gradients,
             backward=output_gradients + backward,
             backward_alone=alone,
-            second_backward=output_gradients + second_backward,
+            second_backward=output_gradients + second,
+            least_second_backward=output_gradients + least_second,
             offloaded=offloaded,
             between_forwards=between_forwards,
             between_backwards=0 if before_a_replay is None else at_backward + before_a_replay,
@@ -208,7 +211,8 @@ class PlanMemory:
         the parameter gradients alive so far, and `freed` is what the later children have freed."""
         waiting = Counter(one.child.key for one in trained)
         done: Keys = frozenset()
-        peak = alone = most_gradients = gradients = freed = without_gradients = 0
+        peak = alone = most_gradients = gradients = freed = second = 0
+        least_second = -sum(one.cost.released for one in trained)
         before_replays = []
         for child, cost, excess in reversed(trained):
             waiting -= Counter([child.key])
@@ -217,7 +221,9 @@ class PlanMemory:
             own = min(cost.backward + max(0, gradients_after - gradients), cost.first_backward)
             most_gradients = max(most_gradients, gradients_after)
             again = cost.backward + (excess if child.replayed else 0) - freed
-            without_gradients = max(without_gradients, again)
+            emptied = -freed - cost.released  # the level from which a second backward replays
+            second = max(second, again, emptied + cost.replay)
+            least_second = max(least_second, emptied + cost.least_replay)
             if child.replayed:
                 # A replay first makes the other children free their activations.
                 before_replays.append(gradients - freed)
@@ -230,8 +236,14 @@ class PlanMemory:
                 alone = max(alone, most_gradients + cost.backward_alone)
                 freed += cost.released + excess
             gradients = gradients_after
-        second_peak, highest = most_gradients + without_gradients, max(before_replays, default=None)
-        return _BackwardBytes(peak, alone, most_gradients, second_peak, highest)
+        return _BackwardBytes(
+            peak=peak,
+            alone=alone,
+            gradients=most_gradients,
+            second_peak=most_gradients + second,
+            least_second_peak=most_gradients + least_second,
+            before_a_replay=max(before_replays, default=None),
+        )
 
     def _live_gradients(self, done: Keys, waiting: Keys) -> int:
         """The gradients that take new memory once the `done` forwards have had their backward.

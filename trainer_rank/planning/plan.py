@@ -79,7 +79,7 @@ class Estimate:
     retaining_bytes: int = 0  # the most that backward takes if it frees no activations
     # The peak of a further backward, which begins beside the gradients that the first has made.
     second_backward_bytes: int = 0
-    needs_second_backward: bool = False  # whether admission asks for that too
+    second_backward_room_bytes: int = 0  # how much of that admission asks for
     # The peak without any child's activations and temporaries. Smaller chunks do not lower it.
     lasting_bytes: int = 0
 
@@ -92,9 +92,7 @@ class Estimate:
     def required_bytes(self) -> int:
         """What admission asks for: the highest of the figures, plus the margin."""
         most = max(self.peak_bytes, self.floor_bytes, self.forward_beside_outputs_bytes)
-        if self.needs_second_backward:
-            most = max(most, self.second_backward_bytes)
-        return with_margin(most)
+        return with_margin(max(most, self.second_backward_room_bytes))
 
 
 class CostModel(Protocol):
