@@ -156,7 +156,8 @@ def test_learned_positions_limit_a_sequence_but_not_a_micro_batch(plan, command,
 
 
 @pytest.mark.parametrize(
-    ("name", "left_out"), [("mamba2", ["out_proj"]), ("llama4_text", ["router"]), ("qwen3_moe", [])]
+    ("name", "left_out"),
+    [("falcon_h1", ["out_proj"]), ("llama4_text", ["router"]), ("qwen3_moe", [])],
 )
 def test_a_lora_leaves_out_only_the_layers_that_peft_cannot_adapt(plan, name, left_out):
     model = build(name).train()

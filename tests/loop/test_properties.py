@@ -7,7 +7,10 @@ from tests.random_calls import Scenario
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-SEEDS = [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, *range(2, 8), 5116, 13032))]
+SEEDS = [
+    1,
+    *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, *range(2, 8), 5116, 13032)),
+]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

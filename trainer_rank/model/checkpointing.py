@@ -277,12 +277,14 @@ def _lift_keywords(function: Function) -> tuple[Function, list[torch.Tensor]]:
         parts = value if type(value) is tuple else (value,)
         if parts and all(type(part) is torch.Tensor and not part.requires_grad for part in parts):
             counts[name] = len(parts) if parts is value else None
+            others[name] = None
             lifted += parts
         else:
             others[name] = _SharedContainer.around(value)
     unbound, total = functools.partial(function.func, *function.args), len(lifted)
 
     def bound_again(*args: Any, **kwargs: Any) -> Any:
+        # The keywords keep their order, or the compiler would compile the layer again.
         kwargs = {name: _SharedContainer.opened(value) for name, value in others.items()} | kwargs
         own = len(args) - total
         tensors = iter(args[own:])
