@@ -112,7 +112,7 @@ def _with_backward(
     )
     alone = max(head.backward_alone, peaks.backward_alone)
     # What the head has saved stays if the loss ignores this child, or retains its graph.
-    released = saved - peaks.replayed_retained if replay is None else 0
+    released = peaks.retained - peaks.replayed_retained if replay is None else 0
     if replay is not None:
         alone = max(alone, backward + head.output_gradients)
     return ChildBytes(
