@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from trainer_rank.utils.dynamo import COMPILING_MODULE
 from trainer_rank.utils.torch_internals import (
     backward_hook_tables,
     forward_hook_tables,
@@ -72,7 +73,7 @@ class UsersCode(OnUsersCalls):
 
 
 def _is_called_by_the_user(frame: FrameType | None) -> bool:
-    while frame is not None:
+    while frame is not None and frame.f_globals.get("__name__") != COMPILING_MODULE:
         package = _package(frame.f_globals.get("__name__"))
         if package not in _MIDDLEMEN and not _is_tritons_binder(frame):
             return package not in _LIBRARIES

@@ -15,6 +15,8 @@ from trainer_rank.utils.torch_internals import compiled_original
 # `torch.compile` with the back end and the options that the user gave it.
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
+# While a frame of this module is on the stack, the tensors in use are the compiler's stand-ins.
+COMPILING_MODULE = "torch._dynamo.convert_frame"
 _RECOMPILE_LIMIT = 32
 
 
