@@ -25,6 +25,7 @@ class ChildBytes:
     # The peak of the model's forward, which a second backward may have to run again:
     replay: int = 0
     least_replay: int = 0  # when it saves no activations
+    head_saved: int = 0  # the part of `retained` that no replay can make again
 
 
 class UnshardedBytes(NamedTuple):
@@ -111,8 +112,7 @@ def _with_backward(
         for peak in (peaks.backward, peaks.first_backward)
     )
     alone = max(head.backward_alone, peaks.backward_alone)
-    # What the head has saved stays if the loss ignores this child, or retains its graph.
-    released = peaks.retained - peaks.replayed_retained if replay is None else 0
+    released = saved - peaks.replayed_retained if replay is None else 0
     if replay is not None:
         alone = max(alone, backward + head.output_gradients)
     return ChildBytes(
@@ -126,4 +126,5 @@ def _with_backward(
         backward_alone=alone,
         replay=peaks.forward,
         least_replay=peaks.replayed_forward,
+        head_saved=min(saved, head.saved),
     )

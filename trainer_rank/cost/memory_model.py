@@ -105,17 +105,18 @@ class MemoryModel:
         plan_bytes: PlanBytes,
         at_backward: int,
     ) -> int:
-        """While the loss is new, a second backward may come as a surprise. It finds its room by
-        replaying in parts, which shrinks neither a forward's temporaries nor a recomputed layer."""
+        """While the loss is new, its backward may retain the graph, and a second may follow. That
+        finds its room by replaying in parts, which shrinks neither a forward's temporaries nor a
+        recomputed layer."""
         if self.plan_memory.unsharded:  # FSDP2 allows only one
             return 0
         if self.loss_model.repeats_backward():
             return at_backward + plan_bytes.second_backward
         if self.bound is Bound.LOWER or self.loss_model.is_known(signature_of(requests)):
             return 0
-        if any(map(self.plan_memory.recomputes, children)):
-            return at_backward + plan_bytes.second_backward
-        return at_backward + plan_bytes.least_second_backward
+        recomputes = any(map(self.plan_memory.recomputes, children))
+        second = plan_bytes.second_backward if recomputes else plan_bytes.least_second_backward
+        return at_backward + max(second, plan_bytes.backward + plan_bytes.retained_by_heads)
 
     def is_cold(self, children: Sequence[Child]) -> bool:
         """Whether no loop body has finished yet for these outputs, in this mode of the model."""

@@ -32,6 +32,7 @@ class PlanBytes:
     backward_alone: int  # the peak of backward's own allocations, whatever it frees
     second_backward: int  # as `backward`, for one that begins beside the gradients of the first
     least_second_backward: int  # the same, if it replays each child in ever so many parts
+    retained_by_heads: int  # what `backward` counts on freeing, and `retain_graph` would keep
     offloaded: int  # the most carried state that waits outside the device
     # The most that is alive between two children, without any activations:
     between_forwards: int
@@ -118,6 +119,7 @@ class PlanMemory:
             backward_alone=alone,
             second_backward=output_gradients + second,
             least_second_backward=output_gradients + least_second,
+            retained_by_heads=_retained_by_heads(trained),
             offloaded=offloaded,
             between_forwards=between_forwards,
             between_backwards=0 if before_a_replay is None else at_backward + before_a_replay,
@@ -261,3 +263,10 @@ class PlanMemory:
     def _gradients(self, keys: Keys) -> dict[str, int]:
         probes = (self.models[key].scaling.info for key in keys)
         return {name: size for probe in probes for name, size in probe.gradients.items()}
+
+
+def _retained_by_heads(trained: Sequence[_TrainedChild]) -> int:
+    """A kept child's head matters to the children before it, and a replayed one's to its replay."""
+    kept = [cost.head_saved for child, cost, _ in trained[1:] if not child.replayed]
+    replayed = [cost.head_saved for child, cost, _ in trained if child.replayed]
+    return sum(kept) + max(replayed, default=0)
