@@ -7,10 +7,8 @@ from tests.random_calls import Scenario
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-SEEDS = [
-    1,
-    *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, *range(2, 8), 5116, 13032)),
-]
+SLOW_SEEDS = 0, *range(2, 8), 5116, 13032, 15091
+SEEDS = [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in SLOW_SEEDS)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
