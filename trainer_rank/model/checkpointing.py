@@ -271,7 +271,8 @@ def _lift_keywords(function: Function) -> tuple[Function, list[torch.Tensor]]:
     """
     if not isinstance(function, functools.partial):
         return function, []
-    others, counts = {}, {}
+    others: dict[str, Any] = {}
+    counts: dict[str, int | None] = {}
     lifted: list[torch.Tensor] = []
     for name, value in function.keywords.items():
         parts = value if type(value) is tuple else (value,)
