@@ -105,9 +105,12 @@ class MemoryModel:
         plan_bytes: PlanBytes,
         at_backward: int,
     ) -> int:
-        """While the loss is new, its backward may retain the graph, and a second may follow. That
-        finds its room by replaying in parts, which shrinks neither a forward's temporaries nor a
-        recomputed layer."""
+        """The memory to leave for a loop body that retains the graph or runs backward twice.
+
+        A loss that has not been measured may do either. A second backward can save activations by
+        replaying in parts, so its room is only for what that does not shrink: a forward's
+        temporaries, and a recomputed layer.
+        """
         if self.plan_memory.unsharded:  # FSDP2 allows only one
             return 0
         if self.loss_model.repeats_backward():

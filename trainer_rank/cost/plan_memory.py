@@ -31,7 +31,7 @@ class PlanBytes:
     backward: int  # backward's peak above `retained`, with both kinds of gradient
     backward_alone: int  # the peak of backward's own allocations, whatever it frees
     second_backward: int  # as `backward`, for one that begins beside the gradients of the first
-    least_second_backward: int  # the same, if it replays each child in ever so many parts
+    least_second_backward: int  # the same, if its replays saved no activations
     retained_by_heads: int  # what `backward` counts on freeing, and `retain_graph` would keep
     offloaded: int  # the most carried state that waits outside the device
     # The most that is alive between two children, without any activations:
@@ -266,7 +266,11 @@ class PlanMemory:
 
 
 def _retained_by_heads(trained: Sequence[_TrainedChild]) -> int:
-    """A kept child's head matters to the children before it, and a replayed one's to its replay."""
+    """What the heads have saved, where the estimate of backward takes it to be freed already.
+
+    Backward reaches a kept child's head before the children that ran earlier, so the first child's
+    makes no difference. It reaches a replayed child's head just before that child's replay.
+    """
     kept = [cost.head_saved for child, cost, _ in trained[1:] if not child.replayed]
     replayed = [cost.head_saved for child, cost, _ in trained if child.replayed]
     return sum(kept) + max(replayed, default=0)

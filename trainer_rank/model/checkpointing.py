@@ -174,8 +174,8 @@ def _applying(patches: Sequence[Patch], checkpoint: Function, device: torch.devi
 class _SharedContainer:
     """A dict or a list in which layers leave tensors for later ones, such as shared keys.
 
-    A recomputation must read what its forward read, and what it writes must reach nobody. That
-    would also keep the recomputation's whole graph alive.
+    A recomputation must read what its forward read, and what it writes must reach nobody. A tensor
+    that it left in the original would also keep its whole graph alive.
     """
 
     def __init__(self, container: Any) -> None:
@@ -278,14 +278,13 @@ def _lift_keywords(function: Function) -> tuple[Function, list[torch.Tensor]]:
         parts = value if type(value) is tuple else (value,)
         if parts and all(type(part) is torch.Tensor and not part.requires_grad for part in parts):
             counts[name] = len(parts) if parts is value else None
-            others[name] = None
+            others[name] = None  # holds its place, or the compiler would compile the layer again
             lifted += parts
         else:
             others[name] = _SharedContainer.around(value)
     unbound, total = functools.partial(function.func, *function.args), len(lifted)
 
     def bound_again(*args: Any, **kwargs: Any) -> Any:
-        # The keywords keep their order, or the compiler would compile the layer again.
         kwargs = {name: _SharedContainer.opened(value) for name, value in others.items()} | kwargs
         own = len(args) - total
         tensors = iter(args[own:])

@@ -79,7 +79,8 @@ class Estimate:
     retaining_bytes: int = 0  # the most that backward takes if it frees no activations
     # The peak of a further backward, which begins beside the gradients that the first has made.
     second_backward_bytes: int = 0
-    second_backward_room_bytes: int = 0  # what admission asks for that, and for retain_graph
+    # What admission asks for in case the loop body runs that backward, or retains the graph.
+    second_backward_room_bytes: int = 0
     # The peak without any child's activations and temporaries. Smaller chunks do not lower it.
     lasting_bytes: int = 0
 
