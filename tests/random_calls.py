@@ -13,7 +13,7 @@ import tempfile
 import traceback
 import warnings
 from collections import namedtuple
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -106,11 +106,21 @@ def draw_nesting(rng, requests):
     return rng.choice([list, tuple, Pair._make])(halves)
 
 
-def draw_items(rng, adapters, has_routers):
+def without_tied_top_k(model, request):
+    """Rounding decides the order of tied tokens, and with it the gradient, so neither is wrong."""
+    if not request.top_k:
+        return request
+    one_more = replace(request, top_k=request.top_k + 1, no_grad=True)
+    gaps = plain_output(model, one_more).top_k.logprobs.diff().abs()
+    return replace(request, top_k=None) if (gaps < 1e-5).any() else request
+
+
+def draw_items(rng, model, adapters, has_routers):
     """Many short requests or a few long ones, as one item or as a large one and some small."""
     count, scale = rng.choice([(12, 1), (6, 1), (4, 2), (2, 3), (1, 4)])
     sequences = draw_sequences(rng, count, scale)
     requests = [draw_request(rng, ids, adapters, has_routers) for ids in sequences]
+    requests = [without_tied_top_k(model, request) for request in requests]
     rng.shuffle(requests)
     groups = [requests]
     if rng.random() < 0.5:
@@ -223,7 +233,7 @@ class Scenario:
         self.model, adapters = choose_trained(rng, draw_model(rng, name, seed), trained)
         if experts := name in EXPERTS and rng.choice([None, "eager"]):  # one at a time
             self.model.set_experts_implementation(experts)
-        self.items = draw_items(rng, adapters, has_routers=name in ("qwen3_moe", "mixtral"))
+        self.items = draw_items(rng, self.model, adapters, name in ("qwen3_moe", "mixtral"))
         self.options = {"max_child_tokens": rng.choice([None, None, None, 150])}
         if rng.random() < 0.15 and name != "gpt2":  # which has dropout in train mode
             self.options["recompute"] = "model"

@@ -67,6 +67,17 @@ def test_only_hooks_cost_a_second_copy_and_it_is_predicted(hooked):
     assert tracker.peak_bytes <= stats.estimated_required_bytes <= 1.3 * tracker.peak_bytes
 
 
+def test_parts_that_are_views_are_summed_without_a_third_copy():
+    """A transposed weight gets such parts, as a layer's experts do."""
+    weight = torch.randn(4, 128, 128, requires_grad=True)
+    outputs = [torch.ones(4, 1, 128) @ weight.transpose(1, 2) for _ in range(3)]
+    accumulate_early([output.grad_fn for output in outputs], CPU)
+    with PeakTracker("cpu") as tracker:
+        torch.stack(outputs).sum().backward()
+    assert tracker.peak_bytes < 2.1 * weight.nbytes
+    assert torch.equal(weight.grad, torch.full_like(weight, 3))
+
+
 def regularised(loss, parameters):
     (loss + sum(p.square().sum() for p in parameters)).backward()
 

@@ -133,7 +133,9 @@ def test_a_trained_scale_in_replayed_children_beside_a_hook_that_only_reads():
             (out.logits.argmax(-1) == torch.tensor(3)).sum().item()
         )
     )
-    [stats] = assert_matches_plain_model(model, where_three_fit(model), [GROUP])
+    rank = where_three_fit(model)
+    rank.memory_budget //= 2  # or one recomputed layer would do
+    [stats] = assert_matches_plain_model(model, rank, [GROUP])
     assert stats.replayed_count
 
 

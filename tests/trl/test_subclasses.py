@@ -115,7 +115,10 @@ def test_a_loss_that_goes_around_the_model_is_the_stock_one_and_is_told_so():
 def test_a_deep_copy_of_a_model_that_a_trainer_has_patched_runs_its_own_weights(copied):
     def run(kind, **options):
         original = train(both("SFT")[kind is ours.DPOTrainer], ONE_STEP).trainer.model
-        models = {"model": original, "ref_model": original, copied: copy.deepcopy(original)}
+        duplicate = copy.deepcopy(original)
+        # With equal weights, rounding would decide which completion has the higher reward.
+        duplicate.model.norm.weight.data *= 1.5
+        models = {"model": original, "ref_model": original, copied: duplicate}
         return train(kind, **models, **options)
 
     found = run(ours.DPOTrainer, memory_budget="2MB", rank_options={"recompute": "model"})

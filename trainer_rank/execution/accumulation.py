@@ -83,8 +83,9 @@ class _Adder:
         passed_on = list(results)
         for position, accumulator in edges:
             part = results[position]
-            if part is not None and self._added(part, accumulator):
-                passed_on[position] = None
+            if part is not None:
+                # Autograd adds to its buffer in place only if that is no view of another tensor.
+                passed_on[position] = None if self._added(part, accumulator) else part.detach()
         return tuple(passed_on)
 
     def _added(self, part: torch.Tensor, accumulator: Any) -> bool:
