@@ -98,6 +98,18 @@ def test_the_models_own_checkpointing_leaves_room_for_a_second_backward():
     assert_exact_within_budget(model, rank, item, twice)
 
 
+def test_a_restart_knows_that_the_loop_runs_two_backwards(tmp_path):
+    model, item = flagged(llama(intermediate_size=256)), [request(80, 0)]
+    options = {"recompute": "model", "profile": tmp_path / "profile.json"}
+    required = []
+    for _ in range(2):
+        rank = TrainerRank(model, memory_budget="100MB", **options)
+        for _ in range(2):
+            stats = assert_exact_within_budget(model, rank, item, twice)
+            required.append(stats.estimated_required_bytes)
+    assert required[1] == required[2]
+
+
 def test_shared_keys_keep_no_graph_of_the_models_own_recomputation():
     model = flagged(with_shared_keys())
     child = OneChild(model, [request(80, 0)], recompute="model")

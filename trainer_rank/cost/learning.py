@@ -48,9 +48,9 @@ def learn(
     loss = _whole_loss_memory(memory_model, plan, usage)
     if not _is_a_skipped_trial(profile.loss(signature), plan_bytes, usage):
         sizes = memory_model.loss_model.sizes(requests, signature)
-        measured = Measured(sizes, loss, plan_bytes.output_gradients, leftover_bytes)
+        repeats = usage.backward_count > 1
+        measured = Measured(sizes, loss, plan_bytes.output_gradients, leftover_bytes, repeats)
         profile.loss(signature).add(measured)
-        profile.loss(signature).repeats_backward |= usage.backward_count > 1
     recomputes = any(child.recomputed_layers for child in children)
     if not (plan.split or (recomputes and len({request.item for request in requests}) == 1)):
         return True

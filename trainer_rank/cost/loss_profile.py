@@ -33,6 +33,7 @@ class Measured(NamedTuple):
     memory: LossMemory
     output_gradient_bytes: int  # `memory` leaves these out, because they can be counted
     leftover_bytes: int  # what it left alive, besides parameter gradients
+    repeats_backward: bool = False
 
 
 class Overrun(NamedTuple):
@@ -66,7 +67,7 @@ class LossProfile:
     after_backward: Bounds = field(default_factory=Bounds)
     leftover: Bounds = field(default_factory=Bounds)
     skipped_trials: int = 0  # bodies that ran no backward while the loss was unknown; not stored
-    repeats_backward: bool = False  # a body has run more than one; not stored
+    repeats_backward: bool = False  # a body has run more than one
     overruns: list[Overrun] = field(default_factory=list)
     unsaved: deque[Measured | Overrun] = field(default_factory=lambda: deque(maxlen=_MAX_UNSAVED))
 
@@ -128,6 +129,7 @@ class LossProfile:
         self.backward.add(Observation(sizes, backward_bytes))
         self.after_backward.add(Observation(sizes, after_bytes))
         self.leftover.add(Observation(sizes, measured.leftover_bytes))
+        self.repeats_backward |= measured.repeats_backward
 
         overruns = []
         for overrun in self.overruns:

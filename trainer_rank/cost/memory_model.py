@@ -107,18 +107,19 @@ class MemoryModel:
     ) -> int:
         """The memory to leave for a loop body that retains the graph or runs backward twice.
 
-        A loss that has not been measured may do either. A second backward can save activations by
-        replaying in parts, so its room is only for what that does not shrink: a forward's
-        temporaries, and a recomputed layer.
+        Any backward may retain the graph, and with it what the heads have saved. A loss that has
+        not been measured may also run a second backward. That can save activations by replaying in
+        parts, so its room is only for what that does not shrink: a forward's temporaries, and a
+        recomputed layer.
         """
         if self.plan_memory.unsharded:  # FSDP2 allows only one
             return 0
+        second = 0
         if self.loss_model.repeats_backward():
-            return at_backward + plan_bytes.second_backward
-        if self.bound is Bound.LOWER or self.loss_model.is_known(signature_of(requests)):
-            return 0
-        recomputes = any(map(self.plan_memory.recomputes, children))
-        second = plan_bytes.second_backward if recomputes else plan_bytes.least_second_backward
+            second = plan_bytes.second_backward
+        elif self.bound is Bound.UPPER and not self.loss_model.is_known(signature_of(requests)):
+            recomputes = any(map(self.plan_memory.recomputes, children))
+            second = plan_bytes.second_backward if recomputes else plan_bytes.least_second_backward
         return at_backward + max(second, plan_bytes.backward + plan_bytes.retained_by_heads)
 
     def is_cold(self, children: Sequence[Child]) -> bool:

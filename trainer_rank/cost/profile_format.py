@@ -137,6 +137,7 @@ def _encode_loss(signature: OutputSignature, loss: LossProfile) -> Json:
         "after_backward": _encode_observations(loss.after_backward),
         "leftover": _encode_observations(loss.leftover),
         "overruns": [[one.sizes, one.memory, one.assumed_bytes] for one in loss.overruns],
+        **({"repeats_backward": True} if loss.repeats_backward else {}),
     }
 
 
@@ -147,6 +148,7 @@ def _decode_loss(stored: Json) -> LossProfile:
         backward=Bounds(_decode_observations(stored["backward"])),
         after_backward=Bounds(_decode_observations(stored["after_backward"])),
         leftover=Bounds(_decode_observations(stored["leftover"])),
+        repeats_backward=stored.get("repeats_backward", False),
         overruns=[
             Overrun(tuple(sizes), LossMemory(*memory), assumed_bytes)
             for sizes, memory, assumed_bytes in stored["overruns"]
