@@ -98,14 +98,15 @@ def test_the_models_own_checkpointing_leaves_room_for_a_second_backward():
     assert_exact_within_budget(model, rank, item, twice)
 
 
-def test_a_restart_knows_that_the_loop_runs_two_backwards(tmp_path):
+@pytest.mark.parametrize("body", [once, twice])
+def test_a_restart_knows_what_the_loops_backward_leaves_alive(body, tmp_path):
     model, item = flagged(llama(intermediate_size=256)), [request(80, 0)]
     options = {"recompute": "model", "profile": tmp_path / "profile.json"}
     required = []
     for _ in range(2):
         rank = TrainerRank(model, memory_budget="100MB", **options)
         for _ in range(2):
-            stats = assert_exact_within_budget(model, rank, item, twice)
+            stats = assert_exact_within_budget(model, rank, item, body)
             required.append(stats.estimated_required_bytes)
     assert required[1] == required[2]
 

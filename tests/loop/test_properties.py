@@ -7,7 +7,7 @@ from tests.random_calls import Scenario
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-SLOW_SEEDS = 0, *range(2, 8), 5116, 13032, 15091, 17031
+SLOW_SEEDS = 0, *range(2, 8), 5116, 13032, 15091, 17031, 21061
 SEEDS = [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in SLOW_SEEDS)]
 
 

@@ -48,8 +48,14 @@ def learn(
     loss = _whole_loss_memory(memory_model, plan, usage)
     if not _is_a_skipped_trial(profile.loss(signature), plan_bytes, usage):
         sizes = memory_model.loss_model.sizes(requests, signature)
-        repeats = usage.backward_count > 1
-        measured = Measured(sizes, loss, plan_bytes.output_gradients, leftover_bytes, repeats)
+        measured = Measured(
+            sizes,
+            loss,
+            plan_bytes.output_gradients,
+            leftover_bytes,
+            repeats_backward=usage.backward_count > 1,
+            retains_graph=usage.retains_graph,
+        )
         profile.loss(signature).add(measured)
     recomputes = any(child.recomputed_layers for child in children)
     if not (plan.split or (recomputes and len({request.item for request in requests}) == 1)):

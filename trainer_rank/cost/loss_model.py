@@ -51,6 +51,10 @@ class LossModel:
         """Whether a loop body has been seen to run several backwards, whatever its outputs."""
         return any(profile.repeats_backward for profile in self._losses.values())
 
+    def retains_graph(self) -> bool:
+        """Whether a loop body has been seen to use `retain_graph`, whatever its outputs."""
+        return any(profile.retains_graph for profile in self._losses.values())
+
     def sizes(self, requests: Sequence[Request], signature: OutputSignature) -> Sizes:
         def outputs(request: Request) -> tuple[str, int]:
             entry = signature_entry(request)

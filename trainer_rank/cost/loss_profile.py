@@ -34,6 +34,7 @@ class Measured(NamedTuple):
     output_gradient_bytes: int  # `memory` leaves these out, because they can be counted
     leftover_bytes: int  # what it left alive, besides parameter gradients
     repeats_backward: bool = False
+    retains_graph: bool = False
 
 
 class Overrun(NamedTuple):
@@ -68,6 +69,7 @@ class LossProfile:
     leftover: Bounds = field(default_factory=Bounds)
     skipped_trials: int = 0  # bodies that ran no backward while the loss was unknown; not stored
     repeats_backward: bool = False  # a body has run more than one
+    retains_graph: bool = False  # a body's backward has retained its graph
     overruns: list[Overrun] = field(default_factory=list)
     unsaved: deque[Measured | Overrun] = field(default_factory=lambda: deque(maxlen=_MAX_UNSAVED))
 
@@ -130,6 +132,7 @@ class LossProfile:
         self.after_backward.add(Observation(sizes, after_bytes))
         self.leftover.add(Observation(sizes, measured.leftover_bytes))
         self.repeats_backward |= measured.repeats_backward
+        self.retains_graph |= measured.retains_graph
 
         overruns = []
         for overrun in self.overruns:

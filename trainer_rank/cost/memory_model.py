@@ -107,10 +107,9 @@ class MemoryModel:
     ) -> int:
         """The memory to leave for a loop body that retains the graph or runs backward twice.
 
-        Any backward may retain the graph, and with it what the heads have saved. A loss that has
-        not been measured may also run a second backward. That can save activations by replaying in
-        parts, so its room is only for what that does not shrink: a forward's temporaries, and a
-        recomputed layer.
+        A loss that has not been measured may do either. A second backward can save activations by
+        replaying in parts, so its room is only for what that does not shrink: a forward's
+        temporaries, and a recomputed layer.
         """
         if self.plan_memory.unsharded:  # FSDP2 allows only one
             return 0
@@ -120,6 +119,8 @@ class MemoryModel:
         elif self.bound is Bound.UPPER and not self.loss_model.is_known(signature_of(requests)):
             recomputes = any(map(self.plan_memory.recomputes, children))
             second = plan_bytes.second_backward if recomputes else plan_bytes.least_second_backward
+        elif not self.loss_model.retains_graph():
+            return 0
         return at_backward + max(second, plan_bytes.backward + plan_bytes.retained_by_heads)
 
     def is_cold(self, children: Sequence[Child]) -> bool:

@@ -268,9 +268,8 @@ class PlanMemory:
 def _retained_by_heads(trained: Sequence[_TrainedChild]) -> int:
     """What the heads have saved, where the estimate of backward takes it to be freed already.
 
-    Backward reaches a kept child's head before the children that ran earlier, so the first child's
-    makes no difference. It reaches a replayed child's head just before that child's replay.
+    A kept child's is taken to go for good. A replayed child's is left out only during its replay.
     """
-    kept = [cost.head_saved for child, cost, _ in trained[1:] if not child.replayed]
+    kept = [cost.head_saved for child, cost, _ in trained if not child.replayed]
     replayed = [cost.head_saved for child, cost, _ in trained if child.replayed]
     return sum(kept) + max(replayed, default=0)

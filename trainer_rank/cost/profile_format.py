@@ -138,6 +138,7 @@ def _encode_loss(signature: OutputSignature, loss: LossProfile) -> Json:
         "leftover": _encode_observations(loss.leftover),
         "overruns": [[one.sizes, one.memory, one.assumed_bytes] for one in loss.overruns],
         **({"repeats_backward": True} if loss.repeats_backward else {}),
+        **({"retains_graph": True} if loss.retains_graph else {}),
     }
 
 
@@ -149,6 +150,7 @@ def _decode_loss(stored: Json) -> LossProfile:
         after_backward=Bounds(_decode_observations(stored["after_backward"])),
         leftover=Bounds(_decode_observations(stored["leftover"])),
         repeats_backward=stored.get("repeats_backward", False),
+        retains_graph=stored.get("retains_graph", False),
         overruns=[
             Overrun(tuple(sizes), LossMemory(*memory), assumed_bytes)
             for sizes, memory, assumed_bytes in stored["overruns"]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from trainer_rank.memory import ledgers
-from trainer_rank.utils.torch_internals import call_after_backward
+from trainer_rank.utils.torch_internals import backward_keeps_graph, call_after_backward
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class LossUsage:
     live_after_backward_bytes: int = 0  # what it held when backward ended, gradients included
     after_backward_bytes: int = 0  # its peak from then on
     backward_count: int = 0  # how many backwards reached an output
+    retains_graph: bool = False  # whether one of them retained its graph
 
 
 class _Moment(NamedTuple):
@@ -68,6 +69,7 @@ class MemoryMonitor:
         self._start: _Moment | None = None  # of the first backward
         self._end: _Moment | None = None  # of the last one, unless another is running
         self._backward_count = 0
+        self._retains_graph = False
         self._refusals = 0
         self._failures_before_phase = 0
         self._closed = False
@@ -123,6 +125,7 @@ class MemoryMonitor:
         if self._body is None or self._closed or is_running:
             return
         self._backward_count += 1
+        self._retains_graph |= backward_keeps_graph()
         # Queued from a callback, it comes after those that free what this backward did not reach.
         call_after_backward(lambda: call_after_backward(self.backward_ends))
         self._end, self._failures_before_phase = None, self._failures()
@@ -165,6 +168,7 @@ class MemoryMonitor:
             live_after_backward_bytes=end.body.own_bytes,
             after_backward_bytes=0 if after is None else after.read().own_peak_bytes,
             backward_count=self._backward_count,
+            retains_graph=self._retains_graph,
         )
 
     def close(self) -> None:
