@@ -413,3 +413,28 @@ def test_another_threads_tensors_are_no_correction_to_the_model():
     with model.model.layers[1].register_forward_hook(prefetch):
         train(rank, ITEMS[:1])
     assert train(rank, ITEMS[:1])[0].estimated_required_bytes < MB
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_cache_that_each_calls_first_loop_body_fills_has_room(restarts, tmp_path):
+    """Autocast keeps such a cache of a teacher's weights, for as long as its block lasts."""
+    model, options = build("llama", num_hidden_layers=1), {"profile": tmp_path / "profile.json"}
+    rank = TrainerRank(model, **options)
+    for _ in range(3):
+        cache = []
+        with cpu_memory_limit(10 * MB):
+            for batch in rank.forward_micro_batches(ITEMS, no_grad=True):
+                cache = cache or [torch.empty(3 * MB, dtype=torch.uint8)]
+                torch.empty(10_000 * batch.stats.logical_tokens, dtype=torch.uint8)
+        rank = TrainerRank(model, **options) if restarts else rank
+    assert len(batch.indices) > 1
+
+
+def test_what_only_the_first_call_leaves_alive_costs_later_calls_nothing():
+    """An optimizer's state is made once, if the loop body takes the steps."""
+    rank, state = TrainerRank(build("llama", num_hidden_layers=1), memory_budget=10 * MB), []
+    for _ in range(2):
+        for _batch in rank.forward_micro_batches(ITEMS[:20] * 40, no_grad=True):
+            state = state or [torch.empty(MB, dtype=torch.uint8)]
+    [later] = rank.forward_micro_batches(ITEMS[:1], no_grad=True)
+    assert later.stats.estimated_required_bytes < 1.5 * MB

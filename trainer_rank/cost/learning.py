@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from trainer_rank.cost.bounds import Bound
+from trainer_rank.cost.bounds import Bound, Observation
 from trainer_rank.cost.loss_profile import LossMemory, LossProfile, Measured, Overrun
-from trainer_rank.cost.loss_sizes import signature_of
+from trainer_rank.cost.loss_sizes import OutputSignature, signature_of
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.cost.plan_memory import PlanBytes
 from trainer_rank.memory.monitor import ForwardUsage, LossUsage
@@ -24,6 +24,9 @@ _BEYOND_A_FAILURE = 1.5
 _MOST_SHRINKAGE = 16
 _MAX_SKIPPED_TRIALS = 2
 
+# What the first two loop bodies of one call have left alive.
+FirstLeftovers = dict[OutputSignature, list[Observation]]
+
 
 def learn(
     memory_model: MemoryModel,
@@ -31,6 +34,7 @@ def learn(
     forwards: Sequence[ForwardUsage],
     usage: LossUsage,
     leftover_bytes: int,
+    first_leftovers: FirstLeftovers,
 ) -> bool:
     """Learns from a micro-batch that ran to its end. False if its floor found the table full."""
     children, profile, plan_memory = plan.children, memory_model.profile, memory_model.plan_memory
@@ -48,6 +52,10 @@ def learn(
     loss = _whole_loss_memory(memory_model, plan, usage)
     if not _is_a_skipped_trial(profile.loss(signature), plan_bytes, usage):
         sizes = memory_model.loss_model.sizes(requests, signature)
+        cached_bytes = profile.loss(signature).cached_bytes
+        if len(leftovers := first_leftovers.setdefault(signature, [])) < 2:
+            leftovers.append(Observation(sizes, leftover_bytes))
+            cached_bytes = _cached_bytes(leftovers, cached_bytes)
         measured = Measured(
             sizes,
             loss,
@@ -55,6 +63,7 @@ def learn(
             leftover_bytes,
             repeats_backward=usage.backward_count > 1,
             retains_graph=usage.retains_graph,
+            cached_bytes=cached_bytes,
         )
         profile.loss(signature).add(measured)
     recomputes = any(child.recomputed_layers for child in children)
@@ -102,6 +111,17 @@ def mark_floors_used(memory_model: MemoryModel) -> None:
     for composition in memory_model.matched_floors:
         memory_model.profile.floors.mark_used(composition)
     memory_model.matched_floors.clear()
+
+
+def _cached_bytes(leftovers: Sequence[Observation], believed_bytes: int) -> int:
+    """How much of what a call's first loop body left alive its second did not have to make again.
+    Until the second has run, the first can only lower what was believed."""
+    if len(leftovers) == 1:
+        return min(believed_bytes, leftovers[0].nbytes)
+    first, second = leftovers
+    ratios = (a / b for a, b in zip(first.sizes, second.sizes, strict=True))
+    variable_bytes = round(second.nbytes * max(1, *ratios))
+    return max(0, first.nbytes - variable_bytes)
 
 
 def _is_a_skipped_trial(profile: LossProfile, plan_bytes: PlanBytes, usage: LossUsage) -> bool:

@@ -24,6 +24,7 @@ _UNKNOWN_LOSS_COPIES = 4
 class LossEstimate(NamedTuple):
     memory: LossMemory = LossMemory()
     leftover_bytes: int = 0  # what the body's variables still hold during the next micro-batch
+    cached_bytes: int = 0  # what it takes besides, if it is the first body of its call
 
 
 class LossModel:
@@ -87,7 +88,7 @@ class LossModel:
         profile, sizes = self._losses[signature], self.sizes(requests, signature)
         gradient_bytes = self._differentiable_bytes([one for one in requests if one.grad])
         memory = profile.read(bound, sizes, gradient_bytes)
-        return LossEstimate(memory, profile.leftover.read(bound, sizes))
+        return LossEstimate(memory, profile.leftover.read(bound, sizes), profile.cached_bytes)
 
     def _guess(self, requests: Sequence[Request]) -> LossEstimate:
         by_entry = defaultdict(list)

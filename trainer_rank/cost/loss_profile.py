@@ -35,6 +35,7 @@ class Measured(NamedTuple):
     leftover_bytes: int  # what it left alive, besides parameter gradients
     repeats_backward: bool = False
     retains_graph: bool = False
+    cached_bytes: int = 0  # replaces that of the `LossProfile`
 
 
 class Overrun(NamedTuple):
@@ -70,6 +71,9 @@ class LossProfile:
     skipped_trials: int = 0  # bodies that ran no backward while the loss was unknown; not stored
     repeats_backward: bool = False  # a body has run more than one
     retains_graph: bool = False  # a body's backward has retained its graph
+    # What a call's first body leaves alive and its later ones reuse, as autocast does with a
+    # teacher's weights. Those later bodies look that much lighter than a first one is.
+    cached_bytes: int = 0
     overruns: list[Overrun] = field(default_factory=list)
     unsaved: deque[Measured | Overrun] = field(default_factory=lambda: deque(maxlen=_MAX_UNSAVED))
 
@@ -133,6 +137,7 @@ class LossProfile:
         self.leftover.add(Observation(sizes, measured.leftover_bytes))
         self.repeats_backward |= measured.repeats_backward
         self.retains_graph |= measured.retains_graph
+        self.cached_bytes = measured.cached_bytes
 
         overruns = []
         for overrun in self.overruns:

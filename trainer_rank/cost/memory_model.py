@@ -57,9 +57,11 @@ class MemoryModel:
     def estimate(self, children: Sequence[Child]) -> Estimate:
         requests = requests_of(children)
         plan_bytes = self.plan_memory.plan(children, self.bound)
-        loss, leftover_bytes = self.loss_model.estimate(requests, self.bound)
+        loss, leftover_bytes, cached_bytes = self.loss_model.estimate(requests, self.bound)
         if self.bound is Bound.LOWER:
             loss = LossMemory(*(max(0, nbytes - self.largest_leftover_bytes) for nbytes in loss))
+        elif cached_bytes > self.largest_leftover_bytes:  # this call has yet to fill that cache
+            loss = LossMemory(*(nbytes + cached_bytes for nbytes in loss))
         floor_bytes = 0
         if all(request.item == requests[0].item for request in requests):
             loss = loss.union(self.profile.floors.loss_memory(requests) or loss)

@@ -139,6 +139,7 @@ def _encode_loss(signature: OutputSignature, loss: LossProfile) -> Json:
         "overruns": [[one.sizes, one.memory, one.assumed_bytes] for one in loss.overruns],
         **({"repeats_backward": True} if loss.repeats_backward else {}),
         **({"retains_graph": True} if loss.retains_graph else {}),
+        **({"cached_bytes": loss.cached_bytes} if loss.cached_bytes else {}),
     }
 
 
@@ -151,6 +152,7 @@ def _decode_loss(stored: Json) -> LossProfile:
         leftover=Bounds(_decode_observations(stored["leftover"])),
         repeats_backward=stored.get("repeats_backward", False),
         retains_graph=stored.get("retains_graph", False),
+        cached_bytes=stored.get("cached_bytes", 0),
         overruns=[
             Overrun(tuple(sizes), LossMemory(*memory), assumed_bytes)
             for sizes, memory, assumed_bytes in stored["overruns"]

@@ -16,6 +16,7 @@ from collections.abc import Iterable
 
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from trainer_rank.cost.learning import FirstLeftovers
 from trainer_rank.outputs import ForwardOutput, MicroBatch, floating_tensors
 
 
@@ -30,6 +31,7 @@ class Carryover:
         self.outputs_were_freed = False  # by the time that the latest backward began
         self.last_leftover_bytes = 0
         self.largest_leftover_bytes = 0  # of any loop body in this call
+        self.first_leftovers: FirstLeftovers = {}
         self.gradient_bytes = 0  # that this call has made
         self._batch: weakref.ref[MicroBatch] | None = None
         self._output_bytes = 0

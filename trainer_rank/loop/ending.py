@@ -26,7 +26,12 @@ class Ending(NamedTuple):
 
 
 def end(
-    record: MicroBatchRecord, outcome: Outcome, model: CausalLM, *, over_budget: bool
+    record: MicroBatchRecord,
+    outcome: Outcome,
+    model: CausalLM,
+    first_leftovers: learning.FirstLeftovers,
+    *,
+    over_budget: bool,
 ) -> Ending:
     """Stops measuring `record`, and updates the profile."""
     monitor, memory_model = record.monitor, record.memory_model
@@ -54,7 +59,7 @@ def end(
         learning.learn_failure(memory_model, plan, wanted, limit_bytes, may_refuse=may_refuse)
     elif outcome == "completed":
         floors_are_full = not learning.learn(
-            memory_model, plan, monitor.forwards, usage, leftover_bytes
+            memory_model, plan, monitor.forwards, usage, leftover_bytes, first_leftovers
         )
         if over_budget:
             learning.learn_overrun(memory_model, plan, usage)

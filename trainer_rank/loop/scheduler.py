@@ -362,7 +362,13 @@ class Scheduler:
         if record is None:
             return
         excess_peak_bytes = self.budget.take_excess_peak()
-        ending = end(record, outcome, self._call.model, over_budget=excess_peak_bytes is not None)
+        ending = end(
+            record,
+            outcome,
+            self._call.model,
+            self._carryover.first_leftovers,
+            over_budget=excess_peak_bytes is not None,
+        )
         if ending.outcome == "out_of_memory":
             self._learn_from_failure(record)
             if outcome != "out_of_memory":
