@@ -137,7 +137,7 @@ class Capacity:
         uncut = tuple(Child(tree, recomputed_layers=layers) for tree in trees)
         if kind not in _IN_CHUNKS:
             # The room that a new loss is left for a second backward refuses nothing.
-            return replace(cost.estimate(uncut), second_backward_room_bytes=0)
+            return replace(cost.estimate(uncut), retained_graph_room_bytes=0)
         if kind == "chunked":
             cost = replace(cost, offload_limit_bytes=0)
         percent = 100 + MARGIN_PERCENT

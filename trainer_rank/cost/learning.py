@@ -119,6 +119,7 @@ def _cached_bytes(leftovers: Sequence[Observation], believed_bytes: int) -> int:
     if len(leftovers) == 1:
         return min(believed_bytes, leftovers[0].nbytes)
     first, second = leftovers
+    # The second body left only its variables. The first's are at most those, scaled to its sizes.
     ratios = (a / b for a, b in zip(first.sizes, second.sizes, strict=True))
     variable_bytes = round(second.nbytes * max(1, *ratios))
     return max(0, first.nbytes - variable_bytes)

@@ -95,12 +95,12 @@ class MemoryModel:
             lasting_bytes=lasting_bytes,
             retaining_bytes=at_backward + plan_bytes.output_gradients + plan_bytes.backward_alone,
             second_backward_bytes=at_backward + plan_bytes.second_backward,
-            second_backward_room_bytes=self._second_backward_room(
+            retained_graph_room_bytes=self._retained_graph_room(
                 children, requests, plan_bytes, at_backward
             ),
         )
 
-    def _second_backward_room(
+    def _retained_graph_room(
         self,
         children: Sequence[Child],
         requests: Sequence[Request],

@@ -268,7 +268,8 @@ class PlanMemory:
 def _retained_by_heads(trained: Sequence[_TrainedChild]) -> int:
     """What the heads have saved, where the estimate of backward takes it to be freed already.
 
-    A kept child's is taken to go for good. A replayed child's is left out only during its replay.
+    That estimate frees a kept child's share for the rest of backward, so those shares add up. It
+    leaves out a replayed child's share only while that child is replayed, so the largest counts.
     """
     kept = [cost.head_saved for child, cost, _ in trained if not child.replayed]
     replayed = [cost.head_saved for child, cost, _ in trained if child.replayed]

@@ -80,7 +80,7 @@ class Estimate:
     # The peak of a further backward, which begins beside the gradients that the first has made.
     second_backward_bytes: int = 0
     # What admission asks for in case the loop body runs that backward, or retains the graph.
-    second_backward_room_bytes: int = 0
+    retained_graph_room_bytes: int = 0
     # The peak without any child's activations and temporaries. Smaller chunks do not lower it.
     lasting_bytes: int = 0
 
@@ -93,7 +93,7 @@ class Estimate:
     def required_bytes(self) -> int:
         """What admission asks for: the highest of the figures, plus the margin."""
         most = max(self.peak_bytes, self.floor_bytes, self.forward_beside_outputs_bytes)
-        return with_margin(max(most, self.second_backward_room_bytes))
+        return with_margin(max(most, self.retained_graph_room_bytes))
 
 
 class CostModel(Protocol):
