@@ -24,8 +24,8 @@ from trainer_rank import (
     TrainerRankMemoryError,
 )
 from trainer_rank.execution.runner import Runner
+from trainer_rank.planning.batching import QueueWork
 from trainer_rank.planning.plan import requests_of
-from trainer_rank.planning.queue_work import QueueWork
 
 
 def run_nothing(_: Runner, children: Sequence[Any], monitor: Any) -> dict[Any, ForwardOutput]:

@@ -12,7 +12,7 @@ import time
 import numpy as np
 
 from trainer_rank.planning.balance import assign_to_ranks
-from trainer_rank.planning.time_model import TimeModel
+from trainer_rank.planning.plan import TimeModel
 from trainer_rank.requests import OutputSpec, Request
 
 Items = list[list[Request]]

@@ -40,8 +40,8 @@ from trainer_rank import (
     TrainerRankMemoryError,
     count_targets,
 )
-from trainer_rank.model.packing_check import Obstacle, PackingCheck, WhyNotPacked
-from trainer_rank.utils.simulation import has_values
+from trainer_rank.model.checks.packing import Obstacle, PackingCheck, WhyNotPacked
+from trainer_rank.utils.device import has_values
 
 Loop = Callable[..., None]
 

@@ -5,7 +5,7 @@ using namespace simulated;
 
 extern "C" {
 
-// The mark by which trainer_rank/utils/simulation.py knows that no tensor has values.
+// The mark by which trainer_rank/utils/device.py knows that no tensor has values.
 void trainer_rank_simulated_card() {}
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {

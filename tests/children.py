@@ -7,7 +7,7 @@ from trainer_rank import PeakTracker
 from trainer_rank.cost.profile_file import ProfileStore
 from trainer_rank.inputs import Unset
 from trainer_rank.loop.request_batch import RequestBatch
-from trainer_rank.memory.monitor import MemoryMonitor
+from trainer_rank.memory.tracker import MemoryMonitor
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.outputs import floating_tensors
 from trainer_rank.planning.plan import Child

@@ -47,10 +47,9 @@ ALLOWED = {
         "torch/distributed/device_mesh.py",
         "torch/nn/modules/module.py",
     ],
-    "attention/varlen/flash.py": ["torch/_ops.py", "torch/nn/attention/*.py"],
-    # These have only operators, which are looked up in `torch.ops`.
-    "attention/tiled/backend.py": [],
-    "attention/varlen/efficient.py": [],
+    "attention/kernels.py": ["torch/_ops.py", "torch/nn/attention/*.py"],
+    # This has only operators, which are looked up in `torch.ops`.
+    "attention/tiled.py": [],
 }
 # These are read with a default, or only compared with a class's name.
 OPTIONAL = {"_orig_mod", "_original_forward", "_PipelineStageBase", "_timeout"}

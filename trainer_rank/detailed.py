@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from trainer_rank import reading
 from trainer_rank.inputs import ForwardInput, Values
 from trainer_rank.outputs import ForwardOutput
 from trainer_rank.requests import IGNORE, STATISTICS, Ints, OutputSpec
-from trainer_rank.utils import validation
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -56,14 +56,14 @@ def with_details(spec: OutputSpec, given: DetailedInput, vocabulary: int) -> Out
     spec = replace(spec, statistics=tuple(name for name in STATISTICS if name in given.statistics))
     if given.support_tokens is None:
         return spec
-    ids = validation.padded_ids("support_tokens", given.support_tokens)
+    ids = reading.padded_ids("support_tokens", given.support_tokens)
     if len(ids) != spec.length:
         raise ValueError(
             f"support_tokens must have shape [{spec.length}, S], one row for each input position; "
             f"found {list(ids.shape)}"
         )
     ids[ids < 0] = IGNORE
-    validation.check_range("support_tokens", ids, vocabulary, ignorable=True)
+    reading.check_range("support_tokens", ids, vocabulary, ignorable=True)
     return replace(spec, support=_support(spec, ids))
 
 

@@ -10,11 +10,10 @@ from typing import Any, Final, Self, TypeAlias, TypedDict, Unpack
 import numpy as np
 import torch
 
+from trainer_rank import reading
+from trainer_rank.reading import MAX_LENGTH, NestingReader, as_array, first_shape, leaves, naming
 from trainer_rank.requests import IGNORE
-from trainer_rank.utils import validation
-from trainer_rank.utils.arrays import MAX_LENGTH, as_array, first_shape
-from trainer_rank.utils.nesting import NestingReader, leaves, naming
-from trainer_rank.utils.reprs import short_repr
+from trainer_rank.utils.messages import short_repr
 
 Values = torch.Tensor | np.ndarray | Iterable[int] | Iterable[Iterable[int]]
 """Token ids or a mask, in any of the forms that a caller may pass."""
@@ -132,13 +131,13 @@ class ForwardInput:
             completion_mask: One boolean for each completion token. False leaves it unscored.
             **fields: Any other field of `ForwardInput`, such as `entropy` or `adapter`.
         """
-        prompt_ids = validation.token_ids("prompt", prompt)
-        scored = validation.token_ids("completion", completion)
+        prompt_ids = reading.token_ids("prompt", prompt)
+        scored = reading.token_ids("completion", completion)
         if len(prompt_ids) == 0:
             raise ValueError("prompt is empty; expected at least one token for the first target")
         tokens = np.concatenate([prompt_ids, scored[:-1]])
         if completion_mask is not None:
-            scored[~validation.mask("completion_mask", completion_mask, len(scored))] = IGNORE
+            scored[~reading.mask("completion_mask", completion_mask, len(scored))] = IGNORE
         targets = np.full_like(tokens, IGNORE)
         targets[len(tokens) - len(scored) :] = scored
         return cls(
@@ -148,11 +147,11 @@ class ForwardInput:
     @property
     def target_mask(self) -> torch.Tensor:
         """True where a target is not ignored, in the shape of `target_logprobs`."""
-        length = len(validation.token_ids("input_tokens", self.input_tokens))
+        length = len(reading.token_ids("input_tokens", self.input_tokens))
         targets = self.target_tokens
         if targets is None:
             return torch.from_numpy(np.zeros(length, np.bool_))
-        present = torch.from_numpy(validation.target_ids(targets, length) != IGNORE)
+        present = torch.from_numpy(reading.target_ids(targets, length) != IGNORE)
         return present.to(targets.device) if isinstance(targets, torch.Tensor) else present
 
 

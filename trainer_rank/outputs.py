@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 import torch
 
-from trainer_rank.utils.reprs import short_repr
+from trainer_rank.utils.messages import short_repr
 
 T = TypeVar("T")
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, cast
 import torch
 from torch.distributed import ReduceOp
 
+from trainer_rank import reading
 from trainer_rank.carry.offload import Offload
 from trainer_rank.cost.profile_file import ProfileStore
 from trainer_rank.distributed import factory
@@ -26,7 +27,6 @@ from trainer_rank.outputs import MicroBatch
 from trainer_rank.planning.tree import PackingOptions
 from trainer_rank.profiling.profiler import Profiler
 from trainer_rank.profiling.self_checks import SelfChecks
-from trainer_rank.utils import validation
 from trainer_rank.utils.messages import WarnOnce
 from trainer_rank.utils.private_names import Feature, require
 from trainer_rank.utils.sizes import format_bytes, parse_bytes
@@ -84,17 +84,17 @@ class TrainerRank:
             raise ValueError(f"recompute must be 'auto' or 'model'; found {recompute!r}")
         self._recompute: Recompute = recompute
         if max_child_tokens is not None:
-            max_child_tokens = validation.integer("max_child_tokens", max_child_tokens, 1)
+            max_child_tokens = reading.integer("max_child_tokens", max_child_tokens, 1)
         self._model, self._data, self._is_classifier = model, data, checked.is_classifier
-        self._progress = validation.flag("progress", progress)
+        self._progress = reading.flag("progress", progress)
         self.memory_budget = memory_budget
         packing = PackingOptions(
             packed=True,  # until the self-check says otherwise
-            share_prefixes=validation.flag("share_prefixes", share_prefixes),
+            share_prefixes=reading.flag("share_prefixes", share_prefixes),
             max_child_tokens=max_child_tokens,
         )
-        oom_retries = validation.integer("oom_retries", oom_retries, 0)
-        profile_path, log_path = validation.file("profile", profile), validation.file("log", log)
+        oom_retries = reading.integer("oom_retries", oom_retries, 0)
+        profile_path, log_path = reading.file("profile", profile), reading.file("log", log)
         if profile_path is not None and profile_path == log_path:
             raise ValueError(f"profile and log must be two files; both are {log_path}")
         warn_once = WarnOnce()
@@ -155,7 +155,7 @@ class TrainerRank:
         with coordinator.propagating_errors():
             model = CausalLM(self._model, self._recompute)
             requests = RequestBatch.read(model, inputs, adapter, no_grad)
-            yield_empty = validation.flag("yield_empty", yield_empty)
+            yield_empty = reading.flag("yield_empty", yield_empty)
             settings = {"data": self._data, "yield_empty": yield_empty}
             coordinator.read(requests.model, requests.items, settings)
             batches = self._iterate(requests, coordinator, self.memory_budget, yield_empty)

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
+from trainer_rank import reading
 from trainer_rank.memory import ledgers
-from trainer_rank.utils import validation
 from trainer_rank.utils.sizes import parse_bytes
 
 __all__ = ["cpu_memory_limit"]
@@ -23,6 +23,6 @@ def cpu_memory_limit(nbytes: int | str) -> Iterator[None]:
     """
     if isinstance(nbytes, str | float):
         nbytes = parse_bytes("nbytes", nbytes)
-    limit_bytes = validation.integer("nbytes", nbytes, 0, _MAX_LIMIT_BYTES)
+    limit_bytes = reading.integer("nbytes", nbytes, 0, _MAX_LIMIT_BYTES)
     with ledgers.meter(torch.device("cpu"), limit_bytes=limit_bytes):
         yield

@@ -1,5 +1,5 @@
 // The head's operators: check the tensors, and hand their pointers to the device's kernels.
-// trainer_rank/head/kernels/reference.py gives the PyTorch expression that each one equals.
+// trainer_rank/head/reference.py gives the PyTorch expression that each one equals.
 #include <ATen/MemoryOverlap.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>

@@ -1,5 +1,5 @@
 // The two passes over a tile, as the CPU's and CUDA's kernels are given them. Raw pointers, no
-// torch. trainer_rank/head/kernels/reference.py has the PyTorch expression that each one equals.
+// torch. trainer_rank/head/reference.py has the PyTorch expression that each one equals.
 #pragma once
 
 #include <cstdint>

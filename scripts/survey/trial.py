@@ -16,7 +16,7 @@ from trainer_rank import (
     TrainerRankMemoryError,
     TrainerRankRuntimeSupportError,
 )
-from trainer_rank.attention.mask import NotPackableError
+from trainer_rank.attention.layout import NotPackableError
 
 _CHUNK_ROWS = 44
 

@@ -2,8 +2,7 @@ import numpy as np
 import torch
 
 from trainer_rank.attention.function import tree_attention
-from trainer_rank.attention.layout import pack
-from trainer_rank.attention.mask import TreeMask
+from trainer_rank.attention.layout import TreeMask, pack
 
 CPU = torch.device("cpu")
 

@@ -6,15 +6,12 @@ import torch
 
 from tests.attention import varlen_operators
 from tests.planning.test_chunks import path_tokens
-from trainer_rank.attention.check import Case, problem_with
-from trainer_rank.attention.choice import BACKENDS
+from trainer_rank.attention.choice import BACKENDS, Case, problem_with
 from trainer_rank.attention.function import tree_attention
-from trainer_rank.attention.layout import lay_out
-from trainer_rank.attention.mask import TreeMask
-from trainer_rank.attention.varlen.calls import plan_calls, spans_of_rows, spans_of_tree
-from trainer_rank.carry.carry import Carry
-from trainer_rank.carry.state import CarriedState
-from trainer_rank.carry.store import DeviceStore
+from trainer_rank.attention.layout import TreeMask, lay_out
+from trainer_rank.attention.varlen_calls import plan_calls, spans_of_rows, spans_of_tree
+from trainer_rank.carry.carry import CarriedState, Carry
+from trainer_rank.carry.stores import DeviceStore
 from trainer_rank.planning.chunks import cut_into_chunks
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 from trainer_rank.requests import OutputSpec, Request

@@ -10,10 +10,9 @@ from torch.nn import attention
 from tests.architectures import build
 from tests.reference import assert_matches_plain_model, group
 from trainer_rank import TrainerRank, TrainerRankWarning
-from trainer_rank.attention.check import Case
-from trainer_rank.attention.choice import backend_for
+from trainer_rank.attention import tiled as tiled
+from trainer_rank.attention.choice import Case, backend_for
 from trainer_rank.attention.function import LayerAttention
-from trainer_rank.attention.tiled import backend as tiled
 from trainer_rank.model.fused_kernels import chosen_flash
 
 

@@ -7,9 +7,8 @@ from tests.attention import varlen_operators
 from tests.attention.test_backends import CPU, RULES, groups, tensors
 from trainer_rank.attention import function
 from trainer_rank.attention.choice import BACKENDS
-from trainer_rank.attention.layout import lay_out
-from trainer_rank.attention.mask import TreeMask
-from trainer_rank.attention.operator import MaskHandle, traceable_tree_attention
+from trainer_rank.attention.function import MaskHandle, traceable_tree_attention
+from trainer_rank.attention.layout import TreeMask, lay_out
 
 
 @pytest.fixture(params=["flash", "efficient", "plain"])

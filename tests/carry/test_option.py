@@ -9,8 +9,8 @@ import torch
 
 from tests.architectures import build
 from trainer_rank import TrainerRank
+from trainer_rank.carry import offload
 from trainer_rank.carry.offload import Offload
-from trainer_rank.memory import host
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 SHARED_MEMORY = Path("/dev/shm")
@@ -59,7 +59,7 @@ def test_a_folder_is_found_once_and_for_all(at_home, value):
 def test_only_a_gpu_offloads_by_itself():
     assert Offload.parse("auto").limit_bytes(CPU, 0) == 0
     room = Offload.parse("auto").limit_bytes(CUDA, 0)
-    assert 0.7 * host.memory_free_bytes() < room < host.memory_free_bytes()
+    assert 0.7 * offload.memory_free_bytes() < room < offload.memory_free_bytes()
     assert Offload.parse(False).limit_bytes(CUDA, 0) == 0
     assert Offload.parse(np.False_).limit_bytes(CUDA, 0) == 0
 
@@ -73,8 +73,8 @@ def test_the_ranks_of_a_host_share_its_disk(tmp_path, monkeypatch):
 
 
 def test_a_folder_in_memory_has_only_what_the_cpus_tensors_leave():
-    assert host.is_in_memory(SHARED_MEMORY) and not host.is_in_memory(Path("/proc"))
-    offload, free = Offload.parse(SHARED_MEMORY), host.memory_free_bytes()
-    assert offload.limit_bytes(CPU, free) == 0
-    assert 0 < offload.limit_bytes(CPU, free // 2) < free // 2
-    assert 0 < offload.limit_bytes(CUDA, free) < free
+    assert offload.is_in_memory(SHARED_MEMORY) and not offload.is_in_memory(Path("/proc"))
+    shared, free = Offload.parse(SHARED_MEMORY), offload.memory_free_bytes()
+    assert shared.limit_bytes(CPU, free) == 0
+    assert 0 < shared.limit_bytes(CPU, free // 2) < free // 2
+    assert 0 < shared.limit_bytes(CUDA, free) < free

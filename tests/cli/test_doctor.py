@@ -10,7 +10,7 @@ import torch
 
 from tests.isolated import ROOT
 from trainer_rank import native
-from trainer_rank.cli import self_test
+from trainer_rank.cli import doctor
 
 
 def test_a_working_installation_is_described_and_passes(command):
@@ -34,9 +34,9 @@ def test_a_feature_that_this_torch_cannot_serve_is_named_and_is_no_failure(comma
 
 
 def test_a_wrong_number_fails_the_self_test(command, monkeypatch):
-    right = self_test.project_head
+    right = doctor.project_head
     monkeypatch.setattr(
-        self_test, "project_head", lambda *args, **kwargs: right(*args, **kwargs, scale=1.01)
+        doctor, "project_head", lambda *args, **kwargs: right(*args, **kwargs, scale=1.01)
     )
     status, out, _ = command("doctor")
     assert status == 1 and "FAILED: the head's logprobs is off by" in out
@@ -46,7 +46,7 @@ def test_an_error_without_a_message_is_named(command, monkeypatch):
     def fail(*_):
         raise MemoryError
 
-    monkeypatch.setattr(self_test, "loop", fail)
+    monkeypatch.setattr(doctor, "loop", fail)
     assert "FAILED: MemoryError" in command("doctor").out
 
 

@@ -4,8 +4,7 @@ import random
 import numpy as np
 import pytest
 
-from trainer_rank.cost.bounds import MAX_OBSERVATIONS, UNKNOWN, Bounds, Observation
-from trainer_rank.cost.covering import cheapest_cover
+from trainer_rank.cost.bounds import MAX_OBSERVATIONS, UNKNOWN, Bounds, Observation, cheapest_cover
 
 
 def bounds_of(*rows):

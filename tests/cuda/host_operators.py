@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from tests.attention import varlen_operators
-from trainer_rank.head.kernels import reference
+from trainer_rank.head import reference
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")

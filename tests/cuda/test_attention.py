@@ -11,10 +11,9 @@ import torch
 from tests.attention.test_backends import groups, tree_of
 from tests.isolated import exit_at_once, run_isolated
 from trainer_rank import PeakTracker, TrainerRankWarning
-from trainer_rank.attention.cost import temporary_bytes
+from trainer_rank.attention.choice import temporary_bytes
 from trainer_rank.attention.function import tree_attention
-from trainer_rank.attention.layout import lay_out
-from trainer_rank.attention.mask import TreeMask
+from trainer_rank.attention.layout import TreeMask, lay_out
 
 pytestmark = pytest.mark.cuda_build
 

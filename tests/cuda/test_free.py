@@ -8,7 +8,7 @@ import torch
 
 from tests.cuda.blocks import GIB, MIB, block, outside_torch, physical_bytes, runtime
 from tests.isolated import run_isolated
-from trainer_rank.memory.cuda_free import RELEASE_TIME_FRACTION, RESERVE_BYTES, CudaFreeMemory
+from trainer_rank.memory.cuda import RELEASE_TIME_FRACTION, RESERVE_BYTES, CudaFreeMemory
 from trainer_rank.memory.free import free_bytes, make_room
 
 pytestmark = pytest.mark.cuda_build

@@ -20,8 +20,8 @@ from tests.head.test_sixteen_bits import confident, errors, our_errors
 from tests.head.test_values import operands, targets, tiled
 from tests.isolated import ROOT, exit_at_once, run_isolated
 from trainer_rank import TrainerRankWarning, native
-from trainer_rank.head.kernels import kernels_for, reference, status
-from trainer_rank.head.kernels.check import disagreement
+from trainer_rank.head import reference
+from trainer_rank.head.kernels import disagreement, kernels_for, status
 from trainer_rank.native import cuda_kernels
 from trainer_rank.native.recipe import KERNEL_SOURCE, BuildError, compile_kernels
 

@@ -16,15 +16,14 @@ from tests.head.as_cuda import KERNELS
 from tests.isolated import run_isolated
 from tests.reference import request, train
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError
-from trainer_rank.head.choice import chunk_rows
 from trainer_rank.head.linear import LinearHead
-from trainer_rank.head.module import ModuleHead
+from trainer_rank.head.module import ModuleHead, chunk_rows
 from trainer_rank.head.protocol import HeadRequest, Transform
 from trainer_rank.head.readout import read_outputs
 from trainer_rank.head.tiles import Tiling
 from trainer_rank.logit_map.verdict import Verdict
 from trainer_rank.outputs import floating_tensors
-from trainer_rank.profiling.head_probe import measure_chunk
+from trainer_rank.profiling.probe import measure_chunk
 from trainer_rank.requests import STATISTICS, OutputSpec
 
 pytestmark = pytest.mark.cuda_build

@@ -15,7 +15,7 @@ from tests.isolated import exit_at_once, run_isolated
 from tests.reference import train
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
 from trainer_rank.carry.offload import Offload
-from trainer_rank.carry.pinned_store import SLAB_BYTES, slabs
+from trainer_rank.carry.stores import SLAB_BYTES, slabs
 from trainer_rank.utils.sizes import parse_bytes
 
 pytestmark = pytest.mark.cuda_build

@@ -10,8 +10,7 @@ import torch
 
 import simulated_card
 from tests.isolated import ROOT, run_isolated
-from trainer_rank.utils.simulation import has_values
-from trainer_rank.utils.transfer import upload
+from trainer_rank.utils.device import has_values, upload
 
 pytestmark = pytest.mark.cuda_build
 

@@ -15,7 +15,7 @@ from benchmarks.simulated_steps import GIB, MOST_ERROR, SET_UPS, ragged_step, tr
 from simulated_card.models import qwen3
 from tests.isolated import exit_at_once, run_isolated
 from trainer_rank import ForwardInput, PeakTracker, TrainerRank, TrainerRankWarning
-from trainer_rank.model.packing_check import Obstacle, PackingCheck, WhyNotPacked
+from trainer_rank.model.checks.packing import Obstacle, PackingCheck, WhyNotPacked
 from trainer_rank.planning.plan import MARGIN_PERCENT
 
 pytestmark = pytest.mark.cuda_build
@@ -111,7 +111,7 @@ def children_do_not_wait():
             assert (counts.synchronizations, counts.frees) == (0, 0), (adapted, way)
 
 
-@mock.patch("trainer_rank.model.self_check.carried_sizes", return_value="the test says so")
+@mock.patch("trainer_rank.model.checks.self_check.carried_sizes", return_value="the test says so")
 def replays_that_nearly_fill_the_card(_):
     """Each child is one request, and backward reaches a longer one than the last each time."""
     warnings.filterwarnings("ignore", ".*the test says so")

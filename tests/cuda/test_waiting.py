@@ -14,7 +14,7 @@ from tests.reference import group, request, train, with_lora
 from trainer_rank import TrainerRank, TrainerRankWarning
 from trainer_rank.attention.layout import pad
 from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.model.packing_check import Obstacle, PackingCheck, WhyNotPacked
+from trainer_rank.model.checks.packing import Obstacle, PackingCheck, WhyNotPacked
 
 pytestmark = pytest.mark.cuda_build
 

@@ -25,7 +25,7 @@ from tests.distributed.test_failures import assert_usable, engines, in_second_la
 from tests.reference import assert_same_outputs, plain_output, request
 from trainer_rank import ForwardInput, TrainerRank
 from trainer_rank.distributed.rendezvous import Rendezvous
-from trainer_rank.sharding.steps import Step
+from trainer_rank.sharding.protocol import Step
 from trainer_rank.utils import interrupts
 
 

@@ -30,7 +30,7 @@ from tests.reference import (
 )
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankRuntimeSupportError
 from trainer_rank.planning.plan import Child
-from trainer_rank.utils.download import Download
+from trainer_rank.utils.device import Download
 
 SHORT, LONG = group(9, [5, 7], 1), group(200, [60, 90], 1)
 

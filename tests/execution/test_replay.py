@@ -23,7 +23,7 @@ from trainer_rank import (
     TrainerRankRuntimeSupportError,
 )
 from trainer_rank.testing import cpu_memory_limit
-from trainer_rank.utils.download import Download
+from trainer_rank.utils.device import Download
 
 # Of one length, so that children run in one order whether or not they are replayed.
 GROUP = [request(130, i) for i in range(8)]

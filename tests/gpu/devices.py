@@ -5,7 +5,7 @@ import torch
 
 from tests.architectures import build
 from tests.reference import with_lora
-from trainer_rank.utils.simulation import has_values
+from trainer_rank.utils.device import has_values
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 on_each_device = pytest.mark.parametrize("device", ["cpu", CUDA])

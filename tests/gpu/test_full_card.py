@@ -10,7 +10,7 @@ from tests.gpu.devices import on_each_device, scale, wide_model
 from tests.gpu.test_admission import warm_rank
 from tests.reference import allocate, assert_same_gradients, request, take_gradients, train
 from trainer_rank import PeakTracker
-from trainer_rank.memory.cuda_free import RESERVE_BYTES
+from trainer_rank.memory.cuda import RESERVE_BYTES
 from trainer_rank.testing import cpu_memory_limit
 
 

@@ -9,7 +9,8 @@ from tests.head.test_kernels import calls
 from tests.head.test_sixteen_bits import confident, errors
 from tests.head.test_values import FIELDS, operands, plain, public, targets, tiled
 from trainer_rank import PeakTracker, project_head
-from trainer_rank.head.kernels import reference, status
+from trainer_rank.head import reference
+from trainer_rank.head.kernels import status
 from trainer_rank.head.linear import LinearHead
 from trainer_rank.head.matmul import operand_dtype
 from trainer_rank.head.protocol import HeadRequest, Transform

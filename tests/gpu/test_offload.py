@@ -9,7 +9,7 @@ from tests.gpu.devices import scale
 from tests.reference import assert_matches_plain_model, request, train
 from trainer_rank import TrainerRank
 from trainer_rank.carry.offload import Offload
-from trainer_rank.carry.pinned_store import SLAB_BYTES
+from trainer_rank.carry.stores import SLAB_BYTES
 
 CUDA = torch.device("cuda", 0)
 

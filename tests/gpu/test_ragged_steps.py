@@ -18,7 +18,7 @@ from tests.gpu.devices import wide_model
 from tests.gpu.test_full_card import only
 from tests.isolated import exit_at_once, run_isolated
 from trainer_rank import ForwardInput, PeakTracker, TrainerRank, TrainerRankWarning, count_targets
-from trainer_rank.memory.cuda_free import RESERVE_BYTES
+from trainer_rank.memory.cuda import RESERVE_BYTES
 
 GIB = 2**30
 STEPS = 8

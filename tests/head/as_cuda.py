@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainer_rank.head.kernels import reference
+from trainer_rank.head import reference
 
 KERNELS = {"compiled": torch.ops.trainer_rank, "plain": reference}
 aten = torch.ops.aten

@@ -15,7 +15,7 @@ from trainer_rank.head.protocol import Transform
 from trainer_rank.head.readout import read_outputs
 from trainer_rank.head.tiles import Tiling
 from trainer_rank.outputs import floating_tensors
-from trainer_rank.profiling.head_probe import measure_chunk
+from trainer_rank.profiling.probe import measure_chunk
 from trainer_rank.requests import STATISTICS, OutputSpec
 
 SHARED = 40

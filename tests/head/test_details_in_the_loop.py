@@ -17,7 +17,7 @@ from tests.reference import (
 )
 from trainer_rank import PeakTracker, TrainerRank
 from trainer_rank.detailed import DetailedInput
-from trainer_rank.head.choice import chunk_rows, is_plain_linear, project_in_float32
+from trainer_rank.head.module import chunk_rows, is_plain_linear, project_in_float32
 from trainer_rank.requests import STATISTICS
 
 GIB = 2**30

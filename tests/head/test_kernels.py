@@ -9,12 +9,11 @@ import torch
 from tests.head.as_cuda import KERNELS, AsCuda
 from tests.head.test_values import operands, targets, tiled
 from trainer_rank import PeakTracker
-from trainer_rank.head.kernels import reference, status
-from trainer_rank.head.kernels.check import disagreement
+from trainer_rank.head import reference
+from trainer_rank.head.kernels import disagreement, status
 from trainer_rank.head.linear import LinearHead
 from trainer_rank.head.matmul import wide_sum_problem
-from trainer_rank.head.protocol import HeadRequest, Transform
-from trainer_rank.head.statistics import Statistics
+from trainer_rank.head.protocol import HeadRequest, Statistics, Transform
 from trainer_rank.head.tiles import Tiling
 from trainer_rank.native.recipe import BuildError, find_nvcc
 from trainer_rank.requests import OutputSpec

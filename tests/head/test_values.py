@@ -6,14 +6,13 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.reference import assert_same_outputs, from_logits, weighted_sum
-from trainer_rank import ForwardOutput, project_head
+from trainer_rank import ForwardOutput, project_head, reading
 from trainer_rank.head.linear import LinearHead
 from trainer_rank.head.matmul import FEW_ROWS
 from trainer_rank.head.module import ModuleHead
 from trainer_rank.head.protocol import Transform
 from trainer_rank.head.readout import read_outputs
 from trainer_rank.head.tiles import Tiling
-from trainer_rank.utils import validation
 
 ROWS, WIDTH, VOCABULARY = 37, 24, 1303
 
@@ -47,7 +46,7 @@ def through(make_head):
     def project(hidden, weight, bias=None, *, scale=1.0, softcap=None, **fields):
         defaults = dict.fromkeys(("target_tokens", "top_k"), None)
         defaults |= {"logits": False, "entropy": False, "temperature": 1.0}
-        spec = validation.spec(len(hidden), len(weight), **defaults | fields)
+        spec = reading.spec(len(hidden), len(weight), **defaults | fields)
         head = make_head(weight, bias, Transform(scale, softcap))
         return read_outputs(head, hidden, [spec], [np.arange(len(hidden))])[0]
 

@@ -16,7 +16,7 @@ from tests.reference import (
     with_lora,
 )
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
-from trainer_rank.cost.floors import MAX_FLOORS
+from trainer_rank.cost.profile import MAX_FLOORS
 
 MB = 10**6
 

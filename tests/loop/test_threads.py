@@ -23,7 +23,7 @@ from tests.reference import (
     train,
 )
 from trainer_rank import TrainerRank
-from trainer_rank.attention.call import AttentionCall
+from trainer_rank.attention.layout import AttentionCall
 from trainer_rank.profiling.allocation_trace import AllocationTrace
 from trainer_rank.utils.patching import on_this_thread, patched
 

@@ -8,8 +8,13 @@ import torch
 from tests.isolated import run_isolated
 from tests.reference import allocate
 from trainer_rank import TrainerRankRuntimeSupportError, native
-from trainer_rank.memory.cpu_free import RESERVE_BYTES, CpuFreeMemory
-from trainer_rank.memory.free import free_bytes, host_free_bytes, make_room
+from trainer_rank.memory.free import (
+    RESERVE_BYTES,
+    CpuFreeMemory,
+    free_bytes,
+    host_free_bytes,
+    make_room,
+)
 from trainer_rank.testing import cpu_memory_limit
 
 MIB = 2**20

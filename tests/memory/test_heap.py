@@ -9,7 +9,7 @@ from tests.isolated import run_isolated
 from tests.memory.test_free import MIB, process_bytes
 from tests.reference import allocate, request, train
 from trainer_rank import TrainerRank, native
-from trainer_rank.memory.cpu_free import RESERVE_BYTES
+from trainer_rank.memory.free import RESERVE_BYTES
 from trainer_rank.testing import cpu_memory_limit
 
 BUDGET = 16 * MIB

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.architectures import build
 from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.model.self_check import self_check
+from trainer_rank.model.checks.self_check import self_check
 
 
 def with_sums_that_depend_on_the_rows(model):

@@ -11,8 +11,8 @@ from tests.recurrence.models import build_recurrent
 from tests.reference import assert_matches_plain_model, group, request, train
 from trainer_rank import TrainerRank, TrainerRankWarning
 from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.model.packing_check import Obstacle
-from trainer_rank.model.self_check import self_check
+from trainer_rank.model.checks.packing import Obstacle
+from trainer_rank.model.checks.self_check import self_check
 
 SHARING = [group(20, [5, 7], 1)]
 

@@ -5,9 +5,8 @@ import pytest
 
 from tests.planning.test_planning import distinct, make_items
 from trainer_rank.planning import balance
-from trainer_rank.planning.lockstep import align_forwards, outline
-from trainer_rank.planning.plan import Child
-from trainer_rank.planning.time_model import TimeModel
+from trainer_rank.planning.balance import align_forwards, outline
+from trainer_rank.planning.plan import Child, TimeModel
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 
 assign_to_ranks = partial(balance.assign_to_ranks, time=TimeModel())

@@ -7,8 +7,7 @@ import pytest
 
 from trainer_rank.attention.layout import lay_out
 from trainer_rank.planning.batching import order_items, plan_micro_batch
-from trainer_rank.planning.plan import Estimate
-from trainer_rank.planning.time_model import TimeModel
+from trainer_rank.planning.plan import Estimate, TimeModel
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 from trainer_rank.requests import OutputSpec, Request
 

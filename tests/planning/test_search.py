@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from trainer_rank.planning.search import largest_count
+from trainer_rank.planning.batching import largest_count
 
 
 def search(required, limit, guess, cap=None):

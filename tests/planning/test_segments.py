@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from trainer_rank.attention.layout import lay_out
+from trainer_rank.model.recurrence import Operand, Scan, Walk, scan_along
 from trainer_rank.planning.segments import MAX_BATCH_BLOCKS, Forks, launches
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
-from trainer_rank.recurrence.scan import Operand, Scan, scan_along
-from trainer_rank.recurrence.walk import Walk
 from trainer_rank.requests import OutputSpec, Request
 
 CPU = torch.device("cpu")

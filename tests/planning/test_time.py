@@ -8,8 +8,7 @@ import pytest
 from tests.planning.test_planning import distinct, make_items, plans
 from trainer_rank.planning.chunks import cut_into_chunks
 from trainer_rank.planning.item import plan_item
-from trainer_rank.planning.plan import Child, Estimate
-from trainer_rank.planning.time_model import TimeModel
+from trainer_rank.planning.plan import Child, Estimate, TimeModel
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 
 LAYERS = 10

@@ -23,7 +23,7 @@ from tests.reference import (
     with_lora,
 )
 from trainer_rank import ForwardInput, PeakTracker, TrainerRank, TrainerRankWarning
-from trainer_rank.model.packing_check import Obstacle, PackingCheck, WhyNotPacked
+from trainer_rank.model.checks.packing import Obstacle, PackingCheck, WhyNotPacked
 
 HYBRIDS = ["qwen3_next", "qwen3_5_text", "falcon_h1", "lfm2", "mamba2", "nemotron_h"]
 

@@ -16,8 +16,8 @@ from tests.recurrence.models import build_recurrent
 from tests.reference import assert_matches_plain_model, group, tokens, train
 from trainer_rank import TrainerRank, TrainerRankWarning
 from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.model.packing_check import Obstacle
-from trainer_rank.model.self_check import self_check
+from trainer_rank.model.checks.packing import Obstacle
+from trainer_rank.model.checks.self_check import self_check
 
 SCAN = "torch_chunk_gated_delta_rule"
 FAULTS = {

@@ -13,8 +13,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from trainer_rank.attention.call import AttentionCall, KernelName
-from trainer_rank.attention.mask import TreeMask
+from trainer_rank.attention.layout import AttentionCall, KernelName, TreeMask
 from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Ints
 

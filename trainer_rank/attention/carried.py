@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from trainer_rank.attention.backend import QKV, Attended, AttentionPlan, Backend, Scoring, Sight
-from trainer_rank.attention.mask import TreeMask
+from trainer_rank.attention.layout import TreeMask
 from trainer_rank.carry.carry import Carry, NotChunkableError
-from trainer_rank.utils.transfer import upload
+from trainer_rank.utils.device import upload
 
 
 class _Block(NamedTuple):

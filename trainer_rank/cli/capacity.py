@@ -15,9 +15,7 @@ from trainer_rank.cost.profile_file import ProfileStore
 from trainer_rank.inputs import Unset
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.layers import Recompute
-from trainer_rank.planning.chunking import enter_chunks
-from trainer_rank.planning.contest import Contest
-from trainer_rank.planning.item import plan_item
+from trainer_rank.planning.item import Contest, enter_chunks, plan_item
 from trainer_rank.planning.plan import MARGIN_PERCENT, Child, Estimate, Plan
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 from trainer_rank.profiling.profiler import Profiler

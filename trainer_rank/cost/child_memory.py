@@ -1,12 +1,95 @@
 """The memory of one child: the model's probed peaks, joined with the head's counted ones."""
 
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from trainer_rank.cost.output_cost import OutputCost
+from trainer_rank.carry.carry import StateSize
 from trainer_rank.cost.scaling import Peaks
-from trainer_rank.head.cost import HeadBytes
+from trainer_rank.head.cost import HeadBytes, HeadCost
+from trainer_rank.planning.chunks import Chunk, last_readers
 from trainer_rank.planning.plan import Child
+from trainer_rank.requests import OutputSpec
+
+# MERGED Counts the memory of a child's outputs. It mirrors `execution/runner.py`.
+
+
+@dataclass(frozen=True)
+class OutputCost:
+    """The head's cost, together with that of the scores and the router logits.
+
+    Each of those two is made as a *table* of all the child's rows. Its requests get copies of their
+    own rows, and the table is then freed.
+    """
+
+    head: HeadCost
+    router_row_bytes: int
+
+    @property
+    def hidden_row_bytes(self) -> int:
+        return self.head.hidden_row_bytes
+
+    @property
+    def gradient_bytes(self) -> int:
+        return self.head.gradient_bytes
+
+    def output_bytes(self, spec: OutputSpec, only: str | None = None) -> int:
+        """The bytes of a request's outputs, or `only` of some, named as in `OutputSpec.kinds`."""
+        return self.head.output_bytes(spec, only) + self._copied_bytes(spec, only or spec.kinds)
+
+    def output_gradient_bytes(self, spec: OutputSpec) -> int:
+        return self.head.output_gradient_bytes(spec) + self._copied_bytes(spec, spec.kinds)
+
+    def router_table_bytes(self, specs: Sequence[OutputSpec], rows: int) -> int:
+        return rows * self.router_row_bytes if any(spec.router_logits for spec in specs) else 0
+
+    def of(
+        self, specs: Sequence[OutputSpec], shared: Sequence[int], rows: int, grad: bool
+    ) -> HeadBytes:
+        """As `HeadCost.of`. The router logits' table is included, although the model makes it."""
+        if any(spec.scores for spec in specs):
+            cost = self.head.of([OutputSpec(rows, logits=True), *specs], [0, *shared], rows, grad)
+            copied = sum(len(spec.returned) for spec in specs if spec.scores)
+            cost = self._handed_out(cost, rows, copied, self.head.logits_row_bytes, grad)
+        else:
+            cost = self.head.of(specs, shared, rows, grad)
+        if table := self.router_table_bytes(specs, rows):
+            cost = replace(
+                cost,
+                outputs=cost.outputs + table,
+                forward=cost.forward + table,
+                output_gradients=cost.output_gradients + table,
+            )
+            copied = sum(len(spec.returned) for spec in specs if spec.router_logits)
+            cost = self._handed_out(cost, rows, copied, self.router_row_bytes, grad)
+        return cost
+
+    def _handed_out(
+        self, cost: HeadBytes, rows: int, copied_rows: int, row_bytes: int, grad: bool
+    ) -> HeadBytes:
+        """`cost` has a table among its outputs. The result has the requests' copies instead."""
+        table, copies = rows * row_bytes, copied_rows * row_bytes
+        indices = copied_rows * self.head.index_bytes
+        # The rows are gathered into one tensor, and then copied for each request.
+        forward = max(cost.forward, cost.saved + cost.outputs + 2 * copies + indices)
+        if not grad:
+            return HeadBytes(cost.outputs - table + copies, forward)
+        # Backward joins the copies' gradients, and spreads them into the table's.
+        return HeadBytes(
+            outputs=cost.outputs - table + copies,
+            forward=forward,
+            output_gradients=cost.output_gradients - table + copies,
+            saved=cost.saved + indices,
+            backward=max(copies, table, cost.backward + table - copies),
+            backward_alone=table + max(copies, cost.backward_alone),
+        )
+
+    def _copied_bytes(self, spec: OutputSpec, kinds: str) -> int:
+        if not (spec.scores or spec.router_logits):
+            return 0
+        by_kind = {"scores": self.head.logits_row_bytes, "router_logits": self.router_row_bytes}
+        return len(spec.returned) * sum(by_kind.get(kind, 0) for kind in kinds.split("+"))
 
 
 @dataclass(frozen=True)
@@ -128,3 +211,99 @@ def _with_backward(
         least_replay=peaks.replayed_forward,
         head_saved=min(saved, head.saved),
     )
+
+
+# MERGED The memory of the state that chunks carry, and of its gradients. It mirrors `carry/`.
+
+
+class ChunkMemory:
+    """Adds the carried state to the bytes of the children that are chunks.
+
+    Without gradients, a chunk's state lasts until its last reader has run. With them it is counted
+    to the end, because a backward that retains the graph keeps it. The state's gradients appear in
+    the backward of that last reader, which is the first to run, and last through the chunk's own.
+    """
+
+    def __init__(self, sizes: Iterable[StateSize]) -> None:
+        self._layers = Counter(sizes)
+
+    def alone(self, child: Child, cost: ChildBytes) -> ChildBytes:
+        """`cost` with the part that does not depend on the other chunks."""
+        assert child.chunk is not None
+        kept, in_forward, in_backward = self._state_bytes(child.chunk), 0, 0
+        if child.offloaded:
+            kept, (in_forward, in_backward) = 0, self._passing_bytes(child)
+        # Its outputs' gradients are views of the whole requests', so its backward frees none.
+        backward = in_backward + cost.output_gradients
+        return replace(
+            cost,
+            forward=cost.forward + kept + in_forward,
+            retained=cost.retained + kept,
+            released=cost.released - cost.output_gradients,
+            backward=cost.backward + backward,
+            first_backward=cost.first_backward + backward,
+            backward_alone=cost.backward_alone + backward,
+        )
+
+    def together(
+        self, children: Sequence[Child], costs: Sequence[ChildBytes]
+    ) -> tuple[list[ChildBytes], int]:
+        """The `costs` from `alone` with the rest, and the most bytes that are offloaded at once."""
+        chunks = [child.chunk for child in children if child.chunk is not None]
+        # What each chunk is the last to read: the state's bytes, and those of its gradients.
+        spent: defaultdict[Chunk, int] = defaultdict(int)
+        summed: defaultdict[Chunk, int] = defaultdict(int)
+        for size, layers in self._layers.items():
+            for read, reader in last_readers(chunks, size.window).items():
+                count = layers * size.count(read)
+                spent[reader] += count * size.nbytes
+                summed[reader] += count * size.gradient_bytes
+
+        result, outside, most_outside = list(costs), 0, 0
+        for index, child in enumerate(children):
+            if (chunk := child.chunk) is not None:
+                dropped = 0 if child.grad else spent[chunk]
+                if child.offloaded:
+                    most_outside = max(most_outside, outside := outside + self._state_bytes(chunk))
+                    outside -= dropped
+                else:
+                    result[index] = replace(costs[index], retained=costs[index].retained - dropped)
+
+        sums = 0  # on the device
+        for index, child in reversed(list(enumerate(children))):
+            if (chunk := child.chunk) is not None and child.grad:
+                added, own_sums = summed[chunk], self._gradient_bytes(chunk)
+                if child.offloaded:
+                    most_outside = max(most_outside, outside := outside + added)
+                    outside -= own_sums
+                    continue
+                sums += added
+                cost = result[index]
+                result[index] = replace(
+                    cost,
+                    backward=cost.backward + added,
+                    first_backward=cost.first_backward + added,
+                    backward_alone=cost.backward_alone + sums,
+                    released=cost.released + own_sums - added,
+                )
+                sums -= own_sums
+        return result, most_outside
+
+    def _state_bytes(self, chunk: Chunk) -> int:
+        return sum(n * size.count(chunk) * size.nbytes for size, n in self._layers.items())
+
+    def _gradient_bytes(self, chunk: Chunk) -> int:
+        return sum(n * size.count(chunk) * size.gradient_bytes for size, n in self._layers.items())
+
+    def _passing_bytes(self, child: Child) -> tuple[int, int]:
+        """The offloaded state that the device may hold at any moment of a forward, and of a
+        backward: a block that is still being written. Attention counts the blocks that it reads."""
+        rows = child.tree.rows
+        counts = {size: min(rows, size.window or rows) for size in self._layers if size.per_row}
+        state = max((count * size.nbytes for size, count in counts.items()), default=0)
+        sums = max((count * size.gradient_bytes for size, count in counts.items()), default=0)
+        # Autograd saves a recurrent layer's initial states, so a chunk has those of all its layers.
+        assert child.chunk is not None
+        starts = len(set(child.chunk.starts.tolist()) - {0})
+        saved = sum(n * size.nbytes for size, n in self._layers.items() if not size.per_row)
+        return state + starts * saved, sums + starts * saved

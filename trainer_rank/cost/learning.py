@@ -4,11 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trainer_rank.cost.bounds import Bound, Observation
-from trainer_rank.cost.loss_profile import LossMemory, LossProfile, Measured, Overrun
-from trainer_rank.cost.loss_sizes import OutputSignature, signature_of
+from trainer_rank.cost.loss_profile import (
+    LossMemory,
+    LossProfile,
+    Measured,
+    OutputSignature,
+    Overrun,
+    signature_of,
+)
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.cost.plan_memory import PlanBytes
-from trainer_rank.memory.monitor import ForwardUsage, LossUsage
+from trainer_rank.memory.tracker import ForwardUsage, LossUsage
 from trainer_rank.planning.plan import Plan, requests_of
 
 # A prediction that is too low by no more than this fraction is left to the margin. If so small an

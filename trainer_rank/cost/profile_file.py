@@ -1,16 +1,225 @@
 """The file behind `profile=`, which several processes may share."""
 
+import json
 import os
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from filelock import FileLock
 
-from trainer_rank.cost.floors import MAX_FLOORS
-from trainer_rank.cost.profile import Profile
-from trainer_rank.cost.profile_format import UnusableProfileError, decode, encode
-from trainer_rank.utils.digest import digest
+from trainer_rank.cost.bounds import UNKNOWN, Bounds, Corrections, Observation
+from trainer_rank.cost.loss_profile import (
+    LossMemory,
+    LossProfile,
+    OutputSignature,
+    Overrun,
+    size_count,
+)
+from trainer_rank.cost.profile import MAX_FLOORS, Floor, Floors, ModelProfile, Profile
+from trainer_rank.cost.scaling import ProbeInfo, Scaling, Shape
+from trainer_rank.utils.keys import digest
+
+# MERGED A profile as JSON, which docs/files.md describes.
+#
+# Every released version must stay readable. The names in the file are its own, so that renaming a
+# field in the code cannot change it.
+
+
+FORMAT = "trainer_rank profile"
+VERSION = 3
+_TERMS_IN_VERSION_1 = 10
+# The file's names for the fields of `Peaks`, in their order.
+_PEAKS = (
+    "forward",
+    "retained",
+    "replayed_forward",
+    "replayed_retained",
+    "backward",
+    "first_backward",
+    "backward_alone",
+)
+
+Json = dict[str, Any]
+
+
+class UnusableProfileError(Exception):
+    """Its message completes "The profile ..."."""
+
+
+def encode(profile: Profile, key: Mapping[str, str]) -> bytes:
+    learned = {
+        "models": {name: _encode_model(model) for name, model in profile.models.items()},
+        "losses": [_encode_loss(*entry) for entry in profile.losses.items()],
+        "floors": profile.floors.oldest_first(),
+    }
+    header = {"format": FORMAT, "version": VERSION, "key": key, "checksum": _checksum(learned)}
+    return json.dumps(header | {"learned": learned}, separators=(",", ":")).encode() + b"\n"
+
+
+def decode(data: bytes, key: Mapping[str, str], max_floors: int) -> Profile:
+    """Reads a file of any version, and keeps its `max_floors` most recently used floors."""
+    try:
+        stored = json.loads(data)
+    except (ValueError, RecursionError):
+        raise UnusableProfileError("is cut short, or is not JSON") from None
+    if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+        raise UnusableProfileError("was not written by trainer_rank")
+    if stored.get("version") not in range(1, VERSION + 1):
+        raise UnusableProfileError(
+            f"has format version {stored.get('version')!r}, and the newest that this release of "
+            f"trainer_rank reads is {VERSION}"
+        )
+    learned, theirs = stored.get("learned"), stored.get("key")
+    if stored.get("checksum") != _checksum(learned) or not isinstance(theirs, dict):
+        raise UnusableProfileError("is damaged: its contents do not match its checksum")
+    if theirs != key:
+        differing = [name for name in {**theirs, **key} if theirs.get(name) != key.get(name)]
+        changes = (f"{name} {theirs.get(name)} (now {key.get(name)})" for name in differing)
+        raise UnusableProfileError(f"is stale: it was measured with {', '.join(changes)}")
+
+    assert learned is not None
+    if stored["version"] == 1:
+        _add_scratch_term(learned)
+    if stored["version"] <= 2:
+        _add_loss_sizes(learned)
+    floors = learned["floors"][-max_floors:]
+    return Profile(
+        floors=Floors(
+            Floor(name, item, peak, LossMemory(*loss)) for name, item, peak, loss in floors
+        ),
+        models={name: _decode_model(one) for name, one in learned["models"].items()},
+        losses={frozenset(one["signature"]): _decode_loss(one) for one in learned["losses"]},
+    )
+
+
+def _add_scratch_term(learned: Json) -> None:
+    """From version 1 to 2, which has one more scaling term."""
+    for model in learned["models"].values():
+        for candidates in model["envelopes"].values():
+            for candidate in candidates:
+                candidate.insert(_TERMS_IN_VERSION_1, 0.0)
+
+
+def _add_loss_sizes(learned: Json) -> None:
+    """From version 2 to 3, which holds a loss against more sizes than the first three."""
+
+    def measured(rows: list[list[int]]) -> list[list[int]]:
+        """Version 2 aged a table by adding rows of ones that took nothing."""
+        return [row for row in rows if row != [1] * (len(row) - 1) + [0]]
+
+    for model in learned["models"].values():
+        for name in ("forward_excess", "retained_excess"):
+            model[name] = measured(model[name])
+    learned["losses"] = []
+    for old in learned.pop("callers"):
+        signature = frozenset(old["mix"])
+        loss = _encode_loss(signature, LossProfile())
+        for name in ("loss", "backward"):
+            for total, item, request, nbytes in measured(old[name]):
+                # Assuming that it had no padding is the cautious reading for a loss that pads.
+                sizes = [total, item, request, total]
+                sizes += [UNKNOWN] * (size_count(signature) - len(sizes))
+                loss[name].append([*sizes, nbytes])
+        learned["losses"].append(loss)
+
+
+def _checksum(learned: object) -> str:
+    return digest(json.dumps(learned, sort_keys=True))
+
+
+def _encode_observations(bounds: Bounds) -> list[list[int]]:
+    return [[*sizes, nbytes] for sizes, nbytes in bounds.seen]
+
+
+def _decode_observations(rows: list[list[int]]) -> list[Observation]:
+    return [Observation(tuple(sizes), nbytes) for *sizes, nbytes in rows]
+
+
+def _encode_loss(signature: OutputSignature, loss: LossProfile) -> Json:
+    return {
+        "signature": sorted(signature),
+        "loss": _encode_observations(loss.loss),
+        "padded": _encode_observations(loss.padded),
+        "backward": _encode_observations(loss.backward),
+        "after_backward": _encode_observations(loss.after_backward),
+        "leftover": _encode_observations(loss.leftover),
+        "overruns": [[one.sizes, one.memory, one.assumed_bytes] for one in loss.overruns],
+        **({"repeats_backward": True} if loss.repeats_backward else {}),
+        **({"retains_graph": True} if loss.retains_graph else {}),
+        **({"cached_bytes": loss.cached_bytes} if loss.cached_bytes else {}),
+    }
+
+
+def _decode_loss(stored: Json) -> LossProfile:
+    return LossProfile(
+        loss=Bounds(_decode_observations(stored["loss"])),
+        padded=Bounds(_decode_observations(stored["padded"])),
+        backward=Bounds(_decode_observations(stored["backward"])),
+        after_backward=Bounds(_decode_observations(stored["after_backward"])),
+        leftover=Bounds(_decode_observations(stored["leftover"])),
+        repeats_backward=stored.get("repeats_backward", False),
+        retains_graph=stored.get("retains_graph", False),
+        cached_bytes=stored.get("cached_bytes", 0),
+        overruns=[
+            Overrun(tuple(sizes), LossMemory(*memory), assumed_bytes)
+            for sizes, memory, assumed_bytes in stored["overruns"]
+        ],
+    )
+
+
+def _encode_model(model: ModelProfile) -> Json:
+    scaling, info = model.scaling, model.scaling.info
+    candidates = (one.tolist() for one in scaling.peak_candidates)
+    return {
+        "probed": scaling.probed,
+        "chunk_rows": scaling.chunk_rows,
+        **({"varlen": True} if scaling.varlen else {}),
+        "kernels": scaling.attention_calls,
+        "envelopes": dict(zip(_PEAKS, candidates, strict=True)),
+        **(
+            {"retained_from_layers": scaling.retained_from_layers}
+            if scaling.retained_from_layers
+            else {}
+        ),
+        "facts": {
+            "gradients": info.gradients,
+            "hidden_width": info.hidden_width,
+            "hidden_dtype": info.hidden_dtype,
+            "head_chunk": info.head_chunk,
+        },
+        "forward_excess": _encode_observations(model.forward_excess),
+        "retained_excess": _encode_observations(model.retained_excess),
+        "mixes_seen": sorted(map(sorted, model.signatures_seen)),
+    }
+
+
+def _decode_model(stored: Json) -> ModelProfile:
+    facts = stored["facts"]
+    scaling = Scaling(
+        probed=Shape(*stored["probed"]),
+        chunk_rows=stored["chunk_rows"],
+        attention_calls=tuple(map(tuple, stored["kernels"])),
+        peak_candidates=tuple(np.array(stored["envelopes"][name], np.float64) for name in _PEAKS),
+        info=ProbeInfo(
+            gradients=facts["gradients"],
+            hidden_width=facts["hidden_width"],
+            hidden_dtype=facts["hidden_dtype"],
+            head_chunk=facts["head_chunk"],
+        ),
+        retained_from_layers=tuple(map(tuple, stored.get("retained_from_layers", ()))),
+        varlen=stored.get("varlen", False),
+    )
+    return ModelProfile(
+        scaling,
+        forward_excess=Corrections(_decode_observations(stored["forward_excess"])),
+        retained_excess=Corrections(_decode_observations(stored["retained_excess"])),
+        signatures_seen=set(map(frozenset, stored["mixes_seen"])),
+        saved=True,
+    )
+
 
 # Fewer than a table holds, so that a full table does not outlive its process.
 LOADED_FLOORS = MAX_FLOORS // 2

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 
 from trainer_rank.execution.runner import Runner
-from trainer_rank.memory.monitor import MemoryMonitor
+from trainer_rank.memory.tracker import MemoryMonitor
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.outputs import ForwardOutput
+from trainer_rank.planning.balance import AlignedForward
 from trainer_rank.planning.batching import Items
-from trainer_rank.planning.lockstep import AlignedForward
 from trainer_rank.planning.plan import Child, ForwardKey
 from trainer_rank.requests import Request
 

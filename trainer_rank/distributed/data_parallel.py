@@ -3,24 +3,107 @@
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from trainer_rank.distributed.coordinator import Coordinator, Reduction
-from trainer_rank.distributed.group_state import group_state
-from trainer_rank.distributed.remote_errors import Departure
-from trainer_rank.distributed.warm_up import Dummy, all_reduce_dummy, warm_up
+from trainer_rank.distributed.fsdp2_backward import DeferredBackward
+from trainer_rank.distributed.fsdp2_peers import EarlierCalls
+from trainer_rank.distributed.rendezvous import Departure, Rendezvous
 from trainer_rank.errors import TrainerRankMemoryError
+from trainer_rank.memory.free import free_bytes
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.planning.balance import assign_to_ranks
 from trainer_rank.planning.batching import Items
-from trainer_rank.planning.time_model import TimeModel
-from trainer_rank.sharding.steps import Step
+from trainer_rank.planning.plan import TimeModel
+from trainer_rank.sharding.protocol import Step
 from trainer_rank.utils import interrupts
 from trainer_rank.utils.private_names import Feature, require
+
+# MERGED Makes NCCL allocate its buffers before free memory is read.
+#
+# NCCL takes its memory from the driver, outside PyTorch's allocator. It makes a communicator at a
+# process group's first collective, and connects each of its algorithms when a collective first
+# chooses that one. Left alone, that would be in the first backward or the first sum of gradients,
+# when our own micro-batches have filled the card.
+
+
+# Runs one collective on this many float32 zeros.
+Dummy = Callable[[int], object]
+
+# NCCL chooses its algorithm by the size of the message, so the sizes run from small to large.
+_LARGEST_BYTES, _SIZE_RATIO = 64 * 2**20, 8
+_FREE_FRACTION = 4  # a dummy takes up to twice its size, and NCCL needs some too
+
+
+def warm_up(dummies: Sequence[Dummy], rendezvous: Rendezvous, device: torch.device) -> None:
+    """Runs each dummy at several sizes. Every rank must call this, with the same dummies."""
+    ranks = len(rendezvous.ranks)
+    room_bytes = min(_LARGEST_BYTES, free_bytes(device) // _FREE_FRACTION)
+    with interrupts.held():
+        largest_bytes = min(rendezvous.exchange(Step.WARM_UP, room_bytes))
+        share = max(1, largest_bytes // torch.float32.itemsize // ranks)  # each rank's elements
+        while share:
+            for dummy in dummies:
+                dummy(share * ranks)
+            share //= _SIZE_RATIO
+
+
+def all_reduce_dummy(group: dist.ProcessGroup, device: torch.device) -> Dummy:
+    def dummy(elements: int) -> None:
+        dist.all_reduce(torch.zeros(elements, dtype=torch.float32, device=device), group=group)
+
+    return dummy
+
+
+# MERGED What has to outlive a call, kept in one object for each process group.
+
+
+@dataclass(frozen=True)
+class GroupState:
+    """The state of one set of ranks, which all their models and `TrainerRank`s have in common.
+
+    A coordinator lasts for one call, but a backward can come after its call has returned, and two
+    `TrainerRank`s can train one model. Nothing here keeps a model or a graph alive.
+    """
+
+    rendezvous: Rendezvous
+    # The models whose collectives have all been run once.
+    warmed_up: WeakSet[nn.Module] = field(default_factory=WeakSet)
+    # DDP: the models whose gradients are still each rank's own part of a sum.
+    unsummed: WeakSet[nn.Module] = field(default_factory=WeakSet)
+    # DDP: for each model, the id of the latest backward that will sum its gradients when it ends.
+    summing_backward: WeakKeyDictionary[nn.Module, int] = field(default_factory=WeakKeyDictionary)
+    # FSDP2: the graphs that await a backward, by the rendezvous round in which their forwards
+    # began. That number is the same on every rank.
+    deferred: WeakValueDictionary[int, DeferredBackward] = field(
+        default_factory=WeakValueDictionary
+    )
+    # FSDP2: for each model, the collectives that its next passes are expected to make.
+    earlier_calls: WeakKeyDictionary[nn.Module, EarlierCalls] = field(
+        default_factory=WeakKeyDictionary
+    )
+
+
+# By the default process group first, so that `destroy_process_group()` lets the states go.
+_states: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], GroupState]]
+_states = WeakKeyDictionary()
+
+
+def group_state(ranks: Sequence[int]) -> GroupState:
+    """The state of these global ranks, which is made on first use."""
+    assert dist.group.WORLD is not None
+    known, key = _states.setdefault(dist.group.WORLD, {}), tuple(sorted(ranks))
+    if key not in known:
+        known[key] = GroupState(Rendezvous(key))
+    return known[key]
+
 
 _DIGEST_BYTES = 8
 

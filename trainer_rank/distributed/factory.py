@@ -11,7 +11,7 @@ from trainer_rank.distributed.ddp import DDPCoordinator, DDPForward, DDPLoop
 from trainer_rank.distributed.fsdp2 import FSDP2Coordinator, FSDP2Forward, FSDP2Loop
 from trainer_rank.inputs import ForwardInput
 from trainer_rank.sharding.fsdp2_state import is_unit
-from trainer_rank.sharding.wrappers import unwrap
+from trainer_rank.sharding.protocol import unwrap
 
 
 def for_loop(

@@ -6,21 +6,20 @@ from typing import Any
 from torch import nn
 
 from trainer_rank.distributed.coordinator import Coordinator, Outputs
-from trainer_rank.distributed.data_parallel import DataParallelCoordinator
+from trainer_rank.distributed.data_parallel import DataParallelCoordinator, Dummy
 from trainer_rank.distributed.fsdp2_backward import DeferredBackward
 from trainer_rank.distributed.fsdp2_peers import AnotherRankRanOutOfMemory, StorePeers
-from trainer_rank.distributed.warm_up import Dummy
+from trainer_rank.execution.guards import WeightGuard
 from trainer_rank.execution.runner import Runner
-from trainer_rank.execution.weight_guard import WeightGuard
-from trainer_rank.memory.monitor import MemoryMonitor
+from trainer_rank.memory.tracker import MemoryMonitor
 from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.model.trials import sample_tokens
+from trainer_rank.model.checks.trials import sample_tokens
+from trainer_rank.planning.balance import AlignedForward, align_forwards, outline
 from trainer_rank.planning.batching import Items
-from trainer_rank.planning.lockstep import AlignedForward, align_forwards, outline
 from trainer_rank.planning.plan import Child, ForwardKey
 from trainer_rank.sharding.fsdp2 import FSDP2Sharding
 from trainer_rank.sharding.fsdp2_state import device_of, mesh_of
-from trainer_rank.sharding.steps import Step
+from trainer_rank.sharding.protocol import Step
 
 _DUMMY_TOKENS = 2  # with one token, some models would take their path for decoding
 # What a loop's body can do that every rank must join, in the order in which they are joined.

@@ -11,9 +11,9 @@ from trainer_rank.distributed.coordinator import Outputs
 from trainer_rank.execution.chunks import Chunks, join_pieces
 from trainer_rank.execution.replay import Replays
 from trainer_rank.execution.runner import Runner, watch_for_backward
-from trainer_rank.memory.monitor import MemoryMonitor
+from trainer_rank.memory.tracker import MemoryMonitor
 from trainer_rank.outputs import ForwardOutput, floating_tensors
-from trainer_rank.planning.lockstep import AlignedForward
+from trainer_rank.planning.balance import AlignedForward
 from trainer_rank.sharding.protocol import ForwardOrder
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.precision import gradient_mode

@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 from trainer_rank.distributed.rendezvous import Rendezvous
-from trainer_rank.sharding.peers import Call, Peers
-from trainer_rank.sharding.steps import Step
+from trainer_rank.sharding.fsdp2_comm import Call, Peers
+from trainer_rank.sharding.protocol import Step
 from trainer_rank.utils import interrupts
-from trainer_rank.utils.digest import digest
+from trainer_rank.utils.keys import digest
 
 _STALL_SECONDS = 0.25  # without a new collective, after which a rank looks whether one has stopped
 _KINDS_OF_PASS = 64  # that are remembered for one model

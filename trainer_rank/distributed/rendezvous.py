@@ -2,17 +2,119 @@
 
 import functools
 import json
-from collections.abc import Iterator, Sequence
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, Protocol
+from enum import Enum
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 import torch.distributed as dist
 
-from trainer_rank.distributed import remote_errors
-from trainer_rank.distributed.remote_errors import Departure
 from trainer_rank.distributed.rounds import Line, Rounds, Tally
-from trainer_rank.sharding.steps import Step
+from trainer_rank.errors import (
+    TrainerRankMemoryError,
+    TrainerRankPartialExecutionError,
+    TrainerRankRuntimeSupportError,
+)
+from trainer_rank.sharding.protocol import Step
 from trainer_rank.utils import interrupts
+
+# MERGED The errors that a rank raises because of another rank, and how an error travels between them.
+
+
+# The types that keep their identity on other ranks, so that one `except` clause serves every rank.
+# The most specific come first. Any other error arrives as a RuntimeError.
+_TYPES: dict[str, type[Exception]] = {
+    one.__name__: one
+    for one in (
+        TrainerRankPartialExecutionError,
+        TrainerRankMemoryError,
+        TrainerRankRuntimeSupportError,
+        ValueError,
+        TypeError,
+        RuntimeError,
+    )
+}
+_MEMORY_ERROR_FIELDS = ("predicted_peak_bytes", "usable_limit_bytes", "suggestion")
+_SILENT_WAIT_SECONDS = 10
+
+
+class Departure(Enum):
+    """Why a rank left without waiting. Ranks send the name, and the value is for the message."""
+
+    LOOP_BODY = "left the loop early, by a break or an error in its body"
+    INTERRUPT = "left the call early, by KeyboardInterrupt, SystemExit or the like"
+    BACKWARD = "left a backward early, by an error in it"
+
+
+class Report(TypedDict):
+    """An error as JSON."""
+
+    type_name: str
+    text: str
+    fields: dict[str, Any]
+
+
+def to_report(error: Exception) -> Report:
+    sent_as = next((one for one in _TYPES.values() if isinstance(error, one)), RuntimeError)
+    text, fields = str(error), {}
+    if isinstance(error, TrainerRankMemoryError):
+        text = error.args[0]  # without the suggestion, which is a field
+        fields = {name: getattr(error, name) for name in _MEMORY_ERROR_FIELDS}
+    if type(error) is not sent_as:
+        text = f"{type(error).__name__}: {text}"
+    return Report(type_name=sent_as.__name__, text=text, fields=fields)
+
+
+def from_report(rank: int, report: Report) -> Exception:
+    return _TYPES[report["type_name"]](f"Rank {rank} failed: {report['text']}", **report["fields"])
+
+
+@contextmanager
+def shown_if_slow(rank: int, error: Exception) -> Iterator[None]:
+    """Prints `error` if the block, which waits to tell the other ranks of it, takes long.
+
+    Ranks that are in a collective of the caller's never come, and the wait would hide the error.
+    """
+    text = f"trainer_rank: rank {rank} is waiting for the others, to raise {error!r}\n"
+    timer = threading.Timer(_SILENT_WAIT_SECONDS, sys.stderr.write, [text])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def left_early(rank: int, reason: Departure) -> RuntimeError:
+    return RuntimeError(
+        f"Rank {rank} {reason.value}. The gradients are incomplete: zero them before going on."
+    )
+
+
+def never_started(rank: int) -> RuntimeError:
+    return RuntimeError(
+        f"Rank {rank} left the loop early: it closed or dropped the generator without starting it. "
+        "Every rank must iterate over forward_micro_batches(), even one that has no items."
+    )
+
+
+def out_of_step(places: Mapping[int, str]) -> RuntimeError:
+    """`places` says where some of the ranks are."""
+    found = ", ".join(f"rank {rank} is at {place}" for rank, place in places.items())
+    return RuntimeError(
+        f"The ranks are out of step: {found}. All must make the same calls in the same order. They "
+        "get different numbers of micro-batches, so a loop body that calls reduce() or another "
+        "sharded model needs yield_empty=True."
+    )
+
+
+def out_of_reach(place: str, cause: Exception) -> RuntimeError:
+    first_line = str(cause).partition("\n")[0]
+    return RuntimeError(
+        f"The other ranks did not come to {place} ({first_line}). One has died, or is not making "
+        "this call."
+    )
 
 
 class Message(NamedTuple):
@@ -86,11 +188,11 @@ class Rendezvous:
         messages = self._run_round(self._message(step, value, last))
         for message in messages:
             if message.step is Step.FAILED:
-                error = remote_errors.from_report(message.rank, message.value)
+                error = from_report(message.rank, message.value)
                 raise self._end_loops(error, messages)
         for message in messages:
             if message.step is Step.LEFT:
-                error = remote_errors.left_early(message.rank, Departure[message.value])
+                error = left_early(message.rank, Departure[message.value])
                 raise self._end_loops(error, messages)
         return messages
 
@@ -102,7 +204,7 @@ class Rendezvous:
         if len(first_at) > 1:
             self._wait_for_readers()
             places = {message.rank: step.description for step, message in first_at.items()}
-            raise self._end_loops(remote_errors.out_of_step(places), messages)
+            raise self._end_loops(out_of_step(places), messages)
 
     def raise_if_any_failed(self) -> None:
         """Raises if a rank has failed or left. Otherwise it waits for nobody, and uses no round."""
@@ -132,7 +234,7 @@ class Rendezvous:
         with self.propagating_errors(), self._reaching(Step.START_OF_LOOP.description):
             cancelled_by = self._rounds.wait_for_start(loop_number)
         if cancelled_by is not None:  # every rank that starts the loop finds this for itself
-            raise remote_errors.never_started(cancelled_by)
+            raise never_started(cancelled_by)
 
     @contextmanager
     def propagating_errors(self) -> Iterator[None]:
@@ -163,9 +265,9 @@ class Rendezvous:
 
     @interrupts.held()
     def _fail(self, error: Exception) -> None:
-        message = self._message(Step.FAILED, remote_errors.to_report(error), last=True)
+        message = self._message(Step.FAILED, to_report(error), last=True)
         # If the others cannot be reached, `error` says more than that would.
-        with suppress(RuntimeError), remote_errors.shown_if_slow(self.rank, error):
+        with suppress(RuntimeError), shown_if_slow(self.rank, error):
             self._end_loops(error, self._run_round(message))
 
     def _message(self, step: Step, value: Any = None, last: bool = False) -> Message:
@@ -181,7 +283,7 @@ class Rendezvous:
             yield
         except (dist.DistError, TimeoutError) as error:
             self._forget_loops()
-            raise remote_errors.out_of_reach(place, error) from error
+            raise out_of_reach(place, error) from error
 
     def _run_round(self, own: Message) -> list[Message]:
         arrival = Tally(arrived=1, failed=int(own.step is Step.FAILED))

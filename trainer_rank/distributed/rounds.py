@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from trainer_rank.utils import interrupts, torch_internals
-from trainer_rank.utils.digest import digest
+from trainer_rank.utils.keys import digest
 
 _LONGEST_SLEEP_SECONDS = 0.01
 _SLEEP_FRACTION = 1 / 8  # of the time waited so far, so that a short wait ends promptly

@@ -21,7 +21,7 @@ import torch
 from torch.autograd.graph import Node
 
 from trainer_rank.utils import torch_internals
-from trainer_rank.utils.gradient_hooks import any_listens, hook_tables
+from trainer_rank.utils.patching import any_listens, hook_tables
 
 _Gradients = tuple[torch.Tensor | None, ...]
 # Which of a node's results go to a parameter, each with the node that accumulates it there.

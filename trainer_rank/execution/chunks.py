@@ -8,9 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from trainer_rank.carry.carry import Carry
-from trainer_rank.carry.state import CarriedState, Key
-from trainer_rank.carry.store import Store
+from trainer_rank.carry.carry import CarriedState, Carry, Key
+from trainer_rank.carry.stores import Store
 from trainer_rank.outputs import ForwardOutput, TopK, floating_tensors
 from trainer_rank.planning.chunks import Chunk, last_readers
 from trainer_rank.planning.plan import Child

@@ -22,10 +22,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
-from trainer_rank.execution.output_guard import OutputGuard
+from trainer_rank.execution.guards import OutputGuard
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checkpointing import OUR_CHECKPOINT
-from trainer_rank.utils.download import Download
+from trainer_rank.utils.device import Download
 from trainer_rank.utils.patching import Patch, patched, shadow
 from trainer_rank.utils.torch_internals import (
     call_after_backward,

@@ -25,12 +25,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
-from trainer_rank.execution.output_guard import OutputGuard
-from trainer_rank.execution.weight_guard import WeightGuard
+from trainer_rank.execution.guards import OutputGuard, WeightGuard
 from trainer_rank.memory.free import fragmentation
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.utils.cleanup import interruptible
-from trainer_rank.utils.download import Download
+from trainer_rank.utils.device import Download
 from trainer_rank.utils.precision import autocast_dtype, gradient_mode
 from trainer_rank.utils.rng import RandomState
 from trainer_rank.utils.sweep import Placeholder, Sweep

@@ -3,43 +3,97 @@
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch.autograd.graph import Node
 
-from trainer_rank.attention.call import AttentionCall
-from trainer_rank.attention.cost import temporary_bytes
-from trainer_rank.attention.layout import Layout, lay_out
-from trainer_rank.carry.carry import Carry
+from trainer_rank.attention.choice import temporary_bytes
+from trainer_rank.attention.layout import AttentionCall, Layout, lay_out
+from trainer_rank.carry.carry import Carry, StateSize
 from trainer_rank.carry.offload import Offload
-from trainer_rank.carry.sizes import StateSize
-from trainer_rank.carry.store import DeviceStore, Store
-from trainer_rank.cost.output_cost import OutputCost
+from trainer_rank.carry.stores import DeviceStore, Store
+from trainer_rank.cost.child_memory import OutputCost
 from trainer_rank.cost.scaling import AttentionCallFields, ProbeInfo, Shape
 from trainer_rank.execution.accumulation import accumulate_early
 from trainer_rank.execution.chunks import Chunks, join_pieces
-from trainer_rank.execution.readout import read_child
 from trainer_rank.execution.recompute import with_recomputation
 from trainer_rank.execution.replay import Replays
-from trainer_rank.head.choice import chunk_rows, is_plain_linear, linear_head, module_head
 from trainer_rank.head.matmul import matmul_workspace_bytes
+from trainer_rank.head.module import chunk_rows, is_plain_linear, linear_head, module_head
 from trainer_rank.head.protocol import Head, Transform
-from trainer_rank.memory.monitor import MemoryMonitor
+from trainer_rank.head.readout import gather, read_outputs
+from trainer_rank.memory.tracker import MemoryMonitor
 from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.checks.traits import ModelTraits
+from trainer_rank.model.checks.trials import sample_tokens, side_by_side, without_saving
+from trainer_rank.model.checks.users_code import has_backward_hooks
 from trainer_rank.model.routers import RouterRecorder
 from trainer_rank.model.tallies import Tallies
-from trainer_rank.model.traits import ModelTraits
-from trainer_rank.model.trials import sample_tokens, side_by_side, without_saving
-from trainer_rank.model.users_code import has_backward_hooks
 from trainer_rank.outputs import ForwardOutput, floating_tensors
 from trainer_rank.planning.plan import Child
 from trainer_rank.planning.tree import PackingOptions
-from trainer_rank.requests import Request
+from trainer_rank.requests import Ints, OutputSpec, Request
 from trainer_rank.utils.patching import Patch, call_patched, patched, preserved
 from trainer_rank.utils.precision import gradient_mode
 from trainer_rank.utils.rng import RandomState
 from trainer_rank.utils.torch_internals import buffer_table
+
+# MERGED Gives each request its outputs: the head's, and its rows of the scores and the router logits.
+
+
+def read_child(
+    head: Head,
+    hidden: torch.Tensor,
+    router_logits: torch.Tensor | None,
+    specs: Sequence[OutputSpec],
+    rows: Sequence[Ints],
+) -> list[ForwardOutput]:
+    """`hidden` and `router_logits` have the child's rows, and each request has its `rows` of them.
+
+    Scores and router logits are narrow. So each is one table for all the rows, from which one
+    gather serves every request. `cost/child_memory.py` counts this, and has to change with it.
+    """
+    if head.transform.cut is not None:
+        _check_within(head.transform.cut.kept, specs)
+    if any(spec.scores for spec in specs):
+        whole, every_row = OutputSpec(len(hidden), logits=True), np.arange(len(hidden))
+        table, *outputs = read_outputs(head, hidden, [whole, *specs], [every_row, *rows])
+        assert table.logits is not None
+        _hand_out("scores", table.logits, specs, rows, outputs)
+        del table
+    else:
+        outputs = read_outputs(head, hidden, specs, rows)
+    if router_logits is not None:
+        _hand_out("router_logits", router_logits, specs, rows, outputs)
+    return outputs
+
+
+def _check_within(vocabulary: int, specs: Sequence[OutputSpec]) -> None:
+    """The inputs were checked against the whole head, before a forward showed where it is cut."""
+    for spec in specs:
+        ids = [int(one.max(initial=0)) for one in (spec.targets, spec.support) if one is not None]
+        if (needed := max(spec.top_k - 1, 0, *ids) + 1) > vocabulary:
+            raise ValueError(
+                f"A request's target_tokens or top_k need {needed} logits, but the model cuts its "
+                f"head's output to the first {vocabulary}."
+            )
+
+
+def _hand_out(
+    name: str,
+    table: torch.Tensor,
+    specs: Sequence[OutputSpec],
+    rows: Sequence[Ints],
+    outputs: list[ForwardOutput],
+) -> None:
+    asking = [index for index, spec in enumerate(specs) if getattr(spec, name)]
+    parts = gather(table, [rows[index][specs[index].returned] for index in asking])
+    for index, part in zip(asking, parts, strict=True):
+        field: dict[str, Any] = {name: part}
+        outputs[index] = replace(outputs[index], **field)
+
 
 _TINY_FORWARD = Shape(1, 2)  # a single token would take some models' path for decoding
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from trainer_rank import native
+from trainer_rank.utils.device import has_values
 from trainer_rank.utils.messages import first_line, warn
-from trainer_rank.utils.simulation import has_values
 
 # A matmul with a side of up to this many rows counts as thin.
 FEW_ROWS = 32

@@ -3,14 +3,13 @@
 import numpy as np
 import torch
 
+from trainer_rank import reading
 from trainer_rank.head.linear import LinearHead
 from trainer_rank.head.protocol import Projects, Transform
 from trainer_rank.head.readout import read_outputs
-from trainer_rank.head.vocab_parallel import VocabParallelHead
-from trainer_rank.head.vocab_parallel_comm import VocabShards, is_dtensor
+from trainer_rank.head.vocab_parallel import VocabParallelHead, VocabShards, is_dtensor
 from trainer_rank.inputs import Values
 from trainer_rank.outputs import ForwardOutput
-from trainer_rank.utils import validation
 from trainer_rank.utils.precision import matmul_dtype
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -45,10 +44,10 @@ def project_head(
     try:
         _check_operands(hidden, weight, bias)
         transform = Transform(
-            validation.finite("scale", scale),
-            None if softcap is None else validation.positive("softcap", softcap),
+            reading.finite("scale", scale),
+            None if softcap is None else reading.positive("softcap", softcap),
         )
-        spec = validation.spec(
+        spec = reading.spec(
             len(hidden),
             len(weight),
             target_tokens=target_tokens,

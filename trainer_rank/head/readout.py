@@ -1,5 +1,6 @@
 """From a child's hidden states to each request's outputs. Only rows that need it are projected."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,14 +8,101 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from trainer_rank.detailed import DetailedOutput
-from trainer_rank.head.parts import gather, scatter, select
 from trainer_rank.head.protocol import HeadRequest, HeadResult, Projects
-from trainer_rank.head.support import within_support
 from trainer_rank.outputs import ForwardOutput, TopK
 from trainer_rank.requests import IGNORE, STATISTICS, Ints, OutputSpec
-from trainer_rank.utils.transfer import upload
+from trainer_rank.utils.device import upload
+from trainer_rank.utils.precision import concatenate
+
+# MERGED Gives each request its part of a child's results.
+#
+# Nothing here waits for the device, or launches a kernel for each request.
+
+
+Shapes = Sequence[tuple[int, ...]]
+
+
+def select(values: Tensor, rows: Ints) -> Tensor:
+    return values.index_select(0, upload(rows, values.device))
+
+
+def gather(values: Tensor, rows: Sequence[Ints]) -> Sequence[Tensor]:
+    """`[values[part] for part in rows]`."""
+    shapes = [(len(part), *values.shape[1:]) for part in rows]
+    parts: Sequence[Tensor] = _Split.apply(select(values, np.concatenate(rows)), shapes)
+    return parts
+
+
+def scatter(values: Tensor, slots: Ints, shapes: Shapes) -> Sequence[Tensor]:
+    """Zeros of these shapes, with `values` in the `slots`, which count through all of them."""
+    together = values.new_zeros(sum(map(math.prod, shapes)))
+    together.index_copy_(0, upload(slots, values.device), values)
+    parts: Sequence[Tensor] = _Split.apply(together, shapes)
+    return parts
+
+
+class _Split(torch.autograd.Function):
+    """Cuts the elements of a tensor into copies, so that the caller may keep or change each one.
+
+    Autograd has no formula for the one operator that makes all the copies in a single launch.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, shapes: Shapes) -> tuple[Tensor, ...]:
+        ctx.shape, ctx.sizes = values.shape, [math.prod(shape) for shape in shapes]
+        ctx.set_materialize_grads(False)
+        parts = tuple(values.new_empty(shape) for shape in shapes)
+        if values.numel():  # CUDA's kernel cannot be launched for nothing
+            flat = [part.view(-1) for part in parts]
+            torch.split_with_sizes_copy(values.view(-1), ctx.sizes, out=flat)
+        return parts
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, None]:
+        given = next((one for one in gradients if one is not None), None)
+        if given is None:
+            return None, None
+        row, zero = ctx.shape[1:], given.new_zeros(())
+        rows = [
+            zero.expand(size // math.prod(row), *row) if one is None else one.reshape(-1, *row)
+            for one, size in zip(gradients, ctx.sizes, strict=True)
+        ]
+        return concatenate(rows), None
+
+
+# MERGED Normalises target logprobs over the tokens that a sampler could draw.
+#
+# A position's support is projected as more targets. The vocabulary's own normaliser then cancels in
+# `logprob[target] - logsumexp(logprob[support])`, so every kind of head serves, in its one pass.
+
+
+def within_support(targets: Tensor, support: Tensor, specs: Sequence[OutputSpec]) -> Tensor:
+    """The logprobs of the `targets` of these requests, given those of their `support` tokens.
+
+    Both are in the order of the requests and their positions, without the ignored ids. A request
+    that has no support keeps its logprobs.
+    """
+    # The scored positions that have a support are numbered from 1. Number 0 normalises nothing.
+    count, of_targets, of_support = 1, list[Ints](), list[Ints]()
+    for spec in specs:
+        if spec.targets is None or spec.support is None:
+            of_targets.append(np.zeros(spec.target_count, np.int64))
+            continue
+        for numbers, ids in ((of_targets, spec.targets), (of_support, spec.support)):
+            numbers.append(count + np.nonzero(ids[spec.scored] != IGNORE)[0])
+        count += len(spec.scored)
+
+    positions = upload(np.concatenate(of_support), support.device)
+    maxima, sums = support.new_zeros(count), support.new_zeros(count)
+    maxima.scatter_reduce_(0, positions, support.detach(), "amax", include_self=False)
+    sums[:1].fill_(1)
+    terms = torch.exp(support - maxima.index_select(0, positions))
+    normalisers = sums.scatter_add(0, positions, terms).log() + maxima
+    return targets - select(normalisers, np.concatenate(of_targets))
+
 
 _NONE: Ints = np.arange(0)
 

@@ -7,9 +7,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from trainer_rank.head.kernels import Kernels, kernels_for, reference
+from trainer_rank.head import reference
+from trainer_rank.head.kernels import Kernels, kernels_for
 from trainer_rank.head.matmul import operand_dtype, set_matmul
-from trainer_rank.utils.spans import spans
+from trainer_rank.utils.sizes import spans
 
 _ALIGNMENT = 8  # of a tile's rows, in elements: cuBLAS and the kernels then move 16 bytes at once
 _CPU_ROWS, _CPU_COLUMNS = 2048, 512  # small enough to stay in cache between the passes

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from trainer_rank import reading
 from trainer_rank.inputs import ForwardInput, Values
 from trainer_rank.outputs import ForwardOutput, TopK
 from trainer_rank.requests import IGNORE
-from trainer_rank.utils import validation
 from trainer_rank.utils.precision import concatenate, split
 
 
@@ -28,13 +28,13 @@ def from_padded(
     """
     for name in fields.keys() & {"input_tokens", "target_tokens", "output_mask"}:
         raise TypeError(f"from_padded() does not take {name}, which differs from row to row")
-    ids = validation.padded_ids("input_ids", input_ids)
+    ids = reading.padded_ids("input_ids", input_ids)
     real = np.ones(ids.shape, np.bool_)
     if attention_mask is not None:
-        real = validation.padded_mask("attention_mask", attention_mask, ids.shape)
+        real = reading.padded_mask("attention_mask", attention_mask, ids.shape)
     if not (filled := real.any(axis=1)).all():
         raise ValueError(f"input_ids[{filled.argmin()}] has no token that is not padding")
-    label_ids = None if labels is None else validation.padded_ids("labels", labels, ids.shape)
+    label_ids = None if labels is None else reading.padded_ids("labels", labels, ids.shape)
 
     requests = []
     for row, kept in enumerate(real):
@@ -60,7 +60,7 @@ def to_padded(outputs: Sequence[ForwardOutput], attention_mask: Values) -> Forwa
             )
     if not outputs:
         return ForwardOutput()
-    real = validation.padded_mask("attention_mask", attention_mask)
+    real = reading.padded_mask("attention_mask", attention_mask)
     if len(outputs) != len(real):
         raise ValueError(
             f"attention_mask must have one row for each of the {len(outputs)} outputs; found "

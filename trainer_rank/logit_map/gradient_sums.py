@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from trainer_rank.head.matmul import add_matmul, operand_dtype
 from trainer_rank.utils.precision import backward_without_autocast, matmul_dtype
-from trainer_rank.utils.spans import spans
+from trainer_rank.utils.sizes import spans
 from trainer_rank.utils.torch_internals import map_leaves
 
 # A weight that has to change type is converted in parts, within both of these limits.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from trainer_rank.distributed.ddp_head import before_head_backward
+from trainer_rank.distributed.ddp import before_head_backward
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.head.protocol import Head
 from trainer_rank.inputs import UnsetType
@@ -21,8 +21,8 @@ from trainer_rank.logit_map.verdict import Verdict
 from trainer_rank.loop.budget import Budget
 from trainer_rank.loop.request_batch import RequestBatch
 from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.model.logit_trace import RecordedTransform
-from trainer_rank.model.size_check import Work
+from trainer_rank.model.checks.size import Work
+from trainer_rank.model.logit_transform import RecordedTransform
 from trainer_rank.profiling.self_checks import SelfChecks
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.precision import gradient_mode

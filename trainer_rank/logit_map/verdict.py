@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from trainer_rank.utils.download import Download
-from trainer_rank.utils.simulation import has_values
+from trainer_rank.utils.device import Download, has_values
 from trainer_rank.utils.torch_internals import call_after_backward, current_backward_id
 
 

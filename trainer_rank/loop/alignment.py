@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from trainer_rank.cost.lockstep import with_dummy_forwards
+from trainer_rank.cost.memory_model import with_dummy_forwards
 from trainer_rank.distributed.coordinator import Coordinator
 from trainer_rank.execution.runner import Runner
 from trainer_rank.loop.admission import Admission

@@ -15,7 +15,7 @@ import torch
 
 from trainer_rank.loop.budget import Budget
 from trainer_rank.memory.free import heap_ceiling
-from trainer_rank.memory.monitor import MemoryMonitor
+from trainer_rank.memory.tracker import MemoryMonitor
 from trainer_rank.outputs import ForwardOutput, floating_tensors
 from trainer_rank.planning.plan import MARGIN_PERCENT
 from trainer_rank.utils.torch_internals import call_after_backward, current_backward_id

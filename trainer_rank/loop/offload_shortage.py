@@ -6,10 +6,10 @@ from typing import Self
 
 import torch
 
+from trainer_rank.carry import offload
 from trainer_rank.carry.offload import Offload
-from trainer_rank.carry.pinned_store import whole_slabs
+from trainer_rank.carry.stores import whole_slabs
 from trainer_rank.loop.admission import Admission
-from trainer_rank.memory import host
 from trainer_rank.planning.item import plan_item
 from trainer_rank.planning.plan import requests_of
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
@@ -51,11 +51,11 @@ class OffloadShortage:
             return
         elif not folder.is_dir():
             place = f"{folder}, which no longer exists,"
-        elif host.is_in_memory(folder):
+        elif offload.is_in_memory(folder):
             place = f"{folder}, which is in memory and not on a disk,"
         else:
             place = f"the disk of {folder}"
-        ranks = host.local_ranks()
+        ranks = offload.local_ranks()
         share = f" for each of this host's {ranks} ranks" if ranks > 1 else ""
         yield (
             f"It would fit with {format_bytes(self.needed_bytes)} of its state offloaded, but "
@@ -63,10 +63,10 @@ class OffloadShortage:
         )
 
     def suggestion(self) -> str:
-        on_disk = format_at_least(host.free_bytes_for(self.needed_bytes))
+        on_disk = format_at_least(offload.free_bytes_for(self.needed_bytes))
         to_disk = f"offload= a folder on a disk with {on_disk} free"
         if self.offload.folder is not None or self.device.type != "cuda":
             return f"Give {to_disk}."
-        pinned = format_at_least(host.free_bytes_for(whole_slabs(self.needed_bytes)))
+        pinned = format_at_least(offload.free_bytes_for(whole_slabs(self.needed_bytes)))
         action = "Run it where" if self.offload.to_host else 'Pass offload="auto" if'
         return f"{action} the host has {pinned} of memory free, or give {to_disk}."

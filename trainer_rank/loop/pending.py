@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from trainer_rank.cost.loss_sizes import signature_of
+from trainer_rank.cost.loss_profile import signature_of
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.cost.plan_memory import PlanMemory
 from trainer_rank.planning.batching import Items, order_items

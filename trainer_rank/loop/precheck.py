@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from trainer_rank.cost.bounds import Bound
-from trainer_rank.cost.loss_sizes import signature_entry
+from trainer_rank.cost.loss_profile import signature_entry
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.loop.admission import Admission
 from trainer_rank.loop.pending import PendingItems

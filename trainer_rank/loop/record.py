@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 import torch
 
 from trainer_rank.cost.memory_model import MemoryModel
-from trainer_rank.memory.fragmentation import Start
-from trainer_rank.memory.monitor import MemoryMonitor
+from trainer_rank.memory.cuda import Start
+from trainer_rank.memory.tracker import MemoryMonitor
 from trainer_rank.outputs import MicroBatchStats
 from trainer_rank.planning.plan import Plan, requests_of
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from trainer_rank.cost.bounds import Bound
-from trainer_rank.cost.loss_sizes import signature_of
+from trainer_rank.cost.loss_profile import signature_of
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.loop.admission import Admission
 from trainer_rank.model.causal_lm import CausalLM

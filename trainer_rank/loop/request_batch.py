@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import torch
 
+from trainer_rank import reading
 from trainer_rank.detailed import DetailedInput, with_details
 from trainer_rank.inputs import ForwardInput, UnsetType, request_reader
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.outputs import ForwardOutput
+from trainer_rank.reading import Place, has_iterator, leaves, map_leaves, naming
 from trainer_rank.requests import Request
-from trainer_rank.utils import validation
-from trainer_rank.utils.nesting import Place, has_iterator, leaves, map_leaves, naming
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +46,7 @@ class RequestBatch:
     ) -> Self:
         """Reads `inputs` as a list of items or, for `forward()`, as one item."""
         label = model.adapters.label(adapter)
-        grad = (
-            torch.is_grad_enabled() if no_grad is None else not validation.flag("no_grad", no_grad)
-        )
+        grad = torch.is_grad_enabled() if no_grad is None else not reading.flag("no_grad", no_grad)
         if as_one_item:
             given, nesting = [inputs], [request_reader().read(inputs)]
         else:
@@ -85,17 +83,17 @@ def _check(
     model: CausalLM, given: ForwardInput, item: int, place: Place, adapter: str, grad: bool
 ) -> Request:
     """Checks and copies one request. `adapter` and `grad` are the call's defaults."""
-    tokens = validation.token_ids("input_tokens", given.input_tokens)
+    tokens = reading.token_ids("input_tokens", given.input_tokens)
     if len(tokens) == 0:
         raise ValueError("input_tokens is empty; expected at least one token")
-    validation.check_range("input_tokens", tokens, model.input_vocabulary)
+    reading.check_range("input_tokens", tokens, model.input_vocabulary)
     if model.max_positions is not None and len(tokens) > model.max_positions:
         raise ValueError(
             f"input_tokens has {len(tokens)} tokens; expected at most {model.max_positions}, the "
             "positions that the model has embeddings for"
         )
     _check_model_gives(model, given)
-    spec = validation.spec(
+    spec = reading.spec(
         len(tokens),
         model.vocabulary,
         target_tokens=given.target_tokens,
@@ -113,18 +111,18 @@ def _check(
     if not isinstance(given.adapter, UnsetType):
         adapter = model.adapters.label(given.adapter)
     if given.no_grad is not None:
-        grad = not validation.flag("no_grad", given.no_grad)
+        grad = not reading.flag("no_grad", given.no_grad)
     return Request(item, place, tokens, spec, adapter, grad)
 
 
 def _check_model_gives(model: CausalLM, given: ForwardInput) -> None:
     """Refuses the outputs that this kind of model does not have."""
-    if validation.flag("router_logits", given.router_logits) and not model.routers:
+    if reading.flag("router_logits", given.router_logits) and not model.routers:
         raise ValueError(
             f"router_logits=True needs a mixture of experts, and {model.name} has no router that "
             "transformers takes logits from"
         )
-    if validation.flag("scores", given.scores) and not model.is_classifier:
+    if reading.flag("scores", given.scores) and not model.is_classifier:
         raise ValueError(
             f"scores=True needs a classification model, and {model.name} is a causal LM. Load it "
             "with AutoModelForSequenceClassification, or ask for hidden_states=True and apply a "

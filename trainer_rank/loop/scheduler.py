@@ -6,8 +6,8 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 
 from trainer_rank import native
-from trainer_rank.cost.floors import MAX_FLOORS
 from trainer_rank.cost.memory_model import MemoryModel
+from trainer_rank.cost.profile import MAX_FLOORS
 from trainer_rank.distributed.coordinator import Coordinator, Outputs
 from trainer_rank.errors import TrainerRankMemoryError
 from trainer_rank.execution.runner import Runner
@@ -24,11 +24,10 @@ from trainer_rank.loop.record import MicroBatchRecord, Miss, Outcome
 from trainer_rank.loop.refusal import Refusal
 from trainer_rank.loop.request_batch import RequestBatch
 from trainer_rank.loop.selector import Selector
-from trainer_rank.memory.cpu_free import HeapCeiling
-from trainer_rank.memory.free import fragmentation, heap_ceiling, make_room
+from trainer_rank.memory.free import HeapCeiling, fragmentation, heap_ceiling, make_room
 from trainer_rank.memory.ledgers import is_out_of_memory
-from trainer_rank.memory.monitor import MemoryMonitor
-from trainer_rank.model.size_check import Work
+from trainer_rank.memory.tracker import MemoryMonitor
+from trainer_rank.model.checks.size import Work
 from trainer_rank.outputs import MicroBatch
 from trainer_rank.planning.plan import Estimate, Plan
 from trainer_rank.utils.cleanup import interruptible

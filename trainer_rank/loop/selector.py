@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trainer_rank.cost import learning
-from trainer_rank.cost.memory_model import MemoryModel
-from trainer_rank.cost.retained_graph import ready_for_a_retained_graph
+from trainer_rank.cost.memory_model import MemoryModel, ready_for_a_retained_graph
 from trainer_rank.loop.admission import Admission, Admitter
 from trainer_rank.loop.carryover import Carryover
 from trainer_rank.loop.pending import PendingItems
 from trainer_rank.loop.precheck import precheck
-from trainer_rank.memory.fragmentation import Fragmentation
+from trainer_rank.memory.cuda import Fragmentation
 from trainer_rank.planning.plan import StopReason
 
 

@@ -23,31 +23,32 @@ from trainer_rank.model.checkpointing import (
     recomputing_under,
     release_embedding_leaf,
 )
-from trainer_rank.model.child_patches import (
-    child_patches,
-    window_sizes,
-    with_window_size,
-)
 from trainer_rank.model.compiled import CompiledLayers
+from trainer_rank.model.discovery import find_length_dependence
 from trainer_rank.model.draws import dropout_off
-from trainer_rank.model.forward import ForwardToHead
+from trainer_rank.model.forward import ForwardToHead, Pooling
 from trainer_rank.model.fused_kernels import chosen_flash, fused_kernels
 from trainer_rank.model.layers import Recompute, SwitchableLayers
 from trainer_rank.model.logit_transform import LogitTransforms, RampResponse
 from trainer_rank.model.mixers import Mixers
 from trainer_rank.model.mode import Mode, identity
 from trainer_rank.model.neftune import present_noise
-from trainer_rank.model.pooling import Pooling
-from trainer_rank.model.rope import find_length_dependence
+from trainer_rank.model.patches import child_patches, window_sizes, with_window_size
 from trainer_rank.model.routers import Router, RouterRecorder, find_routers
 from trainer_rank.model.speed import time_model_of
 from trainer_rank.model.tallies import Tallies
-from trainer_rank.planning.time_model import TimeModel
+from trainer_rank.planning.plan import TimeModel
 from trainer_rank.sharding.fsdp2 import FSDP2Sharding
 from trainer_rank.sharding.fsdp2_state import is_unit
-from trainer_rank.sharding.protocol import Sharding, Unsharded
-from trainer_rank.sharding.wrappers import accelerates_autocast, check_wrappers, unsupported, unwrap
-from trainer_rank.utils.digest import digest
+from trainer_rank.sharding.protocol import (
+    Sharding,
+    Unsharded,
+    accelerates_autocast,
+    check_wrappers,
+    unsupported,
+    unwrap,
+)
+from trainer_rank.utils.keys import digest
 from trainer_rank.utils.patching import Patch, last_hook
 from trainer_rank.utils.precision import autocast_dtype
 from trainer_rank.utils.torch_internals import forward_before_accelerate

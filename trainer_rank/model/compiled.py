@@ -23,8 +23,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer_rank.attention.mask import TreeMask
-from trainer_rank.attention.operator import MaskHandle
+from trainer_rank.attention.function import MaskHandle
+from trainer_rank.attention.layout import TreeMask
 from trainer_rank.model.checkpointing import is_checkpoint_wrapper
 from trainer_rank.model.hf_internals import CHECKPOINT_FUNCTION
 from trainer_rank.utils import dynamo

@@ -2,15 +2,15 @@
 
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.model import hf_internals
-from trainer_rank.sharding.wrappers import unsupported
+from trainer_rank.sharding.protocol import unsupported
 from trainer_rank.utils.torch_internals import buffer_table
 
 _FORWARD_KEYWORDS = ("input_ids", "attention_mask", "position_ids", "use_cache", "return_dict")
@@ -182,3 +182,33 @@ def _declared_head(module: nn.Module) -> nn.Module | None:
     """The output embeddings, if this is a causal LM or a wrapper that passes for one."""
     head = getattr(module, "get_output_embeddings", lambda: None)()
     return head if isinstance(head, nn.Module) else None
+
+
+# MERGED Finds rotary embeddings whose frequencies depend on the longest sequence of a forward.
+#
+# Past the model's original context, LongRoPE switches to other factors and dynamic RoPE rescales. A
+# request's result then depends on its neighbours' lengths, so planning must keep such requests apart.
+
+
+class LengthDependence(NamedTuple):
+    limit: int | None  # up to this length, every forward uses the same frequencies
+    dynamic_ropes: list[nn.Module]  # these also remember the longest sequence that they have seen
+
+
+def find_length_dependence(modules: Iterable[nn.Module]) -> LengthDependence:
+    limits, dynamic_ropes = [], []
+    for module in modules:
+        attributes = vars(module)
+        # A model with several types of layer has a dict of RoPE types, one for each.
+        declared = attributes.get("rope_type", {})
+        rope_types = declared if isinstance(declared, dict) else {None: declared}
+        for layer_type, rope_type in rope_types.items():
+            if rope_type == "longrope":
+                parameters = attributes["config"].rope_parameters
+                if layer_type is not None:
+                    parameters = parameters[layer_type]
+                limits.append(parameters["original_max_position_embeddings"])
+            elif "dynamic" in str(rope_type):
+                limits.append(attributes["original_max_seq_len"])
+                dynamic_ropes.append(module)
+    return LengthDependence(min(limits, default=None), dynamic_ropes)

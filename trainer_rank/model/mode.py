@@ -16,8 +16,7 @@ import torch
 from torch import nn
 
 from trainer_rank.model import hf_internals
-from trainer_rank.utils.digest import digest
-from trainer_rank.utils.stable_str import stable_str
+from trainer_rank.utils.keys import digest, stable_str
 from trainer_rank.utils.torch_internals import saved_tensor_hooks
 
 # Entries of a config that loading, saving and trainers change, and that memory does not depend on.

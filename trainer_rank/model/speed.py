@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import nn
 
 from trainer_rank.model.discovery import configured_size
-from trainer_rank.planning.time_model import TimeModel
+from trainer_rank.planning.plan import TimeModel
 
 if TYPE_CHECKING:
     from trainer_rank.model.causal_lm import CausalLM

@@ -1,17 +1,120 @@
 """Finds how many items go in one micro-batch."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from trainer_rank.planning.contest import Children, Contest
-from trainer_rank.planning.item import plan_item
-from trainer_rank.planning.plan import CostModel, Estimate, Plan, StopReason
-from trainer_rank.planning.queue_work import QueueWork
-from trainer_rank.planning.search import largest_count
-from trainer_rank.planning.splitting import arrange, enter_recomputed, within_cap
+from trainer_rank.planning.item import (
+    Children,
+    Contest,
+    arrange,
+    enter_recomputed,
+    plan_item,
+    within_cap,
+)
+from trainer_rank.planning.plan import CostModel, Estimate, Plan, StopReason, TimeModel
 from trainer_rank.planning.tree import PrefixIndex, PrefixTree
 from trainer_rank.requests import Request
+
+# MERGED Finds the largest count that works, in few tries. Each try costs an estimate of a whole plan.
+
+
+_AIMED_TRIES = 7
+_MOST_GROWTH = 8  # from one try to the next, so that no try is much larger than the result
+
+
+def largest_count(
+    works: Callable[[int], bool],
+    spare_bytes: Callable[[int], int],
+    good: int,
+    bad: int,
+    guess: int,
+) -> int:
+    """A count that works, while the next does not. `good` is known to work, and `bad` not to.
+
+    Memory is nearly linear in the count. So after the `guess`, each try aims at where a straight
+    line would have no `spare_bytes` left. If a few of those do not settle it, or something other
+    than memory is in the way, a plain search takes over.
+    """
+    first, count = good, guess
+    for _ in range(_AIMED_TRIES):
+        if bad - good == 1:
+            return good
+        count = min(max(count, good + 1), bad - 1)
+        if works(count):
+            good = count
+        else:
+            bad = count
+            if spare_bytes(count) >= 0:
+                break
+        each_bytes = max(1, (spare_bytes(first) - spare_bytes(count)) / (count - first))
+        count = min(count + int(spare_bytes(count) // each_bytes), _MOST_GROWTH * count)
+
+    step = 1
+    while good + step < bad and works(good + step):
+        good, step = good + step, 2 * step
+    untried = range(good + 1, min(good + step, bad))
+    return good + bisect_left(untried, True, key=lambda count: not works(count))
+
+
+# MERGED The work of the items in a queue, and what is lost by parting two neighbours.
+
+
+# A micro-batch ends for speed only where that loses at most 1/32 of its time.
+_NEGLIGIBLE = 32
+
+
+class QueueWork:
+    """`order` has the indices of `items`, with neighbours that have the most in common. Only as
+    much of the queue is read as is asked about, because it may be thousands of micro-batches long.
+    """
+
+    def __init__(
+        self,
+        order: Sequence[int],
+        items: Sequence[Sequence[Request]],
+        prefixes: PrefixIndex,
+        time: TimeModel,
+    ) -> None:
+        self._order, self._items, self._prefixes, self._time = order, items, prefixes, time
+        self._alone: dict[int, int] = {}
+        # How far `is_ample` has read, the work that the next item adds to, and what it has found.
+        self._read = self._work_so_far = 0
+        self._is_ample = False
+
+    def alone(self, place: int) -> int:
+        """The work of the item at this place in the queue."""
+        if place not in self._alone:
+            self._alone[place] = self._work(place, place + 1)
+        return self._alone[place]
+
+    def shared(self, place: int) -> int:
+        """What an item saves by running beside the one before it. Padding makes that negative."""
+        if place in (0, len(self._order)):
+            return 0
+        return self.alone(place - 1) + self.alone(place) - self._work(place - 1, place + 1)
+
+    def is_ample(self, count: int) -> bool:
+        """Whether a micro-batch of `count` items, or of fewer, is as fast as any larger one."""
+        ample_work = self._time.ample_work
+        while ample_work is not None and not self._is_ample and self._read < count:
+            work = self._work_so_far + self.alone(self._read)
+            self._read += 1
+            shared = self.shared(self._read)
+            self._work_so_far = work - shared
+            self._is_ample = work >= max(ample_work, _NEGLIGIBLE * (shared + self._time.overhead))
+        return self._is_ample and self._read <= count
+
+    def end_of_group(self, place: int, last: int) -> int:
+        """The first place after this one where under half as much is shared, or else `last`."""
+        if (shared := self.shared(place)) <= self._time.overhead:
+            return last
+        return next((end for end in range(place + 1, last) if 2 * self.shared(end) < shared), last)
+
+    def _work(self, start: int, stop: int) -> int:
+        requests = (one for item in self._order[start:stop] for one in self._items[item])
+        return self._time.work(self._prefixes.trees(requests))
+
 
 Items = Sequence[Sequence[Request]]
 

@@ -32,7 +32,7 @@ from typing import NamedTuple
 
 from trainer_rank.planning.chunks import Chunk
 from trainer_rank.planning.tree import PrefixTree
-from trainer_rank.utils.spans import spans
+from trainer_rank.utils.sizes import spans
 
 NO_PARENT = -1
 # The most in one batch. Mamba-2's kernels find a block's state by a 32-bit offset, which overflows

@@ -14,7 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.attention import SDPBackend
 from torch.overrides import TorchFunctionMode
 
-from trainer_rank.attention.call import AttentionCall
+from trainer_rank.attention.layout import AttentionCall
 from trainer_rank.cost.scaling import AttentionCallFields
 from trainer_rank.memory import ledgers
 from trainer_rank.memory.ledgers import Meter
@@ -32,7 +32,7 @@ _MASK_ALIGNMENT = 16  # elements, which is the most that CUDA's memory-efficient
 class AllocationTrace:
     """Records the size of every allocation and release on a device, in order.
 
-    Attention's temporaries cannot be extrapolated, so they are counted by `attention/cost.py`. Each
+    Attention's temporaries cannot be extrapolated, so they are counted by `attention/choice.py`. Each
     attention call marks its span of events here, and `events` takes out what came and went in it.
     """
 

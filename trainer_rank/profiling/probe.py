@@ -1,25 +1,27 @@
 """Records a tiny forward and backward's allocations, and leaves no mark on the model."""
 
-from contextlib import nullcontext
+import itertools
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trainer_rank.cost.scaling import ProbeInfo, Shape
+from trainer_rank.cost.scaling import ProbeInfo, Scaling, Shape, peak_candidates_among
 from trainer_rank.execution.recompute import with_recomputation
 from trainer_rank.execution.replay import Replays
 from trainer_rank.execution.runner import Runner
-from trainer_rank.head.cost import Workspaces
+from trainer_rank.head.cost import Workspaces, variant
 from trainer_rank.head.module import ModuleHead
 from trainer_rank.head.protocol import HeadRequest, Transform
 from trainer_rank.memory import ledgers
 from trainer_rank.model.checkpointing import RecomputationGuard
 from trainer_rank.model.draws import HeldDraws
-from trainer_rank.model.logit_trace import RecordedTransform
-from trainer_rank.model.own_backward import OwnBackward
-from trainer_rank.model.restore import restoring_state
+from trainer_rank.model.logit_transform import RecordedTransform
+from trainer_rank.model.no_trace import OwnBackward, restoring_state
 from trainer_rank.planning.plan import ForwardKey
 from trainer_rank.profiling.allocation_trace import (
     AllocationTrace,
@@ -27,11 +29,57 @@ from trainer_rank.profiling.allocation_trace import (
     may_call_sdpa,
     related_events,
 )
-from trainer_rank.profiling.extrapolation import Trace
-from trainer_rank.profiling.head_probe import measure_chunk
+from trainer_rank.profiling.extrapolation import Trace, extrapolate, needs_a_witness
 from trainer_rank.requests import Ints
 from trainer_rank.utils.patching import Patch
 from trainer_rank.utils.precision import autocast_dtype, gradient_mode, no_autocast
+
+# MERGED Measures one chunk of a head that is more than a linear layer, such as one with an adapter.
+
+
+_ROWS = 7  # a prime, so that a size which grows with the rows can be recognised
+_ITEMSIZES = np.array([1, 2, 4, 8])
+
+
+def measure_chunk(
+    head: ModuleHead, like: torch.Tensor, own: OwnBackward | None = None
+) -> Workspaces:
+    """The peak candidates of one chunk, forward and backward, for each mix of outputs.
+
+    A candidate is a pair: fixed bytes, and bytes for each row. `like` has the width, type and
+    device of the head's input. `own` keeps the backward from the tensors of a user's model.
+    """
+    head = replace(head, chunk_rows=_ROWS)
+    run_backward = torch.Tensor.backward if own is None else own.run
+    rows, found = np.arange(_ROWS), {}
+    widths = head.transform.cut or [head.vocabulary]
+    for entropy, top_k in itertools.product((False, True), repeat=2):
+        hidden = like.new_zeros(_ROWS, like.shape[1], requires_grad=torch.is_grad_enabled())
+        request = HeadRequest(rows, np.zeros_like(rows), 1 if top_k else 0, entropy)
+        with ledgers.meter(like.device, record=True) as forward:
+            result = head.project(hidden, request)
+        outputs = [result.target_logprobs]
+        if entropy:
+            outputs.append(result.entropy)
+        if top_k:
+            outputs.append(result.top_logprobs)
+        with ledgers.meter(like.device, record=True) as backward:
+            if hidden.requires_grad:
+                run_backward(torch.stack([output.sum() for output in outputs]).sum())
+        found[variant(False, entropy, top_k)] = _peak_candidates(forward, widths)
+        found[variant(True, entropy, top_k)] = _peak_candidates(backward, widths)
+    return found
+
+
+def _peak_candidates(meter: ledgers.Meter, widths: Sequence[int]) -> list[list[int]]:
+    """A block that has one element for each logit grows with the rows, and the rest are fixed."""
+    sizes = related_events(meter)
+    grows = np.isin(np.abs(sizes), _ROWS * np.outer(widths, _ITEMSIZES))
+    fixed, per_row = np.where(grows, 0, sizes), np.where(grows, sizes / _ROWS, 0)
+    moments = np.stack([fixed, per_row], 1).cumsum(0)
+    candidates: list[list[int]] = peak_candidates_among(moments).astype(int).tolist()
+    return candidates
+
 
 _NARROW_WINDOW = 4  # shorter than every probe
 
@@ -165,3 +213,85 @@ def _among(events: Ints, some: Ints) -> NDArray[np.bool_]:
             found[index] = True
             matched += 1
     return found
+
+
+# MERGED Chooses which probes to run: the largest that fits in the free memory.
+
+
+# Lengths are primes, so that a block's size tells how it grows. Every probe is compared with the
+# first, and the second is the least that a prediction can be made from.
+FIRST_PROBE, SECOND_PROBE = Shape(1, 5), Shape(1, 11)
+# Larger probes predict better. They are listed best first, and wait for a call that has the memory.
+# Padded rows need several sequences, and a length that nearly fills two of a scan's blocks of 64.
+# So does a packed hybrid, whose recurrent layers pad each branch.
+_PACKED_PROBES = (Shape(1, 67),)
+_PADDED_PROBES = (Shape(3, 127), Shape(3, 61), Shape(1, 127), Shape(3, 11))
+# A varlen scan keeps a float32 state for each segment, and makes a 16-bit one for each block. With
+# two blocks in a segment, their sizes could not be told apart.
+_VARLEN_PROBES = (Shape(3, 131), Shape(3, 61), Shape(3, 11))
+# The witnesses of the best probes. Rounding up to a kernel's block gives each another size.
+_WITNESSES = {Shape(1, 67): Shape(1, 131), Shape(3, 127): Shape(2, 61), Shape(3, 131): Shape(2, 61)}
+# A larger probe runs if this many times its predicted peak is free.
+_MARGIN = 1.25
+_MARGIN_FROM_FIRST_PROBE = 2
+
+
+def best_scaling(
+    prober: Prober, best: Scaling | None, limit_bytes: int, too_large: dict[Shape, int]
+) -> Scaling:
+    """Returns `best`, unless there is none yet or a better probe now fits.
+
+    A probe that runs out of memory is noted in `too_large`, with the bytes that were too few
+    for it: the limit, less what other threads took meanwhile.
+    """
+    runner, model = prober.runner, prober.runner.model
+    longest = min(filter(None, (model.max_positions, model.rope_length_limit)), default=math.inf)
+    chunk_rows, first = runner.traits.chunk_rows, None
+    shapes: tuple[Shape, ...] = _PACKED_PROBES if chunk_rows is None else _PADDED_PROBES
+    if varlen := runner.traits.varlen_scans:
+        shapes = _VARLEN_PROBES
+    larger = [shape for shape in shapes if shape.length <= longest]
+
+    def measure(first: Trace, shape: Shape) -> Scaling:
+        traces, witness = prober.traces(shape), _WITNESSES.get(shape)
+        has_odd_sizes = needs_a_witness(first, traces[0], chunk_rows)
+        if has_odd_sizes:  # they may be the shares of experts that run one at a time
+            with suppress(torch.OutOfMemoryError):
+                traces += replace(prober, one_token=True).traces(shape)
+        scaling = extrapolate(first, traces, chunk_rows, varlen=varlen)
+        if (
+            witness is not None
+            and witness.length <= longest
+            and _MARGIN * _probe_bytes(scaling, witness) <= limit_bytes
+            and has_odd_sizes
+        ):
+            with suppress(torch.OutOfMemoryError):
+                return extrapolate(
+                    first, traces, chunk_rows, prober.baseline(witness), varlen=varlen
+                )
+        return scaling
+
+    if best is None:
+        first, second = prober.baseline(FIRST_PROBE), SECOND_PROBE
+        # Nothing in a packed child grows faster than its rows, so the first probe bounds the best.
+        row_bytes = first.events.sizes.cumsum().max() / FIRST_PROBE.rows
+        affordable_rows = limit_bytes / (_MARGIN_FROM_FIRST_PROBE * row_bytes)
+        if chunk_rows is None and larger and larger[0].rows <= affordable_rows:
+            second = larger[0]
+        best = measure(first, second)
+    for shape in larger:
+        if shape == best.probed:
+            break
+        if _MARGIN * max(_probe_bytes(best, shape), too_large.get(shape, 0)) <= limit_bytes:
+            with ledgers.meter(model.device) as meter:
+                try:
+                    first = first or prober.baseline(FIRST_PROBE)
+                    return measure(first, shape)
+                except torch.OutOfMemoryError:
+                    too_large[shape] = limit_bytes - meter.read().other_threads_child_peak_bytes
+    return best
+
+
+def _probe_bytes(scaling: Scaling, shape: Shape) -> int:
+    peaks = scaling.at(shape, [0] * len(scaling.attention_calls))
+    return max(peaks.forward, peaks.backward)  # not `first_backward`: a probe keeps no gradients

@@ -8,25 +8,22 @@ from weakref import WeakSet
 import torch
 from torch.utils.checkpoint import CheckpointError
 
-from trainer_rank.cost.chunk_memory import ChunkMemory
-from trainer_rank.cost.loss_model import LossModel
-from trainer_rank.cost.loss_sizes import OutputSignature
-from trainer_rank.cost.memory_model import MemoryModel
-from trainer_rank.cost.plan_memory import PlanMemory
+from trainer_rank.cost.child_memory import ChunkMemory
+from trainer_rank.cost.loss_profile import OutputSignature
+from trainer_rank.cost.memory_model import LossModel, MemoryModel
+from trainer_rank.cost.plan_memory import PlanMemory, Recomputation
 from trainer_rank.cost.profile import ModelProfile
 from trainer_rank.cost.profile_file import ProfileStore
-from trainer_rank.cost.recomputation import Recomputation
 from trainer_rank.cost.scaling import Scaling, Shape
 from trainer_rank.execution.recompute import UnrepeatableLayerError
 from trainer_rank.execution.runner import Runner
 from trainer_rank.memory import ledgers
 from trainer_rank.model.checkpointing import Checkpointing
 from trainer_rank.planning.plan import ForwardKey
-from trainer_rank.profiling.probe import Prober
-from trainer_rank.profiling.probe_shapes import SECOND_PROBE, best_scaling
+from trainer_rank.profiling.probe import SECOND_PROBE, Prober, best_scaling
 from trainer_rank.utils.cleanup import interruptible
-from trainer_rank.utils.digest import digest
-from trainer_rank.utils.gradient_hooks import any_listens, hook_tables
+from trainer_rank.utils.keys import digest
+from trainer_rank.utils.patching import any_listens, hook_tables
 
 # By what fraction a repeated probe may differ from the earlier one, and still confirm it.
 _TOLERANCE = 0.05

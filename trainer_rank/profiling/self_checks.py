@@ -7,19 +7,19 @@ from dataclasses import dataclass, replace
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.execution.runner import Runner
 from trainer_rank.memory import ledgers
-from trainer_rank.model.backward_check import (
+from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.checks.backward import (
     MOST_BACKWARD_ROWS,
     check_gradients_by_row,
     check_linearity,
 )
-from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.model.restore import restoring_state
-from trainer_rank.model.self_check import self_check
-from trainer_rank.model.size_check import Work, check_at_size
-from trainer_rank.model.traits import ModelTraits
-from trainer_rank.model.users_code import fingerprint
-from trainer_rank.profiling.probe_shapes import SECOND_PROBE
-from trainer_rank.sharding.steps import Step
+from trainer_rank.model.checks.self_check import self_check
+from trainer_rank.model.checks.size import Work, check_at_size
+from trainer_rank.model.checks.traits import ModelTraits
+from trainer_rank.model.checks.users_code import fingerprint
+from trainer_rank.model.no_trace import restoring_state
+from trainer_rank.profiling.probe import SECOND_PROBE
+from trainer_rank.sharding.protocol import Step
 from trainer_rank.utils.cleanup import interruptible
 
 _REMEMBERED = 16  # set-ups. A user may register new hooks in every step

@@ -1,16 +1,97 @@
 """What `FSDP2Sharding` puts in the place of a unit's collectives."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 
-from trainer_rank.sharding.gloo import allocate_as_gloo_will, until_gloo_releases
-from trainer_rank.sharding.peers import Kind
+from trainer_rank.memory import ledgers
+from trainer_rank.sharding.protocol import Step
 from trainer_rank.utils import interrupts
+from trainer_rank.utils.torch_internals import storage_use_count
+
+# MERGED Makes the memory of Gloo's collectives, which run in a thread of their own, predictable.
+
+
+_LONGEST_WAIT_SECONDS = 0.1  # for Gloo's thread to release a buffer
+_POLL_SECONDS = 1e-5
+
+
+def allocate_as_gloo_will(whole: torch.Tensor) -> None:
+    """Gloo works on a copy of the larger buffer. This allocates as much, and frees it at once."""
+    if whole.is_cpu:
+        torch.empty_like(whole)
+
+
+@contextmanager
+def until_gloo_releases(buffer: torch.Tensor) -> Iterator[None]:
+    """On the CPU, waits after the block until Gloo's thread has dropped `buffer` and its copy.
+
+    That thread reports a collective as done before it drops them. On a busy machine, the memory in
+    use would otherwise sometimes be higher by a whole buffer.
+    """
+    if not buffer.is_cpu:
+        yield
+        return
+    storage = buffer.untyped_storage()
+    users = storage_use_count(storage)
+    with ledgers.meter(buffer.device) as copies:
+        yield
+        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+        while time.monotonic() < deadline and (
+            storage_use_count(storage) > users or copies.read().own_bytes >= buffer.nbytes
+        ):
+            time.sleep(_POLL_SECONDS)
+
+
+# MERGED What a forward or a backward under FSDP2 needs from the other ranks.
+
+
+# The last is whatever the user has passed to FSDP2's `set_all_reduce_hook`.
+Kind = Literal["all-gather", "reduce-scatter", "all-reduce", "all-reduce hook"]
+
+
+class Call(NamedTuple):
+    """One collective, described well enough for another rank to join it with zeros."""
+
+    kind: Kind
+    group: int  # the index of the parameter group that it is for
+    elements: int  # in the larger of its buffers
+    dtype: str
+
+
+class Peers:
+    """The other ranks of a *pass*, which is one child's forward or backward.
+
+    This base class has none, and serves a probe. `StorePeers` is the one that has.
+    """
+
+    are_present = False
+    # Whether an error has come from another rank, and so says nothing about this rank's model.
+    interrupted = False
+
+    def exchange(self, step: Step, value: Any) -> list[Any]:
+        """Waits until every rank is at this step, and returns all their values."""
+        return [value]
+
+    def begin(self, step: Step, value: Any = None) -> list[Any]:
+        """An exchange that opens a pass. `end` or `abandon` must follow."""
+        return [value]
+
+    def announce(self, call: Call) -> None:
+        """Comes just before each collective, and raises if some rank will not join it."""
+
+    def end(self, value: Any = None) -> list[Any]:
+        """An exchange that closes the pass. It raises unless every rank has completed the pass."""
+        return [value]
+
+    def abandon(self) -> Sequence[Call]:
+        """Gives up the open pass, if any. Returns the collectives that are still to be joined."""
+        return ()
 
 
 class Collective(Protocol):

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from trainer_rank.utils.keys import stable_str
 from trainer_rank.utils.private_names import Feature, require, require_names
-from trainer_rank.utils.stable_str import stable_str
 from trainer_rank.utils.torch_internals import compiled_original
 
 # `torch.compile` with the back end and the options that the user gave it.

@@ -7,16 +7,19 @@ and every thread, so they are patched only with `on_this_thread`.
 import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
+from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.utils import torch_internals
 from trainer_rank.utils.cleanup import Undo, interruptible
-from trainer_rank.utils.torch_internals import FORWARD_HOOKS, FORWARD_PRE_HOOKS
+from trainer_rank.utils.torch_internals import FORWARD_HOOKS, FORWARD_PRE_HOOKS, HookTable
 
 # A namespace such as `vars(module)`, a name in it, and its value. Going through the namespace
 # avoids setters with side effects: PEFT's change `requires_grad`.
@@ -165,3 +168,52 @@ def call_patched(
 ) -> Any:
     with patched(patches):
         return function(*args, **kwargs)
+
+
+# MERGED Finds the hooks that see a parameter's gradient, and silences them.
+
+
+def hook_tables(parameter: torch.Tensor, accumulator: Node | None = None) -> list[HookTable]:
+    """The tables, if not empty, of the hooks on `parameter` and on its accumulating node."""
+    tables = [
+        torch_internals.gradient_hooks(parameter),
+        torch_internals.post_accumulate_hooks(parameter),
+    ]
+    if accumulator is not None:
+        for register in (accumulator.register_prehook, accumulator.register_hook):
+            with register(_do_nothing) as handle:  # a node shows its table only through a handle
+                tables.append(handle.hooks_dict_ref() or {})
+    return [table for table in tables if table]
+
+
+def any_listens(tables: Iterable[HookTable]) -> bool:
+    """Whether these tables have a hook that is not silenced."""
+    return any(hook is not _do_nothing for table in tables for hook in table.values())
+
+
+@contextmanager
+def silenced(tables: Sequence[HookTable]) -> Iterator[None]:
+    with Undo(restorer(tables)):
+        silence(tables)
+        yield
+
+
+def silence(tables: Sequence[HookTable]) -> None:
+    """The hooks keep their places, so that their order and their handles stay valid."""
+    for table in tables:
+        table.update(dict.fromkeys(table, _do_nothing))
+
+
+def restorer(tables: Sequence[HookTable]) -> Callable[[], None]:
+    """A function that gives these tables their present hooks again."""
+    originals = [dict(table) for table in tables]
+
+    def restore() -> None:
+        for table, hooks in zip(tables, originals, strict=True):
+            table.update({key: hook for key, hook in hooks.items() if key in table})
+
+    return restore
+
+
+def _do_nothing(*_: object) -> None:
+    pass

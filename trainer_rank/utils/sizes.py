@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+from collections.abc import Iterator
 
 _PREFIXES = "kmgt"
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"
@@ -40,3 +41,11 @@ def format_at_least(nbytes: int) -> str:
     """Rounded up, so that the amount is enough when it is typed in as it is printed."""
     tenth = 1024 ** int(math.log(max(1, nbytes), 1024)) / 10
     return format_bytes(math.ceil(math.ceil(nbytes / tenth) * tenth))
+
+
+# MERGED Cuts a range into chunks.
+
+
+def spans(total: int, step: int) -> Iterator[slice]:
+    """Consecutive slices of at most `step` that cover `range(total)`."""
+    return (slice(start, min(start + step, total)) for start in range(0, total, step))

@@ -2,26 +2,168 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
+from typing import NamedTuple
 
-from trainer_rank.cli.report.charts import Timeline, limit_class
-from trainer_rank.cli.report.markup import (
+from trainer_rank.cli.report.charts import (
     NOTHING,
     Markup,
+    Timeline,
     clipped,
     counted,
     duration,
     join,
+    limit_class,
     number,
     size,
     table,
     tag,
 )
-from trainer_rank.cli.report.records import Record
-from trainer_rank.cli.report.savings import savings_table
-from trainer_rank.cli.report.style import STYLE
-from trainer_rank.cli.report.summary import CLOSE, Summary, Trouble
+from trainer_rank.cli.report.records import CLOSE, Record, Summary, Trouble
+
+# MERGED The page's style sheet. A series has one class, for its shapes and for its key in a legend.
+
+
+STYLE = """
+:root {
+  color-scheme: light dark;
+  --page: #f5f6f8; --card: #fff; --ink: #182230; --soft: #5d6b7e; --rule: #e2e6ec;
+  --blue: #4c86dd; --pale: #c5d8f5; --free: #f0f4fb; --teal: #2a9d8f; --grey: #b7c0cc;
+  --amber: #e8a020; --violet: #8a63d2; --red: #d1352b;
+}
+@media (prefers-color-scheme: dark) {
+  :root {
+    --page: #0f141b; --card: #171e28; --ink: #e8edf4; --soft: #97a4b6; --rule: #2b3543;
+    --blue: #5590e8; --pale: #2d4568; --free: #1c2635; --grey: #5b6878; --red: #f4685e;
+  }
+}
+* { box-sizing: border-box; margin: 0; }
+body {
+  background: var(--page); color: var(--ink);
+  font: 14px/1.45 Inter, system-ui, -apple-system, "Segoe UI", sans-serif;
+}
+main { max-width: 1170px; margin: auto; padding: 24px; display: grid; gap: 14px; }
+main > * { min-width: 0; }
+header, .heading {
+  display: flex; flex-wrap: wrap; gap: 2px 24px;
+  justify-content: space-between; align-items: baseline;
+}
+h1 { font-size: 22px; font-weight: 650; letter-spacing: -.01em; }
+h1, h2 { overflow-wrap: anywhere; }
+h1 span { margin-left: 6px; font-weight: 400; color: var(--soft); }
+h2, summary { font-size: 14px; font-weight: 600; }
+summary { cursor: pointer; }
+header p, .note, .tile p, .heading p { color: var(--soft); }
+.note, .tile p, .heading p { font-size: 12px; }
+.note { margin-top: 8px; }
+section, .tile, .warning {
+  background: var(--card); border: 1px solid var(--rule); border-radius: 10px; padding: 16px 20px;
+}
+.warning { border-color: var(--amber); border-left-width: 5px; padding: 8px 16px; }
+.tiles { display: grid; gap: 14px; grid-template-columns: repeat(auto-fit, minmax(160px, 1fr)); }
+.tile { padding: 12px 14px; }
+.tile h2 { font-size: 12px; font-weight: 500; color: var(--soft); }
+.tile b { font-size: 26px; font-weight: 620; letter-spacing: -.02em; }
+.alarm p, td b { color: var(--red); font-weight: 550; }
+.scroll + .heading, summary + *, .scroll + details { margin-top: 10px; }
+svg { display: block; width: 100%; min-width: 960px; }
+svg text { font-size: 11px; fill: var(--soft); }
+svg .strong { fill: var(--ink); }
+.hover rect { fill: transparent; }
+.hover rect:hover { fill: var(--ink); opacity: .08; }
+path { fill: var(--color); }
+path.grid, path.tick, path.predicted, path.available, path.budget {
+  fill: none; stroke: var(--color);
+}
+path.predicted { stroke-width: 2; }
+path.budget { stroke-width: 1.4; stroke-dasharray: 6 4; }
+.grid { --color: var(--rule); }
+.free { --color: var(--free); }
+.tick, .by-items, .children { --color: var(--grey); }
+.available, .by-other { --color: var(--soft); }
+.predicted, .budget { --color: var(--ink); }
+.measured, .by-memory, .computed { --color: var(--blue); }
+.asked, .by-speed { --color: var(--pale); }
+.speed, .by-padding { --color: var(--teal); }
+.replayed, .retried, .by-loss_unknown { --color: var(--amber); }
+.recomputed, .by-max_child_tokens { --color: var(--violet); }
+.bad { --color: var(--red); }
+.key { display: inline-block; }
+.key + .key { margin-left: 16px; }
+.key i {
+  display: inline-block; width: 10px; height: 10px; margin-right: 6px; border-radius: 2px;
+  background: var(--color);
+}
+.key .predicted, .key .available, .key .budget {
+  width: 16px; height: 0; border-top: 2px solid var(--color); border-radius: 0;
+  background: none; vertical-align: middle;
+}
+.key .available { border-top-width: 1px; }
+.key .budget { border-top-style: dashed; }
+.key .marker { clip-path: polygon(0 0, 100% 0, 50% 100%); border-radius: 0; }
+.scroll { overflow-x: auto; }
+table { width: 100%; border-collapse: collapse; font-size: 12.5px; margin-top: 6px; }
+th { color: var(--soft); font-weight: 500; }
+th, td { padding: 6px 16px 6px 0; text-align: left; vertical-align: top; white-space: nowrap; }
+td { border-top: 1px solid var(--rule); }
+td:last-child:not(.n) { white-space: normal; width: 100%; min-width: 240px; color: var(--soft); }
+.n { text-align: right; font-variant-numeric: tabular-nums; }
+@media (max-width: 600px) {
+  main { padding: 12px; }
+  section { padding: 12px; }
+}
+"""
+
+
+# MERGED The ways in which a plan spends time to save memory, and how often a run took each.
+
+
+class Saving(NamedTuple):
+    label: str
+    amount: Callable[[Record], int]
+    words: Callable[[int], str]
+    price: str
+
+
+_SAVINGS = (
+    Saving(
+        "Recomputed",
+        lambda record: record.recomputed_layers,
+        lambda count: counted(count, "layer"),
+        "Those layers ran their forward again in backward.",
+    ),
+    Saving(
+        "Replayed",
+        lambda record: record.replayed_count,
+        lambda count: counted(count, "child", "children"),
+        "Those children ran their whole forward again in backward.",
+    ),
+    Saving(
+        "Chunked",
+        lambda record: record.chunk_count,
+        lambda count: counted(count, "chunk"),
+        "A request or a group ran in parts, each from the state of the earlier ones.",
+    ),
+    Saving(
+        "Offloaded",
+        lambda record: record.offloaded_bytes,
+        size,
+        "The chunks' state waited in host memory or in files.",
+    ),
+)
+
+
+def savings_table(ran: Sequence[Record]) -> Markup | None:
+    """A row for each way that any of these micro-batches took, or None if they took none."""
+    rows = []
+    for saving in _SAVINGS:
+        if amounts := [amount for amount in map(saving.amount, ran) if amount]:
+            share, most = f"{len(amounts) / len(ran):.0%}", saving.words(max(amounts))
+            rows.append([saving.label, number(len(amounts)), share, most, saving.price])
+    headings = ["", "Micro-batches", "Share", "Most in one", ""]
+    return table(headings, rows, range(1, 4)) if rows else None
+
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from trainer_rank import reading
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.requests import IGNORE, Ints
-from trainer_rank.utils import validation
 
 # These repeat what `position_ids` says, for kernels that want it in another form.
 BOUNDARY_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
@@ -49,10 +49,10 @@ class CollatedBatch:
         """
         batch = {key: value for key, value in batch.items() if value is not None}
         _check_keys(batch)
-        ids = validation.padded_ids("input_ids", batch["input_ids"])
+        ids = reading.padded_ids("input_ids", batch["input_ids"])
         real = np.ones(ids.shape, np.bool_)
         if "attention_mask" in batch:
-            real = validation.padded_mask("attention_mask", batch["attention_mask"], ids.shape)
+            real = reading.padded_mask("attention_mask", batch["attention_mask"], ids.shape)
         starts = _row_starts(real)
         targets = _targets(batch, real)
         scored = targets != IGNORE
@@ -131,7 +131,7 @@ def _check_keys(batch: Mapping[str, Any]) -> None:
                 "input_ids and labels, as DataCollatorForLanguageModeling(mlm=False) does."
             )
     for key in batch.keys() & TOKEN_TYPE_KEYS:
-        if validation.padded_ids(key, batch[key]).any():
+        if reading.padded_ids(key, batch[key]).any():
             raise _refusal(
                 f"The batch's {key} are not all zero",
                 "Without them, the model would lose the segments or the image tokens that they "
@@ -160,7 +160,7 @@ def _row_starts(real: _Mask) -> _Mask:
 def _positions(position_ids: Any, shape: tuple[int, ...]) -> Ints:
     """`[B, T]` positions. A collator may give one row of them for all the rows."""
     expected = (1, shape[1]) if len(position_ids) == 1 else shape
-    return np.broadcast_to(validation.padded_ids("position_ids", position_ids, expected), shape)
+    return np.broadcast_to(reading.padded_ids("position_ids", position_ids, expected), shape)
 
 
 def _start_of_each(tokens: _Mask, starts: _Mask) -> NDArray[np.intp]:
@@ -201,11 +201,9 @@ def _check_boundary_keys(batch: Mapping[str, Any], starts: _Mask, scored: _Mask)
     for key in (key for key in BOUNDARY_KEYS if key in batch):
         agrees = "position_ids" in batch and "attention_mask" not in batch
         if agrees and key.startswith("cu_seq_lens"):
-            agrees = _cumulative_lengths_agree(
-                validation.token_ids(key, batch[key]), starts, scored
-            )
+            agrees = _cumulative_lengths_agree(reading.token_ids(key, batch[key]), starts, scored)
         elif agrees and key == "seq_idx":
-            numbers = validation.padded_ids(key, batch[key], starts.shape)
+            numbers = reading.padded_ids(key, batch[key], starts.shape)
             changes = np.diff(numbers, axis=1, prepend=numbers[:, :1] - 1) != 0
             agrees = _same_context(starts, changes, scored)
         if not agrees:
@@ -228,7 +226,7 @@ def _cumulative_lengths_agree(lengths: Ints, starts: _Mask, scored: _Mask) -> bo
 def _targets(batch: Mapping[str, Any], real: _Mask) -> Ints:
     """The `[B, T]` labels, shifted so that each lies under the token that predicts it."""
     name = "shift_labels" if "shift_labels" in batch else "labels"
-    targets = validation.padded_ids(name, batch[name], real.shape)
+    targets = reading.padded_ids(name, batch[name], real.shape)
     if name == "labels":
         targets = np.pad(targets[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORE)
     if (on_padding := (targets != IGNORE) & ~real).any():

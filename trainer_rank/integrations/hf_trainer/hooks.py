@@ -15,13 +15,13 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
-from trainer_rank.execution.weight_guard import WeightGuard
+from trainer_rank.execution.guards import WeightGuard
 from trainer_rank.integrations.hf_trainer.parameter_hooks import deferring_parameter_hooks
 from trainer_rank.integrations.hf_trainer.refusals import raising_on_every_rank
 from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.model.users_code import has_backward_hooks
+from trainer_rank.model.checks.users_code import has_backward_hooks
 from trainer_rank.rank import TrainerRank
-from trainer_rank.sharding.wrappers import unwrap
+from trainer_rank.sharding.protocol import unwrap
 
 
 @contextmanager

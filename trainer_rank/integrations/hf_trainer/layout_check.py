@@ -17,10 +17,10 @@ from trainer_rank.integrations.hf_trainer.sample_batch import (
     sample_row,
 )
 from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.checks.packing import Obstacle
+from trainer_rank.model.checks.self_check import self_check
 from trainer_rank.model.neftune import no_noise
-from trainer_rank.model.packing_check import Obstacle
-from trainer_rank.model.restore import restoring_state
-from trainer_rank.model.self_check import self_check
+from trainer_rank.model.no_trace import restoring_state
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.patching import patched
 from trainer_rank.utils.precision import matmul_dtype

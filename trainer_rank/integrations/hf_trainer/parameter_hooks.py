@@ -22,8 +22,7 @@ from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.rank import TrainerRank
 from trainer_rank.sharding.fsdp2_state import is_unit
 from trainer_rank.utils import torch_internals
-from trainer_rank.utils.gradient_hooks import hook_tables, silenced
-from trainer_rank.utils.patching import patched
+from trainer_rank.utils.patching import hook_tables, patched, silenced
 from trainer_rank.utils.torch_internals import HookTable
 
 _Gradients = dict[nn.Parameter, torch.Tensor]

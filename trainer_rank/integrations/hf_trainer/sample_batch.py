@@ -6,10 +6,10 @@ import torch
 
 from trainer_rank.memory.ledgers import is_out_of_memory
 from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.checks.trials import sample_tokens, without_saving
 from trainer_rank.model.draws import without_randomness
 from trainer_rank.model.neftune import no_noise
-from trainer_rank.model.restore import restoring_state
-from trainer_rank.model.trials import sample_tokens, without_saving
+from trainer_rank.model.no_trace import restoring_state
 from trainer_rank.utils.patching import Patch, patched
 from trainer_rank.utils.precision import gradient_mode
 

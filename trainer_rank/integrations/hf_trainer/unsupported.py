@@ -8,7 +8,7 @@ from torch import nn
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.model import discovery
 from trainer_rank.model.adapters import Adapters
-from trainer_rank.sharding.wrappers import unwrap
+from trainer_rank.sharding.protocol import unwrap
 
 if TYPE_CHECKING:
     from transformers import Trainer

@@ -14,8 +14,9 @@ import torch
 from transformers.utils import ModelOutput
 from trl.trainer import utils
 
+from trainer_rank import reading
 from trainer_rank.detailed import DetailedInput
-from trainer_rank.head.choice import project_in_float32
+from trainer_rank.head.module import project_in_float32
 from trainer_rank.integrations.hf_trainer.batch import KEYS, CollatedBatch
 from trainer_rank.integrations.hf_trainer.router_loss import RouterLoss
 from trainer_rank.integrations.trl.fused_head import HeadSettings
@@ -24,10 +25,9 @@ from trainer_rank.integrations.trl.passes import field_of
 from trainer_rank.model.routers import has_routers
 from trainer_rank.outputs import ForwardOutput
 from trainer_rank.requests import IGNORE, STATISTICS, Ints
-from trainer_rank.utils import validation
+from trainer_rank.utils.device import upload
 from trainer_rank.utils.patching import patched, shadow
 from trainer_rank.utils.precision import concatenate
-from trainer_rank.utils.transfer import upload
 
 _OTHER_KEYS = {
     "fused_lm_head",
@@ -120,7 +120,7 @@ class FusedCall:
                 f"{key} must have shape [{self._rows}, {self.width}, K], as input_ids has; found "
                 f"{list(given.shape)}"
             )
-        ids = validation.padded_ids(key, given.flatten(0, 1))
+        ids = reading.padded_ids(key, given.flatten(0, 1))
         if not self._is_shifted:  # a row's last position has no target, so any ids will do there
             ids = np.roll(ids, -1, axis=0)
         return [ids[span] for span in self._spans()]

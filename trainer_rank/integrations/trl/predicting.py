@@ -14,7 +14,7 @@ from trainer_rank.integrations.hf_trainer.row_slices import rows_of
 from trainer_rank.integrations.trl.base import BudgetedTrainer
 from trainer_rank.integrations.trl.seam import Diverted
 from trainer_rank.requests import IGNORE
-from trainer_rank.sharding.wrappers import unwrap
+from trainer_rank.sharding.protocol import unwrap
 
 _NOT_FOR_LOGITS = ("use_cache", "output_router_logits")
 _METHODS_THAT_READ_LOGITS = ("prediction_step", "compute_loss", "_compute_loss")

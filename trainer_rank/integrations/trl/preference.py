@@ -11,7 +11,7 @@ from trainer_rank.integrations.trl.predicting import PredictingTrainer
 from trainer_rank.integrations.trl.seam import Diverted
 from trainer_rank.integrations.trl.versions import stock_trainer
 from trainer_rank.model.adapters import Adapters
-from trainer_rank.sharding.wrappers import unwrap
+from trainer_rank.sharding.protocol import unwrap
 
 
 class _Question(NamedTuple):

@@ -7,6 +7,7 @@ import numpy as np
 import trl
 from transformers.modeling_outputs import SequenceClassifierOutputWithPast
 
+from trainer_rank import reading
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.inputs import ForwardInput
 from trainer_rank.integrations.trl.base import BudgetedTrainer
@@ -14,8 +15,7 @@ from trainer_rank.integrations.trl.keywords import check_keywords
 from trainer_rank.integrations.trl.passes import Call, field_of
 from trainer_rank.integrations.trl.seam import Diverted
 from trainer_rank.outputs import ForwardOutput
-from trainer_rank.sharding.wrappers import accelerates_autocast
-from trainer_rank.utils import validation
+from trainer_rank.sharding.protocol import accelerates_autocast
 from trainer_rank.utils.precision import concatenate
 
 # TRL passes the whole batch to the model, and reads `margin` itself.
@@ -41,10 +41,10 @@ class _ClassifierCall:
 
     def __init__(self, model: Any, given: Mapping[str, Any]) -> None:
         check_keywords(given, _KEYS)
-        ids = validation.padded_ids("input_ids", given["input_ids"])
+        ids = reading.padded_ids("input_ids", given["input_ids"])
         real = np.ones(ids.shape, np.bool_)
         if "attention_mask" in given:
-            real = validation.padded_mask("attention_mask", given["attention_mask"], ids.shape)
+            real = reading.padded_mask("attention_mask", given["attention_mask"], ids.shape)
         self.width = ids.shape[1]
         self._returns_float32 = accelerates_autocast(model) is not None
 

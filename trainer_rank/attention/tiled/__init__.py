@@ -1,1 +1,0 @@
-"""Attention in steps, each a slice of queries and a slice of keys. It is the CPU's back end."""

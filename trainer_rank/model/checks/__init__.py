@@ -1,0 +1,1 @@
+"""The checks that tell, by running a model, which plans are right for it."""

@@ -1,0 +1,296 @@
+"""Checks whether a sequence gives the same result in two chunks as it does whole."""
+
+import enum
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from trainer_rank.attention.layout import Layout, NotPackableError, lay_out, pack, pad
+from trainer_rank.carry.carry import CarriedState, Carry, NotChunkableError, StateSize
+from trainer_rank.carry.stores import DeviceStore
+from trainer_rank.model.checks.scan import ScanCheck
+from trainer_rank.model.checks.trials import Result, Trials
+from trainer_rank.model.fused_kernels import may_read_masked_rows
+from trainer_rank.planning.chunks import cut_into_chunks
+from trainer_rank.planning.tree import PrefixTree
+from trainer_rank.requests import Ints, OutputSpec, Request
+from trainer_rank.utils.messages import first_line
+from trainer_rank.utils.patching import Patch, last_hook
+from trainer_rank.utils.torch_internals import (
+    forward_hook_tables,
+    leaves_of,
+    map_leaves,
+    version_counter,
+)
+
+# MERGED Keeps the self-check's NaNs away from hooks that only watch the model.
+#
+# A hook that guards against NaN, or that keeps statistics, should not see a NaN that we put there.
+
+
+def shield_hooks(modules: Iterable[nn.Module]) -> list[Patch]:
+    """Patches under which these modules' forward hooks see zeros in place of NaNs."""
+    return [
+        (table, key, functools.partial(_call_shielded, hook))
+        for table in forward_hook_tables(modules)
+        for key, hook in table.items()
+        # PyTorch's own, such as FSDP2's, do not mind NaNs, and must run exactly once.
+        if not str(getattr(hook, "__module__", "")).startswith("torch.")
+    ]
+
+
+def _call_shielded(hook: Callable[..., Any], module: nn.Module, *values: Any) -> Any:
+    """A hook that changes what it is given is part of the model, and could mix rows itself. So it
+    is called a second time, on the real values."""
+    if not any(map(_has_nan, leaves_of(values))):
+        return hook(module, *values)
+    grad = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(grad):  # so that writes are counted
+        shown = map_leaves(_without_nan, values)
+    leaves = leaves_of(shown)
+    before = _marks(leaves)
+    returned = leaves_of(hook(module, *shown))
+    ids = set(map(id, [None, *leaves]))
+    only_watched = _marks(leaves_of(shown)) == before and ids.issuperset(map(id, returned))
+    return None if only_watched else hook(module, *values)
+
+
+def _marks(leaves: list[Any]) -> list[tuple[int, int]]:
+    """These change if a value is replaced, or written in place."""
+    return [(id(one), version_counter(one) if torch.is_tensor(one) else 0) for one in leaves]
+
+
+def _has_nan(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and bool(value.isnan().any())
+
+
+def _without_nan(value: Any) -> Any:
+    return value.masked_fill(value.isnan(), 0) if isinstance(value, torch.Tensor) else value
+
+
+# MERGED Watches a forward's operations for behaviour that a short sample's results would not show.
+
+
+class _Observer(TorchFunctionMode):
+    """Inside its `with` block, `saw` gets every operation of a forward of `rows` rows."""
+
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self._rows = rows
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.saw(func, args, result)
+        return result
+
+    def saw(self, func: object, args: tuple[Any, ...], result: torch.Tensor) -> None:
+        raise NotImplementedError
+
+
+class RowNumbers(_Observer):
+    """Notices when `arange(rows)` is turned into floating-point numbers.
+
+    Such a model takes a token's row for its position, which is wrong in a packed tree. Llama 4 does
+    so for a scale that changes only every 8,192 rows.
+    """
+
+    def __init__(self, rows: int) -> None:
+        super().__init__(rows)
+        self.used_as_positions = False
+        self._derived: dict[int, torch.Tensor] = {}
+
+    def saw(self, func: object, args: tuple[Any, ...], result: torch.Tensor) -> None:
+        one_per_row = result.numel() == self._rows
+        if one_per_row and (func is torch.arange or any(id(a) in self._derived for a in args)):
+            self._derived[id(result)] = result
+            self.used_as_positions |= result.is_floating_point()
+
+
+class Rounding(_Observer):
+    """Notices a sequence being padded to a power of two, as a recurrent layer fills its blocks."""
+
+    chunk_rows = 0
+
+    def saw(self, func: object, args: tuple[Any, ...], result: torch.Tensor) -> None:
+        if func is torch.nn.functional.pad:
+            for before, after in zip(args[0].shape, result.shape, strict=True):
+                if before == self._rows and after.bit_count() == 1:
+                    self.chunk_rows = max(self.chunk_rows, after)
+
+
+# MERGED Checks whether a sequence gives the same result inside a packed tree as it does alone.
+
+
+# Two forwards of the same shape round alike, unless experts get other tokens. So they may differ
+# by less than a packed and a padded forward may.
+_SAME_SHAPE_TOLERANCE_FRACTION = 0.25
+
+_Change = Callable[[torch.Tensor], torch.Tensor]
+
+
+class Obstacle(enum.Enum):
+    """What keeps a model from running packed trees."""
+
+    OWN_ATTENTION = enum.auto()  # its attention or its mask cannot be replaced by tree attention
+    MIXES_ROWS = enum.auto()
+    DEPENDS_ON_ROW = enum.auto()
+    LOSES_STATE = enum.auto()
+
+
+class WhyNotPacked(NamedTuple):
+    obstacle: Obstacle
+    explanation: str  # completes "The model runs as padded rows because"
+
+
+_MIXES_ROWS = WhyNotPacked(
+    Obstacle.MIXES_ROWS,
+    "some layer mixes neighbouring rows (recurrence, convolution, or its own attention)",
+)
+DEPENDS_ON_ROW = WhyNotPacked(
+    Obstacle.DEPENDS_ON_ROW, "its results depend on a token's row, and not only on its position"
+)
+
+
+class _Packed(NamedTuple):
+    result: Result  # of the sequence that is being checked
+    rows_used_as_positions: bool
+
+
+@dataclass(frozen=True, eq=False)
+class PackingCheck:
+    """Packs `sequence` right after a sibling whose own tokens are embedded as NaN.
+
+    If any layer lets a row see its neighbours, the NaNs spread into `sequence`. That shows in any
+    precision, and even through weights that are still zero. If the model raises instead, more
+    forwards tell apart a guard against NaN, a model that cannot take a tree, and a real error.
+
+    A hybrid's sample is too short to fork a scan's state, so `scans` tries its kernels apart.
+    """
+
+    trials: Trials
+    sequence: Ints
+    sibling: Ints
+    prefix_length: int  # that the two have in common
+    expected: Result  # of `sequence` alone
+    scans: ScanCheck = field(default_factory=ScanCheck)
+
+    def why_not_packed(self) -> WhyNotPacked | None:
+        with self.trials.model.mixers.watched_by(self.scans.add):
+            why = self._in_outputs()
+        if why is None and (problem := self.scans.problem(self.trials.tolerance)):
+            return WhyNotPacked(Obstacle.LOSES_STATE, f"its recurrent kernel {problem}")
+        return why
+
+    def _in_outputs(self) -> WhyNotPacked | None:
+        if may_read_masked_rows(self.trials.model.config):
+            return self._with_finite_values()
+        found = self._try_packed(_poisoned)
+        if isinstance(found, NotPackableError):
+            return WhyNotPacked(Obstacle.OWN_ATTENTION, str(found))
+        if isinstance(found, Exception):
+            if not isinstance(self._try_packed(_poisoned), Exception):
+                raise found  # it does not recur, so it says nothing about the model
+            return self._with_finite_values()
+        return self._compare(found) if found.result.is_finite else _MIXES_ROWS
+
+    def _with_finite_values(self) -> WhyNotPacked | None:
+        """Changes the sibling, and sees whether `sequence` notices."""
+        found = self._try_packed(torch.clone)
+        if isinstance(found, NotPackableError):
+            return WhyNotPacked(Obstacle.OWN_ATTENTION, str(found))
+        if isinstance(found, Exception):
+            # An error here has nothing to do with packing.
+            self.trials.run(pad([self._layout.tokens.ravel()]), np.arange(1))
+            return WhyNotPacked(
+                Obstacle.OWN_ATTENTION,
+                f"it does not run on transformers' attention interface ({type(found).__name__})",
+            )
+        difference = self._packed(_reversed).result.difference_from(found.result)
+        if difference > self.trials.tolerance * _SAME_SHAPE_TOLERANCE_FRACTION:
+            return _MIXES_ROWS
+        return self._compare(found)
+
+    def _compare(self, found: _Packed) -> WhyNotPacked | None:
+        same = self.trials.agree(found.result, self.expected)
+        return None if same and not found.rows_used_as_positions else DEPENDS_ON_ROW
+
+    @cached_property
+    def _layout(self) -> Layout:
+        # The first branch is attended in one block with the prefix, so the sibling is the second.
+        branches = [self.sibling[: self.prefix_length + 1], self.sibling[:-1], self.sequence]
+        return pack(branches, [0, self.prefix_length, self.prefix_length])
+
+    def _try_packed(self, change: _Change) -> _Packed | Exception:
+        return self.trials.attempt(lambda: self._packed(change))
+
+    def _packed(self, change: _Change) -> _Packed:
+        """A packed forward, in which `change` replaces the sibling's own embeddings."""
+        model, layout = self.trials.model, self._layout
+        _, sibling_rows, sequence_rows = layout.rows
+        own_rows = sibling_rows[self.prefix_length :]
+
+        def changed(_module: object, _args: object, embedded: torch.Tensor) -> torch.Tensor:
+            embedded = embedded.clone()
+            embedded[:, own_rows] = change(embedded[:, own_rows])
+            return embedded
+
+        patches = [*shield_hooks(model.modules), last_hook(model.embeddings, changed)]
+        row_numbers = RowNumbers(layout.tokens.size)
+        result = self.trials.run(
+            layout, sequence_rows, like=self.expected, patches=patches, modes=[row_numbers]
+        )
+        return _Packed(result, row_numbers.used_as_positions)
+
+
+def _poisoned(embedded: torch.Tensor) -> torch.Tensor:
+    return torch.full_like(embedded, torch.nan)
+
+
+def _reversed(embedded: torch.Tensor) -> torch.Tensor:
+    """Other values of the same size. A norm would hide another scale, and a gate another sign."""
+    return embedded.flip(-1)
+
+
+def carried_sizes(trials: Trials, sequence: Ints, expected: Result) -> tuple[StateSize, ...] | str:
+    """What each layer of a model that can be packed hands on, or else why it cannot be chunked.
+
+    `expected` is the trial of `sequence` whole.
+    """
+    request = Request(0, (), sequence, OutputSpec(len(sequence)), "", False)
+    tree = PrefixTree((request,), np.zeros(1, np.int64), packed=True)
+    state, carries = CarriedState(DeviceStore()), []
+
+    def in_chunks() -> list[Result]:
+        results, link = [], None
+        for chunk in cut_into_chunks(tree, tree.rows // 2 + 1):
+            carries.append(carry := Carry(chunk, state, link))
+            layout, rows = lay_out(chunk.pieces, carry), np.arange(chunk.pieces.rows)
+            results.append(trials.run(layout, rows, like=expected, start=chunk.path_length))
+            link = carry.close()
+        return results
+
+    found = trials.attempt(in_chunks)
+    if isinstance(found, NotChunkableError):
+        return str(found)
+    if isinstance(found, Exception):
+        return f"it fails in them ({type(found).__name__}: {first_line(found)})"
+    # The chunks are judged together, since one row's rounding would stand out among a chunk's few.
+    squares = [result.difference_from(expected) ** 2 for result in found]
+    rows = [carry.chunk.pieces.rows for carry in carries]
+    if np.average(squares, weights=rows) > trials.tolerance**2:
+        return "a sequence gives other results in them than it does whole"
+    return tuple(carries[0].handed_on.values())
