@@ -1,10 +1,11 @@
 """Prints the plans, gradients and log records of seeded workloads, to compare two versions.
 
-    OMP_NUM_THREADS=1 python -m scripts.record > before.txt
+    OMP_NUM_THREADS=1 PYTHONHASHSEED=0 python -m scripts.record > before.txt
 
 A change that only moves code leaves the output the same to the byte, on one machine.
 """
 
+import gc
 import hashlib
 import json
 import re
@@ -55,6 +56,7 @@ class RecordedScenario(Scenario):
 def record_every_kind_of_plan() -> None:
     """Each seed runs under ever tighter budgets: whole, recomputed, split, in chunks, offloaded."""
     for seed in range(20):
+        gc.collect()
         for call in RecordedScenario(seed).calls():
             print(f"{call.description}, budget {call.budget_bytes}: peak {call.peak_bytes}")
             print_records(call.records)
@@ -65,6 +67,7 @@ def record_every_kind_of_plan() -> None:
 
 def record_every_loss() -> None:
     for seed in range(len(workloads.LOSSES)):
+        gc.collect()
         for outcome in workloads.run(workloads.Workload.draw(seed, longest=300), calls=2):
             print(f"{outcome.workload}: peak {outcome.peak_bytes}, refused {outcome.refused}")
             print_records(outcome.batches)
@@ -88,6 +91,7 @@ def record_retries_and_the_profile(folder: Path) -> None:
 
 
 def main() -> None:
+    gc.disable()  # garbage that is collected in the middle of a call lowers its peak
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as folder:
