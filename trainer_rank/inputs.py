@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Final, Self, TypeAlias, TypedDict, Unpack
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from trainer_rank import reading
-from trainer_rank.reading import MAX_LENGTH, NestingReader, as_array, first_shape, leaves, naming
+from trainer_rank.reading import MAX_LENGTH, NestingReader, as_array, leaves, naming
 from trainer_rank.requests import IGNORE
 from trainer_rank.utils.messages import short_repr
 
@@ -161,26 +160,10 @@ def count_targets(inputs: Nested) -> int:
     It uses up any iterator in `inputs`, which a call then refuses. Make lists of those first.
     """
     total = 0
-    for place, request in leaves(request_reader().read(inputs)):
+    for place, request in leaves(NestingReader(ForwardInput).read(inputs)):
         with naming(place):
             total += int(request.target_mask.sum())
     return total
-
-
-def request_reader() -> NestingReader[ForwardInput]:
-    """A reader for the inputs of one call."""
-    return NestingReader(ForwardInput, _token_count)
-
-
-def _token_count(request: ForwardInput) -> int:
-    tokens = request.input_tokens
-    if isinstance(tokens, torch.Tensor):
-        count = tokens.numel()
-    elif type(tokens) is list and tokens and type(tokens[0]) is int:
-        count = len(tokens)  # as below, but several times as fast
-    else:
-        count = math.prod(first_shape(tokens))
-    return min(count, MAX_LENGTH)  # a request that is too long by itself gets an error of its own
 
 
 def _is_one_by_one(values: object) -> bool:

@@ -62,6 +62,23 @@ class ForwardOutput:
         return short_repr(self, {name: one for name, one in values.items() if one is not None})
 
 
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class DetailedOutput(ForwardOutput):
+    """An output with the further fields that TRL's trainers need. It is not public.
+
+    Each statistic is `[T]`, has no gradient, and is zero at the positions with no target.
+
+    Attributes:
+        is_top1: Whether the label is `logits.argmax()`, which is the first of equal maxima.
+        mean_logits: Float32, `(logits / temperature).mean()`.
+        log_sum_sq_probs: Float32, `(logits / temperature).softmax().square().sum().log()`.
+    """
+
+    is_top1: torch.Tensor | None = None
+    mean_logits: torch.Tensor | None = None
+    log_sum_sq_probs: torch.Tensor | None = None
+
+
 def floating_tensors(output: ForwardOutput) -> Iterator[torch.Tensor]:
     """The tensors of `output` that a gradient can flow through: all but the top-k token ids."""
     top_logprobs = output.top_k.logprobs if output.top_k else None

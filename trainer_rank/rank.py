@@ -8,10 +8,9 @@ from typing import Any, Literal, cast
 import torch
 from torch.distributed import ReduceOp
 
-from trainer_rank import reading
+from trainer_rank import distributed, reading
 from trainer_rank.carry.offload import Offload
 from trainer_rank.cost.profile_file import ProfileStore
-from trainer_rank.distributed import factory
 from trainer_rank.distributed.coordinator import Coordinator, Reduction
 from trainer_rank.inputs import ForwardInput, Unset, UnsetType
 from trainer_rank.logit_map.mapper import LogitMapper
@@ -148,7 +147,7 @@ class TrainerRank:
             yield_empty: Yield one empty micro-batch if there are no items, and yield the same
                 number of micro-batches on every rank.
         """
-        coordinator = factory.for_loop(self._model, self._data == "replicated", self._forward)
+        coordinator = distributed.for_loop(self._model, self._data == "replicated", self._forward)
         if coordinator.rank is not None:
             # This call talks to the other ranks, which it cannot do from inside a suspended loop.
             self._end_suspended_loop()
@@ -174,12 +173,14 @@ class TrainerRank:
         The inputs are admitted as one item, with memory left for one backward. Nothing is learned
         from that backward. `adapter` and `no_grad` are as in `forward_micro_batches`.
         """
-        coordinator = factory.for_forward(self._model, self._data == "replicated", inputs, no_grad)
+        coordinator = distributed.for_forward(
+            self._model, self._data == "replicated", inputs, no_grad
+        )
         return self._forward(coordinator, inputs, adapter, no_grad)
 
     def reduce(self, tensor: torch.Tensor, op: Reduction = ReduceOp.SUM) -> torch.Tensor:
         """Reduces a count or a metric in place over the model's ranks, which must all call it."""
-        coordinator = factory.for_reduce(self._model)
+        coordinator = distributed.for_reduce(self._model)
         with coordinator.propagating_errors():
             if not isinstance(tensor, torch.Tensor):
                 raise TypeError(f"reduce() expects a tensor; found {type(tensor).__name__}")

@@ -13,14 +13,15 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Final, Generic, TypeGuard, TypeVar
+from typing import Any, Final, TypeGuard
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trainer_rank.requests import IGNORE, Ints, OutputSpec
+from trainer_rank.requests import IGNORE, STATISTICS, Ints, OutputSpec
 
 # MERGED Tells an empty iterable from one that was used up.
 #
@@ -319,6 +320,44 @@ def spec(
     )
 
 
+def with_details(
+    spec: OutputSpec, vocabulary: int, statistics: Sequence[str], support_tokens: object
+) -> OutputSpec:
+    """Checks the further fields of a `DetailedInput`, and adds them to the `spec` of its other fields."""
+    if not set(statistics) <= set(STATISTICS):
+        raise ValueError(f"statistics must be among {STATISTICS}; found {statistics!r}")
+    if spec.targets is None:
+        if statistics or support_tokens is not None:
+            raise ValueError("statistics and support_tokens need target_tokens; found none")
+        return spec
+    spec = replace(spec, statistics=tuple(name for name in STATISTICS if name in statistics))
+    if support_tokens is None:
+        return spec
+    ids = padded_ids("support_tokens", support_tokens)
+    if len(ids) != spec.length:
+        raise ValueError(
+            f"support_tokens must have shape [{spec.length}, S], one row for each input position; "
+            f"found {list(ids.shape)}"
+        )
+    ids[ids < 0] = IGNORE
+    check_range("support_tokens", ids, vocabulary, ignorable=True)
+    return replace(spec, support=_support(spec, ids))
+
+
+def _support(spec: OutputSpec, ids: Ints) -> Ints:
+    """Each scored position's label and `ids`, with `IGNORE` in place of the repeats."""
+    rows = np.sort(np.column_stack([spec.labels, ids[spec.scored]]), axis=1)
+    rows[:, 1:][rows[:, 1:] == rows[:, :-1]] = IGNORE
+    if (empty := (rows == IGNORE).all(axis=1)).any():
+        raise ValueError(
+            f"support_tokens[{spec.scored[empty.argmax()]}] is all padding, and the position has "
+            "no label; expected a token to normalise its targets over"
+        )
+    support = np.full((spec.length, rows.shape[1]), IGNORE)
+    support[spec.scored] = rows
+    return support
+
+
 def _integers(name: str, value: object, max_values: int) -> Ints:
     array = as_array(name, value, max_values)
     if array.size and array.dtype.kind not in "iu":
@@ -374,20 +413,19 @@ MAX_ITERATOR_TOKENS: Final = 10**8
 An endless stream of new requests would fill the host's memory long before `MAX_PARTS` of them.
 """
 
-Leaf = TypeVar("Leaf")
 
 Place = tuple[int, ...]
 """The indices that lead from `inputs` to one part of it."""
 
 
-class NestingReader(Generic[Leaf]):
+class NestingReader:
     """Copies the containers of one call's inputs, and refuses what is too large or used up.
 
     It only counts the leaves' tokens, so a refusal comes before any of those has been copied.
     """
 
-    def __init__(self, leaf_type: type[Leaf], count_tokens: Callable[[Leaf], int]) -> None:
-        self._leaf_type, self._count_tokens = leaf_type, count_tokens
+    def __init__(self, leaf_type: type) -> None:
+        self._leaf_type = leaf_type
         self._parts = self._tokens = self._iterator_tokens = 0
 
     def read(self, nested: object) -> Any:
@@ -430,7 +468,7 @@ class NestingReader(Generic[Leaf]):
             if given is not None:
                 given.append(part)
             if isinstance(part, self._leaf_type):
-                self._add_tokens(self._count_tokens(part), streamed)
+                self._add_tokens(_token_count(part), streamed)
                 copies.append(part)
             else:
                 copies.append(_like(part, self._read_parts(part, (*place, index), streamed)))
@@ -453,6 +491,17 @@ class NestingReader(Generic[Leaf]):
                 "reads from iterators. If it is endless, pass one step's items at a time. If it "
                 "ends, pass it as a list."
             )
+
+
+def _token_count(request: Any) -> int:
+    tokens = request.input_tokens
+    if isinstance(tokens, torch.Tensor):
+        count = tokens.numel()
+    elif type(tokens) is list and tokens and type(tokens[0]) is int:
+        count = len(tokens)  # as below, but several times as fast
+    else:
+        count = math.prod(first_shape(tokens))
+    return min(count, MAX_LENGTH)  # a request that is too long by itself gets an error of its own
 
 
 def leaves(copy: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:

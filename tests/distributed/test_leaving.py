@@ -24,8 +24,7 @@ from tests.distributed.engines import (
 from tests.distributed.test_failures import assert_usable, engines, in_second_layer, is_last
 from tests.reference import assert_same_outputs, plain_output, request
 from trainer_rank import ForwardInput, TrainerRank
-from trainer_rank.distributed.rendezvous import Rendezvous
-from trainer_rank.sharding.protocol import Step
+from trainer_rank.distributed.rendezvous import Rendezvous, Step
 from trainer_rank.utils import interrupts
 
 

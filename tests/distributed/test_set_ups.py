@@ -29,8 +29,7 @@ from tests.distributed.engines import (
 )
 from tests.reference import assert_same_outputs, plain_output, request, tokens, with_lora
 from trainer_rank import TrainerRank, TrainerRankRuntimeSupportError
-from trainer_rank.distributed.rendezvous import Rendezvous
-from trainer_rank.sharding.protocol import Step
+from trainer_rank.distributed.rendezvous import Rendezvous, Step
 
 
 def accelerated_ddp(precision, lora):

@@ -5,10 +5,10 @@ import torch
 
 from tests.head.test_details import assert_details, detailed, expected_details, read, support
 from tests.head.test_values import ROWS, operands, targets
-from trainer_rank.detailed import DetailedOutput
 from trainer_rank.head.linear import LinearHead
 from trainer_rank.head.protocol import Transform
 from trainer_rank.head.tiles import Tiling
+from trainer_rank.outputs import DetailedOutput
 from trainer_rank.requests import STATISTICS
 
 pytestmark = pytest.mark.gpu

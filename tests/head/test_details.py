@@ -8,7 +8,7 @@ import torch
 
 from tests.head.test_values import ROWS, VOCABULARY, module_head, operands, plain, targets
 from trainer_rank import ForwardOutput, PeakTracker, TrainerRankRuntimeSupportError
-from trainer_rank.detailed import DetailedInput, with_details
+from trainer_rank.detailed import DetailedInput
 from trainer_rank.head import reference
 from trainer_rank.head.linear import LinearHead
 from trainer_rank.head.protocol import Transform
@@ -16,6 +16,7 @@ from trainer_rank.head.readout import read_outputs
 from trainer_rank.head.tiles import Tiling
 from trainer_rank.head.vocab_parallel import VocabParallelHead
 from trainer_rank.profiling.probe import measure_chunk
+from trainer_rank.reading import with_details
 from trainer_rank.requests import STATISTICS, OutputSpec
 
 HEADS = {
@@ -69,7 +70,8 @@ def detailed(ids, **fields):
 def spec_of(request):
     ids = None if request.target_tokens is None else np.asarray(request.target_tokens)
     options = {"temperature": request.temperature, "logits": request.logits}
-    return with_details(OutputSpec(len(request.input_tokens), ids, **options), request, VOCABULARY)
+    spec = OutputSpec(len(request.input_tokens), ids, **options)
+    return with_details(spec, VOCABULARY, request.statistics, request.support_tokens)
 
 
 def read(head, hidden, requests):

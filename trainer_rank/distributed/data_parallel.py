@@ -15,14 +15,13 @@ from torch import nn
 from trainer_rank.distributed.coordinator import Coordinator, Reduction
 from trainer_rank.distributed.fsdp2_backward import DeferredBackward
 from trainer_rank.distributed.fsdp2_peers import EarlierCalls
-from trainer_rank.distributed.rendezvous import Departure, Rendezvous
+from trainer_rank.distributed.rendezvous import Departure, Rendezvous, Step
 from trainer_rank.errors import TrainerRankMemoryError
 from trainer_rank.memory.free import free_bytes
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.planning.balance import assign_to_ranks
 from trainer_rank.planning.batching import Items
 from trainer_rank.planning.plan import TimeModel
-from trainer_rank.sharding.protocol import Step
 from trainer_rank.utils import interrupts
 from trainer_rank.utils.private_names import Feature, require
 

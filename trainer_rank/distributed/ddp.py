@@ -18,13 +18,13 @@ from trainer_rank.distributed.ddp_sums import (
     broadcast_dummy,
     checksum,
 )
-from trainer_rank.distributed.rendezvous import Departure
+from trainer_rank.distributed.rendezvous import Departure, Step
 from trainer_rank.execution.guards import WeightGuard
 from trainer_rank.memory.free import free_bytes
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.outputs import floating_tensors
 from trainer_rank.planning.batching import Items
-from trainer_rank.sharding.protocol import Step, unwrap
+from trainer_rank.sharding.protocol import unwrap
 from trainer_rank.utils import torch_internals
 from trainer_rank.utils.private_names import Feature, require
 

@@ -8,10 +8,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainer_rank.distributed.data_parallel import Dummy
-from trainer_rank.distributed.rendezvous import Rendezvous
+from trainer_rank.distributed.rendezvous import Rendezvous, Step
 from trainer_rank.errors import TrainerRankMemoryError
 from trainer_rank.sharding.fsdp2_comm import until_gloo_releases
-from trainer_rank.sharding.protocol import Step
 from trainer_rank.utils import interrupts
 from trainer_rank.utils.keys import digest
 from trainer_rank.utils.sizes import format_bytes

@@ -9,6 +9,7 @@ from trainer_rank.distributed.coordinator import Coordinator, Outputs
 from trainer_rank.distributed.data_parallel import DataParallelCoordinator, Dummy
 from trainer_rank.distributed.fsdp2_backward import DeferredBackward
 from trainer_rank.distributed.fsdp2_peers import AnotherRankRanOutOfMemory, StorePeers
+from trainer_rank.distributed.rendezvous import Step
 from trainer_rank.execution.guards import WeightGuard
 from trainer_rank.execution.runner import Runner
 from trainer_rank.memory.tracker import MemoryMonitor
@@ -19,7 +20,6 @@ from trainer_rank.planning.batching import Items
 from trainer_rank.planning.plan import Child, ForwardKey
 from trainer_rank.sharding.fsdp2 import FSDP2Sharding
 from trainer_rank.sharding.fsdp2_state import device_of, mesh_of
-from trainer_rank.sharding.protocol import Step
 
 _DUMMY_TOKENS = 2  # with one token, some models would take their path for decoding
 # What a loop's body can do that every rank must join, in the order in which they are joined.

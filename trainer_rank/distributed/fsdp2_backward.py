@@ -14,7 +14,7 @@ from trainer_rank.execution.runner import Runner, watch_for_backward
 from trainer_rank.memory.tracker import MemoryMonitor
 from trainer_rank.outputs import ForwardOutput, floating_tensors
 from trainer_rank.planning.balance import AlignedForward
-from trainer_rank.sharding.protocol import ForwardOrder
+from trainer_rank.sharding.base import ForwardOrder
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.precision import gradient_mode
 from trainer_rank.utils.torch_internals import call_after_backward

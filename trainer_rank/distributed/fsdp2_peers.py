@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from trainer_rank.distributed.rendezvous import Rendezvous
+from trainer_rank.distributed.rendezvous import Rendezvous, Step
 from trainer_rank.sharding.fsdp2_comm import Call, Peers
-from trainer_rank.sharding.protocol import Step
 from trainer_rank.utils import interrupts
 from trainer_rank.utils.keys import digest
 
@@ -60,8 +59,12 @@ class StorePeers(Peers):
             raise
         return [message.value for message in messages]
 
+    def on_any_rank(self, value: bool) -> bool:
+        return any(self.exchange(Step.SELF_CHECK, value))
+
     @interrupts.held()
-    def begin(self, step: Step, value: Any = None) -> list[Any]:
+    def begin(self, value: Any, *, is_backward: bool) -> list[Any]:
+        step = Step.CHILD_BACKWARD if is_backward else Step.CHILD_FORWARD
         kind = digest([step.name, value])
         expected = self._earlier.get(kind, [])
         everyone = self.exchange(step, [digest(expected), value])

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer_rank.detailed import DetailedOutput
 from trainer_rank.head.protocol import HeadRequest, HeadResult, Projects
-from trainer_rank.outputs import ForwardOutput, TopK
+from trainer_rank.outputs import DetailedOutput, ForwardOutput, TopK
 from trainer_rank.requests import IGNORE, STATISTICS, Ints, OutputSpec
 from trainer_rank.utils.device import upload
 from trainer_rank.utils.precision import concatenate

@@ -8,11 +8,11 @@ from typing import Any, Self
 import torch
 
 from trainer_rank import reading
-from trainer_rank.detailed import DetailedInput, with_details
-from trainer_rank.inputs import ForwardInput, UnsetType, request_reader
+from trainer_rank.detailed import DetailedInput
+from trainer_rank.inputs import ForwardInput, UnsetType
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.outputs import ForwardOutput
-from trainer_rank.reading import Place, has_iterator, leaves, map_leaves, naming
+from trainer_rank.reading import NestingReader, Place, has_iterator, leaves, map_leaves, naming
 from trainer_rank.requests import Request
 
 
@@ -48,9 +48,9 @@ class RequestBatch:
         label = model.adapters.label(adapter)
         grad = torch.is_grad_enabled() if no_grad is None else not reading.flag("no_grad", no_grad)
         if as_one_item:
-            given, nesting = [inputs], [request_reader().read(inputs)]
+            given, nesting = [inputs], [NestingReader(ForwardInput).read(inputs)]
         else:
-            given, nesting = request_reader().read_items(inputs)
+            given, nesting = NestingReader(ForwardInput).read_items(inputs)
         items: list[list[Request]] = []
         for index, item in enumerate(nesting):
             items.append([])
@@ -107,7 +107,7 @@ def _check(
         output_mask=given.output_mask,
     )
     if isinstance(given, DetailedInput):
-        spec = with_details(spec, given, model.vocabulary)
+        spec = reading.with_details(spec, model.vocabulary, given.statistics, given.support_tokens)
     if not isinstance(given.adapter, UnsetType):
         adapter = model.adapters.label(given.adapter)
     if given.no_grad is not None:

@@ -38,11 +38,10 @@ from trainer_rank.model.routers import Router, RouterRecorder, find_routers
 from trainer_rank.model.speed import time_model_of
 from trainer_rank.model.tallies import Tallies
 from trainer_rank.planning.plan import TimeModel
+from trainer_rank.sharding.base import Sharding
 from trainer_rank.sharding.fsdp2 import FSDP2Sharding
 from trainer_rank.sharding.fsdp2_state import is_unit
 from trainer_rank.sharding.protocol import (
-    Sharding,
-    Unsharded,
     accelerates_autocast,
     check_wrappers,
     unsupported,
@@ -93,7 +92,7 @@ class CausalLM:
         splits = self.compiled and self.mixers
         self._compiled_if_packed = compiled_in(self.mixers.modules) if splits else self.compiled
         self.under_fsdp2 = any(map(is_unit, self.modules))
-        self.sharding: Sharding = Unsharded()
+        self.sharding = Sharding()
         if self.under_fsdp2:
             if ddp is not None:
                 raise unsupported("both DDP and FSDP2")

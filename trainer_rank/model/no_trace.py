@@ -17,7 +17,7 @@ from torch import nn
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.sharding.protocol import ForwardOrder
+from trainer_rank.sharding.base import ForwardOrder
 from trainer_rank.utils.cleanup import Undo, release_failed_backward
 from trainer_rank.utils.patching import hook_tables, last_hook, patched, restorer, silence
 from trainer_rank.utils.rng import RandomState

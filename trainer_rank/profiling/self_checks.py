@@ -19,7 +19,6 @@ from trainer_rank.model.checks.traits import ModelTraits
 from trainer_rank.model.checks.users_code import fingerprint
 from trainer_rank.model.no_trace import restoring_state
 from trainer_rank.profiling.probe import SECOND_PROBE
-from trainer_rank.sharding.protocol import Step
 from trainer_rank.utils.cleanup import interruptible
 
 _REMEMBERED = 16  # set-ups. A user may register new hooks in every step
@@ -85,11 +84,11 @@ class SelfChecks:
             # A hook may look at a gradient only now that there is one.
             trains_more = known.traits.runs_users_code and not trained <= known.trained
             is_due = trains_more or not known.covered.grad
-        if not model.sharding.on_any_rank(Step.SELF_CHECK, is_due):
+        if not model.sharding.on_any_rank(is_due):
             assert known is not None
             return known
         grad = work.grad or (known is not None and known.covered.grad)
-        grad = model.sharding.on_any_rank(Step.SELF_CHECK, grad)
+        grad = model.sharding.on_any_rank(grad)
         with _leaving_no_trace(model, limit_bytes):
             traits = self_check(model, grad)
             if grad and traits.runs_users_code:

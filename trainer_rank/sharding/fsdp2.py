@@ -14,6 +14,7 @@ from torch.autograd.graph import GradientEdge
 
 from trainer_rank.cost.child_memory import UnshardedBytes
 from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.sharding.base import ForwardOrder, Sharding
 from trainer_rank.sharding.fsdp2_comm import (
     AnnouncedCollective,
     Call,
@@ -24,7 +25,6 @@ from trainer_rank.sharding.fsdp2_comm import (
     check_room_for_a_dummy,
 )
 from trainer_rank.sharding.fsdp2_state import ParameterGroup, TrainedParameter, Units
-from trainer_rank.sharding.protocol import ForwardOrder, Step
 from trainer_rank.utils import interrupts
 from trainer_rank.utils.cleanup import release_failed_backward
 from trainer_rank.utils.keys import digest
@@ -116,7 +116,7 @@ def _union(masks: Iterable[str]) -> int:
     return functools.reduce(operator.or_, (int(mask, base=16) for mask in masks))
 
 
-class FSDP2Sharding:
+class FSDP2Sharding(Sharding):
     """The `Sharding` of a model under `fully_shard`: it runs each child as one whole FSDP2 step.
 
     FSDP2 expects one forward of the root module, and then one backward from its logits. We run
@@ -142,17 +142,17 @@ class FSDP2Sharding:
         self._units = units = Units(modules, head)
         self.peers = Peers()
         self._largest_gather_bytes = max(group.gathered_bytes for group in units.groups)
-        self.gathered: UnshardedBytes | None = _unsharded_bytes(units, embeddings)
-        self.signature: tuple[object, ...] = (digest(units.signature()),)
-        self.head_unhooked: Sequence[Patch] = units.head_unhooked()
-        self.head_outline: Sequence[Patch] = [*self.head_unhooked, *units.dummy_head_weights()]
+        self.gathered = _unsharded_bytes(units, embeddings)
+        self.signature = (digest(units.signature()),)
+        self.head_unhooked = units.head_unhooked()
+        self.head_outline = [*self.head_unhooked, *units.dummy_head_weights()]
 
     @property
     def interrupted(self) -> bool:
         return self.peers.interrupted
 
-    def on_any_rank(self, step: Step, value: bool) -> bool:
-        return any(self.peers.exchange(step, value))
+    def on_any_rank(self, value: bool) -> bool:
+        return self.peers.on_any_rank(value)
 
     def gradient_bytes(self, parameter: torch.Tensor) -> int:
         return self._units.padded_shard_bytes(parameter)
@@ -175,7 +175,7 @@ class FSDP2Sharding:
         with torch.inference_mode(False), torch.set_grad_enabled(grad):
             order = self._units.new_forward_order()
             with self._one_pass([*order, self._units.not_in_backward()]):
-                self._begin(Step.CHILD_FORWARD)
+                self._begin(is_backward=False)
                 yield order
                 self._end()
 
@@ -203,7 +203,7 @@ class FSDP2Sharding:
             units.prepare_gradient_types()
             gathered = [p.gathered for group in groups for p in group.trained_parameters()]
             inputs: Any = None if only is None else [*only, *gathered]
-            gradients.expect(self._begin(Step.CHILD_BACKWARD, gradients.reachable()))
+            gradients.expect(self._begin(gradients.reachable(), is_backward=True))
             try:
                 with (
                     patched(group.before_reducing(gradients.fill) for group in units.groups),
@@ -238,11 +238,11 @@ class FSDP2Sharding:
             self._finish_with_dummies(error)
             raise
 
-    def _begin(self, step: Step, value: Any = None) -> list[Any]:
+    def _begin(self, value: Any = None, *, is_backward: bool) -> list[Any]:
         self._units.reshard()
         # A rank that cannot even hold a dummy must say so while the others can still hear it.
         check_room_for_a_dummy(self._largest_gather_bytes, self._units.device)
-        return self.peers.begin(step, value)
+        return self.peers.begin(value, is_backward=is_backward)
 
     def _end(self, value: Any = None) -> list[Any]:
         self._units.reshard()

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 from trainer_rank.memory import ledgers
-from trainer_rank.sharding.protocol import Step
 from trainer_rank.utils import interrupts
 from trainer_rank.utils.torch_internals import storage_use_count
 
@@ -74,12 +73,12 @@ class Peers:
     # Whether an error has come from another rank, and so says nothing about this rank's model.
     interrupted = False
 
-    def exchange(self, step: Step, value: Any) -> list[Any]:
-        """Waits until every rank is at this step, and returns all their values."""
-        return [value]
+    def on_any_rank(self, value: bool) -> bool:
+        """Waits until every rank is at the self-check, and says whether any has a true `value`."""
+        return value
 
-    def begin(self, step: Step, value: Any = None) -> list[Any]:
-        """An exchange that opens a pass. `end` or `abandon` must follow."""
+    def begin(self, value: Any, *, is_backward: bool) -> list[Any]:
+        """Opens a pass, and returns every rank's `value`. `end` or `abandon` must follow."""
         return [value]
 
     def announce(self, call: Call) -> None:
