@@ -1,5 +1,6 @@
 """What the benchmarks share."""
 
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -7,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
+from trainer_rank import native
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -73,6 +76,24 @@ def _with_lora(model: Any) -> Any:
     return get_peft_model(model, config)
 
 
+class ProcessGrowth:
+    """Measures how far the process's resident memory rises above what it is now."""
+
+    def __init__(self) -> None:
+        native.extension().trim_heap()  # or a step could hide in the heap that the last one left
+        Path("/proc/self/clear_refs").write_text("5")  # resets the highest resident memory
+        self._start_bytes = self._highest_resident_bytes()
+
+    @property
+    def peak_bytes(self) -> int:
+        return self._highest_resident_bytes() - self._start_bytes
+
+    @staticmethod
+    def _highest_resident_bytes() -> int:
+        status = Path("/proc/self/status").read_text()
+        return int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) * 1024
+
+
 def seconds(function: Callable[[], object]) -> float:
     start = _now()
     function()
@@ -88,4 +109,4 @@ def _now() -> float:
 def median_seconds(methods: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     """The methods take turns, so that a slow spell of the machine falls on all of them."""
     times = [{name: seconds(method) for name, method in methods.items()} for _ in range(rounds)]
-    return {name: statistics.median(one[name] for one in times) for name in methods}
+    return {name: statistics.median(turn[name] for turn in times) for name in methods}

@@ -17,18 +17,16 @@ Each part is one step, which is timed and measured at once:
 """
 
 import argparse
-import re
 import tempfile
 import warnings
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from common import describe_machine, load_lora_model, seconds
+from common import ProcessGrowth, describe_machine, load_lora_model, seconds
 
-from trainer_rank import ForwardInput, PeakTracker, TrainerRank, native
+from trainer_rank import ForwardInput, PeakTracker, TrainerRank
 from trainer_rank.testing import cpu_memory_limit
 
 MIB = 2**20
@@ -74,18 +72,12 @@ def our_step(rank: TrainerRank, request: ForwardInput, limit_bytes: int = 2**62)
     )
 
 
-def highest_resident_bytes() -> int:
-    return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
-
-
 def measure(name: str, model: Any, step: Callable[[], str]) -> Step:
     model.zero_grad()
-    native.extension().trim_heap()  # or this step could hide in the heap that the last one left
-    Path("/proc/self/clear_refs").write_text("5")  # resets the highest resident memory
-    resident_bytes, plans = highest_resident_bytes(), []
+    process, plans = ProcessGrowth(), []
     with PeakTracker("cpu") as tracker:
         taken = seconds(lambda: plans.append(step()))
-    process_bytes = highest_resident_bytes() - resident_bytes
+    process_bytes = process.peak_bytes
     print(
         f"{name:10}{taken:7.1f} s, tensors {tracker.peak_bytes / MIB:6,.0f} MiB, "
         f"process {process_bytes / MIB:6,.0f} MiB: {plans[0]}",
@@ -142,8 +134,8 @@ def main() -> None:
 
     rank = TrainerRank(model, oom_retries=0)
     to_files = TrainerRank(model, oom_retries=0, offload=args.folder)
-    for one in (rank, to_files):  # the self-check and the probes are not timed
-        our_step(one, request(16))
+    for cold in (rank, to_files):  # the self-check and the probes are not timed
+        our_step(cold, request(16))
     long, steps = request(args.length), {}
     if "whole" in args.parts:
         whole_bytes = measure("whole", model, partial(our_step, rank, long)).peak_bytes

@@ -1,11 +1,11 @@
-"""Times one update of TRL's trainers beside ours, on SmolLM2-135M with LoRA, in float32.
+"""Times one step of TRL's trainers beside ours, on SmolLM2-135M with LoRA, in float32.
 
     python benchmarks/trl_trainers.py [grpo] [dpo] [sft]
 
-An update is one optimizer step of `trainer.train()`, with DPO's reference pass. GRPO's completions
-are fixed, so sampling is left out. Each of TRL's settings runs one update. The fastest then takes
-turns with ours, and with itself under the head that TRL uses on a GPU: that one projects only the
-rows that have a label, whereas on a CPU TRL projects them all.
+A step is one optimizer step of `trainer.train()`, with GRPO's sampling and DPO's reference pass.
+Its update is all of it but the sampling. Each of TRL's settings runs one step. The fastest then
+takes turns with ours, and with itself under the head that TRL uses on a GPU: that one projects only
+the rows that have a label, whereas on a CPU TRL projects them all.
 """
 
 import argparse
@@ -14,9 +14,9 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -26,7 +26,7 @@ import datasets
 import torch
 import transformers
 import trl
-from common import MODEL, describe_machine
+from common import MODEL, ProcessGrowth, describe_machine
 from peft import LoraConfig
 
 from trainer_rank import PeakTracker
@@ -36,16 +36,17 @@ Settings = dict[str, Any]
 
 UNCHECKPOINTED = {"gradient_checkpointing": False}
 TRL_DEFAULT_BATCH = 8
+BUDGET = "400MiB"
 
 
 class Workload(NamedTuple):
     title: str
     name: str  # of the trainer
-    target: float  # our speed, over that of TRL's best setting
-    rows: list[dict[str, str]]  # the dataset, which one update covers
-    batch_rows: int  # what `per_device_train_batch_size` counts, in one update
+    target: float  # our update's speed, over that of TRL's best setting
+    rows: list[dict[str, str]]  # the dataset, which one step covers
+    batch_rows: int  # what `per_device_train_batch_size` counts, in one step
     candidates: dict[str, Settings]  # for TRL's best setting
-    completions: list[list[int]] | None = None
+    sampled_tokens: int = 0  # in each completion
 
 
 class Words:
@@ -85,7 +86,7 @@ def workloads(tokenizer: Any, shrink: int) -> dict[str, Workload]:
         "grpo": Workload(
             f"GRPO: a prompt of {prompt} tokens, and 8 completions of {completion}",
             *("GRPO", 4.0, [{"prompt": text(prompt)}], 8, by_size(8, 1, 2, 8)),
-            completions=[tokenizer.encode(text(completion)) for _ in range(8)],
+            sampled_tokens=completion,
         ),
         "dpo": Workload(
             f"DPO: 2 pairs, with prompts of {prompt} tokens and completions of {completion}",
@@ -98,49 +99,75 @@ def workloads(tokenizer: Any, shrink: int) -> dict[str, Workload]:
     }
 
 
-@dataclass
-class Updates(transformers.TrainerCallback):
-    """One trainer, and the measurements of its updates."""
+class Steps(transformers.TrainerCallback):
+    """One trainer, and the measurements of its steps. Memory is the peak above the step's start."""
 
-    trainer: Any
-    head: AbstractContextManager[object] = field(default_factory=nullcontext)
-    seconds: list[float] = field(default_factory=list)
-    peak_bytes: int = 0
-    gradient_norm: float = 0.0
+    def __init__(self, trainer: Any, head: AbstractContextManager[object] | None = None) -> None:
+        self._trainer, self._head = trainer, head or nullcontext()
+        self._step_times: list[float] = []
+        self._update_times: list[float] = []
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.add_callback(self)
+        if hasattr(trainer, "_generate_single_turn"):
+            trainer._generate_single_turn = partial(self._sample, trainer._generate_single_turn)
 
-    def __post_init__(self) -> None:
-        self.trainer.remove_callback(transformers.PrinterCallback)
-        self.trainer.add_callback(self)
-
-    def run(self) -> "Updates":
-        with self.head:
-            self.trainer.train()
-        self.gradient_norm = self.trainer.state.log_history[0]["grad_norm"]
+    def run(self) -> "Steps":
+        with self._head:
+            self._trainer.train()
+        self.gradient_norm = self._trainer.state.log_history[0]["grad_norm"]
         return self
 
-    def warm_up(self) -> "Updates":
-        """Our first update also measures the model and the loss."""
-        self.run().seconds.clear()
+    def warm_up(self) -> "Steps":
+        """Our first step also measures the model and the loss."""
+        self.run()
+        self._step_times.clear()
+        self._update_times.clear()
         return self
 
     def on_step_begin(self, *_: object, **__: object) -> None:
-        self._tracker, self._start = PeakTracker("cpu"), time.perf_counter()
+        self._process, self._tracker = ProcessGrowth(), PeakTracker("cpu")
+        self._start, self._sampling_seconds = time.perf_counter(), 0.0
+
+    def _sample(self, generate: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        torch.manual_seed(0)  # so that all the trainers learn from the same completions
+        start = time.perf_counter()
+        completions = generate(*arguments, **keywords)
+        self._sampling_seconds += time.perf_counter() - start
+        return completions
 
     def on_step_end(self, *_: object, **__: object) -> None:
-        self.seconds.append(time.perf_counter() - self._start)
+        step_seconds = time.perf_counter() - self._start
+        self._step_times.append(step_seconds)
+        self._update_times.append(step_seconds - self._sampling_seconds)
+        self._process_bytes = self._process.peak_bytes
         with self._tracker:
-            self.peak_bytes = self._tracker.peak_bytes
+            self._tensor_bytes = self._tracker.peak_bytes
 
     @property
-    def median(self) -> float:
-        return statistics.median(self.seconds)
+    def step_seconds(self) -> float:
+        return statistics.median(self._step_times)
+
+    @property
+    def update_seconds(self) -> float:
+        return statistics.median(self._update_times)
+
+    def line(self, label: str) -> str:
+        return (
+            f"  {label:<50}{self.step_seconds:5.1f} s{self.update_seconds:6.1f} s"
+            f"{self._tensor_bytes / 2**20:5.0f} MiB{self._process_bytes / 2**20:5.0f} MiB"
+        )
 
 
-def make_trainer(library: Any, work: Workload, settings: Settings, folder: str) -> Any:
-    """The learning rate is 0, so that every update of every trainer has the same gradient."""
-    options: Settings = {}
-    if work.completions is not None:
+def make_trainer(
+    library: Any, work: Workload, settings: Settings, folder: str, **options: Any
+) -> Any:
+    """The learning rate is 0, so that every step of every trainer has the same gradient."""
+    if work.sampled_tokens:
         options["reward_funcs"] = lambda completion_ids, **_: [ids[0] % 5 for ids in completion_ids]
+        settings = settings | {
+            "max_completion_length": work.sampled_tokens,
+            "generation_kwargs": {"min_new_tokens": work.sampled_tokens},
+        }
     config = getattr(trl, f"{work.name}Config")(
         output_dir=folder,
         max_steps=1,
@@ -156,59 +183,56 @@ def make_trainer(library: Any, work: Workload, settings: Settings, folder: str) 
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     torch.manual_seed(0)
     lora = LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False, lora_alpha=0.1)
-    trainer = getattr(library, f"{work.name}Trainer")(
+    return getattr(library, f"{work.name}Trainer")(
         model,
         args=config,
         train_dataset=datasets.Dataset.from_list(work.rows),
         peft_config=lora,
         **options,
     )
-    if work.completions is not None:
-        trainer._generate_single_turn = lambda *_, **__: (work.completions, None, None)
-    return trainer
 
 
 def compare(work: Workload, rounds: int, folder: str) -> Iterator[str]:
-    def updates(library: Any, settings: Settings, **options: Any) -> Updates:
-        return Updates(make_trainer(library, work, settings, folder), **options)
-
-    def line(label: str, one: Updates) -> str:
-        return f"  {label:<58}{one.median:7.2f} s{one.peak_bytes / 2**20:8.0f} MiB"
+    def steps(library: Any, settings: Settings, **options: Any) -> Steps:
+        return Steps(make_trainer(library, work, settings, folder, **options))
 
     whole = batches_of(work.batch_rows, work.batch_rows)
-    fastest = updates(ours, whole | UNCHECKPOINTED).warm_up()
-    yield work.title
+    unlimited = steps(ours, whole).warm_up()
+    yield f"{work.title:<52}   step  update  tensors  process"
     size = min(TRL_DEFAULT_BATCH, work.batch_rows)
-    defaults = updates(trl, batches_of(size, work.batch_rows)).run()
-    yield line(f"TRL's defaults: batches of {size}, checkpointing", defaults)
+    defaults = steps(trl, batches_of(size, work.batch_rows)).run()
+    yield defaults.line(f"TRL's defaults: batches of {size}, checkpointing")
     times = {}
     for label, settings in work.candidates.items():
-        times[label] = (tried := updates(trl, settings | UNCHECKPOINTED).run()).median
-        yield line(f"TRL: {label}", tried)
-    yield line("Ours: one batch, checkpointing", updates(ours, whole).warm_up().run())
+        tried = steps(trl, settings | UNCHECKPOINTED).run()
+        times[label] = tried.step_seconds
+        yield tried.line(f"TRL: {label}")
+    limited = steps(ours, whole, memory_budget=BUDGET).warm_up().run()
+    yield limited.line(f"Ours: one batch, in a budget of {BUDGET}")
 
     label = min(times, key=times.__getitem__)
     settings = work.candidates[label] | UNCHECKPOINTED
     gpus_head = mock.patch("trl.trainer.utils._use_triton", return_value=True)
-    best, skipping = updates(trl, settings), updates(trl, settings, head=gpus_head)
+    best = steps(trl, settings)
+    skipping = Steps(make_trainer(trl, work, settings, folder), gpus_head)
     for _ in range(rounds):
-        for one in (best, skipping, fastest):
-            one.run()
-    yield line(f"TRL's best: {label}", best)
-    yield line("The same, projecting only rows with a label", skipping)
-    yield line("Ours: one batch", fastest)
+        for contender in (best, skipping, unlimited):
+            contender.run()
+    yield best.line(f"TRL's best: {label}")
+    yield skipping.line("The same, projecting only rows with a label")
+    yield unlimited.line("Ours: one batch")
 
-    ratio = best.median / fastest.median
-    verdict = f"target {work.target}: {'met' if ratio >= work.target else 'MISSED'}"
-    yield f"  Ours is {ratio:.2f} times as fast as TRL's best ({verdict}),"
-    yield f"  and {defaults.median / fastest.median:.2f} times as fast as its defaults."
-    if ratio > 1:
-        share = (best.median - skipping.median) / (best.median - fastest.median)
-        yield f"  Rows that a GPU would skip are {share:.0%} of the time saved on TRL's best."
-        yield f"  Without them, ours is {skipping.median / fastest.median:.2f} times as fast."
+    peers = {"TRL's defaults": defaults, "its best": best, "its best without those rows": skipping}
+    for name, peer in peers.items():
+        step_ratio = peer.step_seconds / unlimited.step_seconds
+        update_ratio = peer.update_seconds / unlimited.update_seconds
+        yield f"  Speed relative to {name}: step {step_ratio:.2f}, update {update_ratio:.2f}"
+    is_met = best.update_seconds / unlimited.update_seconds >= work.target
+    yield f"  Target for the update: {work.target} times its best, {'met' if is_met else 'MISSED'}"
     # On random text, rounding alone moves this norm by up to 1%, between TRL's own settings too.
-    if abs(fastest.gradient_norm / defaults.gradient_norm - 1) > 0.03:
-        raise SystemExit(f"Gradients differ: {fastest.gradient_norm}, {defaults.gradient_norm}")
+    for run in (unlimited, limited):
+        if abs(run.gradient_norm / defaults.gradient_norm - 1) > 0.03:
+            raise SystemExit(f"Gradients differ: {run.gradient_norm}, {defaults.gradient_norm}")
 
 
 def main() -> None:
