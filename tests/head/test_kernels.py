@@ -135,7 +135,8 @@ def test_the_check_finds_a_fault(name, fault):
     kernels = SimpleNamespace(**vars(reference))
     setattr(kernels, name, lambda *arguments: fault(getattr(reference, name), *arguments))
     problem = disagreement(kernels, CPU, torch.bfloat16)
-    expected = "failed (no kernel image is available)" if fault is fails else "disagree with"
+    failed = "failed (RuntimeError: no kernel image is available)"
+    expected = failed if fault is fails else "disagree with"
     assert problem.startswith(expected)
 
 

@@ -1,4 +1,7 @@
-"""Chooses the fastest back end that is right for a layer's tensors."""
+"""Chooses the fastest back end that is right for a layer's tensors, and counts its temporaries.
+
+A fused back end is compared with plain tiles before its first use, once for each kind of layer.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -16,12 +19,9 @@ from trainer_rank.attention.tiled import TiledBackend, cpu_workspace_bytes
 from trainer_rank.attention.varlen import VarlenBackend
 from trainer_rank.planning.chunks import Chunk
 from trainer_rank.planning.tree import PrefixTree
-from trainer_rank.utils.device import has_values
-from trainer_rank.utils.messages import WarnOnce, first_line
+from trainer_rank.utils.checking import Tolerances, agree, problem_in
+from trainer_rank.utils.messages import WarnOnce
 from trainer_rank.utils.rng import RandomState
-
-# MERGED Compares a back end with plain tiles before its first use.
-
 
 # The GPU's kernels work on blocks of up to 128 rows, and these runs cross their edges. The CPU's
 # check counts against the budget, so it is small.
@@ -57,22 +57,74 @@ class Case(NamedTuple):
         )
 
 
+BACKENDS: dict[KernelName, Backend] = {
+    "flash": VarlenBackend(FlashKernel),
+    "flash3": VarlenBackend(Flash3Kernel),
+    "efficient": VarlenBackend(EfficientKernel),
+    "cpu": TiledBackend(fused=True),
+    "plain": TiledBackend(fused=False),
+}
+
+_warn_once = WarnOnce()
+
+
+@functools.cache
+def backend_for(case: Case) -> Backend:
+    """The first of the fused back ends that passes its check, or else plain tiles.
+
+    Passing over one that should have served the case gives a warning. So do plain tiles on a GPU,
+    where each of their many small kernels costs more to launch than to run.
+    """
+    chosen, problems = BACKENDS["plain"], []
+    for name in _candidates(case):
+        if problem := problem_with(BACKENDS[name], case):
+            problems.append(f"PyTorch's {name} kernel {problem}")
+        else:
+            chosen = BACKENDS[name]
+            break
+    if case.device.type == "cuda" and case.softcap:
+        problems.append("PyTorch's fused kernels have no softcap")
+    if chosen.name == "flash" and not case.active_flash and case.chosen_flash == "FA4":
+        problems.append(
+            "FlashAttention 4 runs only once you have called "
+            'torch.nn.attention.activate_flash_attention_impl("FA4")'
+        )
+    if problems:
+        path = "plain tiles" if chosen.name == "plain" else f"the {chosen.name} kernel"
+        _warn_once(
+            f"Attention in {case.dtype} on {case.device} takes a slower path, {path}: "
+            f"{'; '.join(problems)}."
+        )
+    return chosen
+
+
+def _candidates(case: Case) -> list[KernelName]:
+    if case.softcap:
+        return []
+    if case.device.type != "cuda":
+        return [] if case.dropout or case.width != case.value_width else ["cpu"]
+    if case.dtype.itemsize != 2 or max(case.width, case.value_width) > FlashKernel.MAX_WIDTH:
+        return ["efficient"]
+    if case.active_flash == "FA3":  # which has taken the place of FlashAttention 2
+        return ["flash3", "efficient"]
+    if case.chosen_flash == "FA3" and not case.active_flash:
+        return ["flash3", "flash", "efficient"]
+    return ["flash", "efficient"]
+
+
 def problem_with(backend: Backend, case: Case) -> str | None:
     """What is wrong with `backend` for this case, or None."""
-    tolerance = 0.03 if case.dtype.itemsize == 2 else 0.005  # a kernel may multiply in TF32
-    try:
-        with torch.no_grad(), RandomState(case.device).restored():
-            for layout in _trees(_RUN_ROWS[case.device.type]):
-                for found, expected in _Trial(backend, case, layout).pairs():
-                    if has_values(case.device) and not _close(
-                        found.cpu(), expected.cpu(), tolerance
-                    ):
-                        return "disagrees with the plain expression"
-    except (torch.OutOfMemoryError, Warning):
-        raise
-    except Exception as error:  # an operator may have gone, or be another library's Python code
-        return f"failed ({first_line(error)})"
-    return None
+    tolerance = Tolerances.ATTENTION.of(case.dtype)
+
+    def first_difference() -> str | None:
+        for layout in _trees(_RUN_ROWS[case.device.type]):
+            for found, expected in _Trial(backend, case, layout).pairs():
+                if not agree(found, expected.cpu(), tolerance):
+                    return "disagrees with the plain expression"
+        return None
+
+    with torch.no_grad(), RandomState(case.device).restored():
+        return problem_in(first_difference)
 
 
 def _trees(run: int) -> list[Layout]:
@@ -135,77 +187,15 @@ class _Trial:
         return TreeMask(self._layout, lambda _b, _h, q, k: (k <= q) & (k > q - window), device)
 
 
-def _close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
-    if found.shape != expected.shape:
-        return False
-    return bool((found - expected).norm() <= tolerance * expected.norm())
-
-
-BACKENDS: dict[KernelName, Backend] = {
-    "flash": VarlenBackend(FlashKernel),
-    "flash3": VarlenBackend(Flash3Kernel),
-    "efficient": VarlenBackend(EfficientKernel),
-    "cpu": TiledBackend(fused=True),
-    "plain": TiledBackend(fused=False),
-}
-
-_warn_once = WarnOnce()
-
-
-@functools.cache
-def backend_for(case: Case) -> Backend:
-    """The first of the fused back ends that passes its check, or else plain tiles.
-
-    Passing over one that should have served the case gives a warning. So do plain tiles on a GPU,
-    where each of their many small kernels costs more to launch than to run.
-    """
-    chosen, problems = BACKENDS["plain"], []
-    for name in _candidates(case):
-        if problem := problem_with(BACKENDS[name], case):
-            problems.append(f"PyTorch's {name} kernel {problem}")
-        else:
-            chosen = BACKENDS[name]
-            break
-    if case.device.type == "cuda" and case.softcap:
-        problems.append("PyTorch's fused kernels have no softcap")
-    if chosen.name == "flash" and not case.active_flash and case.chosen_flash == "FA4":
-        problems.append(
-            "FlashAttention 4 runs only once you have called "
-            'torch.nn.attention.activate_flash_attention_impl("FA4")'
-        )
-    if problems:
-        path = "plain tiles" if chosen.name == "plain" else f"the {chosen.name} kernel"
-        _warn_once(
-            f"Attention in {case.dtype} on {case.device} takes a slower path, {path}: "
-            f"{'; '.join(problems)}."
-        )
-    return chosen
-
-
-def _candidates(case: Case) -> list[KernelName]:
-    if case.softcap:
-        return []
-    if case.device.type != "cuda":
-        return [] if case.dropout or case.width != case.value_width else ["cpu"]
-    if case.dtype.itemsize != 2 or max(case.width, case.value_width) > FlashKernel.MAX_WIDTH:
-        return ["efficient"]
-    if case.active_flash == "FA3":  # which has taken the place of FlashAttention 2
-        return ["flash3", "efficient"]
-    if case.chosen_flash == "FA3" and not case.active_flash:
-        return ["flash3", "flash", "efficient"]
-    return ["flash", "efficient"]
-
-
-# MERGED Counts the bytes of attention's temporaries.
-#
-# They depend on the tree's shape and on a kernel's block sizes, so they do not grow smoothly with the
-# rows and cannot be extrapolated. A probe leaves them out, and notes an `AttentionCall` in their
-# place. The back end that served the call then counts them for each child that is planned.
-
-
 def temporary_bytes(
     call: AttentionCall, tree: PrefixTree, chunk: Chunk | None = None, offloaded: bool = False
 ) -> int:
+    """The bytes of the temporaries that `call` would take for this child.
+
+    They depend on the tree's shape and on a kernel's block sizes, so they do not grow smoothly with
+    the rows and cannot be extrapolated. A probe leaves them out, and notes an `AttentionCall` in
+    their place. The back end that served the call then counts them for each child that is planned.
+    """
     if not call.tree:
         return cpu_workspace_bytes(call, tree.longest, tree.longest)
     own = BACKENDS[call.kernel].workspace_bytes(call, tree)

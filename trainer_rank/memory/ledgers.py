@@ -13,13 +13,11 @@ import torch
 
 from trainer_rank import native
 from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.utils.device import is_out_of_memory as is_out_of_memory
 
 # The CPU hook does not see a tensor that is older than itself being freed, so it goes in early.
 if native.is_built():
     native.extension()
-
-# CUDA's libraries allocate outside PyTorch. Their failures have no type, only these words.
-_LIBRARY_FAILURES = ("_STATUS_ALLOC_FAILED", "CUDA error: out of memory")
 
 
 class Reading(Protocol):
@@ -46,13 +44,6 @@ class Meter(Protocol):
 class Ledger(Protocol):
     def level_bytes(self) -> int: ...
     def headroom_bytes(self) -> int | None: ...
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an allocation failed: PyTorch's, or a CUDA library's, which no ledger sees."""
-    if isinstance(error, torch.OutOfMemoryError):
-        return True
-    return isinstance(error, RuntimeError) and any(one in str(error) for one in _LIBRARY_FAILURES)
 
 
 def resolve(device: torch.device | str | int) -> torch.device:

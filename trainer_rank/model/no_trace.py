@@ -23,6 +23,7 @@ from trainer_rank.utils.patching import hook_tables, last_hook, patched, restore
 from trainer_rank.utils.rng import RandomState
 from trainer_rank.utils.torch_internals import (
     ACCUMULATOR,
+    is_reentrant_checkpoint,
     leaves_of,
     newest_sequence_number,
     parameter_table,
@@ -192,7 +193,7 @@ class OwnBackward:
         """`order` is that of the model's forward, or None if `loss` is from the head alone."""
         own, others = self.graph([loss])
         # A reentrant checkpoint runs a backward of its own, and allows no choice of nodes.
-        is_reentrant = any("checkpoint" in type(node).__name__.lower() for node in own)
+        is_reentrant = any(map(is_reentrant_checkpoint, own))
         only = [GradientEdge(node, 0) for node in own] if others and not is_reentrant else None
         with self._shielding_leaves(loss) if is_reentrant else nullcontext():
             try:

@@ -1,4 +1,11 @@
-"""Copies tensors to the host without waiting for the device."""
+"""What differs on a GPU: copies that do not wait for it, its errors, and the simulated card.
+
+Under `scripts/simulate-gpu`, PyTorch's argument checks, workspaces and allocator are real, but
+kernels are counted and dropped, and whatever is read back is zero. Only this file learns of that.
+No option or environment variable can switch the checks of values off on a real card: the mark is a
+symbol of the library that replaces CUDA's runtime, and a process that has loaded it cannot reach
+one.
+"""
 
 import ctypes
 import functools
@@ -9,13 +16,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-# MERGED The one place where the library learns that its GPU is the simulated card.
-#
-# Under `scripts/simulate-gpu`, PyTorch's argument checks, workspaces and allocator are real, but
-# kernels are counted and dropped, and whatever is read back is zero. A check that compares values
-# still runs there, and is then taken as passed. No option or environment variable can cause that: the
-# mark is a symbol of the library that replaces CUDA's runtime, and a process that has loaded it
-# cannot reach a real card.
+# CUDA's libraries allocate outside PyTorch. Their failures have no type, only these words.
+_LIBRARY_FAILURES = ("_STATUS_ALLOC_FAILED", "CUDA error: out of memory")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed: PyTorch's, or a CUDA library's, which no ledger sees."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return True
+    message = str(error) if isinstance(error, RuntimeError) else ""
+    return any(words in message for words in _LIBRARY_FAILURES)
 
 
 def has_values(device: torch.device) -> bool:
@@ -35,9 +45,6 @@ def simulated_host_free_bytes() -> int | None:
 @functools.cache
 def _card_is_simulated() -> bool:
     return hasattr(ctypes.CDLL(None), "trainer_rank_simulated_card")
-
-
-# MERGED Copies arrays to the device without waiting for it.
 
 
 def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
@@ -61,10 +68,10 @@ class Download:
     def __init__(self, tensors: Iterable[torch.Tensor], device: torch.device) -> None:
         self._copied: torch.cuda.Event | None = None
         if device.type == "cuda":
-            self._arrays = [one.to("cpu", non_blocking=True).numpy() for one in tensors]
+            self._arrays = [tensor.to("cpu", non_blocking=True).numpy() for tensor in tensors]
             self._copied = torch.cuda.current_stream(device).record_event()
         else:  # as tensors, they would count against the budget
-            self._arrays = [one.numpy().copy() for one in tensors]
+            self._arrays = [tensor.numpy().copy() for tensor in tensors]
 
     def has_arrived(self) -> bool:
         return self._copied is None or self._copied.query()

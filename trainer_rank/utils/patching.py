@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.autograd.graph import Node
+from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
@@ -24,6 +25,10 @@ from trainer_rank.utils.torch_internals import FORWARD_HOOKS, FORWARD_PRE_HOOKS,
 # A namespace such as `vars(module)`, a name in it, and its value. Going through the namespace
 # avoids setters with side effects: PEFT's change `requires_grad`.
 Patch = tuple[dict[Any, Any], Any, Any]
+
+Function = Callable[..., Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 _ABSENT = object()
 _switching = threading.RLock()
@@ -168,6 +173,18 @@ def call_patched(
 ) -> Any:
     with patched(patches):
         return function(*args, **kwargs)
+
+
+class Interceptor(TorchFunctionMode):
+    """Inside its block, this thread's calls of PyTorch go to `call`, which has to make them."""
+
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        return self.call(func, args, kwargs or {})
+
+    def call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        raise NotImplementedError
 
 
 # MERGED Finds the hooks that see a parameter's gradient, and silences them.

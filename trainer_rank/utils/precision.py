@@ -77,9 +77,3 @@ def backward_without_autocast(backward: Callable[..., Any]) -> Callable[..., Any
             return backward(ctx, *gradients)
 
     return once_differentiable(wrapped)
-
-
-def relative_difference(found: torch.Tensor, expected: torch.Tensor) -> float:
-    """The norm of the difference over the norm of `expected`. It is NaN if either holds one."""
-    difference = float((found.float() - expected).norm())
-    return 0.0 if difference == 0 else float(difference / expected.float().norm())

@@ -195,6 +195,11 @@ def backward_accumulates_in(accumulator: Node) -> bool:
         return False
 
 
+def is_reentrant_checkpoint(node: Node) -> bool:
+    """Such a node runs a backward of its own, and so hides which leaves it reaches."""
+    return "checkpoint" in type(node).__name__.lower()
+
+
 def sequence_number(node: Node) -> int:
     """Its place among the nodes that its thread has made. Backward runs the highest first."""
     return node._sequence_nr()

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 from trainer_rank.model.recurrence import Operand, Scan, boundaries
+from trainer_rank.utils.checking import relative_difference
 from trainer_rank.utils.device import upload
 from trainer_rank.utils.messages import first_line
-from trainer_rank.utils.precision import gradient_mode, relative_difference
+from trainer_rank.utils.precision import gradient_mode
 from trainer_rank.utils.torch_internals import leaves_of, map_leaves
 
 _FIRST_ROWS, _SECOND_ROWS = 4, 3

@@ -30,9 +30,10 @@ from trainer_rank.model.checks.users_code import UsersCode, has_backward_hooks
 from trainer_rank.model.draws import HeldDraws
 from trainer_rank.model.tallies import Place, Tallies, possible_tallies
 from trainer_rank.requests import Ints
+from trainer_rank.utils.checking import relative_difference
 from trainer_rank.utils.device import has_values
 from trainer_rank.utils.patching import patched
-from trainer_rank.utils.precision import gradient_mode, relative_difference
+from trainer_rank.utils.precision import gradient_mode
 from trainer_rank.utils.torch_internals import version_counter
 
 # MERGED Finds what a model's forward writes, and whether that adds up over the tokens.

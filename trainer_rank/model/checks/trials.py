@@ -29,6 +29,7 @@ from trainer_rank.model.draws import HeldDraws
 from trainer_rank.model.logit_transform import RampResponse
 from trainer_rank.model.routers import RouterRecorder
 from trainer_rank.requests import Ints
+from trainer_rank.utils.checking import relative_difference
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.device import upload
 from trainer_rank.utils.patching import Patch, last_hook
@@ -36,7 +37,6 @@ from trainer_rank.utils.precision import (
     gradient_mode,
     matmul_dtype,
     no_autocast,
-    relative_difference,
 )
 from trainer_rank.utils.torch_internals import leaves_of
 
