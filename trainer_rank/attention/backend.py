@@ -36,6 +36,24 @@ class Attended(NamedTuple):
     log_sum: Tensor  # [heads, rows], in float32 at least
 
 
+def merge_log_sums(log_sum: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+    """The log-sum-exp over two sets of keys, and the share of the softmax that the `other` set
+    has. That share is `[rows, heads, 1]`, so it can multiply an output."""
+    merged = torch.logaddexp(log_sum, other)
+    return merged, (other - merged).exp_().mT[..., None]
+
+
+def merge_into(out: Tensor, log_sum: Tensor, more: Attended) -> Tensor:
+    """Mixes attention over `more` keys into `out`. Returns the log-sum-exp over all the keys."""
+    merged, share = merge_log_sums(log_sum, more.log_sum)
+    out.lerp_(more.out.to(out.dtype), share)
+    return merged
+
+
+# The numbers that a merge holds for each head of each query: two log-sum-exps and a share.
+MERGE_SCALARS = 3
+
+
 class Sight(NamedTuple):
     """For each query, the run of keys that it sees in a block that earlier chunks have carried."""
 

@@ -10,10 +10,17 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from trainer_rank.attention.backend import QKV, Attended, AttentionPlan, Backend, Scoring, Sight
+from trainer_rank.attention.backend import (
+    QKV,
+    Attended,
+    AttentionPlan,
+    Backend,
+    Scoring,
+    Sight,
+    merge_into,
+)
 from trainer_rank.attention.layout import TreeMask
 from trainer_rank.carry.carry import Carry, NotChunkableError
 from trainer_rank.utils.device import upload
@@ -90,17 +97,14 @@ class CarriedAttention:
         read = (carry.state.requires_grad((block.chunk, self.layer)) for block in plan.blocks)
         return carry.link if any(map(any, read)) else None
 
-    def merge_into(self, result: Attended, q: Tensor, scoring: Scoring) -> None:
+    def add_blocks(self, result: Attended, q: Tensor, scoring: Scoring) -> None:
         """Turns the `result` over the chunk's own keys into that over all keys."""
         out, log_sum = result
         for block, k, v in self._fetched(with_sums=False):
             operands = q[block.rows], k[block.keys], v[block.keys]
             found = block.plan.forward(operands, _for_block(scoring, block))
-            merged = torch.logaddexp(log_sum[:, block.rows], found.log_sum)
-            weights = (found.log_sum - merged).exp_().mT[..., None]
-            out[block.rows].lerp_(found.out.to(out.dtype), weights)
-            log_sum[:, block.rows] = merged
-            del k, v, operands, found, merged, weights
+            log_sum[:, block.rows] = merge_into(out[block.rows], log_sum[:, block.rows], found)
+            del k, v, operands, found
 
     def add_gradients(
         self,

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer_rank.attention.backend import QKV, Attended, Backend, Scoring
+from trainer_rank.attention.backend import QKV, Attended, Backend, Scoring, merge_log_sums
 from trainer_rank.attention.carried import CarriedAttention
 from trainer_rank.attention.choice import Case, backend_for
 from trainer_rank.attention.layout import AttentionCall, TreeMask
@@ -89,11 +89,11 @@ class LayerAttention:
             out, log_sum = plan.forward(qkv, self.scoring)
         if self.carried is not None:
             out = out.to(log_sum.dtype)
-            self.carried.merge_into(Attended(out, log_sum), qkv[0], self.scoring)
+            self.carried.add_blocks(Attended(out, log_sum), qkv[0], self.scoring)
         if sinks is not None:  # a sink is one more logit, whose value is zero
-            merged = torch.logaddexp(log_sum, sinks.to(log_sum.dtype)[:, None])
-            out.mul_((log_sum - merged).exp_().mT[..., None])
-            log_sum = merged
+            log_sum, share = merge_log_sums(sinks.to(log_sum.dtype)[:, None], log_sum)
+            out.mul_(share)
+            del share
         return Attended(out.to(qkv[0].dtype), log_sum)
 
     def backward(

@@ -14,11 +14,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer_rank.attention.backend import QKV, Attended, AttentionPlan, Scoring, Sight
+from trainer_rank.attention.backend import (
+    MERGE_SCALARS,
+    QKV,
+    Attended,
+    AttentionPlan,
+    Scoring,
+    Sight,
+    merge_into,
+)
 from trainer_rank.attention.layout import FLOAT32_BYTES, AttentionCall, Block, KernelName, TreeMask
 from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Ints
 from trainer_rank.utils.device import upload
+from trainer_rank.utils.precision import sum_dtype
 from trainer_rank.utils.sizes import spans
 from trainer_rank.utils.torch_internals import onednn_has_bfloat16
 
@@ -93,7 +102,7 @@ class ReferenceAttention:
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.to(sum_dtype(tensor.dtype))
 
 
 def _grouped(per_query: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
@@ -112,8 +121,6 @@ def _masked(scores: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
 
 
 _MASK_BYTES = torch.bool.itemsize
-# Merging a step into the result takes a merged log-sum-exp, a difference and a weight.
-_MERGE_SCALARS = 3
 # The CPU kernel's block of scores: its rows, by the fewest queries that get them, and its columns.
 _CPU_BLOCK_ROWS = {768: 256, 192: 64, 0: 32}
 _CPU_BLOCK_COLUMNS = 512
@@ -169,7 +176,7 @@ def _reference_step_bytes(call: AttentionCall, queries: int, keys: int) -> int:
         per_query = 3 * wide_row  # the grouped queries, the incoming gradient and the outgoing one
         per_key += 2 * wide_row  # the gradients of the keys and the values
     else:
-        per_query = _MERGE_SCALARS * call.sum_itemsize
+        per_query = MERGE_SCALARS * call.sum_itemsize
     per_pair = score_copies * call.heads * call.sum_itemsize + _MASK_BYTES
     pairs = queries * keys * per_pair
     return pairs + queries * call.heads * per_query + keys * call.key_heads * per_key
@@ -183,7 +190,7 @@ def _fused_step_bytes(call: AttentionCall, queries: int, keys: int) -> int:
         return query_heads * row + 2 * keys * call.key_heads * row + workspace
 
     results = query_heads * (row + FLOAT32_BYTES)  # the output and its log-sum-exp
-    merging = query_heads * _MERGE_SCALARS * FLOAT32_BYTES
+    merging = query_heads * MERGE_SCALARS * FLOAT32_BYTES
     if call.is_16_bit:
         merging += query_heads * call.width * FLOAT32_BYTES  # the output, widened
     return results + max(workspace, merging)
@@ -275,8 +282,7 @@ class _WholeBlock:
     """Queries that all see all the keys, which is one call of the CPU's kernel."""
 
     def forward(self, qkv: QKV, scoring: Scoring) -> Attended:
-        out, log_sum = _fused_forward(*map(_heads_first, qkv), 0.0, False, scale=scoring.scale)
-        return Attended(_rows_first(out), log_sum[0])
+        return _attended(*_fused_forward(*map(_heads_first, qkv), 0.0, False, scale=scoring.scale))
 
     def backward(self, grad: Tensor, qkv: QKV, merged: Attended, scoring: Scoring) -> QKV:
         operands = *map(_heads_first, (grad, *qkv, merged.out)), merged.log_sum[None]
@@ -295,29 +301,23 @@ class TiledPlan:
 
     def forward(self, qkv: QKV, scoring: Scoring) -> Attended:
         q, k, v = map(_heads_first, qkv)
-        _, heads, rows, _ = q.shape
-        sum_dtype = torch.promote_types(q.dtype, torch.float32)
-        result = q.new_zeros(rows, heads, v.shape[-1], dtype=sum_dtype)
-        out = _heads_first(result)
-        log_sum = q.new_full((1, heads, rows), torch.finfo(sum_dtype).min, dtype=sum_dtype)
+        _, heads, row_count, _ = q.shape
+        out = q.new_zeros(row_count, heads, v.shape[-1], dtype=sum_dtype(q.dtype))
+        log_sum = out.new_full((heads, row_count), torch.finfo(out.dtype).min)
         reference = self._reference(scoring)
         for step in self._steps:
-            operands = q[:, :, step.queries], k[:, :, step.keys], v[:, :, step.keys]
+            rows = step.queries
+            operands = q[:, :, rows], k[:, :, step.keys], v[:, :, step.keys]
             if step.fused:
-                part, part_sum = _fused_forward(*operands, 0.0, step.causal, scale=scoring.scale)
+                part = _attended(*_fused_forward(*operands, 0.0, step.causal, scale=scoring.scale))
             else:
-                part, part_sum = reference.forward(*operands, self._masked_pairs(step))
+                part = _attended(*reference.forward(*operands, self._masked_pairs(step)))
             if step.causal:  # the first step for these rows
-                out[:, :, step.queries], log_sum[:, :, step.queries] = part, part_sum
+                out[rows], log_sum[:, rows] = part
             else:
-                merged = torch.logaddexp(log_sum[:, :, step.queries], part_sum)
-                out[:, :, step.queries].lerp_(
-                    part.to(sum_dtype), (part_sum - merged).exp_()[..., None]
-                )
-                log_sum[:, :, step.queries] = merged
-                del merged
-            del part, part_sum
-        return Attended(result, log_sum[0])
+                log_sum[:, rows] = merge_into(out[rows], log_sum[:, rows], part)
+            del part
+        return Attended(out, log_sum)
 
     def backward(self, grad: Tensor, qkv: QKV, merged: Attended, scoring: Scoring) -> QKV:
         q, k, v, grad, out = map(_heads_first, (*qkv, grad, merged.out))
@@ -390,6 +390,10 @@ def _heads_first(tensor: Tensor) -> Tensor:
 
 def _rows_first(tensor: Tensor) -> Tensor:
     return tensor[0].transpose(0, 1)
+
+
+def _attended(out: Tensor, log_sum: Tensor) -> Attended:
+    return Attended(_rows_first(out), log_sum[0])
 
 
 def _fused_forward(*arguments: Any, scale: float) -> Any:

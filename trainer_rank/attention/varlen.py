@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer_rank.attention.backend import QKV, Attended, Scoring, Sight
+from trainer_rank.attention.backend import MERGE_SCALARS, QKV, Attended, Scoring, Sight, merge_into
 from trainer_rank.attention.kernels import Kernel
 from trainer_rank.attention.layout import FLOAT32_BYTES, AttentionCall, KernelName, TreeMask
 from trainer_rank.attention.varlen_calls import (
@@ -34,10 +34,6 @@ from trainer_rank.utils.rng import seeded
 
 
 # MERGED Counts the temporaries of `backend.py`, by following its forward and backward call by call.
-
-
-# Merging a call into the result takes its rows' log-sum-exp so far, a merged one and a weight.
-_MERGE_SCALARS = 3
 
 
 def workspace_bytes(
@@ -62,7 +58,7 @@ def block_bytes(
     """The most that attention to one block of carried keys takes, with its results."""
     row, block = _Row(layer), Call([Span(0, queries, 0, keys)], False, None, in_place=True)
     if whole:
-        merging = row.out + row.converted(row.out) + (1 + _MERGE_SCALARS) * row.log_sum
+        merging = row.out + row.converted(row.out) + (1 + MERGE_SCALARS) * row.log_sum
         return max(kernel.peak_bytes(layer, block), 0 if layer.backward else queries * merging)
     gathered = Call([Span(0, queries, 0, gathered_keys_limit(queries))], False, None, False)
     levels = _backward_levels if layer.backward else _forward_levels
@@ -100,7 +96,7 @@ def _forward_levels(
     for call in calls:
         yield totals + row.gathered(call) + kernel.peak_bytes(row.layer, call)
         if merges:
-            merging = row.out + row.converted(row.out) + (1 + _MERGE_SCALARS) * row.log_sum
+            merging = row.out + row.converted(row.out) + (1 + MERGE_SCALARS) * row.log_sum
             yield totals + call.queries * (merging + (0 if call.in_place else row.as_sum(row.out)))
     yield totals + (rows * row.out if row.layer.is_16_bit else 0)
 
@@ -235,9 +231,8 @@ class VarlenPlan:
 
 def _merge(out: Tensor, log_sum: Tensor, rows: Tensor | None, found: Attended) -> None:
     """Updates `out` and `log_sum` with attention over more keys, for these rows."""
-    merged = torch.logaddexp(_take(log_sum, rows, 1), found.log_sum)
-    weights = (found.log_sum - merged).exp_().mT[..., None]
-    mixed = _take(out, rows).lerp_(found.out.to(out.dtype), weights)
+    mixed = _take(out, rows)
+    merged = merge_into(mixed, _take(log_sum, rows, 1), found)
     if rows is None:
         log_sum.copy_(merged)
     else:
