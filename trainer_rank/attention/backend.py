@@ -1,4 +1,4 @@
-"""What an attention back end provides.
+"""What an attention back end provides, and how results over different keys are merged.
 
 A back end plans once for a child, and that plan serves the forward and backward of every layer with
 the same mask. Queries, keys, values and outputs are `[rows, heads, width]`.
@@ -6,6 +6,9 @@ the same mask. Queries, keys, values and outputs are `[rows, heads, width]`.
 A forward gives the log-sum-exp of its scores beside its output, which is all that is needed to
 merge it exactly with attention over other keys. Backward is handed the merged result. That is how a
 chunk attends to the keys of earlier chunks, and a sink is one more such key.
+
+A new back end also goes into `choice.BACKENDS`, and its name into `layout.KernelName`. Another
+kernel that takes many sequences in one call needs only a `Kernel` in `kernels.py`.
 """
 
 from typing import NamedTuple, Protocol
@@ -54,7 +57,7 @@ def merge_into(out: Tensor, log_sum: Tensor, more: Attended) -> Tensor:
 MERGE_SCALARS = 3
 
 
-class Sight(NamedTuple):
+class VisibleKeys(NamedTuple):
     """For each query, the run of keys that it sees in a block that earlier chunks have carried."""
 
     first: Ints
@@ -84,11 +87,11 @@ class Backend(Protocol):
 
     def plan(self, mask: TreeMask) -> AttentionPlan: ...
 
-    def plan_sight(self, sight: Sight, device: torch.device) -> AttentionPlan:
-        """A plan for queries and keys that are different rows."""
+    def plan_carried(self, visible: VisibleKeys, device: torch.device) -> AttentionPlan:
+        """A plan for one block of carried keys, which are other rows than the queries."""
         ...
 
-    def sight_bytes(self, call: AttentionCall, queries: int, keys: int, whole: bool) -> int:
+    def carried_bytes(self, call: AttentionCall, queries: int, keys: int, whole: bool) -> int:
         """The most that such a plan takes at once, with what it returns."""
         ...
 

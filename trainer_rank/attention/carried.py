@@ -2,6 +2,7 @@
 
 They are read one block at a time, and each block's result is merged by log-sum-exp. So however long
 the request is, the device needs room for only one block, and for the next while it arrives.
+Each block takes a call, so a request's launches grow with the square of its chunks.
 """
 
 from collections.abc import Hashable, Iterator
@@ -18,7 +19,7 @@ from trainer_rank.attention.backend import (
     AttentionPlan,
     Backend,
     Scoring,
-    Sight,
+    VisibleKeys,
     merge_into,
 )
 from trainer_rank.attention.layout import TreeMask
@@ -26,7 +27,7 @@ from trainer_rank.carry.carry import Carry, NotChunkableError
 from trainer_rank.utils.device import upload
 
 
-class _Block(NamedTuple):
+class _CarriedBlock(NamedTuple):
     """The rows that see some of one earlier chunk's keys, and those keys among the stored ones."""
 
     chunk: int
@@ -47,20 +48,22 @@ class CarriedPlan:
         if self.window and (layout.positions - first >= self.window).any():
             raise NotChunkableError("its mask rule sees further back than its window")
 
-        self.blocks: list[_Block] = []
+        self.blocks: list[_CarriedBlock] = []
         plans: dict[bytes, AttentionPlan] = {}  # most blocks are seen alike: whole, by every row
         for ancestor, leaves_at in chunk.path(self.window):
             stored = ancestor.kept(self.window)
             low, high = np.maximum(first, stored.start), np.minimum(layout.starts, leaves_at)
-            if not len(seeing := np.flatnonzero(low < high)):
+            seeing = np.flatnonzero(low < high)
+            if not len(seeing):
                 continue
             rows = slice(int(seeing[0]), int(seeing[-1]) + 1)
             start, stop = int(low[seeing].min()), int(high[seeing].max())
-            sight = Sight(low[rows] - start, high[rows] - start)
-            if (name := np.stack(sight).tobytes()) not in plans:
-                plans[name] = backend.plan_sight(sight, mask.device)
+            visible = VisibleKeys(low[rows] - start, high[rows] - start)
+            name = np.stack(visible).tobytes()
+            if name not in plans:
+                plans[name] = backend.plan_carried(visible, mask.device)
             keys = slice(start - stored.start, stop - stored.start)
-            self.blocks.append(_Block(ancestor.index, rows, keys, plans[name]))
+            self.blocks.append(_CarriedBlock(ancestor.index, rows, keys, plans[name]))
 
     @cached_property
     def kept_rows(self) -> Tensor:
@@ -80,7 +83,8 @@ class CarriedAttention:
     @classmethod
     def of(cls, mask: TreeMask, backend: Backend, layer: Hashable) -> Self | None:
         """It is None unless the mask is a chunk's."""
-        if (carry := mask.layout.carry) is None:
+        carry = mask.layout.carry
+        if carry is None:
             return None
         if backend not in mask.carried_plans:
             mask.carried_plans[backend] = CarriedPlan(carry, mask, backend)
@@ -94,8 +98,10 @@ class CarriedAttention:
             kept = [tensor.index_select(0, plan.kept_rows) for tensor in (k, v)]
             carry.hand_on_keys(self.layer, plan.window, kept)
         # This chunk's own keys do not tell: its rows may all have passed through frozen experts.
-        read = (carry.state.requires_grad((block.chunk, self.layer)) for block in plan.blocks)
-        return carry.link if any(map(any, read)) else None
+        for block in plan.blocks:
+            if any(carry.state.requires_grad((block.chunk, self.layer))):
+                return carry.link
+        return None
 
     def add_blocks(self, result: Attended, q: Tensor, scoring: Scoring) -> None:
         """Turns the `result` over the chunk's own keys into that over all keys."""
@@ -134,7 +140,7 @@ class CarriedAttention:
                 del sums
             del k, v, of_q, of_k, of_v
 
-    def _fetched(self, *, with_sums: bool) -> Iterator[tuple[_Block, Tensor, Tensor]]:
+    def _fetched(self, *, with_sums: bool) -> Iterator[tuple[_CarriedBlock, Tensor, Tensor]]:
         """Each block with its keys and values, while those of the next are on their way."""
         state, blocks = self.plan.carry.state, self.plan.blocks
         for index, block in enumerate(blocks):
@@ -147,6 +153,6 @@ class CarriedAttention:
             del k, v
 
 
-def _for_block(scoring: Scoring, block: _Block) -> Scoring:
+def _for_block(scoring: Scoring, block: _CarriedBlock) -> Scoring:
     """Each block needs a dropout of its own."""
     return scoring._replace(seed=scoring.seed + 1 + block.chunk) if scoring.dropout else scoring

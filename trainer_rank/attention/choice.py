@@ -216,4 +216,4 @@ def _carried_bytes(call: AttentionCall, chunk: Chunk, offloaded: bool) -> int:
     if offloaded:  # this block and the next, and in backward the sums of this one's gradients
         each = 2 * call.itemsize + (call.sum_itemsize if call.backward else 0)
         fetched = keys * call.key_heads * (call.width + call.value_width) * each
-    return widened + fetched + BACKENDS[call.kernel].sight_bytes(call, pieces.rows, keys, whole)
+    return widened + fetched + BACKENDS[call.kernel].carried_bytes(call, pieces.rows, keys, whole)

@@ -1,4 +1,8 @@
-"""Tree attention as one autograd function, on whichever back end suits the tensors."""
+"""Tree attention as the model's layers call it, on whichever back end suits the tensors.
+
+`tree_attention` is an autograd function. `traceable_tree_attention` is the same as an operator, so
+that `torch.compile` keeps it inside one graph for any tree. Both run a `LayerAttention`.
+"""
 
 import itertools
 import weakref
@@ -16,22 +20,27 @@ from trainer_rank.attention.carried import CarriedAttention
 from trainer_rank.attention.choice import Case, backend_for
 from trainer_rank.attention.layout import AttentionCall, TreeMask
 from trainer_rank.utils import dynamo
-from trainer_rank.utils.precision import backward_without_autocast, matmul_dtype, no_autocast
+from trainer_rank.utils.precision import (
+    backward_without_autocast,
+    matmul_dtype,
+    no_autocast,
+    sum_dtype,
+)
 
 
 def tree_attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     mask: TreeMask,
     *,
     scale: float,
     softcap: float | None = None,
-    sinks: torch.Tensor | None = None,
+    sinks: Tensor | None = None,
     dropout: float = 0.0,
     backend: Backend | None = None,
     name: Hashable = None,
-) -> torch.Tensor:
+) -> Tensor:
     """Takes [1, heads, rows, width] and gives [1, rows, heads, width].
 
     For each sequence in the tree, the result equals::
@@ -46,8 +55,8 @@ def tree_attention(
     with no_autocast(q.device):
         layer = LayerAttention.of((q, k, v), mask, scale, softcap, dropout, backend, name)
         qkv = layer.backend.operands((q, k, v))
-        link = layer.carried and layer.carried.hand_on(qkv)
-        out: torch.Tensor = _TreeAttention.apply(*qkv, sinks, link, layer)
+        link = None if layer.carried is None else layer.carried.hand_on(qkv)
+        out: Tensor = _TreeAttention.apply(*qkv, sinks, link, layer)
         del qkv
     if out.shape[-1] != value_width:
         out = out[..., :value_width].contiguous()
@@ -83,7 +92,7 @@ class LayerAttention:
         backend = backend or backend_for(Case.of(qkv, mask, scoring))
         return cls(mask, backend, scoring, CarriedAttention.of(mask, backend, name))
 
-    def forward(self, qkv: QKV, sinks: torch.Tensor | None) -> Attended:
+    def forward(self, qkv: QKV, sinks: Tensor | None) -> Attended:
         plan = self.mask.plan(self.backend)
         with self._observed(qkv, backward=False):
             out, log_sum = plan.forward(qkv, self.scoring)
@@ -98,13 +107,13 @@ class LayerAttention:
 
     def backward(
         self,
-        grad: torch.Tensor,
+        grad: Tensor,
         qkv: QKV,
         result: Attended,
-        trained_sinks: torch.Tensor | None,
+        trained_sinks: Tensor | None,
         *,
         trains_carried_keys: bool = False,
-    ) -> tuple[torch.Tensor | None, ...]:
+    ) -> tuple[Tensor | None, ...]:
         """The gradients of the queries, keys, values and sinks. They may be in a wider type."""
         plan, grad = self.mask.plan(self.backend), grad.contiguous()
         with self._observed(qkv, backward=True):
@@ -121,7 +130,8 @@ class LayerAttention:
 
     def _observed(self, qkv: QKV, *, backward: bool) -> AbstractContextManager[None]:
         """Tells a probe which allocations are this call's temporaries."""
-        if (observer := self.mask.layout.observer) is None:
+        observer = self.mask.layout.observer
+        if observer is None:
             return nullcontext()
         call = AttentionCall.of(*qkv, self.backend.name)._replace(
             backward=backward,
@@ -136,13 +146,13 @@ class _TreeAttention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        sinks: torch.Tensor | None,
-        _link: torch.Tensor | None,  # see `carry/carry.py`
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        _link: Tensor | None,  # see `Carry.link`
         layer: LayerAttention,
-    ) -> torch.Tensor:
+    ) -> Tensor:
         result = layer.forward((q, k, v), sinks)
         ctx.save_for_backward(q, k, v, sinks, *result)
         ctx.layer, ctx.device = layer, q.device
@@ -150,7 +160,7 @@ class _TreeAttention(torch.autograd.Function):
 
     @staticmethod
     @backward_without_autocast
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, *result = ctx.saved_tensors
         trained_sinks = sinks if ctx.needs_input_grad[3] else None
         linked = ctx.needs_input_grad[4]
@@ -160,19 +170,17 @@ class _TreeAttention(torch.autograd.Function):
         return *gradients, torch.empty(0, device=q.device) if linked else None, None
 
 
-# MERGED Tree attention as an operator, so that `torch.compile` keeps it inside one graph for any tree.
-#
-# An operator takes only tensors and numbers. So the graph is given a number that stands for the mask,
-# and the operator looks the mask up when it runs. To the compiler that number is the size of an empty
-# tensor, and so is as dynamic as a length is.
-
-
 _handles: "weakref.WeakValueDictionary[int, MaskHandle]" = weakref.WeakValueDictionary()
 _numbers = itertools.count(2)  # the compiler takes sizes of 0 and 1 for constants
 
 
 class MaskHandle:
-    """Takes the place of a `TreeMask` in one call of compiled code. Keep it until the backward."""
+    """Takes the place of a `TreeMask` in one call of compiled code. Keep it until the backward.
+
+    An operator takes only tensors and numbers. So the graph is given a number that stands for the
+    mask, and the operator looks the mask up when it runs. To the compiler that number is the size
+    of an empty tensor, and so is as dynamic as a length is.
+    """
 
     def __init__(self, mask: TreeMask) -> None:
         self.mask = mask
@@ -246,8 +254,11 @@ def _backward(
         grad, out = (F.pad(tensor, (0, padding)) for tensor in (grad, out))
     with no_autocast(q.device):
         gradients = layer.backward(grad, qkv, Attended(out, log_sum), sinks)
-    pairs = zip(gradients, (q, k, v, sinks), strict=True)
-    return [_as_declared(one, like) for one, like in pairs if one is not None and like is not None]
+    return [
+        _as_declared(gradient, operand)
+        for gradient, operand in zip(gradients, (q, k, v, sinks), strict=True)
+        if gradient is not None and operand is not None
+    ]
 
 
 def _as_declared(result: Tensor, like: Tensor) -> Tensor:
@@ -258,13 +269,12 @@ def _as_declared(result: Tensor, like: Tensor) -> Tensor:
 @_forward.register_fake
 def _(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     rows, heads, _width = q.shape
-    sum_dtype = torch.promote_types(q.dtype, torch.float32)
-    return q.new_empty(rows, heads, v.shape[-1]), q.new_empty(heads, rows, dtype=sum_dtype)
+    return q.new_empty(rows, heads, v.shape[-1]), q.new_empty(heads, rows, dtype=sum_dtype(q.dtype))
 
 
 @_backward.register_fake
 def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *_: object) -> Any:
-    return [one.new_empty(one.shape) for one in (q, k, v, sinks) if one is not None]
+    return [tensor.new_empty(tensor.shape) for tensor in (q, k, v, sinks) if tensor is not None]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

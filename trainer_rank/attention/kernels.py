@@ -1,4 +1,9 @@
-"""PyTorch's memory-efficient kernel, for float32, wide heads and cards before Ampere."""
+"""PyTorch's kernels that take many sequences in one call, and the memory that each call takes.
+
+`FlashKernel` serves 16-bit types on Ampere and later. `EfficientKernel` serves float32, wide heads
+and older cards. Neither has a softcap. Of PyTorch's fused kernels only FlexAttention has one, and
+it has no backward on the CPU with which to test it.
+"""
 
 import functools
 from abc import ABC, abstractmethod
@@ -12,23 +17,20 @@ from torch.nn.attention import current_flash_attention_impl
 
 from trainer_rank.attention.backend import QKV, Attended, Scoring
 from trainer_rank.attention.layout import FLOAT32_BYTES, AttentionCall, KernelName
-from trainer_rank.attention.varlen_calls import Call
+from trainer_rank.attention.varlen_calls import KernelCall
 from trainer_rank.requests import Ints
 from trainer_rank.utils.device import upload
 
-# MERGED What the varlen back end needs from one of PyTorch's kernels.
-
-
-WIDTH_ALIGNMENT = 8  # the kernels load 16 bytes at a time
+_WIDTH_ALIGNMENT = 8  # the kernels load 16 bytes at a time
 
 
 class Kernel(ABC):
-    """A kernel that is set up for one `Call`. Its tensors hold that call's spans end to end."""
+    """A kernel that is set up for one call. Its tensors hold that call's spans end to end."""
 
     NAME: ClassVar[KernelName]
     PADS_SEQUENCES: ClassVar[bool]
 
-    def __init__(self, call: Call, device: torch.device) -> None:
+    def __init__(self, call: KernelCall, device: torch.device) -> None:
         self.call = call
         # The kernel draws from the device's generator. This has its state, by `Scoring.seed`.
         self.random_states: dict[int, list[Tensor]] = {}
@@ -46,23 +48,17 @@ class Kernel(ABC):
 
     @staticmethod
     @abstractmethod
-    def peak_bytes(layer: AttentionCall, call: Call) -> int:
+    def peak_bytes(layer: AttentionCall, call: KernelCall) -> int:
         """The most that `forward` or `backward` has allocated at once, with its results."""
 
 
-def offsets(counts: Ints, device: torch.device) -> Tensor:
+def _offsets(counts: Ints, device: torch.device) -> Tensor:
     """Where each sequence begins, and where the last ends: FlashAttention's `cu_seqlens`."""
     return upload(np.concatenate([[0], counts.cumsum()]).astype(np.int32), device)
 
 
-def round_up(number: int, multiple: int) -> int:
+def _round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
-
-
-# MERGED FlashAttention, for 16-bit types on Ampere and later.
-#
-# PyTorch's operators run FlashAttention 2, or whichever release the user has activated for the whole
-# process with `torch.nn.attention.activate_flash_attention_impl`.
 
 
 aten = torch.ops.aten
@@ -74,15 +70,19 @@ _Operators = tuple[Callable[..., Any], Callable[..., Any]]  # the forward and th
 
 
 class FlashKernel(Kernel):
+    """PyTorch's operators run FlashAttention 2, or whichever release the user has activated for the
+    whole process with `torch.nn.attention.activate_flash_attention_impl`. FlashAttention 4's memory
+    is counted as if it were 2's."""
+
     NAME: ClassVar[KernelName] = "flash"
     PADS_SEQUENCES = False
     MAX_WIDTH = 256
 
-    def __init__(self, call: Call, device: torch.device) -> None:
+    def __init__(self, call: KernelCall, device: torch.device) -> None:
         super().__init__(call, device)
         # With a longest sequence of 1 it would take a path for decoding, with another layout.
         longest = max(2, int(call.query_counts.max())), int(call.key_counts.max())
-        starts = offsets(call.query_counts, device), offsets(call.key_counts, device)
+        starts = _offsets(call.query_counts, device), _offsets(call.key_counts, device)
         self._sequences = *starts, *longest
         self._window: dict[str, Any] = {}
         if call.window is not None:
@@ -97,7 +97,7 @@ class FlashKernel(Kernel):
 
     @staticmethod
     def widths(width: int, value_width: int) -> tuple[int, int]:
-        common = round_up(max(width, value_width), WIDTH_ALIGNMENT)
+        common = _round_up(max(width, value_width), _WIDTH_ALIGNMENT)
         return common, common
 
     def forward(self, qkv: QKV, scoring: Scoring) -> Attended:
@@ -119,7 +119,7 @@ class FlashKernel(Kernel):
         return gradients
 
     @staticmethod
-    def peak_bytes(layer: AttentionCall, call: Call) -> int:
+    def peak_bytes(layer: AttentionCall, call: KernelCall) -> int:
         """The forward does not split its keys, so it takes nothing but its results."""
         row = layer.width * layer.itemsize
         if not layer.backward:
@@ -127,7 +127,7 @@ class FlashKernel(Kernel):
         gradients = (call.queries * layer.heads + 2 * call.keys * layer.key_heads) * row
         if layer.key_heads < layer.heads:  # the keys' and values' are first made for each head
             gradients += 2 * call.keys * layer.heads * row
-        width = round_up(layer.width, 32 if layer.width <= 128 else 64)
+        width = _round_up(layer.width, 32 if layer.width <= 128 else 64)
         sums = width * _query_gradient_copies(len(call.spans) * layer.heads) + 1
         rows = call.queries + _SPARE_ROWS * len(call.spans)
         return gradients + rows * layer.heads * sums * FLOAT32_BYTES
@@ -148,14 +148,14 @@ class Flash3Kernel(FlashKernel):
         return functools.partial(forward, **_unsplit()), backward
 
     @staticmethod
-    def peak_bytes(layer: AttentionCall, call: Call) -> int:
+    def peak_bytes(layer: AttentionCall, call: KernelCall) -> int:
         if not layer.backward:
             splits = 1 if _unsplit() else _most_splits(layer, call)
             part = call.queries * layer.heads * (layer.width + 1) * FLOAT32_BYTES
             return FlashKernel.peak_bytes(layer, call) + (splits * part if splits > 1 else 0)
-        width = max(64, round_up(layer.width, 32 if layer.width <= 128 else 64))
+        width = max(64, _round_up(layer.width, 32 if layer.width <= 128 else 64))
         queries, keys = (
-            round_up(rows + _SPARE_ROWS * len(call.spans), _SPARE_ROWS)
+            _round_up(rows + _SPARE_ROWS * len(call.spans), _SPARE_ROWS)
             for rows in (call.queries, call.keys)
         )
         sums = queries * layer.heads * (width + 2)
@@ -182,10 +182,10 @@ def _unsplit() -> dict[str, int]:
     """Later releases may split a call's keys, with a float32 copy of the outputs for each part.
     These keywords tell them not to. There are none in torch 2.11."""
     arguments = aten._flash_attention_forward.default._schema.arguments
-    return {"num_splits": 1} if any(one.name == "num_splits" for one in arguments) else {}
+    return {"num_splits": 1} if any(argument.name == "num_splits" for argument in arguments) else {}
 
 
-def _most_splits(layer: AttentionCall, call: Call) -> int:
+def _most_splits(layer: AttentionCall, call: KernelCall) -> int:
     """FlashAttention 3 splits the keys if the longest sequence's queries would leave a fifth of the
     processors idle. It takes the fewest parts that use 85% of them, which is at most 7 more than
     would fill them once."""
@@ -218,22 +218,25 @@ _SPLIT_THREAD_BLOCKS = 200  # for wider ones, backward splits the keys until it 
 
 
 class EfficientKernel(Kernel):
-    """Adapts the kernel to `Kernel` in three ways.
+    """Adapts PyTorch's memory-efficient kernel to `Kernel` in three ways.
 
     - It has no grouped heads in older releases, so keys and values are repeated.
     - Its log-sum-exp is `[sequences, heads, longest]`, and not packed.
     - Its backward aligns a window to the first key, where its forward aligns it to the last. So
       under a window each sequence is made square, by empty queries in front of its own.
+
+    Dropout is expected to fail its check here. In PyTorch's source, the forward and the backward
+    draw different masks when a call has several sequences.
     """
 
     NAME, PADS_SEQUENCES = "efficient", True
 
-    def __init__(self, call: Call, device: torch.device) -> None:
+    def __init__(self, call: KernelCall, device: torch.device) -> None:
         super().__init__(call, device)
         counts = _query_counts(call)
-        starts = offsets(counts, device), offsets(call.key_counts, device)
+        starts = _offsets(counts, device), _offsets(call.key_counts, device)
         self._sequences = *starts, int(counts.max()), int(call.key_counts.max())
-        self._log_sum_rows = round_up(int(counts.max()), _LOG_SUM_ALIGNMENT)
+        self._log_sum_rows = _round_up(int(counts.max()), _LOG_SUM_ALIGNMENT)
         self._mask_type = _CAUSAL_FROM_BOTTOM_RIGHT if call.causal else _UNMASKED
 
         sequence = np.repeat(np.arange(len(counts)), call.query_counts)
@@ -247,7 +250,7 @@ class EfficientKernel(Kernel):
 
     @staticmethod
     def widths(width: int, value_width: int) -> tuple[int, int]:
-        return round_up(width, WIDTH_ALIGNMENT), round_up(value_width, WIDTH_ALIGNMENT)
+        return _round_up(width, _WIDTH_ALIGNMENT), _round_up(value_width, _WIDTH_ALIGNMENT)
 
     def forward(self, qkv: QKV, scoring: Scoring) -> Attended:
         arguments = *self._operands(qkv), None, *self._sequences, scoring.dropout, self._mask_type
@@ -277,17 +280,17 @@ class EfficientKernel(Kernel):
             window_size=self.call.window,
         )
         del tensors
-        grad_k, grad_v = (_sum_groups(one[0], key_heads) for one in (grad_k, grad_v))
+        grad_k, grad_v = _sum_groups(grad_k[0], key_heads), _sum_groups(grad_v[0], key_heads)
         return self._own(grad_q), grad_k, grad_v
 
     @staticmethod
-    def peak_bytes(layer: AttentionCall, call: Call) -> int:
+    def peak_bytes(layer: AttentionCall, call: KernelCall) -> int:
         counts, heads = _query_counts(call), layer.heads
         rows, longest, thread_blocks = int(counts.sum()), int(counts.max()), len(counts) * heads
         query = heads * layer.width * layer.itemsize
         value = heads * layer.value_width * layer.itemsize
         squared = rows > call.queries
-        log_sum = thread_blocks * round_up(longest, _LOG_SUM_ALIGNMENT) * FLOAT32_BYTES
+        log_sum = thread_blocks * _round_up(longest, _LOG_SUM_ALIGNMENT) * FLOAT32_BYTES
         operands = call.keys * (query + value) if layer.key_heads < heads else 0
         if not layer.backward:
             operands += rows * query if squared else 0
@@ -318,15 +321,15 @@ class EfficientKernel(Kernel):
         return result[0] if self._own_rows is None else result[0].index_select(0, self._own_rows)
 
 
-def _query_counts(call: Call) -> Ints:
+def _query_counts(call: KernelCall) -> Ints:
     return call.query_counts if call.window is None else call.key_counts
 
 
 def _backward_workspace_bytes(layer: AttentionCall, thread_blocks: int, longest: int) -> int:
     """The gradients' float32 sums. There is a thread block for each head of each sequence."""
-    sums = thread_blocks * round_up(longest, _BLOCK_ROWS) * round_up(layer.width, _BLOCK_COLUMNS)
+    sums = thread_blocks * _round_up(longest, _BLOCK_ROWS) * _round_up(layer.width, _BLOCK_COLUMNS)
     if layer.is_16_bit and max(layer.width, layer.value_width) > _NARROW:
-        widths = round_up(layer.width, _BLOCK_ROWS) + round_up(layer.value_width, _BLOCK_ROWS)
+        widths = _round_up(layer.width, _BLOCK_ROWS) + _round_up(layer.value_width, _BLOCK_ROWS)
         sums += max(thread_blocks, _SPLIT_THREAD_BLOCKS) * _BLOCK_COLUMNS * widths
     return sums * FLOAT32_BYTES
 

@@ -1,4 +1,4 @@
-"""Lays a child's tokens out as the rows that the model is given.
+"""Lays a child's tokens out as the model's rows, and says which keys each row may see.
 
 A packed layout is one long sequence of rows in which a shared prefix appears once. The requests
 `a b c` and `a b d e` become::
@@ -9,6 +9,8 @@ A packed layout is one long sequence of rows in which a shared prefix appears on
 
 with three blocks of attention. Rows 0-2 and rows 3-4 each attend causally to themselves, and rows
 3-4 also attend to all of rows 0-1. A model that cannot be packed gets ordinary padded rows.
+
+A `TreeMask` then narrows those blocks by the model's own mask rule, such as a sliding window.
 """
 
 from collections.abc import Callable
@@ -26,8 +28,9 @@ from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Ints
 from trainer_rank.utils.device import has_values
 
-# MERGED Describes one layer's attention without its tensors, so that its memory can be counted.
-
+if TYPE_CHECKING:
+    from trainer_rank.attention.backend import AttentionPlan, Backend
+    from trainer_rank.attention.carried import CarriedPlan
 
 # Profiles store these names. "cpu" and "plain" are the tiled back end with and without PyTorch's
 # CPU kernel, and the others are the varlen back end's kernels.
@@ -37,7 +40,8 @@ FLOAT32_BYTES = torch.float32.itemsize
 
 
 class AttentionCall(NamedTuple):
-    """What the temporaries of one layer's attention depend on, apart from the tree.
+    """What the temporaries of one layer's attention depend on, apart from the tree. With it their
+    memory can be counted without the tensors.
 
     Profiles store these by position, so a new field goes last and has a default.
     """
@@ -114,8 +118,11 @@ def lay_out(tree: PrefixTree, carry: Carry | None = None) -> Layout:
 def pad(sequences: list[Ints]) -> Layout:
     """Pads on the right, where a causal model cannot see it, by repeating the last token."""
     longest = max(map(len, sequences))
-    tokens = np.stack([np.pad(one, (0, longest - len(one)), mode="edge") for one in sequences])
-    return Layout(tokens, [i * longest + np.arange(len(one)) for i, one in enumerate(sequences)])
+    tokens, rows = [], []
+    for index, sequence in enumerate(sequences):
+        tokens.append(np.pad(sequence, (0, longest - len(sequence)), mode="edge"))
+        rows.append(index * longest + np.arange(len(sequence)))
+    return Layout(np.stack(tokens), rows)
 
 
 def pack(sequences: list[Ints], shared: list[int]) -> Layout:
@@ -166,13 +173,6 @@ def _first_rows(runs: list[slice], count: int) -> list[slice]:
         count -= run.stop - run.start
     return kept
 
-
-# MERGED Which keys each packed row may see: its own branch, as far back as the model's mask rule says.
-
-
-if TYPE_CHECKING:
-    from trainer_rank.attention.backend import AttentionPlan, Backend
-    from trainer_rank.attention.carried import CarriedPlan
 
 # transformers' form: (batch, head, query position, key position) to whether the key is visible.
 # A rule may look positions up in a table with one entry for each row of the model's input, so only

@@ -1,8 +1,9 @@
-"""Cuts a tree's blocks into steps, and merges their results by log-sum-exp.
+"""The CPU's back end: attention in steps, each a slice of queries and a slice of keys.
 
 A block that the mask rule leaves whole is one step of PyTorch's fused CPU kernel. One that a window
 crosses is cut into tiles of plain PyTorch, and tiles with no visible pair are skipped. Without the
-fused kernel every block is cut into tiles, which serves any attention on any device.
+fused kernel every block is cut into tiles, which serves any attention on any device. The steps'
+results are merged by log-sum-exp. The end of the file counts the memory of the largest step.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,7 @@ from trainer_rank.attention.backend import (
     Attended,
     AttentionPlan,
     Scoring,
-    Sight,
+    VisibleKeys,
     merge_into,
 )
 from trainer_rank.attention.layout import FLOAT32_BYTES, AttentionCall, Block, KernelName, TreeMask
@@ -31,32 +32,223 @@ from trainer_rank.utils.precision import sum_dtype
 from trainer_rank.utils.sizes import spans
 from trainer_rank.utils.torch_internals import onednn_has_bfloat16
 
-# MERGED Attention in steps, each a slice of queries and a slice of keys. It is the CPU's back end.
+_TILE_QUERIES = 256
+_TILE_KEYS = 512
 
 
-# MERGED Attention on one small tile in plain PyTorch: for masks, softcaps, dropout and odd widths.
+aten = torch.ops.aten
 
 
-TILE_QUERIES = 256
-TILE_KEYS = 512
+@dataclass(frozen=True)
+class TiledBackend:
+    fused: bool  # whether to use the CPU's kernel, which has no softcap, dropout or unequal widths
+
+    @property
+    def name(self) -> KernelName:
+        return "cpu" if self.fused else "plain"
+
+    def operands(self, qkv: QKV) -> QKV:
+        """The fused kernel reads the last axis as contiguous without checking."""
+        q, k, v = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in qkv)
+        return q, k, v
+
+    def plan(self, mask: TreeMask) -> AttentionPlan:
+        ranges = _Ranges(mask.first_keys, mask.positions, mask.positions)
+        return _TiledPlan(ranges, mask.layout.blocks, mask.device, self.fused)
+
+    def plan_carried(self, visible: VisibleKeys, device: torch.device) -> AttentionPlan:
+        if self.fused and visible.is_whole:
+            return _WholeBlock()
+        keys, sees_none = int(visible.stop.max()), visible.stop <= visible.first
+        first = np.where(sees_none, keys, visible.first)
+        last = np.where(sees_none, 0, visible.stop) - 1
+        block = Block(slice(0, len(first)), slice(0, keys))
+        return _TiledPlan(_Ranges(first, last, np.arange(keys)), [block], device, self.fused)
+
+    def carried_bytes(self, call: AttentionCall, queries: int, keys: int, whole: bool) -> int:
+        if whole and self.fused:
+            return _fused_step_bytes(call, queries, keys)
+        if call.backward:
+            totals = queries * call.heads * call.width
+            totals += keys * call.key_heads * (call.width + call.value_width)
+        else:
+            totals = queries * call.heads * (call.value_width + 1)
+        return totals * call.sum_itemsize + _plain_step_bytes(call, queries, keys)
+
+    def workspace_bytes(self, call: AttentionCall, tree: PrefixTree) -> int:
+        """The most that any one step takes, in a tree with the longest branch first."""
+        longest = tree.longest
+        visible = min(longest, call.window_size or longest)
+        # The rows that branch off at each fork, and the keys before it that they see.
+        blocks = [(rows, min(depth, visible)) for depth, rows in tree.branching.forks]
+        most = 0
+        if self.fused:
+            most = max(_fused_step_bytes(call, *block) for block in [(visible, visible), *blocks])
+        if not self.fused or visible < longest:
+            # The first tile of a run of rows is square, and later ones look back.
+            first = min(longest, _TILE_QUERIES)
+            second = min(longest - first, _TILE_QUERIES)
+            blocks += [(first, first), (second, second + min(_TILE_QUERIES, visible - 1))]
+            most = max(most, *(_plain_step_bytes(call, *block) for block in blocks))
+        return most
 
 
-@dataclass(frozen=True, eq=False)
-class ReferenceAttention:
-    """Computes the steps that no fused operator can. Those operators are checked against it.
+@dataclass(frozen=True)
+class _AttentionStep:
+    """One call of a kernel, for these rows of queries and these rows of keys."""
+
+    queries: slice
+    keys: slice
+    fused: bool
+    masked: bool = False  # whether some of its pairs are not visible. Then it is not fused
+    causal: bool = False  # for a fused step whose queries are its keys
+
+
+class _Ranges(NamedTuple):
+    """The first and the last position that each query sees, and the position of each key."""
+
+    first: Ints
+    last: Ints
+    of_keys: Ints
+
+
+class _WholeBlock:
+    """Queries that all see all the keys, which is one call of the CPU's kernel."""
+
+    def forward(self, qkv: QKV, scoring: Scoring) -> Attended:
+        return _attended(*_fused_forward(*map(_heads_first, qkv), 0.0, False, scale=scoring.scale))
+
+    def backward(self, grad: Tensor, qkv: QKV, merged: Attended, scoring: Scoring) -> QKV:
+        operands = *map(_heads_first, (grad, *qkv, merged.out)), merged.log_sum[None]
+        q, k, v = map(_rows_first, _fused_backward(*operands, 0.0, False, scale=scoring.scale))
+        return q, k, v
+
+
+class _TiledPlan:
+    """Steps that cover each visible pair once. A row's own run comes before its ancestors'."""
+
+    def __init__(
+        self, ranges: _Ranges, blocks: Sequence[Block], device: torch.device, fusable: bool
+    ) -> None:
+        self._ranges, self._device = ranges, device
+        self._steps = [step for block in blocks for step in self._cut(block, fusable)]
+
+    def forward(self, qkv: QKV, scoring: Scoring) -> Attended:
+        q, k, v = map(_heads_first, qkv)
+        _, heads, row_count, _ = q.shape
+        out = q.new_zeros(row_count, heads, v.shape[-1], dtype=sum_dtype(q.dtype))
+        log_sum = out.new_full((heads, row_count), torch.finfo(out.dtype).min)
+        plain = _PlainAttention(scoring, self._device)
+        for step in self._steps:
+            rows = step.queries
+            operands = q[:, :, rows], k[:, :, step.keys], v[:, :, step.keys]
+            if step.fused:
+                part = _attended(*_fused_forward(*operands, 0.0, step.causal, scale=scoring.scale))
+            else:
+                part = _attended(*plain.forward(*operands, self._masked_pairs(step)))
+            if step.causal:  # the first step for these rows
+                out[rows], log_sum[:, rows] = part
+            else:
+                log_sum[:, rows] = merge_into(out[rows], log_sum[:, rows], part)
+            del part
+        return Attended(out, log_sum)
+
+    def backward(self, grad: Tensor, qkv: QKV, merged: Attended, scoring: Scoring) -> QKV:
+        q, k, v, grad, out = map(_heads_first, (*qkv, grad, merged.out))
+        log_sum = merged.log_sum[None]
+        grad_q, grad_k, grad_v = (torch.zeros_like(part, dtype=log_sum.dtype) for part in qkv)
+        totals = [_heads_first(total) for total in (grad_q, grad_k, grad_v)]
+        plain = _PlainAttention(scoring, self._device)
+        for step in self._steps:
+            rows, keys = step.queries, step.keys
+            operands = (
+                *(grad[:, :, rows], q[:, :, rows], k[:, :, keys], v[:, :, keys]),
+                *(out[:, :, rows], log_sum[:, :, rows]),
+            )
+            if step.fused:
+                parts = _fused_backward(*operands, 0.0, step.causal, scale=scoring.scale)
+            else:
+                parts = plain.backward(*operands, self._masked_pairs(step))
+            for index, span in enumerate((rows, keys, keys)):
+                totals[index][:, :, span] += parts[index]
+            del parts
+        return grad_q, grad_k, grad_v
+
+    @cached_property
+    def _on_device(self) -> Sequence[Tensor]:
+        together = upload(np.concatenate(self._ranges), self._device)
+        parts: Sequence[Tensor] = together.split(list(map(len, self._ranges)))
+        return parts
+
+    def _masked_pairs(self, step: _AttentionStep) -> Tensor | None:
+        """[queries, keys], true where the key may not be seen."""
+        if not step.masked:
+            return None
+        first, last, of_keys = self._on_device
+        keys = of_keys[step.keys]
+        return torch.logical_or(keys < first[step.queries, None], keys > last[step.queries, None])
+
+    def _cut(self, block: Block, fusable: bool) -> Iterator[_AttentionStep]:
+        firsts, lasts, of_keys = self._ranges
+        start, end = of_keys[[block.keys.start, block.keys.stop - 1]].tolist()
+        causal = lasts is of_keys and block.queries == block.keys
+        sees_the_end = causal or lasts[block.queries].min() >= end
+        if fusable and sees_the_end and firsts[block.queries].max() <= start:
+            yield _AttentionStep(block.queries, block.keys, fused=True, causal=causal)
+            return
+        to_row = block.keys.start - start
+        for part in spans(block.queries.stop - block.queries.start, _TILE_QUERIES):
+            queries = _shifted(part, block.queries.start)
+            first, last = firsts[queries] + to_row, lasts[queries] + to_row
+            low = max(block.keys.start, int(first.min()))
+            high = min(block.keys.stop, int(last.max()) + 1)
+            for span in spans(high - low, _TILE_KEYS):
+                keys = _shifted(span, low)
+                masked = bool(first.max() > keys.start or last.min() < keys.stop - 1)
+                yield _AttentionStep(queries, keys, fused=fusable and not masked, masked=masked)
+
+
+def _shifted(span: slice, offset: int) -> slice:
+    return slice(span.start + offset, span.stop + offset)
+
+
+def _heads_first(tensor: Tensor) -> Tensor:
+    """[1, heads, rows, width], which is how the kernels take their tensors."""
+    return tensor.transpose(0, 1)[None]
+
+
+def _rows_first(tensor: Tensor) -> Tensor:
+    return tensor[0].transpose(0, 1)
+
+
+def _attended(out: Tensor, log_sum: Tensor) -> Attended:
+    return Attended(_rows_first(out), log_sum[0])
+
+
+def _fused_forward(*arguments: Any, scale: float) -> Any:
+    """Each operator is looked up at its call, so that one that has gone fails only its check."""
+    return aten._scaled_dot_product_flash_attention_for_cpu(*arguments, scale=scale)
+
+
+def _fused_backward(*arguments: Any, scale: float) -> Any:
+    return aten._scaled_dot_product_flash_attention_for_cpu_backward(*arguments, scale=scale)
+
+
+class _PlainAttention:
+    """Computes one small tile in plain PyTorch: for masks, softcaps, dropout and odd widths. The
+    fused kernels are checked against it.
 
     Tensors are [1, heads, rows, width]. To draw the same dropout, backward must take the tiles in
-    the forward's order, with a generator in the same state.
+    the forward's order.
     """
 
-    scale: float
-    softcap: float | None = None
-    dropout: float = 0.0
-    generator: torch.Generator | None = None
+    def __init__(self, scoring: Scoring, device: torch.device) -> None:
+        self.scale, self.softcap, self.dropout, seed = scoring
+        self.generator = torch.Generator(device).manual_seed(seed) if self.dropout else None
 
     def forward(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """The output and log-sum-exp over these keys alone. `mask` is true for pairs to skip."""
         scores = _masked(self._scores(_grouped(q, k), _wide(k)), mask)
         log_sum = scores.logsumexp(-1)
@@ -67,14 +259,14 @@ class ReferenceAttention:
 
     def backward(
         self,
-        grad: torch.Tensor,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        out: torch.Tensor,
-        log_sum: torch.Tensor,
-        mask: torch.Tensor | None,
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        log_sum: Tensor,
+        mask: Tensor | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """This tile's part of the gradients, given the output and log-sum-exp over all keys."""
         queries, keys, grad = _grouped(q, k), _wide(k), _grouped(grad, k)
         scores = self._scores(queries, keys)
@@ -90,34 +282,31 @@ class ReferenceAttention:
         grad_scores *= self.scale if derivative is None else derivative.mul_(self.scale)
         return (grad_scores @ keys).view(q.shape), grad_scores.mT @ queries, used.mT @ grad
 
-    def _scores(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+    def _scores(self, queries: Tensor, keys: Tensor) -> Tensor:
         scores = (queries @ keys.mT).mul_(self.scale)
         if self.softcap is not None:
             scores.div_(self.softcap).tanh_().mul_(self.softcap)
         return scores
 
-    def _dropout_factors(self, weights: torch.Tensor) -> torch.Tensor:
+    def _dropout_factors(self, weights: Tensor) -> Tensor:
         kept = torch.empty_like(weights).bernoulli_(1 - self.dropout, generator=self.generator)
         return kept.div_(1 - self.dropout) if self.dropout < 1 else kept
 
 
-def _wide(tensor: torch.Tensor) -> torch.Tensor:
+def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(sum_dtype(tensor.dtype))
 
 
-def _grouped(per_query: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+def _grouped(per_query: Tensor, k: Tensor) -> Tensor:
     """Stacks the query heads that share a key head, so that keys need not be repeated."""
     return _wide(per_query).reshape(1, k.shape[1], -1, per_query.shape[-1])
 
 
-def _masked(scores: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+def _masked(scores: Tensor, mask: Tensor | None) -> Tensor:
     # Not -inf: a row with no visible key in this tile must merge with weight 0, and not as NaN.
     if mask is not None:
         scores.view(-1, *mask.shape).masked_fill_(mask, torch.finfo(scores.dtype).min)
     return scores
-
-
-# MERGED Counts the temporaries of the tiled back end's largest step.
 
 
 _MASK_BYTES = torch.bool.itemsize
@@ -131,40 +320,9 @@ _ONEDNN_BYTES_PER_COLUMN, _ONEDNN_BYTES_PER_ROW, _ONEDNN_BYTES_PER_SCORE = 150, 
 _ONEDNN_FULL_WIDTH, _ONEDNN_WIDTH_OFFSET = 64, 128
 
 
-def step_bytes(call: AttentionCall, longest: int, forks: Sequence[tuple[int, int]]) -> int:
-    """The most that any one step of the call takes, in a tree with the longest branch first.
-
-    `forks` has, for each fork of the tree, its depth and the rows that branch off there.
-    """
-    visible = min(longest, call.window_size or longest)
-    blocks = [(rows, min(depth, visible)) for depth, rows in forks]
-    most = 0
-    if call.kernel != "plain":
-        most = max(_fused_step_bytes(call, *block) for block in [(visible, visible), *blocks])
-    if call.kernel == "plain" or visible < longest:
-        # The first tile of a run of rows is square, and later ones look back.
-        first, later = min(longest, TILE_QUERIES), max(0, longest - TILE_QUERIES)
-        second = min(later, TILE_QUERIES)
-        blocks += [(first, first), (second, second + min(TILE_QUERIES, visible - 1))]
-        tiles = [(min(queries, TILE_QUERIES), min(keys, TILE_KEYS)) for queries, keys in blocks]
-        most = max(most, *(_reference_step_bytes(call, *tile) for tile in tiles))
-    return most
-
-
-def block_bytes(call: AttentionCall, queries: int, keys: int, whole: bool) -> int:
-    """The most that attention to one block of carried keys takes, with its results."""
-    if whole and call.kernel != "plain":
-        return _fused_step_bytes(call, queries, keys)
-    tile = min(queries, TILE_QUERIES), min(keys, TILE_KEYS)
-    if call.backward:
-        totals = queries * call.heads * call.width
-        totals += keys * call.key_heads * (call.width + call.value_width)
-    else:
-        totals = queries * call.heads * (call.value_width + 1)
-    return totals * call.sum_itemsize + _reference_step_bytes(call, *tile)
-
-
-def _reference_step_bytes(call: AttentionCall, queries: int, keys: int) -> int:
+def _plain_step_bytes(call: AttentionCall, queries: int, keys: int) -> int:
+    """The temporaries of the largest tile that a block of this size is cut into."""
+    queries, keys = min(queries, _TILE_QUERIES), min(keys, _TILE_KEYS)
     wide_row = max(call.width, call.value_width) * call.sum_itemsize
     score_copies = 2  # the scores, and the copy in `logsumexp` or their gradient
     per_key = wide_row if call.is_16_bit else 0  # the keys or the values, widened
@@ -222,184 +380,3 @@ def _onednn_scratch_bytes(call: AttentionCall, rows: int, columns: int) -> int:
     at_full_width += int(_ONEDNN_BYTES_PER_SCORE * rows * columns)
     width = _ONEDNN_WIDTH_OFFSET + min(call.width, _ONEDNN_FULL_WIDTH)
     return busy * threads * at_full_width * width // (_ONEDNN_WIDTH_OFFSET + _ONEDNN_FULL_WIDTH)
-
-
-aten = torch.ops.aten
-
-
-@dataclass(frozen=True)
-class TiledBackend:
-    fused: bool  # whether to use the CPU's kernel, which has no softcap, dropout or unequal widths
-
-    @property
-    def name(self) -> KernelName:
-        return "cpu" if self.fused else "plain"
-
-    def operands(self, qkv: QKV) -> QKV:
-        """The fused kernel reads the last axis as contiguous without checking."""
-        q, k, v = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in qkv)
-        return q, k, v
-
-    def plan(self, mask: TreeMask) -> "TiledPlan":
-        ranges = _Ranges(mask.first_keys, mask.positions, mask.positions)
-        return TiledPlan(ranges, mask.layout.blocks, mask.device, self.fused)
-
-    def plan_sight(self, sight: Sight, device: torch.device) -> AttentionPlan:
-        if self.fused and sight.is_whole:
-            return _WholeBlock()
-        keys, blind = int(sight.stop.max()), sight.stop <= sight.first
-        first, last = np.where(blind, keys, sight.first), np.where(blind, 0, sight.stop) - 1
-        block = Block(slice(0, len(first)), slice(0, keys))
-        return TiledPlan(_Ranges(first, last, np.arange(keys)), [block], device, self.fused)
-
-    def sight_bytes(self, call: AttentionCall, queries: int, keys: int, whole: bool) -> int:
-        return block_bytes(call, queries, keys, whole)
-
-    def workspace_bytes(self, call: AttentionCall, tree: PrefixTree) -> int:
-        return step_bytes(call, tree.longest, tree.branching.forks)
-
-
-@dataclass(frozen=True)
-class _Step:
-    """One call of a kernel, for these rows of queries and these rows of keys."""
-
-    queries: slice
-    keys: slice
-    fused: bool
-    masked: bool = False  # whether some of its pairs are not visible. Then it is not fused
-    causal: bool = False  # for a fused step whose queries are its keys
-
-
-class _Ranges(NamedTuple):
-    """The first and the last position that each query sees, and the position of each key."""
-
-    first: Ints
-    last: Ints
-    of_keys: Ints
-
-
-class _WholeBlock:
-    """Queries that all see all the keys, which is one call of the CPU's kernel."""
-
-    def forward(self, qkv: QKV, scoring: Scoring) -> Attended:
-        return _attended(*_fused_forward(*map(_heads_first, qkv), 0.0, False, scale=scoring.scale))
-
-    def backward(self, grad: Tensor, qkv: QKV, merged: Attended, scoring: Scoring) -> QKV:
-        operands = *map(_heads_first, (grad, *qkv, merged.out)), merged.log_sum[None]
-        q, k, v = map(_rows_first, _fused_backward(*operands, 0.0, False, scale=scoring.scale))
-        return q, k, v
-
-
-class TiledPlan:
-    """Steps that cover each visible pair once. A row's own run comes before its ancestors'."""
-
-    def __init__(
-        self, ranges: _Ranges, blocks: Sequence[Block], device: torch.device, fusable: bool
-    ) -> None:
-        self._ranges, self._device = ranges, device
-        self._steps = [step for block in blocks for step in self._cut(block, fusable)]
-
-    def forward(self, qkv: QKV, scoring: Scoring) -> Attended:
-        q, k, v = map(_heads_first, qkv)
-        _, heads, row_count, _ = q.shape
-        out = q.new_zeros(row_count, heads, v.shape[-1], dtype=sum_dtype(q.dtype))
-        log_sum = out.new_full((heads, row_count), torch.finfo(out.dtype).min)
-        reference = self._reference(scoring)
-        for step in self._steps:
-            rows = step.queries
-            operands = q[:, :, rows], k[:, :, step.keys], v[:, :, step.keys]
-            if step.fused:
-                part = _attended(*_fused_forward(*operands, 0.0, step.causal, scale=scoring.scale))
-            else:
-                part = _attended(*reference.forward(*operands, self._masked_pairs(step)))
-            if step.causal:  # the first step for these rows
-                out[rows], log_sum[:, rows] = part
-            else:
-                log_sum[:, rows] = merge_into(out[rows], log_sum[:, rows], part)
-            del part
-        return Attended(out, log_sum)
-
-    def backward(self, grad: Tensor, qkv: QKV, merged: Attended, scoring: Scoring) -> QKV:
-        q, k, v, grad, out = map(_heads_first, (*qkv, grad, merged.out))
-        log_sum = merged.log_sum[None]
-        grad_q, grad_k, grad_v = (torch.zeros_like(one, dtype=log_sum.dtype) for one in qkv)
-        totals = [_heads_first(total) for total in (grad_q, grad_k, grad_v)]
-        reference = self._reference(scoring)
-        for step in self._steps:
-            rows, keys = step.queries, step.keys
-            operands = (
-                *(grad[:, :, rows], q[:, :, rows], k[:, :, keys], v[:, :, keys]),
-                *(out[:, :, rows], log_sum[:, :, rows]),
-            )
-            if step.fused:
-                parts = _fused_backward(*operands, 0.0, step.causal, scale=scoring.scale)
-            else:
-                parts = reference.backward(*operands, self._masked_pairs(step))
-            for index, span in enumerate((rows, keys, keys)):
-                totals[index][:, :, span] += parts[index]
-            del parts
-        return grad_q, grad_k, grad_v
-
-    def _reference(self, scoring: Scoring) -> ReferenceAttention:
-        scale, softcap, dropout, seed = scoring
-        generator = torch.Generator(self._device).manual_seed(seed) if dropout else None
-        return ReferenceAttention(scale, softcap, dropout, generator)
-
-    @cached_property
-    def _on_device(self) -> Sequence[Tensor]:
-        together = upload(np.concatenate(self._ranges), self._device)
-        parts: Sequence[Tensor] = together.split(list(map(len, self._ranges)))
-        return parts
-
-    def _masked_pairs(self, step: _Step) -> Tensor | None:
-        """[queries, keys], true where the key may not be seen."""
-        if not step.masked:
-            return None
-        first, last, of_keys = self._on_device
-        keys = of_keys[step.keys]
-        return torch.logical_or(keys < first[step.queries, None], keys > last[step.queries, None])
-
-    def _cut(self, block: Block, fusable: bool) -> Iterator[_Step]:
-        firsts, lasts, of_keys = self._ranges
-        start, end = of_keys[[block.keys.start, block.keys.stop - 1]].tolist()
-        causal = lasts is of_keys and block.queries == block.keys
-        sees_the_end = causal or lasts[block.queries].min() >= end
-        if fusable and sees_the_end and firsts[block.queries].max() <= start:
-            yield _Step(block.queries, block.keys, fused=True, causal=causal)
-            return
-        to_row = block.keys.start - start
-        for part in spans(block.queries.stop - block.queries.start, TILE_QUERIES):
-            queries = _shifted(part, block.queries.start)
-            first, last = firsts[queries] + to_row, lasts[queries] + to_row
-            low = max(block.keys.start, int(first.min()))
-            high = min(block.keys.stop, int(last.max()) + 1)
-            for span in spans(high - low, TILE_KEYS):
-                keys = _shifted(span, low)
-                masked = bool(first.max() > keys.start or last.min() < keys.stop - 1)
-                yield _Step(queries, keys, fused=fusable and not masked, masked=masked)
-
-
-def _shifted(span: slice, offset: int) -> slice:
-    return slice(span.start + offset, span.stop + offset)
-
-
-def _heads_first(tensor: Tensor) -> Tensor:
-    """[1, heads, rows, width], which is how the kernels take their tensors."""
-    return tensor.transpose(0, 1)[None]
-
-
-def _rows_first(tensor: Tensor) -> Tensor:
-    return tensor[0].transpose(0, 1)
-
-
-def _attended(out: Tensor, log_sum: Tensor) -> Attended:
-    return Attended(_rows_first(out), log_sum[0])
-
-
-def _fused_forward(*arguments: Any, scale: float) -> Any:
-    """Each operator is looked up at its call, so that one that has gone fails only its check."""
-    return aten._scaled_dot_product_flash_attention_for_cpu(*arguments, scale=scale)
-
-
-def _fused_backward(*arguments: Any, scale: float) -> Any:
-    return aten._scaled_dot_product_flash_attention_for_cpu_backward(*arguments, scale=scale)

@@ -1,6 +1,8 @@
-"""Runs the calls of `calls.py`: gathers their rows, merges their outputs, and adds up gradients.
+"""The GPU's back end: attention through kernels that take many sequences in one call.
 
-Keys are gathered again in backward, so nothing is saved beyond what plain attention saves.
+`varlen_calls.py` decides on the calls. This file gathers their rows, merges their outputs and adds
+up their gradients. Keys are gathered again in backward, so nothing is saved beyond what plain
+attention saves.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,13 +15,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer_rank.attention.backend import MERGE_SCALARS, QKV, Attended, Scoring, Sight, merge_into
+from trainer_rank.attention.backend import (
+    MERGE_SCALARS,
+    QKV,
+    Attended,
+    AttentionPlan,
+    Scoring,
+    VisibleKeys,
+    merge_into,
+)
 from trainer_rank.attention.kernels import Kernel
 from trainer_rank.attention.layout import FLOAT32_BYTES, AttentionCall, KernelName, TreeMask
 from trainer_rank.attention.varlen_calls import (
-    Call,
+    KernelCall,
     Span,
-    calls_of_sight,
+    calls_of_carried,
     gathered_keys_limit,
     plan_calls,
     spans_of_rows,
@@ -29,96 +39,6 @@ from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.utils.device import upload
 from trainer_rank.utils.precision import sum_dtype
 from trainer_rank.utils.rng import seeded
-
-# MERGED Attention through kernels that take many sequences in one call. It is the GPU's back end.
-
-
-# MERGED Counts the temporaries of `backend.py`, by following its forward and backward call by call.
-
-
-def workspace_bytes(
-    layer: AttentionCall, calls: Sequence[Call], rows: int, kernel: type[Kernel]
-) -> int:
-    """The peak of one forward or backward beyond its results, and the plan's indices."""
-    row = _Row(layer)
-    if layer.backward:
-        peak = max(_backward_levels(row, calls, rows, kernel))
-        results = rows * (row.query + row.key + row.value)
-    else:
-        peak = max(_forward_levels(row, calls, rows, kernel))
-        results = rows * (row.out + row.log_sum)
-    indices = sum(call.keys for call in calls if call.gathers_keys)
-    indices += sum(call.queries for call in calls if not call.in_place)
-    return peak - results + indices * torch.int64.itemsize
-
-
-def block_bytes(
-    layer: AttentionCall, queries: int, keys: int, whole: bool, kernel: type[Kernel]
-) -> int:
-    """The most that attention to one block of carried keys takes, with its results."""
-    row, block = _Row(layer), Call([Span(0, queries, 0, keys)], False, None, in_place=True)
-    if whole:
-        merging = row.out + row.converted(row.out) + (1 + MERGE_SCALARS) * row.log_sum
-        return max(kernel.peak_bytes(layer, block), 0 if layer.backward else queries * merging)
-    gathered = Call([Span(0, queries, 0, gathered_keys_limit(queries))], False, None, False)
-    levels = _backward_levels if layer.backward else _forward_levels
-    return max(levels(row, [gathered, gathered], queries, kernel))
-
-
-class _Row:
-    """The bytes of one row of each of a layer's tensors."""
-
-    def __init__(self, layer: AttentionCall) -> None:
-        self.layer = layer
-        widths = layer.width * layer.itemsize, layer.value_width * layer.itemsize
-        self.query, self.out = (layer.heads * width for width in widths)
-        self.key, self.value = (layer.key_heads * width for width in widths)
-        self.log_sum = layer.heads * FLOAT32_BYTES
-
-    def as_sum(self, size: int) -> int:
-        return size * self.layer.sum_itemsize // self.layer.itemsize
-
-    def converted(self, size: int) -> int:
-        """The copy that widening makes, which is none for float32."""
-        return self.as_sum(size) if self.layer.is_16_bit else 0
-
-    def gathered(self, call: Call) -> int:
-        per_query = self.query + (2 * self.out + self.log_sum if self.layer.backward else 0)
-        keys = call.keys * (self.key + self.value) if call.gathers_keys else 0
-        return keys + (0 if call.in_place else call.queries * per_query)
-
-
-def _forward_levels(
-    row: _Row, calls: Sequence[Call], rows: int, kernel: type[Kernel]
-) -> Iterator[int]:
-    merges = len(calls) > 1
-    totals = rows * (row.as_sum(row.out) + row.log_sum) if merges else 0
-    for call in calls:
-        yield totals + row.gathered(call) + kernel.peak_bytes(row.layer, call)
-        if merges:
-            merging = row.out + row.converted(row.out) + (1 + MERGE_SCALARS) * row.log_sum
-            yield totals + call.queries * (merging + (0 if call.in_place else row.as_sum(row.out)))
-    yield totals + (rows * row.out if row.layer.is_16_bit else 0)
-
-
-def _backward_levels(
-    row: _Row, calls: Sequence[Call], rows: int, kernel: type[Kernel]
-) -> Iterator[int]:
-    sizes = row.query, row.key, row.value
-    totals, widened = [0, 0, 0], [False, False, False]
-    for call in calls:
-        yield sum(totals) + row.gathered(call) + kernel.peak_bytes(row.layer, call)
-        parts = [call.queries * row.query, call.keys * row.key, call.keys * row.value]
-        for which, scattered in enumerate(
-            (not call.in_place, call.gathers_keys, call.gathers_keys)
-        ):
-            if scattered:
-                totals[which], widened[which] = rows * row.as_sum(sizes[which]), True
-                yield sum(totals) + sum(parts[which:]) + row.converted(parts[which])
-            else:
-                totals[which] = totals[which] or parts[which]
-    narrowed = sum(size for size, wide in zip(sizes, widened, strict=True) if wide)
-    yield sum(totals) + (rows * narrowed if row.layer.is_16_bit else 0)
 
 
 @dataclass(frozen=True)
@@ -134,32 +54,42 @@ class VarlenBackend:
         width, value_width = self.kernel.widths(q.shape[2], v.shape[2])
         return _padded(q, width), _padded(k, width), _padded(v, value_width)
 
-    def plan(self, mask: TreeMask) -> "VarlenPlan":
-        return VarlenPlan(list(_parts_of_tree(mask, self.kernel)))
+    def plan(self, mask: TreeMask) -> AttentionPlan:
+        return _VarlenPlan(list(_calls_of_tree(mask, self.kernel)))
 
-    def plan_sight(self, sight: Sight, device: torch.device) -> "VarlenPlan":
+    def plan_carried(self, visible: VisibleKeys, device: torch.device) -> AttentionPlan:
         parts = []
-        for call in calls_of_sight(sight, padded=self.kernel.PADS_SEQUENCES):
+        for call in calls_of_carried(visible, padded=self.kernel.PADS_SEQUENCES):
             if call.in_place:
-                parts.append(_Part(self.kernel(call, device), None, None))
+                parts.append(_GatheredCall(self.kernel(call, device), None, None))
                 continue
             step = -1 if call.causal else 1
             queries = [span.first_row + np.arange(span.queries)[::step] for span in call.spans]
             keys = [span.first_key + np.arange(span.keys)[::step] for span in call.spans]
             indices = (upload(np.concatenate(rows), device) for rows in (queries, keys))
-            parts.append(_Part(self.kernel(call, device), *indices))
-        return VarlenPlan(parts)
+            parts.append(_GatheredCall(self.kernel(call, device), *indices))
+        return _VarlenPlan(parts)
 
-    def sight_bytes(self, call: AttentionCall, queries: int, keys: int, whole: bool) -> int:
-        return block_bytes(call, queries, keys, whole, self.kernel)
+    def carried_bytes(self, call: AttentionCall, queries: int, keys: int, whole: bool) -> int:
+        memory = _CallMemory(call, self.kernel)
+        if not whole:
+            gathered = KernelCall([Span(0, queries, 0, gathered_keys_limit(queries))], causal=False)
+            return memory.peak([gathered, gathered], queries)
+        block = KernelCall([Span(0, queries, 0, keys)], causal=False, in_place=True)
+        merging = 0 if call.backward else queries * memory.merging
+        return max(self.kernel.peak_bytes(call, block), merging)
 
     def workspace_bytes(self, call: AttentionCall, tree: PrefixTree) -> int:
         spans = spans_of_tree(tree, call.window_size)
         calls = plan_calls(spans, call.window_size, padded=self.kernel.PADS_SEQUENCES)
-        return workspace_bytes(call, calls, tree.rows, self.kernel)
+        indices = sum(planned.keys for planned in calls if planned.gathers_keys)
+        indices += sum(planned.queries for planned in calls if not planned.in_place)
+        memory = _CallMemory(call, self.kernel)
+        results = tree.rows * memory.result
+        return memory.peak(calls, tree.rows) - results + indices * torch.int64.itemsize
 
 
-class _Part(NamedTuple):
+class _GatheredCall(NamedTuple):
     """One call, with the rows that it gathers. None stands for all the rows, in order."""
 
     kernel: Kernel
@@ -171,7 +101,7 @@ class _Part(NamedTuple):
         return _take(q, self.queries), _take(k, self.keys), _take(v, self.keys)
 
 
-def _parts_of_tree(mask: TreeMask, kernel: type[Kernel]) -> Iterator[_Part]:
+def _calls_of_tree(mask: TreeMask, kernel: type[Kernel]) -> Iterator[_GatheredCall]:
     branches = mask.layout.rows
     branch_of_row = np.empty(len(mask.positions), np.int64)
     for index, rows in enumerate(branches):
@@ -184,15 +114,15 @@ def _parts_of_tree(mask: TreeMask, kernel: type[Kernel]) -> Iterator[_Part]:
             queries.append(np.arange(first_row, first_row + query_count))
             branch = branches[branch_of_row[queries[-1][-1]]]
             keys.append(branch[first_key : first_key + key_count])
-        yield _Part(
+        yield _GatheredCall(
             kernel(call, mask.device),
             None if call.in_place else upload(np.concatenate(queries), mask.device),
             upload(np.concatenate(keys), mask.device) if call.gathers_keys else None,
         )
 
 
-class VarlenPlan:
-    def __init__(self, parts: Sequence[_Part]) -> None:
+class _VarlenPlan:
+    def __init__(self, parts: Sequence[_GatheredCall]) -> None:
         self._parts = parts
 
     def forward(self, qkv: QKV, scoring: Scoring) -> Attended:
@@ -257,3 +187,66 @@ def _padded(tensor: Tensor, width: int) -> Tensor:
     """Contiguous too: a slice of a fused projection may not be aligned as the kernels need."""
     missing = width - tensor.shape[2]
     return (F.pad(tensor, (0, missing)) if missing else tensor).contiguous()
+
+
+class _CallMemory:
+    """Follows the memory of a `_VarlenPlan` call by call. Its fields are the bytes of one row."""
+
+    def __init__(self, layer: AttentionCall, kernel: type[Kernel]) -> None:
+        self._layer, self._kernel = layer, kernel
+        widths = layer.width * layer.itemsize, layer.value_width * layer.itemsize
+        self.query, self.out = (layer.heads * width for width in widths)
+        self.key, self.value = (layer.key_heads * width for width in widths)
+        self.log_sum = layer.heads * FLOAT32_BYTES
+        self.merging = self.out + self._widened(self.out) + (1 + MERGE_SCALARS) * self.log_sum
+        self.result = self.out + self.log_sum
+        if layer.backward:
+            self.result = self.query + self.key + self.value
+
+    def peak(self, calls: Sequence[KernelCall], rows: int) -> int:
+        """The peak of one forward or backward over these calls, with its results."""
+        levels = self._backward_levels if self._layer.backward else self._forward_levels
+        return max(levels(calls, rows))
+
+    def _forward_levels(self, calls: Sequence[KernelCall], rows: int) -> Iterator[int]:
+        merges = len(calls) > 1
+        totals = rows * (self._as_sum(self.out) + self.log_sum) if merges else 0
+        for call in calls:
+            yield totals + self._while_running(call)
+            if merges:
+                taken = 0 if call.in_place else self._as_sum(self.out)
+                yield totals + call.queries * (self.merging + taken)
+        yield totals + (rows * self.out if self._layer.is_16_bit else 0)
+
+    def _backward_levels(self, calls: Sequence[KernelCall], rows: int) -> Iterator[int]:
+        sizes = self.query, self.key, self.value
+        totals, rounded = [0, 0, 0], [0, 0, 0]  # of those three gradients
+        for call in calls:
+            yield sum(totals) + self._while_running(call)
+            parts = [call.queries * self.query, call.keys * self.key, call.keys * self.value]
+            gathered = not call.in_place, call.gathers_keys, call.gathers_keys
+            for which, size in enumerate(sizes):
+                if gathered[which]:
+                    totals[which], rounded[which] = rows * self._as_sum(size), rows * size
+                    yield sum(totals) + sum(parts[which:]) + self._widened(parts[which])
+                elif not totals[which]:
+                    totals[which] = parts[which]
+        yield sum(totals) + (sum(rounded) if self._layer.is_16_bit else 0)
+
+    def _while_running(self, call: KernelCall) -> int:
+        """The kernel's own peak, and the rows that are gathered for it."""
+        total = self._kernel.peak_bytes(self._layer, call)
+        if call.gathers_keys:
+            total += call.keys * (self.key + self.value)
+        if not call.in_place:
+            total += call.queries * self.query
+            if self._layer.backward:
+                total += call.queries * (2 * self.out + self.log_sum)
+        return total
+
+    def _as_sum(self, size: int) -> int:
+        return size * self._layer.sum_itemsize // self._layer.itemsize
+
+    def _widened(self, size: int) -> int:
+        """The copy that widening makes, which is none for float32."""
+        return self._as_sum(size) if self._layer.is_16_bit else 0

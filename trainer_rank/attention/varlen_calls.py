@@ -26,7 +26,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainer_rank.attention.backend import Sight
+from trainer_rank.attention.backend import VisibleKeys
 from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Ints
 
@@ -51,13 +51,13 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class KernelCall:
     """One call of the kernel. No row is a query in two of its spans."""
 
     spans: Sequence[Span]
     causal: bool
-    window: int | None  # None if no span is long enough for the layer's window to hide a key
-    in_place: bool  # whether its queries are all the child's rows, in order
+    window: int | None = None  # only if a span is long enough for the layer's window to hide a key
+    in_place: bool = False  # whether its queries are all the child's rows, in order
 
     @cached_property
     def query_counts(self) -> Ints:
@@ -110,7 +110,7 @@ def spans_of_tree(tree: PrefixTree, window: int | None) -> list[Span]:
     return spans
 
 
-def plan_calls(spans: Sequence[Span], window: int | None, *, padded: bool) -> list[Call]:
+def plan_calls(spans: Sequence[Span], window: int | None, *, padded: bool) -> list[KernelCall]:
     """Calls that cover each visible pair once. `spans` are causal, and in the order of their rows.
 
     `padded` is for a kernel whose buffers are as large as if every span were the longest.
@@ -123,22 +123,22 @@ def plan_calls(spans: Sequence[Span], window: int | None, *, padded: bool) -> li
         if _keys(shared) + _keys(rest) > _keys(spans) - rows // 2:
             break  # it saves too little to be worth a call
         spans = rest
-        calls += [Call(part, False, None, False) for part in _cut(shared, limit, padded)]
+        calls += [KernelCall(part, causal=False) for part in _cut(shared, limit, padded)]
     for part in _cut(spans, limit, padded):
         hides = window is not None and any(span.keys > window for span in part)
-        calls.append(Call(part, True, window if hides else None, in_place=part is spans))
+        calls.append(KernelCall(part, True, window if hides else None, in_place=part is spans))
     return calls
 
 
-def calls_of_sight(sight: Sight, *, padded: bool) -> list[Call]:
+def calls_of_carried(visible: VisibleKeys, *, padded: bool) -> list[KernelCall]:
     """Calls for a block of carried keys. The spans of a causal one must be gathered in reverse.
 
     Neighbouring rows that see the same keys are one unmasked span. Under a sliding window, each row
     sees one key fewer than the row before it. With the rows and keys reversed, that is causal.
     """
-    first, stop = sight
-    if sight.is_whole:
-        return [Call([Span(0, len(first), 0, int(stop[0]))], False, None, in_place=True)]
+    first, stop = visible
+    if visible.is_whole:
+        return [KernelCall([Span(0, len(first), 0, int(stop[0]))], causal=False, in_place=True)]
     step = np.diff(first)
     seeing = first < stop
     breaks = (np.diff(stop) != 0) | (seeing[1:] != seeing[:-1]) | ~np.isin(step, (0, 1))
@@ -149,12 +149,11 @@ def calls_of_sight(sight: Sight, *, padded: bool) -> list[Call]:
             span = Span(start, end - start, int(first[start]), int(stop[start] - first[start]))
             spans[bool(first[end - 1] > first[start])].append(span)
     limit = gathered_keys_limit(max(len(first), int(stop.max())))
-    return [
-        Call(part, causal, None, in_place=False)
-        for causal, alike in spans.items()
-        if alike
-        for part in _cut(alike, limit, padded)
-    ]
+    calls = []
+    for causal, alike in spans.items():
+        if alike:
+            calls += [KernelCall(part, causal) for part in _cut(alike, limit, padded)]
+    return calls
 
 
 def gathered_keys_limit(rows: int) -> int:
