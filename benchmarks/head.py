@@ -155,8 +155,8 @@ def more_rows(case: Case) -> dict[str, Any]:
     found = {}
     for name, trained in (("frozen", False), ("trained", True)):
         few, many = (
-            measure(case, partial(step, ours, one.operands(trained=trained)))[1]
-            for one in (case, replace(case, rows=10 * case.rows))
+            measure(case, partial(step, ours, sized.operands(trained=trained)))[1]
+            for sized in (case, replace(case, rows=10 * case.rows))
         )
         per_row = (many - few) * MIB / (9 * case.rows)
         found[name] = {"extra_mib": few, "extra_mib_at_ten_times": many, "bytes_per_row": per_row}

@@ -35,7 +35,7 @@ def operators():
 
 
 def tree_of(sequences):
-    requests = [Request(0, (), np.array(one), OutputSpec(len(one)), "", True) for one in sequences]
+    requests = [Request(0, (), np.array(ids), OutputSpec(len(ids)), "", True) for ids in sequences]
     return PrefixIndex(requests, PackingOptions(packed=True)).trees(requests)[0]
 
 
@@ -52,7 +52,7 @@ def random_tree(seed):
 
 def groups(count, size, prompt, completion):
     return tree_of(
-        [[group] * prompt + [one] * completion for group in range(count) for one in range(size)]
+        [[group] * prompt + [i] * completion for group in range(count) for i in range(size)]
     )
 
 
@@ -64,7 +64,7 @@ def tensors(rows, width=8, value_width=8):
 def each_alone(q, k, v, sinks, layout, rule):
     out = q.new_zeros(1, q.shape[2], q.shape[1], v.shape[3])
     for rows in layout.rows:
-        keys, values = (one[0][:, rows].repeat_interleave(2, dim=0) for one in (k, v))
+        keys, values = (x[0][:, rows].repeat_interleave(2, dim=0) for x in (k, v))
         positions = torch.arange(len(rows))
         scores = (0.4 * q[0][:, rows] @ keys.mT).where(
             rule(0, 0, positions[:, None], positions), -torch.inf
@@ -122,7 +122,7 @@ def in_chunks(tree, max_rows, qkv, rule, window=None, **options):
             tokens = *path[:start], *piece.tokens
             rows[own] = [row_of[tokens[: start + i + 1]] for i in range(len(own))]
         mask = TreeMask(layout, rule, CPU, window)
-        parts.append(tree_attention(*(one[:, :, rows] for one in qkv), mask, **options))
+        parts.append(tree_attention(*(x[:, :, rows] for x in qkv), mask, **options))
         links[chunk] = carry.close()
         order += rows.tolist()
     return torch.cat(parts, 1)[:, np.argsort(order)]
@@ -181,7 +181,7 @@ def test_a_fork_at_each_of_1000_turns_takes_few_calls_of_bounded_size():
 
 
 def test_a_padding_kernel_gets_a_long_request_apart_from_many_short_ones():
-    tree = tree_of([[0] * 8000, *([one] * 10 for one in range(1, 201))])
+    tree = tree_of([[0] * 8000, *([i] * 10 for i in range(1, 201))])
     calls = calls_for(tree, padded=True)
     assert len(calls) == 2
     assert all(len(call.spans) * call.query_counts.max() <= 3 * tree.rows for call in calls)

@@ -45,7 +45,7 @@ class Sequences:
             grad_q = torch.einsum("hqk,khd->qhd", grad_scores, _each_head(k[keys], q))
             grad_k = torch.einsum("hqk,qhd->khd", grad_scores, own_q) * self.scale
             grad_v = torch.einsum("hqk,qhd->khd", weights * kept, g)
-            grouped = (one.unflatten(1, (k.shape[1], -1)).sum(2) for one in (grad_k, grad_v))
+            grouped = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (grad_k, grad_v))
             parts.append((grad_q * self.scale, *grouped))
         return tuple(torch.cat(part).to(q.dtype) for part in zip(*parts, strict=True))
 

@@ -85,7 +85,7 @@ def counted_and_measured(tree, **layer):
 
 
 def counted_bytes():
-    long_and_short = tree_of([[0] * 4000, *([one] * 30 for one in range(1, 101))])
+    long_and_short = tree_of([[0] * 4000, *([i] * 30 for i in range(1, 101))])
     turns = tree_of([[0] * 40 * turn + [1] * 20 for turn in range(1, 101)])
     trees = groups(1, 1, 2000, 1), groups(4, 8, 512, 256), groups(1, 16, 4096, 64)
     wrong = []

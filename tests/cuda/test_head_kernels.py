@@ -105,7 +105,7 @@ def falls_back(reason):
         warnings.simplefilter("always")
         for dtype in (torch.bfloat16, torch.float32, torch.bfloat16):
             assert kernels_for(device, dtype) is reference
-    [warning] = [one for one in caught if one.category is TrainerRankWarning]
+    [warning] = [found for found in caught if found.category is TrainerRankWarning]
     assert reason in str(warning.message), warning.message
     assert reason in status("cuda")
 

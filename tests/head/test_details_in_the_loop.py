@@ -30,9 +30,9 @@ MODELS = {
 }
 
 
-def with_everything(one):
-    ids = support(len(one.input_tokens), vocabulary=VOCAB)
-    return DetailedInput(**vars(one), statistics=STATISTICS, support_tokens=ids)
+def with_everything(asked):
+    ids = support(len(asked.input_tokens), vocabulary=VOCAB)
+    return DetailedInput(**vars(asked), statistics=STATISTICS, support_tokens=ids)
 
 
 @pytest.mark.parametrize("replayed", [False, True], ids=["loose", "replayed"])
@@ -40,8 +40,10 @@ def with_everything(one):
 def test_a_group_that_shares_its_prompt(name, replayed):
     model = MODELS[name]()
     item = list(map(with_everything, group(20, [100, 110, 120, 130], 0, temperature=0.8)))
-    expected = [expected_details(model(one.input_tokens[None]).logits[0], one) for one in item]
-    sum(one["target_logprobs"].sum() for one in expected).square().backward()
+    expected = [
+        expected_details(model(asked.input_tokens[None]).logits[0], asked) for asked in item
+    ]
+    sum(wanted["target_logprobs"].sum() for wanted in expected).square().backward()
     gradients = take_gradients(model)
 
     budget = None
@@ -51,7 +53,7 @@ def test_a_group_that_shares_its_prompt(name, replayed):
         model.zero_grad()
     with PeakTracker("cpu") as tracker:
         for batch in TrainerRank(model, memory_budget=budget).forward_micro_batches([item]):
-            sum(one.target_logprobs.sum() for one in batch.outputs[0]).square().backward()
+            sum(output.target_logprobs.sum() for output in batch.outputs[0]).square().backward()
     for output, wanted in zip(batch.outputs[0], expected, strict=True):
         assert_details(output, wanted, STATISTICS, 1e-4)
     assert_same_gradients(take_gradients(model), gradients)
@@ -65,16 +67,16 @@ def test_a_float32_head_is_fused_and_ignores_autocast(dtype):
     project_in_float32(model.lm_head.float())
     model = copy.deepcopy(model)
     assert is_plain_linear(model.lm_head)
-    one, rank = request(40, 0, hidden_states=True, logits=True), TrainerRank(model)
+    asked, rank = request(40, 0, hidden_states=True, logits=True), TrainerRank(model)
     with torch.autocast("cpu", torch.bfloat16):
-        output = rank.forward(one)
+        output = rank.forward(asked)
         mapped = rank.map_logits(lambda logits: logits, output.hidden_states)
         called = model.lm_head(output.hidden_states)
     weight = model.lm_head.weight
     logits = output.hidden_states.detach().float() @ weight.T
     for found in (output.logits, mapped, called):
         torch.testing.assert_close(found, logits)
-    expected = logits.log_softmax(1).gather(1, one.target_tokens[:, None]).sum()
+    expected = logits.log_softmax(1).gather(1, asked.target_tokens[:, None]).sum()
     torch.testing.assert_close(
         *(torch.autograd.grad(loss, weight) for loss in (output.target_logprobs.sum(), expected))
     )
@@ -89,5 +91,5 @@ def test_only_a_linear_layer_can_be_a_float32_head():
     ("device", "limit_gib", "rows"),
     [("cuda", 77, 1024), ("cuda", 40, 512), ("cuda", 20, 256), ("cuda", 2, 110), ("cpu", 77, 13)],
 )
-def test_a_module_heads_chunk_follows_the_limit_on_a_gpu(device, limit_gib, rows):
+def test_a_module_heads_tile_follows_the_limit_on_a_gpu(device, limit_gib, rows):
     assert chunk_rows(151_936, torch.device(device), limit_gib * GIB) == rows

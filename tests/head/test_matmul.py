@@ -52,7 +52,9 @@ def test_a_head_wide_enough_for_it_matches(trained):
     found = project_head(hidden, weight, target_tokens=ids)
     expected = plain(hidden.double(), weight.double(), target_tokens=ids)
     assert_same_outputs(found, expected)
-    gradients = (torch.autograd.grad(weighted_sum(one), leaves) for one in (found, expected))
+    gradients = (
+        torch.autograd.grad(weighted_sum(outputs), leaves) for outputs in (found, expected)
+    )
     for ours, theirs in zip(*gradients, strict=True):
         assert (ours - theirs).norm() <= 1e-5 * theirs.norm()
 

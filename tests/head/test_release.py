@@ -1,4 +1,4 @@
-"""Each chunk is let go before the next is projected, and the peak falls with it."""
+"""Each tile is let go before the next is projected, and the peak falls with it."""
 
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ from trainer_rank.outputs import floating_tensors
 from trainer_rank.requests import OutputSpec
 
 ROWS, WIDTH, VOCABULARY = 96, 4, 3000
-CHUNK_ROWS, CHUNK_COLUMNS = 32, 1000
+TILE_ROWS, TILE_COLUMNS = 32, 1000
 
 TARGETS = np.arange(ROWS) * 31
 MODES = {
@@ -38,7 +38,7 @@ MODES = {
 
 def linear(dtype):
     return lambda weight: LinearHead(
-        weight, None, Transform(), Tiling(CHUNK_ROWS, CHUNK_COLUMNS, dtype)
+        weight, None, Transform(), Tiling(TILE_ROWS, TILE_COLUMNS, dtype)
     )
 
 
@@ -48,15 +48,15 @@ def module(weight):
         Transform(),
         len(weight),
         weight.nbytes * weight.requires_grad,
-        CHUNK_ROWS,
+        TILE_ROWS,
     )
 
 
 HEADS = {"native": linear(torch.float32), "pytorch": linear(torch.float64), "module": module}
 
 
-class Chunks(TorchDispatchMode):
-    """Holds a weak reference to the storage of every result with a chunk's rows and more than a few
+class TileWatcher(TorchDispatchMode):
+    """Holds a weak reference to the storage of every result with a tile's rows and more than a few
     columns: logits, gathered logits, top-k selections. It counts the living at each projection."""
 
     def __init__(self):
@@ -76,10 +76,10 @@ class Chunks(TorchDispatchMode):
             if torch.is_tensor(t)
         }
         for tensor in tree_leaves(result):
-            if torch.is_tensor(tensor) and tensor.ndim == 2 and len(tensor) == CHUNK_ROWS:
+            if torch.is_tensor(tensor) and tensor.ndim == 2 and len(tensor) == TILE_ROWS:
                 if tensor.shape[1] != WIDTH:
                     self.storages |= {StorageWeakRef(tensor.untyped_storage())} - given
-            elif torch.is_tensor(tensor) and tensor.numel() == CHUNK_ROWS * CHUNK_COLUMNS:
+            elif torch.is_tensor(tensor) and tensor.numel() == TILE_ROWS * TILE_COLUMNS:
                 self.storages |= {StorageWeakRef(tensor.untyped_storage())} - given
         return result
 
@@ -90,12 +90,12 @@ def run_head(fields, grad, make_head=HEADS["native"]):
     with (
         torch.set_grad_enabled(grad),
         torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t),
-        Chunks() as forward,
+        TileWatcher() as forward,
     ):
         [output] = read_outputs(
             make_head(weight), hidden, [OutputSpec(ROWS, **fields)], [np.arange(ROWS)]
         )
-    with Chunks() as backward:
+    with TileWatcher() as backward:
         if grad:
             sum(tensor.square().sum() for tensor in floating_tensors(output)).backward()
             assert hidden.grad.isfinite().all()
@@ -108,12 +108,12 @@ def run_head(fields, grad, make_head=HEADS["native"]):
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("head", HEADS)
-def test_no_chunk_is_alive_when_the_next_is_projected(head, mode, grad):
+def test_no_tile_is_alive_when_the_next_is_projected(head, mode, grad):
     initialized = torch.cuda.is_initialized()
     forward, backward = run_head(MODES[mode], grad, HEADS[head])
     buffers = 0 if head == "module" else 1  # the linear head's one buffer, about to be overwritten
-    chunks = 0 if mode == "hidden" else 3 if head == "module" else 9
-    assert forward.alive_at_projections == [buffers] * chunks
+    tiles = 0 if mode == "hidden" else 3 if head == "module" else 9
+    assert forward.alive_at_projections == [buffers] * tiles
     assert all(alive == buffers for alive in backward.alive_at_projections)
     assert all(ref.expired() for ref in forward.storages | backward.storages)
     assert torch.cuda.is_initialized() == initialized
@@ -121,22 +121,22 @@ def test_no_chunk_is_alive_when_the_next_is_projected(head, mode, grad):
 
 @pytest.mark.parametrize("used", ["target_logprobs", "logits", "entropy"])
 @pytest.mark.parametrize("head", HEADS)
-def test_outputs_that_the_loss_ignores_keep_no_chunk_alive(head, used):
+def test_outputs_that_the_loss_ignores_keep_no_tile_alive(head, used):
     hidden, weight = (torch.randn(n, WIDTH, requires_grad=True) for n in (ROWS, VOCABULARY))
     wanted = [OutputSpec(ROWS, **MODES["mixed"])]
     [output] = read_outputs(HEADS[head](weight), hidden, wanted, [np.arange(ROWS)])
-    with Chunks() as backward:
+    with TileWatcher() as backward:
         getattr(output, used).square().sum().backward()
     assert set(backward.alive_at_projections) <= {0 if head == "module" else 1}
     assert all(ref.expired() for ref in backward.storages)
 
 
-def test_the_watcher_notices_a_chunk_that_is_kept():
+def test_the_watcher_notices_a_tile_that_is_kept():
     hidden, weight = torch.randn(ROWS, WIDTH), torch.randn(VOCABULARY, WIDTH)
-    with Chunks() as chunks:
-        for part in hidden.split(CHUNK_ROWS):
+    with TileWatcher() as watcher:
+        for part in hidden.split(TILE_ROWS):
             logits = part @ weight.T  # noqa: F841
-    assert chunks.alive_at_projections == [0, 1, 1]
+    assert watcher.alive_at_projections == [0, 1, 1]
 
 
 def test_only_rows_that_need_it_are_projected_and_shared_ones_once():
@@ -148,9 +148,9 @@ def test_only_rows_that_need_it_are_projected_and_shared_ones_once():
         OutputSpec(ROWS, logits=True, output_mask=np.arange(ROWS) >= 93),
         OutputSpec(ROWS, hidden_states=True),
     ]
-    with Chunks() as chunks:
+    with TileWatcher() as watcher:
         read_outputs(HEADS["native"](weight), hidden, wanted, [np.arange(ROWS)] * 4)
-    assert chunks.projected_rows == pytest.approx(10 + 3)
+    assert watcher.projected_rows == pytest.approx(10 + 3)
 
 
 def peak_bytes(project, rows, **fields):

@@ -30,7 +30,7 @@ def errors(project, tensors, frozen=False, mode=nullcontext, device="cpu", **fie
 
     expected = run(plain, [tensor.detach().double().requires_grad_() for tensor in tensors])
     with mode():
-        found = [one.cpu() for one in run(project, [tensor.to(device) for tensor in tensors])]
+        found = [result.cpu() for result in run(project, [tensor.to(device) for tensor in tensors])]
     return torch.tensor([(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)])
 
 
@@ -74,15 +74,14 @@ def test_confident_rows_keep_their_small_gradients(path, margin, softcap, frozen
 
 
 @pytest.mark.parametrize("path", ["cpu", "compiled"])
-def test_the_error_does_not_grow_with_the_chunks(path):
+def test_the_error_does_not_grow_with_the_tiles(path):
     tensors = operands(torch.bfloat16, 1024, 130)
     ids = torch.randint(130, (1024,), generator=torch.Generator().manual_seed(2))
-    one, *more = (
-        our_errors(path, (1024 // chunks, 72), tensors, target_tokens=ids)
-        for chunks in (1, 16, 1024)
+    whole, *more = (
+        our_errors(path, (1024 // tiles, 72), tensors, target_tokens=ids) for tiles in (1, 16, 1024)
     )
-    assert (one <= 1.02 * errors(plain, tensors, target_tokens=ids)).all()
-    assert all((error <= 1.01 * one + 1e-6).all() for error in more)
+    assert (whole <= 1.02 * errors(plain, tensors, target_tokens=ids)).all()
+    assert all((error <= 1.01 * whole + 1e-6).all() for error in more)
 
 
 @FROZEN

@@ -1,15 +1,8 @@
-"""Counts the bytes that the head allocates. All of that counting is in this package.
+"""Counts the bytes that the head allocates.
 
 The model's memory is probed, because its code is somebody else's. The head's code is ours, so its
-memory is counted from the sizes of the requests, without running anything. Each module here
-mirrors the code that allocates, and has to change with it:
-
-    sizes.py     names the bytes of one logprob, token and index
-    workload.py  mirrors how `head/readout.py` groups requests into projections
-    readout.py   mirrors the order in which `head/readout.py` and its backward run them,
-                 and what `head/{parts,statistics,support}.py` add
-    linear.py    mirrors one projection by `head/{linear,forward,backward,tiles}.py`
-    module.py    mirrors one projection by `head/module.py`
+memory is counted from the sizes of the requests, without running anything. A profile therefore
+holds nothing of a plain head, and stays right when the head changes.
 
 `tests/head/test_cost.py` compares the counts with real allocations.
 """
@@ -28,9 +21,6 @@ from trainer_rank.head.matmul import FEW_ROWS, matmul_workspace_bytes
 from trainer_rank.head.tiles import Tiling, bytes_per_logit, padded
 from trainer_rank.requests import OutputSpec
 
-# MERGED The sizes, in bytes, of the elements that the head allocates.
-
-
 # Logprobs, entropies and their gradients are float32, whatever the model's type is.
 FLOAT_BYTES = torch.float32.itemsize
 INT_BYTES = torch.int64.itemsize
@@ -46,9 +36,6 @@ STATISTIC_BYTES = {
 def index_bytes(device: torch.device) -> int:
     """An index that is made in NumPy. A tensor on the CPU borrows it, and a GPU needs a copy."""
     return 0 if device.type == "cpu" else INT_BYTES
-
-
-# MERGED Finds the sizes of the projections that `read_outputs` will run for a child's requests.
 
 
 class HeadWorkload(NamedTuple):
@@ -100,7 +87,7 @@ def workloads(specs: Sequence[OutputSpec], shared: Sequence[int]) -> list[HeadWo
 
     pooled = [spec for spec in specs if spec.pool is not None]
     rows_by_pool = {
-        pool: distinct_rows((one.pooled_bits if one.pool == pool else 0 for one in specs), shared)
+        pool: distinct_rows((s.pooled_bits if s.pool == pool else 0 for s in specs), shared)
         for pool in {spec.pool for spec in specs if spec.pool is not None}
     }
     if pooled:
@@ -156,9 +143,6 @@ def _workload(
     )
 
 
-# MERGED Counts the memory of `read_outputs` and of its backward, for either kind of head.
-
-
 @dataclass(frozen=True)
 class HeadBytes:
     """The head's memory for one child. The hidden states that it is given are not included."""
@@ -184,7 +168,7 @@ class HeadCost(ABC):
     logits_row_bytes: int
     gradient_bytes: int  # of the head's own parameters
     index_bytes: int
-    chunk_rows: int
+    most_tile_rows: int
 
     def output_bytes(self, spec: OutputSpec, only: str | None = None) -> int:
         """The bytes of a request's outputs, or `only` of some, named as in `OutputSpec.kinds`."""
@@ -212,7 +196,7 @@ class HeadCost(ABC):
         common with the one before."""
         works = workloads(specs, shared)
         projected_rows = distinct_rows((spec.projected_bits for spec in specs), shared)
-        tile_rows = min(projected_rows, self.chunk_rows)
+        tile_rows = min(projected_rows, self.most_tile_rows)
         outputs = sum(map(self.output_bytes, specs))
         hidden_rows = sum(len(spec.returned) for spec in specs if spec.hidden_states)
         hidden_outputs = hidden_rows * self.hidden_row_bytes
@@ -312,7 +296,7 @@ class HeadCost(ABC):
         return (2 * work.targets + work.rows + 1) * self.index_bytes
 
     def _rows_at_a_time(self, work: HeadWorkload) -> int:
-        return min(work.rows, self.chunk_rows)
+        return min(work.rows, self.most_tile_rows)
 
     @abstractmethod
     def _saved(self, work: HeadWorkload, grad: bool) -> int:
@@ -327,10 +311,7 @@ class HeadCost(ABC):
         """What a projection's backward allocates, besides the gradients of the parameters."""
 
 
-# MERGED Counts the memory of `ModuleHead.project`, around a chunk whose own memory is measured.
-
-
-# For each `variant`, a chunk's peak candidates: pairs of fixed bytes and bytes for each row.
+# For each `variant`, a tile's peak candidates: pairs of fixed bytes and bytes for each row.
 Workspaces = Mapping[str, Sequence[Sequence[int]]]
 
 
@@ -348,8 +329,8 @@ def variant(backward: bool, entropy: bool, top_k: bool) -> str:
 class ModuleHeadCost(HeadCost):
     """The cost of a head that is somebody else's module.
 
-    What the module allocates for a chunk cannot be counted, so `profiling/probe.py` measures
-    it. Each chunk is checkpointed, and a projection saves little more than its rows.
+    What the module allocates for a tile cannot be counted, so `profiling/probe.py` measures
+    it. Each tile is checkpointed, and a projection saves little more than its rows.
     """
 
     workspaces: Workspaces
@@ -369,9 +350,9 @@ class ModuleHeadCost(HeadCost):
         if work.entropies:
             result += work.rows * FLOAT_BYTES
 
-        projecting = saved + self._chunk(work, backward=False)
-        # The result is allocated after the first chunk, when its type is known.
-        if work.rows > self.chunk_rows or work.projections > 1:
+        projecting = saved + self._tile(work, backward=False)
+        # The result is allocated after the first tile, when its type is known.
+        if work.rows > self.most_tile_rows or work.projections > 1:
             projecting += self._outputs_while_projecting(work) + result
         handing_out = self._outputs(work) + self._hand_out(work) + result
         if grad:
@@ -381,16 +362,16 @@ class ModuleHeadCost(HeadCost):
     def _backward_peak(self, work: HeadWorkload, tile_rows: int) -> int:
         rows = self._rows_at_a_time(work)
         upstream = (work.top_entries + work.targets + work.entropies) * FLOAT_BYTES
-        other_chunks_gradients = (work.rows - rows) * self.hidden_row_bytes
-        peak = upstream + other_chunks_gradients + self._chunk(work, backward=True)
-        if work.rows == rows:  # a lone chunk's gradient of the parameters is itself their sum
+        other_tiles_gradients = (work.rows - rows) * self.hidden_row_bytes
+        peak = upstream + other_tiles_gradients + self._tile(work, backward=True)
+        if work.rows == rows:  # a lone tile's gradient of the parameters is itself their sum
             peak -= self.gradient_bytes
         if work.logits_rows:
             peak += rows * self.widened_logits_row_bytes
         return peak
 
-    def _chunk(self, work: HeadWorkload, *, backward: bool) -> int:
-        """A chunk's measured peak, and what grows with its top-k and its targets."""
+    def _tile(self, work: HeadWorkload, *, backward: bool) -> int:
+        """A tile's measured peak, and what grows with its top-k and its targets."""
         rows = self._rows_at_a_time(work)
         candidates = self.workspaces[variant(backward, work.entropies > 0, work.top_entries > 0)]
         measured = max(fixed_bytes + rows * row_bytes for fixed_bytes, row_bytes in candidates)
@@ -401,12 +382,9 @@ class ModuleHeadCost(HeadCost):
         return measured + top + self._target_indices(work)
 
 
-# MERGED Counts the memory of `LinearHead.project`: its tile, its buffers and its kernels' temporaries.
-
-
 # How many values in the sums' type each row has, in the function that is named.
-_STATISTICS = 4  # `Summary.outputs`: the log-sum, the entropy and their temporaries
-_MEAN_FACTORS = 2  # `scan`: the factor that normalises the mean, and its temporary
+_STATISTICS = 4  # `RowSummary.outputs`: the log-sum, the entropy and their temporaries
+_MEAN_FACTORS = 2  # `summarise`: the factor that normalises the mean, and its temporary
 _COEFFICIENT_PARTS = 5  # `softmax_gradient`, before it stacks the coefficients
 _REFERENCE_ROW_TEMPORARIES = 8  # `reference.accumulate`
 
@@ -427,18 +405,18 @@ class LinearHeadCost(HeadCost):
     can_save_mean: bool
     has_softcap: bool
 
-    # What `Tiles` holds, and what one chunk of rows adds.
+    # What `Tiles` holds, and what one tile of rows adds.
     tile_row_bytes: int
     converted_parameter_bytes: int  # one tile's part of the weight and bias
-    chunk_row_bytes: int  # a converted hidden row, and the reference kernels' temporaries
+    own_row_bytes: int  # a converted hidden row, and the reference kernels' temporaries
     few_rows_matmul_row_bytes: int  # see `add_over_vocabulary`
     matmul_bytes: int  # the workspace that each matmul takes while it runs
-    locating_bytes: int  # the reference kernels' temporaries for each entry of a chunk
-    selecting_bytes: int  # their candidates for each of a chunk's top k
+    locating_bytes: int  # the reference kernels' temporaries for each entry of a tile
+    selecting_bytes: int  # their candidates for each of a tile's top k
 
     # What backward adds.
     parameter_sum_bytes: int  # the wide sums of the parameters' gradients
-    several_chunks_sum_bytes: int  # the weight's, if it is needed only for several chunks
+    several_tiles_sum_bytes: int  # the weight's, if it is needed only for several tiles
     converted_logits_row_bytes: int  # one tile's part of the gradient of returned logits
     gathered_rows: int  # the rows of the weight that `from_mean` takes at a time
     gathered_row_bytes: int
@@ -462,25 +440,25 @@ class LinearHeadCost(HeadCost):
         sum_bytes, operand_bytes = tiling.sum_dtype.itemsize, operand_dtype.itemsize
         hidden_row_bytes, sum_row_bytes = width * hidden.element_size(), width * sum_bytes
 
-        converted_parameter_bytes = chunk_row_bytes = locating_bytes = selecting_bytes = 0
+        converted_parameter_bytes = own_row_bytes = locating_bytes = selecting_bytes = 0
         if weight.dtype != operand_dtype:
             converted_parameter_bytes += columns * width * operand_bytes
         if bias is not None:
             converted_parameter_bytes += columns * sum_bytes
         if hidden.dtype != operand_dtype:
-            chunk_row_bytes += width * operand_bytes
+            own_row_bytes += width * operand_bytes
         if kernels is reference:
-            chunk_row_bytes += _REFERENCE_ROW_TEMPORARIES * sum_bytes
+            own_row_bytes += _REFERENCE_ROW_TEMPORARIES * sum_bytes
             # `_locate_targets` makes a row and a column, up to four masks, and two values.
             locating_bytes = 2 * INT_BYTES + 4 * torch.bool.itemsize + 2 * sum_bytes
             # `_select_top` has the tile's best, twice as many candidates, and those it chooses.
             selecting_bytes = 4 * (TOKEN_BYTES + sum_bytes) + INT_BYTES
 
-        parameter_sum_bytes = several_chunks_sum_bytes = 0
+        parameter_sum_bytes = several_tiles_sum_bytes = 0
         if weight.requires_grad and tiling.sums_apart(weight, rows=1):
             parameter_sum_bytes = columns * sum_row_bytes
         elif weight.requires_grad and tiling.sums_apart(weight, rows=tiling.rows + 1):
-            several_chunks_sum_bytes = columns * sum_row_bytes
+            several_tiles_sum_bytes = columns * sum_row_bytes
         if bias is not None and bias.requires_grad:
             parameter_sum_bytes += columns * sum_bytes
             if bias.dtype != tiling.sum_dtype:
@@ -494,7 +472,7 @@ class LinearHeadCost(HeadCost):
                 p.nbytes for p in (weight, bias) if p is not None and p.requires_grad
             ),
             index_bytes=index_bytes(hidden.device),
-            chunk_rows=tiling.rows,
+            most_tile_rows=tiling.rows,
             sum_bytes=sum_bytes,
             sum_row_bytes=sum_row_bytes,
             rounded_row_bytes=0 if hidden.dtype == tiling.sum_dtype else hidden_row_bytes,
@@ -502,13 +480,13 @@ class LinearHeadCost(HeadCost):
             has_softcap=has_softcap,
             tile_row_bytes=padded(columns) * bytes_per_logit(operand_dtype, kernels),
             converted_parameter_bytes=converted_parameter_bytes,
-            chunk_row_bytes=chunk_row_bytes,
+            own_row_bytes=own_row_bytes,
             few_rows_matmul_row_bytes=sum_row_bytes if sums_few_rows_apart else 0,
             matmul_bytes=matmul_workspace_bytes(hidden.device),
             locating_bytes=locating_bytes,
             selecting_bytes=selecting_bytes,
             parameter_sum_bytes=parameter_sum_bytes,
-            several_chunks_sum_bytes=several_chunks_sum_bytes,
+            several_tiles_sum_bytes=several_tiles_sum_bytes,
             converted_logits_row_bytes=(
                 0 if logits_dtype == operand_dtype else columns * operand_bytes
             ),
@@ -520,7 +498,7 @@ class LinearHeadCost(HeadCost):
         return self.can_save_mean and grad and not work.logits_rows
 
     def _saved(self, work: HeadWorkload, grad: bool) -> int:
-        """The `Summary`, the rows, and what is needed to differentiate each request's copy."""
+        """The `RowSummary`, the rows, and what is needed to differentiate each request's copy."""
         row_bytes = reference.STATE_COLUMNS * self.sum_bytes
         if self._saves_mean(work, grad):
             row_bytes += self.sum_row_bytes
@@ -539,8 +517,8 @@ class LinearHeadCost(HeadCost):
         saved, saves_mean = self._saved(work, grad), self._saves_mean(work, grad)
         temporaries = max(
             self.matmul_bytes,
-            self._chunk_targets(work) * self.locating_bytes,
-            self._chunk_top_entries(work) * self.selecting_bytes,
+            self._tile_targets(work) * self.locating_bytes,
+            self._tile_top_entries(work) * self.selecting_bytes,
         )
         if self.can_save_mean and grad:
             temporaries = max(temporaries, self._few_rows_matmul(work))
@@ -588,11 +566,11 @@ class LinearHeadCost(HeadCost):
         rows = self._rows_at_a_time(work)
         total = self._tiles(work, tile_rows) + self.parameter_sum_bytes
         if work.rows > rows:
-            total += self.several_chunks_sum_bytes
+            total += self.several_tiles_sum_bytes
         reprojects = self.has_softcap or work.targets or work.top_entries or work.entropies
         if work.logits_rows and reprojects:
             total += rows * self.converted_logits_row_bytes
-        entries = max(self._chunk_targets(work), self._chunk_top_entries(work))
+        entries = max(self._tile_targets(work), self._tile_top_entries(work))
         matmul = self.matmul_bytes + self._few_rows_matmul(work)
         return total + max(matmul, entries * self.locating_bytes)
 
@@ -601,21 +579,21 @@ class LinearHeadCost(HeadCost):
         return (
             tile_rows * self.tile_row_bytes
             + self.converted_parameter_bytes
-            + self._rows_at_a_time(work) * self.chunk_row_bytes
+            + self._rows_at_a_time(work) * self.own_row_bytes
             + self._target_indices(work)
         )
 
     def _few_rows_matmul(self, work: HeadWorkload) -> int:
         return min(self._rows_at_a_time(work), FEW_ROWS) * self.few_rows_matmul_row_bytes
 
-    def _chunk_targets(self, work: HeadWorkload) -> int:
-        """The most targets that one chunk can have. A row that several requests score has the
-        targets of them all and may be in any chunk, so the other chunks are given only the mean."""
+    def _tile_targets(self, work: HeadWorkload) -> int:
+        """The most targets that one tile can have. A row that several requests score has the
+        targets of them all and may be in any tile, so the other tiles are given only the mean."""
         rows_elsewhere = work.rows - self._rows_at_a_time(work)
         per_row = min(work.most_targets_per_row, work.targets // max(1, work.rows))
         return max(0, work.targets - rows_elsewhere * per_row)
 
-    def _chunk_top_entries(self, work: HeadWorkload) -> int:
+    def _tile_top_entries(self, work: HeadWorkload) -> int:
         return self._rows_at_a_time(work) * work.largest_top_k if work.top_entries else 0
 
 
@@ -624,6 +602,3 @@ def _gathered_row_bytes(weight: Tensor, tiling: Tiling) -> int:
     dtypes = [weight.dtype, tiling.operand_dtype, tiling.sum_dtype]
     sizes = [dtype.itemsize for dtype, _ in itertools.groupby(dtypes)]
     return weight.shape[1] * max(map(sum, itertools.pairwise([*sizes, 0]))) + INT_BYTES
-
-
-__all__ = ["HeadBytes", "HeadCost", "Workspaces", "variant"]

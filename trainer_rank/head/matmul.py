@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from trainer_rank import native
-from trainer_rank.utils.device import has_values
-from trainer_rank.utils.messages import first_line, warn
+from trainer_rank.utils.checking import holds, problem_in
+from trainer_rank.utils.messages import warn
 
 # A matmul with a side of up to this many rows counts as thin.
 FEW_ROWS = 32
@@ -107,7 +107,8 @@ def operand_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
         return dtype
     if device.type != "cuda":
         return torch.float32
-    if (problem := wide_sum_problem(device, dtype)) is None:
+    problem = wide_sum_problem(device, dtype)
+    if problem is None:
         return dtype
     warn(
         f"The head multiplies in float32 on {device}, which is slower: matmuls of {dtype} with "
@@ -126,12 +127,11 @@ def wide_sum_problem(device: torch.device, dtype: torch.dtype) -> str | None:
     expected = (left[:, :19] @ right[:19] + left.T @ right).float()
     left, right = left.to(dtype).to(device), right.to(dtype).to(device)
     total = torch.full_like(expected, torch.nan).to(device)
-    try:
+
+    def trial() -> str | None:
         with torch.autocast(device.type, enabled=False):
             add_matmul(total, left[:, :19], right[:19], first=True)
             add_matmul(total, left.T, right, first=False)
-    except torch.OutOfMemoryError:
-        raise
-    except (RuntimeError, TypeError) as error:
-        return f"failed ({first_line(error)})"
-    return None if torch.equal(total.cpu(), expected) or not has_values(device) else "are wrong"
+        return None if holds(torch.equal(total.cpu(), expected), device) else "are wrong"
+
+    return problem_in(trial)

@@ -62,7 +62,7 @@ def project_head(
         raise
     head: Projects = LinearHead(weight, bias, transform)
     if shards is not None:
-        trained = [one is not None and one.requires_grad for one in (hidden, weight, bias)]
+        trained = [part is not None and part.requires_grad for part in (hidden, weight, bias)]
         modes = trained, torch.is_grad_enabled(), matmul_dtype(hidden), hidden.shape, bias is None
         options = transform, spec.kinds, spec.sizes, spec.temperature
         targets = b"" if spec.targets is None else spec.targets.tobytes()

@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 
 from trainer_rank.requests import Ints
+from trainer_rank.utils.precision import sum_dtype
 
 if TYPE_CHECKING:
     from trainer_rank.head.cost import HeadCost, Workspaces
 
-# MERGED The numbers for each row that only metrics and weights need. None of them has a gradient.
-
 
 class Statistics(NamedTuple):
-    """Each field is `[rows]`, or `None` if it was not asked for. `DetailedOutput` defines them."""
+    """The numbers for each row that only metrics and weights need. None has a gradient.
+
+    Each field is `[rows]`, or `None` if it was not asked for. `DetailedOutput` defines them.
+    """
 
     best_tokens: Tensor | None = None  # from which `is_top1` follows, for any label
     mean_logits: Tensor | None = None
@@ -74,15 +76,13 @@ class Transform:
     softcap: float | None = None
     cut: Cut | None = None
 
-    def kept_rows(
-        self, weight: torch.Tensor, bias: torch.Tensor | None
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def kept_rows(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The part of a linear head that makes the logits which are not cut off."""
         if self.cut is None:
             return weight, bias
         return weight[: self.cut.kept], None if bias is None else bias[: self.cut.kept]
 
-    def apply(self, raw: torch.Tensor) -> torch.Tensor:
+    def apply(self, raw: Tensor) -> Tensor:
         """Returns the logits, differentiably, and leaves `raw` as it is."""
         if self.cut is not None:
             raw = raw[..., : self.cut.kept]
@@ -90,13 +90,13 @@ class Transform:
             return torch.tanh(raw * (self.scale / self.softcap)) * self.softcap
         return raw if self.scale == 1 else raw * self.scale
 
-    def apply_rounded(self, raw: torch.Tensor) -> torch.Tensor:
+    def apply_rounded(self, raw: Tensor) -> Tensor:
         """The same in the type of `raw`. It computes in at least float32, and rounds once."""
         if type(self) is Transform and self == Transform():
             return raw
-        return self.apply(raw.to(torch.promote_types(raw.dtype, torch.float32))).to(raw.dtype)
+        return self.apply(raw.to(sum_dtype(raw.dtype))).to(raw.dtype)
 
-    def apply_(self, raw: torch.Tensor) -> None:
+    def apply_(self, raw: Tensor) -> None:
         """Turns a tile of `raw` that is not cut off into the logits, in place."""
         if self.softcap is not None:
             raw.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
@@ -127,18 +127,18 @@ class HeadRequest:
 class HeadResult(NamedTuple):
     """One projection's outputs. Those that were not asked for are empty."""
 
-    target_logprobs: torch.Tensor  # [targets] float32
-    top_logprobs: torch.Tensor  # [rows, k] float32
-    top_tokens: torch.Tensor  # [rows, k]
-    entropy: torch.Tensor  # [rows] float32
-    logits: torch.Tensor  # [rows, V]
+    target_logprobs: Tensor  # [targets] float32
+    top_logprobs: Tensor  # [rows, k] float32
+    top_tokens: Tensor  # [rows, k]
+    entropy: Tensor  # [rows] float32
+    logits: Tensor  # [rows, V]
     statistics: Statistics = Statistics()
 
 
 class Projects(Protocol):
     """Anything that projects `[rows, H]` hidden states onto the vocabulary."""
 
-    def project(self, hidden: torch.Tensor, request: HeadRequest) -> HeadResult: ...
+    def project(self, hidden: Tensor, request: HeadRequest) -> HeadResult: ...
 
 
 class Head(Projects, Protocol):
@@ -147,11 +147,11 @@ class Head(Projects, Protocol):
     @property
     def transform(self) -> Transform: ...
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+    def logits(self, hidden: Tensor) -> Tensor:
         """All the logits of these rows at once, in the head's type, through ordinary autograd."""
         ...
 
-    def cost(self, hidden: torch.Tensor, measured: "Workspaces") -> "HeadCost":
+    def cost(self, hidden: Tensor, measured: "Workspaces") -> "HeadCost":
         """The memory that `project` takes for rows of this width, type and device. A head that
         cannot count its own workspaces takes the `measured` ones."""
         ...

@@ -10,6 +10,7 @@ from torch import Tensor
 from trainer_rank.head import reference
 from trainer_rank.head.kernels import Kernels, kernels_for
 from trainer_rank.head.matmul import operand_dtype, set_matmul
+from trainer_rank.utils.precision import sum_dtype
 from trainer_rank.utils.sizes import spans
 
 _ALIGNMENT = 8  # of a tile's rows, in elements: cuBLAS and the kernels then move 16 bytes at once
@@ -42,8 +43,8 @@ class Tiling:
     def for_gpu(cls, total_bytes: int, dtype: torch.dtype, kernels: Kernels) -> Self:
         """The tallest tile that takes only a small part of the card.
 
-        Height pays, because the weight is read once for each chunk of rows, and because a weight's
-        gradient that one chunk makes needs no float32 sum.
+        Height pays, because the weight is read once for each tile's rows, and because a weight's
+        gradient that one matmul makes needs no float32 sum.
         """
         row_bytes = _GPU_SIDE * bytes_per_logit(dtype, kernels)
         rows = _GPU_SIDE
@@ -54,7 +55,7 @@ class Tiling:
     @property
     def sum_dtype(self) -> torch.dtype:
         """The type of everything except the matmuls' operands."""
-        return torch.promote_types(self.operand_dtype, torch.float32)
+        return sum_dtype(self.operand_dtype)
 
     @property
     def gathered_rows(self) -> int:
@@ -74,7 +75,7 @@ def bytes_per_logit(dtype: torch.dtype, kernels: Kernels) -> int:
     """The bytes of one logit in a tile, and in the temporaries that `kernels` make of it."""
     if kernels is not reference:
         return dtype.itemsize
-    wide = torch.promote_types(dtype, torch.float32)
+    wide = sum_dtype(dtype)
     # They hold the exponents and the terms, and a wide copy of a 16-bit tile.
     temporaries = 2 if dtype == wide else 3
     return dtype.itemsize + temporaries * wide.itemsize
@@ -89,6 +90,7 @@ class Tiles:
 
     Each tile overwrites the one before it, and so does each part of an operand that has to be
     converted to another type. If the buffers do not fit, the tile is narrowed by halves.
+    Admission counts the full width, so that a prediction does not depend on what is free.
     """
 
     def __init__(

@@ -1,6 +1,6 @@
 """A linear head whose vocabulary is cut across ranks, which all have the same rows.
 
-Each rank scans its own columns, and the ranks merge their summaries into that of the whole head.
+Each rank summarises its own columns, and the ranks merge those into the whole head's summary.
 Backward is then the plain head's on each rank's columns, followed by a sum of the rows' gradient.
 """
 
@@ -19,21 +19,19 @@ from trainer_rank.head.cost import FLOAT_BYTES, TOP_ENTRY_BYTES
 from trainer_rank.head.linear import (
     LinearHead,
     Projection,
-    Summary,
+    RowSummary,
     Targets,
     Upstream,
     from_mean,
     from_tiles,
-    scan,
     softmax_gradient,
+    summarise,
 )
 from trainer_rank.head.protocol import HeadRequest, HeadResult
 from trainer_rank.head.reference import LOWEST_EXPONENT, STATE_COLUMNS
+from trainer_rank.utils.checking import Tolerances
 from trainer_rank.utils.precision import backward_without_autocast, no_autocast
 from trainer_rank.utils.sizes import spans
-
-# MERGED A vocabulary that is cut across ranks, and the collectives that its head makes.
-
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -54,8 +52,9 @@ class VocabShards:
         from torch.distributed.tensor import Replicate, Shard
 
         self._mesh, self._placements = weight.device_mesh, weight.placements
-        cut = [axis for axis, one in enumerate(self._placements) if one != Replicate()]
-        if len(cut) != 1 or type(one := self._placements[cut[0]]) is not Shard or one.dim != 0:
+        cut = [axis for axis, how in enumerate(self._placements) if how != Replicate()]
+        placement = self._placements[cut[0]] if len(cut) == 1 else None
+        if type(placement) is not Shard or placement.dim != 0:
             raise TrainerRankRuntimeSupportError(
                 "A DTensor weight must be sharded by vocabulary, as Shard(0) on one mesh "
                 f"dimension; found {list(self._placements)}."
@@ -63,12 +62,13 @@ class VocabShards:
         self._device, self._group = weight.device, self._mesh.get_group(cut[0])
         self.count, self.vocabulary = self._group.size(), len(weight)
         self.widest = max(1, -(-self.vocabulary // self.count))
-        self.all_columns = list(spans(self.vocabulary, self.widest))
-        if len(self.all_columns) < self.count:
+        all_columns = list(spans(self.vocabulary, self.widest))
+        if len(all_columns) < self.count:
             raise ValueError(
                 f"weight has {self.vocabulary} rows, which leaves some of {self.count} ranks none"
             )
-        self.columns = self.all_columns[self._mesh.get_local_rank(cut[0])]
+        self.columns = all_columns[self._mesh.get_local_rank(cut[0])]
+        self.widths = [columns.stop - columns.start for columns in all_columns]
 
     def local(self, parameter: Tensor) -> Tensor:
         """This rank's rows of the weight or the bias, differentiably. A bias may be unsharded."""
@@ -93,7 +93,8 @@ class VocabShards:
         """Raises on every rank unless they all passed the same arguments and hidden states."""
         digest = int.from_bytes(hashlib.sha256(arguments).digest()[:7]) + 1
         digests = self._over_the_mesh(torch.tensor([digest], device=self._device)).flatten()
-        if (refusing := digests.eq(0).nonzero().flatten().tolist()) != []:
+        refusing = digests.eq(0).nonzero().flatten().tolist()
+        if refusing:
             raise ValueError(f"project_head refused its arguments on mesh ranks {refusing}")
         rows = hidden.detach()
         # Each half of a row is summed apart, because a layer norm gives all rows the same sum.
@@ -102,7 +103,7 @@ class VocabShards:
         if digests.eq(digest).all():
             sums, norms = self._over_the_mesh(marks).split([2, 1], 1)
             # Kernels that are not deterministic may leave replicas a few roundings apart.
-            tolerance = max(1e-4, 4 * torch.finfo(hidden.dtype).eps)
+            tolerance = Tolerances.REPEATED_ROWS.of(hidden.dtype)
             if not ((sums - sums[0]).abs() > tolerance * norms[0]).any():
                 return
         raise ValueError(
@@ -124,7 +125,7 @@ def _gather(part: Tensor, group: dist.ProcessGroup) -> Tensor:
     return whole
 
 
-# The most values that one chunk of rows may gather from all the ranks.
+# The most values that are gathered from all the ranks at a time.
 _GATHERED_VALUES = {"cpu": 2**21, "cuda": 2**26}
 
 
@@ -149,10 +150,10 @@ class VocabParallelHead:
         request = replace(request, target_tokens=request.target_tokens - shards.columns.start)
         settings = local.projection(hidden, request), shards, rows
         with no_autocast(hidden.device):
-            return HeadResult(*_Project.apply(hidden, local.weight, local.bias, *settings))
+            return HeadResult(*_ShardedProject.apply(hidden, local.weight, local.bias, *settings))
 
 
-class _Project(torch.autograd.Function):
+class _ShardedProject(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -161,11 +162,11 @@ class _Project(torch.autograd.Function):
         bias: Tensor | None,
         projection: Projection,
         shards: VocabShards,
-        chunk_rows: int,
+        rows_at_a_time: int,
     ) -> tuple[Tensor, ...]:
         request, count = projection.request, len(hidden)
         state = hidden.new_empty(count, STATE_COLUMNS, dtype=projection.tiling.sum_dtype)
-        summary = Summary(
+        summary = RowSummary(
             state=state,
             target_logits=state.new_empty(len(request.target_rows)),
             top_logits=state.new_empty(count, request.top_k),
@@ -174,7 +175,7 @@ class _Project(torch.autograd.Function):
         )
         shape = (count, shards.vocabulary) if request.logits else (0,)
         logits = state.new_empty(shape, dtype=projection.logits_dtype)
-        for rows in spans(count, chunk_rows):
+        for rows in spans(count, rows_at_a_time):
             _fill(summary, logits, rows, (hidden[rows], weight, bias), projection, shards)
         shards.sum_(summary.target_logits)  # each is zero on the ranks that do not have its token
 
@@ -197,7 +198,7 @@ class _Project(torch.autograd.Function):
         hidden, weight, bias, *saved = ctx.saved_tensors
         projection, columns = ctx.projection, ctx.shards.columns
         request, tiling = projection.request, projection.tiling
-        summary = Summary(*saved)
+        summary = RowSummary(*saved)
         summary = summary._replace(top_tokens=summary.top_tokens - columns.start)
         own_logits = logits[:, columns] if request.logits and logits is not None else None
         upstream = Upstream(target_logprobs, top, entropy if request.entropy else None, own_logits)
@@ -218,25 +219,25 @@ class _Project(torch.autograd.Function):
 
 
 def _fill(
-    summary: Summary,
+    summary: RowSummary,
     logits: Tensor,
     rows: slice,
     operands: tuple[Tensor, Tensor, Tensor | None],
     projection: Projection,
     shards: VocabShards,
 ) -> None:
-    """Fills in `summary` and `logits` for one chunk of rows. What it gathers is freed on return."""
+    """Fills in `summary` and `logits` for these `rows`. What it gathers is freed on return."""
     request, (hidden, weight, _) = projection.request, operands
     targets = slice(*np.searchsorted(request.target_rows, [rows.start, rows.stop]))
-    chunk = replace(
+    own_request = replace(
         request,
         target_rows=request.target_rows[targets] - rows.start,
         target_tokens=request.target_tokens[targets],
         top_k=min(request.top_k, len(weight)),
         child_rows=0,
     )
-    located = Targets(chunk, len(hidden), hidden.device)
-    own, own_logits, _ = scan(*operands, located, projection._replace(request=chunk))
+    located = Targets(own_request, len(hidden), hidden.device)
+    own, own_logits, _ = summarise(*operands, located, projection._replace(request=own_request))
     summary.target_logits[targets] = own.target_logits
 
     maxima, totals, weighted = shards.gather(own.state).unbind(2)
@@ -251,21 +252,20 @@ def _fill(
         summary.mean[rows] = own.mean.mul_(mass[:, None]).masked_fill_(mass[:, None] == 0, 0)
 
     if request.top_k:
-        widths = [min(request.top_k, one.stop - one.start) for one in shards.all_columns]
+        widths = [min(request.top_k, width) for width in shards.widths]
         candidates = torch.cat(_gather_ragged(own.top_logits, widths, shards), 1)
         tokens = torch.cat(_gather_ragged(own.top_tokens + shards.columns.start, widths, shards), 1)
         summary.top_logits[rows], chosen = candidates.topk(request.top_k)
         summary.top_tokens[rows] = tokens.gather(1, chosen)
     if request.logits:
-        widths = [one.stop - one.start for one in shards.all_columns]
-        torch.cat(_gather_ragged(own_logits, widths, shards), 1, out=logits[rows])
+        torch.cat(_gather_ragged(own_logits, shards.widths, shards), 1, out=logits[rows])
 
 
 def _gather_ragged(part: Tensor, widths: list[int], shards: VocabShards) -> list[Tensor]:
     """Gathers every rank's `part`, whose `widths` differ."""
     missing = max(widths) - part.shape[1]
     parts = shards.gather(F.pad(part, (0, missing)) if missing else part)
-    return [one[:, :width] for one, width in zip(parts, widths, strict=True)]
+    return [padded[:, :width] for padded, width in zip(parts, widths, strict=True)]
 
 
 def _restrict_to_shard(tokens: Tensor, values: Tensor | None, width: int) -> Tensor:

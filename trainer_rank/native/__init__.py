@@ -1,4 +1,9 @@
-"""Finds the compiled extension, or builds it for the torch that is running."""
+"""Finds the compiled extension, or builds it for the torch that is running.
+
+`recipe` says what it is built from. `setup.py` builds it ahead of time if torch can be imported,
+and otherwise `cache` does at first use. With a CUDA torch it has the CUDA allocator's hook, which
+needs headers but no nvcc. The head's `cuda_kernels` do need nvcc, so they are a library apart.
+"""
 
 import functools
 import importlib.machinery

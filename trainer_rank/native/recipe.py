@@ -178,7 +178,8 @@ def find_cuda_headers(cuda_version: str, homes: list[Path], lenders: list[Path])
     of `lenders` may follow. It gives nothing else, since it can be of another major version.
     """
     major = int(cuda_version.split(".")[0])
-    spares = [one / "include" for one in lenders if (one / "include" / _COMPILER_HEADER).is_file()]
+    offered = [lender / "include" for lender in lenders]
+    spares = [include for include in offered if (include / _COMPILER_HEADER).is_file()]
     problems = []
     for include in dict.fromkeys(home / "include" for home in homes):
         needed = _RUNTIME_HEADERS if spares else (*_RUNTIME_HEADERS, _COMPILER_HEADER)
@@ -220,7 +221,9 @@ def _nvidia_wheels() -> list[Path]:
 def _in_package(package: str, pattern: str) -> list[Path]:
     """The paths that match inside an installed package, which is not imported."""
     spec = importlib.util.find_spec(package)
-    folders = (spec and spec.submodule_search_locations) or ()
+    if spec is None:
+        return []
+    folders = spec.submodule_search_locations or ()
     return [path for folder in folders for path in sorted(Path(folder).glob(pattern))]
 
 
