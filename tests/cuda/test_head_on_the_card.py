@@ -21,10 +21,11 @@ from trainer_rank.head.module import ModuleHead, chunk_rows
 from trainer_rank.head.protocol import HeadRequest, Transform
 from trainer_rank.head.readout import read_outputs
 from trainer_rank.head.tiles import Tiling
-from trainer_rank.logit_map.verdict import Verdict
 from trainer_rank.outputs import floating_tensors
 from trainer_rank.profiling.probe import measure_chunk
 from trainer_rank.requests import STATISTICS, OutputSpec
+from trainer_rank.utils.device import Download
+from trainer_rank.utils.recomputation import PendingChecks
 
 pytestmark = pytest.mark.cuda_build
 
@@ -125,7 +126,7 @@ def map_logits():
     rank = TrainerRank(qwen3("0.6B", num_hidden_layers=1))
     hidden = torch.empty(ROWS, WIDTH, dtype=torch.bfloat16, device="cuda", requires_grad=True)
     with device_is_behind():
-        for _ in range(2):  # the first call has the self-check, and waits for the verdict on fn
+        for _ in range(2):  # the first call has the self-check, and waits for the trials of fn
             with simulated_card.counting() as forward:
                 values = rank.map_logits(lambda logits: logits.float().logsumexp(-1), hidden)
         waits = [runtime().simulated_synchronizations()]
@@ -136,7 +137,7 @@ def map_logits():
 
 
 def map_logits_where_no_backward_may_follow():
-    """The card gives no values, so each verdict is made to fail once one `fn` has passed."""
+    """The card gives no values, so each trial is made to fail once one `fn` has passed."""
     rank = TrainerRank(qwen3("0.6B", num_hidden_layers=1))
     hidden = torch.empty(8, WIDTH, dtype=torch.bfloat16, device="cuda", requires_grad=True)
 
@@ -146,11 +147,13 @@ def map_logits_where_no_backward_may_follow():
     decorated = torch.autocast("cuda", enabled=False)  # all that it wraps have the same code
     for fn in (total, decorated(total)):
         rank.map_logits(fn, hidden)
-    with device_is_behind(), mock.patch.object(Verdict, "confirm", side_effect=ValueError("read")):
-        rank.map_logits(total, hidden)
-        with torch.no_grad(), pytest.raises(ValueError, match="read"):
+    with device_is_behind(), mock.patch.object(Download, "arrays", return_value=[True]):
+        values = rank.map_logits(total, hidden)
+        with pytest.raises(ValueError, match="rows apart"):
+            values.sum().backward()
+        with torch.no_grad(), pytest.raises(ValueError, match="rows apart"):
             rank.map_logits(total, hidden)
-        with pytest.raises(ValueError, match="read"):
+        with pytest.raises(ValueError, match="rows apart"):
             rank.map_logits(decorated(lambda logits: logits.mean(-1)), hidden)
 
 
@@ -170,19 +173,22 @@ def test_the_head_never_waits_and_its_launches_and_bytes_are_as_planned(simulate
     run_isolated(on_the_card, env=simulated_h100)
 
 
-def late_verdict():
+def late_check():
+    def refuse(failed):
+        if failed.arrays()[0]:
+            raise ValueError("it failed")
+
     leaf = torch.ones(1, requires_grad=True)
     with device_is_behind():
-        verdict = Verdict(torch.tensor(True).cuda(), lambda: ValueError("it failed"))
-        verdict.confirm_if_arrived()
+        failed = Download([torch.tensor(True).cuda()], torch.device("cuda"))
         loss = 2 * leaf
-        loss.register_hook(lambda _: verdict.confirm_by_the_end_of_backward())
+        loss.register_hook(lambda _: PendingChecks().add(failed, refuse))
         with pytest.raises(ValueError, match="it failed"):
             loss.backward()
     assert leaf.grad.item() == 2
     with pytest.raises(ValueError, match="it failed"):
-        verdict.confirm_if_arrived()
+        PendingChecks().add(failed, refuse)
 
 
-def test_a_verdict_that_has_not_arrived_is_raised_when_backward_ends(simulated_runtime):
-    run_isolated(late_verdict, env=simulated_runtime)
+def test_a_check_that_has_not_arrived_is_raised_when_backward_ends(simulated_runtime):
+    run_isolated(late_check, env=simulated_runtime)

@@ -1,8 +1,11 @@
 """Connects one chunk's forward and backward with those of the other chunks of its tree.
 
-Carried tensors and their gradients travel through a `CarriedState`, and not through autograd, which
-would keep them all on the device. Autograd only has to run the chunks' backwards in the right
-order. Empty tensors tell it that order::
+A tree has one `CarriedState`: the tensors that all of its chunks have handed on, and the gradients
+that have come back for them. Each chunk has a `Carry`, through which its layers use that state.
+
+The tensors and their gradients do not travel through autograd, which would keep them all on the
+device. Autograd only has to run the chunks' backwards in the right order. Empty tensors, called
+links, tell it that order::
 
     earlier chunk                                        later chunk
     layer 0's keys ──► _HandOn ──┐                   ┌──► layer 0's attention
@@ -25,14 +28,16 @@ from trainer_rank.carry.stores import Store, Tensors
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.planning.chunks import Chunk
 from trainer_rank.utils.precision import sum_dtype
-from trainer_rank.utils.sweep import however_backward_ends
+from trainer_rank.utils.recomputation import however_backward_ends
 from trainer_rank.utils.torch_internals import backward_keeps_graph, current_backward_id
-
-# MERGED The size of what a model's layers carry from chunk to chunk, as the self-check measured it.
 
 
 class StateSize(NamedTuple):
-    """What one layer hands on: keys and values for each row, or a recurrent state for each exit."""
+    """The size of what one layer hands on, as the self-check measured it.
+
+    That is keys and values for each row, or a recurrent state for each exit. An exit is a position
+    from which a later chunk goes on.
+    """
 
     nbytes: int
     gradient_bytes: int
@@ -40,11 +45,8 @@ class StateSize(NamedTuple):
     window: int | None  # the positions that a row sees, with its own
 
     def count(self, chunk: Chunk) -> int:
-        """How many times over `chunk` hands this on."""
+        """For how many rows, or exits, `chunk` hands this on."""
         return len(chunk.kept(self.window) if self.per_row else chunk.exits)
-
-
-# MERGED All that the chunks of one tree have handed on, and the gradients that have come back for it.
 
 
 # The index of the chunk that handed some tensors on, and its name for them.
@@ -52,28 +54,30 @@ Key = tuple[int, Hashable]
 
 
 class CarriedState:
-    """Keeps tensors in a `Store`, beside the sums of their gradients. It holds no graph.
+    """All that the chunks of one tree have handed on, and the sums of its gradients.
 
-    The sums are in float32 at least, because hundreds of chunks may add to one. They belong to one
-    backward of the caller's, and what that leaves unused is dropped. With `separate_backwards`,
-    each chunk has a backward of its own, and the sums last from one to the next.
+    Both are kept in a `Store`, without a graph. The sums are in float32 at least, because hundreds
+    of chunks may add to one. They belong to one backward of the caller's, and what that leaves
+    unused is dropped. With `separate_backwards`, each chunk has a backward of its own, and the sums
+    last from one to the next.
     """
 
     def __init__(self, store: Store, *, separate_backwards: bool = False) -> None:
         self._store, self._separate_backwards = store, separate_backwards
-        self._names: dict[int, dict[Hashable, tuple[bool, ...]]] = {}  # by chunk
+        self._requires_grad: dict[int, dict[Hashable, tuple[bool, ...]]] = {}  # by chunk and name
         self._summed: set[Key] = set()
         self._backward_id: int | None = None
 
     def put(self, key: Key, tensors: Sequence[Tensor]) -> None:
         chunk, name = key
-        self._names.setdefault(chunk, {})[name] = tuple(one.requires_grad for one in tensors)
+        flags = tuple(tensor.requires_grad for tensor in tensors)
+        self._requires_grad.setdefault(chunk, {})[name] = flags
         self._store.put(key, tuple(tensor.detach() for tensor in tensors))
 
     def requires_grad(self, key: Key) -> tuple[bool, ...]:
         """For each of these tensors, whether it required a gradient when it was handed on."""
         chunk, name = key
-        return self._names[chunk][name]
+        return self._requires_grad[chunk][name]
 
     def prefetch(self, key: Key) -> None:
         if key in self._store:
@@ -92,11 +96,11 @@ class CarriedState:
             self._store.drop(key)
 
     def drop_chunk(self, chunk: int) -> None:
-        for name in self._names.get(chunk, ()):
+        for name in self._requires_grad.get(chunk, ()):
             self.drop((chunk, name))
 
     def drop_all(self) -> None:
-        for chunk in self._names:
+        for chunk in self._requires_grad:
             self.drop_chunk(chunk)
 
     def sums(self, key: Key, like: Sequence[Tensor]) -> Tensors:
@@ -104,7 +108,7 @@ class CarriedState:
         self.join_backward()
         if key in self._summed:
             return self._store.get(_of_sums(key))
-        return tuple(one.new_zeros(one.shape, dtype=sum_dtype(one.dtype)) for one in like)
+        return tuple(part.new_zeros(part.shape, dtype=sum_dtype(part.dtype)) for part in like)
 
     def prefetch_sums(self, key: Key) -> None:
         self.join_backward()
@@ -166,7 +170,7 @@ class NotChunkableError(TrainerRankRuntimeSupportError):
 
 
 class Carry:
-    """What the layers of one chunk use to read earlier chunks' state, and to hand on their own.
+    """One chunk's access to its tree's `CarriedState`: its layers read from it and hand on to it.
 
     A layer calls it alike in the chunk's first forward and whenever it is recomputed. Only the
     first forward, which `close` ends, hands anything on. A layer's `name` is usually its module.
@@ -189,7 +193,7 @@ class Carry:
 
     def state_at(self, name: Hashable, position: int) -> Tensors:
         """What an earlier chunk handed on for a piece that starts here. Do not write to it."""
-        ancestor = next(one for one, _ in self.chunk.path() if one.kept().start < position)
+        ancestor = next(chunk for chunk, _ in self.chunk.path() if chunk.kept().start < position)
         key = ancestor.index, (name, position)
         if not any(self.state.requires_grad(key)):
             return self.state.get(key)
@@ -223,9 +227,10 @@ class Carry:
         if name in self.handed_on:  # a recomputation could not tell which of the calls it repeats
             raise NotChunkableError("it runs one layer several times")
         key, count = (self.chunk.index, name), rows or 1
+        sum_bytes = sum(tensor.numel() * sum_dtype(tensor.dtype).itemsize for tensor in tensors)
         self.handed_on[name] = StateSize(
             nbytes=sum(tensor.nbytes for tensor in tensors) // count,
-            gradient_bytes=sum(t.numel() * sum_dtype(t.dtype).itemsize for t in tensors) // count,
+            gradient_bytes=sum_bytes // count,
             per_row=rows is not None,
             window=window,
         )

@@ -20,12 +20,19 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node
 
+from trainer_rank.outputs import ForwardOutput, floating_tensors
 from trainer_rank.utils import torch_internals
 from trainer_rank.utils.patching import any_listens, hook_tables
 
 _Gradients = tuple[torch.Tensor | None, ...]
 # Which of a node's results go to a parameter, each with the node that accumulates it there.
 _Edges = Sequence[tuple[int, Node]]
+
+
+def nodes_of(outputs: Iterable[ForwardOutput]) -> set[Node]:
+    """The nodes at which a backward enters the graph of these outputs."""
+    tensors = (tensor for output in outputs for tensor in floating_tensors(output))
+    return {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None}
 
 
 def accumulate_early(roots: Iterable[Node], device: torch.device) -> None:
@@ -77,7 +84,8 @@ class _Adder:
         """Autograd has already given each result the shape and type of its parameter's gradient."""
         if torch.is_grad_enabled() or self._current_stream() != self._stream:
             return None
-        if (backward := torch_internals.current_backward_id()) != self._backward:
+        backward = torch_internals.current_backward_id()
+        if backward != self._backward:
             self._backward, self._takes_parts = backward, {}
             torch_internals.call_after_backward(self._join_streams)
         passed_on = list(results)

@@ -1,4 +1,10 @@
-"""Runs the chunks among a plan's children, and joins their pieces' outputs."""
+"""Runs the chunks among a plan's children, and joins their pieces' outputs.
+
+Chunks are ordinary replayed children in the caller's graph, and not a nested backward. So
+`torch.autograd.grad`, `retain_graph` and hooks need no special case. Only the carried state and its
+gradients go around autograd (see `carry/carry.py`). Each chunk's graph takes roughly 0.15 MiB of
+host memory for each layer, which no prediction counts.
+"""
 
 import functools
 from collections import defaultdict
@@ -10,7 +16,8 @@ from torch import Tensor
 
 from trainer_rank.carry.carry import CarriedState, Carry, Key
 from trainer_rank.carry.stores import Store
-from trainer_rank.outputs import ForwardOutput, TopK, floating_tensors
+from trainer_rank.execution.accumulation import nodes_of
+from trainer_rank.outputs import ForwardOutput, TopK
 from trainer_rank.planning.chunks import Chunk, last_readers
 from trainer_rank.planning.plan import Child
 from trainer_rank.planning.tree import PrefixTree
@@ -74,10 +81,7 @@ class Chunks:
     def clean_up_after_backward(self, outputs: Mapping[Request, ForwardOutput]) -> None:
         """Has a backward that reaches a tree's joined outputs free its state, however it ends."""
         for tree, state in self._states.items():
-            tensors = (
-                one for request in tree.requests for one in floating_tensors(outputs[request])
-            )
-            for node in {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None}:
+            for node in nodes_of(outputs[request] for request in tree.requests):
                 node.register_prehook(functools.partial(_join_backward, state))
 
     def _drop_spent_state(self, carry: Carry) -> None:

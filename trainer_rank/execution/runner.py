@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd.graph import Node
 
 from trainer_rank.attention.choice import temporary_bytes
 from trainer_rank.attention.layout import AttentionCall, Layout, lay_out
@@ -16,7 +15,7 @@ from trainer_rank.carry.offload import Offload
 from trainer_rank.carry.stores import DeviceStore, Store
 from trainer_rank.cost.child_memory import OutputCost
 from trainer_rank.cost.scaling import AttentionCallFields, ProbeInfo, Shape
-from trainer_rank.execution.accumulation import accumulate_early
+from trainer_rank.execution.accumulation import accumulate_early, nodes_of
 from trainer_rank.execution.chunks import Chunks, join_pieces
 from trainer_rank.execution.recompute import with_recomputation
 from trainer_rank.execution.replay import Replays
@@ -31,7 +30,7 @@ from trainer_rank.model.checks.trials import sample_tokens, side_by_side, withou
 from trainer_rank.model.checks.users_code import has_backward_hooks
 from trainer_rank.model.routers import RouterRecorder
 from trainer_rank.model.tallies import Tallies
-from trainer_rank.outputs import ForwardOutput, floating_tensors
+from trainer_rank.outputs import ForwardOutput
 from trainer_rank.planning.plan import Child
 from trainer_rank.planning.tree import PackingOptions
 from trainer_rank.requests import Ints, OutputSpec, Request
@@ -39,61 +38,6 @@ from trainer_rank.utils.patching import Patch, call_patched, patched, preserved
 from trainer_rank.utils.precision import gradient_mode
 from trainer_rank.utils.rng import RandomState
 from trainer_rank.utils.torch_internals import buffer_table
-
-# MERGED Gives each request its outputs: the head's, and its rows of the scores and the router logits.
-
-
-def read_child(
-    head: Head,
-    hidden: torch.Tensor,
-    router_logits: torch.Tensor | None,
-    specs: Sequence[OutputSpec],
-    rows: Sequence[Ints],
-) -> list[ForwardOutput]:
-    """`hidden` and `router_logits` have the child's rows, and each request has its `rows` of them.
-
-    Scores and router logits are narrow. So each is one table for all the rows, from which one
-    gather serves every request. `cost/child_memory.py` counts this, and has to change with it.
-    """
-    if head.transform.cut is not None:
-        _check_within(head.transform.cut.kept, specs)
-    if any(spec.scores for spec in specs):
-        whole, every_row = OutputSpec(len(hidden), logits=True), np.arange(len(hidden))
-        table, *outputs = read_outputs(head, hidden, [whole, *specs], [every_row, *rows])
-        assert table.logits is not None
-        _hand_out("scores", table.logits, specs, rows, outputs)
-        del table
-    else:
-        outputs = read_outputs(head, hidden, specs, rows)
-    if router_logits is not None:
-        _hand_out("router_logits", router_logits, specs, rows, outputs)
-    return outputs
-
-
-def _check_within(vocabulary: int, specs: Sequence[OutputSpec]) -> None:
-    """The inputs were checked against the whole head, before a forward showed where it is cut."""
-    for spec in specs:
-        ids = [int(one.max(initial=0)) for one in (spec.targets, spec.support) if one is not None]
-        if (needed := max(spec.top_k - 1, 0, *ids) + 1) > vocabulary:
-            raise ValueError(
-                f"A request's target_tokens or top_k need {needed} logits, but the model cuts its "
-                f"head's output to the first {vocabulary}."
-            )
-
-
-def _hand_out(
-    name: str,
-    table: torch.Tensor,
-    specs: Sequence[OutputSpec],
-    rows: Sequence[Ints],
-    outputs: list[ForwardOutput],
-) -> None:
-    asking = [index for index, spec in enumerate(specs) if getattr(spec, name)]
-    parts = gather(table, [rows[index][specs[index].returned] for index in asking])
-    for index, part in zip(asking, parts, strict=True):
-        field: dict[str, Any] = {name: part}
-        outputs[index] = replace(outputs[index], **field)
-
 
 _TINY_FORWARD = Shape(1, 2)  # a single token would take some models' path for decoding
 
@@ -103,13 +47,13 @@ class Runner:
     """Runs the children of a plan on one model, and returns each request's outputs.
 
     A child is laid out as one packed row or as padded rows, whichever the self-check allowed. The
-    model's forward gives the hidden states, and a chunked head projects only the rows that need it.
+    model's forward gives the hidden states, and the head projects only the rows that need it.
     The probes use the same `forward` and `head`, so that they measure what a child really does.
     """
 
     model: CausalLM
     traits: ModelTraits
-    limit_bytes: int = 0  # of the micro-batch. It sizes a module head's chunks on a GPU
+    limit_bytes: int = 0  # of the micro-batch. It sizes a module head's tiles on a GPU
     offload: Offload = field(default_factory=Offload)
 
     @property
@@ -153,6 +97,7 @@ class Runner:
     def run(
         self, children: Sequence[Child], monitor: MemoryMonitor
     ) -> dict[Request, ForwardOutput]:
+        """Runs a plan's children in order, and prepares their outputs for the caller's backward."""
         outputs: dict[Request, ForwardOutput] = {}
         may_replay = any(child.replayed or child.replay_parts for child in children)
         replays = Replays(self.model) if may_replay else None
@@ -171,7 +116,7 @@ class Runner:
         chunks.clean_up_after_backward(outputs)
         watch_for_backward(outputs.values(), monitor)
         if sum(child.grad for child in children) > 1:
-            accumulate_early(_nodes_of(outputs.values()), self.model.device)
+            accumulate_early(nodes_of(outputs.values()), self.model.device)
         return outputs
 
     def new_store(self, child: Child) -> Store:
@@ -202,7 +147,7 @@ class Runner:
     ) -> tuple[torch.Tensor, Transform]:
         """The head's input for these tokens as [rows, H], and the transform for its output."""
         ropes = self.model.dynamic_ropes
-        with preserved([space for rope in ropes for space in (vars(rope), buffer_table(rope))]):
+        with preserved([*map(vars, ropes), *map(buffer_table, ropes)]):
             if ropes:  # a short forward makes them forget the caller's last long one
                 with without_saving(), self.tallies.unchanged():
                     self.model.forward(self.sample_layout(Shape(1, 1)), patches)
@@ -228,7 +173,7 @@ class Runner:
     def run_child(
         self, child: Child, replays: Replays | None, carry: Carry | None = None
     ) -> tuple[torch.Tensor, list[ForwardOutput]]:
-        """The head's input, and each request's outputs."""
+        """Runs one child, and returns the head's input and each request's outputs."""
         layout = lay_out(child.tree, carry)
         patches = self.model.snapshot(child.adapter, packed=child.tree.packed)
         patches = with_recomputation(self.model, patches, child.recomputed_layers)
@@ -248,7 +193,7 @@ class Runner:
             if carry is not None and has_backward_hooks(self.model.modules):
                 carry.pass_backward_through(hidden)
             head = head or self.head(patches, transform)
-            return hidden, read_child(head, hidden, router_logits, specs, layout.rows)
+            return hidden, _read_child(head, hidden, router_logits, specs, layout.rows)
 
         if replays is not None and child.head_replayed:
             return replays.run(lambda: read(*forward()), keep=False, parts=child.replay_parts)
@@ -269,10 +214,61 @@ class Runner:
 
 def watch_for_backward(outputs: Iterable[ForwardOutput], monitor: MemoryMonitor) -> None:
     """The monitor needs the moment at which the caller's loss ends and its backward begins."""
-    for node in _nodes_of(outputs):
+    for node in nodes_of(outputs):
         node.register_prehook(monitor.backward_begins)
 
 
-def _nodes_of(outputs: Iterable[ForwardOutput]) -> set[Node]:
-    tensors = (tensor for output in outputs for tensor in floating_tensors(output))
-    return {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None}
+def _read_child(
+    head: Head,
+    hidden: torch.Tensor,
+    router_logits: torch.Tensor | None,
+    specs: Sequence[OutputSpec],
+    rows: Sequence[Ints],
+) -> list[ForwardOutput]:
+    """Gives each request its outputs: the head's, and its part of the scores and router logits.
+
+    `hidden` and `router_logits` have the child's rows, and each request has its `rows` of them.
+    Scores and router logits are narrow. So each is one table for all the rows, from which one
+    gather serves every request. `cost/child_memory.py` counts this, and has to change with it.
+    """
+    if head.transform.cut is not None:
+        _check_within(head.transform.cut.kept, specs)
+    if any(spec.scores for spec in specs):
+        whole, every_row = OutputSpec(len(hidden), logits=True), np.arange(len(hidden))
+        table, *outputs = read_outputs(head, hidden, [whole, *specs], [every_row, *rows])
+        assert table.logits is not None
+        _hand_out("scores", table.logits, specs, rows, outputs)
+        del table
+    else:
+        outputs = read_outputs(head, hidden, specs, rows)
+    if router_logits is not None:
+        _hand_out("router_logits", router_logits, specs, rows, outputs)
+    return outputs
+
+
+def _check_within(vocabulary: int, specs: Sequence[OutputSpec]) -> None:
+    """The inputs were checked against the whole head, before a forward showed where it is cut."""
+    for spec in specs:
+        needed = max(spec.top_k, 1)
+        for tokens in (spec.targets, spec.support):
+            if tokens is not None:
+                needed = max(needed, int(tokens.max(initial=0)) + 1)
+        if needed > vocabulary:
+            raise ValueError(
+                f"A request's target_tokens or top_k need {needed} logits, but the model cuts its "
+                f"head's output to the first {vocabulary}."
+            )
+
+
+def _hand_out(
+    name: str,
+    table: torch.Tensor,
+    specs: Sequence[OutputSpec],
+    rows: Sequence[Ints],
+    outputs: list[ForwardOutput],
+) -> None:
+    asking = [index for index, spec in enumerate(specs) if getattr(spec, name)]
+    parts = gather(table, [rows[index][specs[index].returned] for index in asking])
+    for index, part in zip(asking, parts, strict=True):
+        field: dict[str, Any] = {name: part}
+        outputs[index] = replace(outputs[index], **field)

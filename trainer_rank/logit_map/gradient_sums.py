@@ -1,4 +1,4 @@
-"""Adds up the gradients that all the chunks give to a head's trained weights."""
+"""Adds up the gradients that all the tiles give to a head's trained weights."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from trainer_rank.head.matmul import add_matmul, operand_dtype
-from trainer_rank.utils.precision import backward_without_autocast, matmul_dtype
+from trainer_rank.utils.patching import Args, Interceptor, Kwargs
+from trainer_rank.utils.precision import backward_without_autocast, matmul_dtype, sum_dtype
 from trainer_rank.utils.sizes import spans
 from trainer_rank.utils.torch_internals import map_leaves
 
@@ -18,13 +18,13 @@ _PART_ELEMENTS = {"cpu": 2**18, "cuda": 2**25}
 _PART_TOKENS = 8192
 
 
-class GradientSums(TorchFunctionMode):
+class GradientSums(Interceptor):
     """Inside its block, the gradient of each of the `trained` tensors goes to a float32 sum.
 
-    Left to itself, autograd would allocate a new `[V, H]` gradient for every chunk, and add those
+    Left to itself, autograd would allocate a new `[V, H]` gradient for every tile, and add those
     up in the weight's own type, which may have 16 bits. So each use of a trained tensor is replaced
     by one whose backward adds to the sum, and `F.linear` by a matmul that does so in place. After
-    the last chunk, autograd gets each sum once.
+    the last tile, autograd gets each sum once.
 
     The head stays a black box. A use that this mode cannot see gets its gradient the ordinary way.
     """
@@ -42,17 +42,10 @@ class GradientSums(TorchFunctionMode):
     def begin_backward(self, scale: float) -> None:
         """Starts sums that will be multiplied by `scale`. A trial's backward comes before this is
         first called, and adds nothing."""
-        for one in self._sums.values():
-            one.active, one.scale, one.total = True, scale, None
+        for gradient_sum in self._sums.values():
+            gradient_sum.active, gradient_sum.scale, gradient_sum.total = True, scale, None
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
+    def call(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if func is F.linear and not kwargs and self._improves_on_linear(*args[:2]):
             return self._linear(*args)
         if self._sums and getattr(func, "__name__", "") != "__set__":
@@ -91,11 +84,11 @@ class GradientSums(TorchFunctionMode):
 
 
 class _Sum:
-    """The gradient of one tensor, while the chunks are adding to it."""
+    """The gradient of one tensor, while the tiles are adding to it."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.scale = tensor, 1.0
-        self.dtype = torch.promote_types(tensor.dtype, torch.float32)
+        self.dtype = sum_dtype(tensor.dtype)
         self.active = False
         self.total: Tensor | None = None
 
@@ -171,16 +164,18 @@ class _Linear(torch.autograd.Function):
         rows, weight = ctx.saved_tensors
         needs_rows, needs_bias = ctx.needs_input_grad[:2]
         dtype = operand_dtype(rows.device, rows.dtype)
-        sum_dtype = torch.promote_types(dtype, torch.float32)
-        rows_gradient = rows.new_zeros(rows.shape, dtype=sum_dtype) if needs_rows else None
+        rows_gradient = rows.new_zeros(rows.shape, dtype=sum_dtype(dtype)) if needs_rows else None
         total = None if ctx.sum is None else ctx.sum.buffer()
         operand = rows.to(dtype)
-        for part in [slice(None)] if weight.dtype == rows.dtype == dtype else _parts(weight):
-            tile = gradient[:, part].to(dtype)
+        parts = [slice(None)] if weight.dtype == rows.dtype == dtype else _parts(weight)
+        for part in parts:
+            columns = gradient[:, part].to(dtype)
             if rows_gradient is not None:
-                add_matmul(rows_gradient, tile, weight[part].to(rows.dtype).to(dtype), first=False)
+                add_matmul(
+                    rows_gradient, columns, weight[part].to(rows.dtype).to(dtype), first=False
+                )
             if total is not None:
-                add_matmul(total[part], tile.T, operand, first=False)
+                add_matmul(total[part], columns.T, operand, first=False)
         return rows_gradient, gradient.sum(0) if needs_bias else None, None, None, None
 
 

@@ -1,23 +1,25 @@
-"""Checks a call of `map_logits`, and binds the model's head for it."""
+"""One call of `map_logits`: its checks, the model's head, and the memory that a tile may take.
+
+`tiles.py` then sizes the tiles and runs them, and `gradient_sums.py` adds up their gradients of the
+head's own weights.
+"""
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
 
 from trainer_rank.distributed.ddp import before_head_backward
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.head.protocol import Head
 from trainer_rank.inputs import UnsetType
-from trainer_rank.logit_map.chunks import Saved, map_chunks
-from trainer_rank.logit_map.function import BoundHead, RowFunction, check_values, enclosing_function
+from trainer_rank.logit_map import tiles
 from trainer_rank.logit_map.gradient_sums import GradientSums
-from trainer_rank.logit_map.sizing import size_chunks
-from trainer_rank.logit_map.verdict import Verdict
+from trainer_rank.logit_map.tiles import BoundHead, RowFunction
 from trainer_rank.loop.budget import Budget
 from trainer_rank.loop.request_batch import RequestBatch
 from trainer_rank.model.causal_lm import CausalLM
@@ -25,11 +27,13 @@ from trainer_rank.model.checks.size import Work
 from trainer_rank.model.logit_transform import RecordedTransform
 from trainer_rank.profiling.self_checks import SelfChecks
 from trainer_rank.utils.cleanup import interruptible
+from trainer_rank.utils.device import Download
 from trainer_rank.utils.precision import gradient_mode
+from trainer_rank.utils.recomputation import PendingChecks
 from trainer_rank.utils.rng import watching_draws
 from trainer_rank.utils.torch_internals import leaves_of
 
-# A chunk's memory is learned as part of the caller's loss. If it grew to fill what is free, every
+# A tile's memory is learned as part of the caller's loss. If it grew to fill what is free, every
 # later micro-batch would have to leave that much. So it takes a small, steady amount.
 _CPU_WORKSPACE_BYTES = 32 * 2**20
 _WORKSPACES_IN_A_GPU = 64
@@ -87,36 +91,38 @@ class LogitMapper:
         def bind() -> BoundHead:
             return self._bind(hidden, adapter, limit_bytes)
 
-        if (enclosing := enclosing_function()) is not None:
-            head = enclosing.inner_head((self, adapter), bind)
+        if tiles.running.function is not None:  # this call is inside another's `fn`
+            head = tiles.running.function.inner_head((self, adapter), bind)
             values = fn(head.logits(hidden), *per_row)
-            check_values(values, rows)
+            tiles.check_values(values, rows)
             return values
 
         function = RowFunction(fn, bind(), len(rows), hidden.device)
-        operands = [one.flatten(0, len(rows) - 1) for one in (hidden, *per_row)]
+        operands = [tensor.flatten(0, len(rows) - 1) for tensor in (hidden, *per_row)]
         total_bytes = budget_bytes
         if loop_budget is not None:  # a device with little free acts as the loop's budget
             total_bytes = loop_budget.limit_bytes() + max(0, loop_budget.used_bytes)
         workspace_bytes = _workspace_bytes(hidden.device, total_bytes)
         with watching_draws():
-            most_rows, rows_apart = size_chunks(function, operands, workspace_bytes, limit_bytes())
-            values = map_chunks(function, operands, most_rows)
-        if rows_apart is not None:
-            self._settle(rows_apart, fn, values)
+            free_bytes = limit_bytes()
+            most_rows, coupling = tiles.size_tiles(function, operands, workspace_bytes, free_bytes)
+            values = tiles.map_tiles(function, operands, most_rows)
+        if coupling is not None:
+            self._check_coupling(coupling, fn, values)
         return values.reshape(*rows, *values.shape[1:]) if len(rows) > 1 else values
 
-    def _settle(self, rows_apart: Verdict, fn: Callable[..., Tensor], values: Tensor) -> None:
-        """Waits for the verdict, unless the code of `fn` has passed before and a backward can read
-        it later. The chunks are queued behind the trial, so the GPU stays busy meanwhile."""
+    def _check_coupling(
+        self, coupling: Download, fn: Callable[..., Tensor], values: Tensor
+    ) -> None:
+        """Waits for the trials, unless the code of `fn` has passed before and a backward can read
+        their answer later. The tiles are queued behind the trials, so a GPU stays busy."""
         fn = inspect.unwrap(fn.func if isinstance(fn, functools.partial) else fn)
         code = getattr(fn, "__code__", type(fn))
-        if code not in self._passed or not values.requires_grad:
-            rows_apart.confirm()
+        if code not in self._passed or not values.requires_grad or coupling.has_arrived():
+            tiles.refuse_coupling(coupling)
             self._passed.add(code)
-        rows_apart.confirm_if_arrived()
-        if values.requires_grad:
-            values.register_hook(lambda _: rows_apart.confirm_by_the_end_of_backward())
+        else:
+            values.register_hook(lambda _: PendingChecks().add(coupling, tiles.refuse_coupling))
 
     def _bind(
         self, hidden: Tensor, adapter: str | UnsetType | None, limit_bytes: Callable[[], int]
@@ -133,7 +139,7 @@ class LogitMapper:
         tensors: list[object] = [*model.head.parameters()]
         if isinstance(head.transform, RecordedTransform):
             tensors += leaves_of([step.arguments for step in head.transform.steps])
-        trained = [one for one in tensors if isinstance(one, Tensor) and one.requires_grad]
+        trained = [leaf for leaf in tensors if isinstance(leaf, Tensor) and leaf.requires_grad]
         on_backward = None
         if trained and torch.is_grad_enabled():
             # Hidden states without a graph may be from a later call, which had no gradients.
@@ -142,8 +148,8 @@ class LogitMapper:
         return BoundHead(head, model.precision, GradientSums(trained), on_backward)
 
     def _head(self, model: CausalLM, label: str, limit_bytes: int) -> Head:
-        # What these forwards save is no part of a chunk that this call may be inside.
-        with model.precision(), saved_tensors_hooks(Saved, Saved.checked), watching_draws():
+        # What these forwards save is no part of a tile that this call may be inside.
+        with model.precision(), tiles.saving_as_usual(), watching_draws():
             runner = self._self_checks.runner(model, limit_bytes, Work(torch.is_grad_enabled()))
             patches = model.snapshot(label, packed=runner.packed)
             with gradient_mode(torch.is_grad_enabled()):  # the transform may be trained
@@ -165,7 +171,8 @@ class LogitMapper:
 
 
 def _hidden_state_adapters(requests: RequestBatch) -> set[str]:
-    return {one.adapter for item in requests.items for one in item if one.spec.hidden_states}
+    flat = itertools.chain.from_iterable(requests.items)
+    return {request.adapter for request in flat if request.spec.hidden_states}
 
 
 def _workspace_bytes(device: torch.device, budget_bytes: int | None) -> int:
@@ -186,16 +193,16 @@ def _check_arguments(fn: object, hidden: object, per_row: Sequence[object]) -> N
     rows = hidden.shape[:-1]
     if not rows:
         raise ValueError(f"hidden_states must be [rows, H] or [B, T, H]; found {[*hidden.shape]}")
-    for index, one in enumerate(per_row):
-        if not isinstance(one, Tensor):
+    for index, tensor in enumerate(per_row):
+        if not isinstance(tensor, Tensor):
             raise TypeError(
-                f"per_row[{index}] must be a tensor; found {type(one).__name__}. Let fn close over "
-                "anything that is the same for all rows."
+                f"per_row[{index}] must be a tensor; found {type(tensor).__name__}. Let fn close "
+                "over anything that is the same for all rows."
             )
-        if one.shape[: len(rows)] != rows:
+        if tensor.shape[: len(rows)] != rows:
             raise ValueError(
                 f"per_row[{index}] must have an entry for each row of hidden_states, so its shape "
-                f"must begin with {list(rows)}; found {list(one.shape)}"
+                f"must begin with {list(rows)}; found {list(tensor.shape)}"
             )
 
 

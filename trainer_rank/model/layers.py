@@ -1,24 +1,83 @@
-"""The layers whose activation checkpointing is ours to choose under `recompute="auto"`."""
+"""How a model's activation checkpointing is set up, and which of its layers are ours to choose.
 
-from collections.abc import Iterator, Sequence
+`checkpointing.py` runs the checkpointed layers of a child.
+"""
+
+import enum
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
+import torch.utils.checkpoint
 from torch import nn
 
-from trainer_rank.model.checkpointing import (
-    checkpoint_options,
-    is_checkpoint_wrapper,
-    supports_checkpointing,
-)
 from trainer_rank.model.discovery import is_pretrained
 from trainer_rank.model.hf_internals import CHECKPOINT_FUNCTION
 from trainer_rank.sharding.fsdp2_state import is_unit
 
 Recompute = Literal["auto", "model"]
 
+WRAPPERS_CHECKPOINT = "checkpoint_fn"  # the function of PyTorch's `checkpoint_wrapper`
 _FLAG = "gradient_checkpointing"
 # The options of PyTorch's `checkpoint` that ours can do without. A `context_fn` may change results.
 _DISPENSABLE = {"use_reentrant", "preserve_rng_state", "determinism_check", "debug", "early_stop"}
+
+
+class Checkpointing(enum.Enum):
+    """Whether the model's own activation checkpointing is in effect."""
+
+    OURS = enum.auto()  # each child's plan says which layers, and they are never reentrant
+    ON = enum.auto()  # of any kind
+    IDLE_IN_EVAL_MODE = enum.auto()  # transformers checkpoints only layers that are in train mode
+    OFF = enum.auto()
+    UNSUPPORTED = enum.auto()  # `gradient_checkpointing_enable()` would raise
+
+
+def checkpointing_of(modules: Sequence[nn.Module]) -> Checkpointing:
+    """`modules` are all of a model's, the outermost first."""
+    if any(is_checkpoint_wrapper(vars(module)) for module in modules):
+        return Checkpointing.ON
+    flagged = {module for module in modules if vars(module).get(_FLAG)}
+    # transformers also flags the backbone around the layers, whose own mode does not matter.
+    layers = [module for module in flagged if flagged.intersection(module.modules()) == {module}]
+    if layers:
+        training = any(layer.training for layer in layers)
+        return Checkpointing.ON if training else Checkpointing.IDLE_IN_EVAL_MODE
+    return Checkpointing.OFF if _supports_checkpointing(modules) else Checkpointing.UNSUPPORTED
+
+
+def _supports_checkpointing(modules: Sequence[nn.Module]) -> bool:
+    for module in modules:
+        declared = getattr(type(module), "supports_gradient_checkpointing", None)
+        if declared is not None:
+            return bool(declared)
+    return False
+
+
+def is_checkpoint_wrapper(namespace: dict[str, Any]) -> bool:
+    return WRAPPERS_CHECKPOINT in namespace and "checkpoint_impl" in namespace
+
+
+def checkpoint_options(checkpoint: object) -> dict[str, Any] | None:
+    """The keywords that are bound to PyTorch's `checkpoint`, or None for any other function."""
+    if not isinstance(checkpoint, functools.partial):
+        return None
+    return checkpoint.keywords if checkpoint.func is torch.utils.checkpoint.checkpoint else None
+
+
+def may_be_reentrant(namespaces: Iterable[dict[str, Any]]) -> bool:
+    """Whether one of these modules has a checkpoint in force that is reentrant or of unknown kind.
+    Such a layer's forward builds no graph, so only its results can carry gradients."""
+    for namespace in namespaces:
+        if is_checkpoint_wrapper(namespace):
+            options = checkpoint_options(namespace[WRAPPERS_CHECKPOINT])
+        elif namespace.get(_FLAG) and namespace.get("training"):
+            options = checkpoint_options(namespace.get(CHECKPOINT_FUNCTION))
+        else:
+            continue
+        if options is None or options.get("use_reentrant") is not False:
+            return True
+    return False
 
 
 class OwnCheckpointing(NamedTuple):
@@ -43,31 +102,35 @@ class SwitchableLayers:
     def __init__(self, modules: Sequence[nn.Module], text_config: Any) -> None:
         namespaces = [vars(module) for module in modules]
         self._with_a_flag = [
-            vars(one) for one in modules if hasattr(type(one), _FLAG) or _FLAG in vars(one)
+            vars(module)
+            for module in modules
+            if hasattr(type(module), _FLAG) or _FLAG in vars(module)
         ]
         self._layers: list[nn.Module] = []
-        if supports_checkpointing(modules) and not any(map(is_checkpoint_wrapper, namespaces)):
+        if _supports_checkpointing(modules) and not any(map(is_checkpoint_wrapper, namespaces)):
             layers = list(dict.fromkeys(_layers_in(modules[0], text_config, in_text_model=True)))
             parts = (part for layer in layers for part in layer.modules() if part is not layer)
             self._layers = [] if any(map(is_unit, parts)) else layers
 
     def now(self) -> list[nn.Module]:
-        """A loop body may switch the model's checkpointing, so this is asked for each child."""
-        options = (checkpoint_options(one.get(CHECKPOINT_FUNCTION)) for one in self.flagged())
-        ordinary = all(one is not None and one.keys() <= _DISPENSABLE for one in options)
-        return self._layers if ordinary else []
+        """The layers. Ask for each child, as a loop body may switch the model's checkpointing."""
+        for namespace in self.flagged():
+            options = checkpoint_options(namespace.get(CHECKPOINT_FUNCTION))
+            if options is None or not options.keys() <= _DISPENSABLE:
+                return []
+        return self._layers
 
     def flagged(self) -> list[dict[str, Any]]:
         """The namespaces of the modules whose checkpointing is switched on."""
-        return [one for one in self._with_a_flag if one.get(_FLAG)]
+        return [namespace for namespace in self._with_a_flag if namespace.get(_FLAG)]
 
     def own_checkpointing(self) -> OwnCheckpointing:
         layers = self.now()
-        active = [vars(one) for one in layers if one.gradient_checkpointing and one.training]
-        options = (checkpoint_options(one.get(CHECKPOINT_FUNCTION)) or {} for one in active)
+        active = [layer for layer in layers if layer.gradient_checkpointing and layer.training]
+        options = [checkpoint_options(vars(layer).get(CHECKPOINT_FUNCTION)) for layer in active]
         return OwnCheckpointing(
             layers=len(active) if len(active) in (0, len(layers)) else None,
-            is_like_ours=all(one == {"use_reentrant": False} for one in options),
+            is_like_ours=all(bound == {"use_reentrant": False} for bound in options),
         )
 
 
