@@ -1,4 +1,4 @@
-"""The `offload=` option: where carried state may wait, and how much room there is."""
+"""The `offload=` option: where carried state may wait, and how much room this rank has there."""
 
 import os
 import tempfile
@@ -13,68 +13,11 @@ from trainer_rank.carry.stores import SLAB_BYTES, FileStore, PinnedStore, Store,
 from trainer_rank.memory.free import host_free_bytes
 from trainer_rank.utils.device import simulated_host_free_bytes
 
-# MERGED What the host's memory and disks have free for offloaded state, and this rank's share of it.
-
-
 # Left for the rest of the process, and for others: pinned memory can never be swapped out.
 _RESERVE_PERCENT = 10
 _IN_MEMORY = "tmpfs", "ramfs", "devtmpfs"
 # How many ranks run on this host, as torchrun or accelerate, Open MPI, and MPICH say it.
 _LOCAL_RANKS = "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"
-
-
-def memory_free_bytes() -> int:
-    return max(0, host_free_bytes(Path("/")))
-
-
-def pinnable_bytes() -> int:
-    simulated = simulated_host_free_bytes()
-    return memory_free_bytes() if simulated is None else simulated
-
-
-def disk_free_bytes(folder: Path) -> int:
-    try:
-        disk = os.statvfs(folder)
-    except OSError:  # it has been removed
-        return 0
-    return disk.f_bavail * disk.f_frsize
-
-
-def is_in_memory(folder: Path) -> bool:
-    """Whether files in this folder take the host's memory, as those in /dev/shm do."""
-    try:
-        device = os.stat(folder).st_dev
-        mounts = Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()
-    except OSError:
-        return False
-    number = f"{os.major(device)}:{os.minor(device)}"
-    kinds = (line.partition(" - ")[2].split()[0] for line in mounts if line.split()[2] == number)
-    return next(kinds, None) in _IN_MEMORY
-
-
-def share_of(free_bytes: int, cached_bytes: int = 0) -> int:
-    """All the ranks of a host may see the same bytes free at once, so each counts on a part of
-    them, and on what it has cached itself."""
-    return (free_bytes // local_ranks() + cached_bytes) * (100 - _RESERVE_PERCENT) // 100
-
-
-def free_bytes_for(share_bytes: int) -> int:
-    """What must be free for every rank to have a share of this size."""
-    return -(-share_bytes * 100 // (100 - _RESERVE_PERCENT)) * local_ranks()
-
-
-def local_ranks() -> int:
-    """The ranks on this host. If the launcher does not say, it is as many as there could be."""
-    for variable in _LOCAL_RANKS:
-        if (value := os.environ.get(variable, "")).isdecimal() and int(value):
-            return int(value)
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return 1
-    ranks = torch.distributed.get_world_size()
-    gpus = torch.cuda.device_count()  # a rank that sees only one may have been given its own
-    return min(ranks, gpus) if gpus > 1 else ranks
-
-
 _CHOICES = 'offload must be "auto", False or the path of a folder'
 
 
@@ -99,14 +42,14 @@ class Offload:
     def limit_bytes(self, device: torch.device, device_limit_bytes: int) -> int:
         """How much state this process may offload now, while the device fills up to its limit."""
         if self.uses_host(device):
-            share = share_of(pinnable_bytes(), slabs.cached_bytes())
+            share = _share_of(_pinnable_bytes(), slabs.cached_bytes())
             return share - share % SLAB_BYTES
         if self.folder is None:
             return 0
-        share = share_of(disk_free_bytes(self.folder))
+        share = _share_of(_disk_free_bytes(self.folder))
         if is_in_memory(self.folder):
             tensor_bytes = device_limit_bytes if device.type == "cpu" else 0
-            share = min(share, share_of(memory_free_bytes()) - tensor_bytes)
+            share = min(share, _share_of(memory_free_bytes()) - tensor_bytes)
         return max(0, share)
 
     def store(self, device: torch.device) -> Store:
@@ -136,3 +79,59 @@ def _writable_folder(value: object) -> Path:
     if not os.path.isdir(folder):
         why = f"{folder} {'is not a folder' if os.path.exists(folder) else 'does not exist'}"
     raise ValueError(f"{_CHOICES}; found {typed!r}, but {why}")
+
+
+def memory_free_bytes() -> int:
+    return max(0, host_free_bytes(Path("/")))
+
+
+def _pinnable_bytes() -> int:
+    simulated = simulated_host_free_bytes()
+    return memory_free_bytes() if simulated is None else simulated
+
+
+def _disk_free_bytes(folder: Path) -> int:
+    try:
+        disk = os.statvfs(folder)
+    except OSError:  # it has been removed
+        return 0
+    return disk.f_bavail * disk.f_frsize
+
+
+def is_in_memory(folder: Path) -> bool:
+    """Whether files in this folder take the host's memory, as those in /dev/shm do."""
+    try:
+        device = os.stat(folder).st_dev
+        mounts = Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()
+    except OSError:
+        return False
+    number = f"{os.major(device)}:{os.minor(device)}"
+    for mount in mounts:
+        if mount.split()[2] == number:
+            file_system = mount.partition(" - ")[2].split()[0]
+            return file_system in _IN_MEMORY
+    return False
+
+
+def _share_of(free_bytes: int, cached_bytes: int = 0) -> int:
+    """All the ranks of a host may see the same bytes free at once, so each counts on a part of
+    them, and on what it has cached itself."""
+    return (free_bytes // local_ranks() + cached_bytes) * (100 - _RESERVE_PERCENT) // 100
+
+
+def free_bytes_for(share_bytes: int) -> int:
+    """What must be free for every rank to have a share of this size."""
+    return -(-share_bytes * 100 // (100 - _RESERVE_PERCENT)) * local_ranks()
+
+
+def local_ranks() -> int:
+    """The ranks on this host. If the launcher does not say, it is as many as there could be."""
+    for variable in _LOCAL_RANKS:
+        value = os.environ.get(variable, "")
+        if value.isdecimal() and int(value):
+            return int(value)
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return 1
+    ranks = torch.distributed.get_world_size()
+    gpus = torch.cuda.device_count()  # a rank that sees only one may have been given its own
+    return min(ranks, gpus) if gpus > 1 else ranks

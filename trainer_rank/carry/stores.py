@@ -1,4 +1,8 @@
-"""Keeps a GPU's carried state in pinned host memory, and copies it while the GPU computes."""
+"""Where carried state waits between the chunk that makes it and the chunks that read it.
+
+It stays on the device, or is offloaded to a file or to pinned host memory. Each chunk reads all
+that came before it, so the bytes moved grow with the square of a request's length.
+"""
 
 import errno
 import functools
@@ -16,9 +20,6 @@ import torch
 from torch import Tensor
 
 from trainer_rank.utils.sizes import format_bytes
-
-# MERGED Where carried state waits between the chunk that makes it and the chunks that read it.
-
 
 Tensors = tuple[Tensor, ...]
 
@@ -69,9 +70,6 @@ class DeviceStore:
         del self._tensors[key]
 
 
-# MERGED Gives tensors their places in one long run of bytes, such as a file.
-
-
 _ENDLESS = 2**62
 
 
@@ -81,8 +79,8 @@ class _Place(NamedTuple):
     spans: list[range]
 
 
-class Space:
-    """Keeps track of which bytes belong to which key. It holds no data.
+class _Space:
+    """Gives tensors their places in one long run of bytes, such as a file. It holds no data.
 
     A tensor takes the lowest bytes that are free, in several spans if need be. So nothing is lost
     between tensors, and the run is never longer than the most that it has held at once.
@@ -102,8 +100,9 @@ class Space:
     def reserve(self, key: Hashable, tensors: Tensors) -> None:
         """Makes a place for the tensors, unless `key` has one already."""
         if key not in self._places:
-            places = [_Place(one.shape, one.dtype, self._take(one.nbytes)) for one in tensors]
-            self._places[key] = places
+            self._places[key] = [
+                _Place(tensor.shape, tensor.dtype, self._take(tensor.nbytes)) for tensor in tensors
+            ]
 
     def release(self, key: Hashable) -> None:
         for span in self.spans(key):
@@ -116,7 +115,7 @@ class Space:
     def empty(self, key: Hashable, device: torch.device) -> Tensors:
         """Uninitialised tensors like those of `key`."""
         places = self._places[key]
-        return tuple(torch.empty(one.shape, dtype=one.dtype, device=device) for one in places)
+        return tuple(torch.empty(place.shape, dtype=place.dtype, device=device) for place in places)
 
     def pieces(self, key: Hashable, tensors: Tensors) -> Iterator[tuple[int, Tensor]]:
         """Views of the tensors' bytes, each with its offset in the run. None crosses a page."""
@@ -135,14 +134,14 @@ class Space:
         while nbytes:
             lowest = self._free.pop(0)
             spans.append(lowest[:nbytes])
-            if rest := lowest[nbytes:]:
-                self._free.insert(0, rest)
+            if len(lowest) > nbytes:
+                self._free.insert(0, lowest[nbytes:])
             nbytes -= len(spans[-1])
         return spans
 
     def _give_back(self, span: range) -> None:
         free, start, stop = self._free, span.start, span.stop
-        index = bisect_left(free, start, key=lambda one: one.start)
+        index = bisect_left(free, start, key=lambda gap: gap.start)
         if free[index].start == stop:
             stop = free.pop(index).stop
         if index and free[index - 1].stop == start:
@@ -155,9 +154,6 @@ def _bytes_of(tensor: Tensor) -> Tensor:
     assert tensor.is_contiguous()
     # `view(-1)` would keep the stride of a single element, which need not be 1.
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
-# MERGED Keeps carried state in a temporary file.
 
 
 _PIECE_BYTES = 32 * 2**20
@@ -174,7 +170,7 @@ class FileStore:
 
     def __init__(self, folder: Path, device: torch.device) -> None:
         self._folder, self._device = folder, device
-        self._space = Space(_PIECE_BYTES)
+        self._space = _Space(_PIECE_BYTES)
         self._file_bytes = 0
         self._file: FileIO | None = None  # only while it holds something
 
@@ -294,7 +290,7 @@ class PinnedStore:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._space = Space(SLAB_BYTES)
+        self._space = _Space(SLAB_BYTES)
         self._slabs: list[Tensor] = []
         self._writing: dict[Hashable, _Copy] = {}  # at most one
         self._fetching: dict[Hashable, _Copy] = {}

@@ -25,8 +25,8 @@ from torch import nn
 
 from trainer_rank.attention.function import MaskHandle
 from trainer_rank.attention.layout import TreeMask
-from trainer_rank.model.checkpointing import is_checkpoint_wrapper
 from trainer_rank.model.hf_internals import CHECKPOINT_FUNCTION
+from trainer_rank.model.layers import is_checkpoint_wrapper
 from trainer_rank.utils import dynamo
 from trainer_rank.utils.patching import Patch, shadow
 from trainer_rank.utils.torch_internals import compiled_original, leaves_of, map_leaves
@@ -53,7 +53,10 @@ class CompiledLayers:
         ends: Iterable[nn.Module],
         mixers: Collection[nn.Module] = (),
     ) -> None:
-        found = {one: how for one in modules if (how := dynamo.compilation_of(one))}
+        found: dict[nn.Module, dynamo.Compilation] = {}
+        for module in modules:
+            if (how := dynamo.compilation_of(module)) is not None:
+                found[module] = how
         self.uncompiled: list[Patch] = [
             shadow(module, name, value)
             for module, how in found.items()
@@ -65,9 +68,9 @@ class CompiledLayers:
             if module in covered or _holds_a_model(module):
                 continue
             covered.update(module.modules())
-            for one in _regions_of(module, mixers):
-                forward = found[one].without.get("forward") if one in found else None
-                self._regions[one] = _Region(one, forward or one.forward, how.compiler)
+            for part in _regions_of(module, mixers):
+                forward = found[part].without.get("forward") if part in found else None
+                self._regions[part] = _Region(part, forward or part.forward, how.compiler)
         # Whether the whole model was compiled, and nothing that a child can run compiled.
         self.is_ignored = not self._regions and any(map(_holds_a_model, found))
 
@@ -82,8 +85,11 @@ class CompiledLayers:
 
     def settings(self, modules: Sequence[nn.Module]) -> list[object]:
         """What the memory of these regions depends on, beyond the model's mode."""
-        regions = ((index, self._regions.get(module)) for index, module in enumerate(modules))
-        return [(index, dynamo.describe(one.compiler)) for index, one in regions if one]
+        return [
+            (index, dynamo.describe(self._regions[module].compiler))
+            for index, module in enumerate(modules)
+            if module in self._regions
+        ]
 
     def patches(self, *, own_checkpointing: bool) -> list[Patch]:
         """These must follow a child's other patches."""
@@ -106,8 +112,8 @@ def _regions_of(module: nn.Module, mixers: Collection[nn.Module]) -> Iterator[nn
     if (
         compiled_original(module) is not None
         or type(module).forward is nn.Module.forward  # a container, which is never called
-        or any(is_checkpoint_wrapper(vars(one)) for one in (module, *inside))
-        or any(_is_layer(one) or one in mixers for one in inside)
+        or any(is_checkpoint_wrapper(vars(part)) for part in (module, *inside))
+        or any(_is_layer(part) or part in mixers for part in inside)
     ):
         for part in module.children():
             yield from _regions_of(part, mixers)
@@ -118,7 +124,7 @@ def _regions_of(module: nn.Module, mixers: Collection[nn.Module]) -> Iterator[nn
 def _holds_a_model(module: nn.Module) -> bool:
     from transformers import PreTrainedModel
 
-    return any(isinstance(one, PreTrainedModel) for one in module.modules())
+    return any(isinstance(part, PreTrainedModel) for part in module.modules())
 
 
 def _is_layer(module: nn.Module) -> bool:
@@ -136,13 +142,13 @@ class _Region:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves = leaves_of((args, kwargs))
-        tensors = [one for one in leaves if isinstance(one, torch.Tensor)]
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         for tensor in tensors:
             dynamo.mark_dynamic(tensor, _length_axes(tensor, tensors[0]))
-        handles = {one: MaskHandle(one) for one in leaves if isinstance(one, TreeMask)}
+        handles = {leaf: MaskHandle(leaf) for leaf in leaves if isinstance(leaf, TreeMask)}
         if handles:
             args, kwargs = map_leaves(
-                lambda one: handles[one] if isinstance(one, TreeMask) else one, (args, kwargs)
+                lambda leaf: handles[leaf] if isinstance(leaf, TreeMask) else leaf, (args, kwargs)
             )
         is_long = bool(tensors) and tensors[0].shape[:-1].numel() >= _LONG_ROWS
         if is_long not in self._compiled:
@@ -167,7 +173,7 @@ def _length_axes(tensor: torch.Tensor, hidden: torch.Tensor) -> range:
     """
     has_rows = not set(hidden.shape[-2:-1]).isdisjoint(tensor.shape[:-1])
     has_features = has_rows and tensor.is_floating_point() and tensor.ndim <= 3
-    return range(tensor.ndim - has_features)
+    return range(tensor.ndim - 1 if has_features else tensor.ndim)
 
 
 @functools.cache
@@ -183,7 +189,7 @@ def _entry(name: str) -> Function:
 def _keep_with_graph(kept: object, outputs: Iterable[Any], inputs: Iterable[torch.Tensor]) -> None:
     """Keeps an object alive while any autograd node between these inputs and outputs is."""
     earlier = {tensor.grad_fn for tensor in inputs}
-    nodes: list[Any] = [one.grad_fn for one in outputs if isinstance(one, torch.Tensor)]
+    nodes: list[Any] = [output.grad_fn for output in outputs if isinstance(output, torch.Tensor)]
     while nodes:
         node = nodes.pop()
         # A node with no next one belongs to a parameter, and may outlive the graph.

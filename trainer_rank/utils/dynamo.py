@@ -30,14 +30,16 @@ def compilation_of(module: nn.Module) -> Compilation | None:
 
     It may come from `torch.compile(module)`, `module.compile()` or `torch.compile(module.forward)`.
     """
-    attributes, without, compiler = vars(module), dict[str, Any](), None
-    forward: Any = attributes.get("forward")
-    if found := _compiler_of(forward):
+    without: dict[str, Any] = {}
+    forward: Any = vars(module).get("forward")
+    compiler = _compiler_of(forward)
+    if compiler is not None:
         original = compiled_original(module)
-        compiler = found
         without["forward"] = forward._torchdynamo_orig_callable if original is None else original
-    if found := _compiler_of(attributes.get("_compiled_call_impl")):
-        compiler, without["_compiled_call_impl"] = found, None
+    calls_compiler = _compiler_of(vars(module).get("_compiled_call_impl"))
+    if calls_compiler is not None:
+        compiler = calls_compiler
+        without["_compiled_call_impl"] = None
     return None if compiler is None else Compilation(compiler, without)
 
 

@@ -1,7 +1,8 @@
 """Saves and restores the random state, and leaves other threads' draws alone where it can.
 
 All threads share the CPU's generator, so setting it back makes the others, such as a data loader's,
-draw the same numbers again. It is therefore left alone unless our own work has drawn from it.
+draw the same numbers again. It is therefore left alone unless our own work has drawn from it, which
+`csrc/draws.h` counts.
 
 A state is kept as bytes: as tensors it would count against a budget on the CPU.
 """
