@@ -95,7 +95,7 @@ def test_a_batch_and_its_parts_print_shapes_in_one_line_each():
 
 
 def test_a_request_prints_only_what_was_set_and_reads_no_values():
-    one = ForwardInput(
+    unread = ForwardInput(
         input_tokens=torch.empty(5000, dtype=torch.long, device="meta"),
         target_tokens=[1] * 5000,
         output_mask=np.ones(5000, bool),
@@ -103,16 +103,17 @@ def test_a_request_prints_only_what_was_set_and_reads_no_values():
         no_grad=False,
         adapter=None,
     )
-    assert repr(one) == (
+    assert repr(unread) == (
         "ForwardInput(input_tokens=<int64[5000] meta>, target_tokens=<list of 5000>, "
         "temperature=0.5, no_grad=False, adapter=None, output_mask=<numpy bool[5000]>)"
     )
 
 
 def test_pickles_from_the_first_release_load():
-    one, memory, support, warning = pickle.loads((ROOT / "tests/samples/objects.pkl").read_bytes())
-    assert (type(one), one.adapter, one.top_k) == (ForwardInput, Unset, 2)
-    assert one.target_mask.tolist() == [False, True, True]
+    pickled = (ROOT / "tests/samples/objects.pkl").read_bytes()
+    loaded, memory, support, warning = pickle.loads(pickled)
+    assert (type(loaded), loaded.adapter, loaded.top_k) == (ForwardInput, Unset, 2)
+    assert loaded.target_mask.tolist() == [False, True, True]
     assert type(memory) is TrainerRankPartialExecutionError
     assert (str(memory), memory.completed_indices) == ("No room. Use less.", (1, 2))
     assert (type(support), type(warning)) == (TrainerRankRuntimeSupportError, TrainerRankWarning)

@@ -12,19 +12,16 @@ from scripts.survey.finding import Finding, Verdict
 _INTRODUCTION = """\
 # Architectures
 
-`python -m scripts.survey --page docs/architectures.md` wrote this page, on a CPU with
-torch {torch} and transformers {transformers}. The library does not read it: the
-[self-check](models.md) decides for each model that it is given. To try only some types, name them,
-as in `python -m scripts.survey llama qwen3_5`. That also prints the details of each verdict.
+This page shows how each causal and multimodal LM in transformers {transformers} runs, on text.
+Each was shrunk, given random weights, and trained on a CPU with torch {torch}: with no budget,
+with a tight one and in chunks. Its logprobs and gradients had to be the plain model's within 1e-4,
+or within 1e-2 at most where a tiny model amplifies rounding.
 
-The survey shrinks the default configuration of each causal and multimodal LM by one rule, and gives
-it random weights. It trains that model on a prefix tree with no budget and with a tight one, whole
-and in chunks. Logprobs and gradients must be the plain model's within 1e-4, in float32. A few tiny
-models amplify rounding beyond that. They may differ by four times what a change in the last bit of
-their weights does to the plain model, and by 1e-2 at most. A checkpoint whose options differ from
-the defaults may get another verdict.
+The library does not read this list. [The self-check](models.md#the-self-check) decides for each
+model, so a checkpoint whose options differ from the defaults may get another verdict.
 
-Vision-language and audio models work on text alone. Images and audio are not supported.
+`python -m scripts.survey --page docs/architectures.md` writes this page, and
+`python -m scripts.survey llama qwen3_5` prints the details for those types.
 """
 _HEADINGS = {
     Verdict.SHARES: "Share prefixes",
@@ -37,7 +34,7 @@ _HEADINGS = {
 
 
 def page(findings: dict[str, Finding]) -> str:
-    groups: dict[Verdict, dict[str, list[str]]] = {one: defaultdict(list) for one in Verdict}
+    groups: dict[Verdict, dict[str, list[str]]] = {kind: defaultdict(list) for kind in Verdict}
     for name, finding in findings.items():
         groups[finding.verdict][_label(finding)].append(name)
     counts = {verdict: sum(map(len, group.values())) for verdict, group in groups.items()}
@@ -49,7 +46,7 @@ def page(findings: dict[str, Finding]) -> str:
             lines += ["", f"## {heading}"]
         for label, names in sorted(groups[verdict].items(), key=lambda group: -len(group[1])):
             listed = textwrap.fill(
-                ", ".join(f"`{one}`" for one in names), break_on_hyphens=False, width=110
+                ", ".join(f"`{name}`" for name in names), break_on_hyphens=False, width=110
             )
             lines += ["", f"**{label}** ({len(names)}):", listed]
     return "\n".join(lines) + "\n"
