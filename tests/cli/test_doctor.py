@@ -46,7 +46,7 @@ def test_an_error_without_a_message_is_named(command, monkeypatch):
     def fail(*_):
         raise MemoryError
 
-    monkeypatch.setattr(doctor, "loop", fail)
+    monkeypatch.setattr(doctor, "_test_loop", fail)
     assert "FAILED: MemoryError" in command("doctor").out
 
 

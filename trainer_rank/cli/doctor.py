@@ -26,88 +26,10 @@ from trainer_rank.memory.tracker import PeakTracker
 from trainer_rank.model.from_config import tiny_config, with_dummy_weights
 from trainer_rank.rank import TrainerRank
 from trainer_rank.utils import private_names
+from trainer_rank.utils.checking import Tolerances, relative_difference
 from trainer_rank.utils.sizes import format_bytes
 
-# MERGED The doctor's three tests. Each returns a line that says what it found, or raises.
-
-
-_TOLERANCE = 1e-4
 _BLOCK_BYTES = 1000
-
-
-def tracker(device: torch.device) -> str:
-    with PeakTracker(device) as measured:
-        torch.empty(_BLOCK_BYTES, dtype=torch.uint8, device=device)
-    if (measured.peak_bytes, measured.current_bytes) != (_BLOCK_BYTES, 0):
-        raise RuntimeError(f"{_BLOCK_BYTES} bytes that came and went were measured as {measured}")
-    return "ok: the tracker counts to the byte"
-
-
-def head(device: torch.device) -> str:
-    generator = torch.Generator().manual_seed(0)
-    hidden, weight = (
-        torch.randn(rows, 16, generator=generator).to(device).requires_grad_() for rows in (9, 3001)
-    )
-    targets = torch.randint(len(weight), (len(hidden),), generator=generator).to(device)
-    found = project_head(hidden, weight, target_tokens=targets).target_logprobs
-    assert found is not None
-    expected = _target_logprobs(hidden @ weight.T, targets)
-    for name, a, b in zip(
-        ("logprobs", "hidden gradient", "weight gradient"),
-        (found, *torch.autograd.grad(found.sum(), (hidden, weight))),
-        (expected, *torch.autograd.grad(expected.sum(), (hidden, weight))),
-        strict=True,
-    ):
-        _compare(f"the head's {name}", a, b)
-    return "ok: the head gives the values and gradients of full logits"
-
-
-def loop(device: torch.device) -> str:
-    if importlib.util.find_spec("transformers") is None:
-        return "not run: the loop needs transformers"
-    config = tiny_config()
-    model = with_dummy_weights(config, device)
-    generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(config.vocab_size, (12, 61), generator=generator).to(device)
-    tokens[:, :20] = tokens[0, :20].clone()  # a shared prefix
-    loss = _target_logprobs(model(input_ids=tokens[:, :-1]).logits, tokens[:, 1:]).sum()
-    expected = torch.autograd.grad(loss, list(model.parameters()))
-
-    requests = [ForwardInput(input_tokens=row[:-1], target_tokens=row[1:]) for row in tokens]
-    # Halfway between what one request and all of them need, whatever the device's fixed costs.
-    rank = TrainerRank(model)
-    budget_bytes = (max(_step(rank, requests[:1])) + max(_step(rank, requests))) // 2
-    rank.memory_budget = budget_bytes
-    model.zero_grad()
-    with PeakTracker(device) as measured:
-        count = len(_step(rank, requests))
-    found = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
-    _compare("the loop's gradient", torch.cat(found), torch.cat([g.flatten() for g in expected]))
-    used = f"{format_bytes(measured.peak_bytes)} of {format_bytes(budget_bytes)}"
-    if measured.peak_bytes > budget_bytes:
-        raise RuntimeError(f"the loop took {used}")
-    return f"ok: {count} micro-batches give the plain model's gradient, in {used}"
-
-
-def _step(rank: TrainerRank, requests: list[ForwardInput]) -> list[int]:
-    """Runs one training step, and returns the bytes that each micro-batch was admitted for."""
-    required = []
-    for batch in rank.forward_micro_batches(requests):
-        torch.cat([output.target_logprobs for output in batch.outputs]).sum().backward()
-        required.append(batch.stats.estimated_required_bytes)
-    return required
-
-
-def _target_logprobs(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return logits.log_softmax(-1).gather(-1, targets[..., None]).squeeze(-1)
-
-
-def _compare(name: str, found: torch.Tensor, expected: torch.Tensor) -> None:
-    error = float(((found - expected).norm() / expected.norm()).detach())
-    if not error <= _TOLERANCE:
-        raise RuntimeError(f"{name} is off by {error:.1e} of its size")
-
-
 _CPU, _CUDA = torch.device("cpu"), torch.device("cuda")
 _NO_CUDA = "not built: this torch has no CUDA"
 
@@ -130,25 +52,25 @@ def examine() -> Iterator[Finding]:
     yield from _refused_features()
     for package in ("transformers", "peft", "accelerate"):
         yield Finding(package, _version(package) or "not installed")
-    yield _attempt("TRL", trl_versions.status)
-    yield _attempt("CUDA", _cuda)
+    yield _finding("TRL", trl_versions.status)
+    yield _finding("CUDA", _cuda)
     yield Finding("C++ compiler", _compiler())
 
-    extension = _attempt("Extension", lambda: f"loaded from {native.extension().__file__}")
+    extension = _finding("Extension", lambda: f"loaded from {native.extension().__file__}")
     yield extension
     if extension.failed:
         yield Finding("Self-test", "not run: it needs the extension")
         return
     for device in (_CPU, _CUDA):
         name = device.type.upper()
-        yield _attempt(f"{name} allocator hook", functools.partial(_hook, device))
-        yield _attempt(f"{name} head", functools.partial(_head, device))
+        yield _finding(f"{name} allocator hook", functools.partial(_hook, device))
+        yield _finding(f"{name} head", functools.partial(_head, device))
     for device in (_CPU, _CUDA) if torch.cuda.is_available() else (_CPU,):
-        for test in (tracker, head, loop):
-            yield _attempt(f"Self-test, {device.type}", functools.partial(test, device))
+        for test in (_test_tracker, _test_head, _test_loop):
+            yield _finding(f"Self-test, {device.type}", functools.partial(test, device))
 
 
-def _attempt(subject: str, check: Callable[[], str]) -> Finding:
+def _finding(subject: str, check: Callable[[], str]) -> Finding:
     try:
         return Finding(subject, check())
     except Exception as error:  # a broken installation can raise anything, and that is the finding
@@ -203,3 +125,77 @@ def _hook(device: torch.device) -> str:
 
 def _head(device: torch.device) -> str:
     return _NO_CUDA if device == _CUDA and torch.version.cuda is None else kernels.status(device)
+
+
+# The self-tests. Each returns a line that says what it found, or raises.
+
+
+def _test_tracker(device: torch.device) -> str:
+    with PeakTracker(device) as measured:
+        torch.empty(_BLOCK_BYTES, dtype=torch.uint8, device=device)
+    if (measured.peak_bytes, measured.current_bytes) != (_BLOCK_BYTES, 0):
+        raise RuntimeError(f"{_BLOCK_BYTES} bytes that came and went were measured as {measured}")
+    return "ok: the tracker counts to the byte"
+
+
+def _test_head(device: torch.device) -> str:
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight = (
+        torch.randn(rows, 16, generator=generator).to(device).requires_grad_() for rows in (9, 3001)
+    )
+    targets = torch.randint(len(weight), (len(hidden),), generator=generator).to(device)
+    found = project_head(hidden, weight, target_tokens=targets).target_logprobs
+    assert found is not None
+    expected = _target_logprobs(hidden @ weight.T, targets)
+    _compare("the head's logprobs", found, expected)
+    gradients = torch.autograd.grad(found.sum(), (hidden, weight))
+    expected_gradients = torch.autograd.grad(expected.sum(), (hidden, weight))
+    _compare("the head's hidden gradient", gradients[0], expected_gradients[0])
+    _compare("the head's weight gradient", gradients[1], expected_gradients[1])
+    return "ok: the head gives the values and gradients of full logits"
+
+
+def _test_loop(device: torch.device) -> str:
+    if importlib.util.find_spec("transformers") is None:
+        return "not run: the loop needs transformers"
+    config = tiny_config()
+    model = with_dummy_weights(config, device)
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(config.vocab_size, (12, 61), generator=generator).to(device)
+    tokens[:, :20] = tokens[0, :20].clone()  # a shared prefix
+    loss = _target_logprobs(model(input_ids=tokens[:, :-1]).logits, tokens[:, 1:]).sum()
+    expected = torch.autograd.grad(loss, list(model.parameters()))
+
+    requests = [ForwardInput(input_tokens=row[:-1], target_tokens=row[1:]) for row in tokens]
+    # Halfway between what one request and all of them need, whatever the device's fixed costs.
+    rank = TrainerRank(model)
+    budget_bytes = (max(_step(rank, requests[:1])) + max(_step(rank, requests))) // 2
+    rank.memory_budget = budget_bytes
+    model.zero_grad()
+    with PeakTracker(device) as measured:
+        count = len(_step(rank, requests))
+    found = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
+    _compare("the loop's gradient", torch.cat(found), torch.cat([g.flatten() for g in expected]))
+    used = f"{format_bytes(measured.peak_bytes)} of {format_bytes(budget_bytes)}"
+    if measured.peak_bytes > budget_bytes:
+        raise RuntimeError(f"the loop took {used}")
+    return f"ok: {count} micro-batches give the plain model's gradient, in {used}"
+
+
+def _step(rank: TrainerRank, requests: list[ForwardInput]) -> list[int]:
+    """Runs one training step, and returns the bytes that each micro-batch was admitted for."""
+    required = []
+    for batch in rank.forward_micro_batches(requests):
+        torch.cat([output.target_logprobs for output in batch.outputs]).sum().backward()
+        required.append(batch.stats.estimated_required_bytes)
+    return required
+
+
+def _target_logprobs(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return logits.log_softmax(-1).gather(-1, targets[..., None]).squeeze(-1)
+
+
+def _compare(name: str, found: torch.Tensor, expected: torch.Tensor) -> None:
+    error = relative_difference(found.detach(), expected.detach())
+    if not error <= Tolerances.DOCTOR:
+        raise RuntimeError(f"{name} is off by {error:.1e} of its size")

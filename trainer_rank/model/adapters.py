@@ -17,7 +17,7 @@ _ONE_ADAPTER_LABEL = "adapter {!r}"
 _MIXTURE_LABEL = "the active adapters {}"
 
 
-class _Choice(NamedTuple):
+class _Activation(NamedTuple):
     names: Sequence[str]  # of the adapters that it activates
     patches: list[Patch]
 
@@ -45,7 +45,7 @@ class Adapters:
         self._holders = self._layers + self._wrappers
         if not self._holders:
             # `merge_and_unload()` and `unload()` take the layers out, and leave their configs.
-            configs = {name: one for name, one in configs.items() if not _makes_tuner_layers(one)}
+            configs = {name: c for name, c in configs.items() if not _makes_tuner_layers(c)}
         for name, config in configs.items():
             _check_supported(name, config)
         if configs and not self._holders:
@@ -56,8 +56,10 @@ class Adapters:
         self.methods = sorted({type(config).__name__ for config in configs.values()})
         self._configs = configs
         self._active, names = self._find_active()
-        patches = [patch for one in self._holders for patch in hf_internals.keep_adapters(one)]
-        self._choices = {self._active: _Choice(names, patches)}
+        patches = [
+            patch for holder in self._holders for patch in hf_internals.keep_adapters(holder)
+        ]
+        self._activations = {self._active: _Activation(names, patches)}
 
     def label(self, adapter: str | UnsetType | None) -> str:
         """The key for this choice. It raises if the model cannot be switched to it."""
@@ -70,23 +72,23 @@ class Adapters:
                 f"adapter {adapter!r} is unknown; expected one of {[*self._configs, None]}"
             )
         label = _label(adapter)
-        if label not in self._choices:
-            self._choices[label] = self._switch_to(adapter)
+        if label not in self._activations:
+            self._activations[label] = self._switch_to(adapter)
         return label
 
     def learn(self, label: str) -> None:
         """Prepares a label that another rank uses. Under FSDP2 this rank must run it too."""
-        if label not in self._choices:
+        if label not in self._activations:
             adapters = {_label(name): name for name in (*self._configs, None)}
             if label not in adapters:
                 raise ValueError(f"Another rank uses {label}, which this one does not have.")
             self.label(adapters[label])
 
     def patches(self, label: str) -> list[Patch]:
-        return self._choices[label].patches
+        return self._activations[label].patches
 
     def describe(self, label: str) -> str:
-        return _describe(self._choices[label].names)
+        return _describe(self._activations[label].names)
 
     @property
     def penalised(self) -> list[str]:
@@ -108,7 +110,7 @@ class Adapters:
             return _label(names[0]), names
         return _MIXTURE_LABEL.format(sorted(states)), names
 
-    def _switch_to(self, adapter: str | None) -> _Choice:
+    def _switch_to(self, adapter: str | None) -> _Activation:
         names = [] if adapter is None else [adapter]
         if any(layer.merged for layer in self._layers):
             raise TrainerRankRuntimeSupportError(
@@ -120,8 +122,10 @@ class Adapters:
                 f"Cannot switch to {_describe(names)}: an adapter trains the base model's own "
                 "biases."
             )
-        patches = [p for one in self._holders for p in hf_internals.choose_adapter(one, adapter)]
-        return _Choice(names, patches)
+        patches: list[Patch] = []
+        for holder in self._holders:
+            patches += hf_internals.choose_adapter(holder, adapter)
+        return _Activation(names, patches)
 
 
 def _label(adapter: str | None) -> str:

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -48,11 +48,11 @@ def check_modules(model: nn.Module, modules: Sequence[nn.Module]) -> None:
 
 def not_a_causal_lm(model: nn.Module, fault: str) -> TrainerRankRuntimeSupportError:
     """The refusal of a wrapper or a subclass of the user's own, such as one with a value head."""
-    inside = (
-        path for path, one in model.named_modules() if path and _declared_head(one) is not None
-    )
-    path = next(inside, None)
-    instead = "transformers' own class for it" if path is None else f"its {path}"
+    instead = "transformers' own class for it"
+    for path, module in model.named_modules():
+        if path and _declared_head(module) is not None:
+            instead = f"its {path}"
+            break
     return TrainerRankRuntimeSupportError(
         f"{type(model).__name__} does not behave as a Hugging Face causal LM: it {fault}. Pass "
         f"{instead} instead. Whatever else it computes is then left out, so for a value head, ask "
@@ -152,9 +152,9 @@ def find_max_positions(
         return None
     token_tables = set(embeddings.modules())
     tables = [m for m in modules if isinstance(m, nn.Embedding) and m not in token_tables]
-    learned = any(0 <= one.num_embeddings - limit <= _RESERVED_POSITION_ROWS for one in tables)
-    buffers = (one for module in modules for one in buffer_table(module).values())
-    fixed = any(one is not None and one.ndim == 2 and len(one) == limit for one in buffers)
+    learned = any(0 <= table.num_embeddings - limit <= _RESERVED_POSITION_ROWS for table in tables)
+    buffers = (buffer for module in modules for buffer in buffer_table(module).values())
+    fixed = any(b is not None and b.ndim == 2 and len(b) == limit for b in buffers)
     return limit if learned or fixed else None
 
 
@@ -170,7 +170,7 @@ def configured_size(config: Any, name: str) -> int | None:
 def find_position_tables(modules: Sequence[nn.Module]) -> list[nn.Module]:
     """The tables of position embeddings that can be told which positions to look up."""
     tables = (module for module in modules if isinstance(module, nn.Embedding))
-    return [one for one in tables if "position_ids" in inspect.signature(one.forward).parameters]
+    return [m for m in tables if "position_ids" in inspect.signature(m.forward).parameters]
 
 
 def is_pretrained(module: nn.Module) -> bool:
@@ -184,18 +184,13 @@ def _declared_head(module: nn.Module) -> nn.Module | None:
     return head if isinstance(head, nn.Module) else None
 
 
-# MERGED Finds rotary embeddings whose frequencies depend on the longest sequence of a forward.
-#
-# Past the model's original context, LongRoPE switches to other factors and dynamic RoPE rescales. A
-# request's result then depends on its neighbours' lengths, so planning must keep such requests apart.
+def find_length_dependence(modules: Iterable[nn.Module]) -> tuple[int | None, list[nn.Module]]:
+    """The length up to which every forward uses the same rotary frequencies, and the modules that
+    also remember the longest sequence that they have seen.
 
-
-class LengthDependence(NamedTuple):
-    limit: int | None  # up to this length, every forward uses the same frequencies
-    dynamic_ropes: list[nn.Module]  # these also remember the longest sequence that they have seen
-
-
-def find_length_dependence(modules: Iterable[nn.Module]) -> LengthDependence:
+    Past the model's original context, LongRoPE switches to other factors and dynamic RoPE rescales.
+    A request's result then depends on its neighbours' lengths, so plans keep such requests apart.
+    """
     limits, dynamic_ropes = [], []
     for module in modules:
         attributes = vars(module)
@@ -211,4 +206,4 @@ def find_length_dependence(modules: Iterable[nn.Module]) -> LengthDependence:
             elif "dynamic" in str(rope_type):
                 limits.append(attributes["original_max_seq_len"])
                 dynamic_ropes.append(module)
-    return LengthDependence(min(limits, default=None), dynamic_ropes)
+    return min(limits, default=None), dynamic_ropes

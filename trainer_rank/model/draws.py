@@ -4,15 +4,14 @@ Forwards can be compared only without dropout and noise. Eval mode would do that
 compute something else in it, or change for good: bitsandbytes repacks its weights for inference.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
-from trainer_rank.utils.patching import Patch, patched
+from trainer_rank.utils.patching import Args, Function, Interceptor, Kwargs, Patch, patched
 
 _DROPOUTS = frozenset({"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"})
 _SOME_DRAW = 0.999  # high, so that whatever is dropped with some probability is kept
@@ -23,32 +22,20 @@ _UNIT_DRAWS = frozenset(
 _NOISE_DRAWS = frozenset({"randn", "randn_like", "normal", "normal_", "uniform_"})
 
 
-class HeldDraws(TorchFunctionMode):
+class HeldDraws(Interceptor):
     """Inside its block, this thread's dropouts do nothing and its random numbers are constants.
 
     With `other_unless_of_length`, a draw without an axis of that length gives another constant,
-    under which whatever can be dropped is dropped. With `of_one_number`, only such draws are held.
+    under which whatever can be dropped is dropped.
     """
 
-    def __init__(
-        self, *, other_unless_of_length: int | None = None, of_one_number: bool = False
-    ) -> None:
+    def __init__(self, *, other_unless_of_length: int | None = None) -> None:
         super().__init__()
-        self._length, self._of_one_number = other_unless_of_length, of_one_number
+        self._length = other_unless_of_length
         self.shapes: set[torch.Size] = set()  # of the numbers that were drawn
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if self._of_one_number:
-            result = func(*args, **kwargs)
-            is_held = name in ("rand", "rand_like") and result.numel() == 1
-            return result.fill_(_constant(name, args, kwargs, False)) if is_held else result
+    def call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        name = getattr(func, "__name__", "")
         if name in _DROPOUTS:
             return args[0] if args else kwargs["input"]
         if name == "gumbel_softmax" and args:
@@ -64,7 +51,17 @@ class HeldDraws(TorchFunctionMode):
         return result
 
 
-def _constant(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], other: bool) -> Any:
+class NoLayerDrop(Interceptor):
+    """Inside its block, LayerDrop skips no layer: a single uniform number is always high."""
+
+    def call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        result = func(*args, **kwargs)
+        if getattr(func, "__name__", "") in ("rand", "rand_like") and result.numel() == 1:
+            result.fill_(_SOME_DRAW)
+        return result
+
+
+def _constant(name: str, args: Args, kwargs: Kwargs, other: bool) -> Any:
     """A number, or a tensor where the distribution's parameters are."""
     if name.startswith("bernoulli"):
         return 0.0 if other else 1.0
@@ -81,9 +78,7 @@ def _constant(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], other: b
     return _OTHER_DRAW if other else _SOME_DRAW
 
 
-def _two_numbers(
-    name: str, args: tuple[Any, ...], kwargs: dict[str, Any], first: str, second: str
-) -> tuple[Any, Any]:
+def _two_numbers(name: str, args: Args, kwargs: Kwargs, first: str, second: str) -> tuple[Any, Any]:
     """The two parameters of a distribution, which default to 0 and 1."""
     positional = {"normal": args, "normal_": args[1:], "uniform_": args[1:]}.get(name, ())
     given = dict(zip((first, second), positional, strict=False)) | kwargs

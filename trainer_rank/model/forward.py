@@ -5,66 +5,23 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from trainer_rank.attention.layout import Layout
 from trainer_rank.errors import TrainerRankRuntimeSupportError
-from trainer_rank.head.protocol import Transform
 from trainer_rank.model.discovery import name_of, not_a_causal_classifier, not_a_causal_lm
 from trainer_rank.model.logit_transform import (
     RAMP_VALUES,
     LogitTrace,
-    LogitTransforms,
     RampResponse,
+    marked_scores,
     ramp,
 )
 from trainer_rank.model.patches import masks_from
-from trainer_rank.utils.device import has_values, upload
+from trainer_rank.utils.device import upload
 from trainer_rank.utils.patching import Patch, first_pre_hook, last_hook, patched, shadow
 from trainer_rank.utils.precision import matmul_dtype
-
-# MERGED What a classification model does after its head: it returns one position's scores, or all.
-
-
-def marked_scores(shape: tuple[int, ...], labels: int, device: torch.device) -> torch.Tensor:
-    """Stands in for the head's output, as the ramp does for a vocabulary's."""
-    sequences, length = shape
-    return upload(_marks(length, labels), device).expand(sequences, length, labels)
-
-
-def _marks(length: int, labels: int) -> np.ndarray:
-    """Each differs from the others, and is changed by any usual activation. The last position's
-    do not depend on the length."""
-    counts = np.arange(length * labels, dtype=np.float32)[::-1]
-    return (-3 - counts).reshape(length, labels)
-
-
-class Pooling(LogitTransforms):
-    """Checks that a position's `scores` are what the model returns for a sequence that ends there.
-
-    So the model may pick the last position, and must leave the values as they are. Only the first
-    forward's values are read, which is the self-check's, because that waits for the device.
-    """
-
-    _checked = False
-
-    def of(self, response: RampResponse) -> Transform:
-        logits = response.logits
-        if logits.requires_grad or not (self._checked or self._are_marks(logits)):
-            raise TrainerRankRuntimeSupportError(
-                f"{self._model_name} does more to its head's output than take the last position's "
-                "scores. Take that step out of the model, and do it in your loss."
-            )
-        self._checked = True
-        return Transform()
-
-    def _are_marks(self, logits: torch.Tensor) -> bool:
-        found = np.array(logits[0].tolist(), ndmin=2)
-        expected = torch.from_numpy(_marks(len(found), self._vocabulary)).to(logits.dtype)
-        return np.array_equal(found, expected.tolist()) or not has_values(logits.device)
-
 
 _COPIED_FORWARD = (
     " If it is a deep copy of a model whose forward was replaced, as TRL's trainers do, it still "
@@ -80,7 +37,7 @@ class ForwardToHead:
     where each architecture keeps it. So the whole model runs, and a hook captures the head's input.
     The head does no work. It is handed one row, and its answer is replaced by the ramp of
     `logit_transform.py`, which shows what the rest of the model does to logits. A classification
-    model goes on to pick a position, so it gets the marks of `pooling.py` for all of them instead.
+    model goes on to pick a position, so it gets `marked_scores` for all of them instead.
     """
 
     model: Any
@@ -101,7 +58,8 @@ class ForwardToHead:
             arguments["attention_mask"] = torch.ones_like(tokens)
             positions = upload(layout.positions, self.device)
             arguments["position_ids"] = positions[None]
-            patches = [*patches, *(_at_positions(one, positions) for one in self.position_tables)]
+            tables = [_at_positions(table, positions) for table in self.position_tables]
+            patches = [*patches, *tables]
         ramp_values = upload(RAMP_VALUES, self.device)
         captured: list[torch.Tensor] = []
         traces: list[LogitTrace] = []

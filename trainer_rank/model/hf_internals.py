@@ -51,7 +51,7 @@ def requires_input_gradients(model_attributes: Mapping[str, Any]) -> bool:
 def is_offloaded(module: nn.Module) -> bool:
     """Whether accelerate fetches this module's weights for each forward, as a `device_map` asks."""
     hook = vars(module).get("_hf_hook")
-    return any(getattr(one, "offload", False) for one in getattr(hook, "hooks", [hook]))
+    return any(getattr(part, "offload", False) for part in getattr(hook, "hooks", [hook]))
 
 
 def keep_adapters(holder: nn.Module) -> list[Patch]:

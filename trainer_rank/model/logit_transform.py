@@ -1,7 +1,7 @@
 """Finds what a model does to its head's output, in every forward.
 
 Many models scale their logits, softcap them or cut off the padding of their vocabulary, and the
-chunked head has to do the same. So in place of real logits, each forward hands the model's code one
+tiled head has to do the same. So in place of real logits, each forward hands the model's code one
 known row, the *ramp*. What comes out shows the transform, even if it has changed since the last.
 """
 
@@ -11,16 +11,22 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.head.protocol import Cut, Transform
-from trainer_rank.utils.device import has_values
+from trainer_rank.utils.checking import Tolerances, holds
+from trainer_rank.utils.device import has_values, upload
+from trainer_rank.utils.patching import Args, Function, Interceptor, Kwargs
 from trainer_rank.utils.torch_internals import leaves_of, map_leaves
 
-# MERGED Records what a model does to its head's output, on the host and without reading any tensor.
-
+# The ramp repeats these powers of two, which every floating type holds exactly. The smallest comes
+# first and shows the scale. The largest comes next and shows the softcap.
+RAMP_VALUES = np.array(
+    [sign * 2.0**power for power in (-10, 15, *range(-9, 15)) for sign in (1, -1)], np.float32
+)
+_SMALLEST, _LARGEST = 0, 2
+_REMEMBERED_FITS = 64  # a scale that is annealed makes a new one at every step
 
 # Operations that treat each element apart, so that one row shows what they do to any number.
 _ELEMENTWISE = frozenset(
@@ -35,169 +41,11 @@ _QUERIES = frozenset(
 _CONSTANTS = (int, float, str, type(None), type(...), slice, np.generic, torch.dtype, torch.device)
 
 
-@dataclass(frozen=True)
-class _Result:
-    """Stands for the result of an earlier operation. Number 0 is the head's output itself."""
-
-    number: int
-
-
-class _Step(NamedTuple):
-    function: Callable[..., torch.Tensor]
-    arguments: Any  # (args, kwargs), with a `_Result` for each tensor made from the head's output
-    result: _Result
-
-
-@dataclass(frozen=True, eq=False)
-class RecordedTransform(Transform):
-    """Repeats the model's own operations, with the tensors that they used in one forward.
-
-    Those tensors are still part of the graph, so a trained logit scale gets its gradient. Only a
-    head that goes through `apply` can use this. The fused head needs a plain scale and softcap.
-    """
-
-    steps: Sequence[_Step] = ()
-    result: _Result = _Result(0)
-
-    def apply(self, products: torch.Tensor) -> torch.Tensor:
-        results = {_Result(0): products[None].clone()}  # the model may work in place
-
-        def resolve(argument: object) -> object:
-            return results[argument] if isinstance(argument, _Result) else argument
-
-        for step in self.steps:
-            args, kwargs = map_leaves(resolve, step.arguments)
-            results[step.result] = step.function(*args, **kwargs)
-        return results[self.result][0].float()
-
-    def detached(self) -> Self:
-        """The same arithmetic on new leaves, which any number of backward passes may reach."""
-
-        def detach(one: object) -> object:
-            if isinstance(one, torch.Tensor):
-                return one.detach().requires_grad_(one.requires_grad)
-            return one
-
-        steps = [one._replace(arguments=map_leaves(detach, one.arguments)) for one in self.steps]
-        return replace(self, steps=steps)
-
-
-class LogitTrace(TorchFunctionMode):
-    """Watches the operations on `head_output`, and on all that is made from it, inside its block.
-
-    Two things can be asked afterwards. If the operations took only Python constants, `signature`
-    names them, an equal signature means an equal transform, and `repeat_on_host` shows which one.
-    If they took other tensors, whose values the host cannot know, `recording` may be able to repeat
-    them on the device.
-    """
-
-    def __init__(self, head_output: torch.Tensor) -> None:
-        super().__init__()
-        self._shape, self._grad = head_output.shape, torch.is_grad_enabled()
-        self._results: Any = WeakIdKeyDictionary({head_output: _Result(0)})
-        self._count = 1
-        self._with_constants: list[tuple[Callable[..., Any], Any]] = []
-        self._only_constants = True
-        self._steps: list[_Step] = []
-        self._repeatable = {_Result(0)}
-
-    def signature(self, logits: torch.Tensor) -> str | None:
-        if not self._only_constants or logits not in self._results:
-            return None
-        return repr((self._with_constants, self._results[logits]))
-
-    def repeat_on_host(self, head_output: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        """What `logits`, which have a signature, would be for this `head_output` on the CPU."""
-        results = [head_output]
-
-        def resolve(argument: object) -> object:
-            if isinstance(argument, _Result):
-                return results[argument.number]
-            return head_output.device if isinstance(argument, torch.device) else argument
-
-        for function, arguments in self._with_constants:
-            args, kwargs = map_leaves(resolve, arguments)
-            results += filter(torch.is_tensor, leaves_of(function(*args, **kwargs)))
-        repeated: torch.Tensor = results[self._results[logits].number]
-        return repeated
-
-    def recording(self, logits: torch.Tensor) -> RecordedTransform | None:
-        """None unless `logits` came from elementwise operations that took another tensor."""
-        result = self._results.get(logits)
-        steps, needed = [], {result}
-        for step in reversed(self._steps):  # the others fed a metric or a check, not the logits
-            if step.result in needed:
-                steps.append(step)
-                needed.update(one for one in leaves_of(step.arguments) if isinstance(one, _Result))
-        operands = leaves_of([step.arguments for step in steps])
-        if needed <= self._repeatable and any(isinstance(one, torch.Tensor) for one in operands):
-            return RecordedTransform(steps=steps[::-1], result=result)
-        return None
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        arguments = map_leaves(self._name, (args, kwargs or {}))
-        returned = func(*args, **(kwargs or {}))
-        if any(isinstance(one, _Result) for one in leaves_of(arguments)):
-            self._record(func, arguments, returned)
-        return returned
-
-    def _name(self, argument: object) -> object:
-        is_tensor = isinstance(argument, torch.Tensor)
-        return self._results.get(argument, argument) if is_tensor else argument
-
-    def _record(self, function: Callable[..., Any], arguments: Any, returned: object) -> None:
-        name = getattr(function, "__name__", "")
-        tensors = [one for one in leaves_of(returned) if isinstance(one, torch.Tensor)]
-        if not tensors and name.strip("_") in _QUERIES:
-            return
-        if tensors and all(isinstance(one, (_Result, *_CONSTANTS)) for one in leaves_of(arguments)):
-            self._with_constants.append((function, arguments))
-        else:
-            self._only_constants = False
-        inputs = {one for one in leaves_of(arguments) if isinstance(one, _Result)}
-        in_place = not tensors or any(one in self._results for one in tensors)
-        for tensor in tensors:
-            self._results[tensor] = _Result(self._count)
-            self._count += 1
-        if (
-            name.strip("_") in _ELEMENTWISE
-            and inputs <= self._repeatable
-            and [one.shape for one in tensors] == [self._shape]
-            and torch.is_grad_enabled() == self._grad  # or it is inside a custom autograd function
-        ):
-            result = self._results[returned]
-            self._steps.append(_Step(function, map_leaves(_copied, arguments), result))
-            self._repeatable.add(result)
-        elif in_place:  # it may have written through a view, which no step would repeat
-            self._repeatable.clear()
-
-
-def _copied(argument: object) -> object:
-    """Backward repeats the steps, by when the caller may have changed a buffer."""
-    return argument.clone() if isinstance(argument, torch.Tensor) else argument
-
-
-# The ramp repeats these powers of two, which every floating type holds exactly. The smallest comes
-# first and shows the scale. The largest comes next and shows the softcap.
-RAMP_VALUES = np.array(
-    [sign * 2.0**power for power in (-10, 15, *range(-9, 15)) for sign in (1, -1)], np.float32
-)
-_SMALLEST, _LARGEST = 0, 2
-_LEAST_TOLERANCE = 1e-5
-_REMEMBERED_FITS = 64  # a scale that is annealed makes a new one at every step
-
-
 class RampResponse(NamedTuple):
     """What one forward made of the ramp."""
 
     logits: torch.Tensor
-    trace: LogitTrace
+    trace: "LogitTrace"
 
 
 def ramp(values: torch.Tensor, vocabulary: int) -> torch.Tensor:
@@ -234,10 +82,12 @@ class LogitTransforms:
                 "elementwise arithmetic, and they would get no gradient. Take that step out of the "
                 "model, and do it in your loss with map_logits() or logits=True."
             )
-        is_cut = logits.shape[:-1] == (1, 1) and logits.shape[-1] < self._vocabulary
-        cut = Cut(logits.shape[-1], self._vocabulary) if is_cut and signature is not None else None
-        if signature is not None and (cut is not None or logits.device.type != "cpu"):
-            logits = self._repeated_on_host(response, cut)
+        cut = None
+        if signature is not None:
+            if logits.shape[:-1] == (1, 1) and logits.shape[-1] < self._vocabulary:
+                cut = Cut(logits.shape[-1], self._vocabulary)
+            if cut is not None or logits.device.type != "cpu":
+                logits = self._repeated_on_host(response, cut)
         shape = 1, 1, self._vocabulary if cut is None else cut.kept
         transform = _fit(logits) if logits.shape == shape else None
         if transform is None:
@@ -275,7 +125,7 @@ def _fit(logits: torch.Tensor) -> Transform | None:
     if not has_values(logits.device):
         return Transform(1.0)
     given = np.resize(RAMP_VALUES, len(found)).astype(np.float64)
-    tolerance = max(_LEAST_TOLERANCE, 2 * torch.finfo(logits.dtype).eps)
+    tolerance = Tolerances.LOGIT_TRANSFORM.of(logits.dtype)
     slope, softcap = float(found[_SMALLEST] / given[_SMALLEST]), float(abs(found[_LARGEST]))
     if np.allclose(given * slope, found, rtol=tolerance, atol=0):
         return Transform(slope)
@@ -285,3 +135,188 @@ def _fit(logits: torch.Tensor) -> Transform | None:
         if np.allclose(softcap * np.tanh(given * scale / softcap), found, rtol=tolerance, atol=0):
             return Transform(scale, softcap)
     return None
+
+
+class Pooling(LogitTransforms):
+    """For a classifier, checks that a position's `scores` are what the model returns for a sequence
+    that ends there.
+
+    So the model may pick the last position, and must leave the values as they are. Only the first
+    forward's values are read, which is the self-check's, because that waits for the device.
+    """
+
+    _checked = False
+
+    def of(self, response: RampResponse) -> Transform:
+        logits = response.logits
+        if logits.requires_grad or not (self._checked or self._are_marks(logits)):
+            raise TrainerRankRuntimeSupportError(
+                f"{self._model_name} does more to its head's output than take the last position's "
+                "scores. Take that step out of the model, and do it in your loss."
+            )
+        self._checked = True
+        return Transform()
+
+    def _are_marks(self, logits: torch.Tensor) -> bool:
+        found = np.array(logits[0].tolist(), ndmin=2)
+        expected = torch.from_numpy(_marks(len(found), self._vocabulary)).to(logits.dtype)
+        return holds(np.array_equal(found, expected.tolist()), logits.device)
+
+
+def marked_scores(shape: tuple[int, ...], labels: int, device: torch.device) -> torch.Tensor:
+    """Stands in for the head's output, as the ramp does for a vocabulary's."""
+    sequences, length = shape
+    return upload(_marks(length, labels), device).expand(sequences, length, labels)
+
+
+def _marks(length: int, labels: int) -> np.ndarray:
+    """Each differs from the others, and is changed by any usual activation. The last position's
+    do not depend on the length."""
+    counts = np.arange(length * labels, dtype=np.float32)[::-1]
+    return (-3 - counts).reshape(length, labels)
+
+
+@dataclass(frozen=True)
+class _Traced:
+    """Stands for the result of an earlier operation. Number 0 is the head's output itself."""
+
+    number: int
+
+
+class _Operation(NamedTuple):
+    function: Callable[..., torch.Tensor]
+    arguments: Any  # (args, kwargs), with a `_Traced` for each tensor made from the head's output
+    result: _Traced
+
+
+@dataclass(frozen=True, eq=False)
+class RecordedTransform(Transform):
+    """Repeats the model's own operations, with the tensors that they used in one forward.
+
+    Those tensors are still part of the graph, so a trained logit scale gets its gradient. Only a
+    head that goes through `apply` can use this. The fused head needs a plain scale and softcap.
+    """
+
+    steps: Sequence[_Operation] = ()
+    result: _Traced = _Traced(0)
+
+    def apply(self, products: torch.Tensor) -> torch.Tensor:
+        results = {_Traced(0): products[None].clone()}  # the model may work in place
+
+        def resolve(argument: object) -> object:
+            return results[argument] if isinstance(argument, _Traced) else argument
+
+        for step in self.steps:
+            args, kwargs = map_leaves(resolve, step.arguments)
+            results[step.result] = step.function(*args, **kwargs)
+        return results[self.result][0].float()
+
+    def detached(self) -> Self:
+        """The same arithmetic on new leaves, which any number of backward passes may reach."""
+
+        def detach(argument: object) -> object:
+            if isinstance(argument, torch.Tensor):
+                return argument.detach().requires_grad_(argument.requires_grad)
+            return argument
+
+        steps = [step._replace(arguments=map_leaves(detach, step.arguments)) for step in self.steps]
+        return replace(self, steps=steps)
+
+
+class LogitTrace(Interceptor):
+    """Watches the operations on `head_output`, and on all that is made from it, inside its block.
+
+    Two things can be asked afterwards. If the operations took only Python constants, `signature`
+    names them, an equal signature means an equal transform, and `repeat_on_host` shows which one.
+    If they took other tensors, whose values the host cannot know, `recording` may be able to repeat
+    them on the device.
+    """
+
+    def __init__(self, head_output: torch.Tensor) -> None:
+        super().__init__()
+        self._shape, self._grad = head_output.shape, torch.is_grad_enabled()
+        self._results: Any = WeakIdKeyDictionary({head_output: _Traced(0)})
+        self._count = 1
+        self._with_constants: list[tuple[Function, Any]] = []
+        self._only_constants = True
+        self._steps: list[_Operation] = []
+        self._repeatable = {_Traced(0)}
+
+    def signature(self, logits: torch.Tensor) -> str | None:
+        if not self._only_constants or logits not in self._results:
+            return None
+        return repr((self._with_constants, self._results[logits]))
+
+    def repeat_on_host(self, head_output: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        """What `logits`, which have a signature, would be for this `head_output` on the CPU."""
+        results = [head_output]
+
+        def resolve(argument: object) -> object:
+            if isinstance(argument, _Traced):
+                return results[argument.number]
+            return head_output.device if isinstance(argument, torch.device) else argument
+
+        for function, arguments in self._with_constants:
+            args, kwargs = map_leaves(resolve, arguments)
+            results += filter(torch.is_tensor, leaves_of(function(*args, **kwargs)))
+        repeated: torch.Tensor = results[self._results[logits].number]
+        return repeated
+
+    def recording(self, logits: torch.Tensor) -> RecordedTransform | None:
+        """None unless `logits` came from elementwise operations that took another tensor."""
+        result = self._results.get(logits)
+        steps, needed = [], {result}
+        for step in reversed(self._steps):  # the others fed a metric or a check, not the logits
+            if step.result in needed:
+                steps.append(step)
+                needed |= _results_among(step.arguments)
+        operands = leaves_of([step.arguments for step in steps])
+        if needed <= self._repeatable and any(map(torch.is_tensor, operands)):
+            return RecordedTransform(steps=steps[::-1], result=result)
+        return None
+
+    def call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        arguments = map_leaves(self._name, (args, kwargs))
+        returned = func(*args, **kwargs)
+        if _results_among(arguments):
+            self._record(func, arguments, returned)
+        return returned
+
+    def _name(self, argument: object) -> object:
+        is_tensor = isinstance(argument, torch.Tensor)
+        return self._results.get(argument, argument) if is_tensor else argument
+
+    def _record(self, function: Function, arguments: Any, returned: object) -> None:
+        name = getattr(function, "__name__", "")
+        tensors = list(filter(torch.is_tensor, leaves_of(returned)))
+        if not tensors and name.strip("_") in _QUERIES:
+            return
+        operands = leaves_of(arguments)
+        if tensors and all(isinstance(operand, (_Traced, *_CONSTANTS)) for operand in operands):
+            self._with_constants.append((function, arguments))
+        else:
+            self._only_constants = False
+        in_place = not tensors or any(tensor in self._results for tensor in tensors)
+        for tensor in tensors:
+            self._results[tensor] = _Traced(self._count)
+            self._count += 1
+        if (
+            name.strip("_") in _ELEMENTWISE
+            and _results_among(arguments) <= self._repeatable
+            and [tensor.shape for tensor in tensors] == [self._shape]
+            and torch.is_grad_enabled() == self._grad  # or it is inside a custom autograd function
+        ):
+            result = self._results[returned]
+            self._steps.append(_Operation(function, map_leaves(_copied, arguments), result))
+            self._repeatable.add(result)
+        elif in_place:  # it may have written through a view, which no step would repeat
+            self._repeatable.clear()
+
+
+def _results_among(arguments: object) -> set[_Traced]:
+    return {leaf for leaf in leaves_of(arguments) if isinstance(leaf, _Traced)}
+
+
+def _copied(argument: object) -> object:
+    """Backward repeats the steps, by when the caller may have changed a buffer."""
+    return argument.clone() if isinstance(argument, torch.Tensor) else argument

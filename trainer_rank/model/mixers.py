@@ -3,6 +3,14 @@
 Such a layer is a *mixer*. Most of it works on each row alone, and runs on the packed rows as it is.
 Only its convolution and its scan mix rows. While a mixer's forward runs, those functions are
 replaced in its Python module by stand-ins, which call the originals along the tree.
+
+Architectures share a few such functions under the same names, by which they are found. Nothing here
+is trusted: a model that mixes rows in any other way fails the self-check, and so does a kernel that
+does not behave as described.
+
+The model's cache is not used. Through it, a layer gives its state only after the last row of a
+batch, so prompts of different lengths could not share a launch. In the scan itself, padding can be
+made to leave the state alone.
 """
 
 import functools
@@ -11,7 +19,7 @@ import math
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -23,25 +31,143 @@ from trainer_rank.model.checks.scan import forms_of, problem_as_varlen
 from trainer_rank.model.recurrence import Operand, Scan, Walk, convolve, scan_along
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.messages import warn
-from trainer_rank.utils.patching import Patch, on_this_thread, patched, shadow
+from trainer_rank.utils.patching import Function, Patch, on_this_thread, patched, shadow
 
-# MERGED The functions with which transformers' recurrent layers mix rows, and how each is called.
-#
-# Architectures share a few such functions, under the same names. Each hands over to a fused kernel if
-# one is installed. Nothing here is trusted: a model that mixes rows in any other way fails the
-# self-check, and so does a kernel that does not behave as described.
+Namespace = dict[str, Any]
 
-
-Function = Callable[..., Any]
-
+_CONVOLUTION = "causal_conv1d_fn"
+# A whole layer in one kernel, which models try in train mode. If it returns None, they call the
+# convolution and the scan.
+_FUSED_LAYER = "mamba2_split_conv1d_scan_combined"
+# Makes the padding mask for recurrent layers, and reads from the device whether there is padding.
+_PADDING_MASK = "create_recurrent_attention_mask"
+# The package whose kernel each function hands over to, if that is installed.
+_PACKAGES = {
+    "torch_chunk_gated_delta_rule": "fla",
+    "chunk_kimi_delta_attention": "fla",
+    "mamba2_chunk_scan": "mamba_ssm",
+    _CONVOLUTION: "causal_conv1d",
+}
 # In a batch, every segment is padded to whole blocks. So a model's larger block size is lowered to
 # this one, which changes only the rounding.
-BLOCK_ROWS = 64
+_BLOCK_ROWS = 64
 
 _is_varlen: dict[Hashable, bool] = {}  # by kernel, and the forms of its arguments
 
 
-def delta_rule(
+class Mixers:
+    """A model's mixers. It is false for a model that has none.
+
+    Args:
+        modules: All of the model's.
+        uncompiled: The patches that take `torch.compile` off them.
+    """
+
+    def __init__(self, modules: Sequence[nn.Module], uncompiled: Sequence[Patch]) -> None:
+        self._found: dict[nn.Module, Namespace] = {}  # each with its Python module's functions
+        for module in modules:
+            if space := _functions_of_mixer(module):
+                self._found[module] = space
+        self.modules, self._uncompiled = self._found.keys(), uncompiled
+        self._on_scan: Callable[[Scan], None] | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
+    @property
+    def packages(self) -> set[str]:
+        """Those that have fused kernels for them, whether or not they are installed."""
+        used = (name for space in self._found.values() for name in _PACKAGES if name in space)
+        return {_PACKAGES[name] for name in used}
+
+    def watched_by(self, on_scan: Callable[[Scan], None]) -> AbstractContextManager[None]:
+        """Inside the block, `on_scan` gets each scan before it runs."""
+        return patched([(vars(self), "_on_scan", on_scan)])
+
+    def patches(self, layout: Layout, device: torch.device) -> Iterator[Patch]:
+        """Those for one forward of `layout`. Padded rows need none."""
+        if not self._found or layout.positions is None:
+            return
+        walk = Walk(layout, device)
+        with patched(self._uncompiled):
+            forwards = [mixer.forward for mixer in self._found]
+        for index, (mixer, space) in enumerate(self._found.items()):
+            forward = _AlongTree(forwards[index], space, walk, index, self._on_scan)
+            yield shadow(mixer, "forward", forward)
+        for space in {id(space): space for space in self._found.values()}.values():
+            if _PADDING_MASK in space:
+                yield on_this_thread(space, _PADDING_MASK, _no_padding)
+
+
+def _functions_of_mixer(module: nn.Module) -> Namespace | None:
+    """Every mixer has a convolution of its own, which PEFT may have wrapped."""
+    kind: type = type(module)
+    if (space := _functions_near(kind)) is None:
+        return None
+    parts = (getattr(part, "base_layer", part) for part in module.children())
+    return space if any(isinstance(part, nn.Conv1d) for part in parts) else None
+
+
+@functools.cache
+def _functions_near(kind: type) -> Namespace | None:
+    spaces = (getattr(sys.modules.get(base.__module__), "__dict__", {}) for base in kind.__mro__)
+    return next((space for space in spaces if _CONVOLUTION in space), None)
+
+
+def _no_padding(*_args: Any, **_kwargs: Any) -> None:
+    """A packed child has no padding, and so needs no mask for it."""
+
+
+@dataclass(frozen=True, eq=False)
+class _AlongTree:
+    """Stands in for one mixer's `forward`, in one child."""
+
+    forward: Function
+    space: Namespace
+    walk: Walk
+    index: int
+    on_scan: Callable[[Scan], None] | None
+
+    @interruptible
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A key names one convolution's or scan's state, the same in every chunk and recomputation.
+        keys = (("mixer", self.index, call) for call in itertools.count())
+        stand_ins: dict[str, Function] = {
+            _CONVOLUTION: functools.partial(self._convolve, keys),
+            _FUSED_LAYER: lambda *_args, **_kwargs: None,
+        }
+        for name, describe in _SCANS.items():
+            stand_ins[name] = functools.partial(self._scan, keys, describe)
+        names = stand_ins.keys() & self.space.keys()
+        with patched(on_this_thread(self.space, name, stand_ins[name]) for name in names):
+            return self.forward(*args, **kwargs)
+
+    def _convolve(
+        self,
+        keys: Iterator[Hashable],
+        original: Function,
+        inputs: torch.Tensor,
+        weight: torch.Tensor,
+        /,
+        *args: Any,
+        **options: Any,
+    ) -> torch.Tensor:
+        def kernel(stream: torch.Tensor) -> Any:
+            return original(stream, weight, *args, **options)
+
+        reach = (weight.shape[-1] - 1) * options.get("dilation", 1)
+        return convolve(self.walk, next(keys), kernel, inputs, reach) if reach else kernel(inputs)
+
+    def _scan(
+        self, keys: Iterator[Hashable], describe: Function, /, *args: Any, **options: Any
+    ) -> Any:
+        scan, as_returned = describe(*args, **options)
+        if self.on_scan is not None:
+            self.on_scan(scan)
+        return as_returned(scan_along(self.walk, next(keys), scan))
+
+
+def _delta_rule(
     kernel: Function,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -65,7 +191,7 @@ def delta_rule(
 
     operands = [Operand(query), Operand(key), Operand(value), Operand(g, -0.05), Operand(beta, 0.5)]
     state_shape = value.shape[2], key.shape[3], value.shape[3]
-    scan = Scan(run, operands, options, state_shape, BLOCK_ROWS)
+    scan = Scan(run, operands, options, state_shape, _BLOCK_ROWS)
     return replace(scan, varlen=_takes_varlen(kernel, scan)), lambda outputs: (outputs, None)
 
 
@@ -84,7 +210,7 @@ def _takes_varlen(kernel: Function, scan: Scan) -> bool:
     return _is_varlen[key]
 
 
-def mamba2(
+def _mamba2(
     kernel: Function,
     values: torch.Tensor,
     dt: torch.Tensor,
@@ -112,7 +238,7 @@ def mamba2(
         arguments = values, dt, rates, keys, queries
         return kernel(*arguments, initial_states=state, return_final_states=True, **options)
 
-    block_rows = min(chunk_size, BLOCK_ROWS)
+    block_rows = min(chunk_size, _BLOCK_ROWS)
     options |= {"rates": decay_rates, "chunk_size": block_rows}
     operands = [Operand(values), Operand(dt, 0.02), Operand(keys), Operand(queries)]
     state_shape = *values.shape[2:], keys.shape[3]
@@ -126,136 +252,8 @@ def _refuse_state(initial: object, wants_final: bool) -> None:
 
 # Each takes the original and a call's arguments. It returns that call as a `Scan`, and a function
 # that turns the scan's outputs into what the original would have returned.
-SCANS: dict[str, Callable[..., tuple[Scan, Function]]] = {
-    "torch_chunk_gated_delta_rule": delta_rule,
-    "chunk_kimi_delta_attention": delta_rule,
-    "mamba2_chunk_scan": mamba2,
+_SCANS: dict[str, Callable[..., tuple[Scan, Function]]] = {
+    "torch_chunk_gated_delta_rule": _delta_rule,
+    "chunk_kimi_delta_attention": _delta_rule,
+    "mamba2_chunk_scan": _mamba2,
 }
-CONVOLUTION = "causal_conv1d_fn"
-# The package whose kernel each of those hands over to.
-PACKAGES = {
-    "torch_chunk_gated_delta_rule": "fla",
-    "chunk_kimi_delta_attention": "fla",
-    "mamba2_chunk_scan": "mamba_ssm",
-    CONVOLUTION: "causal_conv1d",
-}
-# A whole layer in one kernel, which models try in train mode. If it returns None, they call the
-# convolution and the scan.
-FUSED_LAYER = "mamba2_split_conv1d_scan_combined"
-# Makes the padding mask for recurrent layers, and reads from the device whether there is padding.
-PADDING_MASK = "create_recurrent_attention_mask"
-
-
-Namespace = dict[str, Any]
-
-
-class Mixers:
-    """A model's mixers. It is false for a model that has none.
-
-    Args:
-        modules: All of the model's.
-        uncompiled: The patches that take `torch.compile` off them.
-    """
-
-    def __init__(self, modules: Sequence[nn.Module], uncompiled: Sequence[Patch]) -> None:
-        self._found = {one: space for one in modules if (space := _functions_of_mixer(one))}
-        self.modules, self._uncompiled = self._found.keys(), uncompiled
-        self._on_scan: Callable[[Scan], None] | None = None
-
-    def __bool__(self) -> bool:
-        return bool(self._found)
-
-    @property
-    def packages(self) -> set[str]:
-        """Those that have fused kernels for them, whether or not they are installed."""
-        spaces = self._found.values()
-        return {package for name, package in PACKAGES.items() if any(name in one for one in spaces)}
-
-    def watched_by(self, on_scan: Callable[[Scan], None]) -> AbstractContextManager[None]:
-        """Inside the block, `on_scan` gets each scan before it runs."""
-        return patched([(vars(self), "_on_scan", on_scan)])
-
-    def patches(self, layout: Layout, device: torch.device) -> Iterator[Patch]:
-        """Those for one forward of `layout`. Padded rows need none."""
-        if not self._found or layout.positions is None:
-            return
-        walk = Walk(layout, device)
-        with patched(self._uncompiled):
-            forwards = [mixer.forward for mixer in self._found]
-        for index, (mixer, space) in enumerate(self._found.items()):
-            forward = _AlongTree(forwards[index], space, walk, index, self._on_scan)
-            yield shadow(mixer, "forward", forward)
-        for space in {id(space): space for space in self._found.values()}.values():
-            if PADDING_MASK in space:
-                yield on_this_thread(space, PADDING_MASK, _no_padding)
-
-
-def _functions_of_mixer(module: nn.Module) -> Namespace | None:
-    """Every mixer has a convolution of its own, which PEFT may have wrapped."""
-    kind: type = type(module)
-    if (space := _functions_near(kind)) is None:
-        return None
-    parts = (getattr(part, "base_layer", part) for part in module.children())
-    return space if any(isinstance(part, nn.Conv1d) for part in parts) else None
-
-
-@functools.cache
-def _functions_near(kind: type) -> Namespace | None:
-    spaces = (getattr(sys.modules.get(base.__module__), "__dict__", {}) for base in kind.__mro__)
-    return next((space for space in spaces if CONVOLUTION in space), None)
-
-
-def _no_padding(*_args: Any, **_kwargs: Any) -> None:
-    """A packed child has no padding, and so needs no mask for it."""
-
-
-class _AlongTree:
-    """Stands in for one mixer's `forward`, in one child."""
-
-    def __init__(
-        self,
-        forward: Function,
-        space: Namespace,
-        walk: Walk,
-        index: int,
-        on_scan: Callable[[Scan], None] | None,
-    ) -> None:
-        self._forward, self._space, self._walk = forward, space, walk
-        self._index, self._on_scan = index, on_scan
-
-    @interruptible
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # A key names one convolution's or scan's state, the same in every chunk and recomputation.
-        keys = (("mixer", self._index, call) for call in itertools.count())
-        stand_ins: dict[str, Function] = {
-            CONVOLUTION: functools.partial(self._convolve, keys),
-            FUSED_LAYER: lambda *_args, **_kwargs: None,
-            **{name: functools.partial(self._scan, keys, one) for name, one in SCANS.items()},
-        }
-        names = stand_ins.keys() & self._space.keys()
-        with patched(on_this_thread(self._space, name, stand_ins[name]) for name in names):
-            return self._forward(*args, **kwargs)
-
-    def _convolve(
-        self,
-        keys: Iterator[Hashable],
-        original: Function,
-        inputs: torch.Tensor,
-        weight: torch.Tensor,
-        /,
-        *args: Any,
-        **options: Any,
-    ) -> torch.Tensor:
-        def kernel(stream: torch.Tensor) -> Any:
-            return original(stream, weight, *args, **options)
-
-        reach = (weight.shape[-1] - 1) * options.get("dilation", 1)
-        return convolve(self._walk, next(keys), kernel, inputs, reach) if reach else kernel(inputs)
-
-    def _scan(
-        self, keys: Iterator[Hashable], describe: Function, /, *args: Any, **options: Any
-    ) -> Any:
-        scan, as_returned = describe(*args, **options)
-        if self._on_scan is not None:
-            self._on_scan(scan)
-        return as_returned(scan_along(self._walk, next(keys), scan))

@@ -1,8 +1,8 @@
-"""A backward of our own, which reaches no tensor of the user's.
+"""Keeps the self-check and the probes from leaving a trace, since the user never asked for them.
 
-The model's trained parameters are replaced by aliases. But a forward may use any other tensor that
-needs a gradient, such as a steering vector in a hook's closure. That may even have a graph, which
-the user's backward is still to run. So our backward runs only the nodes that our forward made.
+A forward may count its calls, fill a cache, make a parameter or rebind a weight, which
+`restoring_state` undoes. A backward would add to gradients and call their hooks, which
+`OwnBackward` prevents. `draws.py` holds the randomness still.
 """
 
 from collections import deque
@@ -30,17 +30,12 @@ from trainer_rank.utils.torch_internals import (
     sequence_number,
 )
 
-# MERGED Undoes whatever the self-check's and the probes' forwards do to the model.
-#
-# A forward may count its calls, fill a cache, make a parameter or rebind a weight. The user never
-# asked for these forwards, so none of that may last.
-
-
 # To undo a write in place, tensors are copied to the host, smallest first, up to these totals.
 # Larger ones are weights and tables, which a forward only reads.
 _COPIED_BYTES = {torch.Tensor: 2**26, nn.Parameter: 2**24}
 
 _Container = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
+_OnGradient = Callable[[str, torch.Tensor], None]
 
 
 @contextmanager
@@ -64,7 +59,9 @@ class _ModelState:
         self._containers: list[tuple[_Container, list[Any]]] = []
         tensors: list[torch.Tensor] = []
         # FSDP2 swaps a module's parameters itself, and remembers which ones it left there.
-        seen = {id(parameter_table(one)) for one in model.modules} if model.under_fsdp2 else set()
+        seen: set[int] = set()
+        if model.under_fsdp2:
+            seen.update(id(parameter_table(module)) for module in model.modules)
         pending: list[Any] = [vars(module) for module in model.modules]
         while pending:
             value = pending.pop()
@@ -130,7 +127,7 @@ def _is_ordinary_tensor(value: object) -> bool:
 
 def _smallest(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
     left = dict(_COPIED_BYTES)
-    for tensor in sorted(tensors, key=lambda one: one.nbytes):
+    for tensor in sorted(tensors, key=lambda tensor: tensor.nbytes):
         left[type(tensor)] -= tensor.nbytes
         if left[type(tensor)] >= 0 and tensor.numel():
             yield tensor
@@ -141,15 +138,21 @@ def _bytes(tensor: torch.Tensor) -> bytes:
 
 
 class OwnBackward:
-    """Make it before the forwards, and run them and their backwards inside `aliased()`.
+    """A backward that reaches no tensor of the user's. Make it before the forwards, and run them
+    and their backwards inside `aliased()`.
 
-    An alias has the parameter's memory, but not its gradient or its hooks. It drops its gradient at
-    once, which frees what a backward frees when it adds to an existing gradient. `on_gradient` gets
-    the parameter's name and its alias just before that.
+    The model's trained parameters are replaced by aliases. An alias has the parameter's memory, but
+    not its gradient or its hooks. It drops its gradient at once, which frees what a backward frees
+    when it adds to an existing gradient. `on_gradient` gets the parameter's name and its alias just
+    before that.
+
+    A forward may also use any other tensor that needs a gradient, such as a steering vector in a
+    hook's closure. That may even have a graph, which the user's backward is still to run. So this
+    backward runs only the nodes that our forward made.
     """
 
     def __init__(
-        self, model: CausalLM, on_gradient: Callable[[str, torch.Tensor], None], grad: bool = True
+        self, model: CausalLM, on_gradient: _OnGradient | None = None, grad: bool = True
     ) -> None:
         self._model = model
         self._aliases: dict[int, nn.Parameter] = {}  # by the parameter's id, so ties stay
@@ -157,7 +160,7 @@ class OwnBackward:
         for name, parameter in model.parameters.items():
             if grad and parameter.requires_grad:
                 alias = self._aliases[id(parameter)] = nn.Parameter(parameter.detach())
-                alias.register_post_accumulate_grad_hook(_dropping(name, on_gradient))
+                alias.register_post_accumulate_grad_hook(partial(_drop_gradient, name, on_gradient))
                 self.names[id(alias)] = name
         self._first_number = newest_sequence_number() + 1 if grad else 0
 
@@ -246,11 +249,7 @@ def _behind(outputs: Iterable[torch.Tensor], goes_on: Callable[[Node], bool]) ->
                 waiting += [following for following, _ in node.next_functions if following]
 
 
-def _dropping(
-    name: str, on_gradient: Callable[[str, torch.Tensor], None]
-) -> Callable[[torch.Tensor], None]:
-    def drop(alias: torch.Tensor) -> None:
+def _drop_gradient(name: str, on_gradient: _OnGradient | None, alias: torch.Tensor) -> None:
+    if on_gradient is not None:
         on_gradient(name, alias)
-        alias.grad = None
-
-    return drop
+    alias.grad = None

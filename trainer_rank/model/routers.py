@@ -1,7 +1,7 @@
 """Finds the routers of a mixture of experts, and records their logits in one forward."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,9 +11,7 @@ from torch import nn
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.model.discovery import is_pretrained
-from trainer_rank.utils.patching import Patch, last_hook
-
-Function = Callable[..., Any]
+from trainer_rank.utils.patching import Function, Patch, last_hook
 
 
 class Router(NamedTuple):
@@ -86,7 +84,7 @@ class RouterRecorder:
         # to one that is emptied after each layer.
         self._of_this_layer: list[torch.Tensor] = []
         self._grad = torch.is_grad_enabled()
-        layers = [one for one in modules if isinstance(one, GradientCheckpointingLayer)]
+        layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
         self.hooks: list[Patch] = [
             *(last_hook(module, _Hook(self, place)) for module, place in routers),
             *(last_hook(layer, self._end_layer) for layer in layers),

@@ -41,20 +41,25 @@ def time_model_of(model: "CausalLM") -> TimeModel:
     key_bytes = _size(config, "num_key_value_heads", heads) * head_size * _value_bytes(model)
 
     tables = (module for module in model.modules if isinstance(module, nn.Embedding))
-    outside = {id(one) for module in (model.head, *tables) for one in module.parameters()}
-    weights = [one for one in model.parameters.values() if id(one) not in outside]
-    used = [_used_by_a_row(one, config) for one in weights]
+    outside = {id(weight) for module in (model.head, *tables) for weight in module.parameters()}
+    weights = [weight for weight in model.parameters.values() if id(weight) not in outside]
+    row = trained_row = 0
+    for weight in weights:
+        used = _used_by_a_row(weight, config)
+        row += used
+        if weight.requires_grad:
+            trained_row += used
     return TimeModel(
         layers=layers,
-        row=max(1, sum(used)),
-        trained_row=sum(n for n, one in zip(used, weights, strict=True) if one.requires_grad),
+        row=max(1, row),
+        trained_row=trained_row,
         pair=2 * layers * heads * head_size,
         head_row=model.vocabulary * width,
         overhead_rows=device.overhead_rows * (_SHARDED_OVERHEAD if model.under_fsdp2 else 1),
         launches=device.layer_launches * layers,
         moved_row=2 * layers * key_bytes * device.moved_byte,
         ample_work=device.ample_work,
-        other_experts=sum(map(_values_in, weights)) - sum(used),
+        other_experts=sum(map(_values_in, weights)) - row,
     )
 
 
@@ -64,7 +69,7 @@ def _size(config: Any, name: str, default: int = 1) -> int:
 
 
 def _value_bytes(model: "CausalLM") -> int:
-    return next((one.element_size() for one in model.embeddings.parameters()), 2)
+    return next((weight.element_size() for weight in model.embeddings.parameters()), 2)
 
 
 def _values_in(weight: nn.Parameter) -> int:

@@ -13,10 +13,8 @@ import torch
 from torch import nn
 
 from trainer_rank.utils.cleanup import Undo
-from trainer_rank.utils.patching import Patch
+from trainer_rank.utils.patching import Function, Patch
 from trainer_rank.utils.torch_internals import buffer_table, parameter_table
-
-Function = Callable[..., Any]
 
 _TABLES: dict[str, Callable[[nn.Module], dict[str, Any]]] = {
     "buffer": buffer_table,
@@ -61,7 +59,7 @@ class Tallies:
         """A function that gives the tallies their present values again."""
         # One that the model makes in its first forward may not be there yet.
         kept = [(space, name, space[name]) for space, name in self._slots if name in space]
-        contents = [(one, one.detach().clone()) for *_, one in kept if torch.is_tensor(one)]
+        contents = [(value, value.detach().clone()) for *_, value in kept if torch.is_tensor(value)]
 
         def restore() -> None:
             for namespace, name, value in kept:

@@ -25,7 +25,9 @@ _REMEMBERED = 16  # set-ups. A user may register new hooks in every step
 
 
 @dataclass(frozen=True)
-class _Finding:
+class _Checked:
+    """What has been found out about one set-up of the model, and for how much work."""
+
     traits: ModelTraits
     covered: Work
     trained: frozenset[str]  # the parameters that were, for the check of the backward
@@ -41,7 +43,7 @@ class SelfChecks:
 
     def __init__(self, warn_once: Callable[[str], None]) -> None:
         self._warn_once = warn_once
-        self._findings: dict[Hashable, _Finding] = {}
+        self._by_set_up: dict[Hashable, _Checked] = {}
 
     @interruptible
     def runner(self, model: CausalLM, limit_bytes: int, work: Work | None = None) -> Runner:
@@ -52,14 +54,14 @@ class SelfChecks:
                 f"{SECOND_PROBE.length}."
             )
         key, work = _set_up_of(model), work or Work()
-        finding = self._checked(model, self._findings.get(key), work, limit_bytes)
-        finding = self._checked_at_size(model, finding, work, limit_bytes)
-        self._findings.pop(key, None)
-        self._findings[key] = finding
-        if len(self._findings) > _REMEMBERED:
-            del self._findings[next(iter(self._findings))]
+        checked = self._run_if_due(model, self._by_set_up.get(key), work, limit_bytes)
+        checked = self._run_at_size_if_due(model, checked, work, limit_bytes)
+        self._by_set_up.pop(key, None)
+        self._by_set_up[key] = checked
+        if len(self._by_set_up) > _REMEMBERED:
+            del self._by_set_up[next(iter(self._by_set_up))]
 
-        for downgrade in finding.traits.downgrades():
+        for downgrade in checked.traits.downgrades():
             self._warn_once(f"{model.name} {downgrade}")
         if model.compiled.is_ignored:
             self._warn_once(
@@ -72,11 +74,11 @@ class SelfChecks:
                 "so the adapter trains without it. Add it to your loss once for each step, from "
                 "the lora_A and lora_B weights. Setting orth_reg_weight=0 silences this warning."
             )
-        return Runner(model, finding.traits, limit_bytes)
+        return Runner(model, checked.traits, limit_bytes)
 
-    def _checked(
-        self, model: CausalLM, known: _Finding | None, work: Work, limit_bytes: int
-    ) -> _Finding:
+    def _run_if_due(
+        self, model: CausalLM, known: _Checked | None, work: Work, limit_bytes: int
+    ) -> _Checked:
         """A check with gradients also serves calls without. FSDP2's ranks run it together."""
         trained = frozenset(name for name, p in model.parameters.items() if p.requires_grad)
         is_due = known is None
@@ -93,11 +95,11 @@ class SelfChecks:
             traits = self_check(model, grad)
             if grad and traits.runs_users_code:
                 traits = check_linearity(model, traits)
-        return _Finding(traits, Work(grad), trained)
+        return _Checked(traits, Work(grad), trained)
 
-    def _checked_at_size(
-        self, model: CausalLM, known: _Finding, work: Work, limit_bytes: int
-    ) -> _Finding:
+    def _run_at_size_if_due(
+        self, model: CausalLM, known: _Checked, work: Work, limit_bytes: int
+    ) -> _Checked:
         covered = known.covered
         if known.too_few_bytes is not None and limit_bytes > 2 * known.too_few_bytes:
             covered = Work(covered.grad)
@@ -112,7 +114,7 @@ class SelfChecks:
             traits, is_complete = check_at_size(model, known.traits, due, limit_bytes)
             if covered.grad and has_more_rows and known.covered.rows < MOST_BACKWARD_ROWS:
                 traits = check_gradients_by_row(model, traits, covered, limit_bytes)
-        return _Finding(traits, covered, known.trained, None if is_complete else limit_bytes)
+        return _Checked(traits, covered, known.trained, None if is_complete else limit_bytes)
 
 
 def _set_up_of(model: CausalLM) -> Hashable:

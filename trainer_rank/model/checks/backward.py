@@ -23,9 +23,10 @@ from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checks.packing import Obstacle, WhyNotPacked
 from trainer_rank.model.checks.size import Work
 from trainer_rank.model.checks.traits import ModelTraits
-from trainer_rank.model.checks.trials import Choices, sample_tokens, side_by_side, tolerance_for
+from trainer_rank.model.checks.trials import Choices, layer_tolerance, sample_tokens, side_by_side
 from trainer_rank.model.draws import HeldDraws
 from trainer_rank.model.no_trace import OwnBackward
+from trainer_rank.utils.checking import Tolerances
 from trainer_rank.utils.device import upload
 from trainer_rank.utils.patching import patched, silenced
 from trainer_rank.utils.precision import gradient_mode
@@ -39,12 +40,9 @@ _LOGITS = 64  # that get a gradient
 # Powers of two, so that multiplying by them rounds nothing. A clamp lies between them, or it
 # holds back both.
 _SMALL, _LARGE = 2.0**-8, 2.0**8
-_LEAST_TOLERANCE = 0.01
-# Beside another sequence the whole depth rounds differently, and the norms move by more.
-_TOLERANCES_BESIDE_ANOTHER = 8
 _NEGLIGIBLE = 0.05  # a norm below this fraction of the typical one may be all rounding
 
-_FOREIGN = "a trained tensor"
+_FOREIGN = "a trained tensor"  # one that is none of the model's parameters
 _WHY = "a sequence gets other gradients beside another than alone"
 
 _Norms = dict[Node, float]  # of the gradient that reaches each trained tensor
@@ -75,7 +73,7 @@ def check_gradients_by_row(
             alone, rows = backwards.alone(limit_bytes, packed=False)
             # Past a limit on the length, requests are not padded.
             limits = [work.longest, model.rope_length_limit, traits.length_limit, rows // 3]
-            longest = min(_MOST_PADDED_LENGTH, *(one for one in limits if one is not None))
+            longest = min(_MOST_PADDED_LENGTH, *(limit for limit in limits if limit is not None))
             if backwards.differs_around([max(_LENGTH, longest)], alone, packed=False):
                 traits = replace(traits, why_alone=_WHY)
     return traits
@@ -87,14 +85,16 @@ class _Backwards:
     def __init__(self, model: CausalLM, traits: ModelTraits) -> None:
         self._model, self._is_repeatable = model, traits.why_alone is None
         self._sample, self._choices = sample_tokens(model, _LENGTH), Choices(_LENGTH)
-        self._tolerance = _LEAST_TOLERANCE
-        self.own = OwnBackward(model, lambda _name, _alias: None)
+        self._tolerance = 0.0  # each forward sets it
+        self.own = OwnBackward(model)
         self.reach_other_tensors = False  # than the model's parameters
 
     def check_linearity(self, *, packed: bool) -> None:
-        if (finding := self._not_linear(packed)) is None:
+        finding = self._not_linear(packed)
+        if finding is None:
             return
-        if (hooked := self._module_whose_hook_is_not_linear(packed)) is not None:
+        hooked = self._module_whose_hook_is_not_linear(packed)
+        if hooked is not None:
             finding = f"A backward hook on {hooked or 'the model'} is not linear"
         raise TrainerRankRuntimeSupportError(
             f"The backward of {self._model.name} is not linear in the gradient that it is given, "
@@ -112,8 +112,9 @@ class _Backwards:
         if self._is_repeatable:
             small, large = self._norms(_SMALL, packed), self._norms(_LARGE, packed)
             expected = {node: norm * _LARGE / _SMALL for node, norm in small.items()}
-            if off := _first_difference(large, expected, max(_LEAST_TOLERANCE, self._tolerance)):
-                return f"The gradient of {self._name_of(off)} does not scale with it"
+            tolerance = max(Tolerances.SCALED_GRADIENT, self._tolerance)
+            if differing := _first_difference(large, expected, tolerance):
+                return f"The gradient of {self._name_of(differing)} does not scale with it"
         return None
 
     def _module_whose_hook_is_not_linear(self, packed: bool) -> str | None:
@@ -145,7 +146,7 @@ class _Backwards:
             # those rows have a norm that is the root of two times as large.
             least = 2.0 if self._name_of(node) != _FOREIGN else math.sqrt(2)
             twice[node] = min(max(found[node], least * alone[node]), 2 * alone[node])
-        tolerance = _TOLERANCES_BESIDE_ANOTHER * self._tolerance
+        tolerance = Tolerances.GRADIENT_BESIDE_OTHERS * self._tolerance
         return _first_difference(found, twice, tolerance) is not None
 
     def _norms(
@@ -170,7 +171,7 @@ class _Backwards:
                         modes.enter_context(same)
                 modes.enter_context(HeldDraws())
                 hidden, _ = model.forward(layout, patches)
-                self._tolerance = tolerance_for(model, hidden)
+                self._tolerance = layer_tolerance(model, hidden)
                 with patched([*patches, *model.sharding.head_unhooked]):
                     scores = [model.head(hidden[upload(rows, model.device)]) for rows in copies]
                 loss = scale * sum(map(_weighted_sum, scores), hidden.new_zeros(()))
@@ -184,7 +185,9 @@ class _Backwards:
                 for node in own:
                     # The gradient of a foreign tensor is not computed, so what leads to it counts.
                     targets = [target for target, _ in node.next_functions if target in foreign]
-                    for target in targets if node.next_functions else [node]:
+                    if not node.next_functions:  # it adds to a parameter's gradient
+                        targets = [node]
+                    for target in targets:
                         add = partial(_add_squares, squares, target)
                         hooks.enter_context(node.register_prehook(add))
                 self.own.run(loss, order)
@@ -217,7 +220,7 @@ def _first_difference(found: _Norms, expected: _Norms, tolerance: float) -> Node
     pairs = {node: (found[node], norm) for node, norm in expected.items() if node in found}
     pairs = {node: pair for node, pair in pairs.items() if all(map(math.isfinite, pair))}
     least = _NEGLIGIBLE * float(np.median([norm for _, norm in pairs.values()] or [0]))
-    for node, (one, other) in pairs.items():
-        if abs(one - other) > tolerance * max(other, least):
+    for node, (norm, wanted) in pairs.items():
+        if abs(norm - wanted) > tolerance * max(wanted, least):
             return node
     return None

@@ -1,4 +1,4 @@
-"""Checks whether a sequence gives the same result in two chunks as it does whole."""
+"""Checks that a sequence gives the same result in a packed tree, and in chunks, as alone."""
 
 import enum
 import functools
@@ -10,134 +10,24 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from trainer_rank.attention.layout import Layout, NotPackableError, lay_out, pack, pad
 from trainer_rank.carry.carry import CarriedState, Carry, NotChunkableError, StateSize
 from trainer_rank.carry.stores import DeviceStore
 from trainer_rank.model.checks.scan import ScanCheck
-from trainer_rank.model.checks.trials import Result, Trials
+from trainer_rank.model.checks.trials import TrialResult, Trials
 from trainer_rank.model.fused_kernels import may_read_masked_rows
 from trainer_rank.planning.chunks import cut_into_chunks
 from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Ints, OutputSpec, Request
-from trainer_rank.utils.messages import first_line
-from trainer_rank.utils.patching import Patch, last_hook
+from trainer_rank.utils.checking import Tolerances, describe_error
+from trainer_rank.utils.patching import Args, Function, Interceptor, Kwargs, Patch, last_hook
 from trainer_rank.utils.torch_internals import (
     forward_hook_tables,
     leaves_of,
     map_leaves,
     version_counter,
 )
-
-# MERGED Keeps the self-check's NaNs away from hooks that only watch the model.
-#
-# A hook that guards against NaN, or that keeps statistics, should not see a NaN that we put there.
-
-
-def shield_hooks(modules: Iterable[nn.Module]) -> list[Patch]:
-    """Patches under which these modules' forward hooks see zeros in place of NaNs."""
-    return [
-        (table, key, functools.partial(_call_shielded, hook))
-        for table in forward_hook_tables(modules)
-        for key, hook in table.items()
-        # PyTorch's own, such as FSDP2's, do not mind NaNs, and must run exactly once.
-        if not str(getattr(hook, "__module__", "")).startswith("torch.")
-    ]
-
-
-def _call_shielded(hook: Callable[..., Any], module: nn.Module, *values: Any) -> Any:
-    """A hook that changes what it is given is part of the model, and could mix rows itself. So it
-    is called a second time, on the real values."""
-    if not any(map(_has_nan, leaves_of(values))):
-        return hook(module, *values)
-    grad = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(grad):  # so that writes are counted
-        shown = map_leaves(_without_nan, values)
-    leaves = leaves_of(shown)
-    before = _marks(leaves)
-    returned = leaves_of(hook(module, *shown))
-    ids = set(map(id, [None, *leaves]))
-    only_watched = _marks(leaves_of(shown)) == before and ids.issuperset(map(id, returned))
-    return None if only_watched else hook(module, *values)
-
-
-def _marks(leaves: list[Any]) -> list[tuple[int, int]]:
-    """These change if a value is replaced, or written in place."""
-    return [(id(one), version_counter(one) if torch.is_tensor(one) else 0) for one in leaves]
-
-
-def _has_nan(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and bool(value.isnan().any())
-
-
-def _without_nan(value: Any) -> Any:
-    return value.masked_fill(value.isnan(), 0) if isinstance(value, torch.Tensor) else value
-
-
-# MERGED Watches a forward's operations for behaviour that a short sample's results would not show.
-
-
-class _Observer(TorchFunctionMode):
-    """Inside its `with` block, `saw` gets every operation of a forward of `rows` rows."""
-
-    def __init__(self, rows: int) -> None:
-        super().__init__()
-        self._rows = rows
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
-            self.saw(func, args, result)
-        return result
-
-    def saw(self, func: object, args: tuple[Any, ...], result: torch.Tensor) -> None:
-        raise NotImplementedError
-
-
-class RowNumbers(_Observer):
-    """Notices when `arange(rows)` is turned into floating-point numbers.
-
-    Such a model takes a token's row for its position, which is wrong in a packed tree. Llama 4 does
-    so for a scale that changes only every 8,192 rows.
-    """
-
-    def __init__(self, rows: int) -> None:
-        super().__init__(rows)
-        self.used_as_positions = False
-        self._derived: dict[int, torch.Tensor] = {}
-
-    def saw(self, func: object, args: tuple[Any, ...], result: torch.Tensor) -> None:
-        one_per_row = result.numel() == self._rows
-        if one_per_row and (func is torch.arange or any(id(a) in self._derived for a in args)):
-            self._derived[id(result)] = result
-            self.used_as_positions |= result.is_floating_point()
-
-
-class Rounding(_Observer):
-    """Notices a sequence being padded to a power of two, as a recurrent layer fills its blocks."""
-
-    chunk_rows = 0
-
-    def saw(self, func: object, args: tuple[Any, ...], result: torch.Tensor) -> None:
-        if func is torch.nn.functional.pad:
-            for before, after in zip(args[0].shape, result.shape, strict=True):
-                if before == self._rows and after.bit_count() == 1:
-                    self.chunk_rows = max(self.chunk_rows, after)
-
-
-# MERGED Checks whether a sequence gives the same result inside a packed tree as it does alone.
-
-
-# Two forwards of the same shape round alike, unless experts get other tokens. So they may differ
-# by less than a packed and a padded forward may.
-_SAME_SHAPE_TOLERANCE_FRACTION = 0.25
 
 _Change = Callable[[torch.Tensor], torch.Tensor]
 
@@ -166,7 +56,7 @@ DEPENDS_ON_ROW = WhyNotPacked(
 
 
 class _Packed(NamedTuple):
-    result: Result  # of the sequence that is being checked
+    result: TrialResult  # of the sequence that is being checked
     rows_used_as_positions: bool
 
 
@@ -185,48 +75,49 @@ class PackingCheck:
     sequence: Ints
     sibling: Ints
     prefix_length: int  # that the two have in common
-    expected: Result  # of `sequence` alone
+    expected: TrialResult  # of `sequence` alone
     scans: ScanCheck = field(default_factory=ScanCheck)
 
     def why_not_packed(self) -> WhyNotPacked | None:
         with self.trials.model.mixers.watched_by(self.scans.add):
             why = self._in_outputs()
-        if why is None and (problem := self.scans.problem(self.trials.tolerance)):
+        if why is not None:
+            return why
+        problem = self.scans.problem(self.trials.tolerance)
+        if problem is not None:
             return WhyNotPacked(Obstacle.LOSES_STATE, f"its recurrent kernel {problem}")
-        return why
+        return None
 
     def _in_outputs(self) -> WhyNotPacked | None:
-        if may_read_masked_rows(self.trials.model.config):
-            return self._with_finite_values()
-        found = self._try_packed(_poisoned)
-        if isinstance(found, NotPackableError):
-            return WhyNotPacked(Obstacle.OWN_ATTENTION, str(found))
-        if isinstance(found, Exception):
+        trials = self.trials
+        with_nans = not may_read_masked_rows(trials.model.config)
+        found = self._try_packed(_poisoned if with_nans else torch.clone)
+        if with_nans and isinstance(found, Exception) and not isinstance(found, NotPackableError):
             if not isinstance(self._try_packed(_poisoned), Exception):
                 raise found  # it does not recur, so it says nothing about the model
-            return self._with_finite_values()
-        return self._compare(found) if found.result.is_finite else _MIXES_ROWS
+            with_nans = False  # the model may guard against them
+            found = self._try_packed(torch.clone)
 
-    def _with_finite_values(self) -> WhyNotPacked | None:
-        """Changes the sibling, and sees whether `sequence` notices."""
-        found = self._try_packed(torch.clone)
         if isinstance(found, NotPackableError):
             return WhyNotPacked(Obstacle.OWN_ATTENTION, str(found))
         if isinstance(found, Exception):
             # An error here has nothing to do with packing.
-            self.trials.run(pad([self._layout.tokens.ravel()]), np.arange(1))
+            trials.run(pad([self._layout.tokens.ravel()]), np.arange(1))
             return WhyNotPacked(
                 Obstacle.OWN_ATTENTION,
                 f"it does not run on transformers' attention interface ({type(found).__name__})",
             )
-        difference = self._packed(_reversed).result.difference_from(found.result)
-        if difference > self.trials.tolerance * _SAME_SHAPE_TOLERANCE_FRACTION:
-            return _MIXES_ROWS
-        return self._compare(found)
 
-    def _compare(self, found: _Packed) -> WhyNotPacked | None:
-        same = self.trials.agree(found.result, self.expected)
-        return None if same and not found.rows_used_as_positions else DEPENDS_ON_ROW
+        if with_nans:
+            mixes_rows = not found.result.is_finite
+        else:  # change the sibling, and see whether `sequence` notices
+            difference = self._packed(_reversed).result.difference_from(found.result)
+            mixes_rows = difference > trials.tolerance * Tolerances.LAYERS_AT_ONE_SHAPE
+        if mixes_rows:
+            return _MIXES_ROWS
+        if found.rows_used_as_positions or not trials.agree(found.result, self.expected):
+            return DEPENDS_ON_ROW
+        return None
 
     @cached_property
     def _layout(self) -> Layout:
@@ -248,10 +139,10 @@ class PackingCheck:
             embedded[:, own_rows] = change(embedded[:, own_rows])
             return embedded
 
-        patches = [*shield_hooks(model.modules), last_hook(model.embeddings, changed)]
-        row_numbers = RowNumbers(layout.tokens.size)
+        patches = [*_shield_hooks(model.modules), last_hook(model.embeddings, changed)]
+        row_numbers = _RowNumbers(layout.tokens.size)
         result = self.trials.run(
-            layout, sequence_rows, like=self.expected, patches=patches, modes=[row_numbers]
+            layout, sequence_rows, like=self.expected, patches=patches, observer=row_numbers
         )
         return _Packed(result, row_numbers.used_as_positions)
 
@@ -265,7 +156,73 @@ def _reversed(embedded: torch.Tensor) -> torch.Tensor:
     return embedded.flip(-1)
 
 
-def carried_sizes(trials: Trials, sequence: Ints, expected: Result) -> tuple[StateSize, ...] | str:
+class _RowNumbers(Interceptor):
+    """Notices when `arange(rows)` is turned into floating-point numbers.
+
+    Such a model takes a token's row for its position, which is wrong in a packed tree, though a
+    short sample may not show it: Llama 4 does so for a scale that changes every 8,192 rows.
+    """
+
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self._rows = rows
+        self._derived: dict[int, torch.Tensor] = {}
+        self.used_as_positions = False
+
+    def call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        result = func(*args, **kwargs)
+        if not isinstance(result, torch.Tensor) or result.numel() != self._rows:
+            return result
+        if func is torch.arange or any(id(argument) in self._derived for argument in args):
+            self._derived[id(result)] = result
+            self.used_as_positions |= result.is_floating_point()
+        return result
+
+
+def _shield_hooks(modules: Iterable[nn.Module]) -> list[Patch]:
+    """Patches under which these modules' forward hooks see zeros in place of NaNs. A hook
+    that guards against NaN, or that keeps statistics, should not see one that we put there."""
+    return [
+        (table, key, functools.partial(_call_shielded, hook))
+        for table in forward_hook_tables(modules)
+        for key, hook in table.items()
+        # PyTorch's own, such as FSDP2's, do not mind NaNs, and must run exactly once.
+        if not str(getattr(hook, "__module__", "")).startswith("torch.")
+    ]
+
+
+def _call_shielded(hook: Function, module: nn.Module, *values: Any) -> Any:
+    """A hook that changes what it is given is part of the model, and could mix rows itself. So it
+    is called a second time, on the real values."""
+    if not any(map(_has_nan, leaves_of(values))):
+        return hook(module, *values)
+    grad = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(grad):  # so that writes are counted
+        shown = map_leaves(_without_nan, values)
+    leaves = leaves_of(shown)
+    before = _marks(leaves)
+    returned = leaves_of(hook(module, *shown))
+    ids = set(map(id, [None, *leaves]))
+    only_watched = _marks(leaves_of(shown)) == before and ids.issuperset(map(id, returned))
+    return None if only_watched else hook(module, *values)
+
+
+def _marks(leaves: list[Any]) -> list[tuple[int, int]]:
+    """These change if a value is replaced, or written in place."""
+    return [(id(leaf), version_counter(leaf) if torch.is_tensor(leaf) else 0) for leaf in leaves]
+
+
+def _has_nan(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and bool(value.isnan().any())
+
+
+def _without_nan(value: Any) -> Any:
+    return value.masked_fill(value.isnan(), 0) if isinstance(value, torch.Tensor) else value
+
+
+def carried_sizes(
+    trials: Trials, sequence: Ints, expected: TrialResult
+) -> tuple[StateSize, ...] | str:
     """What each layer of a model that can be packed hands on, or else why it cannot be chunked.
 
     `expected` is the trial of `sequence` whole.
@@ -274,10 +231,11 @@ def carried_sizes(trials: Trials, sequence: Ints, expected: Result) -> tuple[Sta
     tree = PrefixTree((request,), np.zeros(1, np.int64), packed=True)
     state, carries = CarriedState(DeviceStore()), []
 
-    def in_chunks() -> list[Result]:
+    def in_chunks() -> list[TrialResult]:
         results, link = [], None
         for chunk in cut_into_chunks(tree, tree.rows // 2 + 1):
-            carries.append(carry := Carry(chunk, state, link))
+            carry = Carry(chunk, state, link)
+            carries.append(carry)
             layout, rows = lay_out(chunk.pieces, carry), np.arange(chunk.pieces.rows)
             results.append(trials.run(layout, rows, like=expected, start=chunk.path_length))
             link = carry.close()
@@ -287,7 +245,7 @@ def carried_sizes(trials: Trials, sequence: Ints, expected: Result) -> tuple[Sta
     if isinstance(found, NotChunkableError):
         return str(found)
     if isinstance(found, Exception):
-        return f"it fails in them ({type(found).__name__}: {first_line(found)})"
+        return f"it fails in them ({describe_error(found)})"
     # The chunks are judged together, since one row's rounding would stand out among a chunk's few.
     squares = [result.difference_from(expected) ** 2 for result in found]
     rows = [carry.chunk.pieces.rows for carry in carries]

@@ -5,23 +5,20 @@ apart. None of that need show in a model's outputs, whose state may fade within 
 kernel in use is given made-up operands under which the state lasts, once whole and once in parts.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from trainer_rank.model.recurrence import Operand, Scan, boundaries
-from trainer_rank.utils.checking import relative_difference
+from trainer_rank.utils.checking import Tolerances, agree, problem_in
 from trainer_rank.utils.device import upload
-from trainer_rank.utils.messages import first_line
 from trainer_rank.utils.precision import gradient_mode
 from trainer_rank.utils.torch_internals import leaves_of, map_leaves
 
 _FIRST_ROWS, _SECOND_ROWS = 4, 3
-# A lost state changes the results by far more than this, and 16-bit types round by less.
-_VARLEN_TOLERANCE = 0.06
-_TF32_TOLERANCE = 0.02
 
 
 class ScanCheck:
@@ -32,7 +29,7 @@ class ScanCheck:
 
     def add(self, scan: Scan) -> None:
         with gradient_mode(True):  # a copy made in inference mode could not be saved for backward
-            operands = [one._replace(rows=_copy(one.rows[:, :0])) for one in scan.operands]
+            operands = [part._replace(rows=_copy(part.rows[:, :0])) for part in scan.operands]
             sample = replace(scan, operands=operands, options=map_leaves(_copy, scan.options))
         self._scans.setdefault((scan.kernel.__code__, forms_of(sample)), sample)
 
@@ -47,49 +44,38 @@ class ScanCheck:
     def problem(self, tolerance: float) -> str | None:
         """None if each one's outputs and gradients are the same in two parts as in one. Otherwise
         it completes "its recurrent kernel"."""
-        return _problem(
-            lambda: all(_same_in_parts(scan, tolerance) for scan in self._scans.values()),
-            "does not go on from a given state with exact results and gradients",
-        )
+        for scan in self._scans.values():
+            if problem := problem_in(partial(_difference_in_parts, scan, tolerance)):
+                return problem
+        return None
 
 
 def forms_of(scan: Scan) -> Hashable:
     """What tells one kind of call of a kernel from another, whatever its number of rows."""
-    tensors = leaves_of([[one.rows[0, :0] for one in scan.operands], scan.options])
-    tensors = [one for one in tensors if isinstance(one, torch.Tensor)]
-    return tuple((one.shape, one.dtype, one.device) for one in tensors)
+    values = leaves_of([[operand.rows[0, :0] for operand in scan.operands], scan.options])
+    tensors = filter(torch.is_tensor, values)
+    return tuple((tensor.shape, tensor.dtype, tensor.device) for tensor in tensors)
 
 
 def problem_as_varlen(scan: Scan) -> str | None:
     """None if the kernel keeps a launch's segments apart, and starts each from its own state."""
-    return _problem(lambda: _keeps_apart(scan), "does not keep the segments of one launch apart")
-
-
-def _problem(passes: Callable[[], bool], if_it_differs: str) -> str | None:
-    try:
-        return None if passes() else if_it_differs
-    except (torch.OutOfMemoryError, Warning):
-        raise
-    except Exception as error:  # Triton's own errors have no other base in common
-        return f"failed ({type(error).__name__}: {first_line(error)})"
+    return problem_in(partial(_difference_as_varlen, scan))
 
 
 @torch.no_grad()
-def _keeps_apart(scan: Scan) -> bool:
+def _difference_as_varlen(scan: Scan) -> str | None:
     """Runs a sequence's second part and then its first in one launch. A kernel that ran on from one
     into the other would give the whole sequence's results only in the opposite order."""
-    random, second_rows = torch.Generator().manual_seed(0), scan.block_rows + _SECOND_ROWS
-    whole = [_made_up(one, _FIRST_ROWS + second_rows, random) for one in scan.operands]
-    zeros = torch.zeros(1, *scan.state_shape, dtype=torch.float32, device=whole[0].device)
+    second_rows = scan.block_rows + _SECOND_ROWS
+    whole, zeros = _sample(scan, _FIRST_ROWS + second_rows, torch.Generator().manual_seed(0))
     _, middle = _varlen(scan, [rows[:, :_FIRST_ROWS] for rows in whole], zeros, [_FIRST_ROWS])
     swapped = [rows.roll(-_FIRST_ROWS, 1) for rows in whole]
     found, finals = _varlen(scan, swapped, torch.cat([middle, zeros]), [second_rows, _FIRST_ROWS])
     expected, final = _varlen(scan, whole, zeros, [_FIRST_ROWS + second_rows])
     pairs = (found.roll(_FIRST_ROWS, 1), expected), (finals, torch.cat([final, middle]))
-    return all(
-        one.shape == other.shape and relative_difference(one, other) <= _VARLEN_TOLERANCE
-        for one, other in pairs
-    )
+    if all(agree(*pair, Tolerances.VARLEN_SCAN) for pair in pairs):
+        return None
+    return "does not keep the segments of one launch apart"
 
 
 def _varlen(
@@ -99,14 +85,13 @@ def _varlen(
     return scan.kernel(*operands, state=states, **scan.options | bounds)
 
 
-def _same_in_parts(scan: Scan, tolerance: float) -> bool:
+def _difference_in_parts(scan: Scan, tolerance: float) -> str | None:
     """The parts are differentiated one after the other, so that one block is alive at a time."""
     with gradient_mode(True):
         random = torch.Generator().manual_seed(0)
-        whole = [_made_up(one, _FIRST_ROWS + _SECOND_ROWS, random) for one in scan.operands]
+        whole, zeros = _sample(scan, _FIRST_ROWS + _SECOND_ROWS, random)
         first = [rows[:, :_FIRST_ROWS] for rows in whole]
         second = [rows[:, _FIRST_ROWS:] for rows in whole]
-        zeros = torch.zeros(1, *scan.state_shape, dtype=torch.float32, device=whole[0].device)
         with torch.no_grad():
             outputs = _run(scan, whole, zeros)[0]
             weights = _made_up(Operand(outputs), outputs.shape[1], random)
@@ -114,10 +99,12 @@ def _same_in_parts(scan: Scan, tolerance: float) -> bool:
         expected, _ = _results(scan, whole, zeros, weights, zeros)
         late, state_gradient = _results(scan, second, state, weights[:, _FIRST_ROWS:], zeros)
         early, _ = _results(scan, first, zeros, weights[:, :_FIRST_ROWS], state_gradient)
-    if zeros.is_cuda:  # Triton multiplies float32 in TF32, whatever PyTorch's own setting is
-        tolerance = max(tolerance, _TF32_TOLERANCE)
-    found = (torch.cat(parts, 1) for parts in zip(early, late, strict=True))
-    return all(relative_difference(*two) <= tolerance for two in zip(found, expected, strict=True))
+    if zeros.is_cuda:
+        tolerance = max(tolerance, Tolerances.SCAN_ON_CUDA)
+    for *parts, wanted in zip(early, late, expected, strict=True):
+        if not agree(torch.cat(parts, 1), wanted, tolerance):
+            return "does not go on from a given state with exact results and gradients"
+    return None
 
 
 def _results(
@@ -128,7 +115,7 @@ def _results(
     final_gradient: torch.Tensor,
 ) -> tuple[list[torch.Tensor], torch.Tensor]:
     """The outputs with the operands' gradients, and then the initial state's gradient."""
-    leaves = [one.detach().requires_grad_() for one in (*operands, state)]
+    leaves = [tensor.detach().requires_grad_() for tensor in (*operands, state)]
     outputs, final = _run(scan, leaves[:-1], leaves[-1])
     loss = (outputs * output_gradient).sum() + (final * final_gradient).sum()
     *gradients, state_gradient = torch.autograd.grad(loss, leaves, materialize_grads=True)
@@ -141,7 +128,7 @@ def _run(
     """One segment, beside what a tree may put with it: another segment, or padding."""
     if scan.varlen:
         rows = operands[0].shape[1]
-        beside = [torch.cat([one.detach().flip(1), one], 1) for one in operands]
+        beside = [torch.cat([operand.detach().flip(1), operand], 1) for operand in operands]
         states = torch.cat([torch.ones_like(state), state])
         outputs, finals = _varlen(scan, beside, states, [rows, rows])
         return outputs[:, rows:], finals[1:]
@@ -152,6 +139,15 @@ def _run(
 
 def _copy(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+
+def _sample(
+    scan: Scan, rows: int, random: torch.Generator
+) -> tuple[list[torch.Tensor], torch.Tensor]:
+    """Made-up operands, and a state of zeros."""
+    operands = [_made_up(operand, rows, random) for operand in scan.operands]
+    zeros = torch.zeros(1, *scan.state_shape, dtype=torch.float32, device=operands[0].device)
+    return operands, zeros
 
 
 def _made_up(like: Operand, rows: int, random: torch.Generator) -> torch.Tensor:

@@ -3,13 +3,12 @@
 Every plan assumes that a model is a pure function of each sequence. A few forwards of about ten
 tokens test that, in the mode in which the user runs it. What does the model do to its head's
 output? Is it causal? Does a sequence give the same result inside a packed tree as alone, and in
-chunks as whole? What does a forward write? For a model that runs code of the user's,
-`backward_check.py` and `size_check.py` go on from here.
+chunks as whole? What does a forward write?
 """
 
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,139 +16,30 @@ import torch
 from trainer_rank.attention.layout import pad
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.model.checks.packing import PackingCheck, Rounding, carried_sizes
+from trainer_rank.model.checks.packing import PackingCheck, carried_sizes
 from trainer_rank.model.checks.traits import ModelTraits
 from trainer_rank.model.checks.trials import (
-    Result,
+    TrialResult,
     Trials,
     sample_tokens,
     side_by_side,
     without_saving,
 )
-from trainer_rank.model.checks.users_code import UsersCode, has_backward_hooks
+from trainer_rank.model.checks.users_code import UsersCalls, has_backward_hooks
 from trainer_rank.model.draws import HeldDraws
 from trainer_rank.model.tallies import Place, Tallies, possible_tallies
 from trainer_rank.requests import Ints
-from trainer_rank.utils.checking import relative_difference
-from trainer_rank.utils.device import has_values
-from trainer_rank.utils.patching import patched
+from trainer_rank.utils.checking import Tolerances, agree, holds
+from trainer_rank.utils.patching import Args, Function, Interceptor, Kwargs, patched
 from trainer_rank.utils.precision import gradient_mode
 from trainer_rank.utils.torch_internals import version_counter
-
-# MERGED Finds what a model's forward writes, and whether that adds up over the tokens.
-
-
-_MOST_VALUES = 2**16  # in a larger tensor, only a write that autograd counts is seen
-# An average or an overwritten value is off by about half. Rounding moves a token to another expert
-# now and then.
-_TOLERANCE = 0.25
-_ROUNDING = 1e-6
-
-Marks = dict[Place, object]
-
-
-def marks_of(model: CausalLM) -> Marks:
-    """Values that change when one of the model's numbers or untrained tensors does."""
-    marks: Marks = {}
-    for place, value in possible_tallies(model.modules):
-        if not isinstance(value, torch.Tensor):
-            marks[place] = repr(value)  # which is equal to itself even for NaN
-        elif value.numel() <= _MOST_VALUES and value.layout == torch.strided:
-            values = value.detach().cpu().contiguous().view(-1)
-            marks[place] = values.view(torch.uint8).numpy().tobytes()
-        elif place.kind != "parameter" and not value.is_inference():
-            marks[place] = version_counter(value)
-    return marks
-
-
-def written_since(model: CausalLM, before: Marks) -> list[Place]:
-    return [place for place, mark in marks_of(model).items() if before.get(place, mark) != mark]
-
-
-class FoundTallies(NamedTuple):
-    of_tokens: tuple[Place, ...] = ()
-    of_forwards: tuple[Place, ...] = ()
-
-
-def find_tallies(
-    trials: Trials, written: list[Place], first: Ints, second: Ints, *, packed: bool
-) -> FoundTallies:
-    """Sorts the `written` values by what two sequences do to them, together and one by one.
-
-    A maximum is right under any plan. Any other buffer that counts neither tokens nor forwards
-    would come to depend on the micro-batches, so the model is refused. Such an attribute is taken
-    for a hook's note of the latest forward.
-    """
-    if not written:
-        return FoundTallies()
-    model, of_tokens, of_forwards = trials.model, [], []
-    changes = partial(_changes, trials, written, packed)
-    once, twice, doubled = changes([first]), changes([first], [first]), changes([first, first])
-    other, shorter = changes([second]), changes([second[:-2]])
-    in_order, in_reverse = changes([first], [second]), changes([second], [first])
-    for place in written:
-        adds_up = _close(twice[place], 2 * once[place]) and bool(once[place].any())
-        if adds_up and _close(doubled[place], twice[place]):
-            of_tokens.append(place)
-        elif adds_up and all(
-            _close(one[place], once[place], 0) for one in (doubled, other, shorter)
-        ):
-            of_forwards.append(place)
-        elif not adds_up and _close(in_order[place], in_reverse[place], 0):
-            continue
-        elif place.kind == "buffer":
-            raise TrainerRankRuntimeSupportError(
-                f"The forward of {model.name} writes to the buffer {describe(model, place)}, and "
-                "not as a sum over the tokens. Its value would depend on the micro-batches. Update "
-                "it outside the forward, once for each step."
-            )
-    if of_tokens and model.under_fsdp2:
-        raise TrainerRankRuntimeSupportError(
-            f"The forward of {model.name} keeps count in {describe(model, of_tokens[0])}. Under "
-            "FSDP2 a rank may run made-up tokens to keep in step, and they would count too. Count "
-            "from router_logits in your loop, or use DDP."
-        )
-    return FoundTallies(tuple(of_tokens), tuple(of_forwards))
-
-
-def describe(model: CausalLM, place: Place) -> str:
-    owner = model.modules[place.module]
-    path = next(name for name, module in model.module.named_modules() if module is owner)
-    return f"{path}.{place.name}".removeprefix(".")
-
-
-def _close(found: torch.Tensor, expected: torch.Tensor, tolerance: float = _TOLERANCE) -> bool:
-    if found.shape != expected.shape:
-        return False
-    return relative_difference(found, expected) <= tolerance + _ROUNDING
-
-
-def _changes(
-    trials: Trials, places: list[Place], packed: bool, *forwards: list[Ints]
-) -> dict[Place, torch.Tensor]:
-    """What these forwards add to each value. It is NaN if a tensor has changed its shape."""
-    modules = trials.model.modules
-
-    def value_at(place: Place) -> torch.Tensor:
-        value = torch.as_tensor(place.namespace(modules)[place.name])
-        return value.detach().to("cpu", torch.float64, copy=True)
-
-    with Tallies(modules, places).unchanged():
-        before = {place: value_at(place) for place in places}
-        for sequences in forwards:
-            trials.run(side_by_side(sequences, packed=packed), np.arange(1))
-        after = {place: value_at(place) for place in places}
-    return {
-        place: new - before[place] if new.shape == before[place].shape else torch.tensor(torch.nan)
-        for place, new in after.items()
-    }
-
 
 # The sample is two sequences with a common prefix, each with a branch of its own.
 _PREFIX, _BRANCH = 3, 4
 # Fused recurrent kernels pad their input to blocks of this size, where no observer can see it.
 _USUAL_BLOCK_ROWS = 64
 _REPEATS = 3  # that must agree, before a difference is put down to the tokens and not to chance
+_MOST_VALUES = 2**16  # in a larger tensor, only a write that autograd counts is seen
 
 
 def self_check(model: CausalLM, grad: bool = False) -> ModelTraits:
@@ -158,10 +48,11 @@ def self_check(model: CausalLM, grad: bool = False) -> ModelTraits:
     sequence, sibling = tokens[:-_BRANCH], np.delete(tokens, np.s_[_PREFIX:-_BRANCH])
     rows = np.arange(len(sequence))
 
-    draws, users_code = HeldDraws(), UsersCode()
+    # The sequence alone, which all that follows is compared with.
+    draws, users_code = HeldDraws(), UsersCalls()
     with torch.no_grad():  # only the size of the routers' logits is wanted
         routers = model.router_recorder()
-    expected = trials.run(pad([sequence]), rows, modes=[draws, users_code], recorder=routers)
+    expected = trials.run(pad([sequence]), rows, draws=draws, observer=users_code, recorder=routers)
     routers.hooks.clear()  # they refer to the recorder, which would wait for the garbage collector
     if not expected.is_finite:
         raise TrainerRankRuntimeSupportError(f"{model.name} computes NaN.")
@@ -169,10 +60,11 @@ def self_check(model: CausalLM, grad: bool = False) -> ModelTraits:
     response, transforms = trials.response, model.logit_transforms()
     transform = transforms.of(response)
 
-    marks, rounding = marks_of(model), Rounding(len(sibling))
-    prefix = trials.run(pad([sibling]), rows[:_PREFIX], like=expected, modes=[rounding])
-    written = written_since(model, marks)
-    if has_values(model.device) and not torch.equal(response.logits, trials.response.logits):
+    # Its prefix, before other tokens. This second forward also shows what a forward writes.
+    marks, padding = _marks_of(model), _BlockPadding(len(sibling))
+    prefix = trials.run(pad([sibling]), rows[:_PREFIX], like=expected, observer=padding)
+    written = [place for place, mark in _marks_of(model).items() if marks.get(place, mark) != mark]
+    if not holds(torch.equal(response.logits, trials.response.logits), model.device):
         raise TrainerRankRuntimeSupportError(
             f"{model.name} does more to its head's output than scale and softcap it: what it does "
             "differs from one input to the next."
@@ -182,7 +74,7 @@ def self_check(model: CausalLM, grad: bool = False) -> ModelTraits:
         transforms,
         router_row_bytes=routers.row_bytes(len(sequence)),
         runs_users_code=users_code.ran or has_backward_hooks(model.modules),
-        padded_block_rows=rounding.chunk_rows or _USUAL_BLOCK_ROWS,
+        padded_block_rows=padding.block_rows or _USUAL_BLOCK_ROWS,
     )
     if trials.agree(prefix, expected):
         packing = PackingCheck(trials, sequence, sibling, _PREFIX, expected)
@@ -209,11 +101,7 @@ def self_check(model: CausalLM, grad: bool = False) -> ModelTraits:
         else:
             traits = replace(traits, carried_sizes=found)
 
-    tallies = find_tallies(trials, written, sequence, sequence[::-1] + 1, packed=traits.packed)
-    if tallies.of_tokens:
-        why = f"its forward counts each token in {describe(model, tallies.of_tokens[0])}"
-        traits = replace(traits, why_unshared=why)
-    return replace(traits, tallies=(*tallies.of_tokens, *tallies.of_forwards))
+    return _with_tallies(trials, traits, written, sequence) if written else traits
 
 
 def _check_the_heads_width(trials: Trials) -> None:
@@ -227,14 +115,14 @@ def _check_the_heads_width(trials: Trials) -> None:
         )
 
 
-def _repeats(trials: Trials, sequence: Ints, expected: Result) -> bool:
+def _repeats(trials: Trials, sequence: Ints, expected: TrialResult) -> bool:
     layout, rows = pad([sequence]), np.arange(len(sequence))
     again = (trials.run(layout, rows, like=expected) for _ in range(_REPEATS))
     return all(trials.agree(result, expected) for result in again)
 
 
 def _draws_for_whole_sequences(
-    trials: Trials, sequence: Ints, expected: Result, draws: HeldDraws
+    trials: Trials, sequence: Ints, expected: TrialResult, draws: HeldDraws
 ) -> bool:
     """Whether a result depends on a draw that is not one for each token. Each chunk would then make
     its own. Many models draw for LayerDrop even where its probability is zero."""
@@ -242,6 +130,108 @@ def _draws_for_whole_sequences(
         return False
     other = HeldDraws(other_unless_of_length=len(sequence))
     found = trials.attempt(
-        lambda: trials.run(pad([sequence]), np.arange(len(sequence)), like=expected, modes=[other])
+        lambda: trials.run(pad([sequence]), np.arange(len(sequence)), like=expected, draws=other)
     )
     return isinstance(found, Exception) or not trials.agree(found, expected)
+
+
+class _BlockPadding(Interceptor):
+    """Notices `rows` being padded to a power of two, as a recurrent layer fills its blocks."""
+
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self._rows, self.block_rows = rows, 0
+
+    def call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        result = func(*args, **kwargs)
+        if func is torch.nn.functional.pad:
+            for before, after in zip(args[0].shape, result.shape, strict=True):
+                if before == self._rows and after.bit_count() == 1:
+                    self.block_rows = max(self.block_rows, after)
+        return result
+
+
+def _marks_of(model: CausalLM) -> dict[Place, object]:
+    """Values that change when one of the model's numbers or untrained tensors does."""
+    marks: dict[Place, object] = {}
+    for place, value in possible_tallies(model.modules):
+        if not isinstance(value, torch.Tensor):
+            marks[place] = repr(value)  # which is equal to itself even for NaN
+        elif value.numel() <= _MOST_VALUES and value.layout == torch.strided:
+            values = value.detach().cpu().contiguous().view(-1)
+            marks[place] = values.view(torch.uint8).numpy().tobytes()
+        elif place.kind != "parameter" and not value.is_inference():
+            marks[place] = version_counter(value)
+    return marks
+
+
+def _with_tallies(
+    trials: Trials, traits: ModelTraits, written: list[Place], sequence: Ints
+) -> ModelTraits:
+    """Sorts the `written` values by what two sequences do to them, together and one by one.
+
+    A maximum is right under any plan. Any other buffer that counts neither tokens nor forwards
+    would come to depend on the micro-batches, so the model is refused. Such an attribute is taken
+    for a hook's note of the latest forward.
+    """
+    model, first, second = trials.model, sequence, sequence[::-1] + 1
+    changes = partial(_changes, trials, written, traits.packed)
+    once, twice, doubled = changes([first]), changes([first], [first]), changes([first, first])
+    other, shorter = changes([second]), changes([second[:-2]])
+    in_order, in_reverse = changes([first], [second]), changes([second], [first])
+    close = partial(agree, tolerance=Tolerances.TALLY + Tolerances.EXACT_TALLY)
+    equal = partial(agree, tolerance=Tolerances.EXACT_TALLY)
+
+    of_tokens, of_forwards = [], []
+    for place in written:
+        adds_up = close(twice[place], 2 * once[place]) and bool(once[place].any())
+        ignores_tokens = all(equal(run[place], once[place]) for run in (doubled, other, shorter))
+        if adds_up and close(doubled[place], twice[place]):
+            of_tokens.append(place)
+        elif adds_up and ignores_tokens:
+            of_forwards.append(place)
+        elif not adds_up and equal(in_order[place], in_reverse[place]):
+            continue
+        elif place.kind == "buffer":
+            raise TrainerRankRuntimeSupportError(
+                f"The forward of {model.name} writes to the buffer {_path_of(model, place)}, and "
+                "not as a sum over the tokens. Its value would depend on the micro-batches. Update "
+                "it outside the forward, once for each step."
+            )
+    if of_tokens:
+        path = _path_of(model, of_tokens[0])
+        if model.under_fsdp2:
+            raise TrainerRankRuntimeSupportError(
+                f"The forward of {model.name} keeps count in {path}. Under FSDP2 a rank may run "
+                "made-up tokens to keep in step, and they would count too. Count from "
+                "router_logits in your loop, or use DDP."
+            )
+        traits = replace(traits, why_unshared=f"its forward counts each token in {path}")
+    return replace(traits, tallies=(*of_tokens, *of_forwards))
+
+
+def _changes(
+    trials: Trials, places: list[Place], packed: bool, *forwards: list[Ints]
+) -> dict[Place, torch.Tensor]:
+    """What these forwards add to each value. It is NaN if a tensor has changed its shape."""
+    modules = trials.model.modules
+
+    def value_at(place: Place) -> torch.Tensor:
+        value = torch.as_tensor(place.namespace(modules)[place.name])
+        return value.detach().to("cpu", torch.float64, copy=True)
+
+    with Tallies(modules, places).unchanged():
+        before = {place: value_at(place) for place in places}
+        for sequences in forwards:
+            trials.run(side_by_side(sequences, packed=packed), np.arange(1))
+        after = {place: value_at(place) for place in places}
+    return {
+        place: new - before[place] if new.shape == before[place].shape else torch.tensor(torch.nan)
+        for place, new in after.items()
+    }
+
+
+def _path_of(model: CausalLM, place: Place) -> str:
+    owner = model.modules[place.module]
+    path = next(name for name, module in model.module.named_modules() if module is owner)
+    return f"{path}.{place.name}".removeprefix(".")

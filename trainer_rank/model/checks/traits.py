@@ -60,7 +60,7 @@ class ModelTraits:
             packed=self.packed,
             share_prefixes=wanted.share_prefixes and self.why_unshared is None,
             max_child_tokens=1 if self.why_alone else wanted.max_child_tokens,
-            rope_length_limit=min((one for one in limits if one is not None), default=None),
+            rope_length_limit=min((limit for limit in limits if limit is not None), default=None),
         )
 
     def downgrades(self) -> Iterator[str]:

@@ -7,7 +7,6 @@ left is one layer's rounding, at any depth.
 """
 
 import functools
-import traceback
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -19,123 +18,24 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.overrides import TorchFunctionMode
 
 from trainer_rank.attention.layout import Layout, pack, pad
 from trainer_rank.errors import TrainerRankRuntimeSupportError
-from trainer_rank.memory.ledgers import is_out_of_memory
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.draws import HeldDraws
 from trainer_rank.model.logit_transform import RampResponse
 from trainer_rank.model.routers import RouterRecorder
 from trainer_rank.requests import Ints
-from trainer_rank.utils.checking import relative_difference
+from trainer_rank.utils.checking import Tolerances, attempt, relative_difference
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.device import upload
-from trainer_rank.utils.patching import Patch, last_hook
-from trainer_rank.utils.precision import (
-    gradient_mode,
-    matmul_dtype,
-    no_autocast,
-)
+from trainer_rank.utils.patching import Args, Function, Interceptor, Kwargs, Patch, last_hook
+from trainer_rank.utils.precision import gradient_mode, matmul_dtype, no_autocast
 from trainer_rank.utils.torch_internals import leaves_of
-
-# MERGED Keeps rounding from changing a router's choice of experts between the self-check's forwards.
-#
-# Two forwards of the same tokens round differently if their shapes or kernels differ. In 16 bits that
-# often swaps two experts whose scores nearly tie, and the token's result then changes as much as a
-# real fault would change it. So the later forward chooses by the first one's scores, but only where
-# its own agree with them up to rounding. Scores that really differ are left to show in the result.
-
-
-_CHOOSING = frozenset({"topk", "max", "argmax", "sort", "argsort"})
-
-
-class _ChoiceMode(TorchFunctionMode):
-    """Passes the scores of each choice through `scores_for`, in a forward of `rows` rows."""
-
-    def __init__(self, rows: int) -> None:
-        super().__init__()
-        self._rows = rows
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in _CHOOSING and args and (scores := self._by_row(args, kwargs)) is not None:
-            chosen_by = self.scores_for((name, scores.shape[1]), scores)
-            args = chosen_by.view(args[0].shape), *args[1:]
-        return func(*args, **(kwargs or {}))
-
-    def _by_row(self, args: tuple[Any, ...], kwargs: object) -> torch.Tensor | None:
-        """The only operand as [rows, scores], if it has several floating scores for each row."""
-        scores, others = args[0], leaves_of((args[1:], kwargs))
-        if not scores.is_floating_point() or any(map(torch.is_tensor, others)):
-            return None
-        has_rows = self._rows in (scores.shape[:-1][:1].numel(), scores.shape[:-1][:2].numel())
-        by_row: torch.Tensor | None = scores.reshape(self._rows, -1) if has_rows else None
-        return by_row
-
-    def scores_for(self, kind: Hashable, scores: torch.Tensor) -> torch.Tensor:
-        raise NotImplementedError
-
-
-class Choices(_ChoiceMode):
-    """Records the scores by which the forward inside its block makes choices for each row."""
-
-    def __init__(self, rows: int) -> None:
-        super().__init__(rows)
-        self._scores: defaultdict[Hashable, list[torch.Tensor]] = defaultdict(list)
-
-    def scores_for(self, kind: Hashable, scores: torch.Tensor) -> torch.Tensor:
-        self._scores[kind].append(scores.detach().clone())
-        return scores
-
-    def repeated(
-        self, rows: int, same_rows: Ints, tolerance: float, start: int = 0
-    ) -> TorchFunctionMode:
-        """A block for a forward of `rows` rows, whose `same_rows` are the recorded one's from
-        `start` on."""
-        scores = {kind: [one[start:] for one in each] for kind, each in self._scores.items()}
-        return _Repeating(rows, scores, same_rows, tolerance)
-
-
-class _Repeating(_ChoiceMode):
-    def __init__(
-        self, rows: int, first: dict[Hashable, list[torch.Tensor]], same: Ints, tolerance: float
-    ) -> None:
-        super().__init__(rows)
-        self._first = {kind: iter(scores) for kind, scores in first.items()}
-        self._same, self._tolerance = same, tolerance
-
-    def scores_for(self, kind: Hashable, scores: torch.Tensor) -> torch.Tensor:
-        first = next(self._first.get(kind, iter(())), None)
-        if first is None or first.dtype != scores.dtype:
-            return scores
-        same = self._same[: len(first)]
-        first = first[: len(same)]
-        difference = relative_difference(_contrasts(scores.detach()[same]), _contrasts(first))
-        if not difference <= self._tolerance:
-            return scores
-        scores = scores.clone()
-        scores.data[same] = first  # which leaves their gradient as it is
-        return scores
-
-
-def _contrasts(scores: torch.Tensor) -> torch.Tensor:
-    """Each score's distance from its row's mean. One that is masked out counts as the mean."""
-    wide = scores.float().masked_fill(scores.isinf(), torch.nan)
-    return (wide - wide.nanmean(1, keepdim=True)).masked_fill(scores.isinf(), 0)
-
 
 T = TypeVar("T")
 
-# Relative differences that rounding can explain.
-_SIXTEEN_BIT_TOLERANCE, _TF32_TOLERANCE, _FLOAT32_TOLERANCE = 0.05, 0.02, 1e-4
+_CHOOSING = frozenset({"topk", "max", "argmax", "sort", "argsort"})
 # Multiples of this fraction never repeat, and spread evenly.
 _GOLDEN_FRACTION = 0.618
 _DIRECTIONS = 32  # a row is kept as its components along this many random directions
@@ -165,26 +65,34 @@ def without_saving() -> AbstractContextManager[object]:
     return saved_tensors_hooks(lambda _: None, refuse)
 
 
+def layer_tolerance(model: CausalLM, hidden: torch.Tensor) -> float:
+    """How far rounding may move one layer's output, in a forward that gave `hidden`."""
+    dtypes = {matmul_dtype(hidden), *(p.dtype for p in model.parameters.values())}
+    # Triton's kernels multiply float32 in TF32, whatever PyTorch's own setting is.
+    tf32 = bool(model.fused_kernels) or torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return Tolerances.LAYER.of(*dtypes, tf32=tf32 and model.device.type == "cuda")
+
+
 class _Sketch(NamedTuple):
-    """Some rows of one layer's output, on the host."""
+    """Some rows of one layer's output, on the host, each as a few random projections."""
 
     components: NDArray[np.float32]  # [rows, _DIRECTIONS], with about the rows' own norms
     sizes: NDArray[np.float32]  # [rows]: what each row's error is relative to
 
 
 @dataclass(frozen=True, eq=False)
-class Result:
+class TrialResult:
     """What one trial made of a run of a sequence's positions, from `start` on."""
 
     start: int
-    choices: Choices
+    choices: "Choices"
     sketches: list[_Sketch] = field(default_factory=list)  # the last is of the head's input
 
     @property
     def is_finite(self) -> bool:
         return all(np.isfinite(sketch.components).all() for sketch in self.sketches)
 
-    def difference_from(self, reference: "Result") -> float:
+    def difference_from(self, reference: "TrialResult") -> float:
         """The largest relative error, in any layer, at the positions that both have. It is
         infinite if they ran other layers, or if only one has a NaN."""
         if len(self.sketches) != len(reference.sketches):
@@ -221,7 +129,7 @@ class Trials:
         self.model, self.grad = model, grad
         self._stacks = list(_stacks_of_layers(model.module))
 
-    def agree(self, found: Result, reference: Result) -> bool:
+    def agree(self, found: TrialResult, reference: TrialResult) -> bool:
         return found.difference_from(reference) <= self.tolerance
 
     @interruptible
@@ -230,21 +138,23 @@ class Trials:
         layout: Layout,
         rows: Ints,
         *,
-        like: Result | None = None,
+        like: TrialResult | None = None,
         start: int = 0,
         patches: Sequence[Patch] = (),
-        modes: Sequence[AbstractContextManager[object]] = (),
+        draws: HeldDraws | None = None,
+        observer: Interceptor | None = None,
         recorder: RouterRecorder | None = None,
-    ) -> Result:
+    ) -> TrialResult:
         """One forward of `layout`, in which `rows` hold a sequence's positions from `start` on.
 
         Args:
             like: An earlier trial of that sequence alone. Its routers' near ties are repeated.
             patches: To apply besides those that make the forward repeatable.
-            modes: Observers to enter around the forward. A `HeldDraws` replaces the usual one.
+            draws: Holds the random numbers, in place of the usual constants.
+            observer: Sees the calls of the forward before anything else does.
         """
         model, count = self.model, layout.tokens.size
-        result = Result(start, Choices(count))
+        result = TrialResult(start, Choices(count))
         all_patches = [*model.repeatable(packed=layout.positions is not None), *patches]
         for layers in self._stacks:
             watcher = _LayerWatcher(layout, rows, result.sketches)
@@ -254,26 +164,18 @@ class Trials:
                 stack.enter_context(result.choices)
                 if like is not None:
                     stack.enter_context(like.choices.repeated(count, rows, self.tolerance, start))
-                if not any(isinstance(mode, HeldDraws) for mode in modes):
-                    stack.enter_context(HeldDraws())
-                for mode in modes:
-                    stack.enter_context(mode)
+                stack.enter_context(draws or HeldDraws())
+                if observer is not None:
+                    stack.enter_context(observer)
                 hidden, self.response = model.forward(layout, all_patches, recorder)
             self.head_input = hidden[:1].detach().clone()
-            self.tolerance = tolerance_for(model, hidden)
+            self.tolerance = layer_tolerance(model, hidden)
             result.sketches.append(_sketch(hidden[None], None, (0, 1), rows))
         return result
 
     def attempt(self, trial: Callable[[], T]) -> T | Exception:
-        """What `trial` gives, or its error if that may say something about the model."""
-        try:
-            return trial()
-        except Exception as error:
-            is_another_ranks = self.model.sharding.interrupted
-            if is_another_ranks or is_out_of_memory(error) or isinstance(error, Warning):
-                raise
-            traceback.clear_frames(error.__traceback__)  # they hold its activations
-            return error
+        """What `trial` gives, or its error. That of another rank says nothing about the model."""
+        return attempt(trial, unless=lambda: self.model.sharding.interrupted)
 
 
 class _LayerWatcher:
@@ -287,7 +189,8 @@ class _LayerWatcher:
         if self._first_input is None and args and self._token_axes(args[0]):
             self._first_input = args[0].detach()
         in_tuple = type(output) is tuple and bool(output)
-        hidden, given = output[0] if in_tuple else output, self._first_input
+        hidden = output[0] if in_tuple else output
+        given = self._first_input
         if given is None or not torch.is_tensor(hidden) or hidden.shape != given.shape:
             return None
         axes = self._token_axes(hidden)
@@ -340,10 +243,70 @@ def _stacks_of_layers(module: nn.Module) -> Iterator[nn.ModuleList]:
             yield from _stacks_of_layers(part)
 
 
-def tolerance_for(model: CausalLM, hidden: torch.Tensor) -> float:
-    dtypes = {matmul_dtype(hidden), *(p.dtype for p in model.parameters.values())}
-    if any(dtype.itemsize < 4 for dtype in dtypes):
-        return _SIXTEEN_BIT_TOLERANCE
-    # Triton's kernels multiply float32 in TF32, whatever PyTorch's own setting is.
-    tf32 = model.fused_kernels or torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return _TF32_TOLERANCE if tf32 and model.device.type == "cuda" else _FLOAT32_TOLERANCE
+class Choices(Interceptor):
+    """Records the scores by which a forward of `rows` rows makes a choice for each row.
+
+    Two forwards of the same tokens round differently if their shapes or kernels differ. In 16 bits
+    that often swaps two experts whose scores nearly tie, and the token's result then changes as
+    much as a real fault would change it. So a later forward chooses by the recorded scores, but
+    only where its own agree with them up to rounding. Scores that really differ are left to show.
+    """
+
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self._rows = rows
+        self._scores: defaultdict[Hashable, list[torch.Tensor]] = defaultdict(list)
+
+    def repeated(self, rows: int, same_rows: Ints, tolerance: float, start: int = 0) -> Interceptor:
+        """A block for a forward of `rows` rows, whose `same_rows` are the recorded one's from
+        `start` on."""
+        repeating = _RepeatedChoices(rows, same_rows, tolerance)
+        for kind, recorded in self._scores.items():
+            repeating._scores[kind] = [scores[start:] for scores in recorded]
+        return repeating
+
+    def call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _CHOOSING and args and self._chooses_for_each_row(args, kwargs):
+            scores = args[0].reshape(self._rows, -1)
+            chosen_by = self._scores_for((name, scores.shape[1]), scores)
+            args = chosen_by.view(args[0].shape), *args[1:]
+        return func(*args, **kwargs)
+
+    def _chooses_for_each_row(self, args: Args, kwargs: Kwargs) -> bool:
+        """Whether the call's only tensor has several floating-point scores for each row."""
+        scores, others = args[0], leaves_of((args[1:], kwargs))
+        if not scores.is_floating_point() or any(map(torch.is_tensor, others)):
+            return False
+        leading = scores.shape[:-1]
+        return self._rows in (leading[:1].numel(), leading[:2].numel())
+
+    def _scores_for(self, kind: Hashable, scores: torch.Tensor) -> torch.Tensor:
+        self._scores[kind].append(scores.detach().clone())
+        return scores
+
+
+class _RepeatedChoices(Choices):
+    def __init__(self, rows: int, same_rows: Ints, tolerance: float) -> None:
+        super().__init__(rows)
+        self._same_rows, self._tolerance = same_rows, tolerance
+
+    def _scores_for(self, kind: Hashable, scores: torch.Tensor) -> torch.Tensor:
+        waiting = self._scores[kind]
+        recorded = waiting.pop(0) if waiting else None
+        if recorded is None or recorded.dtype != scores.dtype:
+            return scores
+        same = self._same_rows[: len(recorded)]
+        recorded = recorded[: len(same)]
+        difference = relative_difference(_contrasts(scores.detach()[same]), _contrasts(recorded))
+        if not difference <= self._tolerance:
+            return scores
+        scores = scores.clone()
+        scores.data[same] = recorded  # which leaves their gradient as it is
+        return scores
+
+
+def _contrasts(scores: torch.Tensor) -> torch.Tensor:
+    """Each score's distance from its row's mean. One that is masked out counts as the mean."""
+    wide = scores.float().masked_fill(scores.isinf(), torch.nan)
+    return (wide - wide.nanmean(1, keepdim=True)).masked_fill(scores.isinf(), 0)

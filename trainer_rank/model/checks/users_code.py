@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from trainer_rank.utils.dynamo import COMPILING_MODULE
+from trainer_rank.utils.patching import Args, Function, Interceptor, Kwargs
 from trainer_rank.utils.torch_internals import (
     backward_hook_tables,
     forward_hook_tables,
@@ -31,45 +31,22 @@ _LIBRARIES = frozenset(
 _MIDDLEMEN = frozenset({"torch", "einops", "triton", *sys.stdlib_module_names}) - {"__main__"}
 
 
-class OnUsersCalls(TorchFunctionMode):
-    """Passes the calls of PyTorch that such code makes inside its block to `on_call`. Enter it
-    last, or it will take the other modes for the callers."""
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if torch.compiler.is_compiling():  # there are no frames to look at
-            self.on_compiled_call()
-        elif _is_called_by_the_user(sys._getframe(1)):
-            return self.on_call(func, args, kwargs or {})
-        return func(*args, **(kwargs or {}))
-
-    def on_call(
-        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        raise NotImplementedError
-
-    def on_compiled_call(self) -> None:
-        pass
-
-
-class UsersCode(OnUsersCalls):
-    """Sees whether such code touches a tensor. A compiled function may be anybody's."""
+class UsersCalls(Interceptor):
+    """Sees whether such code touches a tensor inside its block, and lets a subclass change what its
+    calls do. Enter it last, or it will take the other modes for the callers."""
 
     ran = False
 
-    def on_call(
-        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        self.ran = True
+    def call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        if torch.compiler.is_compiling():  # there are no frames, so it may be anybody's
+            self.ran = True
+        elif _is_called_by_the_user(sys._getframe(2)):  # the caller of `__torch_function__`
+            self.ran = True
+            return self.users_call(func, args, kwargs)
         return func(*args, **kwargs)
 
-    def on_compiled_call(self) -> None:
-        self.ran = True
+    def users_call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        return func(*args, **kwargs)
 
 
 def _is_called_by_the_user(frame: FrameType | None) -> bool:
@@ -109,8 +86,9 @@ def _backward_tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
 
 def _is_tritons_binder(frame: FrameType) -> bool:
     """Triton generates a function for each kernel, in no module, which looks at its tensors."""
-    caller = frame.f_back and frame.f_back.f_globals.get("__name__")
-    return "__name__" not in frame.f_globals and _package(caller) == "triton"
+    if "__name__" in frame.f_globals or frame.f_back is None:
+        return False
+    return _package(frame.f_back.f_globals.get("__name__")) == "triton"
 
 
 def _is_the_users(function: object) -> bool:
