@@ -57,7 +57,7 @@ def test_each_adapter_in_one_item_gets_its_own_gradient(reentrant, wrapped, repl
         *(request(150, i, adapter=("default", "other")[i % 2]) for i in range(10)),
         request(30, 3, adapter=None, no_grad=True),
     ]
-    coupled_loss([plain_output(model, one) for one in item]).backward()
+    coupled_loss([plain_output(model, sample) for sample in item]).backward()
     expected = take_gradients(model)
     if wrapped:
         wrap_layers(model, reentrant)
@@ -65,9 +65,10 @@ def test_each_adapter_in_one_item_gets_its_own_gradient(reentrant, wrapped, repl
         model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
     if reentrant is not None:
         model.enable_input_require_grads()
-    rank = TrainerRank(model, recompute="model")
+    recompute = "auto" if reentrant is None or wrapped else "model"
+    rank = TrainerRank(model, recompute=recompute)
     if replay:
-        finest = train(TrainerRank(model, max_child_tokens=1, recompute="model"), [item])[0]
+        finest = train(TrainerRank(model, max_child_tokens=1, recompute=recompute), [item])[0]
         rank.memory_budget = 0.8 * finest.estimated_required_bytes
         model.zero_grad()
     before = visible_state(model)
@@ -132,16 +133,18 @@ def test_a_head_that_misreports_its_size():
 
 def test_the_call_takes_the_active_adapter_and_a_request_overrides_it():
     model = two_adapters()
-    rank, one = TrainerRank(model), request(12, 0, no_grad=True)
+    rank, sample = TrainerRank(model), request(12, 0, no_grad=True)
     expected = {
         name: plain_output(model, request(12, 0, adapter=name))
         for name in ("default", "other", None)
     }
     with model.disable_adapter():
-        batches = rank.forward_micro_batches([one])
-        assert_same_outputs(rank.forward(one, adapter="default"), expected["default"])
+        batches = rank.forward_micro_batches([sample])
+        assert_same_outputs(rank.forward(sample, adapter="default"), expected["default"])
     assert_same_outputs(next(batches).outputs[0], expected[None])
-    outputs = rank.forward([one, request(12, 0, adapter="default", no_grad=True)], adapter="other")
+    outputs = rank.forward(
+        [sample, request(12, 0, adapter="default", no_grad=True)], adapter="other"
+    )
     assert_same_outputs(outputs[0], expected["other"])
     assert_same_outputs(outputs[1], expected["default"])
 

@@ -32,16 +32,16 @@ def awkward_tree():
     tails = [[], [middle], [middle, tokens(12, 3)], [middle, tokens(15, 4)], [tokens(1, 5)]]
     sequences = [torch.cat([root, *tail]) for tail in [*tails, tails[2]]]
     return [
-        ForwardInput(input_tokens=one, target_tokens=tokens(len(one), i), entropy=i % 2 == 0)
-        for i, one in enumerate(sequences)
+        ForwardInput(input_tokens=ids, target_tokens=tokens(len(ids), i), entropy=i % 2 == 0)
+        for i, ids in enumerate(sequences)
     ]
 
 
-def with_fresh_rope(model, one):
+def with_fresh_rope(model, sample):
     """Dynamic RoPE remembers the longest sequence that it has seen, until it sees a short one."""
     with torch.no_grad():
         model(tokens(2, 0)[None].to(model.device))
-    return plain_output(model, one)
+    return plain_output(model, sample)
 
 
 @pytest.mark.parametrize("checkpointing", [False, True], ids=["plain", "checkpointed"])
@@ -53,11 +53,10 @@ def test_outputs_and_gradients_match(name, checkpointing):
         for module in model.modules():  # layers checkpoint in train mode; dropout stays off
             module.training = name != "opt" and hasattr(module, "gradient_checkpointing")
     items = [awkward_tree(), request(25, 7, top_k=3, logits=True, hidden_states=True)]
+    rank = TrainerRank(model, recompute="model" if checkpointing else "auto")
     plain = with_fresh_rope if name == "llama_dynamic_rope" else plain_output
     with says_if_padded(name):
-        [stats] = assert_matches_plain_model(
-            model, TrainerRank(model, recompute="model"), [items], plain=plain
-        )
+        [stats] = assert_matches_plain_model(model, rank, [items], plain=plain)
     assert (stats.packed_tokens < stats.logical_tokens) == (name not in PADDED)
 
 

@@ -63,7 +63,7 @@ class Interrupter:
 def state(model):
     def shallow(namespace):
         return {
-            name: [(key, id(one)) for key, one in value.items()]
+            name: [(key, id(entry)) for key, entry in value.items()]
             if isinstance(value, dict)
             else id(value)
             for name, value in namespace.items()
@@ -101,7 +101,7 @@ def replayed():
     model, item = two_adapters(), [request(130, i, adapter="other") for i in range(4)]
     batch = next(TrainerRank(model, max_child_tokens=1).forward_micro_batches([item]))
     budget = 0.7 * batch.stats.estimated_required_bytes
-    return model, item, {"memory_budget": budget, "recompute": "model"}, {"replayed_count"}
+    return model, item, {"memory_budget": budget}, {"replayed_count"}
 
 
 def recomputed():
@@ -115,8 +115,7 @@ def chunked():
     model, item = two_adapters(), [request(130, 0, adapter="other")]
     batch = next(TrainerRank(model).forward_micro_batches([item]))
     budget = 0.7 * batch.stats.estimated_required_bytes
-    options = {"memory_budget": budget, "recompute": "model"}
-    return model, item, options, {"replayed_count", "chunk_count"}
+    return model, item, {"memory_budget": budget}, {"replayed_count", "chunk_count"}
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in a finaliser
@@ -134,7 +133,7 @@ def chunked():
 )
 def test_an_interrupt_at_a_random_point(set_up, cold, interrupts):
     model, item, options, savings = set_up()
-    coupled_loss([plain_output(model, one) for one in item]).backward()
+    coupled_loss([plain_output(model, sample) for sample in item]).backward()
     expected = take_gradients(model)
     model.train()  # only now: the plain model would recompute its layers under another adapter
     rank = TrainerRank(model, **options)

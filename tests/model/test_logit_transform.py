@@ -44,9 +44,9 @@ def test_a_transform_that_changes_between_micro_batches(name, option, values):
     for value in values:
         setattr(model.config, option, value)
         expected.append(plain_output(model, items[0]))
-    [one] = train(TrainerRank(model), items[:1])
+    [first] = train(TrainerRank(model), items[:1])
     rank = TrainerRank(
-        model, memory_budget=1.1 * one.estimated_required_bytes, share_prefixes=False
+        model, memory_budget=1.1 * first.estimated_required_bytes, share_prefixes=False
     )
     batches = rank.forward_micro_batches(items)
     for value, wanted in zip(values, expected, strict=True):
@@ -180,9 +180,9 @@ def test_logits_that_are_cut_to_an_unpadded_vocabulary(name, head):
     item = [within_the_cut(9, 0), within_the_cut(8, 2, logits=True, entropy=True, top_k=KEPT)]
     assert_matches_plain_model(model, rank, [item, item[:1]])
 
-    one = within_the_cut(6, 3, hidden_states=True, logits=True)
-    expected = plain_output(model, one).logits.logsumexp(-1)
-    found = rank.map_logits(lambda logits: logits.logsumexp(-1), rank.forward(one).hidden_states)
+    sample = within_the_cut(6, 3, hidden_states=True, logits=True)
+    expected = plain_output(model, sample).logits.logsumexp(-1)
+    found = rank.map_logits(lambda logits: logits.logsumexp(-1), rank.forward(sample).hidden_states)
     torch.testing.assert_close(found, expected)
     found.sum().backward()
     gradients = take_gradients(model)

@@ -1,4 +1,4 @@
-"""What is run to measure a model reaches no tensor of the user's, and changes no mode."""
+"""What is run to measure a model leaves its state, its mode and the user's tensors alone."""
 
 import functools
 
@@ -9,8 +9,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     CheckpointImpl,
     checkpoint_wrapper,
 )
+from torch.nn.functional import normalize
 
-from tests.architectures import build
+from tests.architectures import VOCAB, build
 from tests.reference import (
     assert_matches,
     assert_matches_plain_model,
@@ -24,6 +25,66 @@ from tests.reference import (
 from trainer_rank import TrainerRank
 
 ITEMS = [group(20, [5, 7], 1), request(30, 2)]
+
+
+def rebind(head):
+    head.weight = nn.Parameter(normalize(head.weight))
+
+
+def swap_data(head):
+    head.weight.data = normalize(head.weight)
+
+
+def overwrite(head):
+    head.weight.data.copy_(normalize(head.weight))
+
+
+def freeze(head):
+    head.weight.requires_grad_(False)
+
+
+@pytest.mark.parametrize("change", [rebind, swap_data, overwrite, freeze])
+def test_a_head_that_changes_its_weight_in_eval_mode_keeps_it(change):
+    class UnitRows(nn.Linear):
+        def forward(self, x):
+            if not self.training:
+                change(self)
+            return x @ normalize(self.weight).T
+
+    model = build("llama")
+    model.lm_head = UnitRows(32, VOCAB, bias=False)
+    weight = model.train().lm_head.weight
+    before = weight.detach().clone()
+    train(TrainerRank(model), [request(30, 0)])
+    assert model.lm_head.weight is weight
+    assert torch.equal(weight, before)
+    assert weight.grad is not None
+
+
+def test_only_the_real_forward_leaves_counters_caches_and_lazy_state():
+    def remember(mlp, args):
+        rows = args[0].shape[1]
+        mlp.calls += 1
+        mlp.config.calls += 1
+        mlp.total.add_(1)
+        mlp.history["rows"].append(rows)
+        if not hasattr(mlp, "gain"):
+            mlp.gain = nn.Parameter(torch.randn(rows))
+            mlp.register_buffer("table", torch.ones(rows))
+            mlp.extra = nn.Linear(rows, 1)
+
+    model = build("llama")
+    mlp = model.model.layers[0].mlp
+    mlp.calls = mlp.config.calls = 0
+    mlp.total, mlp.history = torch.zeros(()), {"rows": []}
+    mlp.register_forward_pre_hook(remember)
+    torch.manual_seed(0)
+    train(TrainerRank(model), [request(23, 0)])
+    assert mlp.calls == mlp.config.calls == mlp.total == 1
+    assert mlp.history == {"rows": [23]}
+    assert len(mlp.table) == mlp.extra.in_features == 23
+    torch.manual_seed(0)
+    assert torch.equal(mlp.gain, torch.randn(23))
 
 
 def steer(model, vector):
@@ -146,4 +207,4 @@ def test_four_bit_weights_are_not_repacked_for_inference(training, tmp_path):
     model = load()
     assert_matches_plain_model(model, TrainerRank(model), ITEMS, twin=load())
     states = [m.weight.quant_state for m in model.modules() if isinstance(m, Linear4bit)]
-    assert states and not any(getattr(one, "packing_format_for_cpu", False) for one in states)
+    assert states and not any(getattr(state, "packing_format_for_cpu", False) for state in states)

@@ -43,7 +43,7 @@ def halved(model, items):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_router_logits_and_their_gradients_match(name):
     model = build(name)
-    item = [replace(one, router_logits=i != 1) for i, one in enumerate(awkward_tree())]
+    item = [replace(sample, router_logits=i != 1) for i, sample in enumerate(awkward_tree())]
     item.append(request(9, 7, router_logits=True, output_mask=torch.arange(9) % 3 == 1))
     with says_if_padded(name):
         assert_matches_plain_model(model, TrainerRank(model), [item])
@@ -74,7 +74,7 @@ def test_the_routers_loss_alone_is_that_of_the_padded_batch(replay):
 @pytest.mark.parametrize("reentrant", [False, True], ids=["not reentrant", "reentrant"])
 def test_checkpointed_layers_that_are_replayed_give_the_routers_gradient(reentrant, wrapped):
     model, item = build("mixtral"), group(20, [110] * 6, 1, router_logits=True)
-    coupled_loss([plain_output(model, one) for one in item]).backward()
+    coupled_loss([plain_output(model, sample) for sample in item]).backward()
     expected = take_gradients(model)
     if wrapped:
         kind = CheckpointImpl.REENTRANT if reentrant else CheckpointImpl.NO_REENTRANT
@@ -91,7 +91,7 @@ def test_checkpointed_layers_that_are_replayed_give_the_routers_gradient(reentra
         coupled_loss(batch.outputs).backward()
     assert batch.stats.replayed_count
     found = take_gradients(model).items()
-    unwrapped = {name.replace("_checkpoint_wrapped_module.", ""): one for name, one in found}
+    unwrapped = {name.replace("_checkpoint_wrapped_module.", ""): grad for name, grad in found}
     assert_same_gradients(unwrapped, expected)
 
 
@@ -114,7 +114,7 @@ def test_router_logits_that_outweigh_the_model_are_predicted(mode):
     fields = {"router_logits": True, "no_grad": mode == "no_grad"}
     is_tight = mode in ("replayed", "chunked")
     item = group(30, [120] * 8, 1, **fields) if is_tight else group(200, [9] * 8, 1, **fields)
-    rank = TrainerRank(unchunkable(model) if mode == "replayed" else model, recompute="model")
+    rank = TrainerRank(unchunkable(model) if mode == "replayed" else model)
     [stats] = train(rank, [item])
     if is_tight:
         rank.reset_profile()
@@ -124,10 +124,10 @@ def test_router_logits_that_outweigh_the_model_are_predicted(mode):
         for batch in rank.forward_micro_batches([item]):
             outputs = [output.router_logits for output in batch.outputs[0]]
             if mode != "no_grad":
-                sum((2 * one).sum() for one in outputs).backward()
+                sum((2 * logits).sum() for logits in outputs).backward()
     assert bool(batch.stats.replayed_count) == is_tight
     assert bool(batch.stats.chunk_count) == (mode == "chunked")
-    assert sum(one.nbytes for one in outputs) > tracker.peak_bytes / 8
+    assert sum(logits.nbytes for logits in outputs) > tracker.peak_bytes / 8
     assert 0.75 <= tracker.peak_bytes / batch.stats.estimated_required_bytes <= 0.95
 
 

@@ -34,7 +34,7 @@ def classifier(name="llama", auto=SEQUENCE, num_labels=1, **config):
 def scored(prompt_length, completion_lengths, **fields):
     prompt = tokens(prompt_length, 0)
     sequences = (torch.cat([prompt, tokens(n, i + 1)]) for i, n in enumerate(completion_lengths))
-    return [ForwardInput(input_tokens=one, scores=True, **fields) for one in sequences]
+    return [ForwardInput(input_tokens=ids, scores=True, **fields) for ids in sequences]
 
 
 @pytest.mark.parametrize(
@@ -53,8 +53,8 @@ def test_scores_and_their_gradients_match(name, auto, config):
     model = classifier(name, auto, **config)
     pad_token_id, fields = model.config.pad_token_id, {"router_logits": name == "mixtral"}
     item = [
-        ForwardInput(input_tokens=one.input_tokens, scores=i != 1, hidden_states=i < 2, **fields)
-        for i, one in enumerate(awkward_tree())
+        ForwardInput(input_tokens=sample.input_tokens, scores=i != 1, hidden_states=i < 2, **fields)
+        for i, sample in enumerate(awkward_tree())
     ]
     item.append(replace(item[0], output_mask=torch.arange(13) == 12))
     with says_if_padded(name):
@@ -64,7 +64,7 @@ def test_scores_and_their_gradients_match(name, auto, config):
 
 
 def test_a_reward_models_loss_is_that_of_the_padded_batch():
-    model, ids = classifier(), torch.stack([one.input_tokens for one in scored(20, [9, 9])])
+    model, ids = classifier(), torch.stack([sample.input_tokens for sample in scored(20, [9, 9])])
     ids[1, -4:] = model.config.pad_token_id
     mask = ids != model.config.pad_token_id
     chosen, rejected = model(ids, attention_mask=mask).logits
@@ -74,7 +74,7 @@ def test_a_reward_models_loss_is_that_of_the_padded_batch():
     outputs = TrainerRank(model).forward(from_padded(ids, mask, scores=True))
     padded = to_padded(outputs, mask).scores
     (padded[0, -1] - padded[1, -5]).sigmoid().log().backward()
-    torch.testing.assert_close([one.scores[-1] for one in outputs], [chosen, rejected])
+    torch.testing.assert_close([output.scores[-1] for output in outputs], [chosen, rejected])
     assert padded.shape == (2, 29, 1) and not padded[1, -4:].any()
     assert_same_gradients(take_gradients(model), expected)
 

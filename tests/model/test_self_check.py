@@ -1,80 +1,22 @@
-"""The self-check and the probes leave the model alone, and do not mistake the user's errors."""
+"""The self-check tells a leak from rounding, a guard against NaN and an error of the user's."""
+
+import functools
 
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import normalize
+from transformers import AutoModelForCausalLM
 from transformers.debug_utils import DebugUnderflowOverflow
 
-from tests.architectures import VOCAB, build
+from tests.architectures import build
 from tests.recurrence.models import build_recurrent
-from tests.reference import assert_matches_plain_model, group, request, train
+from tests.reference import assert_matches_plain_model, group, train
 from trainer_rank import TrainerRank, TrainerRankWarning
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checks.packing import Obstacle
 from trainer_rank.model.checks.self_check import self_check
 
 SHARING = [group(20, [5, 7], 1)]
-
-
-def rebind(head):
-    head.weight = nn.Parameter(normalize(head.weight))
-
-
-def swap_data(head):
-    head.weight.data = normalize(head.weight)
-
-
-def overwrite(head):
-    head.weight.data.copy_(normalize(head.weight))
-
-
-def freeze(head):
-    head.weight.requires_grad_(False)
-
-
-@pytest.mark.parametrize("change", [rebind, swap_data, overwrite, freeze])
-def test_a_head_that_changes_its_weight_in_eval_mode_keeps_it(change):
-    class UnitRows(nn.Linear):
-        def forward(self, x):
-            if not self.training:
-                change(self)
-            return x @ normalize(self.weight).T
-
-    model = build("llama")
-    model.lm_head = UnitRows(32, VOCAB, bias=False)
-    weight = model.train().lm_head.weight
-    before = weight.detach().clone()
-    train(TrainerRank(model), [request(30, 0)])
-    assert model.lm_head.weight is weight
-    assert torch.equal(weight, before)
-    assert weight.grad is not None
-
-
-def test_only_the_real_forward_leaves_counters_caches_and_lazy_state():
-    def remember(mlp, args):
-        rows = args[0].shape[1]
-        mlp.calls += 1
-        mlp.config.calls += 1
-        mlp.total.add_(1)
-        mlp.history["rows"].append(rows)
-        if not hasattr(mlp, "gain"):
-            mlp.gain = nn.Parameter(torch.randn(rows))
-            mlp.register_buffer("table", torch.ones(rows))
-            mlp.extra = nn.Linear(rows, 1)
-
-    model = build("llama")
-    mlp = model.model.layers[0].mlp
-    mlp.calls = mlp.config.calls = 0
-    mlp.total, mlp.history = torch.zeros(()), {"rows": []}
-    mlp.register_forward_pre_hook(remember)
-    torch.manual_seed(0)
-    train(TrainerRank(model), [request(23, 0)])
-    assert mlp.calls == mlp.config.calls == mlp.total == 1
-    assert mlp.history == {"rows": [23]}
-    assert len(mlp.table) == mlp.extra.in_features == 23
-    torch.manual_seed(0)
-    assert torch.equal(mlp.gain, torch.randn(23))
 
 
 def test_hooks_that_watch_never_see_the_self_checks_nans():
@@ -163,3 +105,64 @@ def test_a_router_whose_choice_depends_on_the_row_is_still_found(dtype):
 
     gate.register_forward_pre_hook(bias_by_row)
     assert self_check(CausalLM(model)).why_not_packed.obstacle is Obstacle.DEPENDS_ON_ROW
+
+
+def with_sums_that_depend_on_the_rows(model):
+    """As cuBLAS may, it splits each sum into a number of parts that depends on the shape."""
+
+    def forward(parts, x):
+        weights = parts[x.shape[:-1].numel() % len(parts)]
+        return sum(map(nn.functional.linear, x.chunk(len(weights), -1), weights))
+
+    for layer in model.model.modules():
+        if isinstance(layer, nn.Linear):
+            splits = (layer.weight.detach().chunk(count, 1) for count in (1, 2, 4))
+            parts = [[weight.contiguous() for weight in split] for split in splits]
+            layer.forward = functools.partial(forward, parts)
+    return model
+
+
+def shifts_that_lose_a_feature(shifts):
+    """Each shift of the vocabulary gives the self-check other tokens."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    embeddings = with_sums_that_depend_on_the_rows(model).get_input_embeddings().weight
+    original, failed = embeddings.data, []
+    for shift in shifts:
+        embeddings.data = original.roll(shift, 0)
+        if list(self_check(CausalLM(model)).downgrades()):
+            failed.append(shift)
+    return failed
+
+
+@pytest.mark.pretrained
+def test_rounding_costs_smollm2_no_feature():
+    assert shifts_that_lose_a_feature(range(9, 96, 24)) == []
+
+
+def deep_and_chaotic():
+    model = build("llama", num_hidden_layers=48)
+    with torch.no_grad():
+        for layer in model.model.layers:
+            layer.self_attn.q_proj.weight *= 3
+    return with_sums_that_depend_on_the_rows(model.bfloat16())
+
+
+def test_rounding_that_grows_with_depth_costs_no_feature():
+    model, tokens = deep_and_chaotic(), torch.arange(10, 18)[None]
+    with torch.no_grad():
+        short, long = (model(tokens[:, :count]).logits[0, :7].float() for count in (7, 8))
+    assert (short - long).norm() > 0.1 * long.norm()  # two right forwards
+    assert list(self_check(CausalLM(model)).downgrades()) == []
+
+
+@pytest.mark.parametrize("layer", [0, 47])
+def test_a_leak_that_is_smaller_than_that_rounding_is_found(layer):
+    def by_row(_module, _args, out):
+        out = out.clone()
+        out[:, 1::3] *= 1.2
+        return out
+
+    model = deep_and_chaotic()
+    model.model.layers[layer].self_attn.o_proj.register_forward_hook(by_row)
+    assert not self_check(CausalLM(model)).packed

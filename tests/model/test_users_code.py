@@ -25,7 +25,7 @@ STEERING = torch.linspace(-1, 1, 32)
 
 
 def shares(stats):
-    return any(one.packed_tokens < one.logical_tokens for one in stats)
+    return any(step.packed_tokens < step.logical_tokens for step in stats)
 
 
 def on_a_layer(model, change):
@@ -309,9 +309,9 @@ def test_a_clamp_is_found_when_its_layer_is_unfrozen():
 def test_a_modules_backward_hook_acts_on_what_returns_through_carried_keys(hooked):
     model = build("llama")
     module = model.model.get_submodule(hooked)
-    module.register_full_backward_hook(lambda _m, into, _out: tuple(0.1 * one for one in into))
-    [one] = group(400, [9], 1)
-    [stats] = assert_matches_plain_model(model, TrainerRank(model, memory_budget=750_000), [one])
+    module.register_full_backward_hook(lambda _m, into, _out: tuple(0.1 * grad for grad in into))
+    [long] = group(400, [9], 1)
+    [stats] = assert_matches_plain_model(model, TrainerRank(model, memory_budget=750_000), [long])
     assert stats.chunk_count > 1
 
 
@@ -389,7 +389,7 @@ def test_tokens_count_once_in_a_number_or_a_frozen_parameter(start):
     model.model.norm.register_forward_pre_hook(count)
     with pytest.warns(TrainerRankWarning, match="counts each token in model.norm.load"):
         train(TrainerRank(model), SHARING)
-    assert model.model.norm.load == sum(len(one.input_tokens) for one in SHARING[0])
+    assert model.model.norm.load == sum(len(sample.input_tokens) for sample in SHARING[0])
 
 
 def test_a_hook_that_notes_statistics_costs_no_feature():

@@ -71,8 +71,8 @@ def test_a_model_that_keeps_its_head_in_a_causal_lm_inside_it():
     assert_matches_plain_model(model, TrainerRank(model), [ITEM], plain=inner_output)
 
 
-def inner_output(model, one):
-    return plain_output(model.language_model, one)
+def inner_output(model, sample):
+    return plain_output(model.language_model, sample)
 
 
 def test_an_offloading_device_map_is_named_as_the_cause(tmp_path):

@@ -34,7 +34,7 @@ def forest():
     prompt, middle = tokens(70, 1), tokens(18, 2)
     tails = [[tokens(1, 3)], [middle, tokens(48, 4)], [middle, tokens(50, 5)]]
     sequences = [torch.cat([prompt, *tail]) for tail in tails]
-    deep = [ForwardInput(input_tokens=one, target_tokens=tokens(len(one), 9)) for one in sequences]
+    deep = [ForwardInput(input_tokens=ids, target_tokens=tokens(len(ids), 9)) for ids in sequences]
     return [*deep, *group(60, [2, 9, 12], 6), *group(3, [2, 5], 7), request(1, 8)]
 
 

@@ -80,7 +80,7 @@ def with_boundaries(fault):
                 state = finals[-1]
             elif fault == "starts each segment from zero":
                 state = state * 0
-            rows = (one[:, start:stop] for one in (*vectors, g, beta))
+            rows = (operand[:, start:stop] for operand in (*vectors, g, beta))
             output, final = original(*rows, initial_state=state, **options)
             outputs.append(output)
             finals.append(final)
@@ -108,7 +108,7 @@ def test_a_profile_from_batched_scans_starts_warm_and_its_floor_gates(monkeypatc
         model.zero_grad()
         [stats] = train(TrainerRank(model, profile=path, max_child_tokens=1), [group(9, [5, 7], 1)])
         probes = json.loads(path.read_text())["learned"]["models"].values()
-        return stats, sorted(one.get("varlen", False) for one in probes)
+        return stats, sorted(probe.get("varlen", False) for probe in probes)
 
     assert first_call()[1] == [False]
     monkeypatch.setattr(modeling_qwen3_5, SCAN, with_boundaries(None)[0])

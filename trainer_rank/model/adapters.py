@@ -56,9 +56,9 @@ class Adapters:
         self.methods = sorted({type(config).__name__ for config in configs.values()})
         self._configs = configs
         self._active, names = self._find_active()
-        patches = [
-            patch for holder in self._holders for patch in hf_internals.keep_adapters(holder)
-        ]
+        patches: list[Patch] = []
+        for holder in self._holders:
+            patches += hf_internals.keep_adapters(holder)
         self._activations = {self._active: _Activation(names, patches)}
 
     def label(self, adapter: str | UnsetType | None) -> str:
