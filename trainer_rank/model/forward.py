@@ -18,6 +18,7 @@ from trainer_rank.model.logit_transform import (
     marked_scores,
     ramp,
 )
+from trainer_rank.model.logit_transform import Pooling as Pooling
 from trainer_rank.model.patches import masks_from
 from trainer_rank.utils.device import upload
 from trainer_rank.utils.patching import Patch, first_pre_hook, last_hook, patched, shadow
