@@ -100,7 +100,7 @@ def adapters_with_checkpointing():
 def replayed():
     model, item = two_adapters(), [request(130, i, adapter="other") for i in range(4)]
     batch = next(TrainerRank(model, max_child_tokens=1).forward_micro_batches([item]))
-    budget = 0.7 * batch.stats.estimated_required_bytes
+    budget = 0.5 * batch.stats.estimated_required_bytes
     return model, item, {"memory_budget": budget}, {"replayed_count"}
 
 
@@ -114,7 +114,7 @@ def recomputed():
 def chunked():
     model, item = two_adapters(), [request(130, 0, adapter="other")]
     batch = next(TrainerRank(model).forward_micro_batches([item]))
-    budget = 0.7 * batch.stats.estimated_required_bytes
+    budget = 0.45 * batch.stats.estimated_required_bytes
     return model, item, {"memory_budget": budget}, {"replayed_count", "chunk_count"}
 
 
