@@ -59,8 +59,8 @@ def random_sequence(seed, cuda_starts_first, devices=2):
         else:
             trackers[device].reset_child()
             expected[device].child_peak = trackers[device].current_bytes
-        for one, tracker in zip(expected, trackers, strict=True):
-            one.check(tracker)
+        for figures, tracker in zip(expected, trackers, strict=True):
+            figures.check(tracker)
     assert all(t.peak_reserved_bytes > 0 and t.peak_bytes > 64 * MIB for t in trackers)
 
 

@@ -106,8 +106,8 @@ def children_do_not_wait():
             step(rank, items)
             with simulated_card.counting() as counts:
                 stats = step(rank, items)
-            assert any(one.replayed_count or one.recomputed_layers for one in stats) == bool(way)
-            assert way is None or any(getattr(one, way) for one in stats), (adapted, way)
+            assert any(s.replayed_count or s.recomputed_layers for s in stats) == bool(way)
+            assert way is None or any(getattr(s, way) for s in stats), (adapted, way)
             assert (counts.synchronizations, counts.frees) == (0, 0), (adapted, way)
 
 
@@ -117,7 +117,7 @@ def replays_that_nearly_fill_the_card(_):
     warnings.filterwarnings("ignore", ".*the test says so")
     model = qwen3("0.6B", lora=True, num_hidden_layers=8)
     simulated_card.set_free_bytes(10 * GIB)
-    rank = TrainerRank(model, recompute="model")
+    rank = TrainerRank(model, recompute="model")  # or recomputed layers would spare the replays
 
     def item(longest):
         lengths = (int(longest * fraction) for fraction in (1, 0.93, 0.7))

@@ -1,14 +1,11 @@
 """Keeps micro-batches inside what PyTorch's CUDA allocator can really give.
 
-Without expandable segments, the allocator takes a segment from the driver for each large tensor,
-and caches it for reuse. A micro-batch of another size puts its tensors into segments that are too
-large for them. What is left over is often too small for any tensor, and it cannot be released while
-the rest of its segment is in use. A quarter of the free memory can be lost in that way.
+- `Cache` describes the memory that the allocator holds and does not use.
+- `CudaFreeMemory` says how much is free, and releases the cache when a library could need it.
+- `CudaFragmentation` keeps plans from failing among cached segments of the wrong sizes.
 
-Releasing the cache before each micro-batch would cure that, but takes about as long as the
-micro-batch. It is also needless for one that is no larger than the micro-batch for which the
-segments were made, since each tensor then finds its predecessor's segment. So the cache is released
-only before a micro-batch that is the largest so far, and those soon become rare.
+They read the allocator's settings and never change them, because a colocated vLLM depends on them.
+All that they do is empty its cache, which PyTorch does for all the process's devices together.
 """
 
 import math
@@ -21,12 +18,31 @@ import torch
 
 from trainer_rank.planning.plan import Plan
 
-# MERGED What PyTorch's CUDA allocator holds and does not use, sorted by what it is good for.
-
-
 _DEFAULT_POOL = (0, 0)
 # An expandable segment is mapped and unmapped in pages of these sizes.
 _PAGE_BYTES = {"small": 2 * 2**20, "large": 20 * 2**20}
+
+# Kept free for cuBLAS, NCCL and lazily loaded kernels, which allocate outside PyTorch.
+RESERVE_BYTES = 512 * 2**20
+# A release stalls the device, and what it frees must be allocated again. So it must gain this much,
+# and releases may take this fraction of the time.
+_MIN_GAIN_BYTES = 32 * 2**20
+RELEASE_TIME_FRACTION = 0.02
+# A step is what is about to be allocated: one micro-batch's forward, or its loss and backward. The
+# sizes of its tensors are not known, so a block is taken to be of use from this fraction of it.
+_USEFUL_FRACTION = 1 / 32
+# Steps whose sizes differ by less than this are alike; an estimate may be this much too high.
+_TOLERANCE = 1 / 4
+# A cache that is this many times smaller than the free memory is not worth reading.
+_NEGLIGIBLE_DIVISOR = 100
+
+# The fractions of the free memory that a plan may require in segments that were made for it or for
+# a larger one, and in any segments. Both were found with ragged steps on the simulated card.
+_IN_FITTING_SEGMENTS, _IN_ANY_SEGMENTS = 0.9, 0.75
+# Segments fit no longer once other tensors have taken this fraction of the free memory from them.
+_CROWDED = 0.1
+# Failures lower the aim to no less than this fraction of what it was at first.
+_LEAST_TRUST = 0.25
 
 
 @dataclass(frozen=True)
@@ -44,7 +60,7 @@ class Cache:
     is_expandable: bool  # whether its segments grow and shrink by pages
 
 
-def read_cache(device: torch.device, stream: int) -> Cache:
+def _read_cache(device: torch.device, stream: int) -> Cache:
     """Visits every block, because the allocator's totals do not say enough.
 
     They cannot tell one large fragment from many small ones, nor show a block's stream or pool.
@@ -92,31 +108,14 @@ def _idle_pages(segment: dict[str, Any]) -> Iterator[int]:
             yield max(0, last_page - first_page) * page
 
 
-# MERGED How much of a CUDA device is free, and when PyTorch's cache must go back to the driver.
-#
-# The allocator releases its cache when its own allocation fails, but not when a library's does.
-
-
-# Kept free for cuBLAS, NCCL and lazily loaded kernels, which allocate outside PyTorch.
-RESERVE_BYTES = 512 * 2**20
-# A release stalls the device, and what it frees must be allocated again. So it must gain this much,
-# and releases may take this fraction of the time.
-MIN_GAIN_BYTES = 32 * 2**20
-RELEASE_TIME_FRACTION = 0.02
-# A step is what is about to be allocated: one micro-batch's forward, or its loss and backward. The
-# sizes of its tensors are not known, so a block is taken to be of use from this fraction of it.
-_USEFUL_FRACTION = 1 / 32
-# Steps whose sizes differ by less than this are alike; an estimate may be this much too high.
-_TOLERANCE = 1 / 4
-# A cache that is this many times smaller than the free memory is not worth reading.
-_NEGLIGIBLE_DIVISOR = 100
-
-
 class CudaFreeMemory:
     """Says what one CUDA device can give to new tensors, and keeps a reserve free for libraries.
 
     Free memory is what the allocator can still get from the driver, plus the part of its cache that
     it can release or that is in fragments large enough to be of use. The device must have an index.
+
+    The allocator releases its cache when its own allocation fails, but not when a library's does.
+    So `make_room` releases it beforehand.
     """
 
     def __init__(self, device: torch.device, clock: Callable[[], float] = time.monotonic) -> None:
@@ -163,7 +162,7 @@ class CudaFreeMemory:
             return
         cache = self.cache()
         gain = cache.releasable_bytes if urgent else _gain(cache, physical, nbytes, familiar)
-        if gain >= MIN_GAIN_BYTES:
+        if gain >= _MIN_GAIN_BYTES:
             self._release()
 
     def capacity_bytes(self) -> int:
@@ -177,7 +176,7 @@ class CudaFreeMemory:
         # The statistics count every allocation and free: while they stand still, so does the cache.
         stream, stats = torch.cuda.current_stream(self._device).cuda_stream, self.stats()
         if self._last_read is None or self._last_read[0] != (stream, stats):
-            self._last_read = (stream, stats), read_cache(self._device, stream)
+            self._last_read = (stream, stats), _read_cache(self._device, stream)
         return self._last_read[1]
 
     def _release(self) -> None:
@@ -203,15 +202,6 @@ def _gain(cache: Cache, physical_bytes: int, nbytes: int, familiar: bool) -> int
     return growth + cache.releasable_bytes - max(0, nbytes - fragments)
 
 
-# The fractions of the free memory that a plan may require in segments that were made for it or for
-# a larger one, and in any segments. Both were found with ragged steps on the simulated card.
-_IN_FITTING_SEGMENTS, _IN_ANY_SEGMENTS = 0.9, 0.75
-# Segments fit no longer once other tensors have taken this fraction of the free memory from them.
-_CROWDED = 0.1
-# Misses lower the aim to no less than this fraction of what it was at first.
-_LEAST_TRUST = 0.25
-
-
 class Start(NamedTuple):
     """The state of the device before a plan's first child."""
 
@@ -224,7 +214,7 @@ class Start(NamedTuple):
 
 
 class Fragmentation:
-    """What the scheduler asks about a device's allocator. These are the answers for the CPU."""
+    """What the loop asks about a device's allocator. These are the answers for the CPU."""
 
     def aim_bytes(self, gradient_bytes: int, *, split: bool) -> int | None:
         """What a plan that makes these gradients should keep to if it can, however much is free."""
@@ -242,24 +232,33 @@ class Fragmentation:
 
 
 class CudaFragmentation(Fragmentation):
-    """One CUDA device's. It only reads the allocator's settings, and only ever empties its cache.
+    """Keeps one CUDA device's plans from failing among cached segments of the wrong sizes.
+
+    Without expandable segments, the allocator takes a segment from the driver for each large
+    tensor, and caches it for reuse. A micro-batch of another size puts its tensors into segments
+    that are too large for them. What is left over is often too small for any tensor, and it cannot
+    be released while the rest of its segment is in use. A quarter of the free memory can be lost.
+
+    Releasing the cache before each micro-batch would cure that, but takes about as long as the
+    micro-batch. It is also needless for one that is no larger than the micro-batch for which the
+    segments were made, since each tensor then finds its predecessor's segment. So the cache is
+    released only before a micro-batch that is the largest so far, and those soon become rare.
 
     The aim refuses nothing: an item that cannot keep to it runs on its smallest plan, in segments
-    that are made for it.
+    that are made for it. A failure lowers the aim until the process ends, and no profile keeps it.
     """
 
     def __init__(self, memory: CudaFreeMemory) -> None:
         self._memory = memory
-        self._trust = 1.0
-        self._shaper: Start | None = None  # for which the cached segments were made
+        self._trust = 1.0  # the fraction of the first aim that failures have left
+        self._segments_made_for: Start | None = None
         self._releases_before_replays = False
 
     def aim_bytes(self, gradient_bytes: int, *, split: bool) -> int | None:
         if self._trust == 1 and self._memory.cache().is_expandable:
             return None
-        return int(
-            self._trust * self._untried_aim(self._memory.free_bytes(), gradient_bytes, split)
-        )
+        aim = self._untried_aim(self._memory.free_bytes(), gradient_bytes, split)
+        return int(self._trust * aim)
 
     def prepare(self, plan: Plan, mode: str) -> Start:
         start = self._start(plan, mode)
@@ -271,12 +270,12 @@ class CudaFragmentation(Fragmentation):
         is_safe = is_within(_IN_ANY_SEGMENTS) or self._memory.cache().is_expandable
         if any(child.replayed for child in plan.children):
             self._releases_before_replays = not is_safe
-        if is_safe or (is_within(_IN_FITTING_SEGMENTS) and _fits_after(self._shaper, start)):
+        if is_safe or (is_within(_IN_FITTING_SEGMENTS) and self._segments_suit(start)):
             return start
-        if self._memory.cache().releasable_bytes >= MIN_GAIN_BYTES:
+        if self._memory.cache().releasable_bytes >= _MIN_GAIN_BYTES:
             torch.cuda.empty_cache()
-        self._shaper = self._start(plan, mode)
-        return self._shaper
+        self._segments_made_for = self._start(plan, mode)
+        return self._segments_made_for
 
     def before_replay(self) -> None:
         if self._releases_before_replays:
@@ -289,14 +288,26 @@ class CudaFragmentation(Fragmentation):
         if was_predicted and not others_took_memory:
             aim = self._untried_aim(start.free_bytes, plan.estimate.gradient_bytes, plan.split)
             self._trust = max(_LEAST_TRUST, min(self._trust, wanted_bytes / max(aim, 1)))
-        self._shaper = None
+        self._segments_made_for = None
 
     def _untried_aim(self, free_bytes: int, gradient_bytes: int, split: bool) -> float:
-        """The aim before any miss. A split's children differ in size, and share their segments."""
+        """The aim before any failure. A split's children differ in size, and share segments."""
         if self._memory.cache().is_expandable:
             return free_bytes
-        return _share(
-            free_bytes, gradient_bytes, _IN_ANY_SEGMENTS if split else _IN_FITTING_SEGMENTS
+        fraction = _IN_ANY_SEGMENTS if split else _IN_FITTING_SEGMENTS
+        return _share(free_bytes, gradient_bytes, fraction)
+
+    def _segments_suit(self, start: Start) -> bool:
+        """Whether the segments made since our release are still there, and suit `start`'s plan."""
+        made = self._segments_made_for
+        if made is None or (made.mode, made.driver_frees) != (start.mode, start.driver_frees):
+            return False
+        if start.other_bytes > made.other_bytes + _CROWDED * start.free_bytes:
+            return False
+        earlier, children = made.plan.children, start.plan.children
+        return len(earlier) == len(children) and all(
+            (old.key, old.replayed) == (new.key, new.replayed) and old.tree.rows >= new.tree.rows
+            for old, new in zip(earlier, children, strict=True)
         )
 
     def _start(self, plan: Plan, mode: str) -> Start:
@@ -311,16 +322,3 @@ class CudaFragmentation(Fragmentation):
 def _share(free_bytes: int, gradient_bytes: int, fraction: float) -> float:
     """Gradients have the same sizes in every micro-batch, so the fraction is of the rest."""
     return min(free_bytes, gradient_bytes + fraction * (free_bytes - gradient_bytes))
-
-
-def _fits_after(shaper: Start | None, start: Start) -> bool:
-    """Whether the segments that were made for `shaper` are still there, and suit `start`'s plan."""
-    if shaper is None or (shaper.mode, shaper.driver_frees) != (start.mode, start.driver_frees):
-        return False
-    if start.other_bytes > shaper.other_bytes + _CROWDED * start.free_bytes:
-        return False
-    earlier, children = shaper.plan.children, start.plan.children
-    return len(earlier) == len(children) and all(
-        (old.key, old.replayed) == (new.key, new.replayed) and old.tree.rows >= new.tree.rows
-        for old, new in zip(earlier, children, strict=True)
-    )

@@ -1,4 +1,8 @@
-"""What a device could really give to new tensors now."""
+"""What a device could really give to new tensors now.
+
+The functions at the top serve either kind of device. The rest of this file answers them for the
+CPU, from the host, its cgroups and malloc's heap, and `cuda.py` answers them for a GPU.
+"""
 
 import functools
 import re
@@ -13,20 +17,19 @@ from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.memory import ledgers
 from trainer_rank.memory.cuda import CudaFragmentation, CudaFreeMemory, Fragmentation
 
-# MERGED How much of the host's memory tensors can have, and when malloc's heap must be given back.
-#
-# A process is larger than its tensors. glibc keeps freed blocks for reuse, and tensors of ragged
-# sizes reuse them so poorly that the process can grow by twice their peak. Linux does not refuse such
-# growth: it kills the process. Chunks are the worst case. Each leaves the small nodes of its graph
-# among the blocks that it has freed, and the heap can grow as if it had freed nothing.
-
-
 # Kept free for what is no tensor: the autograd graph, BLAS buffers, and partly used pages.
 RESERVE_BYTES = 16 * 2**20
-RESERVE_FRACTION = 1 / 32
+_RESERVE_FRACTION = 1 / 32
 # Unused heap counts as used memory. It is given back once it is this fraction of what is free.
 # A smaller one has every micro-batch page its activations in again.
 _UNUSED_FRACTION = 1 / 4
+
+# Each cgroup version's names for limit, usage and reclaimable file cache.
+_CGROUP_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
+_CGROUP_V2 = "memory.max", "memory.current", "inactive_file"
+# For no limit, version 2 says "max", and version 1 gives a number above this.
+_UNLIMITED_BYTES = 2**60
+_MEMINFO_UNIT_BYTES = 1024
 
 
 class HeapCeiling(Protocol):
@@ -35,11 +38,57 @@ class HeapCeiling(Protocol):
     def close(self) -> None: ...
 
 
+def free_bytes(device: torch.device) -> int:
+    """The bytes that new tensors can have. On the CPU, any `cpu_memory_limit` counts too."""
+    if device.type == "cuda":
+        return _cuda_free_memory(ledgers.resolve(device)).free_bytes()
+    free = _cpu_free_memory().free_bytes()
+    under_limit = ledgers.ledger(device).headroom_bytes()
+    return max(0, free if under_limit is None else min(free, under_limit))
+
+
+def make_room(device: torch.device, nbytes: int) -> None:
+    """Keeps CUDA's cache out of the way while `nbytes` more go to tensors."""
+    if device.type == "cuda":
+        _cuda_free_memory(ledgers.resolve(device)).make_room(nbytes)
+
+
+def heap_ceiling(
+    device: torch.device, nbytes: int | None, *, above_unused: bool = False
+) -> HeapCeiling | None:
+    """Does the same for malloc's heap, for as long as the result is kept. See `CpuFreeMemory`."""
+    if device.type != "cpu":
+        return None
+    return _cpu_free_memory().heap_ceiling(nbytes, above_unused=above_unused)
+
+
+def fragmentation(device: torch.device) -> Fragmentation:
+    """The whole process has one for each CUDA device, as it has one allocator."""
+    if device.type == "cuda":
+        return _cuda_fragmentation(ledgers.resolve(device))
+    return Fragmentation()
+
+
+@functools.cache
+def _cuda_fragmentation(device: torch.device) -> CudaFragmentation:
+    return CudaFragmentation(_cuda_free_memory(device))
+
+
+@functools.cache
+def _cuda_free_memory(device: torch.device) -> CudaFreeMemory:
+    return CudaFreeMemory(device)
+
+
 class CpuFreeMemory:
     """Says what the host can give to new tensors, and keeps the heap from taking more than that.
 
+    A process is larger than its tensors. glibc keeps freed blocks for reuse, and tensors of ragged
+    sizes reuse them so poorly that the process can grow by twice their peak. Linux does not refuse
+    such growth: it kills the process. Chunks are the worst case. Each leaves the small nodes of its
+    graph among the blocks that it has freed, and the heap can grow as if it had freed nothing.
+
     Giving the heap back is cheap, but faulting its pages in again is not. So that is done only near
-    a ceiling. `host_free_bytes` reads what the host and the cgroup have left.
+    a ceiling, and only for glibc's malloc. `host_free_bytes` reads what the host has left.
     """
 
     def __init__(self, host_free_bytes: Callable[[], int]) -> None:
@@ -73,61 +122,13 @@ class CpuFreeMemory:
         return ceiling
 
 
-def _reserve_bytes(free_bytes: int) -> int:
-    return RESERVE_BYTES + int(free_bytes * RESERVE_FRACTION)
-
-
-# Each cgroup version's names for limit, usage and reclaimable file cache.
-_CGROUP_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
-_CGROUP_V2 = "memory.max", "memory.current", "inactive_file"
-# For no limit, version 2 says "max", and version 1 gives a number above this.
-_UNLIMITED_BYTES = 2**60
-_MEMINFO_UNIT_BYTES = 1024
-
-
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return _cuda_free_memory(ledgers.resolve(device)).free_bytes()
-    free = _cpu_free_memory().free_bytes()
-    under_limit = ledgers.ledger(device).headroom_bytes()
-    return max(0, free if under_limit is None else min(free, under_limit))
-
-
-def make_room(device: torch.device, nbytes: int) -> None:
-    """Keeps CUDA's cache out of the way while `nbytes` more go to tensors."""
-    if device.type == "cuda":
-        _cuda_free_memory(ledgers.resolve(device)).make_room(nbytes)
-
-
-def heap_ceiling(
-    device: torch.device, nbytes: int | None, *, above_unused: bool = False
-) -> HeapCeiling | None:
-    """Does the same for malloc's heap, for as long as the result is kept. See `CpuFreeMemory`."""
-    if device.type != "cpu":
-        return None
-    return _cpu_free_memory().heap_ceiling(nbytes, above_unused=above_unused)
-
-
-def fragmentation(device: torch.device) -> Fragmentation:
-    """The whole process has one for each CUDA device, as it has one allocator."""
-    return (
-        _cuda_fragmentation(ledgers.resolve(device)) if device.type == "cuda" else Fragmentation()
-    )
-
-
-@functools.cache
-def _cuda_fragmentation(device: torch.device) -> CudaFragmentation:
-    return CudaFragmentation(_cuda_free_memory(device))
-
-
 @functools.cache
 def _cpu_free_memory() -> CpuFreeMemory:
     return CpuFreeMemory(lambda: host_free_bytes(Path("/")))
 
 
-@functools.cache
-def _cuda_free_memory(device: torch.device) -> CudaFreeMemory:
-    return CudaFreeMemory(device)
+def _reserve_bytes(free_bytes: int) -> int:
+    return RESERVE_BYTES + int(free_bytes * _RESERVE_FRACTION)
 
 
 def host_free_bytes(root: Path) -> int:
@@ -144,7 +145,10 @@ def host_free_bytes(root: Path) -> int:
     free = available * _MEMINFO_UNIT_BYTES
     for limit_file, usage_file, stat_file, cache_field in _cgroups(root):
         limit = _text(limit_file).strip()
-        if limit.isdigit() and int(limit) < _UNLIMITED_BYTES and (usage := _text(usage_file)):
+        if not limit.isdigit() or int(limit) >= _UNLIMITED_BYTES:
+            continue
+        usage = _text(usage_file)
+        if usage:
             cache = _field(_text(stat_file), cache_field) or 0
             free = min(free, int(limit) - max(0, int(usage) - cache))
     return free

@@ -3,6 +3,9 @@
 A *ledger* is the record of one device's live blocks, which a hook in PyTorch's allocator keeps
 current. A *meter* measures a ledger from the moment that it opens. `csrc/memory/ledger.h` has
 the contract of both, and the meaning of each field of a `Reading`.
+
+Nothing here resets PyTorch's own peak counters. So the `cudaMallocAsync` allocator is refused: it
+has no hook, and those counters are its only peak.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,8 @@
-"""`PeakTracker`: the bytes requested for tensors, straight from the allocator."""
+"""Measures the bytes that are requested for tensors, straight from the allocator.
+
+`PeakTracker` is the public way to do so. `MemoryMonitor` is ours, for one micro-batch: from before
+its first child until the caller's loop body ends.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -63,9 +67,6 @@ class PeakTracker:
         return f"PeakTracker(current_bytes={self.current_bytes}, peak_bytes={self.peak_bytes})"
 
 
-# MERGED Measures one micro-batch, from before its first child until the caller's loop body ends.
-
-
 @dataclass(frozen=True)
 class ForwardUsage:
     """What one child's forward took, above the level at which it began. The tensors of other
@@ -112,6 +113,9 @@ class MemoryMonitor:
     3. The model's backward, from the moment that autograd reaches an output. If the body runs
        several backwards, this lasts until the last has ended.
     4. The rest of the body, such as metrics.
+
+    An error in a `for` loop's body never enters the generator, so only the meters can tell that the
+    body ran out of memory. They see PyTorch's allocations, and not those of a library like cuBLAS.
     """
 
     def __init__(self, device: torch.device, on_backward: Callable[[], None]) -> None:

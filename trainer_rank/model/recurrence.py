@@ -1,4 +1,10 @@
-"""A recurrent scan along a tree: the model's own kernel, once for each launch of `segments.py`.
+"""Convolutions and scans along a packed prefix tree, with their state forked at each branch.
+
+A hybrid's recurrent layers mix neighbouring rows, so they must follow the tree. `mixers.py` diverts
+their two operations here, and both still call the model's own kernel:
+
+- `convolve` runs a short causal convolution, in one launch.
+- `scan_along` runs a recurrence, once for each launch that `planning/segments.py` plans.
 
 It is all ordinary autograd. A state that several branches start from is indexed once for each, so
 its gradient is the sum of theirs.
@@ -18,17 +24,16 @@ from trainer_rank.requests import Ints
 from trainer_rank.utils.device import upload
 from trainer_rank.utils.sizes import spans
 
-# MERGED Convolutions and scans along a packed prefix tree, with their state forked at each branch.
-
-
-# MERGED One child's tree, as its convolutions and scans go through it.
-
-
 T = TypeVar("T")
+# Where a state is: a source, and an index in it. Source 0 has zeros and then the carried states,
+# and source `i + 1` has the final states of launch `i`.
+_Place = tuple[int, int]
+# CUDA's limit on a grid's second axis, along which a kernel may lay its segments and their heads.
+_MAX_GRID = 65_535
 
 
 class Walk:
-    """What all the recurrent layers of one packed forward have in common.
+    """One child's tree, as all the recurrent layers of its forward go through it.
 
     If the child is a chunk, it starts from carried state at its `entries`, and hands state on after
     its `exits`. A `key` says whose state that is.
@@ -86,16 +91,6 @@ class Walk:
         return tensor.squeeze(0)
 
 
-# MERGED A short causal convolution along a tree, in one launch.
-#
-# Each branch is preceded by the few rows before it in its own requests, and the model's kernel runs
-# over all of that as one *stream*. With a kernel of width 3, `a b c` and `a b d` become::
-#
-#     rows       a b c d
-#     stream     0 0 a b c a b d
-#     results        a b c     d
-
-
 class _Stream(NamedTuple):
     sources: torch.Tensor  # for each place, a row of the child's, or of the state after those
     is_zero: torch.Tensor  # [places, 1], for those before a request's first token
@@ -111,10 +106,19 @@ def convolve(
     reach: int,
 ) -> torch.Tensor:
     """Equals `kernel(inputs)` for each request alone. Both are `[1, channels, rows]`, and a result
-    depends on its own row and the `reach` rows before it."""
+    depends on its own row and the `reach` rows before it.
+
+    Each branch is preceded by the few rows before it in its own requests, and the kernel runs over
+    all of that as one *stream*. With a reach of 2, `a b c` and `a b d` become::
+
+        rows       a b c d
+        stream     0 0 a b c a b d
+        results        a b c     d
+    """
     stream = walk.tables(_stream, reach)
     rows = walk.own_rows(inputs.mT)
-    if carried := walk.entering(key):
+    carried = walk.entering(key)
+    if carried:
         rows = torch.cat([rows, *carried])
     streamed = rows.index_select(0, stream.sources).masked_fill_(stream.is_zero, 0)
     for row, place in zip(walk.exits, stream.exit_places, strict=True):
@@ -147,13 +151,6 @@ def _stream(walk: Walk, reach: int) -> _Stream:
     )
 
 
-# Where a state is: a source, and an index in it. Source 0 has zeros and then the carried states,
-# and source `i + 1` has the final states of launch `i`.
-_Place = tuple[int, int]
-# CUDA's limit on a grid's second axis, along which a kernel may lay its segments and their heads.
-_MAX_GRID = 65_535
-
-
 class Operand(NamedTuple):
     """One of a scan's arguments that has a value for each row."""
 
@@ -179,25 +176,25 @@ class Scan:
     varlen: bool = False
 
 
-class _Start(NamedTuple):
+class _InitialStates(NamedTuple):
     """Where a launch's initial states are."""
 
     sources: list[int]
     indices: torch.Tensor  # into those sources, joined
 
 
-class _Call(NamedTuple):
+class _Launch(NamedTuple):
     """One launch, as the kernel gets it."""
 
     shape: tuple[int, int]  # the first two axes of its operands
-    start: _Start
+    start: _InitialStates
     boundaries: dict[str, torch.Tensor]
 
 
 class _Schedule(NamedTuple):
     """The launches' segments, end to end and with any padding, are the *slots*."""
 
-    calls: list[_Call]
+    launches: list[_Launch]
     exits: list[_Place]
     # These are None if the slots are the rows themselves, as when nothing forks.
     rows: torch.Tensor | None  # for each slot. Padding repeats its segment's last
@@ -211,11 +208,11 @@ def scan_along(walk: Walk, key: Hashable, scan: Scan) -> torch.Tensor:
         schedule = walk.tables(_by_level, scan.block_rows, _MAX_GRID // scan.state_shape[0])
     else:
         schedule = walk.tables(_in_batches, scan.block_rows)
-    by_launch = zip(*(_parts(walk, schedule, one) for one in scan.operands), strict=True)
+    by_launch = zip(*(_parts(walk, schedule, operand) for operand in scan.operands), strict=True)
     zeros = torch.zeros(1, *scan.state_shape, dtype=torch.float32, device=walk.device)
     states, outputs = [_joined([zeros, *walk.entering(key)])], []
-    for operands, (_, start, bounds) in zip(by_launch, schedule.calls, strict=True):
-        initial = _joined([states[one] for one in start.sources]).index_select(0, start.indices)
+    for operands, (_, start, bounds) in zip(by_launch, schedule.launches, strict=True):
+        initial = _joined([states[i] for i in start.sources]).index_select(0, start.indices)
         output, final = scan.kernel(*operands, state=initial, **scan.options | bounds)
         outputs.append(output.flatten(0, 1))
         states.append(final)
@@ -252,7 +249,7 @@ def _parts(walk: Walk, schedule: _Schedule, operand: Operand) -> list[torch.Tens
         slots = rows.index_select(0, schedule.rows)
     if operand.mild_gate is not None and schedule.is_padding is not None:
         slots.masked_fill_(schedule.is_padding.view(-1, *[1] * (slots.ndim - 1)), 0)
-    shapes = [call.shape for call in schedule.calls]
+    shapes = [launch.shape for launch in schedule.launches]
     parts = slots.split([segments * length for segments, length in shapes])
     return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
 
@@ -296,13 +293,13 @@ def _schedule(
     is_padding, slots = np.ones(len(rows), bool), np.empty(walk.rows, np.int64)
     calls, first = [], 0
     for source, launch in enumerate(planned, 1):
-        start = _start(list(map(initial_state, launch)), sizes, walk.device)
+        start = _initial_states(list(map(initial_state, launch)), sizes, walk.device)
         lengths = list(launch.values())
         if varlen:
             bounds = boundaries(lengths, block_rows, walk.device)
-            calls.append(_Call((1, sum(lengths)), start, bounds))
+            calls.append(_Launch((1, sum(lengths)), start, bounds))
         else:
-            calls.append(_Call((len(lengths), lengths[0]), start, {}))
+            calls.append(_Launch((len(lengths), lengths[0]), start, {}))
         for index, (segment, length) in enumerate(launch.items()):
             if segment not in unscanned:
                 runs = [np.arange(run.start, run.stop) for run in segment.runs]
@@ -315,7 +312,7 @@ def _schedule(
             first += length
     in_order = varlen and np.array_equal(rows, np.arange(walk.rows))
     return _Schedule(
-        calls=calls,
+        launches=calls,
         exits=[states[row] for row in walk.exits],
         rows=None if in_order else upload(rows, walk.device),
         slots=None if in_order else upload(slots, walk.device),
@@ -323,10 +320,10 @@ def _schedule(
     )
 
 
-def _start(places: list[_Place], sizes: list[int], device: torch.device) -> _Start:
+def _initial_states(places: list[_Place], sizes: list[int], device: torch.device) -> _InitialStates:
     """`sizes` are the numbers of states in each source."""
     sources = sorted({source for source, _ in places})
     offsets = np.cumsum([0, *(sizes[source] for source in sources[:-1])])
     offset_of = dict(zip(sources, offsets, strict=True))
     indices = np.array([offset_of[source] + index for source, index in places])
-    return _Start(sources, upload(indices, device))
+    return _InitialStates(sources, upload(indices, device))

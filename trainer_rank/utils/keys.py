@@ -1,4 +1,4 @@
-"""Describes an object for a stored key, in words that are the same in every process."""
+"""Digests and descriptions that are the same in every process, and so can serve as keys."""
 
 import functools
 import hashlib
@@ -9,7 +9,8 @@ from types import CodeType, FunctionType, MethodType
 
 from torch import Tensor, nn
 
-# MERGED Short, stable names for plain data.
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_MAX_DEPTH = 8  # which also ends a cycle
 
 
 def digest(plain_data: object) -> str:
@@ -19,10 +20,6 @@ def digest(plain_data: object) -> str:
     default `repr` holds its address, so pass only plain lists, tuples, numbers and strings.
     """
     return hashlib.blake2b(repr(plain_data).encode(), digest_size=16).hexdigest()
-
-
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
-_MAX_DEPTH = 8  # which also ends a cycle
 
 
 def stable_str(value: object) -> str:
@@ -42,7 +39,9 @@ def _describe(value: object, depth: int) -> str:
     if parts is None:
         return _ADDRESS.sub("", repr(value))
     described = [_describe(part, depth - 1) for part in parts]
-    return f"{name}({', '.join(sorted(described) if isinstance(value, Set) else described)})"
+    if isinstance(value, Set):
+        described.sort()
+    return f"{name}({', '.join(described)})"
 
 
 def _parts(value: object) -> list[object] | None:
