@@ -79,6 +79,6 @@ def test_the_cheapest_cover_is_the_best_corner_of_the_dual_problem(seed):
     costs = 10 ** rng.uniform(2, 9, 7)
     planes, limits = np.vstack([rows / costs[:, None], -np.eye(4)]), np.repeat([1.0, 0], [7, 4])
     choices = map(list, itertools.combinations(range(11), 4))
-    corners = [np.linalg.solve(planes[one], limits[one]).clip(min=0) for one in choices]
+    corners = [np.linalg.solve(planes[some], limits[some]).clip(min=0) for some in choices]
     best = max(corner @ wanted / (planes[:7] @ corner).max() for corner in corners if corner.any())
     assert cheapest_cover(rows, costs, wanted) == pytest.approx(best, rel=1e-4)

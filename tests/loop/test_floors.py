@@ -24,8 +24,8 @@ MB = 10**6
 def make_group(seed=0, lengths=(100, 100, 100, 100), **fields):
     """No two share a first token, so the geometry does not depend on the seed."""
     group = [request(length, 10 * seed + i, **fields) for i, length in enumerate(lengths)]
-    for i, one in enumerate(group):
-        one.input_tokens[0] = 3 + (i + seed) % len(group)
+    for i, member in enumerate(group):
+        member.input_tokens[0] = 3 + (i + seed) % len(group)
     return group
 
 
@@ -219,6 +219,7 @@ def heavy(where, model, nbytes):
 @pytest.mark.slow
 def test_a_repeat_of_a_heavy_split_goes_finer_or_is_refused_on_every_plan(where, cap):
     model = build("llama") if cap else unchunkable(build("llama"))
+    # Without a cap, recomputed layers would keep the item in one child, and it must be split.
     options = {"max_child_tokens": cap, "recompute": "auto" if cap else "model"}
     group = make_group(lengths=[100] * 8)
     body = heavy(where, model, 12 * MB)

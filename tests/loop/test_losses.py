@@ -40,7 +40,7 @@ def test_a_loss_stays_inside_a_small_device_from_cold_and_with_new_lengths(name)
     teacher_model()
     for _ in range(3):
         items = ragged(rng, 60, loss.fields or {})
-        body = Body(width=max(len(one.input_tokens) for [one] in items))
+        body = Body(width=max(len(item.input_tokens) for [item] in items))
         with cpu_memory_limit(18 * MB), PeakTracker("cpu") as tracker:
             for batch in rank.forward_micro_batches(items):
                 loss.function(body, batch.inputs, batch.outputs).backward()
@@ -71,7 +71,7 @@ def test_an_item_whose_loss_may_not_fit_leaves_it_all_the_room_that_it_can():
     assert batch.stats.replayed_count == batch.stats.subforward_count > 1
 
 
-def test_a_loss_in_chunks_lets_micro_batches_grow_on_a_small_device():
+def test_a_loss_in_tiles_lets_micro_batches_grow_on_a_small_device():
     rank, sizes = TrainerRank(with_lora(build("llama", vocab_size=8000))), []
     items = [request(40, i, hidden_states=True) for i in range(60)]
     with cpu_memory_limit(16 * MB):
@@ -85,7 +85,7 @@ def test_a_loss_in_chunks_lets_micro_batches_grow_on_a_small_device():
 def test_a_light_loss_costs_one_small_micro_batch_and_none_later_or_after_a_restart(tmp_path):
     options = dict(profile=tmp_path / "profile", log=tmp_path / "log")
     rank = TrainerRank(build("llama"), **options)
-    assert [one.logical_tokens for one in train(rank, ITEMS)] == [20, 2275]
+    assert [stats.logical_tokens for stats in train(rank, ITEMS)] == [20, 2275]
     first = json.loads(options["log"].read_text().splitlines()[0])
     assert first["limited_by"] == "loss_unknown"
     longer = [request(100 + i, i) for i in range(50)]
@@ -95,14 +95,17 @@ def test_a_light_loss_costs_one_small_micro_batch_and_none_later_or_after_a_rest
 
 def test_each_kind_of_output_is_measured_alone_before_it_joins_others():
     items = [request(20 + i, i, logits=i % 2 == 1) for i in range(20)]
-    assert [one.logical_tokens for one in train(TrainerRank(build("llama")), items)][:2] == [20, 21]
+    assert [stats.logical_tokens for stats in train(TrainerRank(build("llama")), items)][:2] == [
+        20,
+        21,
+    ]
 
 
 def test_outputs_that_were_measured_apart_are_measured_again_in_one_item():
     rank = TrainerRank(build("llama"))
     for no_grad in (False, True):
         train(rank, ITEMS[:3], no_grad=no_grad)
-    pairs = [[one, replace(one, no_grad=True)] for one in ITEMS[:9]]
+    pairs = [[item, replace(item, no_grad=True)] for item in ITEMS[:9]]
     assert train(rank, pairs)[0].logical_tokens == 40
 
 
@@ -150,7 +153,7 @@ def test_what_is_allocated_while_a_generator_lies_suspended_is_not_its_loss():
 
 def test_one_item_that_failed_does_not_shrink_micro_batches_of_short_ones():
     def body(batch):
-        allocate(200 * max(len(one.input_tokens) for one in batch.inputs) ** 2)
+        allocate(200 * max(len(item.input_tokens) for item in batch.inputs) ** 2)
 
     train(rank := TrainerRank(build("llama")), ITEMS)
     with cpu_memory_limit(16 * MB):
@@ -161,7 +164,7 @@ def test_one_item_that_failed_does_not_shrink_micro_batches_of_short_ones():
 
 def test_an_item_that_shows_nothing_of_the_loss_is_not_the_one_measured():
     nothing = request(5, 0, target_tokens=[-100] * 5, logits=True)
-    items = [nothing, *(replace(one, logits=True) for one in ITEMS[:3])]
+    items = [nothing, *(replace(item, logits=True) for item in ITEMS[:3])]
     batch = next(TrainerRank(build("llama")).forward_micro_batches(items))
     assert batch.indices == [1]
 
@@ -288,7 +291,7 @@ def test_a_teacher_that_is_refused_in_the_body_makes_the_next_call_smaller():
     teacher = TrainerRank(build("llama", vocab_size=500))
 
     def body(batch):
-        teacher.forward([replace(one, logits=True) for one in batch.inputs], no_grad=True)
+        teacher.forward([replace(item, logits=True) for item in batch.inputs], no_grad=True)
 
     train(rank := TrainerRank(build("llama")), ITEMS)
     teacher.forward(request(99, 0), no_grad=True)
@@ -320,10 +323,9 @@ def test_a_failure_that_the_body_catches_makes_batches_smaller_but_refuses_nothi
 @pytest.mark.slow
 def test_a_call_that_passed_its_budget_is_refused_until_the_profile_is_reset(where):
     model, items = build("llama"), [request(100, 0)]
-    options = {}
     if where == "forward":  # a smaller forward may have a smaller spike, so none is allowed
-        model, options = unchunkable(model), {"recompute": "model"}
-    rank, spikes = TrainerRank(model, memory_budget=8 * MB, **options), [9 * MB]
+        model = unchunkable(model)
+    rank, spikes = TrainerRank(model, memory_budget=8 * MB), [9 * MB]
 
     def spike(*_):
         allocate(spikes.pop() if spikes else 0)

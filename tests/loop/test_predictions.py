@@ -30,9 +30,9 @@ def test_a_random_workload_from_cold_is_inside_its_budget_or_rightly_refused(see
     assert not outcome.broke_the_promise
     assert not outcome.wrongly_refused
     scratch_bytes = 8192  # oneDNN's differs between processors, and outweighs a few tokens
-    for one in outcome.batches:  # a lone item may be the first to show how heavy the loss is
-        if one["items"] > 1 or outcome.workload.loss == "light":
-            assert one["peak_bytes"] <= 1.05 * one["predicted_bytes"] + scratch_bytes
+    for batch in outcome.batches:  # a lone item may be the first to show how heavy the loss is
+        if batch["items"] > 1 or outcome.workload.loss == "light":
+            assert batch["peak_bytes"] <= 1.05 * batch["predicted_bytes"] + scratch_bytes
 
 
 @pytest.mark.parametrize("mix", MIXES)
@@ -54,13 +54,13 @@ def test_the_estimate_never_falls_on_a_random_walk_of_added_work(name, no_grad):
     before = estimate(rank, requests)
     for step in range(40):
         index = rng.randrange(len(requests))
-        one = requests[index]
+        old = requests[index]
         more = tokens(rng.choice([1, 1, 40]), step)
-        kept = len(one.input_tokens) if step % 3 else rng.randrange(len(one.input_tokens))
+        kept = len(old.input_tokens) if step % 3 else rng.randrange(len(old.input_tokens))
         longer = replace(
-            one,
-            input_tokens=torch.cat([one.input_tokens[:kept], more]),
-            target_tokens=torch.cat([one.target_tokens[:kept], more]),
+            old,
+            input_tokens=torch.cat([old.input_tokens[:kept], more]),
+            target_tokens=torch.cat([old.target_tokens[:kept], more]),
         )
         if step % 3 == 0:
             requests.append(longer)
@@ -68,8 +68,10 @@ def test_the_estimate_never_falls_on_a_random_walk_of_added_work(name, no_grad):
             requests[index] = longer
         else:
             outputs = {"entropy": True, "hidden_states": True, "logits": True, "top_k": step}
-            requests[index] = replace(one, **dict([rng.choice(list(outputs.items()))]))
-        assert before <= (before := estimate(rank, requests)), step
+            requests[index] = replace(old, **dict([rng.choice(list(outputs.items()))]))
+        after = estimate(rank, requests)
+        assert before <= after, step
+        before = after
 
 
 def test_a_loss_that_works_on_one_request_at_a_time_carries_over_to_a_long_one():
@@ -186,7 +188,7 @@ def test_a_mask_that_padded_rows_need_only_past_a_long_window_is_priced():
     assert stats.estimated_required_bytes / 1.1 == pytest.approx(tracker.peak_bytes, rel=0.05)
 
 
-def test_a_chunk_longer_than_the_probes_is_priced():
+def test_a_scans_block_longer_than_the_probes_is_priced():
     rank = TrainerRank(build("mamba2", chunk_size=256))
     rank.forward(request(4, 0))
     with PeakTracker("cpu") as tracker:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +12,9 @@ from tests.isolated import run_isolated
 from tests.loop.test_floors import GROUP, floor, make_group
 from tests.reference import allocate, request, train
 from trainer_rank import TrainerRank, TrainerRankMemoryError, TrainerRankWarning
+from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.profiling.probe import Prober
+from trainer_rank.utils.keys import digest
 
 MB = 10**6
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -189,27 +190,42 @@ def test_bad_paths_are_refused_at_once(tmp_path):
     with pytest.raises(TypeError, match="profile must be the path of a file; found bool"):
         start(True)
     with pytest.raises(ValueError, match="two files"):
-        start(tmp_path / "one", log=tmp_path / "one")
+        start(tmp_path / "both", log=tmp_path / "both")
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
-def test_a_profile_of_each_version_opens_whole(path, version):
-    """The sample is what `learn` wrote. Only its key is replaced, by that of the libraries here."""
-    learn(path)
-    key = json.loads(path.read_text())["key"]
-    shutil.copy(SAMPLES / f"profile-v{version}.json", path)
-    path.write_bytes(edit(key=key)(path.read_bytes()))
-    sample = stored(path)
-    [(*_, peak_bytes, _)] = sample["floors"]
+@pytest.fixture(params=["v1", "v2", "v3", "v3-checkpointed"])
+def restart(request, path):
+    """Puts a sample at `path`, and gives a function that starts from it as its writer would.
 
-    stats = next(start(path).forward_micro_batches([GROUP])).stats
-    assert (stats.cold_start, stats.floor_bytes) == (False, peak_bytes)
-    assert stats.estimated_required_bytes == pytest.approx(1.1 * peak_bytes, rel=0.01)
+    A sample is what `learn` wrote. Only its key is replaced, by that of the libraries here.
+    """
+    checkpointed = request.param.endswith("checkpointed")
+    sample = (SAMPLES / f"profile-{request.param}.json").read_bytes()
+    path.parent.mkdir()
+    path.write_bytes(edit(key=CausalLM(build("llama")).identity())(sample))
+
+    def restart(**options):
+        model = build("llama")
+        if checkpointed:  # its floor is for the plan in which the model checkpoints every layer
+            model.train().gradient_checkpointing_enable({"use_reentrant": False})
+            options["recompute"] = "model"
+        return TrainerRank(model, profile=path, **options)
+
+    return restart
+
+
+def first_stats(rank):
+    return next(rank.forward_micro_batches([GROUP])).stats
+
+
+def test_each_sample_opens_whole(path, restart):
+    sample, version = stored(path), json.loads(path.read_text())["version"]
+    first_stats(restart(max_child_tokens=1))
     again = stored(path)  # written again, because the floor was used
     assert json.loads(path.read_text())["version"] == 3
     if version == 1:
         [model] = again["models"].values()
-        assert {one.pop(10) for moments in model["envelopes"].values() for one in moments} == {0}
+        assert {row.pop(10) for moments in model["envelopes"].values() for row in moments} == {0}
     if version < 3:
         [old], [new] = sample.pop("callers"), again.pop("losses")
         assert [loss.pop() for *_, loss in again["floors"]] == [0]  # for the phase after backward
@@ -218,6 +234,30 @@ def test_a_profile_of_each_version_opens_whole(path, version):
             assert old[name] == [[*row[:3], row[-1]] for row in new[name]]
     assert again == sample
 
+
+def test_each_sample_starts_warm(path, restart, monkeypatch):
+    monkeypatch.setattr(Prober, "traces", lambda *_: pytest.fail("The model was probed again."))
+    [(*_, peak_bytes, _)] = stored(path)["floors"]
+    stats = first_stats(restart(max_child_tokens=1))
+    assert (stats.cold_start, stats.floor_bytes) == (False, peak_bytes)
+    assert stats.estimated_required_bytes == pytest.approx(1.1 * peak_bytes, rel=0.01)
+
     items = [request(100, i) for i in range(3)]  # their loss is known, and still counts
-    [stats] = train(TrainerRank(build("llama"), profile=path), items)
+    [stats] = train(restart(), items)
     assert stats.estimated_required_bytes > 9 * MB
+
+
+def test_each_samples_floor_gates_the_plan_that_it_was_recorded_for(path, restart):
+    """The estimate alone comes to about the floor, so the floor is raised to tell them apart."""
+    learned = stored(path)
+    learned["floors"][0][2] = 20 * MB
+    checksum = digest(json.dumps(learned, sort_keys=True))
+    path.write_bytes(edit(learned=learned, checksum=checksum)(path.read_bytes()))
+
+    rank = restart(max_child_tokens=1)
+    recorded = first_stats(rank)
+    assert (recorded.floor_bytes, recorded.estimated_required_bytes) == (20 * MB, 22 * MB)
+    rank.memory_budget = 21 * MB
+    other = first_stats(rank)
+    assert other.floor_bytes == 0
+    assert other.replayed_count + other.recomputed_layers > 0 == recorded.replayed_count

@@ -42,7 +42,7 @@ class Process:
 
     def prediction(self, limit_bytes=2**30):
         scaling = self.scaling(limit_bytes)
-        return scaling.at(LONG, [0] * len(scaling.attention_calls)), scaling.info.head_chunk
+        return scaling.at(LONG), scaling.info.head_chunk
 
     def reprobe(self, limit_bytes=2**30):
         memory_model = self.profiler.memory_model(self.runner, self.keys, LONG.length, limit_bytes)
@@ -68,7 +68,7 @@ def whenever_it_runs(module, action):
 
 
 def wasteful(model):
-    """Inflates the probes as another thread's tensors did in earlier releases."""
+    """Inflates the probes, as a hook that is later removed may."""
 
     def waste(_module, _args, output):
         allocate(400 * output.nbytes)

@@ -8,58 +8,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# MERGED The small linear program behind the upper bound on a loss's memory.
-#
-# It is solved several times for each plan that is tried, and has a dozen variables. A general solver
-# would take longer to start than these few simplex steps take.
-
-
 Floats = NDArray[np.float64]
-
-_TOLERANCE = 1e-9
-_MAX_PIVOTS = 50
-
-
-def cheapest_cover(rows: Floats, costs: Floats, wanted: Floats) -> float:
-    """The least `weights @ costs` for which `weights @ rows >= wanted`, with no negative weight.
-
-    A column that no row has anything of is left out. The result is always the cost of a real
-    cover, so rounding errors can only make it too high.
-    """
-    free = costs == 0
-    columns = rows.any(0) & ~rows[free].any(0)
-    if not columns.any():
-        return 0.0
-    # Scaled so that every row costs 1, and 1 of every column is wanted.
-    gives = rows[~free][:, columns] / wanted[columns] / costs[~free, None]
-    unit = gives.max(0).min()
-    weights = _simplex(gives / unit) + _TOLERANCE**2
-    return float(weights.sum() / (weights @ gives).min())
-
-
-def _simplex(gives: Floats) -> Floats:
-    """Maximises `x.sum()` under `gives @ x <= 1`, and returns the dual solution: the weights."""
-    count, width = gives.shape
-    table = np.zeros((count + 1, width + count + 1))
-    table[:-1, :width], table[:-1, width:-1], table[:-1, -1] = gives, np.eye(count), 1
-    table[-1, :width] = -1
-    for _ in range(_MAX_PIVOTS):
-        column = table[-1, :-1].argmin()
-        if table[-1, column] > -_TOLERANCE:
-            break
-        row = (table[:-1, column] / np.maximum(table[:-1, -1], _TOLERANCE)).argmax()
-        pivot = table[row] / table[row, column]
-        table -= table[:, column, None] * pivot
-        table[row] = pivot
-    return np.maximum(table[-1, width:-1], 0)
-
 
 MAX_OBSERVATIONS = 32
 # An observation contradicts another if it is below this fraction of what that one implies.
 CONTRADICTION = 0.9
 # A micro-batch of at least this fraction of another's sizes can take its place in the table.
 _COMPARABLE = 0.5
-UNKNOWN = 0  # a size that an older profile did not store; real sizes count as at least 1
+UNKNOWN = 0  # a size that was not stored with its observation. Real sizes count as at least 1
+_TOLERANCE = 1e-9
+_MAX_PIVOTS = 50
 
 
 class Bound(enum.Enum):
@@ -76,9 +34,10 @@ class Observation(NamedTuple):
         pairs = zip(sizes, self.sizes, strict=True)
         return self.nbytes * min(1.0, *(a / b for a, b in pairs if UNKNOWN not in (a, b)))
 
-    def is_at_least(self, other: Sequence[int], fraction: float = 1.0) -> bool:
-        """Whether each of its sizes is at least that fraction of the other's."""
-        return all(a >= fraction * b for a, b in zip(self.sizes, other, strict=True))
+
+def is_at_least(sizes: Sequence[int], other: Sequence[int], fraction: float = 1) -> bool:
+    """Whether each of `sizes` is at least that fraction of the other's."""
+    return all(a >= fraction * b for a, b in zip(sizes, other, strict=True))
 
 
 class _Arrays(NamedTuple):
@@ -111,12 +70,13 @@ class Bounds:
         self.drop_contradicted_by(observation)
         self.seen.append(observation)
         if len(self.seen) > MAX_OBSERVATIONS:
-            del self.seen[next(filter(self._is_superseded, range(MAX_OBSERVATIONS)), 0)]
+            superseded = filter(self._is_superseded, range(MAX_OBSERVATIONS))
+            del self.seen[next(superseded, 0)]
 
     def drop_contradicted_by(self, heavier: Observation) -> None:
         self._arrays = None
         if heavier.nbytes:
-            self.seen = [one for one in self.seen if not _contradicts(one, heavier)]
+            self.seen = [old for old in self.seen if not _contradicts(old, heavier)]
 
     def read(self, bound: Bound, sizes: Sequence[int]) -> int:
         return self.upper(sizes) if bound is Bound.UPPER else self.lower(sizes)
@@ -142,15 +102,17 @@ class Bounds:
         """Whether a later observation says something about the same sizes. Those are evicted
         first, and the oldest only if there is none."""
         old = self.seen[index]
-        return _contradicts(self.seen[-1], old) or any(
-            later.is_at_least(old.sizes, _COMPARABLE) for later in reversed(self.seen[index + 1 :])
-        )
+        if _contradicts(self.seen[-1], old):
+            return True
+        later = reversed(self.seen[index + 1 :])
+        return any(is_at_least(sizes, old.sizes, _COMPARABLE) for sizes, _ in later)
 
     def _as_arrays(self) -> _Arrays:
         if self._arrays is None:
             self._arrays = _Arrays(np.empty((0, 0)), *np.empty((3, 0)))
-            if any(one.nbytes for one in self.seen):
-                sizes, nbytes = (np.array(one, np.float64) for one in zip(*self.seen, strict=True))
+            if any(observation.nbytes for observation in self.seen):
+                sizes = np.array([observation.sizes for observation in self.seen], np.float64)
+                nbytes = np.array([observation.nbytes for observation in self.seen], np.float64)
                 # Row i and column j say that observation i contradicts observation j.
                 too_light = nbytes[:, None] < CONTRADICTION * _implied(sizes, nbytes, sizes)
                 refutes = np.tril(too_light & (sizes[:, None] >= sizes).all(2))
@@ -184,3 +146,40 @@ def _implied(seen_sizes: Floats, seen_bytes: Floats, sizes: Floats) -> Floats:
     ratios = sizes[:, None] / np.maximum(seen_sizes, 1)
     implied: Floats = ratios.min(2, initial=1, where=known) * seen_bytes
     return implied
+
+
+def cheapest_cover(rows: Floats, costs: Floats, wanted: Floats) -> float:
+    """The least `weights @ costs` for which `weights @ rows >= wanted`, with no negative weight.
+
+    A column that no row has anything of is left out. The result is always the cost of a real
+    cover, so rounding errors can only make it too high.
+
+    This linear program is solved several times for each plan that is tried, and has a dozen
+    variables. A general solver would take longer to start than these few simplex steps take.
+    """
+    free = costs == 0
+    columns = rows.any(0) & ~rows[free].any(0)
+    if not columns.any():
+        return 0.0
+    # Scaled so that every row costs 1, and 1 of every column is wanted.
+    gives = rows[~free][:, columns] / wanted[columns] / costs[~free, None]
+    unit = gives.max(0).min()
+    weights = _simplex(gives / unit) + _TOLERANCE**2
+    return float(weights.sum() / (weights @ gives).min())
+
+
+def _simplex(gives: Floats) -> Floats:
+    """Maximises `x.sum()` under `gives @ x <= 1`, and returns the dual solution: the weights."""
+    count, width = gives.shape
+    table = np.zeros((count + 1, width + count + 1))
+    table[:-1, :width], table[:-1, width:-1], table[:-1, -1] = gives, np.eye(count), 1
+    table[-1, :width] = -1
+    for _ in range(_MAX_PIVOTS):
+        column = table[-1, :-1].argmin()
+        if table[-1, column] > -_TOLERANCE:
+            break
+        row = (table[:-1, column] / np.maximum(table[:-1, -1], _TOLERANCE)).argmax()
+        pivot = table[row] / table[row, column]
+        table -= table[:, column, None] * pivot
+        table[row] = pivot
+    return np.maximum(table[-1, width:-1], 0)

@@ -1,4 +1,11 @@
-"""The memory of one child: the model's probed peaks, joined with the head's counted ones."""
+"""The memory of one child, from three sources.
+
+- The model's `Peaks` are probed, because its code is somebody else's.
+- The outputs and the head are counted by `OutputCost`. It mirrors `execution/runner.py`.
+- The state that chunks carry is counted by `ChunkMemory`. It mirrors `carry/`.
+
+`child_bytes` joins the first two in the order in which a kept or a replayed child runs them.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,8 +18,6 @@ from trainer_rank.head.cost import HeadBytes, HeadCost
 from trainer_rank.planning.chunks import Chunk, last_readers
 from trainer_rank.planning.plan import Child
 from trainer_rank.requests import OutputSpec
-
-# MERGED Counts the memory of a child's outputs. It mirrors `execution/runner.py`.
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,8 @@ class OutputCost:
             cost = self._handed_out(cost, rows, copied, self.head.logits_row_bytes, grad)
         else:
             cost = self.head.of(specs, shared, rows, grad)
-        if table := self.router_table_bytes(specs, rows):
+        table = self.router_table_bytes(specs, rows)
+        if table:
             cost = replace(
                 cost,
                 outputs=cost.outputs + table,
@@ -105,9 +111,9 @@ class ChildBytes:
     backward: int = 0  # when it adds to gradients that exist
     first_backward: int = 0  # when it creates them
     backward_alone: int = 0  # counting only its own allocations, and nothing that it frees
-    # The peak of the model's forward, which a second backward may have to run again:
-    replay: int = 0
-    least_replay: int = 0  # when it saves no activations
+    # For `retained_graph.py`:
+    replay: int = 0  # the peak of the model's forward, which a second backward may run again
+    least_replay: int = 0  # the same, when it saves no activations
     head_saved: int = 0  # the part of `retained` that no replay can make again
 
 
@@ -195,15 +201,17 @@ def _with_backward(
         for peak in (peaks.backward, peaks.first_backward)
     )
     alone = max(head.backward_alone, peaks.backward_alone)
-    released = saved - peaks.replayed_retained if replay is None else 0
-    if replay is not None:
+    released = head.output_gradients
+    if replay is None:
+        released += saved - peaks.replayed_retained
+    else:
         alone = max(alone, backward + head.output_gradients)
     return ChildBytes(
         outputs=head.outputs,
         forward=forward,
         retained=saved + head.outputs,
         output_gradients=head.output_gradients,
-        released=released + head.output_gradients,
+        released=released,
         backward=backward - saved,
         first_backward=first_backward - saved,
         backward_alone=alone,
@@ -213,15 +221,13 @@ def _with_backward(
     )
 
 
-# MERGED The memory of the state that chunks carry, and of its gradients. It mirrors `carry/`.
-
-
 class ChunkMemory:
     """Adds the carried state to the bytes of the children that are chunks.
 
     Without gradients, a chunk's state lasts until its last reader has run. With them it is counted
     to the end, because a backward that retains the graph keeps it. The state's gradients appear in
     the backward of that last reader, which is the first to run, and last through the chunk's own.
+    Every layer's are counted, so the result is too high if the lower layers are frozen.
     """
 
     def __init__(self, sizes: Iterable[StateSize]) -> None:
@@ -261,32 +267,34 @@ class ChunkMemory:
 
         result, outside, most_outside = list(costs), 0, 0
         for index, child in enumerate(children):
-            if (chunk := child.chunk) is not None:
-                dropped = 0 if child.grad else spent[chunk]
-                if child.offloaded:
-                    most_outside = max(most_outside, outside := outside + self._state_bytes(chunk))
-                    outside -= dropped
-                else:
-                    result[index] = replace(costs[index], retained=costs[index].retained - dropped)
+            if child.chunk is None:
+                continue
+            dropped = 0 if child.grad else spent[child.chunk]
+            if child.offloaded:
+                outside += self._state_bytes(child.chunk)
+                most_outside = max(most_outside, outside)
+                outside -= dropped
+            else:
+                result[index] = replace(costs[index], retained=costs[index].retained - dropped)
 
-        sums = 0  # on the device
+        sums = 0  # the state's gradients that are on the device
         for index, child in reversed(list(enumerate(children))):
-            if (chunk := child.chunk) is not None and child.grad:
-                added, own_sums = summed[chunk], self._gradient_bytes(chunk)
-                if child.offloaded:
-                    most_outside = max(most_outside, outside := outside + added)
-                    outside -= own_sums
-                    continue
-                sums += added
-                cost = result[index]
-                result[index] = replace(
-                    cost,
-                    backward=cost.backward + added,
-                    first_backward=cost.first_backward + added,
-                    backward_alone=cost.backward_alone + sums,
-                    released=cost.released + own_sums - added,
-                )
-                sums -= own_sums
+            if child.chunk is None or not child.grad:
+                continue
+            added, own_sums = summed[child.chunk], self._gradient_bytes(child.chunk)
+            if child.offloaded:
+                most_outside = max(most_outside, outside + added)
+                outside += added - own_sums
+                continue
+            cost = result[index]
+            result[index] = replace(
+                cost,
+                backward=cost.backward + added,
+                first_backward=cost.first_backward + added,
+                backward_alone=cost.backward_alone + sums + added,
+                released=cost.released + own_sums - added,
+            )
+            sums += added - own_sums
         return result, most_outside
 
     def _state_bytes(self, chunk: Chunk) -> int:

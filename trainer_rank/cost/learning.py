@@ -1,4 +1,8 @@
-"""Updates the profile from a micro-batch that has run."""
+"""Updates the profile from a micro-batch that has run.
+
+Three things are learned: by how much the forwards exceeded the probes, what the loop body took, and
+for an item that was split or recomputed, the peak as a floor.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,6 +18,9 @@ from trainer_rank.cost.loss_profile import (
 )
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.cost.plan_memory import PlanBytes
+from trainer_rank.cost.profile import Floor
+from trainer_rank.cost.profile_keys import item_key
+from trainer_rank.cost.retained_graph import second_backward_bytes
 from trainer_rank.memory.tracker import ForwardUsage, LossUsage
 from trainer_rank.planning.plan import Plan, requests_of
 
@@ -45,21 +52,23 @@ def learn(
     """Learns from a micro-batch that ran to its end. False if its floor found the table full."""
     children, profile, plan_memory = plan.children, memory_model.profile, memory_model.plan_memory
     requests = requests_of(children)
-    signature, recomputation = signature_of(requests), plan_memory.recomputation
+    signature = signature_of(requests)
     for child, seen in zip(children, forwards, strict=True):
         plan_memory.models[child.key].saw(signature)
         if not child.replayed:
             cost, profiles = plan_memory.child(child), plan_memory.profiles(child)
-            entry = profiles[-1 if child.recomputed_layers == recomputation.layers else 0]
+            recomputes_all = child.recomputed_layers == plan_memory.recomputable_layers
+            entry = profiles[-1] if recomputes_all else profiles[0]
             entry.forward_excess.observe(cost.forward, _excess(seen.peak_bytes, cost.forward))
             entry.retained_excess.observe(cost.forward, _excess(seen.retained_bytes, cost.retained))
 
     plan_bytes = plan_memory.plan(children, Bound.LOWER)
-    loss = _whole_loss_memory(memory_model, plan, usage)
-    if not _is_a_skipped_trial(profile.loss(signature), plan_bytes, usage):
+    loss, loss_profile = _whole_loss_memory(memory_model, plan, usage), profile.loss(signature)
+    if not _is_a_skipped_trial(loss_profile, plan_bytes, usage):
         sizes = memory_model.loss_model.sizes(requests, signature)
-        cached_bytes = profile.loss(signature).cached_bytes
-        if len(leftovers := first_leftovers.setdefault(signature, [])) < 2:
+        cached_bytes = loss_profile.cached_bytes
+        leftovers = first_leftovers.setdefault(signature, [])
+        if len(leftovers) < 2:
             leftovers.append(Observation(sizes, leftover_bytes))
             cached_bytes = _cached_bytes(leftovers, cached_bytes)
         measured = Measured(
@@ -71,12 +80,12 @@ def learn(
             retains_graph=usage.retains_graph,
             cached_bytes=cached_bytes,
         )
-        profile.loss(signature).add(measured)
+        loss_profile.add(measured)
     recomputes = any(child.recomputed_layers for child in children)
     if not (plan.split or (recomputes and len({request.item for request in requests}) == 1)):
         return True
-    mode = memory_model.floor_mode(children)
-    return profile.floors.record(children, mode, usage.peak_bytes, loss, recomputation.own_layers)
+    floor = Floor(memory_model.floor_key(children), item_key(requests), usage.peak_bytes, loss)
+    return profile.floors.record(floor)
 
 
 def learn_overrun(memory_model: MemoryModel, plan: Plan, usage: LossUsage) -> None:
@@ -99,7 +108,9 @@ def learn_failure(
     assumed_bytes = max(
         0, peak_bytes - max(plan_bytes.forward, plan_bytes.retained + plan_bytes.backward)
     )
-    loss = _least_loss_memory(memory_model, plan, usage) if may_refuse else LossMemory()
+    if not usage.reached_backward:  # part of its peak may have been the outputs' gradients
+        usage = replace(usage, live_at_backward_bytes=plan_bytes.output_gradients)
+    loss = _loss_memory(plan_bytes, usage) if may_refuse else LossMemory()
     _add_overrun(memory_model, plan, loss, assumed_bytes)
 
 
@@ -107,15 +118,17 @@ def doubts_the_probes(
     memory_model: MemoryModel, plan: Plan, forwards: Sequence[ForwardUsage]
 ) -> bool:
     """Whether a real forward took far less than predicted. Corrections only ever add."""
-    kept = (pair for pair in zip(plan.children, forwards, strict=True) if not pair[0].replayed)
-    predicted = memory_model.plan_memory.child
-    return any(seen.peak_bytes < _FAR_LESS * predicted(child).forward for child, seen in kept)
+    for child, seen in zip(plan.children, forwards, strict=True):
+        predicted_bytes = memory_model.plan_memory.child(child).forward
+        if not child.replayed and seen.peak_bytes < _FAR_LESS * predicted_bytes:
+            return True
+    return False
 
 
 def mark_floors_used(memory_model: MemoryModel) -> None:
     """A floor that keeps a plan from running is never recorded again, but it is still in use."""
-    for composition in memory_model.matched_floors:
-        memory_model.profile.floors.mark_used(composition)
+    for key in memory_model.matched_floors:
+        memory_model.profile.floors.mark_used(key)
     memory_model.matched_floors.clear()
 
 
@@ -158,14 +171,6 @@ def _whole_loss_memory(memory_model: MemoryModel, plan: Plan, usage: LossUsage) 
     return loss._replace(after_backward_bytes=variable_bytes + usage.after_backward_bytes)
 
 
-def _least_loss_memory(memory_model: MemoryModel, plan: Plan, usage: LossUsage) -> LossMemory:
-    """The least that the loss needs, from a body that may have been cut short."""
-    plan_bytes = memory_model.plan_memory.plan(plan.children, Bound.LOWER)
-    if not usage.reached_backward:  # part of its peak may have been the outputs' gradients
-        usage = replace(usage, live_at_backward_bytes=plan_bytes.output_gradients)
-    return _loss_memory(plan_bytes, usage)
-
-
 def _loss_memory(plan_bytes: PlanBytes, usage: LossUsage) -> LossMemory:
     """Separates the loop body's own memory from the model's, up to the end of backward.
 
@@ -180,7 +185,7 @@ def _loss_memory(plan_bytes: PlanBytes, usage: LossUsage) -> LossMemory:
     alone_bytes, backward_bytes = plan_bytes.backward_alone, plan_bytes.backward
     if usage.backward_count > 1:  # a further one may replay a child, beside the first's gradients
         alone_bytes += plan_bytes.forward
-        backward_bytes = max(backward_bytes, plan_bytes.second_backward)
+        backward_bytes = max(backward_bytes, second_backward_bytes(plan_bytes))
     unexplained = usage.backward_bytes - alone_bytes
     loss = LossMemory(loss_bytes, live_bytes)
     if unexplained > _BACKWARD_NOISE * alone_bytes:
@@ -188,7 +193,8 @@ def _loss_memory(plan_bytes: PlanBytes, usage: LossUsage) -> LossMemory:
         loss = LossMemory(max(loss_bytes, early_bytes), live_bytes + unexplained)
     # A backward that retains its graph allocates no more than another, but frees nothing.
     at_the_loss = plan_bytes.retained + plan_bytes.output_gradients + loss.loss_bytes
-    if (peak_bytes := usage.whole_peak_in_backward_bytes) > at_the_loss:
+    peak_bytes = usage.whole_peak_in_backward_bytes
+    if peak_bytes > at_the_loss:
         predicted_bytes = plan_bytes.retained + backward_bytes
         return loss.union(LossMemory(0, _excess(peak_bytes, predicted_bytes)))
     return loss

@@ -14,56 +14,17 @@ from trainer_rank.cost.child_memory import (
     child_bytes,
 )
 from trainer_rank.cost.profile import ModelProfile
-from trainer_rank.cost.scaling import AttentionCallFields, Peaks, Scaling, shape_of
+from trainer_rank.cost.scaling import AttentionCallFields, Peaks, Scaling, Terms
 from trainer_rank.planning.plan import Child, ForwardKey, requests_of
 from trainer_rank.requests import Request
 
-# MERGED The memory of a child that checkpoints some layers, from probes with none and with all.
-#
-# The checkpointed layers are the first ones. While one of them runs, forward or backward, memory is
-# as it would be with all layers checkpointed. While a later one runs, it is as it would be with none,
-# less what the checkpointed layers have not kept. So a peak is the larger of two probed figures, for
-# any count of layers and however much the layers differ.
+_Keys = frozenset[ForwardKey]
 
 
-@dataclass(frozen=True, eq=False)
-class Recomputation:
-    """The probes with all layers checkpointed. Each runs only when a plan first needs it."""
-
-    layers: int = 0  # the most that a child may checkpoint
-    # How many the model's own settings would checkpoint, or None if that is not a count of ours.
-    own_layers: int | None = 0
-    by_the_model: bool = False  # whether its own checkpointing is in force, in every child
-    # It gives None if the probe failed. Checkpointing is then not expected to save anything.
-    probe: Callable[[ForwardKey], ModelProfile | None] = lambda _: None
-    models: dict[ForwardKey, ModelProfile | None] = field(default_factory=dict)
-
-    def model(self, key: ForwardKey) -> ModelProfile | None:
-        if key not in self.models:
-            self.models[key] = self.probe(key)
-        return self.models[key]
-
-    def unlearned(self) -> Self:
-        def probe(key: ForwardKey) -> ModelProfile | None:
-            model = self.model(key)
-            return model and ModelProfile(model.scaling)
-
-        return replace(self, probe=probe, models={})
-
-
-def partly_checkpointed(plain: Peaks, checkpointed: Peaks, later_bytes: int) -> Peaks:
-    """`later_bytes` is how much more the other layers keep than if they were checkpointed too."""
-    unkept_bytes = max(0, plain.retained - (checkpointed.retained + later_bytes))
-    less = plain._replace(
-        forward=plain.forward - unkept_bytes,
-        retained=plain.retained - unkept_bytes,
-        backward=plain.backward - unkept_bytes,
-        first_backward=plain.first_backward - unkept_bytes,
-    )
-    return Peaks(*map(max, less, checkpointed))
-
-
-Keys = frozenset[ForwardKey]
+class TrainedChild(NamedTuple):
+    child: Child
+    cost: ChildBytes
+    excess: int  # by how much real forwards retained more than the probes predict
 
 
 @dataclass(frozen=True)
@@ -77,27 +38,17 @@ class PlanBytes:
     gradients: int  # the most parameter gradients that are new, or wait for another child
     backward: int  # backward's peak above `retained`, with both kinds of gradient
     backward_alone: int  # the peak of backward's own allocations, whatever it frees
-    second_backward: int  # as `backward`, for one that begins beside the gradients of the first
-    least_second_backward: int  # the same, if its replays saved no activations
-    retained_by_heads: int  # what `backward` counts on freeing, and `retain_graph` would keep
     offloaded: int  # the most carried state that waits outside the device
     # The most that is alive between two children, without any activations:
     between_forwards: int
     between_backwards: int
-
-
-class _TrainedChild(NamedTuple):
-    child: Child
-    cost: ChildBytes
-    excess: int  # by how much real forwards retained more than the probes predict
+    trained: Sequence[TrainedChild]  # the children with gradients, in order
 
 
 class _BackwardBytes(NamedTuple):
     peak: int  # above what is retained, and the outputs' gradients
     alone: int
     gradients: int
-    second_peak: int
-    least_second_peak: int
     before_a_replay: int | None  # the highest level at which one begins, measured as `peak` is
 
 
@@ -117,17 +68,23 @@ class PlanMemory:
     one after another: what they retain adds up, and their temporaries do not.
     """
 
-    models: Mapping[ForwardKey, ModelProfile]
+    models: Mapping[ForwardKey, ModelProfile]  # probed with no layer checkpointed by us
     heads: Mapping[ForwardKey, OutputCost]
     without_gradient: Set[str]  # the trained parameters whose `.grad` is None
     attention_bytes: Callable[[AttentionCallFields, Child], int]
     unsharded: UnshardedBytes | None = None  # under FSDP2, where each child has its own backward
     hooked: Set[str] = frozenset()  # the parameters with a hook that sees their whole gradient
     chunks: ChunkMemory | None = None  # if the model can run in chunks
-    recomputation: Recomputation = field(default_factory=Recomputation)
+    recomputable_layers: int = 0  # the most that a child may checkpoint
+    checkpoints_itself: bool = False  # whether the model's own checkpointing is in force
+    # Probes the model with all those layers checkpointed, when a plan first needs it. It gives None
+    # if the probe fails, and checkpointing is then not expected to save anything.
+    probe_checkpointed: Callable[[ForwardKey], ModelProfile | None] = lambda _: None
+    checkpointed: dict[ForwardKey, ModelProfile | None] = field(default_factory=dict)  # its results
+    is_corrected: bool = True  # whether to add by how much real forwards exceeded the probes
     _children: dict[object, ChildBytes] = field(default_factory=dict, init=False)
-    _probed_peaks: dict[object, Peaks] = field(default_factory=dict, init=False)
-    _gradient_bytes: dict[tuple[Keys, Keys], int] = field(default_factory=dict, init=False)
+    _sized: dict[object, tuple[Terms, Peaks]] = field(default_factory=dict, init=False)
+    _gradient_bytes: dict[tuple[_Keys, _Keys], int] = field(default_factory=dict, init=False)
 
     def plan(self, children: Sequence[Child], bound: Bound) -> PlanBytes:
         """`bound` says how to read the corrections, by which real forwards exceeded the probes."""
@@ -137,15 +94,15 @@ class PlanMemory:
         if self.chunks and any(child.chunk for child in children):
             costs, offloaded = self.chunks.together(children, costs)
         for child, cost in zip(children, costs, strict=True):
-            profiles = self.profiles(child)
-            excess = max(one.retained_excess.read(bound, [cost.forward]) for one in profiles)
-            in_forward = (one.forward_excess.read(bound, [cost.forward]) for one in profiles)
-            peak = cost.forward + max(excess, *in_forward)
-            forward = max(forward, level + peak)
+            excess = in_forward = 0
+            for model in self.profiles(child) if self.is_corrected else ():
+                excess = max(excess, model.retained_excess.read(bound, [cost.forward]))
+                in_forward = max(in_forward, model.forward_excess.read(bound, [cost.forward]))
+            forward = max(forward, level + cost.forward + max(excess, in_forward))
             level += cost.retained
             outputs += cost.outputs
             if child.grad:
-                trained.append(_TrainedChild(child, cost, excess))
+                trained.append(TrainedChild(child, cost, excess))
                 if not child.replayed:
                     level, any_is_kept = level + excess, True
             if not any_is_kept:
@@ -153,8 +110,8 @@ class PlanMemory:
         joined = self._joining(children)
         forward = max(forward, level + joined.zeros + joined.largest)
         level, outputs = level + joined.zeros, outputs + joined.zeros
-        output_gradients = joined.gradients + sum(one.cost.output_gradients for one in trained)
-        backward, alone, gradients, second, least_second, before_a_replay = self._backward(trained)
+        output_gradients = joined.gradients + sum(cost.output_gradients for _, cost, _ in trained)
+        backward, alone, gradients, before_a_replay = self._backward(trained)
         at_backward = level + output_gradients
         return PlanBytes(
             outputs=outputs,
@@ -164,32 +121,23 @@ class PlanMemory:
             gradients=gradients,
             backward=output_gradients + backward,
             backward_alone=alone,
-            second_backward=output_gradients + second,
-            least_second_backward=output_gradients + least_second,
-            retained_by_heads=_retained_by_heads(trained),
             offloaded=offloaded,
             between_forwards=between_forwards,
             between_backwards=0 if before_a_replay is None else at_backward + before_a_replay,
+            trained=trained,
         )
 
     def child(self, child: Child) -> ChildBytes:
-        key = (
-            child.tree,
-            child.replayed,
-            child.head_replayed,
-            child.offloaded,
-            child.recomputed_layers,
-        )
+        """One child's memory, without the corrections and without what other chunks add."""
+        layers = child.recomputed_layers
+        key = child.tree, child.replayed, child.head_replayed, child.offloaded, layers
         if key not in self._children:
-            self._children[key] = child_bytes(
-                child,
-                self._peaks(child),
-                self.heads[child.key],
-                self.unsharded,
-                trains=child.grad and self.models[child.key].scaling.has_backward,
-            )
+            trains = child.grad and self.models[child.key].scaling.has_backward
+            peaks, head = self._peaks(child), self.heads[child.key]
+            cost = child_bytes(child, peaks, head, self.unsharded, trains=trains)
             if self.chunks and child.chunk:
-                self._children[key] = self.chunks.alone(child, self._children[key])
+                cost = self.chunks.alone(child, cost)
+            self._children[key] = cost
         return self._children[key]
 
     def activation_bytes(self, child: Child) -> int:
@@ -198,13 +146,16 @@ class PlanMemory:
 
     def recomputes(self, child: Child) -> bool:
         """Whether this child is predicted to checkpoint some layers, by its plan or the model's."""
-        return len(self.profiles(child)) > 1 or (child.grad and self.recomputation.by_the_model)
+        return len(self.profiles(child)) > 1 or (child.grad and self.checkpoints_itself)
 
     def profiles(self, child: Child) -> list[ModelProfile]:
         """The probes that predict this child: the plain one, and then any with checkpointing."""
         plain = self.models[child.key]
-        recomputes = child.recomputed_layers and plain.scaling.has_backward
-        checkpointed = self.recomputation.model(child.key) if recomputes else None
+        if not (child.recomputed_layers and plain.scaling.has_backward):
+            return [plain]
+        if child.key not in self.checkpointed:
+            self.checkpointed[child.key] = self.probe_checkpointed(child.key)
+        checkpointed = self.checkpointed[child.key]
         return [plain] if checkpointed is None else [plain, checkpointed]
 
     def head(self, request: Request) -> OutputCost:
@@ -229,39 +180,61 @@ class PlanMemory:
 
     def _joining(self, children: Sequence[Child]) -> _JoiningBytes:
         chunks = [child for child in children if child.chunk]
-        requests, costs = requests_of(chunks), list(map(self.child, chunks))
-        outputs = [self.head(request).output_bytes(request.spec) for request in requests]
-        gradients = (self.head(one).output_gradient_bytes(one.spec) for one in requests if one.grad)
-        return _JoiningBytes(
-            largest=max(outputs, default=0),
-            zeros=sum(outputs) - sum(cost.outputs for cost in costs),
-            gradients=sum(gradients) - sum(cost.output_gradients for cost in costs),
-        )
+        largest = zeros = gradients = 0
+        for request in requests_of(chunks):
+            output_bytes = self.head(request).output_bytes(request.spec)
+            largest = max(largest, output_bytes)
+            zeros += output_bytes
+            if request.grad:
+                gradients += self.head(request).output_gradient_bytes(request.spec)
+        for cost in map(self.child, chunks):
+            zeros -= cost.outputs
+            gradients -= cost.output_gradients
+        return _JoiningBytes(largest, zeros, gradients)
 
     def _peaks(self, child: Child) -> Peaks:
-        shape, layers = shape_of(child), child.recomputed_layers
+        """The model's peaks, for any count of checkpointed layers, from probes with none and all.
 
-        def at_this_size(scaling: Scaling) -> Peaks:
-            key = scaling, child.tree, child.offloaded
-            if key not in self._probed_peaks:
-                attention = [self.attention_bytes(call, child) for call in scaling.attention_calls]
-                self._probed_peaks[key] = scaling.at(shape, attention)
-            return self._probed_peaks[key]
-
-        scalings = [profile.scaling for profile in self.profiles(child)]
-        if len(scalings) == 1 or layers == self.recomputation.layers:
-            return at_this_size(scalings[-1])
+        The checkpointed layers are the first ones. While one of them runs, forward or backward,
+        memory is as it would be with all layers checkpointed. While a later one runs, it is as it
+        would be with none, less what the checkpointed layers have not kept. So a peak is the larger
+        of two probed figures, however much the layers differ.
+        """
+        scalings, layers = (
+            [model.scaling for model in self.profiles(child)],
+            child.recomputed_layers,
+        )
+        terms, peaks = self._at_the_size_of(child, scalings[-1])
+        if len(scalings) == 1 or layers == self.recomputable_layers:
+            return peaks
         plain, checkpointed = scalings
-        more = plain.retained_from(layers, shape) - checkpointed.retained_from(layers, shape)
-        return partly_checkpointed(at_this_size(plain), at_this_size(checkpointed), more)
+        plain_terms, plain_peaks = self._at_the_size_of(child, plain)
+        # What the layers before the first uncheckpointed one keep, in each of the two probes.
+        kept_plainly = plain_peaks.retained - plain.retained_from(layers, plain_terms)
+        kept_checkpointed = peaks.retained - checkpointed.retained_from(layers, terms)
+        unkept = max(0, kept_plainly - kept_checkpointed)
+        in_later_layers = plain_peaks._replace(
+            forward=plain_peaks.forward - unkept,
+            retained=plain_peaks.retained - unkept,
+            backward=plain_peaks.backward - unkept,
+            first_backward=plain_peaks.first_backward - unkept,
+        )
+        return Peaks(*map(max, in_later_layers, peaks))
 
-    def _backward(self, trained: Sequence[_TrainedChild]) -> _BackwardBytes:
+    def _at_the_size_of(self, child: Child, scaling: Scaling) -> tuple[Terms, Peaks]:
+        key = scaling, child.tree, child.offloaded
+        if key not in self._sized:
+            terms = scaling.terms_of(child)
+            attention = [self.attention_bytes(call, child) for call in scaling.attention_calls]
+            self._sized[key] = terms, scaling.peaks(terms, attention)
+        return self._sized[key]
+
+    def _backward(self, trained: Sequence[TrainedChild]) -> _BackwardBytes:
         """Follows backward through the children, last to first. At each child, `gradients` are
         the parameter gradients alive so far, and `freed` is what the later children have freed."""
-        waiting = Counter(one.child.key for one in trained)
-        done: Keys = frozenset()
-        peak = alone = most_gradients = gradients = freed = second = 0
-        least_second = -sum(one.cost.released for one in trained)
+        waiting = Counter(child.key for child, _, _ in trained)
+        done: _Keys = frozenset()
+        peak = alone = most_gradients = gradients = freed = 0
         before_replays = []
         for child, cost, excess in reversed(trained):
             waiting -= Counter([child.key])
@@ -269,10 +242,6 @@ class PlanMemory:
             gradients_after = self._live_gradients(done, frozenset(waiting))
             own = min(cost.backward + max(0, gradients_after - gradients), cost.first_backward)
             most_gradients = max(most_gradients, gradients_after)
-            again = cost.backward + (excess if child.replayed else 0) - freed
-            emptied = -freed - cost.released  # the level from which a second backward replays
-            second = max(second, again, emptied + cost.replay)
-            least_second = max(least_second, emptied + cost.least_replay)
             if child.replayed:
                 # A replay first makes the other children free their activations.
                 before_replays.append(gradients - freed)
@@ -285,16 +254,9 @@ class PlanMemory:
                 alone = max(alone, most_gradients + cost.backward_alone)
                 freed += cost.released + excess
             gradients = gradients_after
-        return _BackwardBytes(
-            peak=peak,
-            alone=alone,
-            gradients=most_gradients,
-            second_peak=most_gradients + second,
-            least_second_peak=most_gradients + least_second,
-            before_a_replay=max(before_replays, default=None),
-        )
+        return _BackwardBytes(peak, alone, most_gradients, max(before_replays, default=None))
 
-    def _live_gradients(self, done: Keys, waiting: Keys) -> int:
+    def _live_gradients(self, done: _Keys, waiting: _Keys) -> int:
         """The gradients that take new memory once the `done` forwards have had their backward.
 
         Those are the ones that did not exist before. A child adds to the others in place, unless
@@ -307,17 +269,6 @@ class PlanMemory:
             self._gradient_bytes[done, waiting] = sum(made[name] for name in live)
         return self._gradient_bytes[done, waiting]
 
-    def _gradients(self, keys: Keys) -> dict[str, int]:
+    def _gradients(self, keys: _Keys) -> dict[str, int]:
         probes = (self.models[key].scaling.info for key in keys)
         return {name: size for probe in probes for name, size in probe.gradients.items()}
-
-
-def _retained_by_heads(trained: Sequence[_TrainedChild]) -> int:
-    """What the heads have saved, where the estimate of backward takes it to be freed already.
-
-    That estimate frees a kept child's share for the rest of backward, so those shares add up. It
-    leaves out a replayed child's share only while that child is replayed, so the largest counts.
-    """
-    kept = [cost.head_saved for child, cost, _ in trained if not child.replayed]
-    replayed = [cost.head_saved for child, cost, _ in trained if child.replayed]
-    return sum(kept) + max(replayed, default=0)

@@ -16,36 +16,34 @@ This module evaluates them. `profiling/extrapolation.py` derives them from two p
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainer_rank.head.cost import Workspaces
-from trainer_rank.planning.chunks import Chunk
 from trainer_rank.planning.plan import Child
 from trainer_rank.planning.segments import Forks, launches, levels
-from trainer_rank.planning.tree import PrefixTree
 
-# The fields of an `attention.call.AttentionCall`, which this layer stores but does not interpret.
+# The fields of an `AttentionCall`, which this layer stores but does not interpret.
 AttentionCallFields = tuple[Any, ...]
 # One row for each moment. A row has a coefficient for each `Term`, and then a flag for each
 # attention call, which is 1 if that call's temporaries are alive at the moment.
 PeakCandidates = NDArray[np.float64]
 
 # Roughly the row counts between which oneDNN's scratch space for a 16-bit matmul was seen to grow.
-_MIN_BLOCKED_ROWS, _MAX_BLOCKED_ROWS = 48, 288
+_MIN_SCRATCH_ROWS, _MAX_SCRATCH_ROWS = 48, 288
 
 
 class Term(IntEnum):
     """What an allocation's size can be a multiple of.
 
     The value is the term's column in `PeakCandidates`. Profiles store those, so the order is fixed.
-    A recurrent layer works on blocks of a sequence, and carries a state from each to the next.
-    Here they are called chunks, as in transformers. They are not the chunks of a long request.
+    A recurrent layer's scan works on *blocks* of a sequence, and carries a state from each to the
+    next.
     """
 
     FIXED = 0  # a weight's gradient, a library's workspace
@@ -54,21 +52,18 @@ class Term(IntEnum):
     SEQUENCES = 3  # the padding that a causal convolution adds to each, or a varlen scan's state
     ROWS = 4  # an ordinary activation
     PAIRS = 5  # attention scores
-    CHUNKS = 6  # of all the sequences together
-    STATES = 7  # one before each chunk, and one after a sequence's last
+    BLOCKS = 6  # of all the sequences together
+    STATES = 7  # one before each block, and one after a sequence's last
     STATE_PAIRS = 8  # a scan over each sequence's states that is done as one matmul
     STATES_SQUARED = 9  # the mask of that scan, which serves all the sequences
-    BLOCKED_ROWS = 10  # a library's scratch space, which stops growing at its block size
+    SCRATCH_ROWS = 10  # a library's scratch space, which stops growing at a few hundred rows
 
 
-class Sized(Protocol):
-    """The size of one forward."""
-
-    def terms(self, chunk_rows: int, varlen: bool = False) -> dict[Term, int]: ...
+Terms = dict[Term, int]  # the value of each for one forward, in the order of `Term`
 
 
 class Shape(NamedTuple):
-    """Sequences of one length. `tree_shape.py` has the size of a packed tree."""
+    """The size of a forward whose sequences all have one length."""
 
     sequences: int
     length: int
@@ -77,11 +72,10 @@ class Shape(NamedTuple):
     def rows(self) -> int:
         return self.sequences * self.length
 
-    def terms(self, chunk_rows: int, varlen: bool = False) -> dict[Term, int]:
-        """The value of each term at this shape, in the order of `Term`."""
+    def terms(self, block_rows: int) -> Terms:
         sequences, length = self
-        chunks = -(-length // chunk_rows)
-        states = chunks + 1
+        blocks = -(-length // block_rows)
+        states = blocks + 1
         return {
             Term.FIXED: 1,
             Term.LENGTH: length,
@@ -89,11 +83,11 @@ class Shape(NamedTuple):
             Term.SEQUENCES: sequences,
             Term.ROWS: self.rows,
             Term.PAIRS: sequences * length**2,
-            Term.CHUNKS: sequences * chunks,
+            Term.BLOCKS: sequences * blocks,
             Term.STATES: sequences * states,
             Term.STATE_PAIRS: sequences * states**2,
             Term.STATES_SQUARED: states**2,
-            Term.BLOCKED_ROWS: min(max(self.rows, _MIN_BLOCKED_ROWS), _MAX_BLOCKED_ROWS),
+            Term.SCRATCH_ROWS: min(max(self.rows, _MIN_SCRATCH_ROWS), _MAX_SCRATCH_ROWS),
         }
 
 
@@ -103,7 +97,7 @@ class ProbeInfo(NamedTuple):
     gradients: dict[str, int]  # the bytes of each trained parameter's gradient, by name
     hidden_width: int  # of the head's input
     hidden_dtype: str
-    head_chunk: Workspaces  # one chunk's memory, for a head that is more than a linear layer
+    head_chunk: Workspaces  # one tile's memory, for a head that is more than a linear layer
 
 
 class Peaks(NamedTuple):
@@ -123,7 +117,7 @@ class Scaling:
     """Predicts `Peaks` at any shape, for one adapter and gradient mode of one model."""
 
     probed: Shape  # the larger of the two probes that this came from
-    chunk_rows: int  # what a recurrent layer rounds a sequence up to; 1 if none is padded
+    block_rows: int  # what a recurrent layer rounds a sequence up to; 1 if none is padded
     attention_calls: tuple[AttentionCallFields, ...]
     peak_candidates: tuple[PeakCandidates, ...]  # for each field of `Peaks`, in order
     info: ProbeInfo
@@ -136,19 +130,49 @@ class Scaling:
     def has_backward(self) -> bool:
         """Whether the forward builds a graph. It can do so with every parameter frozen, for a
         trained tensor outside the model or after `enable_input_require_grads()`."""
-        return self.at(self.probed, [0] * len(self.attention_calls)).backward_alone > 0
+        return self.at(self.probed).backward_alone > 0
 
-    def retained_from(self, layer: int, shape: Sized) -> int:
-        terms = np.array(self._terms(shape), np.float64)
-        return round(float(terms @ self.retained_from_layers[layer]))
+    def at(self, shape: Shape) -> Peaks:
+        """The peaks at this shape, without attention's temporaries."""
+        return self.peaks(shape.terms(self.block_rows), [0] * len(self.attention_calls))
 
-    def at(self, shape: Sized, attention_bytes: Sequence[int]) -> Peaks:
-        """`attention_bytes` has the temporaries of each of `attention_calls`, for this child."""
-        values = np.array([*self._terms(shape), *attention_bytes], np.float64)
+    def peaks(self, terms: Terms, attention_bytes: Sequence[int]) -> Peaks:
+        """`attention_bytes` has the temporaries of each of `attention_calls`, for this forward."""
+        values = np.array([*terms.values(), *attention_bytes], np.float64)
         return Peaks(*(round((moments @ values).max()) for moments in self.peak_candidates))
 
-    def _terms(self, shape: Sized) -> list[int]:
-        return list(shape.terms(self.chunk_rows, self.varlen).values())
+    def retained_from(self, layer: int, terms: Terms) -> int:
+        """The part of `Peaks.retained` that is allocated from this layer on."""
+        values = np.array([*terms.values()], np.float64)
+        return round(float(values @ self.retained_from_layers[layer]))
+
+    def terms_of(self, child: Child) -> Terms:
+        """The size of a child's forward. A packed tree is one sequence, except in its recurrent
+        layers: a convolution pads each branch, and a scan has some of the segments in each launch.
+
+        The launches are added up, as what they save for backward is. A forward that saves nothing
+        holds the temporaries of one launch at a time, and so takes less than is predicted.
+        """
+        tree, block_rows = child.tree, self.block_rows
+        if not tree.packed:
+            return Shape(len(tree.requests), tree.longest).terms(block_rows)
+        terms = Shape(1, tree.rows).terms(block_rows)
+        if block_rows == 1:
+            return terms
+        forks = Forks.of(tree, child.chunk)
+        if self.varlen:  # each segment has a state, and there are at least as many as branches
+            segments = [segment for level in levels(forks) for segment in level]
+            counts = Counter(-(-segment.length // block_rows) for segment in segments)
+            shapes = [Shape(count, blocks * block_rows) for blocks, count in counts.items()]
+            terms[Term.SEQUENCES] = len(segments)
+        else:
+            planned = launches(forks, block_rows)
+            shapes = [Shape(len(segments), blocks * block_rows) for segments, blocks in planned]
+            terms[Term.SEQUENCES] = len(forks.parents)
+        scans = [shape.terms(block_rows) for shape in shapes]
+        for term in (Term.BLOCKS, Term.STATES, Term.STATE_PAIRS, Term.STATES_SQUARED):
+            terms[term] = sum(scan[term] for scan in scans)
+        return terms
 
 
 def peak_candidates_among(moments: PeakCandidates) -> PeakCandidates:
@@ -159,49 +183,3 @@ def peak_candidates_among(moments: PeakCandidates) -> PeakCandidates:
         kept.append(moments[moments.sum(1).argmax()])
         moments = moments[(moments > kept[-1]).any(1)]
     return np.array(kept) if kept else np.zeros((1, moments.shape[1]))
-
-
-# MERGED The size of a child's forward, in the terms that its memory grows with.
-
-
-def shape_of(child: Child) -> Sized:
-    tree = child.tree
-    if not tree.packed:
-        return Shape(len(tree.requests), tree.longest)
-    return _TreeShape(tree, child.chunk)
-
-
-@dataclass(frozen=True, eq=False)
-class _TreeShape:
-    """A packed child is one sequence, except in its recurrent layers. There, a convolution pads
-    each branch, and a scan has some of the segments in each launch.
-
-    The launches are added up, as what they save for backward is. A forward that saves nothing holds
-    the temporaries of one launch at a time, and so takes less than is predicted.
-    """
-
-    tree: PrefixTree
-    chunk: Chunk | None
-    _terms: dict[tuple[int, bool], dict[Term, int]] = field(default_factory=dict, init=False)
-
-    def terms(self, chunk_rows: int, varlen: bool = False) -> dict[Term, int]:
-        key = chunk_rows, varlen
-        if key not in self._terms:
-            terms = Shape(1, self.tree.rows).terms(chunk_rows)
-            self._terms[key] = terms | (self._scans(chunk_rows, varlen) if chunk_rows > 1 else {})
-        return self._terms[key]
-
-    def _scans(self, block_rows: int, varlen: bool) -> dict[Term, int]:
-        forks = Forks.of(self.tree, self.chunk)
-        if varlen:  # each segment has a state, and there are at least as many as branches
-            blocks = [-(-one.length // block_rows) for level in levels(forks) for one in level]
-            shapes = [Shape(count, n * block_rows) for n, count in Counter(blocks).items()]
-            sequences = len(blocks)
-        else:
-            planned = launches(forks, block_rows)
-            shapes = [Shape(len(segments), n * block_rows) for segments, n in planned]
-            sequences = len(forks.parents)
-        each = [shape.terms(block_rows) for shape in shapes]
-        in_scans = Term.CHUNKS, Term.STATES, Term.STATE_PAIRS, Term.STATES_SQUARED
-        terms = {term: sum(one[term] for one in each) for term in in_scans}
-        return terms | {Term.SEQUENCES: sequences}

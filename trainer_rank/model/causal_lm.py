@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from trainer_rank.attention.layout import Layout
+from trainer_rank.cost.profile_keys import identity
 from trainer_rank.inputs import Unset
 from trainer_rank.model import discovery, hf_internals
 from trainer_rank.model.adapters import Adapters
@@ -31,7 +32,7 @@ from trainer_rank.model.fused_kernels import chosen_flash, fused_kernels
 from trainer_rank.model.layers import Recompute, SwitchableLayers
 from trainer_rank.model.logit_transform import LogitTransforms, RampResponse
 from trainer_rank.model.mixers import Mixers
-from trainer_rank.model.mode import Mode, identity
+from trainer_rank.model.mode import Mode
 from trainer_rank.model.neftune import present_noise
 from trainer_rank.model.patches import child_patches, window_sizes, with_window_size
 from trainer_rank.model.routers import Router, RouterRecorder, find_routers

@@ -1,12 +1,10 @@
-"""The keys under which a profile keeps its measurements of a model.
+"""Reads the model's settings that a measurement of its memory depends on.
 
-They are stored in files. The key of a set-up that has one today must not change, or every existing
-profile would start cold.
+Their digests are part of the keys in `cost/profile_keys.py`, and follow its rule: the digest of a
+set-up must never change, so a new setting adds to it only where it is in use.
 """
 
 import functools
-import json
-import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from operator import attrgetter, itemgetter
@@ -19,10 +17,6 @@ from trainer_rank.model import hf_internals
 from trainer_rank.utils.keys import digest, stable_str
 from trainer_rank.utils.torch_internals import saved_tensor_hooks
 
-# Entries of a config that loading, saving and trainers change, and that memory does not depend on.
-_INCIDENTAL = ("architectures", "dtype", "transformers_version", "use_cache")
-_CONFIG_DIGEST_LENGTH = 12
-
 # Attributes of modules that change what they save. `p` is a dropout's probability.
 _SWITCHES = ("gradient_checkpointing", "p", "attention_dropout", "merged_adapters")
 _EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
@@ -30,27 +24,6 @@ _EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_lo
 _SDP_BACKENDS = ("flash", "mem_efficient")
 
 _described: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
-
-
-def identity(
-    name: str, config: Any, dtypes: Sequence[str], device: torch.device, uses_peft: bool
-) -> dict[str, str]:
-    """The key of a whole profile. It is readable, so that a warning can say which part differs."""
-    entries = {
-        key: value
-        for key, value in config.to_dict().items()
-        if not (key.startswith("_") or key.endswith("_token_id") or key in _INCIDENTAL)
-    }
-    text = json.dumps(entries, sort_keys=True, default=stable_str)
-    libraries = ["torch", "transformers"]
-    if uses_peft:
-        libraries.append("peft")
-    return {
-        "model": f"{name} {digest(text)[:_CONFIG_DIGEST_LENGTH]}",
-        "dtype": ", ".join(dtypes),
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-        **{library: str(sys.modules[library].__version__) for library in libraries},
-    }
 
 
 class Mode:
@@ -66,10 +39,12 @@ class Mode:
         self._config, self._parameters = config, list(parameters.values())
         namespaces: list[dict[str, Any]] = [vars(module) for module in modules]
         # The wrapper that `torch.compile` returns has no mode of its own.
-        self._with_train_mode = [one for one in namespaces if "training" in one]
-        self._switches = [(one, name) for name in _SWITCHES for one in namespaces if name in one]
-        self._checkpointable = [one for one in namespaces if "gradient_checkpointing" in one]
-        self._with_config = [one for one in namespaces if "config" in one]
+        self._with_train_mode = _having("training", namespaces)
+        self._switches: list[tuple[dict[str, Any], str]] = []
+        for name in _SWITCHES:
+            self._switches += [(namespace, name) for namespace in _having(name, namespaces)]
+        self._checkpointable = _having("gradient_checkpointing", namespaces)
+        self._with_config = _having("config", namespaces)
         shapes = [(name, *parameter.shape) for name, parameter in parameters.items()]
         self._structure = digest(([type(module).__name__ for module in modules], shapes))
         self._last: tuple[object, str] | None = None
@@ -80,7 +55,7 @@ class Mode:
             numerics,
             self._options(),
             list(map(itemgetter("training"), self._with_train_mode)),
-            [stable_str(value) if (value := one[name]) else "" for one, name in self._switches],
+            [stable_str(space[name]) if space[name] else "" for space, name in self._switches],
             self._checkpoint_options(),
             list(map(attrgetter("dtype", "requires_grad"), self._parameters)),
         )
@@ -108,9 +83,13 @@ class Mode:
         ]
 
     def _checkpoint_options(self) -> list[str]:
-        enabled = (one for one in self._checkpointable if one["gradient_checkpointing"])
-        functions = {one.get(hf_internals.CHECKPOINT_FUNCTION) for one in enabled}
+        enabled = filter(itemgetter("gradient_checkpointing"), self._checkpointable)
+        functions = {namespace.get(hf_internals.CHECKPOINT_FUNCTION) for namespace in enabled}
         return sorted(set(map(_options_of, functions)))
+
+
+def _having(name: str, namespaces: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [namespace for namespace in namespaces if name in namespace]
 
 
 def _options_of(checkpoint: object) -> str:

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.attention import SDPBackend
-from torch.overrides import TorchFunctionMode
 
 from trainer_rank.attention.layout import AttentionCall
 from trainer_rank.cost.scaling import AttentionCallFields
@@ -22,7 +21,7 @@ from trainer_rank.model import hf_internals
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.profiling.extrapolation import Events
 from trainer_rank.requests import Ints
-from trainer_rank.utils.patching import first_pre_hook
+from trainer_rank.utils.patching import Interceptor, first_pre_hook
 from trainer_rank.utils.precision import matmul_dtype
 from trainer_rank.utils.torch_internals import current_backward_id, map_leaves, sdpa_backend
 
@@ -32,7 +31,7 @@ _MASK_ALIGNMENT = 16  # elements, which is the most that CUDA's memory-efficient
 class AllocationTrace:
     """Records the size of every allocation and release on a device, in order.
 
-    Attention's temporaries cannot be extrapolated, so they are counted by `attention/choice.py`. Each
+    Attention's temporaries change at sizes that no probe reaches, so they are counted instead. Each
     attention call marks its span of events here, and `events` takes out what came and went in it.
     """
 
@@ -56,7 +55,7 @@ class AllocationTrace:
         self._spans.append((start, self.meter.event_count(), call))
 
     def events(self) -> Events:
-        """Blocks that come and go inside a span become zeros, and its last event gets the call."""
+        """What comes and goes inside a span becomes zeros, and its last event gets the call."""
         sizes = related_events(self.meter)
         related = sizes != 0
         attention_calls: dict[int, AttentionCallFields] = {}
@@ -83,7 +82,7 @@ def may_call_sdpa(model: CausalLM, *, packed: bool) -> bool:
     return not model.compiled or hf_internals.attention_implementation(model.config) == "sdpa"
 
 
-class _OwnAttention(TorchFunctionMode):
+class _OwnAttention(Interceptor):
     """Follows a model's own calls of `scaled_dot_product_attention`.
 
     The CPU's fused kernel has a workspace that jumps at lengths which no probe reaches, so its
@@ -97,14 +96,7 @@ class _OwnAttention(TorchFunctionMode):
         super().__init__()
         self._span, self._on_cpu = allocations.span, device.type == "cpu"
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
+    def call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func is F.scaled_dot_product_attention:
             return self._attend(*args, **kwargs)
         if func is torch.Tensor.backward:
@@ -160,8 +152,21 @@ def _as_edge(value: object) -> object:
     return get_gradient_edge(value) if isinstance(value, torch.Tensor) else value
 
 
+def _aligned_copy(mask: torch.Tensor) -> torch.Tensor:
+    """Stands in for the copy of a mask that PyTorch makes to align its rows.
+
+    That copy has 127 x 128 elements in a probe of 127 tokens, and so seems to grow only with the
+    rows. This one has 127 x 127, and its rows overlap instead. A probe's values do not matter.
+    """
+    if mask.requires_grad:
+        return mask
+    copy = mask.new_zeros(mask.shape)
+    *outer, last = copy.stride()
+    return copy.as_strided(mask.shape, [*(step - step % _MASK_ALIGNMENT for step in outer), last])
+
+
 class LayerTrace(ExitStack):
-    """Finds the blocks that are allocated from each layer's call on, and outlive the `with` block.
+    """Finds what is allocated from each layer's call on, and outlives the `with` block.
 
     The level between two layers would not tell that. It includes what the forward's variables
     hold, such as a mask, which only a checkpoint keeps for backward.
@@ -180,27 +185,14 @@ class LayerTrace(ExitStack):
         while len(self._meters) <= index:  # the model may skip a layer
             self._meters.append(self.enter_context(ledgers.meter(self._device, record=True)))
 
-    def surviving_blocks(self) -> list[Ints]:
-        """Their sizes, for each layer."""
+    def surviving_sizes(self) -> list[Ints]:
+        """The sizes of those allocations, for each layer."""
         found = [np.zeros(0, np.int64) for _ in self.hooks]
         for index, meter in enumerate(self._meters):
             events = related_events(meter)
             sizes, which = np.unique(np.abs(events), return_inverse=True)
             found[index] = sizes.repeat(np.bincount(which, np.sign(events)).astype(np.int64))
         return found
-
-
-def _aligned_copy(mask: torch.Tensor) -> torch.Tensor:
-    """Stands in for the copy of a mask that PyTorch makes to align its rows.
-
-    That copy has 127 x 128 elements in a probe of 127 tokens, and so seems to grow only with the
-    rows. This one has 127 x 127, and its rows overlap instead. A probe's values do not matter.
-    """
-    if mask.requires_grad:
-        return mask
-    block = mask.new_zeros(mask.shape)
-    *outer, last = block.stride()
-    return block.as_strided(mask.shape, [*(step - step % _MASK_ALIGNMENT for step in outer), last])
 
 
 def related_events(meter: Meter) -> Ints:
@@ -215,10 +207,11 @@ def related_events(meter: Meter) -> Ints:
 
 
 def _scratch(events: Ints) -> set[int]:
-    """The sizes whose blocks are always released at the very next event.
+    """The sizes that are always released at the very next event after their allocation.
 
-    No tensor was computed from such a block, so it may be scratch space. On CPUs with 16-bit
-    instructions, oneDNN takes one from PyTorch for each matmul.
+    No tensor was computed from such memory, so it may be scratch space. On CPUs with 16-bit
+    instructions, oneDNN takes some from PyTorch for each matmul. This is not asked on CUDA, where
+    such memory may be attention's, and grows with the rows.
     """
     starts = np.flatnonzero(events > 0)
     lasting = events[starts] != -np.append(events, 0)[starts + 1]

@@ -1,8 +1,13 @@
-"""Records a tiny forward and backward's allocations, and leaves no mark on the model."""
+"""Runs the probes: tiny forwards and backwards whose allocations are recorded.
+
+`best_scaling` chooses the largest that fit in the free memory, and a `Prober` runs each. A plain
+packed model takes three forwards: 5 tokens, 67 tokens, and those 67 again as a replayed child runs
+them. Autocast, experts, a compiler or a GPU each add some.
+"""
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 
@@ -29,59 +34,36 @@ from trainer_rank.profiling.allocation_trace import (
     may_call_sdpa,
     related_events,
 )
-from trainer_rank.profiling.extrapolation import Trace, extrapolate, needs_a_witness
+from trainer_rank.profiling.extrapolation import Trace, extrapolate, has_unexplained_sizes
 from trainer_rank.requests import Ints
 from trainer_rank.utils.patching import Patch
 from trainer_rank.utils.precision import autocast_dtype, gradient_mode, no_autocast
 
-# MERGED Measures one chunk of a head that is more than a linear layer, such as one with an adapter.
-
-
-_ROWS = 7  # a prime, so that a size which grows with the rows can be recognised
-_ITEMSIZES = np.array([1, 2, 4, 8])
-
-
-def measure_chunk(
-    head: ModuleHead, like: torch.Tensor, own: OwnBackward | None = None
-) -> Workspaces:
-    """The peak candidates of one chunk, forward and backward, for each mix of outputs.
-
-    A candidate is a pair: fixed bytes, and bytes for each row. `like` has the width, type and
-    device of the head's input. `own` keeps the backward from the tensors of a user's model.
-    """
-    head = replace(head, chunk_rows=_ROWS)
-    run_backward = torch.Tensor.backward if own is None else own.run
-    rows, found = np.arange(_ROWS), {}
-    widths = head.transform.cut or [head.vocabulary]
-    for entropy, top_k in itertools.product((False, True), repeat=2):
-        hidden = like.new_zeros(_ROWS, like.shape[1], requires_grad=torch.is_grad_enabled())
-        request = HeadRequest(rows, np.zeros_like(rows), 1 if top_k else 0, entropy)
-        with ledgers.meter(like.device, record=True) as forward:
-            result = head.project(hidden, request)
-        outputs = [result.target_logprobs]
-        if entropy:
-            outputs.append(result.entropy)
-        if top_k:
-            outputs.append(result.top_logprobs)
-        with ledgers.meter(like.device, record=True) as backward:
-            if hidden.requires_grad:
-                run_backward(torch.stack([output.sum() for output in outputs]).sum())
-        found[variant(False, entropy, top_k)] = _peak_candidates(forward, widths)
-        found[variant(True, entropy, top_k)] = _peak_candidates(backward, widths)
-    return found
-
-
-def _peak_candidates(meter: ledgers.Meter, widths: Sequence[int]) -> list[list[int]]:
-    """A block that has one element for each logit grows with the rows, and the rest are fixed."""
-    sizes = related_events(meter)
-    grows = np.isin(np.abs(sizes), _ROWS * np.outer(widths, _ITEMSIZES))
-    fixed, per_row = np.where(grows, 0, sizes), np.where(grows, sizes / _ROWS, 0)
-    moments = np.stack([fixed, per_row], 1).cumsum(0)
-    candidates: list[list[int]] = peak_candidates_among(moments).astype(int).tolist()
-    return candidates
-
+# Lengths are primes, so that an allocation's size tells how it grows. Every probe is compared with
+# the first, and the second is the least that a prediction can be made from.
+FIRST_PROBE, SECOND_PROBE = Shape(1, 5), Shape(1, 11)
+# Larger probes predict better. They are listed best first, and wait for a call that has the memory.
+# Padded rows need several sequences, and a length that nearly fills two of a scan's blocks of 64.
+# So does a packed hybrid, whose recurrent layers pad each branch.
+_PACKED_PROBES = (Shape(1, 67),)
+_PADDED_PROBES = (Shape(3, 127), Shape(3, 61), Shape(1, 127), Shape(3, 11))
+# A varlen scan keeps a float32 state for each segment, and makes a 16-bit one for each block. With
+# two blocks in a segment, their sizes could not be told apart.
+_VARLEN_PROBES = (Shape(3, 131), Shape(3, 61), Shape(3, 11))
+# What the best probes are compared with if they have unexplained sizes. It must differ from them
+# even after rounding up to a kernel's block.
+_THIRD_PROBES = {
+    Shape(1, 67): Shape(1, 131),
+    Shape(3, 127): Shape(2, 61),
+    Shape(3, 131): Shape(2, 61),
+}
+# A larger probe runs if this many times its predicted peak is free.
+_MARGIN = 1.25
+_MARGIN_FROM_FIRST_PROBE = 2
 
 _NARROW_WINDOW = 4  # shorter than every probe
+_TILE_ROWS = 7  # a prime too
+_ITEMSIZES = np.array([1, 2, 4, 8])
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +89,7 @@ class Prober:
         return self.adapter, self.grad
 
     def baseline(self, shape: Shape) -> Trace:
-        """A probe that is only compared with, and so skips the head's chunk and the replay."""
+        """A probe that is only compared with, and so skips the head's tile and the replay."""
         self._warm_up(shape)
         return self._probe(shape, complete=False, autocast_in_backward=True)
 
@@ -158,28 +140,26 @@ class Prober:
                     first = np.zeros(1, np.int64)
                     row, transform = forward(whole, *layers.hooks)
                     row = row.index_select(0, torch.from_numpy(first).to(device))
-                    no_rows, head = (
-                        row.new_empty(0, row.shape[1]),
-                        self.runner.head(patches, transform),
-                    )
+                    no_rows = row.new_empty(0, row.shape[1])
+                    head = self.runner.head(patches, transform)
                     loss = head.project(row, HeadRequest(first, first)).target_logprobs.sum()
                     del row
-                split = whole.meter.event_count()
+                split, trains = whole.meter.event_count(), loss.requires_grad
                 with (
                     nullcontext() if autocast_in_backward else no_autocast(device),
                     ledgers.meter(device, record=True) as backward,
                     guard.watching(),
                 ):
-                    if trains := loss.requires_grad:
+                    if trains:
                         own.run(loss, order)
             del loss
             in_backward = list(drops)
-            chunk: Workspaces = {}
+            tile: Workspaces = {}
             if complete and isinstance(head, ModuleHead):
                 if isinstance(transform, RecordedTransform):  # whose graph the backward has freed
                     head = replace(head, transform=transform.detached())
                 with sharding.forward():
-                    chunk = measure_chunk(head, sharding.enter_head(no_rows), own)
+                    tile = measure_chunk(head, sharding.enter_head(no_rows), own.run)
             with AllocationTrace.on(device, follows_sdpa=follows_sdpa) as replayed:
                 if complete and trains:
                     with sharding.forward():
@@ -199,8 +179,8 @@ class Prober:
             from_backward=_among(related_events(whole.meter)[split:], related_events(backward)),
             dropped_gradient_bytes=dropped.cumsum()[split:-1],
             replayed=replayed.events(),
-            info=ProbeInfo(gradients, no_rows.shape[1], hidden_dtype, chunk),
-            retained_from_layers=layers.surviving_blocks(),
+            info=ProbeInfo(gradients, no_rows.shape[1], hidden_dtype, tile),
+            retained_from_layers=layers.surviving_sizes(),
         )
 
 
@@ -215,27 +195,6 @@ def _among(events: Ints, some: Ints) -> NDArray[np.bool_]:
     return found
 
 
-# MERGED Chooses which probes to run: the largest that fits in the free memory.
-
-
-# Lengths are primes, so that a block's size tells how it grows. Every probe is compared with the
-# first, and the second is the least that a prediction can be made from.
-FIRST_PROBE, SECOND_PROBE = Shape(1, 5), Shape(1, 11)
-# Larger probes predict better. They are listed best first, and wait for a call that has the memory.
-# Padded rows need several sequences, and a length that nearly fills two of a scan's blocks of 64.
-# So does a packed hybrid, whose recurrent layers pad each branch.
-_PACKED_PROBES = (Shape(1, 67),)
-_PADDED_PROBES = (Shape(3, 127), Shape(3, 61), Shape(1, 127), Shape(3, 11))
-# A varlen scan keeps a float32 state for each segment, and makes a 16-bit one for each block. With
-# two blocks in a segment, their sizes could not be told apart.
-_VARLEN_PROBES = (Shape(3, 131), Shape(3, 61), Shape(3, 11))
-# The witnesses of the best probes. Rounding up to a kernel's block gives each another size.
-_WITNESSES = {Shape(1, 67): Shape(1, 131), Shape(3, 127): Shape(2, 61), Shape(3, 131): Shape(2, 61)}
-# A larger probe runs if this many times its predicted peak is free.
-_MARGIN = 1.25
-_MARGIN_FROM_FIRST_PROBE = 2
-
-
 def best_scaling(
     prober: Prober, best: Scaling | None, limit_bytes: int, too_large: dict[Shape, int]
 ) -> Scaling:
@@ -246,29 +205,25 @@ def best_scaling(
     """
     runner, model = prober.runner, prober.runner.model
     longest = min(filter(None, (model.max_positions, model.rope_length_limit)), default=math.inf)
-    chunk_rows, first = runner.traits.chunk_rows, None
-    shapes: tuple[Shape, ...] = _PACKED_PROBES if chunk_rows is None else _PADDED_PROBES
-    if varlen := runner.traits.varlen_scans:
+    block_rows, varlen, first = runner.traits.chunk_rows, runner.traits.varlen_scans, None
+    shapes: tuple[Shape, ...] = _PACKED_PROBES if block_rows is None else _PADDED_PROBES
+    if varlen:
         shapes = _VARLEN_PROBES
     larger = [shape for shape in shapes if shape.length <= longest]
 
     def measure(first: Trace, shape: Shape) -> Scaling:
-        traces, witness = prober.traces(shape), _WITNESSES.get(shape)
-        has_odd_sizes = needs_a_witness(first, traces[0], chunk_rows)
-        if has_odd_sizes:  # they may be the shares of experts that run one at a time
+        traces = prober.traces(shape)
+        if not has_unexplained_sizes(first, traces[0], block_rows):
+            return extrapolate(first, traces, block_rows, varlen=varlen)
+        with suppress(torch.OutOfMemoryError):  # they may be experts' shares of the rows
+            traces += replace(prober, one_token=True).traces(shape)
+        scaling = extrapolate(first, traces, block_rows, varlen=varlen)
+        third = _THIRD_PROBES.get(shape)
+        if third is None or third.length > longest:
+            return scaling
+        if _MARGIN * _probe_bytes(scaling, third) <= limit_bytes:
             with suppress(torch.OutOfMemoryError):
-                traces += replace(prober, one_token=True).traces(shape)
-        scaling = extrapolate(first, traces, chunk_rows, varlen=varlen)
-        if (
-            witness is not None
-            and witness.length <= longest
-            and _MARGIN * _probe_bytes(scaling, witness) <= limit_bytes
-            and has_odd_sizes
-        ):
-            with suppress(torch.OutOfMemoryError):
-                return extrapolate(
-                    first, traces, chunk_rows, prober.baseline(witness), varlen=varlen
-                )
+                return extrapolate(first, traces, block_rows, prober.baseline(third), varlen=varlen)
         return scaling
 
     if best is None:
@@ -276,7 +231,7 @@ def best_scaling(
         # Nothing in a packed child grows faster than its rows, so the first probe bounds the best.
         row_bytes = first.events.sizes.cumsum().max() / FIRST_PROBE.rows
         affordable_rows = limit_bytes / (_MARGIN_FROM_FIRST_PROBE * row_bytes)
-        if chunk_rows is None and larger and larger[0].rows <= affordable_rows:
+        if block_rows is None and larger and larger[0].rows <= affordable_rows:
             second = larger[0]
         best = measure(first, second)
     for shape in larger:
@@ -293,5 +248,47 @@ def best_scaling(
 
 
 def _probe_bytes(scaling: Scaling, shape: Shape) -> int:
-    peaks = scaling.at(shape, [0] * len(scaling.attention_calls))
+    peaks = scaling.at(shape)
     return max(peaks.forward, peaks.backward)  # not `first_backward`: a probe keeps no gradients
+
+
+def measure_chunk(
+    head: ModuleHead,
+    like: torch.Tensor,
+    run_backward: Callable[[torch.Tensor], object] = torch.Tensor.backward,
+) -> Workspaces:
+    """The peak candidates of one tile, forward and backward, for each mix of outputs. They are
+    measured for a head that is more than a linear layer, such as one with an adapter.
+
+    A candidate is a pair: fixed bytes, and bytes for each row. `like` has the width, type and
+    device of the head's input.
+    """
+    head = replace(head, chunk_rows=_TILE_ROWS)
+    rows, found = np.arange(_TILE_ROWS), {}
+    widths = head.transform.cut or [head.vocabulary]
+    for entropy, top_k in itertools.product((False, True), repeat=2):
+        hidden = like.new_zeros(_TILE_ROWS, like.shape[1], requires_grad=torch.is_grad_enabled())
+        request = HeadRequest(rows, np.zeros_like(rows), 1 if top_k else 0, entropy)
+        with ledgers.meter(like.device, record=True) as forward:
+            result = head.project(hidden, request)
+        outputs = [result.target_logprobs]
+        if entropy:
+            outputs.append(result.entropy)
+        if top_k:
+            outputs.append(result.top_logprobs)
+        with ledgers.meter(like.device, record=True) as backward:
+            if hidden.requires_grad:
+                run_backward(torch.stack([output.sum() for output in outputs]).sum())
+        found[variant(False, entropy, top_k)] = _tile_candidates(forward, widths)
+        found[variant(True, entropy, top_k)] = _tile_candidates(backward, widths)
+    return found
+
+
+def _tile_candidates(meter: ledgers.Meter, widths: Sequence[int]) -> list[list[int]]:
+    """An allocation with one element for each logit grows with the rows, and the rest are fixed."""
+    sizes = related_events(meter)
+    grows = np.isin(np.abs(sizes), _TILE_ROWS * np.outer(widths, _ITEMSIZES))
+    fixed, per_row = np.where(grows, 0, sizes), np.where(grows, sizes / _TILE_ROWS, 0)
+    moments = np.stack([fixed, per_row], 1).cumsum(0)
+    candidates: list[list[int]] = peak_candidates_among(moments).astype(int).tolist()
+    return candidates

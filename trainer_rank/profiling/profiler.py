@@ -9,11 +9,12 @@ import torch
 from torch.utils.checkpoint import CheckpointError
 
 from trainer_rank.cost.child_memory import ChunkMemory
-from trainer_rank.cost.loss_profile import OutputSignature
-from trainer_rank.cost.memory_model import LossModel, MemoryModel
-from trainer_rank.cost.plan_memory import PlanMemory, Recomputation
+from trainer_rank.cost.loss_profile import LossModel
+from trainer_rank.cost.memory_model import MemoryModel
+from trainer_rank.cost.plan_memory import PlanMemory
 from trainer_rank.cost.profile import ModelProfile
 from trainer_rank.cost.profile_file import ProfileStore
+from trainer_rank.cost.profile_keys import OwnCheckpointing, ProfileKeys
 from trainer_rank.cost.scaling import Scaling, Shape
 from trainer_rank.execution.recompute import UnrepeatableLayerError
 from trainer_rank.execution.runner import Runner
@@ -22,7 +23,6 @@ from trainer_rank.model.checkpointing import Checkpointing
 from trainer_rank.planning.plan import ForwardKey
 from trainer_rank.profiling.probe import SECOND_PROBE, Prober, best_scaling
 from trainer_rank.utils.cleanup import interruptible
-from trainer_rank.utils.keys import digest
 from trainer_rank.utils.patching import any_listens, hook_tables
 
 # By what fraction a repeated probe may differ from the earlier one, and still confirm it.
@@ -61,53 +61,44 @@ class Profiler:
         self, runner: Runner, keys: Set[ForwardKey], longest: int, limit_bytes: int
     ) -> MemoryModel:
         """The memory model for children with these keys, and requests of up to `longest` tokens."""
-        plain_head, past_window = runner.plain_head, _past_window(runner, longest)
-        mode = _mode(runner, packed=runner.packed, past_window=past_window)
+        model, names = runner.model, _profile_keys(runner, longest)
         entries = {}
         for key in sorted(keys):
-            entries[key] = self._entry(Prober(runner, *key, past_window), mode, limit_bytes)
+            entries[key] = self._entry(Prober(runner, *key, names.past_window), names, limit_bytes)
             adapter, grad = key
             trains = entries[key].scaling.info.gradients or runner.traits.trains_other_tensors
             if grad and not trains:
                 self._warn_once(
                     "Gradients were asked for, but every parameter of "
-                    f"{runner.model.adapters.describe(adapter)} is frozen. Set requires_grad on "
+                    f"{model.adapters.describe(adapter)} is frozen. Set requires_grad on "
                     "them, or pass no_grad=True."
                 )
-        if runner.plain_head != plain_head:  # a probe met a transform that needs the other head
+        if runner.plain_head != names.plain_head:  # a probe met a transform that needs the other
             return self.memory_model(runner, keys, longest, limit_bytes)
-        parameters = runner.model.parameters.items()
-        absent = {name for name, p in parameters if p.requires_grad and p.grad is None}
-        hooked = {name for name, p in parameters if p.requires_grad and any_listens(hook_tables(p))}
-        heads = {key: runner.head_cost(entries[key].scaling.info) for key in keys}
-        layers = len(runner.model.layers.now())
+        trained = {name: p for name, p in model.parameters.items() if p.requires_grad}
+        layers = len(model.layers.now())
 
-        def with_checkpointing(key: ForwardKey) -> ModelProfile | None:
-            prober = Prober(runner, *key, past_window, layers)
-            return self._checkpointed_entry(prober, entries[key], mode, limit_bytes)
+        def probe_checkpointed(key: ForwardKey) -> ModelProfile | None:
+            prober = Prober(runner, *key, names.past_window, layers)
+            return self._checkpointed_entry(prober, entries[key], names, limit_bytes)
 
-        recomputation = Recomputation(
-            layers=0 if mode in self._unrepeatable else layers,
-            own_layers=runner.model.layers.own_checkpointing().layers,
-            by_the_model=runner.model.checkpointing is Checkpointing.ON,
-            probe=with_checkpointing,
-        )
-        chunks = None if runner.carried_sizes is None else ChunkMemory(runner.carried_sizes)
         plan_memory = PlanMemory(
-            entries,
-            heads,
-            absent,
-            runner.attention_bytes,
-            runner.model.sharding.gathered,
-            hooked,
-            chunks,
-            recomputation,
+            models=entries,
+            without_gradient={name for name, p in trained.items() if p.grad is None},
+            hooked={name for name, p in trained.items() if any_listens(hook_tables(p))},
+            heads={key: runner.head_cost(entries[key].scaling.info) for key in keys},
+            attention_bytes=runner.attention_bytes,
+            unsharded=model.sharding.gathered,
+            chunks=None if runner.carried_sizes is None else ChunkMemory(runner.carried_sizes),
+            recomputable_layers=0 if names.mode in self._unrepeatable else layers,
+            checkpoints_itself=model.checkpointing is Checkpointing.ON,
+            probe_checkpointed=probe_checkpointed,
         )
         profile = self._store.profile
-        loss_model = LossModel(profile.losses, plan_memory, longest)
-        room = runner.offload.limit_bytes(runner.model.device, limit_bytes)
+        loss_model = LossModel(profile.losses, plan_memory.head, longest)
+        room = runner.offload.limit_bytes(model.device, limit_bytes)
         return MemoryModel(
-            profile, mode, plan_memory, loss_model, offload_limit_bytes=room, time=runner.model.time
+            profile, names, plan_memory, loss_model, offload_limit_bytes=room, time=model.time
         )
 
     @interruptible
@@ -119,22 +110,15 @@ class Profiler:
         A probe is in doubt if it was loaded from a file, or if another thread allocated while it
         ran. Returns whether any was replaced, in which case `memory_model` is out of date.
         """
-        past_window, replaced = _past_window(runner, longest), False
-        plain, recomputation = (
-            memory_model.plan_memory.models,
-            memory_model.plan_memory.recomputation,
-        )
-        probed = [(key, 0, entry) for key, entry in plain.items()]
-        probed += [
-            (key, recomputation.layers, entry)
-            for key, entry in recomputation.models.items()
-            if entry
-        ]
+        plan_memory, names, replaced = memory_model.plan_memory, memory_model.keys, False
+        probed = [(key, 0, entry) for key, entry in plan_memory.models.items()]
+        for key, checkpointed in plan_memory.checkpointed.items():
+            if checkpointed is not None:
+                probed.append((key, plan_memory.recomputable_layers, checkpointed))
         for key, layers, entry in probed:
             if entry.scaling in self._trusted:
                 continue
-            prober = Prober(runner, *key, past_window, layers)
-            name = _name(prober, memory_model.mode)
+            prober, name = Prober(runner, *key, names.past_window, layers), names.probe(key, layers)
             try:
                 new = self._probe(prober, name, None, limit_bytes)
             except (torch.OutOfMemoryError, *_UNREPEATABLE):
@@ -149,52 +133,40 @@ class Profiler:
                 self._trusted.add(entry.scaling)
         return replaced
 
-    def _entry(self, prober: Prober, mode: str, limit_bytes: int) -> ModelProfile:
+    def _entry(self, prober: Prober, names: ProfileKeys, limit_bytes: int) -> ModelProfile:
         """The profile's entry for this prober, which is made or improved if that is due."""
-        name, profile = _name(prober, mode), self._store.profile
+        key, layers, profile = prober.key, prober.recomputed_layers, self._store.profile
+        name = names.probe(key, layers)
         entry = profile.models.get(name)
         known = None if entry is None else entry.scaling
         scaling = self._probe(prober, name, known, limit_bytes)
         if entry is None or scaling is not known:
-            entry = ModelProfile(scaling, replaces_stored=bool(entry and entry.replaces_stored))
-            # A loss that was seen under the model's own checkpointing, or with other kernels, is
-            # no less known now.
-            for other in {digest((mode, prober.key)), _name_without_kernels(prober, mode)} - {name}:
-                if other in profile.models:
-                    entry.signatures_seen |= profile.models[other].signatures_seen
-            if prober.runner.packed and prober.runner.model.mixers:
-                entry.signatures_seen |= self._seen_as_padded_rows(prober)
+            replaces_stored = entry is not None and entry.replaces_stored
+            entry = ModelProfile(scaling, replaces_stored=replaces_stored)
+            for related in names.related_probes(key, layers) & profile.models.keys():
+                entry.signatures_seen |= profile.models[related].signatures_seen
         profile.remember(name, entry)
         return entry
 
-    def _seen_as_padded_rows(self, prober: Prober) -> set[OutputSignature]:
-        """Earlier releases ran hybrids as padded rows. A loss that they saw is still known."""
-        runner, models = prober.runner, self._store.profile.models
-        modes = (_mode(runner, packed=False, past_window=past) for past in (False, True))
-        entries = (models.get(digest((mode, prober.key))) for mode in modes)
-        return {signature for entry in entries if entry for signature in entry.signatures_seen}
-
     @interruptible
     def _checkpointed_entry(
-        self, prober: Prober, plain: ModelProfile, mode: str, limit_bytes: int
+        self, prober: Prober, plain: ModelProfile, names: ProfileKeys, limit_bytes: int
     ) -> ModelProfile | None:
         """The entry with all layers checkpointed, or None if that probe fails. Both it and `plain`
-        then say what each layer keeps, which an entry from an older file does not."""
+        then say what each layer keeps, which an entry from `recompute="model"` does not."""
         try:
-            checkpointed = self._entry(prober, mode, limit_bytes)
-            for one, entry in (replace(prober, recomputed_layers=0), plain), (prober, checkpointed):
+            checkpointed = self._entry(prober, names, limit_bytes)
+            for layers, entry in (0, plain), (prober.recomputed_layers, checkpointed):
                 if not entry.scaling.retained_from_layers:
-                    kept = self._probe(
-                        one, _name(one, mode), None, limit_bytes
-                    ).retained_from_layers
-                    entry.scaling, entry.saved = (
-                        replace(entry.scaling, retained_from_layers=kept),
-                        False,
-                    )
+                    again = replace(prober, recomputed_layers=layers)
+                    new = self._probe(again, names.probe(again.key, layers), None, limit_bytes)
+                    kept = new.retained_from_layers
+                    entry.scaling = replace(entry.scaling, retained_from_layers=kept)
+                    entry.saved = False
         except torch.OutOfMemoryError:
             return None
         except _UNREPEATABLE:
-            self._unrepeatable.add(mode)
+            self._unrepeatable.add(names.mode)
             self._warn_once(
                 f"No layer of {prober.runner.model.name} is recomputed, because one gives other "
                 "results when it runs again. A hook or a module in it may keep state."
@@ -211,34 +183,19 @@ class Profiler:
         return scaling
 
 
-def _mode(runner: Runner, *, packed: bool, past_window: bool) -> str:
-    return digest((runner.model.mode(), packed, runner.plain_head, past_window))
-
-
-def _name(prober: Prober, mode: str) -> str:
-    """The key of a probe in the profile. Fused kernels are named here and not in the mode, which is
-    also the floors' key: stored floors name none, and must go on gating their plans."""
-    runner = prober.runner
-    kernels = list(runner.model.fused_kernels)
-    if runner.traits.varlen_scans:
-        kernels.append("varlen scans")
-    name = _name_without_kernels(prober, mode)
-    return digest((name, *kernels)) if kernels else name
-
-
-def _name_without_kernels(prober: Prober, mode: str) -> str:
-    """A probe that checkpoints just as the model's own settings would is shared with
-    `recompute="model"`, and so with the profiles of earlier releases."""
-    own = prober.runner.model.layers.own_checkpointing()
-    if not prober.grad or (own.is_like_ours and own.layers == prober.recomputed_layers):
-        return digest((mode, prober.key))
-    return digest((mode, prober.key, prober.recomputed_layers))
-
-
-def _past_window(runner: Runner, longest: int) -> bool:
-    """Whether padded rows this long pass the model's sliding window."""
-    window = None if runner.packed else runner.model.window
-    return window is not None and SECOND_PROBE.length <= window <= longest
+def _profile_keys(runner: Runner, longest: int) -> ProfileKeys:
+    model = runner.model
+    window = None if runner.packed else model.window
+    return ProfileKeys(
+        settings=model.mode(),
+        packed=runner.packed,
+        plain_head=runner.plain_head,
+        past_window=window is not None and SECOND_PROBE.length <= window <= longest,
+        fused_kernels=model.fused_kernels,
+        varlen_scans=runner.traits.varlen_scans,
+        is_hybrid=bool(model.mixers),
+        own_checkpointing=OwnCheckpointing(*model.layers.own_checkpointing()),
+    )
 
 
 def _compare(old: Scaling, new: Scaling, longest: int) -> tuple[bool, bool]:
@@ -252,15 +209,17 @@ def _compare(old: Scaling, new: Scaling, longest: int) -> tuple[bool, bool]:
     return too_high, too_low
 
 
-def _exceeds(one: Scaling, other: Scaling, shape: Shape, tolerance: float) -> bool:
+def _exceeds(scaling: Scaling, other: Scaling, shape: Shape, tolerance: float) -> bool:
     """A figure that is small beside the forward's peak may differ by a fraction of that peak."""
-    found, expected = _predictions(one, shape), _predictions(other, shape)
+    found, expected = _predictions(scaling, shape), _predictions(other, shape)
     forward, *_ = expected
     return any(a - b > tolerance * max(b, forward) for a, b in zip(found, expected, strict=True))
 
 
 def _predictions(scaling: Scaling, shape: Shape) -> list[int]:
-    """The `Peaks` at this shape, and then the most that a chunk of the head takes."""
-    chunk = (candidate for variant in scaling.info.head_chunk.values() for candidate in variant)
-    head = max((fixed + per_row * shape.rows for fixed, per_row in chunk), default=0)
-    return [*scaling.at(shape, [0] * len(scaling.attention_calls)), head]
+    """The `Peaks` at this shape, and then the most that a tile of the head takes."""
+    head = 0
+    for candidates in scaling.info.head_chunk.values():
+        for fixed, per_row in candidates:
+            head = max(head, fixed + per_row * shape.rows)
+    return [*scaling.at(shape), head]
