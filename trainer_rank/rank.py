@@ -1,8 +1,8 @@
 """`TrainerRank`, the entry point: it checks a call's inputs and drives the loop over them."""
 
 import os
-from collections.abc import Callable, Generator, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, cast
 
 import torch
@@ -14,12 +14,10 @@ from trainer_rank.cost.profile_file import ProfileStore
 from trainer_rank.distributed.coordinator import Coordinator, Reduction
 from trainer_rank.inputs import ForwardInput, Unset, UnsetType
 from trainer_rank.logit_map.mapper import LogitMapper
-from trainer_rank.loop.context import Context
 from trainer_rank.loop.log import Log
-from trainer_rank.loop.progress import token_bar
 from trainer_rank.loop.record import Outcome
 from trainer_rank.loop.request_batch import RequestBatch
-from trainer_rank.loop.scheduler import Scheduler
+from trainer_rank.loop.scheduler import Context, Scheduler
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.layers import Recompute
 from trainer_rank.outputs import MicroBatch
@@ -303,7 +301,7 @@ class TrainerRank:
             stack.enter_context(coordinator.propagating_errors())
             scheduler.take_share()
             advance = stack.enter_context(
-                token_bar(scheduler.tokens, self._progress and coordinator.is_first)
+                _token_bar(scheduler.tokens, self._progress and coordinator.is_first)
             )
             owes_a_batch = yield_empty
             while coordinator.another_round(scheduler.has_items) or owes_a_batch:
@@ -321,3 +319,16 @@ class TrainerRank:
                     )
                 advance(scheduler.learn())
             coordinator.finish()
+
+
+@contextmanager
+def _token_bar(total: int, shown: bool) -> Iterator[Callable[[int], object]]:
+    """Opens the bar of `progress=True`, and gives the function that advances it."""
+    if not shown:
+        yield lambda _: None
+        return
+    from tqdm.auto import tqdm  # slow to import, and it starts a thread
+
+    # A bar inside another, such as one over the steps, is cleared when it ends.
+    with tqdm(total=total, unit="tok", unit_scale=True, leave=None) as bar:
+        yield bar.update

@@ -25,10 +25,10 @@ from trainer_rank import (
     TrainerRankMemoryError,
     TrainerRankWarning,
 )
-from trainer_rank.loop.admission import Admitter
-from trainer_rank.loop.pending import PendingItems
+from trainer_rank.loop.admit import Limits, admit
+from trainer_rank.planning.batching import Queue
 from trainer_rank.planning.item import plan_item
-from trainer_rank.planning.tree import PackingOptions
+from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 
 
 def within(fraction, model, items, call=None, **options):
@@ -130,12 +130,11 @@ def test_a_model_that_runs_one_layer_twice_is_never_chunked():
         train(within(0.4, model, items), items)
 
 
-def test_chunks_that_cannot_keep_to_a_ceiling_are_not_the_very_smallest():
+def test_chunks_that_cannot_keep_to_an_aim_are_not_the_very_smallest():
     child = OneChild(llama(), [request(3000, 1)], recompute="model")
-    memory_model, pending = child.memory_model(), PendingItems([child.requests], [0])
-    pending.sort(PackingOptions(True), memory_model.plan_memory, AMPLE)
-    smallest = plan_item(0, child.requests, pending.prefixes, memory_model, 1)
-    plan = Admitter(pending, AMPLE, ceiling_bytes=1).admit([0], memory_model).plan
+    memory, prefixes = child.memory_model(), PrefixIndex(child.requests, PackingOptions(True))
+    smallest = plan_item(0, child.requests, prefixes, memory, 1)
+    plan = admit(Queue([0], [child.requests], prefixes), memory, Limits(AMPLE, aim_bytes=1)).plan
     assert len(plan.children) < len(smallest.children) / 2
     assert plan.required_bytes <= 1.125 * smallest.required_bytes
 

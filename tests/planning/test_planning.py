@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from trainer_rank.attention.layout import lay_out
-from trainer_rank.planning.batching import order_items, plan_micro_batch
+from trainer_rank.planning.batching import Queue, order_items, plan_micro_batch
 from trainer_rank.planning.plan import Estimate, TimeModel
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 from trainer_rank.requests import OutputSpec, Request
@@ -44,7 +44,7 @@ def plans(items, limit, cost=None, **packing):
     )
     pending, result = order_items(items, prefixes), []
     while pending:
-        result.append(plan_micro_batch(pending, items, prefixes, cost or RowCost(), limit))
+        result.append(plan_micro_batch(Queue(pending, items, prefixes), cost or RowCost(), limit))
         pending = pending[len(result[-1].items) :]
     return result
 

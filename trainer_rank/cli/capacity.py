@@ -15,7 +15,7 @@ from trainer_rank.cost.profile_file import ProfileStore
 from trainer_rank.inputs import Unset
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.layers import Recompute
-from trainer_rank.planning.item import Contest, enter_chunks, plan_item
+from trainer_rank.planning.item import arrange, plan_item, plan_leanest
 from trainer_rank.planning.plan import MARGIN_PERCENT, Child, Estimate, Plan
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 from trainer_rank.profiling.profiler import Profiler
@@ -131,21 +131,15 @@ class Capacity:
     ) -> Estimate:
         """That of a plan of this kind that fits beside the reserve, or else of the smallest."""
         trees = PrefixIndex(requests, self._packing).trees(requests)
-        layers = 0 if kind == "whole" else cost.recomputable_layers
-        uncut = tuple(Child(tree, recomputed_layers=layers) for tree in trees)
         if kind not in _IN_CHUNKS:
+            uncut = arrange(trees, layers=0 if kind == "whole" else cost.recomputable_layers)
             # The room that a new loss is left for a second backward refuses nothing.
             return replace(cost.estimate(uncut), retained_graph_room_bytes=0)
         if kind == "chunked":
             cost = replace(cost, offload_limit_bytes=0)
         percent = 100 + MARGIN_PERCENT
         limit_bytes = left_bytes * percent // (percent + RESERVE_PERCENT)
-        contest = Contest((0,), cost, limit_bytes, first_fit_wins=True)
-        contest.enter(uncut)
-        enter_chunks(contest, trees, self._packing, cost, only_leanest=True)
-        plan = contest.fastest or contest.smallest
-        assert plan is not None
-        return plan.estimate
+        return plan_leanest(trees, self._packing, cost, limit_bytes).estimate
 
     def _cost(self, length: int) -> MemoryModel:
         return self._profiler.memory_model(self._runner, {self._key}, length, self._budget_bytes)

@@ -1,9 +1,25 @@
-"""How much memory a call may still use."""
+"""How much memory a call may still use: by its own budget, and beside other calls on its thread.
+
+Another call, on any `TrainerRank`, may hold memory while this one runs. That is a loop in whose
+body this call is made, such as a student's around its teacher's forward, or an earlier `forward()`
+whose graph still waits for its backward. What is alive together shares one budget, so a call aims
+for what the others have left. If it cannot fit there, it takes its smallest plan: only its own
+budget refuses it.
+"""
+
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+from weakref import WeakSet
 
 import torch
 
 from trainer_rank.memory import ledgers
-from trainer_rank.memory.free import free_bytes
+from trainer_rank.memory.free import free_bytes, heap_ceiling
+from trainer_rank.memory.tracker import MemoryMonitor
+from trainer_rank.outputs import ForwardOutput, floating_tensors
+from trainer_rank.planning.plan import MARGIN_PERCENT
+from trainer_rank.utils.torch_internals import call_after_backward, current_backward_id
 
 
 class Budget:
@@ -39,8 +55,10 @@ class Budget:
     def cap_bytes(self) -> int | None:
         """The most that the user allows the call, by `memory_budget` or by `cpu_memory_limit`."""
         headroom = ledgers.ledger(self.device).headroom_bytes()
-        caps = self.total_bytes, None if headroom is None else headroom + max(0, self.used_bytes)
-        return min((cap for cap in caps if cap is not None), default=None)
+        if headroom is None:
+            return self.total_bytes
+        cap_bytes = headroom + max(0, self.used_bytes)
+        return cap_bytes if self.total_bytes is None else min(cap_bytes, self.total_bytes)
 
     def limit_bytes(self) -> int:
         """The most that may be allocated now."""
@@ -60,3 +78,85 @@ class Budget:
 
     def close(self) -> None:
         self._meter.close()
+
+
+@dataclass(eq=False)
+class LoopBody:
+    """A loop that is suspended in its caller's body. It counts for as long as it is kept."""
+
+    budget: Budget
+    monitor: MemoryMonitor
+
+
+@dataclass(eq=False)
+class _Graph:
+    """What a `forward()` has returned. Only the hooks on that graph keep this object."""
+
+    device: torch.device
+    budget_bytes: int | None
+    held_bytes: int
+    heap_bytes: int | None
+    latest_backward: int | None = None
+
+    def backward_begins(self, _gradients: object) -> None:
+        """The call has ended, and its ceiling for the heap with it. So backward gets its own."""
+        if self.latest_backward == current_backward_id():
+            return
+        self.latest_backward, self.held_bytes = current_backward_id(), 0
+        ceiling = heap_ceiling(self.device, self.heap_bytes, above_unused=bool(loop_bodies()))
+        if ceiling is not None:
+            call_after_backward(ceiling.close)  # a backward that fails drops it instead
+
+
+class _OnThisThread(threading.local):
+    def __init__(self) -> None:
+        self.bodies: WeakSet[LoopBody] = WeakSet()
+        self.graphs: WeakSet[_Graph] = WeakSet()
+
+
+_here = _OnThisThread()
+
+
+def note_body(budget: Budget, monitor: MemoryMonitor) -> LoopBody:
+    body = LoopBody(budget, monitor)
+    _here.bodies.add(body)
+    return body
+
+
+def note_graph(
+    outputs: Iterable[ForwardOutput], budget: Budget, held_bytes: int, heap_bytes: int | None
+) -> None:
+    """For a `forward()` that leaves `held_bytes` alive, and whose heap may grow by `heap_bytes`."""
+    graph = _Graph(budget.device, budget.total_bytes, held_bytes, heap_bytes)
+    _here.graphs.add(graph)
+    for node in {tensor.grad_fn for output in outputs for tensor in floating_tensors(output)}:
+        if node is not None:
+            node.register_prehook(graph.backward_begins)
+
+
+def loop_bodies() -> list[LoopBody]:
+    return list(_here.bodies)
+
+
+def shared_room_bytes(budget: Budget) -> int | None:
+    """What the other calls leave to the call that has `budget`, or None if they do not bind it."""
+    rooms = []
+    for body in loop_bodies():
+        loop = body.budget
+        if loop is budget.outer:  # its memory is already charged to the call's own budget
+            continue
+        if loop.device == budget.device and loop.total_bytes is not None:
+            # The loop learns this call's memory as its loss's. With its margin left to it, it will
+            # admit the same plan again.
+            reserved_bytes = max(0, loop.used_bytes) * (100 + MARGIN_PERCENT) // 100
+            rooms.append(loop.total_bytes - reserved_bytes)
+    if budget.total_bytes is not None:
+        total_bytes, held_bytes = budget.total_bytes, 0
+        for graph in _here.graphs:
+            if graph.device == budget.device and graph.budget_bytes and graph.held_bytes:
+                total_bytes = max(total_bytes, graph.budget_bytes)
+                held_bytes += graph.held_bytes
+        if held_bytes:
+            rooms.append(total_bytes - held_bytes - budget.own_bytes)
+    # A budget that has been passed already cannot be kept, and a slower plan would gain nothing.
+    return min((room for room in rooms if room > 0), default=None)

@@ -1,37 +1,45 @@
-"""One call under way: plan the next micro-batch, admit it, run it, and learn from it."""
+"""One call under way: measure the model, admit the next micro-batch, run it, and learn from it."""
 
 import logging
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from trainer_rank import native
-from trainer_rank.cost.memory_model import MemoryModel
+from trainer_rank.carry.offload import Offload
+from trainer_rank.cost import learning
+from trainer_rank.cost.memory_model import MemoryModel, with_dummy_forwards
 from trainer_rank.cost.profile import MAX_FLOORS
+from trainer_rank.cost.profile_file import ProfileStore
 from trainer_rank.distributed.coordinator import Coordinator, Outputs
 from trainer_rank.errors import TrainerRankMemoryError
 from trainer_rank.execution.runner import Runner
-from trainer_rank.loop import neighbours, oom
-from trainer_rank.loop.admission import Admission
-from trainer_rank.loop.alignment import align_with_other_ranks
-from trainer_rank.loop.budget import Budget
-from trainer_rank.loop.carryover import Carryover
-from trainer_rank.loop.context import Context
-from trainer_rank.loop.ending import end
-from trainer_rank.loop.offload_shortage import OffloadShortage
-from trainer_rank.loop.pending import PendingItems
+from trainer_rank.loop import explain
+from trainer_rank.loop.admit import Admission, PendingItems, admit, admit_next
+from trainer_rank.loop.budget import (
+    Budget,
+    LoopBody,
+    loop_bodies,
+    note_body,
+    note_graph,
+    shared_room_bytes,
+)
+from trainer_rank.loop.learn import Learner
+from trainer_rank.loop.log import Log
 from trainer_rank.loop.record import MicroBatchRecord, Miss, Outcome
-from trainer_rank.loop.refusal import Refusal
 from trainer_rank.loop.request_batch import RequestBatch
-from trainer_rank.loop.selector import Selector
-from trainer_rank.memory.free import HeapCeiling, fragmentation, heap_ceiling, make_room
+from trainer_rank.memory.free import HeapCeiling, heap_ceiling, make_room
 from trainer_rank.memory.ledgers import is_out_of_memory
 from trainer_rank.memory.tracker import MemoryMonitor
 from trainer_rank.model.checks.size import Work
 from trainer_rank.outputs import MicroBatch
 from trainer_rank.planning.plan import Estimate, Plan
+from trainer_rank.planning.tree import PackingOptions
+from trainer_rank.profiling.profiler import Profiler
+from trainer_rank.profiling.self_checks import SelfChecks
 from trainer_rank.utils.cleanup import interruptible
-from trainer_rank.utils.messages import first_line, warn
+from trainer_rank.utils.messages import WarnOnce, first_line, warn
 from trainer_rank.utils.rng import watching_draws
 from trainer_rank.utils.sizes import format_bytes
 
@@ -48,16 +56,31 @@ _BODY_RAN_OUT = (
 )
 
 
+@dataclass(frozen=True)
+class Context:
+    """The settings and learned state that all of a `TrainerRank`'s calls share."""
+
+    packing: PackingOptions
+    oom_retries: int
+    offload: Offload
+    log: Log
+    store: ProfileStore
+    self_checks: SelfChecks
+    profiler: Profiler
+    warn_once: WarnOnce
+
+
 class Scheduler:
     """Turns the requests of one call into micro-batches, one at a time.
 
     `TrainerRank` calls `next_batch()`, yields the result, and calls `learn()` when the caller's
     loop body has ended. For each micro-batch the scheduler
 
-    1. gets a `MemoryModel` for the model as it is now, which may run the self-check and probes;
-    2. asks the `Selector` for the next items and their plan, and raises if it refuses;
-    3. has the coordinator run the plan's children, and plans smaller if they run out of memory;
-    4. keeps measuring through the caller's loss and backward, and learns from that.
+    1. measures the model as it is now, with any self-check and probes that are due;
+    2. asks `admit.py` for the next items and their plan;
+    3. makes room in that plan for the other ranks' forwards, and raises if it does not fit;
+    4. has the coordinator run it, and admits a smaller plan if a forward runs out of memory;
+    5. keeps measuring through the caller's loss and backward, for the `Learner` and the log.
 
     It holds no tensor between micro-batches. `outer` is the loop whose body made this call.
     """
@@ -77,18 +100,15 @@ class Scheduler:
         on_cpu = self.budget.device.type == "cpu"
         self._huge_pages = native.extension().HugePages() if on_cpu else None
         self._heap_ceiling: HeapCeiling | None = None
-        self._carryover = Carryover()
-        self._fragmentation = fragmentation(self.budget.device)
+        self._learner = Learner(call.model, self.budget)
         self._take(list(range(len(call.items))))
         self._completed: list[int] = []
-        self._doubts_the_probes = False
-        self._aim_after_miss_bytes: int | None = None
         self._current: MicroBatchRecord | None = None
-        self._body: neighbours.LoopBody | None = None
+        self._body: LoopBody | None = None
 
     @property
     def has_items(self) -> bool:
-        return bool(self._pending)
+        return bool(self._pending.indices)
 
     @property
     def tokens(self) -> int:
@@ -118,8 +138,8 @@ class Scheduler:
             return self._hand_over(self._current, {})
         with self._call.model.precision():
             with watching_draws():
-                runner, memory_model, admission = self._plan()
-            return self._run_or_refuse(runner, memory_model, admission)
+                runner, memory, admission = self._measure_and_admit()
+            return self._run_or_refuse(runner, memory, admission)
 
     def learn(self) -> int:
         """Learns from a micro-batch whose loop body ended normally, and returns its tokens."""
@@ -144,7 +164,6 @@ class Scheduler:
 
     def _take(self, own: list[int]) -> None:
         self._pending = PendingItems(self._call.items, own)
-        self._selector = Selector(self._pending, self._carryover, self._fragmentation)
         keys = {(request.adapter, request.grad) for request in self._pending.requests}
         self._work = Work.of(self._pending.requests)
         self._forward_keys = self._coordinator.forward_keys(keys)
@@ -158,37 +177,39 @@ class Scheduler:
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            oom.release(error)
+            _release(error)
             pending = [index for index in self._pending.indices if self._pending.items[index]]
             pending = [] if self._call.is_one_item else pending
             # Closures in the failed frames keep some tensors until this block has ended.
             limit_bytes = self.budget.limit_bytes() + max(0, self.budget.used_bytes - used_bytes)
-            raise oom.probe_error(self.budget, limit_bytes, pending, self._completed) from error
+            raise explain.probe_error(self.budget, limit_bytes, pending, self._completed) from error
 
-    def _plan(self) -> tuple[Runner, MemoryModel, Admission]:
-        """Before it gives up, it measures the model again and tries a leaner runner."""
-        limit_bytes = self.budget.limit_bytes()
-        room_bytes = neighbours.shared_room_bytes(self.budget)
-        # Under FSDP2 the ranks ask for their runners together, so one cannot ask twice.
+    def _measure_and_admit(self) -> tuple[Runner, MemoryModel, Admission]:
+        """Admits the next micro-batch. Before it settles for a refusal, it repeats the probes that
+        are in doubt and tries leaner runners, because each gives admission another memory model."""
+        limit_bytes, room_bytes = self.budget.limit_bytes(), shared_room_bytes(self.budget)
+        # Measuring the model also keeps to what other calls have left, if it can. But under FSDP2
+        # the ranks ask for their runners together, so one cannot ask twice.
         if room_bytes and room_bytes < limit_bytes and not self._call.model.under_fsdp2:
-            # Measuring the model also keeps to what other calls have left, if it can.
             with suppress(TrainerRankMemoryError):
                 runner = self._checked_runner(room_bytes)
-                memory_model, limit_bytes = self._prepare(runner, room_bytes)
-                if (admission := self._selector.choose(memory_model, limit_bytes)).fits:
-                    return runner, memory_model, admission
+                memory, admission = self._admit_next(runner, probe_bytes=room_bytes)
+                if admission.fits:
+                    return runner, memory, admission
+
         runner = self._checked_runner(limit_bytes)
-        memory_model, limit_bytes = self._prepare(runner)
-        admission = self._selector.choose(memory_model, limit_bytes)
-        in_doubt = self._doubts_the_probes or not admission.fits
-        if in_doubt and self._probes_were_wrong(runner, memory_model, limit_bytes):
-            memory_model, limit_bytes = self._prepare(runner)
-            admission = self._selector.choose(memory_model, limit_bytes)
-        while not admission.fits and (leaner := runner.leaner()) is not None:
+        memory, admission = self._admit_next(runner)
+        if self._learner.doubts_the_probes or not admission.fits:
+            longest, limit_bytes = self._pending.longest, self.budget.limit_bytes()
+            if self._context.profiler.reprobe(runner, memory, longest, limit_bytes):
+                memory, admission = self._admit_next(runner)
+        while not admission.fits:
+            leaner = runner.leaner()
+            if leaner is None:
+                break
             runner = leaner
-            memory_model, limit_bytes = self._prepare(runner)
-            admission = self._selector.choose(memory_model, limit_bytes)
-        return runner, memory_model, admission
+            memory, admission = self._admit_next(runner)
+        return runner, memory, admission
 
     def _checked_runner(self, limit_bytes: int) -> Runner:
         """A runner for the model as it is now, after any self-check that is due."""
@@ -197,64 +218,81 @@ class Scheduler:
             runner = context.self_checks.runner(self._call.model, limit_bytes, self._work)
         return replace(runner, offload=context.offload)
 
-    def _prepare(self, runner: Runner, probe_bytes: int | None = None) -> tuple[MemoryModel, int]:
-        """The runner's memory model, and the memory limit. Any probes that are due keep to
+    def _admit_next(
+        self, runner: Runner, probe_bytes: int | None = None
+    ) -> tuple[MemoryModel, Admission]:
+        """The runner's memory model, and what that admits. Any probes that are due keep to
         `probe_bytes`, or to the limit."""
         context = self._context
         limit_bytes, used_bytes = self.budget.limit_bytes(), self.budget.used_bytes
         with self._profiling():
-            memory_model = context.profiler.memory_model(
+            memory = context.profiler.memory_model(
                 runner, self._forward_keys, self._pending.longest, probe_bytes or limit_bytes
             )
-        packing = runner.packing(context.packing)
-        self._pending.sort(packing, memory_model.plan_memory, limit_bytes)
         if self.budget.used_bytes != used_bytes:  # a probe has left a library's workspace behind
             limit_bytes = self.budget.limit_bytes()
-        self._set_aim()
-        return memory_model, limit_bytes
+        packing, limits = runner.packing(context.packing), self._learner.limits(limit_bytes)
+        admission = admit_next(self._pending, packing, memory, limits)
+        learning.mark_floors_used(memory)
+        return memory, admission
 
-    def _set_aim(self) -> None:
-        """Has plans keep below the limit, where a miss or the memory of other calls asks for it."""
-        aims = self._aim_after_miss_bytes, neighbours.shared_room_bytes(self.budget)
-        self._selector.ceiling_bytes = min((aim for aim in aims if aim is not None), default=None)
+    def _admit_again(
+        self, earlier: Admission, memory: MemoryModel, aim_bytes: int | None = None
+    ) -> Admission:
+        """Offers the same items again, under the limits as they are now or with another aim."""
+        limits = self._learner.limits(self.budget.limit_bytes())
+        if aim_bytes is not None:
+            limits = replace(limits, aim_bytes=aim_bytes)
+        admission = admit(earlier.queue, memory, limits)
+        learning.mark_floors_used(memory)
+        return admission
 
-    def _probes_were_wrong(
-        self, runner: Runner, memory_model: MemoryModel, limit_bytes: int
-    ) -> bool:
-        """Repeats the probes that this process has not measured cleanly. That is worth its time
-        before an item is refused, and after a forward took far less than they predict."""
-        longest = self._pending.longest
-        return self._context.profiler.reprobe(runner, memory_model, longest, limit_bytes)
+    def _with_other_ranks(self, runner: Runner, memory: MemoryModel, own: Admission) -> Admission:
+        """Adds the forwards that this rank must join under FSDP2, and shrinks `own` until they fit.
+
+        A rank whose plan fits repeats the exchange for as long as another's does not. In one
+        process and under DDP, this returns `own`.
+        """
+        joint = own
+        while own.fits:
+            aligned = self._coordinator.align_forwards(runner, own.plan.children)
+            joint = own
+            if aligned:
+                joint = replace(own, plan=with_dummy_forwards(own.plan, aligned, own.memory_model))
+            if self._coordinator.fits_on_all_ranks(joint.fits):
+                break
+            if not joint.fits:
+                before_bytes = own.plan.required_bytes
+                own = self._admit_again(own, memory, aim_bytes=before_bytes - joint.missing_bytes)
+                if own.plan.required_bytes >= before_bytes:
+                    break
+        return joint
 
     def _run_or_refuse(
-        self, runner: Runner, memory_model: MemoryModel, admission: Admission
+        self, runner: Runner, memory: MemoryModel, admission: Admission
     ) -> MicroBatch:
         """Raises if the plan does not fit. Otherwise it runs the forwards, again and smaller for
         as long as some rank runs out of memory."""
-
-        def replan(ceiling_bytes: int) -> Admission:
-            return self._selector.replan(memory_model, self.budget.limit_bytes(), ceiling_bytes)
-
         device, outputs = self.budget.device, None
         misses: list[Miss] = []
         while outputs is None:
-            agreed = align_with_other_ranks(admission, self._coordinator, runner, replan)
+            agreed = self._with_other_ranks(runner, memory, admission)
             if not agreed.fits:
                 raise self._refusal(agreed)
             record = self._begin(agreed)
             record.misses = misses
             make_room(device, record.plan.required_bytes)
-            heap_bytes, is_nested = self._heap_bytes(record.plan), bool(neighbours.loop_bodies())
+            heap_bytes, is_nested = self._heap_bytes(record.plan), bool(loop_bodies())
             self._heap_ceiling = heap_ceiling(device, heap_bytes, above_unused=is_nested)
-            record.allocator_at_start = self._fragmentation.prepare(record.plan, memory_model.mode)
-            monitor = record.start(device, self._carryover.backward_begins)
+            record.allocator_at_start = self._learner.allocator.prepare(record.plan, memory.mode)
+            monitor = record.start(device, self._learner.held.backward_begins)
             try:
                 with watching_draws() if _runs_again(runner, record.plan) else nullcontext():
                     outputs = self._coordinator.run(runner, record.plan.children, monitor)
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
-                admission = self._plan_smaller(record, monitor, memory_model, error)
+                admission = self._admit_smaller(admission, memory, record, monitor, error)
             if outputs is None:
                 monitor.close()
         held_bytes = monitor.live_bytes
@@ -263,9 +301,9 @@ class Scheduler:
         monitor.body_begins()
         if self._call.is_one_item:
             heap_left_bytes = None if heap_bytes is None else heap_bytes - held_bytes
-            neighbours.note_graph(outputs.values(), self.budget, held_bytes, heap_left_bytes)
+            note_graph(outputs.values(), self.budget, held_bytes, heap_left_bytes)
         else:
-            self._body = neighbours.note_body(self.budget, monitor)
+            self._body = note_body(self.budget, monitor)
         return batch
 
     def _heap_bytes(self, plan: Plan) -> int | None:
@@ -275,7 +313,8 @@ class Scheduler:
         """
         if plan.estimate.offloaded_bytes:
             return plan.required_bytes
-        if (cap_bytes := self.budget.cap_bytes()) is None:
+        cap_bytes = self.budget.cap_bytes()
+        if cap_bytes is None:
             return None
         return _HEAP_PER_BUDGET * cap_bytes - self.budget.used_bytes
 
@@ -283,36 +322,33 @@ class Scheduler:
         self._begin(admission)
         self._finish("refused")
         if self._call.is_one_item:  # a smaller micro-batch would have left this call more
-            for body in neighbours.loop_bodies():
+            for body in loop_bodies():
                 body.monitor.note_refusal()
-        model, packing = self._call.model, self._pending.prefixes.packing
-        shortage = OffloadShortage.of(admission, packing, self._context.offload, model.device)
-        refusal = Refusal(admission, model, packing, self.budget, self._carryover, shortage)
+        model, held, offload = self._call.model, self._learner.held, self._context.offload
+        refusal = explain.Refusal(admission, model, self.budget, held, offload)
         return refusal.error(self._completed, by_index=not self._call.is_one_item)
 
-    def _plan_smaller(
+    def _admit_smaller(
         self,
+        earlier: Admission,
+        memory: MemoryModel,
         record: MicroBatchRecord,
         monitor: MemoryMonitor,
-        memory_model: MemoryModel,
         error: RuntimeError,
     ) -> Admission:
         """After a forward ran out of memory, returns a plan of half the size, or raises."""
         monitor.close()
-        oom.release(error)
+        _release(error)
         self._coordinator.ran_out_of_memory()
-        self._learn_from_failure(record)
+        self._learner.forward_ran_out(record)
         failed, finished = record.plan, len(monitor.forwards)
         record.add_miss(finished, first_line(error))
-        self._aim_after_miss_bytes = failed.required_bytes // 2
-        self._set_aim()
-        limit_bytes = self.budget.limit_bytes()
-        admission = self._selector.replan(memory_model, limit_bytes)
+        admission = self._admit_again(earlier, memory)
         smaller = admission.fits and admission.plan.required_bytes < failed.required_bytes
-        typed = oom.forward_error(
+        typed = explain.forward_error(
             failed,
             finished,
-            limit_bytes,
+            admission.limits.limit_bytes,
             self._completed,
             can_shrink=smaller,
             by_index=not self._call.is_one_item,
@@ -329,11 +365,6 @@ class Scheduler:
             "planned smaller."
         )
         return admission
-
-    def _learn_from_failure(self, record: MicroBatchRecord) -> None:
-        start, monitor = record.allocator_at_start, record.monitor
-        if start is not None and monitor is not None and monitor.failed_peak_bytes:
-            self._fragmentation.learn_from_failure(start, monitor.failed_peak_bytes)
 
     def _begin(self, admission: Admission) -> MicroBatchRecord:
         plan, available_bytes = admission.plan, admission.available_bytes
@@ -352,7 +383,7 @@ class Scheduler:
             stats=record.stats,
             _item_count=len(self._call.items),
         )
-        self._carryover.yielded(batch, outputs.values(), record.plan.estimate.output_bytes)
+        self._learner.held.yielded(batch, outputs.values(), record.plan.estimate.output_bytes)
         return batch
 
     def _finish(self, outcome: Outcome) -> None:
@@ -361,24 +392,15 @@ class Scheduler:
         if record is None:
             return
         excess_peak_bytes = self.budget.take_excess_peak()
-        ending = end(
-            record,
-            outcome,
-            self._call.model,
-            self._carryover.first_leftovers,
-            over_budget=excess_peak_bytes is not None,
-        )
-        if ending.outcome == "out_of_memory":
-            self._learn_from_failure(record)
-            if outcome != "out_of_memory":
-                logger.warning(_BODY_RAN_OUT)
+        over_budget = excess_peak_bytes is not None
+        real_outcome = self._learner.micro_batch_ended(record, outcome, over_budget=over_budget)
+        if real_outcome != outcome:
+            logger.warning(_BODY_RAN_OUT)
         call = {"call": self._call_number, "budget_bytes": self.budget.total_bytes}
         if self._coordinator.rank is not None:
             call["rank"] = self._coordinator.rank
-        self._context.log.write(call | record.log_fields(ending.outcome))
-        self._carryover.body_ended(ending.leftover_bytes, ending.gradient_bytes)
-        self._doubts_the_probes = ending.doubts_the_probes
-        if ending.floors_are_full:
+        self._context.log.write(call | record.log_fields(real_outcome))
+        if self._learner.floors_are_full:
             self._context.warn_once(
                 f"The table of floors is full ({MAX_FLOORS:,}), so new splits get none; their "
                 "estimates still hold. reset_profile() empties it."
@@ -394,3 +416,12 @@ def _runs_again(runner: Runner, plan: Plan) -> bool:
     """Whether backward will repeat a part of the forwards, and so their random draws."""
     repeats_layers = any(child.replayed or child.recomputed_layers for child in plan.children)
     return repeats_layers or not runner.plain_head
+
+
+def _release(error: BaseException | None) -> None:
+    """Frees the tensors that a failed forward's frames hold, and keeps their trace as a note."""
+    while error is not None:
+        error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
+        traceback.clear_frames(error.__traceback__)  # a `with` that is ending still has the trace
+        error.__traceback__ = None
+        error = error.__cause__

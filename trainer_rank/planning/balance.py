@@ -1,7 +1,7 @@
-"""Assigns a call's items to ranks, so that each has about the same work.
+"""Plans across ranks: which rank gets which items, and which forwards they must make together.
 
-Every rank computes the assignment for itself. It therefore depends on nothing but the items and the
-time model, and uses only whole numbers.
+Every rank works both out for itself. They therefore depend on nothing but what all ranks know, and
+use only whole numbers.
 """
 
 import heapq
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainer_rank.planning.batching import Items, QueueWork, order_items
+from trainer_rank.planning.batching import Items, Queue, QueueWork, order_items
 from trainer_rank.planning.plan import Child, ForwardKey, TimeModel
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex, PrefixTree
 from trainer_rank.requests import Ints, OutputSpec, Request
@@ -44,17 +44,18 @@ def assign_to_ranks(
     requests = (request for item in items for request in item)
     prefixes = PrefixIndex(requests, PackingOptions(True, share_prefixes))
     order = [index for index in order_items(items, prefixes) if items[index]]
-    queue = QueueWork(order, items, prefixes, time)
-    alone = [queue.alone(place) for place in range(len(order))]
-    saved = [queue.shared(place) for place in range(len(order))]
+    work = QueueWork(Queue(order, items, prefixes), time)
+    alone = [work.alone(place) for place in range(len(order))]
+    saved = [work.shared(place) for place in range(len(order))]
     mean = (sum(alone) - sum(saved)) // ranks
     tried = []
     for divisor in _GROUP_DIVISORS:
         groups = _prefix_groups(order, alone, saved, mean // divisor)
-        tried.append(_assign(groups, ranks))
-        if 100 * tried[-1][0] <= _REGROUP_PERCENT * mean or len(groups) == len(order):
+        busiest_work, assignment = _assign(groups, ranks)
+        tried.append((busiest_work, assignment))
+        if 100 * busiest_work <= _REGROUP_PERCENT * mean or len(groups) == len(order):
             break
-    _, assignment = min(tried, key=lambda one: one[0])
+    _, assignment = min(tried, key=lambda pair: pair[0])
     with_requests = next(filter(None, assignment), assignment[0])
     with_requests.extend(index for index, item in enumerate(items) if not item)
     return [sorted(indices) for indices in assignment]
@@ -95,23 +96,21 @@ def _swap(assigned: list[list[_PrefixGroup]], loads: list[int]) -> bool:
     """Swaps a group of the busiest rank for a smaller one of another rank, if that leaves both
     with less than the busiest had. Returns whether it found such a pair."""
     busiest = loads.index(max(loads))
-    swaps = (
-        (max(loads[busiest] - moved, loads[rank] + moved), moved, rank, i, j)
-        for i, given in enumerate(assigned[busiest])
-        for rank, own in enumerate(assigned)
-        for j, taken in enumerate(own)
-        if 0 < (moved := given.work - taken.work) < loads[busiest] - loads[rank]
-    )
-    if (best := min(swaps, default=None)) is None:
+    swaps = []
+    for i, given in enumerate(assigned[busiest]):
+        for rank, own in enumerate(assigned):
+            for j, taken in enumerate(own):
+                moved = given.work - taken.work
+                if 0 < moved < loads[busiest] - loads[rank]:
+                    higher_load = max(loads[busiest] - moved, loads[rank] + moved)
+                    swaps.append((higher_load, moved, rank, i, j))
+    if not swaps:
         return False
-    _, moved, rank, i, j = best
+    _, moved, rank, i, j = min(swaps)
     assigned[busiest][i], assigned[rank][j] = assigned[rank][j], assigned[busiest][i]
     loads[busiest] -= moved
     loads[rank] += moved
     return True
-
-
-# MERGED Aligns the ranks' children, for an engine such as FSDP2 where every rank joins every forward.
 
 
 # What a rank tells the others of its plan: each child's adapter, gradient mode and replay.
@@ -142,7 +141,7 @@ def outline(children: Sequence[Child]) -> Outline:
 def align_forwards(
     own: Sequence[Child], everyone: Sequence[Outline], dummy_tokens: Ints, packed: bool
 ) -> list[AlignedForward]:
-    """The forwards that all ranks make, in the one order that each rank works out alike.
+    """The forwards that all ranks make, under an engine such as FSDP2 where each joins them all.
 
     The children of one forward key keep their order, and the ranks' lists are aligned at their
     ends. Dummies therefore run first, while memory is emptiest, and one rank's replayed children

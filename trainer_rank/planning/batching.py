@@ -1,126 +1,50 @@
-"""Finds how many items go in one micro-batch."""
+"""Finds how many items go in one micro-batch. `item.py` plans an item that has to run alone."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from trainer_rank.planning.item import (
-    Children,
-    Contest,
-    arrange,
-    enter_recomputed,
-    plan_item,
-    within_cap,
-)
+from trainer_rank.planning.item import Children, PlanSearch, arrange, plan_item, within_cap
 from trainer_rank.planning.plan import CostModel, Estimate, Plan, StopReason, TimeModel
 from trainer_rank.planning.tree import PrefixIndex, PrefixTree
 from trainer_rank.requests import Request
-
-# MERGED Finds the largest count that works, in few tries. Each try costs an estimate of a whole plan.
-
-
-_AIMED_TRIES = 7
-_MOST_GROWTH = 8  # from one try to the next, so that no try is much larger than the result
-
-
-def largest_count(
-    works: Callable[[int], bool],
-    spare_bytes: Callable[[int], int],
-    good: int,
-    bad: int,
-    guess: int,
-) -> int:
-    """A count that works, while the next does not. `good` is known to work, and `bad` not to.
-
-    Memory is nearly linear in the count. So after the `guess`, each try aims at where a straight
-    line would have no `spare_bytes` left. If a few of those do not settle it, or something other
-    than memory is in the way, a plain search takes over.
-    """
-    first, count = good, guess
-    for _ in range(_AIMED_TRIES):
-        if bad - good == 1:
-            return good
-        count = min(max(count, good + 1), bad - 1)
-        if works(count):
-            good = count
-        else:
-            bad = count
-            if spare_bytes(count) >= 0:
-                break
-        each_bytes = max(1, (spare_bytes(first) - spare_bytes(count)) / (count - first))
-        count = min(count + int(spare_bytes(count) // each_bytes), _MOST_GROWTH * count)
-
-    step = 1
-    while good + step < bad and works(good + step):
-        good, step = good + step, 2 * step
-    untried = range(good + 1, min(good + step, bad))
-    return good + bisect_left(untried, True, key=lambda count: not works(count))
-
-
-# MERGED The work of the items in a queue, and what is lost by parting two neighbours.
-
-
-# A micro-batch ends for speed only where that loses at most 1/32 of its time.
-_NEGLIGIBLE = 32
-
-
-class QueueWork:
-    """`order` has the indices of `items`, with neighbours that have the most in common. Only as
-    much of the queue is read as is asked about, because it may be thousands of micro-batches long.
-    """
-
-    def __init__(
-        self,
-        order: Sequence[int],
-        items: Sequence[Sequence[Request]],
-        prefixes: PrefixIndex,
-        time: TimeModel,
-    ) -> None:
-        self._order, self._items, self._prefixes, self._time = order, items, prefixes, time
-        self._alone: dict[int, int] = {}
-        # How far `is_ample` has read, the work that the next item adds to, and what it has found.
-        self._read = self._work_so_far = 0
-        self._is_ample = False
-
-    def alone(self, place: int) -> int:
-        """The work of the item at this place in the queue."""
-        if place not in self._alone:
-            self._alone[place] = self._work(place, place + 1)
-        return self._alone[place]
-
-    def shared(self, place: int) -> int:
-        """What an item saves by running beside the one before it. Padding makes that negative."""
-        if place in (0, len(self._order)):
-            return 0
-        return self.alone(place - 1) + self.alone(place) - self._work(place - 1, place + 1)
-
-    def is_ample(self, count: int) -> bool:
-        """Whether a micro-batch of `count` items, or of fewer, is as fast as any larger one."""
-        ample_work = self._time.ample_work
-        while ample_work is not None and not self._is_ample and self._read < count:
-            work = self._work_so_far + self.alone(self._read)
-            self._read += 1
-            shared = self.shared(self._read)
-            self._work_so_far = work - shared
-            self._is_ample = work >= max(ample_work, _NEGLIGIBLE * (shared + self._time.overhead))
-        return self._is_ample and self._read <= count
-
-    def end_of_group(self, place: int, last: int) -> int:
-        """The first place after this one where under half as much is shared, or else `last`."""
-        if (shared := self.shared(place)) <= self._time.overhead:
-            return last
-        return next((end for end in range(place + 1, last) if 2 * self.shared(end) < shared), last)
-
-    def _work(self, start: int, stop: int) -> int:
-        requests = (one for item in self._order[start:stop] for one in self._items[item])
-        return self._time.work(self._prefixes.trees(requests))
-
 
 Items = Sequence[Sequence[Request]]
 
 # Padded items go together while the padding is at most this fraction of the rows, or this few rows.
 _PADDING_FRACTION = 0.25
 _FREE_PADDING_ROWS = 256
+# A micro-batch ends for speed only where that loses at most 1/32 of its time.
+_NEGLIGIBLE = 32
+_AIMED_TRIES = 7
+_MOST_GROWTH = 8  # from one try to the next, so that no try is much larger than the result
+
+
+@dataclass(frozen=True, eq=False)
+class Queue:
+    """The items that are offered to one micro-batch, which takes some from the front."""
+
+    order: Sequence[int]  # indices into `items`, of which those of empty items come first
+    items: Items
+    prefixes: PrefixIndex
+    guess: int = 1  # how many items may fit, which is where the search starts
+    ends_for: StopReason = "items"  # the `limited_by` of a micro-batch that takes them all
+    # Only whether the first item fits is asked, which saves the search for its fastest plan.
+    first_fit_wins: bool = False
+
+    def only(self, order: Sequence[int], because: StopReason = "memory") -> "Queue":
+        """A queue of just these items. `because` is why the others are held back."""
+        ends_for = because if len(order) < len(self.order) else self.ends_for
+        return Queue(order, self.items, self.prefixes, ends_for=ends_for)
+
+    def to_check(self, index: int) -> "Queue":
+        """A queue for asking whether this item fits at all."""
+        return Queue([index], self.items, self.prefixes, first_fit_wins=True)
+
+    def trees(self, start: int, stop: int) -> list[PrefixTree]:
+        """The fewest trees for the items from one place in the queue to another."""
+        indices = self.order[start:stop]
+        return self.prefixes.trees(request for index in indices for request in self.items[index])
 
 
 def order_items(items: Items, prefixes: PrefixIndex) -> list[int]:
@@ -134,57 +58,50 @@ def order_items(items: Items, prefixes: PrefixIndex) -> list[int]:
     return sorted(range(len(items)), key=position)
 
 
-def plan_micro_batch(
-    pending: Sequence[int],
-    items: Items,
-    prefixes: PrefixIndex,
-    cost: CostModel,
-    limit_bytes: int,
-    guess: int = 1,
-) -> Plan:
-    """A plan for the first items of `pending`, as many as fit. The search starts at `guess` items.
+def plan_micro_batch(queue: Queue, cost: CostModel, limit_bytes: int) -> Plan:
+    """A plan for the first items of `queue`, as many as fit.
 
     The micro-batch ends sooner where a larger one would be no faster, and takes more, with
     recomputed layers, where that is faster. Several items always run unsplit. If the first does not
-    fit at all, the result is its smallest plan, which requires more than the limit. Empty items
-    must come first in `pending`. They go with one that has requests, so that the caller has a loss
-    to take.
+    fit at all, the result is its smallest plan, which requires more than the limit. Empty items go
+    with one that has requests, so that the caller has a loss to take.
     """
-    empty_count = bisect_left(pending, True, key=lambda item: bool(items[item]))
-    if empty_count == len(pending):
-        return Plan(tuple(pending), (), Estimate(0), limited_by="items")
-    queue = _Queue(pending, items, prefixes, cost, limit_bytes)
+    order, items = queue.order, queue.items
+    empty_count = bisect_left(order, True, key=lambda index: bool(items[index]))
+    if empty_count == len(order):
+        return Plan(tuple(order), (), Estimate(0), limited_by=queue.ends_for)
+    batches = _UnsplitBatches(queue, cost, limit_bytes)
 
-    good = min(guess, len(pending))  # a count of items that is known to work
-    if good <= empty_count + 1 or queue.obstacle(good):
-        first, good = pending[empty_count], empty_count + 1
-        alone = plan_item(first, items[first], prefixes, cost, limit_bytes)
-        alone = replace(alone, items=tuple(pending[:good]))
-        if alone.required_bytes > limit_bytes:
+    good = min(queue.guess, len(order))  # a count of items that is known to work
+    if good <= empty_count + 1 or batches.obstacle(good):
+        first, good = order[empty_count], empty_count + 1
+        alone = plan_item(
+            first,
+            items[first],
+            queue.prefixes,
+            cost,
+            limit_bytes,
+            first_fit_wins=queue.first_fit_wins,
+        )
+        alone = replace(alone, items=tuple(order[:good]))
+        if alone.required_bytes > limit_bytes or queue.first_fit_wins:
             return alone
         if alone.split:
-            return queue.grow_by_recomputing(alone)
-        if layers := alone.recomputed_layers:
-            return queue.grow_by_recomputing(queue.plan_and_reason(good, layers))
-    most = queue.most_items(good, len(pending) + 1, guess)
-    return queue.grow_by_recomputing(queue.plan_and_reason(most))
+            return batches.grow_by_recomputing(alone)
+        if alone.recomputed_layers:
+            plan = batches.plan_and_reason(good, alone.recomputed_layers)
+            return batches.grow_by_recomputing(plan)
+    most = batches.most_items(good, len(order) + 1, queue.guess)
+    return batches.grow_by_recomputing(batches.plan_and_reason(most))
 
 
-class _Queue:
-    """The micro-batches that the first `count` pending items make, unsplit, when their children
-    recompute so many `layers`."""
+class _UnsplitBatches:
+    """The micro-batches that the first `count` items of a queue make, unsplit, when their children
+    recompute so many `layers`. Each is estimated once."""
 
-    def __init__(
-        self,
-        pending: Sequence[int],
-        items: Items,
-        prefixes: PrefixIndex,
-        cost: CostModel,
-        limit_bytes: int,
-    ) -> None:
-        self._pending, self._items, self._prefixes = pending, items, prefixes
-        self._cost, self._limit_bytes = cost, limit_bytes
-        self._work = QueueWork(pending, items, prefixes, cost.time)
+    def __init__(self, queue: Queue, cost: CostModel, limit_bytes: int) -> None:
+        self._queue, self._cost, self._limit_bytes = queue, cost, limit_bytes
+        self._work = QueueWork(queue, cost.time)
         self._trees: dict[tuple[int, int], list[PrefixTree]] = {}
         self._plans: dict[tuple[int, int], Plan] = {}
         self._obstacles: dict[tuple[int, int], StopReason | None] = {}
@@ -212,15 +129,41 @@ class _Queue:
     def grow_by_recomputing(self, plan: Plan) -> Plan:
         """Doubles a full micro-batch for as long as recomputing more layers takes less time than
         running the added items afterwards, with their prefix and a forward's overhead again."""
-        while plan.limited_by == "memory" and (larger := self._faster_and_larger(plan)):
+        while plan.limited_by == "memory":
+            larger = self._faster_and_larger(plan)
+            if larger is None:
+                break
             plan = larger
         return plan
 
-    def _faster_and_larger(self, plan: Plan) -> Plan | None:
-        count, most_layers, time = len(plan.items), self._cost.recomputable_layers, self._cost.time
-        if not most_layers or count == len(self._pending):
+    def _find_obstacle(self, count: int, layers: int) -> StopReason | None:
+        queue = self._queue
+        if count > len(queue.order):
+            return queue.ends_for
+        if self._work.is_ample(count - 1):
+            return "speed"
+        plan, cap = self._plan(count, layers), queue.prefixes.packing.max_child_tokens
+        if plan.required_bytes > self._limit_bytes:
+            return "memory"
+        if any(_mostly_padding(child.tree) for child in plan.children):
+            return "padding"
+        if not all(within_cap(child.tree, cap) for child in plan.children):
+            return "max_child_tokens"
+        if count == len(queue.order):
             return None
-        stop = self._work.end_of_group(count, min(2 * count, len(self._pending)))
+        # A `for` loop still holds these outputs while the next item runs, so that must fit too.
+        index, left_bytes = queue.order[count], self._limit_bytes - plan.estimate.carried_bytes
+        beside = plan_item(
+            index, queue.items[index], queue.prefixes, self._cost, left_bytes, first_fit_wins=True
+        )
+        return None if beside.required_bytes <= left_bytes else "memory"
+
+    def _faster_and_larger(self, plan: Plan) -> Plan | None:
+        count, queued = len(plan.items), len(self._queue.order)
+        most_layers, time = self._cost.recomputable_layers, self._cost.time
+        if not most_layers or count == queued:
+            return None
+        stop = self._work.end_of_group(count, min(2 * count, queued))
         apart = time.of((*self._children(0, count), *self._children(count, stop)))
         saved = apart - time.of(self._children(0, stop))
         one_layer = time.of(self._children(0, count, 1)) - time.of(self._children(0, count))
@@ -228,54 +171,119 @@ class _Queue:
             return None
 
         fitting = self.most_items(count, stop + 1, stop, most_layers)
-        if fitting == count or (afterwards := self._fewest_layers(count, stop)) is None:
+        if fitting == count:
+            return None
+        afterwards = self._fewest_layers(count, stop)
+        if afterwards is None:
             return None
         # If only some of the added items fit, they are credited with their share of that time.
         credit = time.of(afterwards.children) * (fitting - count) // (stop - count)
         together = self._fewest_layers(0, fitting, time.of(plan.children) + credit)
-        return together and self.plan_and_reason(fitting, together.recomputed_layers)
+        if together is None:
+            return None
+        return self.plan_and_reason(fitting, together.recomputed_layers)
 
     def _fewest_layers(self, start: int, stop: int, time_to_beat: int | None = None) -> Plan | None:
-        chosen = tuple(self._pending[start:stop])
-        contest = Contest(chosen, self._cost, self._limit_bytes, time_to_beat=time_to_beat)
-        if not contest.enter(self._children(start, stop)):
-            enter_recomputed(contest, self._trees[start, stop], self._cost.recomputable_layers)
-        return contest.fastest
+        chosen = tuple(self._queue.order[start:stop])
+        search = PlanSearch(chosen, self._cost, self._limit_bytes, time_to_beat=time_to_beat)
+        if not search.try_plan(self._children(start, stop)):
+            search.try_recomputing(self._trees[start, stop])
+        return search.fastest
 
     def _children(self, start: int, stop: int, layers: int = 0) -> Children:
         if (start, stop) not in self._trees:
-            requests = (one for item in self._pending[start:stop] for one in self._items[item])
-            self._trees[start, stop] = self._prefixes.trees(requests)
+            self._trees[start, stop] = self._queue.trees(start, stop)
         return arrange(self._trees[start, stop], layers=layers)
 
     def _plan(self, count: int, layers: int) -> Plan:
         if (count, layers) not in self._plans:
-            chosen, children = tuple(self._pending[:count]), self._children(0, count, layers)
+            chosen, children = tuple(self._queue.order[:count]), self._children(0, count, layers)
             self._plans[count, layers] = Plan(chosen, children, self._cost.estimate(children))
         return self._plans[count, layers]
-
-    def _find_obstacle(self, count: int, layers: int) -> StopReason | None:
-        if count > len(self._pending):
-            return "items"
-        if self._work.is_ample(count - 1):
-            return "speed"
-        plan, cap = self._plan(count, layers), self._prefixes.packing.max_child_tokens
-        if plan.required_bytes > self._limit_bytes:
-            return "memory"
-        if any(_mostly_padding(child.tree) for child in plan.children):
-            return "padding"
-        if not all(within_cap(child.tree, cap) for child in plan.children):
-            return "max_child_tokens"
-        if count == len(self._pending):
-            return None
-        # A `for` loop still holds these outputs while the next item runs, so that must fit too.
-        item, left_bytes = self._pending[count], self._limit_bytes - plan.estimate.carried_bytes
-        beside = plan_item(
-            item, self._items[item], self._prefixes, self._cost, left_bytes, first_fit_wins=True
-        )
-        return None if beside.required_bytes <= left_bytes else "memory"
 
 
 def _mostly_padding(tree: PrefixTree) -> bool:
     padding = tree.rows - int(tree.lengths.sum())
     return padding > max(_FREE_PADDING_ROWS, _PADDING_FRACTION * tree.rows)
+
+
+class QueueWork:
+    """The work of the items in a queue, and what is lost by parting two neighbours.
+
+    Only as much of the queue is read as is asked about, because it may be thousands of
+    micro-batches long.
+    """
+
+    def __init__(self, queue: Queue, time: TimeModel) -> None:
+        self._queue, self._time = queue, time
+        self._alone: dict[int, int] = {}
+        # How far `is_ample` has read, the work that the next item adds to, and what it has found.
+        self._read = self._work_so_far = 0
+        self._is_ample = False
+
+    def alone(self, place: int) -> int:
+        """The work of the item at this place in the queue."""
+        if place not in self._alone:
+            self._alone[place] = self._work(place, place + 1)
+        return self._alone[place]
+
+    def shared(self, place: int) -> int:
+        """What an item saves by running beside the one before it. Padding makes that negative."""
+        if place in (0, len(self._queue.order)):
+            return 0
+        return self.alone(place - 1) + self.alone(place) - self._work(place - 1, place + 1)
+
+    def is_ample(self, count: int) -> bool:
+        """Whether a micro-batch of `count` items, or of fewer, is as fast as any larger one."""
+        ample_work = self._time.ample_work
+        while ample_work is not None and not self._is_ample and self._read < count:
+            work = self._work_so_far + self.alone(self._read)
+            self._read += 1
+            shared = self.shared(self._read)
+            self._work_so_far = work - shared
+            self._is_ample = work >= max(ample_work, _NEGLIGIBLE * (shared + self._time.overhead))
+        return self._is_ample and self._read <= count
+
+    def end_of_group(self, place: int, last: int) -> int:
+        """The first place after this one where under half as much is shared, or else `last`."""
+        if (shared := self.shared(place)) <= self._time.overhead:
+            return last
+        return next((end for end in range(place + 1, last) if 2 * self.shared(end) < shared), last)
+
+    def _work(self, start: int, stop: int) -> int:
+        return self._time.work(self._queue.trees(start, stop))
+
+
+def largest_count(
+    works: Callable[[int], bool],
+    spare_bytes: Callable[[int], int],
+    good: int,
+    bad: int,
+    guess: int,
+) -> int:
+    """A count that works, while the next does not. `good` is known to work, and `bad` not to.
+
+    Each try costs an estimate of a whole plan, and memory is nearly linear in the count. So after
+    the `guess`, each try aims at where a straight line would have no `spare_bytes` left. If a few
+    of those do not settle it, or something other than memory is in the way, a plain search takes
+    over.
+    """
+    first, count = good, guess
+    for _ in range(_AIMED_TRIES):
+        if bad - good == 1:
+            return good
+        count = min(max(count, good + 1), bad - 1)
+        if works(count):
+            good = count
+        else:
+            bad = count
+            if spare_bytes(count) >= 0:
+                break
+        each_bytes = max(1, (spare_bytes(first) - spare_bytes(count)) / (count - first))
+        count = min(count + int(spare_bytes(count) // each_bytes), _MOST_GROWTH * count)
+
+    step = 1
+    while good + step < bad and works(good + step):
+        good, step = good + step, 2 * step
+    untried = range(good + 1, min(good + step, bad))
+    return good + bisect_left(untried, True, key=lambda count: not works(count))

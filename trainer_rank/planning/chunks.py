@@ -1,5 +1,7 @@
 """Cuts a prefix tree into chunks, each of which is computed from the state of earlier ones.
 
+This module only cuts, to a size that it is given. `item.py` chooses the size.
+
 The tree's rows are in depth-first order, and a chunk is a run of them. In chunks of three, the
 requests `a b c d e` and `a b f` become::
 
@@ -153,15 +155,16 @@ class _Rows:
 
         requests = [self._requests[low + place] for place in chosen.tolist()]
         pieces = map(_piece, requests, starts.tolist(), stops.tolist(), has_outputs.tolist())
+        owners = (
+            request if has else None for request, has in zip(requests, has_outputs, strict=True)
+        )
         return Chunk(
             whole=self._tree,
             index=index,
             is_last=stop == self._tree.rows,
             pieces=PrefixTree(tuple(pieces), shared, packed=True),
             starts=starts,
-            owners=tuple(
-                one if has else None for one, has in zip(requests, has_outputs, strict=True)
-            ),
+            owners=tuple(owners),
             parent=parent,
         )
 

@@ -1,4 +1,9 @@
-"""Finds a plan for one item that may not fit in one forward."""
+"""Chooses how one item runs: whole, with recomputed layers, in chunks, or split and replayed.
+
+`plan_item` gives candidates of each kind to a `PlanSearch`, which keeps the fastest that fits. The
+cutting itself is elsewhere: `tree.py` cuts a tree between its requests, for a split, and
+`chunks.py` cuts it between any two rows.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
@@ -11,335 +16,18 @@ from trainer_rank.planning.plan import Child, CostModel, Estimate, Plan, with_ma
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex, PrefixTree
 from trainer_rank.requests import Request
 
-# MERGED Compares candidate plans, and keeps the fastest that fits.
-
-
 Children = tuple[Child, ...]
-
-
-class Contest:
-    """Takes candidate plans for the same items.
-
-    An estimate of memory costs far more than one of time. So a search asks `too_slow` first, and
-    gives up on all candidates that can only be slower than that one.
-
-    Attributes:
-        fastest: The fastest candidate so far that fits.
-        smallest: The smallest candidate so far that does not.
-        latest: The estimate of the latest candidate.
-    """
-
-    def __init__(
-        self,
-        items: tuple[int, ...],
-        cost: CostModel,
-        limit_bytes: int,
-        *,
-        time_to_beat: int | None = None,
-        first_fit_wins: bool = False,
-    ) -> None:
-        self.fastest: Plan | None = None
-        self.smallest: Plan | None = None
-        self.latest = Estimate(0)
-        self._items, self._cost, self.limit_bytes = items, cost, limit_bytes
-        self._time_to_beat, self._first_fit_wins = time_to_beat, first_fit_wins
-
-    @property
-    def is_over(self) -> bool:
-        return self._time_to_beat == 0
-
-    def too_slow(self, children: Children) -> bool:
-        return self._time_to_beat is not None and self._cost.time.of(children) >= self._time_to_beat
-
-    def enter(self, children: Children) -> bool:
-        """Returns whether this candidate fits."""
-        return self._fits(self._judge(children))
-
-    def enter_first_that_fits(self, steps: Sequence[int], make: Callable[[int], Children]) -> bool:
-        """Searches candidates that get slower and smaller with each step.
-
-        Returns whether further steps would be in vain, as when one of these fits or is too slow.
-        """
-        make = cache(make)
-        plan = cache(lambda step: self._judge(make(step)))
-
-        def fits_by_its_estimate(step: int) -> bool:
-            return self._missing_bytes(plan(step)) <= 0
-
-        if not steps or self.is_over:
-            return self.is_over
-        if is_cut_short := self.too_slow(make(steps[-1])):
-            if self.too_slow(make(steps[0])):
-                return True
-            steps = steps[: bisect_left(steps, True, key=lambda step: self.too_slow(make(step)))]
-        if not self._can_offload(plan(steps[-1])):  # smaller chunks carry no less
-            return True
-        if not fits_by_its_estimate(steps[-1]):
-            return is_cut_short
-        if self.is_over:
-            return True
-        first = bisect_left(steps, True, key=fits_by_its_estimate)
-        return any(self._fits(plan(step)) for step in steps[first:]) or is_cut_short
-
-    def _judge(self, children: Children) -> Plan:
-        plan = Plan(self._items, children, self._cost.estimate(children))
-        self.latest = plan.estimate
-        if self._fits(plan):
-            if not self.too_slow(children):
-                self.fastest = plan
-                self._time_to_beat = 0 if self._first_fit_wins else self._cost.time.of(children)
-        # Plans tie when the loss sets their peak. A later one has more room in the other phases.
-        elif self._can_offload(plan) and (
-            self.smallest is None or plan.required_bytes <= self.smallest.required_bytes
-        ):
-            self.smallest = plan
-        return plan
-
-    def _missing_bytes(self, plan: Plan) -> int:
-        """A floor holds for one candidate and says nothing of its neighbours, so it is left out
-        of what steers a search."""
-        return replace(plan.estimate, floor_bytes=0).required_bytes - self.limit_bytes
-
-    def _fits(self, plan: Plan) -> bool:
-        return plan.required_bytes <= self.limit_bytes and self._can_offload(plan)
-
-    def _can_offload(self, plan: Plan) -> bool:
-        nbytes = plan.estimate.offloaded_bytes
-        return not nbytes or nbytes <= self._cost.offload_limit_bytes
-
-
-# MERGED Plans whose children have whole requests: an item's trees, cut between their branches.
-
-
-Split = list[PrefixTree]  # an item's requests, as one tree for each child
-ReplaysHead = Callable[[PrefixTree], bool]  # whether a replayed child's head is replayed too
+_Split = list[PrefixTree]  # an item's requests, as one tree for each child
+_ReplaysHead = Callable[[PrefixTree], bool]  # whether a replayed child's head is replayed too
+_Part = tuple[PrefixTree, Chunk | None]  # what a child computes
 
 _SIZES_TRIED = 256  # for the largest children that fit, between one halving and the next
-
-
-def heads_to_replay(trees: Sequence[PrefixTree]) -> list[ReplaysHead]:
-    """The choices, from the fastest. A replayed head makes its outputs twice, which for logits can
-    take more memory than it saves, so one choice leaves those heads out."""
-    if any(map(_has_logits, trees)):
-        return [_no_head, lambda tree: not _has_logits(tree), _every_head]
-    return [_no_head, _every_head]
-
-
-def _no_head(_: PrefixTree) -> bool:
-    return False
-
-
-def _every_head(_: PrefixTree) -> bool:
-    return True
-
-
-def _has_logits(tree: PrefixTree) -> bool:
-    return any(request.spec.logits for request in tree.requests)
-
-
-def arrange(
-    trees: Sequence[PrefixTree],
-    replayed: int = 0,
-    layers: int = 0,
-    replays_head: ReplaysHead = _no_head,
-    replay_largest: bool = True,
-) -> Children:
-    """Makes children of `trees`, in running order. Of those with gradients, `replayed` are
-    replayed, and all recompute this many `layers`.
-
-    Those that keep no activations go first, while memory is emptiest. Of the rest the largest goes
-    last, so that its backward comes before any gradient has been made.
-    """
-    by_size = sorted(trees, key=lambda tree: tree.rows, reverse=replay_largest)
-    with_grad = [tree for tree in by_size if tree.grad]
-    kept = sorted(with_grad[replayed:], key=lambda tree: tree.rows + tree.longest)
-    return (
-        *(Child(tree) for tree in by_size if not tree.grad),
-        *(Child(tree, True, replays_head(tree), layers) for tree in with_grad[:replayed]),
-        *(Child(tree, recomputed_layers=layers) for tree in kept),
-    )
-
-
-def within_cap(tree: PrefixTree, max_child_tokens: int | None) -> bool:
-    return max_child_tokens is None or tree.rows <= max_child_tokens or len(tree.requests) == 1
-
-
-def split_to_cap(trees: Split, max_child_tokens: int | None) -> Split:
-    """The coarsest split that the cap allows."""
-    while not all(within_cap(tree, max_child_tokens) for tree in trees):
-        trees = [
-            part
-            for tree in trees
-            for part in ((tree,) if within_cap(tree, max_child_tokens) else tree.halves())
-        ]
-    return trees
-
-
-def enter_recomputed(contest: Contest, split: Split, most_layers: int) -> None:
-    """Enters `split` without replays, and with as few recomputed layers as will do."""
-    if any(tree.grad for tree in split):
-        contest.enter_first_that_fits(range(1, most_layers + 1), partial(arrange, split, 0))
-
-
-def enter_splits(contest: Contest, coarsest: Split, most_layers: int) -> None:
-    """Enters the halves of `coarsest`, their halves and so on, without replays and then with."""
-    splits = [coarsest]
-    for split in _ever_finer(coarsest):
-        splits.append(split)
-        if not contest.too_slow(children := arrange(split)):
-            contest.enter(children)
-            enter_recomputed(contest, split, most_layers)
-        elif split[0].packed or contest.is_over:  # finer padded children may have less padding
-            break
-    if not any(tree.grad for tree in coarsest):
-        return
-    for layers in sorted({0, most_layers}):
-        for replays_head in heads_to_replay(coarsest):
-            before = contest.fastest
-            _enter_replays(contest, splits, layers, replays_head)
-            if contest.fastest is not before:  # replaying more heads would only be slower
-                break
-
-
-def _ever_finer(trees: Split) -> Iterator[Split]:
-    while any(len(tree.requests) > 1 for tree in trees):
-        trees = [half for tree in trees for half in tree.halves()]
-        yield trees
-
-
-def _enter_replays(
-    contest: Contest, splits: Sequence[Split], layers: int, replays_head: ReplaysHead
-) -> None:
-    """Enters each split that can be made to fit, with the fewest replays."""
-    coarsest = splits[0]
-
-    def is_too_coarse(split: Split) -> bool:
-        """A split that is too slow anyway is not estimated."""
-        if len(split) == 1:
-            return True
-        if contest.too_slow(arrange(split, 1, layers, replays_head, replay_largest=False)):
-            return False
-        return not contest.enter(arrange(split, len(split), layers, replays_head))
-
-    def cut(max_rows: int) -> Split:
-        return [piece for tree in coarsest for piece in tree.pieces(max_rows)]
-
-    usable = [split for split in splits if not is_too_coarse(split)]
-    if not usable or contest.is_over:
-        return
-    # Halving may leave half the memory unused, and each child computes its prefix again.
-    # So the largest children that can fit are tried as well.
-    low, high = (max(tree.rows for tree in split) for split in (usable[0], coarsest))
-    sizes = range(low + 1, high, 1 + low // _SIZES_TRIED)
-    if fitting := bisect_left(sizes, True, key=lambda rows: is_too_coarse(cut(rows))):
-        usable.append(cut(sizes[fitting - 1]))
-    for split in usable:
-        make = partial(arrange, split, replays_head=replays_head)
-        for largest in (True, False):
-            with_replays = partial(make, layers=layers, replay_largest=largest)
-            contest.enter_first_that_fits(range(1, len(split)), with_replays)
-        for replayed in (len(split) - 1, len(split)):
-            contest.enter_first_that_fits(range(1, layers), partial(make, replayed))
-
-
-# MERGED Plans whose children are chunks. `chunks.py` does the cutting, and this chooses their size.
-
-
 _FEWEST_ROWS = 16
 _MOST_CHUNKS = 1024  # of one tree
 # A chunk's size is round, with this many steps to each doubling. The search is then short, and a
 # plan that its floor has ruled out does not come back with one row less.
 _SIZES_PER_DOUBLING = 8
 _NEGLIGIBLE = 64  # smaller chunks are not worth their time if they can save less than 1/64
-
-_Part = tuple[PrefixTree, Chunk | None]  # what a child computes
-
-
-def enter_chunks(
-    contest: Contest,
-    trees: Sequence[PrefixTree],
-    packing: PackingOptions,
-    cost: CostModel,
-    *,
-    only_leanest: bool = False,
-) -> None:
-    """Enters the largest chunks that fit, for each way of running them or only for the last."""
-    largest = max((tree.rows for tree in trees if _can_chunk(tree, packing)), default=0)
-    is_capped = any(len(tree.requests) > 1 for tree in trees)  # a lone request has no cap
-    sizes = _sizes(largest, packing.max_child_tokens if is_capped else None)
-    in_order = sorted(trees, key=lambda tree: (tree.grad, tree.rows))
-
-    @cache
-    def parts(rows: int) -> list[_Part]:
-        return [part for tree in in_order for part in _cut(tree, rows, packing)]
-
-    def children(
-        offloaded: bool, layers: int, replays_head: ReplaysHead, keeps_last: bool, rows: int
-    ) -> Children:
-        made = []
-        for place, (tree, chunk) in enumerate(parts(rows), 1):
-            replayed = tree.grad and not (keeps_last and place == len(parts(rows)))
-            child = Child(
-                tree,
-                replayed=replayed,
-                head_replayed=replayed and replays_head(tree),
-                recomputed_layers=layers if tree.grad else 0,
-                chunk=chunk,
-                offloaded=offloaded and chunk is not None,
-            )
-            made.append(child)
-        return tuple(made)
-
-    offloading = (False, True) if cost.offload_limit_bytes else (False,)
-    layer_counts, heads = sorted({0, cost.recomputable_layers}), heads_to_replay(trees)
-    ways = product(layer_counts, offloading, heads, (True, False))
-    if not (trains := any(tree.grad for tree in trees)):
-        ways = product([0], offloading, heads[:1], (False,))
-    for layers, offloaded, replays_head, keeps_last in list(ways)[-1:] if only_leanest else ways:
-        make = partial(children, offloaded, layers, replays_head, keeps_last)
-        is_lean = layers == layer_counts[-1] and replays_head is not heads[0] and not keeps_last
-        _enter_largest(contest, sizes, make, may_be_smallest=is_lean or not trains)
-
-
-def _enter_largest(
-    contest: Contest, sizes: Sequence[int], make: Callable[[int], Children], may_be_smallest: bool
-) -> None:
-    """Small chunks are many, and so dear to estimate. The search halves its way down to them, and
-    gives up once that cannot lead to a fit, or to a plan that is smaller than the others.
-
-    What one halving has gained says nothing of the next, so it goes by what no halving can save.
-    """
-    for _, doubling in groupby(sizes, key=int.bit_length):
-        if contest.enter_first_that_fits(list(doubling), make):
-            return
-        least_bytes = with_margin(contest.latest.lasting_bytes)
-        if least_bytes > contest.limit_bytes:
-            if not may_be_smallest or contest.smallest is None:
-                return
-            smallest_bytes = contest.smallest.required_bytes
-            if smallest_bytes - least_bytes <= smallest_bytes // _NEGLIGIBLE:
-                return
-
-
-def _can_chunk(tree: PrefixTree, packing: PackingOptions) -> bool:
-    """Past its limit, RoPE depends on the longest position in a forward, which a chunk changes."""
-    limit = packing.rope_length_limit
-    return tree.packed and (limit is None or tree.longest <= limit)
-
-
-def _sizes(tree_rows: int, max_child_tokens: int | None) -> list[int]:
-    """The rows that the chunks of this tree may have, from the most."""
-    most = min(tree_rows - 1, max_child_tokens or tree_rows)
-    fewest = max(_FEWEST_ROWS, min(most // 2, tree_rows // _MOST_CHUNKS))
-    steps = range(_SIZES_PER_DOUBLING, 2 * _SIZES_PER_DOUBLING)
-    round_sizes = (step << shift for shift in range(most.bit_length()) for step in steps)
-    return [rows for rows in round_sizes if fewest <= rows <= most][::-1]
-
-
-def _cut(tree: PrefixTree, rows: int, packing: PackingOptions) -> list[_Part]:
-    if tree.rows > rows and _can_chunk(tree, packing):
-        return [(chunk.pieces, chunk) for chunk in cut_into_chunks(tree, rows)]
-    return [(piece, None) for piece in tree.pieces(rows)]
 
 
 def plan_item(
@@ -364,19 +52,342 @@ def plan_item(
     Splits come last because they are the dearest to search, and the others rule most of them out.
     """
     whole = prefixes.trees(requests)
-    coarsest = split_to_cap(whole, prefixes.packing.max_child_tokens)
+    coarsest = _split_to_cap(whole, prefixes.packing.max_child_tokens)
     is_capped = len(coarsest) > len(whole)
-    contest = Contest((item,), cost, limit_bytes, first_fit_wins=first_fit_wins)
-    has_room = contest.enter(arrange(coarsest))
+    search = PlanSearch((item,), cost, limit_bytes, first_fit_wins=first_fit_wins)
+    has_room = search.try_plan(arrange(coarsest))
     if is_capped or not has_room:
-        enter_recomputed(contest, coarsest, cost.recomputable_layers)
-        if not contest.is_over and cost.can_chunk:
-            enter_chunks(contest, whole, prefixes.packing, cost)
-    if not has_room and not contest.is_over:
-        enter_splits(contest, coarsest, cost.recomputable_layers)
+        search.try_recomputing(coarsest)
+        if not search.is_over and cost.can_chunk:
+            _try_chunks(search, whole, prefixes.packing)
+    if not has_room and not search.is_over:
+        _try_splits(search, coarsest)
 
-    plan = contest.fastest or contest.smallest
-    assert plan is not None
+    plan = search.result
     split = len(plan.children) > len(whole) or any(child.replayed for child in plan.children)
     limited_by = "max_child_tokens" if is_capped and has_room else plan.limited_by
     return replace(plan, split=split, limited_by=limited_by)
+
+
+def plan_leanest(
+    trees: Sequence[PrefixTree], packing: PackingOptions, cost: CostModel, limit_bytes: int
+) -> Plan:
+    """A plan that uses every means of saving memory, in the largest chunks that fit. It is a far
+    shorter search than `plan_item`, for a caller that asks about many lengths."""
+    search = PlanSearch((0,), cost, limit_bytes, first_fit_wins=True)
+    search.try_plan(arrange(trees, layers=cost.recomputable_layers))
+    _try_chunks(search, trees, packing, only_leanest=True)
+    return search.result
+
+
+class PlanSearch:
+    """Is given candidate plans for the same items, and keeps the fastest that fits.
+
+    An estimate of memory costs far more than one of time. So a search asks `too_slow` first, and
+    gives up on all candidates that can only be slower than that one.
+
+    Attributes:
+        fastest: The fastest candidate so far that fits.
+        smallest: The smallest candidate so far that does not.
+        latest: The estimate of the latest candidate.
+    """
+
+    def __init__(
+        self,
+        items: tuple[int, ...],
+        cost: CostModel,
+        limit_bytes: int,
+        *,
+        time_to_beat: int | None = None,
+        first_fit_wins: bool = False,
+    ) -> None:
+        self.fastest: Plan | None = None
+        self.smallest: Plan | None = None
+        self.latest = Estimate(0)
+        self._items, self.cost, self.limit_bytes = items, cost, limit_bytes
+        self._time_to_beat, self._first_fit_wins = time_to_beat, first_fit_wins
+
+    @property
+    def result(self) -> Plan:
+        plan = self.fastest or self.smallest
+        assert plan is not None
+        return plan
+
+    @property
+    def is_over(self) -> bool:
+        """Whether no further candidate can win."""
+        return self._time_to_beat == 0
+
+    def too_slow(self, children: Children) -> bool:
+        return self._time_to_beat is not None and self.cost.time.of(children) >= self._time_to_beat
+
+    def try_plan(self, children: Children) -> bool:
+        """Returns whether this candidate fits."""
+        return self._fits(self._estimate(children))
+
+    def try_steps(self, steps: Sequence[int], make: Callable[[int], Children]) -> bool:
+        """Bisects candidates that get slower and smaller with each step, for the first that fits.
+
+        Returns whether further steps would be in vain, as when one of these fits or is too slow.
+        """
+        make = cache(make)
+        plan = cache(lambda step: self._estimate(make(step)))
+
+        def fits_by_its_estimate(step: int) -> bool:
+            """A floor holds for one candidate and says nothing of its neighbours, so it does not
+            steer the bisection. Later steps are then tried until no floor is in the way."""
+            return replace(plan(step).estimate, floor_bytes=0).required_bytes <= self.limit_bytes
+
+        if not steps or self.is_over:
+            return self.is_over
+        is_cut_short = self.too_slow(make(steps[-1]))
+        if is_cut_short:
+            if self.too_slow(make(steps[0])):
+                return True
+            steps = steps[: bisect_left(steps, True, key=lambda step: self.too_slow(make(step)))]
+        if not self._can_offload(plan(steps[-1])):  # smaller chunks carry no less
+            return True
+        if not fits_by_its_estimate(steps[-1]):
+            return is_cut_short
+        if self.is_over:
+            return True
+        first = bisect_left(steps, True, key=fits_by_its_estimate)
+        return any(self._fits(plan(step)) for step in steps[first:]) or is_cut_short
+
+    def try_recomputing(self, split: _Split) -> None:
+        """Tries `split` without replays, and with as few recomputed layers as will do."""
+        if any(tree.grad for tree in split):
+            self.try_steps(range(1, self.cost.recomputable_layers + 1), partial(arrange, split, 0))
+
+    def _estimate(self, children: Children) -> Plan:
+        plan = Plan(self._items, children, self.cost.estimate(children))
+        self.latest = plan.estimate
+        if self._fits(plan):
+            if not self.too_slow(children):
+                self.fastest = plan
+                self._time_to_beat = 0 if self._first_fit_wins else self.cost.time.of(children)
+        # Plans tie when the loss sets their peak. A later one has more room in the other phases.
+        elif self._can_offload(plan) and (
+            self.smallest is None or plan.required_bytes <= self.smallest.required_bytes
+        ):
+            self.smallest = plan
+        return plan
+
+    def _fits(self, plan: Plan) -> bool:
+        return plan.required_bytes <= self.limit_bytes and self._can_offload(plan)
+
+    def _can_offload(self, plan: Plan) -> bool:
+        nbytes = plan.estimate.offloaded_bytes
+        return not nbytes or nbytes <= self.cost.offload_limit_bytes
+
+
+def _heads_to_replay(trees: Sequence[PrefixTree]) -> list[_ReplaysHead]:
+    """The choices, from the fastest. A replayed head makes its outputs twice, which for logits can
+    take more memory than it saves, so one choice leaves those heads out."""
+    if any(map(_has_logits, trees)):
+        return [_no_head, lambda tree: not _has_logits(tree), _every_head]
+    return [_no_head, _every_head]
+
+
+def _no_head(_: PrefixTree) -> bool:
+    return False
+
+
+def _every_head(_: PrefixTree) -> bool:
+    return True
+
+
+def _has_logits(tree: PrefixTree) -> bool:
+    return any(request.spec.logits for request in tree.requests)
+
+
+def arrange(
+    trees: Sequence[PrefixTree],
+    replayed: int = 0,
+    layers: int = 0,
+    replays_head: _ReplaysHead = _no_head,
+    replay_largest: bool = True,
+) -> Children:
+    """Makes children of `trees`, in running order. Of those with gradients, `replayed` are
+    replayed, and all recompute this many `layers`.
+
+    Those that keep no activations go first, while memory is emptiest. Of the rest the largest goes
+    last, so that its backward comes before any gradient has been made.
+    """
+    by_size = sorted(trees, key=lambda tree: tree.rows, reverse=replay_largest)
+    with_grad = [tree for tree in by_size if tree.grad]
+    kept = sorted(with_grad[replayed:], key=lambda tree: tree.rows + tree.longest)
+    return (
+        *(Child(tree) for tree in by_size if not tree.grad),
+        *(Child(tree, True, replays_head(tree), layers) for tree in with_grad[:replayed]),
+        *(Child(tree, recomputed_layers=layers) for tree in kept),
+    )
+
+
+def within_cap(tree: PrefixTree, max_child_tokens: int | None) -> bool:
+    return max_child_tokens is None or tree.rows <= max_child_tokens or len(tree.requests) == 1
+
+
+def _split_to_cap(trees: _Split, max_child_tokens: int | None) -> _Split:
+    """The coarsest split that the cap allows."""
+    while not all(within_cap(tree, max_child_tokens) for tree in trees):
+        trees = [
+            part
+            for tree in trees
+            for part in ((tree,) if within_cap(tree, max_child_tokens) else tree.halves())
+        ]
+    return trees
+
+
+def _try_splits(search: PlanSearch, coarsest: _Split) -> None:
+    """Tries the halves of `coarsest`, their halves and so on, without replays and then with."""
+    splits = [coarsest]
+    for split in _ever_finer(coarsest):
+        splits.append(split)
+        children = arrange(split)
+        if not search.too_slow(children):
+            search.try_plan(children)
+            search.try_recomputing(split)
+        elif split[0].packed or search.is_over:  # finer padded children may have less padding
+            break
+    if not any(tree.grad for tree in coarsest):
+        return
+    for layers in sorted({0, search.cost.recomputable_layers}):
+        for replays_head in _heads_to_replay(coarsest):
+            before = search.fastest
+            _try_replays(search, splits, layers, replays_head)
+            if search.fastest is not before:  # replaying more heads would only be slower
+                break
+
+
+def _ever_finer(trees: _Split) -> Iterator[_Split]:
+    while any(len(tree.requests) > 1 for tree in trees):
+        trees = [half for tree in trees for half in tree.halves()]
+        yield trees
+
+
+def _try_replays(
+    search: PlanSearch, splits: Sequence[_Split], layers: int, replays_head: _ReplaysHead
+) -> None:
+    """Tries each split that can be made to fit, with the fewest replays."""
+    coarsest = splits[0]
+
+    def is_too_coarse(split: _Split) -> bool:
+        """A split that is too slow anyway is not estimated."""
+        if len(split) == 1:
+            return True
+        if search.too_slow(arrange(split, 1, layers, replays_head, replay_largest=False)):
+            return False
+        return not search.try_plan(arrange(split, len(split), layers, replays_head))
+
+    def cut(max_rows: int) -> _Split:
+        return [piece for tree in coarsest for piece in tree.pieces(max_rows)]
+
+    usable = [split for split in splits if not is_too_coarse(split)]
+    if not usable or search.is_over:
+        return
+    # Halving may leave half the memory unused, and each child computes its prefix again.
+    # So the largest children that can fit are tried as well.
+    low, high = (max(tree.rows for tree in split) for split in (usable[0], coarsest))
+    sizes = range(low + 1, high, 1 + low // _SIZES_TRIED)
+    fitting = bisect_left(sizes, True, key=lambda rows: is_too_coarse(cut(rows)))
+    if fitting:
+        usable.append(cut(sizes[fitting - 1]))
+    for split in usable:
+        make = partial(arrange, split, replays_head=replays_head)
+        for largest in (True, False):
+            with_replays = partial(make, layers=layers, replay_largest=largest)
+            search.try_steps(range(1, len(split)), with_replays)
+        for replayed in (len(split) - 1, len(split)):
+            search.try_steps(range(1, layers), partial(make, replayed))
+
+
+def _try_chunks(
+    search: PlanSearch,
+    trees: Sequence[PrefixTree],
+    packing: PackingOptions,
+    *,
+    only_leanest: bool = False,
+) -> None:
+    """Tries the largest chunks that fit, for each way of running them or only for the last."""
+    largest = max((tree.rows for tree in trees if _can_chunk(tree, packing)), default=0)
+    is_capped = any(len(tree.requests) > 1 for tree in trees)  # a lone request has no cap
+    sizes = _sizes(largest, packing.max_child_tokens if is_capped else None)
+    in_order = sorted(trees, key=lambda tree: (tree.grad, tree.rows))
+
+    @cache
+    def parts(rows: int) -> list[_Part]:
+        return [part for tree in in_order for part in _cut(tree, rows, packing)]
+
+    def children(
+        offloaded: bool, layers: int, replays_head: _ReplaysHead, keeps_last: bool, rows: int
+    ) -> Children:
+        made = []
+        for place, (tree, chunk) in enumerate(parts(rows), 1):
+            replayed = tree.grad and not (keeps_last and place == len(parts(rows)))
+            child = Child(
+                tree,
+                replayed=replayed,
+                head_replayed=replayed and replays_head(tree),
+                recomputed_layers=layers if tree.grad else 0,
+                chunk=chunk,
+                offloaded=offloaded and chunk is not None,
+            )
+            made.append(child)
+        return tuple(made)
+
+    trains, heads = any(tree.grad for tree in trees), _heads_to_replay(trees)
+    offloading = (False, True) if search.cost.offload_limit_bytes else (False,)
+    layer_counts = sorted({0, search.cost.recomputable_layers})
+    if trains:
+        ways = list(product(layer_counts, offloading, heads, (True, False)))
+    else:
+        ways = list(product([0], offloading, heads[:1], (False,)))
+    if only_leanest:
+        ways = ways[-1:]
+    for layers, offloaded, replays_head, keeps_last in ways:
+        make = partial(children, offloaded, layers, replays_head, keeps_last)
+        is_lean = layers == layer_counts[-1] and replays_head is not heads[0] and not keeps_last
+        _try_largest_chunks(search, sizes, make, may_be_smallest=is_lean or not trains)
+
+
+def _try_largest_chunks(
+    search: PlanSearch, sizes: Sequence[int], make: Callable[[int], Children], may_be_smallest: bool
+) -> None:
+    """Small chunks are many, and so dear to estimate. The search halves its way down to them, and
+    gives up once that cannot lead to a fit, or to a plan that is smaller than the others.
+
+    What one halving has gained says nothing of the next, so it goes by what no halving can save.
+    An item's "smallest plan" is therefore the smallest that was tried, within about 1/64.
+    """
+    for _, doubling in groupby(sizes, key=int.bit_length):
+        if search.try_steps(list(doubling), make):
+            return
+        least_bytes = with_margin(search.latest.lasting_bytes)
+        if least_bytes > search.limit_bytes:
+            if not may_be_smallest or search.smallest is None:
+                return
+            smallest_bytes = search.smallest.required_bytes
+            if smallest_bytes - least_bytes <= smallest_bytes // _NEGLIGIBLE:
+                return
+
+
+def _can_chunk(tree: PrefixTree, packing: PackingOptions) -> bool:
+    """Past its limit, RoPE depends on the longest position in a forward, which a chunk changes."""
+    limit = packing.rope_length_limit
+    return tree.packed and (limit is None or tree.longest <= limit)
+
+
+def _sizes(tree_rows: int, max_child_tokens: int | None) -> list[int]:
+    """The rows that the chunks of this tree may have, from the most."""
+    most = min(tree_rows - 1, max_child_tokens or tree_rows)
+    fewest = max(_FEWEST_ROWS, min(most // 2, tree_rows // _MOST_CHUNKS))
+    steps = range(_SIZES_PER_DOUBLING, 2 * _SIZES_PER_DOUBLING)
+    round_sizes = (step << shift for shift in range(most.bit_length()) for step in steps)
+    return [rows for rows in round_sizes if fewest <= rows <= most][::-1]
+
+
+def _cut(tree: PrefixTree, rows: int, packing: PackingOptions) -> list[_Part]:
+    if tree.rows > rows and _can_chunk(tree, packing):
+        return [(chunk.pieces, chunk) for chunk in cut_into_chunks(tree, rows)]
+    return [(piece, None) for piece in tree.pieces(rows)]

@@ -138,22 +138,26 @@ def _best_folds(
     length. Of two choices with as many blocks, folding has fewer launches."""
     lengths: dict[Segment, list[int]] = {}  # that each may come to have
     foldable: dict[Segment | None, list[int]] = {None: []}  # those at which it may be folded
-    for one in segments:
-        lengths[one] = [one.length + inherited for inherited in (0, *foldable[one.parent])]
-        may_fold = one.children and one.last_row not in exits
-        foldable[one] = [length for length in lengths[one] if may_fold and length < block_rows]
+    for segment in segments:
+        lengths[segment] = [
+            segment.length + inherited for inherited in (0, *foldable[segment.parent])
+        ]
+        may_fold = segment.children and segment.last_row not in exits
+        foldable[segment] = [
+            length for length in lengths[segment] if may_fold and length < block_rows
+        ]
 
     folds = set()
     fewest: dict[tuple[Segment, int], int] = {}  # the blocks of a segment and all that is below it
-    for one in reversed(segments):
-        below = sum(fewest[child, child.length] for child in one.children)
-        for length in lengths[one]:
-            fewest[one, length] = -(-length // block_rows) + below
-        for length in foldable[one]:
-            folded = sum(fewest[child, child.length + length] for child in one.children)
-            if folded <= fewest[one, length]:
-                fewest[one, length] = folded
-                folds.add((one, length))
+    for segment in reversed(segments):
+        below = sum(fewest[child, child.length] for child in segment.children)
+        for length in lengths[segment]:
+            fewest[segment, length] = -(-length // block_rows) + below
+        for length in foldable[segment]:
+            folded = sum(fewest[child, child.length + length] for child in segment.children)
+            if folded <= fewest[segment, length]:
+                fewest[segment, length] = folded
+                folds.add((segment, length))
     return folds
 
 
@@ -164,8 +168,8 @@ def _covering(segments: Sequence[Segment], block_rows: int) -> list[Launch]:
     bits = functools.reduce(operator.or_, lengths)
     powers = [1 << bit for bit in reversed(range(bits.bit_length())) if bits >> bit & 1]
     if len(lengths) <= len(powers):
-        return [Launch([one for one in segments if counts[one] == n], n) for n in lengths]
-    return [Launch([one for one in segments if counts[one] & n], n) for n in powers]
+        return [Launch([s for s in segments if counts[s] == blocks], blocks) for blocks in lengths]
+    return [Launch([s for s in segments if counts[s] & blocks], blocks) for blocks in powers]
 
 
 def _within_the_limit(launch: Launch) -> Iterator[Launch]:

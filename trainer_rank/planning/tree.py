@@ -1,4 +1,4 @@
-"""Prefix trees.
+"""Prefix trees: the requests of one forward, and the tokens that they have in common.
 
 Sorted by their tokens, requests are the leaves of their prefix tree in depth-first order. That
 order, and what each request shares with the one before it, is therefore the whole tree.
@@ -67,7 +67,8 @@ class PrefixTree:
     @cached_property
     def projected_rows(self) -> int:
         """At most how many rows the head projects onto the vocabulary."""
-        return min(self.rows, sum(one.spec.projected_bits.bit_count() for one in self.requests))
+        projected = sum(request.spec.projected_bits.bit_count() for request in self.requests)
+        return min(self.rows, projected)
 
     @property
     def grad(self) -> bool:

@@ -1,0 +1,407 @@
+"""Admission: which items the next micro-batch takes and how they run, or why they are refused.
+
+There are two steps, and this file has them in order:
+
+1. `admit_next` decides which of the call's pending items to offer.
+2. `admit` makes a plan for them within the `Limits`. `_attempts` lists all that it tries.
+
+Neither runs or changes anything, so a retry, a refusal's advice and `trainer-rank plan` can call
+`admit` too. They only ask the memory model, which may take a probe that it had put off.
+
+Two rules hold throughout. Only the *limit* refuses an item: an *aim* is a lower figure, which a
+plan keeps to if it can. And a guess never refuses an item: plans are made for the heaviest loss
+that the measurements allow (`Bound.UPPER`), but refused only by what they prove (`Bound.LOWER`).
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from trainer_rank.cost.bounds import Bound
+from trainer_rank.cost.loss_profile import signature_entry, signature_of
+from trainer_rank.cost.memory_model import MemoryModel, ready_for_a_retained_graph
+from trainer_rank.memory.cuda import Fragmentation
+from trainer_rank.planning.batching import Items, Queue, order_items, plan_micro_batch
+from trainer_rank.planning.plan import Plan, requests_of
+from trainer_rank.planning.tree import PackingOptions, PrefixIndex
+
+UNLIMITED_BYTES = 2**62
+
+# An item's outputs are bulky if they take more than this fraction of the limit.
+_BULKY_FRACTION = 1 / 8
+# Leftovers below this fraction of the limit are no reason to change the order of items.
+_NEGLIGIBLE_LEFTOVERS = 0.02
+# How much of the spare memory a plan in the smallest chunks may take for larger ones.
+_SHARE_FOR_SPEED = 1 / 8
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What one micro-batch may use.
+
+    Attributes:
+        limit_bytes: What may be allocated now: the rest of the budget, or the free memory if that
+            is less. All that the loop holds has already been taken off it.
+        aim_bytes: The call's aim. It has one after a forward ran out of memory, beside another
+            call, or when other ranks' forwards need room.
+        allocator: Has an aim of its own on CUDA, which leaves room for fragments.
+        held_bytes: The previous micro-batch's outputs, which the next yield should free.
+        outputs_were_freed: Whether this loop has been seen to free them in that way.
+        leftover_bytes: What else the last loop body left alive, and the next one should replace.
+        largest_leftover_bytes: The most that any loop body of the call has left alive.
+        reserved_gradient_bytes: What has been taken off the limit for gradients still to come.
+    """
+
+    limit_bytes: int
+    aim_bytes: int = UNLIMITED_BYTES
+    allocator: Fragmentation = field(default_factory=Fragmentation)
+    held_bytes: int = 0
+    outputs_were_freed: bool = False
+    leftover_bytes: int = 0
+    largest_leftover_bytes: int = 0
+    reserved_gradient_bytes: int = 0
+
+    @property
+    def freed_bytes(self) -> int:
+        """The held outputs, if their memory can be counted on for the next loss and backward."""
+        return self.held_bytes if self.outputs_were_freed else 0
+
+    def lowest_aim_bytes(self, gradient_bytes: int, *, split: bool) -> int:
+        """The aim for a plan that makes these gradients: the call's, or the allocator's."""
+        allocator_bytes = self.allocator.aim_bytes(gradient_bytes, split=split)
+        if allocator_bytes is None:
+            return self.aim_bytes
+        return min(self.aim_bytes, allocator_bytes + self.freed_bytes)
+
+
+@dataclass(frozen=True)
+class Admission:
+    """A plan that may run or, if `fits` is false, the smallest plan of an item that is refused."""
+
+    plan: Plan
+    queue: Queue  # the items that were offered
+    memory_model: MemoryModel  # with the assumptions under which the plan was estimated
+    limits: Limits
+    also_refused: frozenset[int] = frozenset()  # other items, if this one does not fit
+
+    @property
+    def available_bytes(self) -> int:
+        return self.limits.limit_bytes + self.memory_model.freed_output_bytes
+
+    @property
+    def missing_bytes(self) -> int:
+        return self.plan.required_bytes - self.available_bytes
+
+    @property
+    def fits(self) -> bool:
+        return self.missing_bytes <= 0
+
+    @property
+    def refused_indices(self) -> list[int]:
+        own = {request.item for request in requests_of(self.plan.children)}
+        return sorted(own | self.also_refused)
+
+
+class PendingItems:
+    """The items of a call that this rank has still to run.
+
+    `items` keeps an entry for every item of the call, so that indices mean the same everywhere.
+    The entries of other ranks' items are empty.
+    """
+
+    def __init__(self, items: Items, own: Sequence[int]) -> None:
+        self.indices, mine = list(own), set(own)
+        self.items = [item if index in mine else [] for index, item in enumerate(items)]
+        self.requests = [request for item in self.items for request in item]
+        self.longest = max((len(request.tokens) for request in self.requests), default=0)
+        self.is_untouched = True  # no micro-batch has been taken yet
+        self._last_count = 1  # the items in the last micro-batch
+        self._prefixes: PrefixIndex | None = None
+        self._signatures = {index: signature_of(items[index]) for index in own if items[index]}
+        self._signature_counts = Counter(self._signatures.values())
+
+    def queue(self, packing: PackingOptions, memory: MemoryModel, limit_bytes: int) -> Queue:
+        """All of them, in an order that is chosen once for each `packing`.
+
+        Empty items come first, then those with bulky outputs, and then the small ones, which are
+        saved in case one has to run between two bulky ones. Within each of these stages, items
+        with a common prefix are neighbours.
+        """
+
+        def stage(index: int) -> int:
+            if not self.items[index]:
+                return 0
+            return 1 if self._is_bulky(index, memory, limit_bytes) else 2
+
+        if self._prefixes is None or self._prefixes.packing != packing:
+            self._prefixes, pending = PrefixIndex(self.requests, packing), set(self.indices)
+            order = [index for index in order_items(self.items, self._prefixes) if index in pending]
+            self.indices = sorted(order, key=stage)
+        return Queue(self.indices, self.items, self._prefixes, guess=self._last_count)
+
+    def trial_item(self, memory: MemoryModel, limit_bytes: int) -> int | None:
+        """The item to measure an unknown loss on, or None if every pending item's is known."""
+        unknown = set()
+        for signature, count in self._signature_counts.items():
+            if count and not memory.loss_model.is_known(signature):
+                unknown.add(signature)
+        if not unknown:
+            return None
+
+        # Small items are kept back while each is needed between two bulky ones.
+        bulky = {index for index in self._signatures if self._is_bulky(index, memory, limit_bytes)}
+        small_ones_are_needed = len(self._signatures) - len(bulky) < len(bulky)
+
+        def preference(index: int) -> tuple[bool, bool, int, int]:
+            specs = [request.spec for request in self.items[index]]
+            rows = (spec.returned if spec.targets is None else spec.scored for spec in specs)
+            shows_nothing = not any(map(len, rows))
+            is_needed = small_ones_are_needed and index not in bulky
+            output_bytes = memory.plan_memory.item_output_bytes(self.items[index])
+            return shows_nothing, is_needed, output_bytes, sum(spec.length for spec in specs)
+
+        indices = [index for index, signature in self._signatures.items() if signature in unknown]
+        return min(indices, key=preference)
+
+    def remove(self, taken: Collection[int]) -> None:
+        for index in taken:
+            self.indices.remove(index)
+            if self.items[index]:
+                self._signature_counts[self._signatures.pop(index)] -= 1
+        self.is_untouched = False
+        self._last_count = len(taken) or self._last_count
+
+    def _is_bulky(self, index: int, memory: MemoryModel, limit_bytes: int) -> bool:
+        output_bytes = memory.plan_memory.item_output_bytes(self.items[index])
+        return output_bytes > _BULKY_FRACTION * limit_bytes
+
+
+def admit_next(
+    pending: PendingItems, packing: PackingOptions, memory: MemoryModel, limits: Limits
+) -> Admission:
+    """The call's next micro-batch or, if its `fits` is false, the refusal."""
+    queue = pending.queue(packing, memory, limits.limit_bytes)
+
+    # 1. At the start every item is checked, so that a refusal comes before any gradient is added.
+    if pending.is_untouched and len(queue.order) > 1:
+        refused, first = _check_all(queue, memory, limits.limit_bytes)
+        if refused:
+            worst = max(refused.values(), key=lambda admission: admission.missing_bytes)
+            return replace(worst, also_refused=frozenset(refused))
+        # 2. Items that fit only while no gradients exist run first, and together. An ordinary plan
+        # leaves more room for the loss than the check's plan does, but may not take them all.
+        if first is not None:
+            ordinary = admit(queue.only(first.plan.items), memory, limits)
+            return ordinary if ordinary.plan.items == first.plan.items else first
+
+    # 3. While the loss is unknown for some kind of output, one small item with it runs alone.
+    # 4. Otherwise the whole queue is offered.
+    offered, trial = queue, pending.trial_item(memory, limits.limit_bytes)
+    if trial is not None:
+        offered = queue.only([*_empty_items(queue), trial], because="loss_unknown")
+    admission = admit(offered, memory, limits)
+    if admission.fits:
+        return admission
+
+    # 5. A refusal also names the other items that would not fit even if the loop held nothing.
+    emptied_bytes = limits.limit_bytes + limits.held_bytes + limits.leftover_bytes
+    refused, _ = _check_all(queue, memory, emptied_bytes)
+    return replace(admission, also_refused=frozenset(refused))
+
+
+def admit(queue: Queue, memory: MemoryModel, limits: Limits) -> Admission:
+    """The first of the `_attempts` that fits, or else the last, which is then the refusal."""
+    memory = replace(
+        memory,
+        freed_output_bytes=limits.freed_bytes,
+        largest_leftover_bytes=limits.largest_leftover_bytes,
+    )
+    for attempt in _attempts(queue, memory, limits):
+        if attempt.fits:
+            available_bytes = attempt.available_bytes
+            plan = ready_for_a_retained_graph(attempt.plan, attempt.memory_model, available_bytes)
+            return replace(attempt, plan=plan, queue=queue)
+    return attempt
+
+
+def _attempts(queue: Queue, memory: MemoryModel, limits: Limits) -> Iterator[Admission]:
+    """Plans for the front of the queue, from the safest to the boldest."""
+    # 1. As many items as fit, with every cautious assumption. If not even the first item fits,
+    # this is its smallest plan, and the rest is about getting that item to run.
+    smallest = _plan(queue, memory, limits)
+    yield smallest
+
+    # 2. Count on the loop freeing the held outputs, though it has not yet been seen to.
+    if limits.held_bytes > limits.freed_bytes:
+        hopeful = replace(memory, freed_output_bytes=limits.held_bytes)
+        smallest = _plan(queue.only(smallest.plan.items), hopeful, limits)
+        yield smallest
+
+    # 3. If the last loop body left much alive, run a smaller item first, to replace it.
+    much_is_left = limits.leftover_bytes > _NEGLIGIBLE_LEFTOVERS * limits.limit_bytes
+    if much_is_left:
+        yield from _a_smaller_item(queue, memory, limits, smallest.plan)
+
+    # 4. Assume only as heavy a loss as has been measured.
+    if memory.bound is Bound.UPPER:
+        smallest = _with_the_measured_loss(smallest)
+        yield smallest
+
+    # 5. Run a smaller item first, however little that frees.
+    if not much_is_left:
+        yield from _a_smaller_item(queue, memory, limits, smallest.plan)
+
+
+def _plan(queue: Queue, memory: MemoryModel, limits: Limits) -> Admission:
+    """The fastest plan within the aim. An item that cannot keep to it gets nearly its smallest."""
+    gradient_bytes = memory.plan_memory.new_gradients(memory.plan_memory.models)
+    aim_bytes = limits.lowest_aim_bytes(gradient_bytes, split=False)
+    admission = _search(queue, memory, limits, aim_bytes)
+
+    # The allocator's aim is lower for a split, and only the search tells whether there is one.
+    plan = admission.plan
+    if plan.split and admission.fits:
+        split_aim_bytes = limits.lowest_aim_bytes(plan.estimate.gradient_bytes, split=True)
+        if split_aim_bytes < min(aim_bytes, plan.required_bytes):
+            smaller = _search(queue, memory, limits, split_aim_bytes)
+            if smaller.fits:
+                admission, aim_bytes = smaller, split_aim_bytes
+
+    if admission.plan.required_bytes > aim_bytes:
+        return _with_larger_chunks(admission, most_spare_bytes=admission.plan.required_bytes)
+    return admission
+
+
+def _search(queue: Queue, memory: MemoryModel, limits: Limits, aim_bytes: int) -> Admission:
+    """Asks the planner for a plan within both the limit and this aim, or else for its smallest."""
+    within_bytes = min(aim_bytes, limits.limit_bytes + memory.freed_output_bytes)
+    return Admission(plan_micro_batch(queue, memory, within_bytes), queue, memory, limits)
+
+
+def _with_larger_chunks(smallest: Admission, most_spare_bytes: int) -> Admission:
+    """The smallest chunks are far slower than ones that take a little more. So chunks may use a
+    small share of the memory that their smallest plan leaves spare."""
+    if not (smallest.fits and _has_chunks(smallest.plan)):
+        return smallest
+    plan, spare_bytes = smallest.plan, min(-smallest.missing_bytes, most_spare_bytes)
+    aim_bytes = plan.required_bytes + int(_SHARE_FOR_SPEED * spare_bytes)
+    queue = smallest.queue.only(plan.items)
+    faster = _search(queue, smallest.memory_model, smallest.limits, aim_bytes)
+    return faster if faster.fits else smallest
+
+
+def _with_the_measured_loss(too_large: Admission) -> Admission:
+    """Estimates an item by the lower bound of its loss.
+
+    The loss may well be heavier than that, so the item never gets a faster plan for it. It keeps
+    the plan that is smallest by the upper bound or, if that does not fit, takes the one that is
+    smallest by the lower bound.
+    """
+    plan, limits = too_large.plan, too_large.limits
+    queue = too_large.queue.only(plan.items)
+    memory = replace(too_large.memory_model, bound=Bound.LOWER)
+    plan = replace(plan, estimate=memory.estimate(plan.children))
+    unchanged = Admission(plan, queue, memory, limits)
+    if unchanged.fits and not _has_chunks(plan):
+        return unchanged
+    smallest = _search(queue, memory, limits, aim_bytes=0)
+    if not smallest.fits:  # the search for the smallest plan passes over the last few bytes
+        return _search(queue, memory, limits, UNLIMITED_BYTES)
+    gradient_bytes = smallest.plan.estimate.gradient_bytes
+    return _with_larger_chunks(smallest, limits.lowest_aim_bytes(gradient_bytes, split=False))
+
+
+def _a_smaller_item(
+    queue: Queue, memory: MemoryModel, limits: Limits, too_large: Plan
+) -> Iterator[Admission]:
+    """Yields the item with the smallest outputs, if it fits and running it would free memory. Its
+    outputs and variables replace the larger ones that the loop holds."""
+    with_requests = [index for index in queue.order if queue.items[index]]
+    output_bytes = memory.plan_memory.item_output_bytes
+    index = min(with_requests, key=lambda index: output_bytes(queue.items[index]))
+    if index in too_large.items:
+        return
+    for other in _attempts(queue.only([index]), memory, limits):
+        if other.fits:
+            if other.plan.estimate.carried_bytes < limits.held_bytes + limits.leftover_bytes:
+                yield other
+            return
+
+
+def _check_all(
+    queue: Queue, memory: MemoryModel, limit_bytes: int
+) -> tuple[dict[int, Admission], Admission | None]:
+    """Checks every item against the memory that it will have when its turn comes.
+
+    That is less than there is now: the first backward makes the parameter gradients, and they stay.
+    Returns the refusal of each item that cannot fit, and one micro-batch of those that fit only
+    before the gradients exist, if there are any.
+    """
+    memory, limits = replace(memory, bound=Bound.LOWER), Limits(limit_bytes)
+    too_large = _too_large_beside_gradients(queue, memory, limit_bytes)
+    refused, only_first = {}, []
+    for index in queue.order:
+        if index in too_large:
+            alone = admit(queue.to_check(index), memory, limits)
+            if alone.fits:
+                only_first.append(index)
+            else:
+                refused[index] = alone
+    if not only_first:
+        return refused, None
+    together = Queue([*_empty_items(queue), *only_first], queue.items, queue.prefixes)
+    first = admit(together, memory, limits)
+    refused |= {index: too_large[index] for index in only_first if index not in first.plan.items}
+    return refused, first
+
+
+def _too_large_beside_gradients(
+    queue: Queue, memory: MemoryModel, limit_bytes: int
+) -> dict[int, Admission]:
+    """The items that do not fit once the other items have made their gradients.
+
+    Planning every item of a large call would take too long. Memory does not fall as an item grows,
+    so one that is smaller in every respect than another that fits is not planned.
+    """
+    sizes = {index: _sizes(index, queue, memory) for index in queue.order if queue.items[index]}
+    keys = {
+        index: {(request.adapter, request.grad) for request in queue.items[index]}
+        for index in sizes
+    }
+    users = Counter(key for own in keys.values() for key in own)
+    fitting: defaultdict[Hashable, list[tuple[int, ...]]] = defaultdict(list)
+    too_large = {}
+    for index in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        item = queue.items[index]
+        alike = fitting[frozenset((request.adapter, signature_entry(request)) for request in item)]
+        is_smaller = any(all(map(int.__le__, sizes[index], other)) for other in alike)
+        if is_smaller and memory.profile.floors.loss_memory(item) is None:
+            continue
+        others = [key for key, count in users.items() if count > 1 or key not in keys[index]]
+        reserved_bytes = memory.plan_memory.new_gradients(others)
+        later = Limits(max(0, limit_bytes - reserved_bytes), reserved_gradient_bytes=reserved_bytes)
+        admission = admit(queue.to_check(index), memory.after_backward(others), later)
+        if admission.fits:
+            alike.append(sizes[index])
+        else:
+            too_large[index] = admission
+    return too_large
+
+
+def _sizes(index: int, queue: Queue, memory: MemoryModel) -> tuple[int, ...]:
+    """Each respect in which an item can be larger than another with the same kinds of output."""
+    item = queue.items[index]
+    lengths = [len(request.tokens) for request in item]
+    rows = lengths[0] if len(item) == 1 else sum(tree.rows for tree in queue.prefixes.trees(item))
+    output_bytes = memory.plan_memory.item_output_bytes(item)
+    scored = sum(len(request.spec.scored) for request in item)
+    return max(lengths), rows, sum(lengths), len(item), output_bytes, scored
+
+
+def _empty_items(queue: Queue) -> list[int]:
+    """Empty items go with the first micro-batch, whichever items that has."""
+    return [index for index in queue.order if not queue.items[index]]
+
+
+def _has_chunks(plan: Plan) -> bool:
+    return any(child.chunk for child in plan.children)
