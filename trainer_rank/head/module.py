@@ -188,11 +188,11 @@ def _checkpointed(
             return tile(hidden, Statistics())
 
     tensors = checkpoint(repeatable, hidden, use_reentrant=False, preserve_rng_state=False)
-    together: Tensors = _Together.apply(*tensors)
-    return together
+    outputs: Tensors = _VisitAll.apply(*tensors)
+    return outputs
 
 
-class _Together(torch.autograd.Function):
+class _VisitAll(torch.autograd.Function):
     """Makes backward visit the nodes of all these tensors, if it visits any.
 
     `checkpoint` recomputes all that a tile saved, and lets go of each tensor when its node runs.

@@ -5,16 +5,16 @@ backward reads an empty one, the forward runs again, with its first run's random
 autocast, and fills them all. A `Sweep` empties them again as backward passes. A `Comparison` tells
 whether the results were the same, and `PendingChecks` reads its answer without holding a GPU up.
 
-    what runs again                 its placeholders               its results
-    a replayed child                a `Recomputation`'s            are compared
-    a tile of `map_logits`          a `Recomputation`'s            are compared
-    a tile of a module head         a `Recomputation`'s            are not made again
-    a layer that a plan recomputes  PyTorch's, under a `Sweep`     are compared
-    a layer that the model does     PyTorch's, under a `Sweep`     are not looked at
+    what runs again                                  placeholders       compared
+    a replayed child (`execution/replay.py`)         `Recomputation`    yes
+    a tile of `map_logits` (`logit_map/tiles.py`)    `Recomputation`    yes
+    a plan's layer (`model/checkpointing.py`)        PyTorch's, swept   yes
+    a layer that the model itself checkpoints        PyTorch's, swept   no
+    a tile of a module head (`head/module.py`)       PyTorch's          no
 
-Layers stay with `torch.utils.checkpoint`, because a model may bring options for it (see
-`model/checkpointing.py`). It would not do for the others: it cannot make another forward free its
-tensors, and it holds on to every tensor that backward has not read.
+The last three run inside a child, whose replay must be able to free their inputs. They stay with
+`torch.utils.checkpoint`, which saves its inputs through autograd. That would not do for the first
+two: it cannot make another forward free its tensors, and holds all that backward has not read.
 """
 
 import functools
@@ -22,7 +22,7 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,7 +105,7 @@ class Recomputation:
 
     Args:
         again: Repeats the forward, and returns its results.
-        check: Is given those results. Without it, `again` is stopped at its last saved tensor.
+        check: Is given those results, to compare them with the first forward's.
     """
 
     def __init__(
@@ -113,7 +113,7 @@ class Recomputation:
         again: Callable[[], object],
         device: torch.device,
         refusals: Refusals,
-        check: Callable[[Any], None] | None = None,
+        check: Callable[[Any], None],
     ) -> None:
         self._again, self._device, self._refusals, self._check = again, device, refusals, check
         self._random, self._autocast = RandomState(device), autocast_dtype(device)
@@ -164,8 +164,6 @@ class Recomputation:
                 raise refusals.error(refusals.saved_other_tensors)
             if saved is not None and is_needed(saved):
                 saved.held = (self._hold(tensor),)
-            if not remaining and self._check is None:
-                raise _AllFilled
 
         def refuse_backward(_: None) -> Tensor:
             raise refusals.error(refusals.ran_a_backward)
@@ -175,17 +173,11 @@ class Recomputation:
             torch.autocast(self._device.type, self._autocast, self._autocast is not None),
             gradient_mode(True),
             inner_saved_tensor_hooks(fill, refuse_backward),
-            suppress(_AllFilled),
         ):
             results = self._again()
         if remaining:
             raise refusals.error(refusals.saved_other_tensors)
-        if self._check is not None:
-            self._check(results)
-
-
-class _AllFilled(Exception):
-    """Stops a forward whose results nobody needs."""
+        self._check(results)
 
 
 def _with_version(tensor: Tensor) -> tuple[Tensor, int]:
