@@ -18,9 +18,9 @@ def use_at_random(store, device, steps, largest, between_steps=lambda: None):
 
     def get(key):
         found = store.get(key)
-        for one, other in zip(found, expected[key], strict=True):
-            assert (one.shape, one.dtype, one.device) == (other.shape, other.dtype, other.device)
-            wrong.append((one != other).any())
+        for got, put in zip(found, expected[key], strict=True):
+            assert (got.shape, got.dtype, got.device) == (put.shape, put.dtype, put.device)
+            wrong.append((got != put).any())
         return found
 
     for _ in range(steps):
@@ -31,7 +31,7 @@ def use_at_random(store, device, steps, largest, between_steps=lambda: None):
         if key not in expected:
             shapes = (rng.randint(1, largest // 3), 3), rng.choice([(), (0, 2), (5,)])
             expected[key] = tuple(new(shape, rng.choice(DTYPES)) for shape in shapes)
-            store.put(key, tuple(one.clone() for one in expected[key]))
+            store.put(key, tuple(tensor.clone() for tensor in expected[key]))
         elif action == "prefetch":
             waiting.append(key)
             if len(waiting) > 2 and (oldest := waiting.pop(0)) in expected:
@@ -44,7 +44,7 @@ def use_at_random(store, device, steps, largest, between_steps=lambda: None):
             del expected[key]
         else:
             targets = get(key) if action == "change" else map(torch.empty_like, expected[key])
-            expected[key] = tuple(new(one.shape, one.dtype) for one in expected[key])
+            expected[key] = tuple(new(tensor.shape, tensor.dtype) for tensor in expected[key])
             store.put(key, tuple(map(torch.Tensor.copy_, targets, expected[key])))
             del targets
     assert len(wrong) > steps // 3

@@ -73,8 +73,7 @@ def replayed_children():
     model, item = with_lora(on_card("llama")).train(), [request(2000, i) for i in range(8)]
     rank = TrainerRank(model)
     [three] = train(rank, [item[:3]])
-    options = dict(max_child_tokens=1, recompute="model")
-    rank = TrainerRank(model, memory_budget=three.estimated_required_bytes, **options)
+    rank = TrainerRank(model, memory_budget=three.estimated_required_bytes, max_child_tokens=1)
     assert train(rank, [item])[0].replayed_count > 1
     assert waits_in(lambda: train(rank, [item])) == 0
 

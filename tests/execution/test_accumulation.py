@@ -50,8 +50,10 @@ def test_a_group_that_trains_without_gradients_trains_beside_them(name):
     assert first.estimated_required_bytes < 1.9 * gradient_bytes(model)
     with cpu_memory_limit(first.estimated_required_bytes):
         steps = train(rank, [GROUP]) + train(rank, [GROUP])
-    assert [one.subforward_count for one in steps] == [4, 4]
-    assert_same_gradients(take_gradients(model), {name: 2 * one for name, one in once.items()})
+    assert [stats.subforward_count for stats in steps] == [4, 4]
+    assert_same_gradients(
+        take_gradients(model), {name: 2 * gradient for name, gradient in once.items()}
+    )
 
 
 @pytest.mark.parametrize("hooked", [False, True])
@@ -129,7 +131,7 @@ def test_any_backward_returns_and_leaves_what_it_does_on_the_plain_model(backwar
         if split:
             outputs = TrainerRank(model, max_child_tokens=1).forward(GROUP)
         else:
-            outputs = [plain_output(model, one) for one in GROUP]
+            outputs = [plain_output(model, sequence) for sequence in GROUP]
         returned = backward(coupled_loss(outputs), list(model.parameters())) or ()
         results.append(take_gradients(model) | dict(enumerate(returned)))
     assert_same_gradients(*results)
@@ -141,7 +143,7 @@ def test_reentrant_checkpoints_and_a_loss_that_ignores_the_first_child():
     twin = copy.deepcopy(model)
     give_gradients(model)
     give_gradients(twin)
-    coupled_loss([plain_output(twin, one) for one in GROUP[1:]]).backward()
+    coupled_loss([plain_output(twin, sequence) for sequence in GROUP[1:]]).backward()
     coupled_loss(TrainerRank(model, max_child_tokens=1).forward(GROUP)[1:]).backward()
     assert_same_gradients(take_gradients(model), take_gradients(twin))
 

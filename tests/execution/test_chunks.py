@@ -49,14 +49,14 @@ def conversation(**fields):
     main = tokens(34, 1)
     sequences = [torch.cat([main[:depth], tokens(n, depth)]) for depth, n in ((5, 9), (21, 1))]
     inputs = [
-        ForwardInput(input_tokens=one, target_tokens=tokens(len(one), 7), **fields)
-        for one in (main, main, main[:15], tokens(12, 3), *sequences)
+        ForwardInput(input_tokens=sequence, target_tokens=tokens(len(sequence), 7), **fields)
+        for sequence in (main, main, main[:15], tokens(12, 3), *sequences)
     ]
     return inputs + group(13, [4, 6], 1, **fields)
 
 
 def assert_exact(model, inputs, rows, loss=coupled_loss, **options):
-    expected = [plain_output(model, one) for one in inputs]
+    expected = [plain_output(model, sequence) for sequence in inputs]
     loss(expected).backward()
     gradients = take_gradients(model)
     found = Chunked(model, inputs, rows, **options).run()
@@ -124,7 +124,7 @@ def test_backward_frees_the_state_of_the_chunks_that_it_never_reached():
 
 def test_autograd_grad_and_retain_graph_are_exact():
     model, inputs = build("llama"), conversation()
-    coupled_loss([plain_output(model, one) for one in inputs]).backward()
+    coupled_loss([plain_output(model, sequence) for sequence in inputs]).backward()
     expected = take_gradients(model)
     loss = coupled_loss(Chunked(model, inputs, 8, keep=True).run())
     for name in ("model.layers.1.self_attn.k_proj.weight", "model.embed_tokens.weight"):
@@ -202,5 +202,5 @@ def test_the_peak_of_chunks_is_predicted(name, workload, options, tmp_path):
     with PeakTracker("cpu") as tracker:
         tensors = [t for o in chunked.run() for t in (o.target_logprobs, o.logits) if t is not None]
         if not no_grad:
-            torch.autograd.backward(tensors, [torch.ones_like(one) for one in tensors])
+            torch.autograd.backward(tensors, [torch.ones_like(tensor) for tensor in tensors])
     assert 0.99 < predicted.peak_bytes / tracker.peak_bytes < 1.1

@@ -58,7 +58,7 @@ def layers_run(model):
 
 
 def assert_exact(model, item, twin=None, **fields):
-    expected = [plain_output(twin or model, one) for one in item]
+    expected = [plain_output(twin or model, sequence) for sequence in item]
     coupled_loss(expected).backward()
     gradients = take_gradients(twin or model)
     for pair in zip(OneChild(model, item).train(**fields), expected, strict=True):
@@ -303,7 +303,7 @@ def test_every_count_is_predicted_from_two_probes(name):
         memory_model = child.memory_model()
         for replayed in (False, True):
             plans = [{"replayed": replayed, "recomputed_layers": layers} for layers in range(4)]
-            estimates = [memory_model.estimate([Child(child.tree, **one)]) for one in plans]
+            estimates = [memory_model.estimate([Child(child.tree, **plan)]) for plan in plans]
             predicted = [estimate.peak_bytes for estimate in estimates]
             for plan, nbytes in zip(plans, predicted, strict=True):
                 assert 0.98 <= nbytes / child.peak_bytes(**plan) <= 1.08, plan
@@ -363,10 +363,11 @@ def test_a_released_profile_is_warm_and_its_floor_gates_the_plan_that_it_was_rec
 
     for restart in range(2):  # the second reads what the first has added to the file
         child = OneChild(model, GROUP, path)
-        memory_model, children = child.memory_model(), [Child(one) for one in child.tree.pieces(1)]
+        memory_model = child.memory_model()
+        children = [Child(tree) for tree in child.tree.pieces(1)]
         assert not memory_model.is_cold(children)
         for layers in range(3):
-            plan = [replace(one, recomputed_layers=layers) for one in children]
+            plan = [replace(part, recomputed_layers=layers) for part in children]
             expected = floor_bytes if layers == own_layers else 0
             assert memory_model.estimate(plan).floor_bytes == expected, restart
         one_layer = Child(child.tree, recomputed_layers=1)

@@ -1,3 +1,5 @@
+"""Replayed children: their results, their memory, and changes that a replay must refuse."""
+
 import gc
 import itertools
 
@@ -135,14 +137,15 @@ def test_probes_leave_gradients_hooks_buffers_and_random_state_alone():
     assert not take_gradients(model)
 
 
-def smallest_budget(model, item):
-    """The last rung, on which whole requests are replayed with their heads. Chunks would go lower,
-    so this takes them from the model."""
+def with_the_smallest_plan(model, item):
+    """A rank that replays whole requests with their heads. Chunks would take less, so this takes
+    them from the model. If the model has checkpointing of its own, that stays in force."""
     unchunkable(model)
+    recompute = "model" if model.get_decoder().gradient_checkpointing else "auto"
     gc.collect()
     with pytest.raises(TrainerRankMemoryError, match="does not fit") as caught:
-        TrainerRank(model, memory_budget=400_000, recompute="model").forward(item)
-    return caught.value.predicted_peak_bytes
+        TrainerRank(model, memory_budget=400_000, recompute=recompute).forward(item)
+    return TrainerRank(model, memory_budget=caught.value.predicted_peak_bytes, recompute=recompute)
 
 
 def scores(outputs):
@@ -164,16 +167,17 @@ LOSSES = {
 
 @pytest.mark.parametrize("checkpointing", [None, "reentrant", "not reentrant"])
 @pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
-def test_coupled_losses_are_exact_on_the_last_rung(loss, checkpointing):
+def test_coupled_losses_are_exact_in_the_smallest_plan(loss, checkpointing):
     model = with_lora(build("qwen2")).train()
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
     item = [request(200, i, hidden_states=True, top_k=20) for i in range(8)]
-    loss([plain_output(model, one) for one in item]).backward()
+    loss([plain_output(model, sequence) for sequence in item]).backward()
     expected = take_gradients(model)
-    budget = smallest_budget(model, item)
+    rank = with_the_smallest_plan(model, item)
+    budget, rank.memory_budget = rank.memory_budget, None
     with cpu_memory_limit(budget), PeakTracker("cpu") as tracker:
-        for batch in TrainerRank(model, recompute="model").forward_micro_batches([item]):
+        for batch in rank.forward_micro_batches([item]):
             assert tracker.current_bytes < 1.4 * 8 * 200 * (4 + 4 * 32 + 12 * 20)  # the outputs
             loss(batch.outputs[0]).backward()
     assert batch.stats.replayed_count >= 7
@@ -181,14 +185,14 @@ def test_coupled_losses_are_exact_on_the_last_rung(loss, checkpointing):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_on_the_last_rung_a_child_keeps_nothing_but_its_outputs(checkpointing):
+def test_in_the_smallest_plan_a_child_keeps_nothing_but_its_outputs(checkpointing):
     model = with_lora(build("llama")).train()
     if checkpointing:
         model.gradient_checkpointing_enable()
     retained = []
     for count in (16, 32):  # the last child is kept either way
         item = [request(130, i) for i in range(count)]
-        rank = TrainerRank(model, memory_budget=smallest_budget(model, item), recompute="model")
+        rank = with_the_smallest_plan(model, item)
         with PeakTracker("cpu") as tracker:
             outputs = rank.forward(item)
         retained.append(tracker.current_bytes)
@@ -212,7 +216,7 @@ UNTIDY = {
 @pytest.mark.parametrize("body", UNTIDY.values(), ids=UNTIDY)
 def test_a_replay_has_its_room_though_backward_has_not_freed_the_other_children(body):
     model = with_lora(build("llama"))
-    body([plain_output(model, one) for one in GROUP])
+    body([plain_output(model, sequence) for sequence in GROUP])
     expected = take_gradients(model)
     rank = where_three_fit(model, max_child_tokens=1)
     with cpu_memory_limit(rank.memory_budget):
@@ -307,7 +311,7 @@ def test_a_change_that_no_counter_sees_raises_in_the_replay(change):
 def test_a_frozen_head_written_through_data_raises_when_the_head_is_replayed():
     model = with_lora(build("llama"))
     item = [request(200, i, top_k=20) for i in range(8)]
-    rank = TrainerRank(model, memory_budget=smallest_budget(model, item), recompute="model")
+    rank = with_the_smallest_plan(model, item)
     outputs = rank.forward(item)
     model.get_output_embeddings().weight.data.mul_(2)
     with pytest.raises(RuntimeError, match="changed between the forward and its backward"):
@@ -332,7 +336,7 @@ def test_a_device_that_lags_is_waited_for_only_when_backward_ends(
     model = with_lora(build("llama")).train()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     item = [request(200, i, top_k=20) for i in range(8)]
-    rank = TrainerRank(model, memory_budget=smallest_budget(model, item), recompute="model")
+    rank = with_the_smallest_plan(model, item)
     events, arrays = [], Download.arrays
     monkeypatch.setattr(Download, "has_arrived", lambda _: False)
     monkeypatch.setattr(Download, "arrays", lambda self: events.append("wait") or arrays(self))

@@ -45,7 +45,7 @@ def required_bytes(model, item, **options):
 
 
 def assert_exact_within_budget(model, rank, item, body):
-    body([plain_output(model, one) for one in item])
+    body([plain_output(model, sequence) for sequence in item])
     expected = take_gradients(model)
     with PeakTracker("cpu") as tracker:
         for batch in rank.forward_micro_batches([item]):
@@ -171,7 +171,7 @@ def chunks_of(child, **fields):
 def test_a_backward_that_comes_back_to_what_it_has_passed_is_exact(layers):
     """A new thread numbers its nodes from 0, so backward takes its part of the loss last."""
     model = llama()
-    sum(total(plain_output(model, one)) for one in TWO_TURNS).backward()
+    sum(total(plain_output(model, sequence)) for sequence in TWO_TURNS).backward()
     expected = take_gradients(model)
     child = OneChild(model, TWO_TURNS)
     first, second = child.run_children(chunks_of(child, recomputed_layers=layers, replay_parts=1))

@@ -6,7 +6,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.architectures import build
-from tests.logit_map.test_values import ROWS, SMALL_CHUNKS, WIDTH, kl, log_sum, sample
+from tests.logit_map.test_values import ROWS, SMALL_TILES, WIDTH, kl, log_sum, sample
 from tests.reference import tokens, with_lora
 from trainer_rank import ForwardInput, PeakTracker, TrainerRank
 from trainer_rank.testing import cpu_memory_limit
@@ -27,7 +27,7 @@ def test_forward_kl_over_a_real_vocabulary_takes_under_64_mib():
 
 @pytest.mark.parametrize("copies", [1, 8])
 @pytest.mark.parametrize("limit", ["budget", "device"])
-def test_chunks_are_sized_by_fn_and_by_what_is_left(limit, copies):
+def test_tiles_are_sized_by_fn_and_by_what_is_left(limit, copies):
     rank = TrainerRank(build("llama", vocab_size=4096).requires_grad_(False))
     hidden = sample(200, WIDTH).requires_grad_()
     rank.map_logits(log_sum, hidden[:1])
@@ -85,8 +85,8 @@ class Calls(TorchDispatchMode):
         return result
 
 
-def test_more_chunks_do_not_wait_for_the_device_more_often():
-    rank, reads = TrainerRank(build("llama"), memory_budget=SMALL_CHUNKS), []
+def test_more_tiles_do_not_wait_for_the_device_more_often():
+    rank, reads = TrainerRank(build("llama"), memory_budget=SMALL_TILES), []
     for rows in (5, 5, 2 * ROWS):
         with Calls() as calls:
             rank.map_logits(log_sum, sample(rows, WIDTH)).sum().backward()
@@ -95,10 +95,10 @@ def test_more_chunks_do_not_wait_for_the_device_more_often():
 
 
 @pytest.mark.parametrize("partial", [False, True])
-def test_no_chunks_logits_survive_into_the_next(partial):
+def test_no_tiles_logits_survive_into_the_next(partial):
     model, seen = build("llama"), []
     rank, weight = (
-        TrainerRank(model, memory_budget=SMALL_CHUNKS),
+        TrainerRank(model, memory_budget=SMALL_TILES),
         torch.ones((), requires_grad=True),
     )
     hidden = sample(ROWS, WIDTH).requires_grad_()

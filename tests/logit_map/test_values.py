@@ -16,7 +16,7 @@ from trainer_rank.integrations.padded import from_padded, to_padded
 
 ROWS, WIDTH = 41, 32
 IDS = tokens(ROWS, 0)
-SMALL_CHUNKS = "400kB"  # of which a chunk takes an eighth: a few rows
+SMALL_TILES = "400kB"  # of which a tile takes an eighth: a few rows
 
 
 def sample(*shape, seed=0):
@@ -37,10 +37,10 @@ def signed_sum(values):
 
 
 def hidden_states(rank, **options):
-    """Leaves `rank` with a budget that makes several chunks."""
+    """Leaves `rank` with a budget that makes several tiles."""
     rank.memory_budget = None
     hidden = rank.forward(ForwardInput(input_tokens=IDS, hidden_states=True), **options)
-    rank.memory_budget = SMALL_CHUNKS
+    rank.memory_budget = SMALL_TILES
     return hidden.hidden_states
 
 
@@ -107,7 +107,7 @@ def test_a_teacher_is_given_as_hidden_states(how):
     rank, teacher_rank = TrainerRank(student), TrainerRank(teacher)
     fn = {
         "its head in fn": lambda logits, h: kl(logits, teacher.lm_head(h)),
-        "nested": lambda logits, h: kl(logits, teacher_rank.map_logits(lambda one: one, h)),
+        "nested": lambda logits, h: kl(logits, teacher_rank.map_logits(lambda x: x, h)),
         "nested around the loss": lambda logits, h: teacher_rank.map_logits(
             lambda taught, own: kl(own, taught), h, logits
         ),
@@ -138,7 +138,7 @@ def test_padded_hidden_states_keep_their_shape_in_a_loop():
 @pytest.fixture(scope="module")
 def plain():
     model = build("llama")
-    return model, TrainerRank(model, memory_budget=SMALL_CHUNKS)
+    return model, TrainerRank(model, memory_budget=SMALL_TILES)
 
 
 @pytest.fixture
@@ -203,7 +203,7 @@ def test_random_numbers_are_drawn_once_and_repeated_in_backward(rank, head):
 
 def test_backward_has_the_forwards_adapter_dropout_and_autocast():
     model = with_lora(lora_head(lora_dropout=0.5), "other", 1, target_modules=["lm_head"]).train()
-    rank, gradients = TrainerRank(model, memory_budget=SMALL_CHUNKS), []
+    rank, gradients = TrainerRank(model, memory_budget=SMALL_TILES), []
     for changes in (False, True):
         hidden = sample(ROWS, WIDTH).requires_grad_()
         torch.manual_seed(0)
@@ -229,7 +229,7 @@ def test_accelerates_autocast_applies_to_the_head_and_not_to_fn():
 
     with torch.autocast("cpu", torch.bfloat16):
         expected = log_sum(model.lm_head(hidden))
-    found = TrainerRank(model, memory_budget=SMALL_CHUNKS).map_logits(fn, hidden)
+    found = TrainerRank(model, memory_budget=SMALL_TILES).map_logits(fn, hidden)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
     found.sum().backward()
 
@@ -251,7 +251,7 @@ def test_an_adapter_on_the_head_is_never_guessed():
         rank.map_logits(log_sum, base)
 
     def fn(logits, base):
-        return kl(logits, rank.map_logits(lambda one: one, base, adapter=None))
+        return kl(logits, rank.map_logits(lambda x: x, base, adapter=None))
 
     rank.map_logits(fn, policy, base, adapter="default").sum().backward()
     found = take_gradients(model)
@@ -288,7 +288,7 @@ def test_sixteen_bit_gradients_are_summed_in_float32(make, autocast):
 @pytest.mark.parametrize("what", ["weight", "hidden states", "variable"])
 def test_a_change_before_backward_is_an_error(what):
     model, hidden, power = build("llama"), sample(ROWS, WIDTH), 2
-    rank, mask = TrainerRank(model, memory_budget=SMALL_CHUNKS), torch.arange(ROWS) % 30 > 15
+    rank, mask = TrainerRank(model, memory_budget=SMALL_TILES), torch.arange(ROWS) % 30 > 15
     loss = rank.map_logits(lambda x, m: log_sum(x) ** power * m, hidden, mask).sum()
     if what == "variable":
         power = 3

@@ -98,7 +98,7 @@ def test_one_graph_serves_every_layer_and_tree_and_recomputation(compile_):
         backend.runs = 0
         coupled_loss(rank.forward(item)).backward()
         assert backend.runs == 4  # two layers, each of them twice
-        coupled_loss([plain_output(plain, one) for one in item]).backward()
+        coupled_loss([plain_output(plain, sequence) for sequence in item]).backward()
         expected = take_gradients(plain)
         found = dict(zip(expected, take_gradients(model).values(), strict=True))
         assert_same_gradients(found, expected)
@@ -160,8 +160,8 @@ def test_a_hook_that_is_added_later_runs_though_it_breaks_the_graph():
     model, plain = in_place(build("llama"), backend=backend), build("llama")
     rank = TrainerRank(model)
     assert_matches_plain_model(model, rank, TREES[:1], twin=plain)
-    for one in (model, plain):
-        one.model.layers[1].self_attn.o_proj.register_forward_hook(halve)
+    for hooked in (model, plain):
+        hooked.model.layers[1].self_attn.o_proj.register_forward_hook(halve)
     assert_matches_plain_model(model, rank, TREES, twin=plain)
 
 
