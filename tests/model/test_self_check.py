@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 from transformers.debug_utils import DebugUnderflowOverflow
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tests.architectures import build
 from tests.recurrence.models import build_recurrent
@@ -81,6 +82,19 @@ def test_the_users_own_error_passes_through_the_self_check(failing_call, once):
         train(rank, SHARING)
     [stats] = train(rank, SHARING)
     assert stats.packed_tokens < stats.logical_tokens
+
+
+def test_a_softcap_that_sdpa_ignores_is_named_as_the_cause_of_padded_rows(monkeypatch):
+    sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
+
+    def ignoring_the_softcap(*args, softcap=None, **options):
+        return sdpa(*args, **options)
+
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", ignoring_the_softcap)
+    model = build("gemma2")
+    model.config._attn_implementation = "sdpa"
+    with pytest.warns(TrainerRankWarning, match="padded rows.*leaves out the softcap"):
+        assert_matches_plain_model(model, TrainerRank(model), SHARING)
 
 
 def six_layers_of_experts(name, seed):

@@ -17,6 +17,7 @@ from trainer_rank.carry.stores import DeviceStore
 from trainer_rank.model.checks.scan import ScanCheck
 from trainer_rank.model.checks.trials import TrialResult, Trials
 from trainer_rank.model.fused_kernels import may_read_masked_rows
+from trainer_rank.model.hf_internals import attention_implementation
 from trainer_rank.planning.chunks import cut_into_chunks
 from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Ints, OutputSpec, Request
@@ -52,6 +53,10 @@ _MIXES_ROWS = WhyNotPacked(
 )
 DEPENDS_ON_ROW = WhyNotPacked(
     Obstacle.DEPENDS_ON_ROW, "its results depend on a token's row, and not only on its position"
+)
+_NO_SOFTCAP = WhyNotPacked(
+    Obstacle.OWN_ATTENTION,
+    'its "sdpa" attention leaves out the softcap that its config asks for, and "eager" does not',
 )
 
 
@@ -115,8 +120,10 @@ class PackingCheck:
             mixes_rows = difference > trials.tolerance * Tolerances.LAYERS_AT_ONE_SHAPE
         if mixes_rows:
             return _MIXES_ROWS
-        if found.rows_used_as_positions or not trials.agree(found.result, self.expected):
+        if found.rows_used_as_positions:
             return DEPENDS_ON_ROW
+        if not trials.agree(found.result, self.expected):
+            return _NO_SOFTCAP if _loses_its_softcap(trials.model.config) else DEPENDS_ON_ROW
         return None
 
     @cached_property
@@ -145,6 +152,12 @@ class PackingCheck:
             layout, sequence_rows, like=self.expected, patches=patches, observer=row_numbers
         )
         return _Packed(result, row_numbers.used_as_positions)
+
+
+def _loses_its_softcap(config: object) -> bool:
+    """Older releases of transformers let "sdpa" ignore it, whereas tree attention applies it."""
+    has_softcap = getattr(config, "attn_logit_softcapping", None) is not None
+    return has_softcap and attention_implementation(config) == "sdpa"
 
 
 def _poisoned(embedded: torch.Tensor) -> torch.Tensor:
