@@ -114,7 +114,8 @@ def test_router_logits_that_outweigh_the_model_are_predicted(mode):
     fields = {"router_logits": True, "no_grad": mode == "no_grad"}
     is_tight = mode in ("replayed", "chunked")
     item = group(30, [120] * 8, 1, **fields) if is_tight else group(200, [9] * 8, 1, **fields)
-    rank = TrainerRank(unchunkable(model) if mode == "replayed" else model)
+    recompute = "model" if is_tight else "auto"  # or one recomputed layer would do
+    rank = TrainerRank(unchunkable(model) if mode == "replayed" else model, recompute=recompute)
     [stats] = train(rank, [item])
     if is_tight:
         rank.reset_profile()
