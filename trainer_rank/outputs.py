@@ -1,6 +1,6 @@
 """What the caller gets back: a request's outputs, and the micro-batch that they come in."""
 
-from collections.abc import Iterator, Mapping, Sequence, Set, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, Sized
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, TypeVar, overload
 
@@ -59,7 +59,8 @@ class ForwardOutput:
 
     def __repr__(self) -> str:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return short_repr(self, {name: one for name, one in values.items() if one is not None})
+        present = {name: value for name, value in values.items() if value is not None}
+        return short_repr(self, present)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -85,6 +86,14 @@ def floating_tensors(output: ForwardOutput) -> Iterator[torch.Tensor]:
     tensors = (output.target_logprobs, top_logprobs, output.logits, output.hidden_states)
     more = (output.entropy, output.router_logits, output.scores)
     return (tensor for tensor in (*tensors, *more) if tensor is not None)
+
+
+def differentiable_tensors(outputs: Iterable[ForwardOutput]) -> list[torch.Tensor]:
+    """The tensors of these outputs that have a graph, in order."""
+    found = []
+    for output in outputs:
+        found += [tensor for tensor in floating_tensors(output) if tensor.requires_grad]
+    return found
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,15 +1,29 @@
-"""Chooses a call's coordinator, by what the model is wrapped in."""
+"""What the ranks agree on under DDP or FSDP2, and when.
+
+This package lies above `execution`, and decides which items, forwards and backwards each rank runs.
+`sharding` lies below `model`, and runs one such forward or backward under FSDP2. In reading order:
+
+- `coordinator.py`: what a call asks of the other ranks, and the part that both engines share.
+- `ddp.py`: each rank goes at its own pace, and the gradients are summed at the end.
+- `fsdp2.py` and `fsdp2_backward.py`: all ranks run the same forwards and backwards together.
+- `fsdp2_recovery.py`: how they get out of FSDP2's collectives when one of them fails.
+- `rendezvous.py` and `rounds.py`: the messages by which all of these agree, and hear of failures.
+
+The functions here make the coordinator for one call, by what the model is wrapped in.
+"""
 
 from collections.abc import Callable
 
-import numpy as np
-import torch
 from torch import nn
 
 from trainer_rank.distributed.coordinator import Coordinator
-from trainer_rank.distributed.ddp import DDPCoordinator, DDPForward, DDPLoop
+from trainer_rank.distributed.ddp import (
+    DDPCoordinator,
+    DDPForward,
+    DDPLoop,
+    seems_to_need_gradients,
+)
 from trainer_rank.distributed.fsdp2 import FSDP2Coordinator, FSDP2Forward, FSDP2Loop
-from trainer_rank.inputs import ForwardInput
 from trainer_rank.sharding.fsdp2_state import is_unit
 from trainer_rank.sharding.protocol import unwrap
 
@@ -31,30 +45,12 @@ def for_forward(model: nn.Module, replicated: bool, inputs: object, no_grad: obj
         return FSDP2Forward(module, replicated)
     if ddp is None:
         return Coordinator()
-    return DDPForward(ddp, replicated, _seems_to_need_gradients(inputs, no_grad))
+    return DDPForward(ddp, replicated, seems_to_need_gradients(inputs, no_grad))
 
 
 def for_reduce(model: nn.Module) -> Coordinator:
+    """For one `reduce()`."""
     module, ddp = unwrap(model)
     if is_unit(module):
         return FSDP2Coordinator(module, replicated=False)
     return Coordinator() if ddp is None else DDPCoordinator(ddp, replicated=False)
-
-
-def _seems_to_need_gradients(inputs: object, no_grad: object) -> bool:
-    """Goes by the requests that can be seen without raising, and without using up an iterator."""
-
-    def grad(flag: object, default: bool) -> bool:
-        return not flag if isinstance(flag, int | np.bool_) else default
-
-    default = grad(no_grad, torch.is_grad_enabled())
-    modes: list[bool] = []
-    waiting, visited = [inputs], set()
-    while waiting:
-        one = waiting.pop()
-        if isinstance(one, ForwardInput):
-            modes.append(grad(one.no_grad, default))
-        elif isinstance(one, list | tuple) and id(one) not in visited:  # a list may contain itself
-            visited.add(id(one))
-            waiting += one
-    return any(modes) if modes else default

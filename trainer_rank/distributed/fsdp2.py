@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from torch import nn
 
-from trainer_rank.distributed.coordinator import Coordinator, Outputs
-from trainer_rank.distributed.data_parallel import DataParallelCoordinator, Dummy
+from trainer_rank.distributed.coordinator import Coordinator, DataParallelCoordinator, Outputs
 from trainer_rank.distributed.fsdp2_backward import DeferredBackward
-from trainer_rank.distributed.fsdp2_peers import AnotherRankRanOutOfMemory, StorePeers
-from trainer_rank.distributed.rendezvous import Step
+from trainer_rank.distributed.fsdp2_recovery import AnotherRankRanOutOfMemory, StorePeers
+from trainer_rank.distributed.rendezvous import Rendezvous, Step
 from trainer_rank.execution.guards import WeightGuard
 from trainer_rank.execution.runner import Runner
 from trainer_rank.memory.tracker import MemoryMonitor
@@ -25,8 +25,13 @@ _DUMMY_TOKENS = 2  # with one token, some models would take their path for decod
 # What a loop's body can do that every rank must join, in the order in which they are joined.
 _JOINED_STEPS = Step.FORWARD_IN_BODY, Step.BACKWARD
 
-# For each `DeferredBackward` that a backward has reached, its number in `GroupState.deferred`, and
-# whether each of its children got a gradient.
+# For each set of ranks, the graphs that await a backward, which may come after their call has
+# returned. Their key is the round in which their forwards began, which is the same on every rank.
+_deferred: WeakKeyDictionary[Rendezvous, WeakValueDictionary[int, DeferredBackward]]
+_deferred = WeakKeyDictionary()
+
+# For each `DeferredBackward` that a backward has reached, its key in `_deferred`, and whether each
+# of its children got a gradient.
 _Reached = Sequence[tuple[int, Sequence[bool]]]
 
 
@@ -57,7 +62,8 @@ class FSDP2Coordinator(DataParallelCoordinator):
         ranks = mesh.mesh.flatten().tolist()
         super().__init__(ranks, mesh.get_all_groups(), device_of(module), replicated)
         self._module = module
-        self._peers = StorePeers(self._rendezvous, self._state.earlier_calls.setdefault(module, {}))
+        self._peers = StorePeers(self._rendezvous, module)
+        self._deferred = _deferred.setdefault(self._rendezvous, WeakValueDictionary())
         self._forward_keys: set[ForwardKey] = set()  # of all ranks
         self._aligned: Sequence[AlignedForward] = ()
         self._scale = 1.0  # of the outputs' gradients
@@ -84,7 +90,7 @@ class FSDP2Coordinator(DataParallelCoordinator):
             self._peers.exchange(Step.END_OF_FORWARDS, None, last=loop is None)
         except AnotherRankRanOutOfMemory:
             return None
-        self._state.deferred[number] = deferred
+        self._deferred[number] = deferred
         if loop is not None:
             loop.deferred.append(deferred)
         return outputs
@@ -100,7 +106,7 @@ class FSDP2Coordinator(DataParallelCoordinator):
         while True:
             messages, loop = self._rendezvous.gather(step, value, last=last), self._open_loop()
             steps = {message.step for message in messages}
-            joined = next((one for one in _JOINED_STEPS if one in steps), None)
+            joined = next((wanted for wanted in _JOINED_STEPS if wanted in steps), None)
             if loop is None or joined is None:
                 self._rendezvous.expect_one_step(messages)
                 return [message.value for message in messages]
@@ -123,18 +129,24 @@ class FSDP2Coordinator(DataParallelCoordinator):
             for adapter, _ in self._forward_keys:
                 model.adapters.learn(adapter)
 
-    def _dummies(self, model: CausalLM) -> list[Dummy]:
+    def _run_each_collective(self, model: CausalLM, elements: int) -> None:
         assert isinstance(model.sharding, FSDP2Sharding)
-        return [*super()._dummies(model), *model.sharding.dummies()]
+        super()._run_each_collective(model, elements)
+        model.sharding.run_each_collective(elements)
 
     def _open_loop(self) -> "FSDP2Loop | None":
         """The innermost FSDP2 loop that is open on these ranks, over this model or another."""
-        loops = (loop for loop in reversed(self._rendezvous.loops) if isinstance(loop, FSDP2Loop))
-        return next(loops, None)
+        for loop in reversed(self._rendezvous.loops):
+            if isinstance(loop, FSDP2Loop):
+                return loop
+        return None
 
     def _after_the_callers_backward(self) -> None:
-        waiting = self._state.deferred.items()
-        reached = [(number, one.has_gradients()) for number, one in waiting if one.was_reached]
+        reached = [
+            (number, deferred.has_gradients())
+            for number, deferred in self._deferred.items()
+            if deferred.was_reached
+        ]
         if reached:  # otherwise an earlier callback of the same backward has run them
             with self.propagating_errors():
                 self._backward(self._exchange(Step.BACKWARD, reached))
@@ -143,7 +155,7 @@ class FSDP2Coordinator(DataParallelCoordinator):
         """Runs the backward of each child that got a gradient on any rank, the latest first."""
         reached = [dict(theirs) for theirs in everyone]
         for number in sorted({number for theirs in reached for number in theirs}, reverse=True):
-            deferred = self._state.deferred.get(number)
+            deferred = self._deferred.get(number)
             if deferred is None:
                 raise RuntimeError(
                     "Another rank runs a backward through outputs that this one has let go. Under "
@@ -166,7 +178,7 @@ class FSDP2Loop(FSDP2Coordinator):
     ) -> None:
         super().__init__(module, replicated)
         self.join_forward = join_forward
-        # This round's graphs. Another rank may need their backward after our caller dropped them.
+        # The latest graphs. Another rank may need their backward after our caller dropped them.
         self.deferred: list[DeferredBackward] = []
         self.joined_a_backward = False
         self._weights: WeightGuard | None = None
@@ -190,8 +202,8 @@ class FSDP2Loop(FSDP2Coordinator):
     def finish(self) -> None:
         stepped = self._weights is not None and self._weights.first_changed() is not None
         everyone = self._exchange(Step.WEIGHTS, [stepped, self.joined_a_backward])
-        any_stepped, any_joined = map(any, zip(*everyone, strict=True))
-        if any_stepped and any_joined:
+        stepped_by_rank, joined_by_rank = zip(*everyone, strict=True)
+        if any(stepped_by_rank) and any(joined_by_rank):
             raise RuntimeError(
                 "The weights changed while some rank had no backward of its own, so its shards "
                 "missed that step. Under FSDP2, the optimizer must not step inside the loop."
@@ -224,7 +236,10 @@ class FSDP2Forward(FSDP2Coordinator):
     def read(self, model: CausalLM, items: Items, settings: Mapping[str, object]) -> None:
         loop, own = self._open_loop(), _forward_keys(items)
         if loop is not None and loop._module is self._module:
-            self._prepare(model, self._joining or self._exchange(Step.FORWARD_IN_BODY, own))
+            if self._joining:
+                self._prepare(model, self._joining)
+            else:
+                self._prepare(model, self._exchange(Step.FORWARD_IN_BODY, own))
             return
         everyone = self._exchange(Step.FORWARD, [own, self._describe(items)], last=True)
         forward_keys, descriptions = zip(*everyone, strict=True)

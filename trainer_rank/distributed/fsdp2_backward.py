@@ -1,6 +1,6 @@
 """A micro-batch's backward under FSDP2, which is put off until the caller's own has ended."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ from trainer_rank.execution.chunks import Chunks, join_pieces
 from trainer_rank.execution.replay import Replays
 from trainer_rank.execution.runner import Runner, watch_for_backward
 from trainer_rank.memory.tracker import MemoryMonitor
-from trainer_rank.outputs import ForwardOutput, floating_tensors
+from trainer_rank.outputs import ForwardOutput, differentiable_tensors
 from trainer_rank.planning.balance import AlignedForward
 from trainer_rank.sharding.base import ForwardOrder
 from trainer_rank.utils.cleanup import interruptible
@@ -91,7 +91,7 @@ class DeferredBackward:
         return outputs
 
     def _detached(self, outputs: Outputs, monitor: MemoryMonitor) -> Outputs:
-        tensors = _differentiable(outputs.values())
+        tensors = differentiable_tensors(outputs.values())
         if not tensors:
             return outputs
         with gradient_mode(True):
@@ -105,9 +105,10 @@ class DeferredBackward:
         scaled = (g if g is None or self._scale == 1 else g * self._scale for g in gradients)
         for graph in self._unused_graphs():
             graph.gradients[:] = [next(scaled) for _ in graph.gradients]
-        read = set()
+        read = set()  # the chunks whose carried state a later chunk with gradients has read
         for graph in reversed(self._unused_graphs()):
-            if (chunk := graph.aligned.child.chunk) is not None:
+            chunk = graph.aligned.child.chunk
+            if chunk is not None:
                 graph.is_read = graph.has_link and chunk in read
                 if graph.has_gradients:
                     read.add(chunk.parent)
@@ -157,7 +158,7 @@ class DeferredBackward:
             hidden, outputs = self._runner.run_child(child, replays, carry)
         if child.grad:
             link = chunks.links.get(child.chunk)
-            tensors = _differentiable(outputs)
+            tensors = differentiable_tensors(outputs)
             gradients: _Gradients = [None] * len(tensors)
             root = _SupplyGradients.apply(_leaf(hidden.device), gradients, hidden, link, *tensors)
             replay = replays.latest() if replays else None
@@ -179,14 +180,11 @@ def _leaf(device: torch.device) -> torch.Tensor:
     return torch.empty(0, device=device, requires_grad=True)
 
 
-def _differentiable(outputs: Iterable[ForwardOutput]) -> list[torch.Tensor]:
-    return [t for output in outputs for t in floating_tensors(output) if t.requires_grad]
-
-
 def _with_tensors(output: ForwardOutput, by_id: dict[int, torch.Tensor]) -> ForwardOutput:
     """A copy of `output`, in which each tensor whose id is in `by_id` is replaced."""
     fields: dict[str, Any] = {name: by_id.get(id(old), old) for name, old in vars(output).items()}
-    if (top := output.top_k) is not None:
+    top = output.top_k
+    if top is not None:
         fields["top_k"] = top._replace(logprobs=by_id.get(id(top.logprobs), top.logprobs))
     return type(output)(**fields)
 

@@ -4,25 +4,40 @@ import functools
 import json
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from enum import Enum, unique
-from typing import Any, NamedTuple, Protocol, TypedDict
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from trainer_rank.distributed.rounds import Line, Rounds, Tally
+from trainer_rank.distributed.rounds import Attendance, Line, Rounds
 from trainer_rank.errors import (
     TrainerRankMemoryError,
     TrainerRankPartialExecutionError,
     TrainerRankRuntimeSupportError,
 )
 from trainer_rank.utils import interrupts
+from trainer_rank.utils.messages import first_line
+
+# The types that keep their identity on other ranks, so that one `except` clause serves every rank.
+# The most specific come first. Any other error arrives as a RuntimeError.
+_ERROR_TYPES = (
+    TrainerRankPartialExecutionError,
+    TrainerRankMemoryError,
+    TrainerRankRuntimeSupportError,
+    ValueError,
+    TypeError,
+    RuntimeError,
+)
+_MEMORY_ERROR_FIELDS = ("predicted_peak_bytes", "usable_limit_bytes", "suggestion")
+_SILENT_WAIT_SECONDS = 10
 
 
 @unique
 class Step(Enum):
-    """Ranks send and compare a step's name. Its description is only for error messages."""
+    """A point at which the ranks meet. They send its name, and its value is for error messages."""
 
     # The public calls.
     LOOP = "forward_micro_batches()"
@@ -69,30 +84,6 @@ class Step(Enum):
     READ_FAILURE = "another rank's failure"
     SETTLE = "the clean-up after a failure"
 
-    @property
-    def description(self) -> str:
-        return self.value
-
-
-# MERGED The errors that a rank raises because of another rank, and how an error travels between them.
-
-
-# The types that keep their identity on other ranks, so that one `except` clause serves every rank.
-# The most specific come first. Any other error arrives as a RuntimeError.
-_TYPES: dict[str, type[Exception]] = {
-    one.__name__: one
-    for one in (
-        TrainerRankPartialExecutionError,
-        TrainerRankMemoryError,
-        TrainerRankRuntimeSupportError,
-        ValueError,
-        TypeError,
-        RuntimeError,
-    )
-}
-_MEMORY_ERROR_FIELDS = ("predicted_peak_bytes", "usable_limit_bytes", "suggestion")
-_SILENT_WAIT_SECONDS = 10
-
 
 class Departure(Enum):
     """Why a rank left without waiting. Ranks send the name, and the value is for the message."""
@@ -100,75 +91,6 @@ class Departure(Enum):
     LOOP_BODY = "left the loop early, by a break or an error in its body"
     INTERRUPT = "left the call early, by KeyboardInterrupt, SystemExit or the like"
     BACKWARD = "left a backward early, by an error in it"
-
-
-class Report(TypedDict):
-    """An error as JSON."""
-
-    type_name: str
-    text: str
-    fields: dict[str, Any]
-
-
-def to_report(error: Exception) -> Report:
-    sent_as = next((one for one in _TYPES.values() if isinstance(error, one)), RuntimeError)
-    text, fields = str(error), {}
-    if isinstance(error, TrainerRankMemoryError):
-        text = error.args[0]  # without the suggestion, which is a field
-        fields = {name: getattr(error, name) for name in _MEMORY_ERROR_FIELDS}
-    if type(error) is not sent_as:
-        text = f"{type(error).__name__}: {text}"
-    return Report(type_name=sent_as.__name__, text=text, fields=fields)
-
-
-def from_report(rank: int, report: Report) -> Exception:
-    return _TYPES[report["type_name"]](f"Rank {rank} failed: {report['text']}", **report["fields"])
-
-
-@contextmanager
-def shown_if_slow(rank: int, error: Exception) -> Iterator[None]:
-    """Prints `error` if the block, which waits to tell the other ranks of it, takes long.
-
-    Ranks that are in a collective of the caller's never come, and the wait would hide the error.
-    """
-    text = f"trainer_rank: rank {rank} is waiting for the others, to raise {error!r}\n"
-    timer = threading.Timer(_SILENT_WAIT_SECONDS, sys.stderr.write, [text])
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
-
-
-def left_early(rank: int, reason: Departure) -> RuntimeError:
-    return RuntimeError(
-        f"Rank {rank} {reason.value}. The gradients are incomplete: zero them before going on."
-    )
-
-
-def never_started(rank: int) -> RuntimeError:
-    return RuntimeError(
-        f"Rank {rank} left the loop early: it closed or dropped the generator without starting it. "
-        "Every rank must iterate over forward_micro_batches(), even one that has no items."
-    )
-
-
-def out_of_step(places: Mapping[int, str]) -> RuntimeError:
-    """`places` says where some of the ranks are."""
-    found = ", ".join(f"rank {rank} is at {place}" for rank, place in places.items())
-    return RuntimeError(
-        f"The ranks are out of step: {found}. All must make the same calls in the same order. They "
-        "get different numbers of micro-batches, so a loop body that calls reduce() or another "
-        "sharded model needs yield_empty=True."
-    )
-
-
-def out_of_reach(place: str, cause: Exception) -> RuntimeError:
-    first_line = str(cause).partition("\n")[0]
-    return RuntimeError(
-        f"The other ranks did not come to {place} ({first_line}). One has died, or is not making "
-        "this call."
-    )
 
 
 class Message(NamedTuple):
@@ -242,11 +164,14 @@ class Rendezvous:
         messages = self._run_round(self._message(step, value, last))
         for message in messages:
             if message.step is Step.FAILED:
-                error = from_report(message.rank, message.value)
+                error = _decode_error(message.rank, *message.value)
                 raise self._end_loops(error, messages)
         for message in messages:
             if message.step is Step.LEFT:
-                error = left_early(message.rank, Departure[message.value])
+                error = RuntimeError(
+                    f"Rank {message.rank} {Departure[message.value].value}. The gradients are "
+                    "incomplete: zero them before going on."
+                )
                 raise self._end_loops(error, messages)
         return messages
 
@@ -257,13 +182,18 @@ class Rendezvous:
             first_at.setdefault(message.step, message)
         if len(first_at) > 1:
             self._wait_for_readers()
-            places = {message.rank: step.description for step, message in first_at.items()}
-            raise self._end_loops(out_of_step(places), messages)
+            places = [f"rank {first.rank} is at {step.value}" for step, first in first_at.items()]
+            text = (
+                f"The ranks are out of step: {', '.join(places)}. All must make the same calls in "
+                "the same order. They get different numbers of micro-batches, so a loop body that "
+                "calls reduce() or another sharded model needs yield_empty=True."
+            )
+            raise self._end_loops(RuntimeError(text), messages)
 
     def raise_if_any_failed(self) -> None:
         """Raises if a rank has failed or left. Otherwise it waits for nobody, and uses no round."""
-        tally = self._rounds.peek()
-        if tally.failed or tally.left:
+        attendance = self._rounds.peek()
+        if attendance.failed or attendance.left:
             self.gather(Step.READ_FAILURE)
 
     def post_note(self, number: int, text: str) -> None:
@@ -271,11 +201,12 @@ class Rendezvous:
         self._rounds.post_note(number, text)
 
     def has_notes(self, number: int) -> bool:
+        """Whether any rank has left a note under `number`."""
         return self._rounds.has_notes(number)
 
     def wait_for_notes(self, number: int) -> list[bytes]:
         """Returns the notes under `number`, when every rank has left one."""
-        with self._reaching(Step.SETTLE.description):
+        with self._reaching(Step.SETTLE):
             return self._rounds.wait_for_notes(number)
 
     def cancel_start(self, loop_number: int) -> None:
@@ -285,10 +216,14 @@ class Rendezvous:
 
     def wait_for_start(self, loop_number: int) -> None:
         """Waits for the other ranks to start a loop's generator, and raises if one never will."""
-        with self.propagating_errors(), self._reaching(Step.START_OF_LOOP.description):
+        with self.propagating_errors(), self._reaching(Step.START_OF_LOOP):
             cancelled_by = self._rounds.wait_for_start(loop_number)
         if cancelled_by is not None:  # every rank that starts the loop finds this for itself
-            raise never_started(cancelled_by)
+            raise RuntimeError(
+                f"Rank {cancelled_by} left the loop early: it closed or dropped the generator "
+                "without starting it. Every rank must iterate over forward_micro_batches(), even "
+                "one that has no items."
+            )
 
     @contextmanager
     def propagating_errors(self) -> Iterator[None]:
@@ -315,13 +250,13 @@ class Rendezvous:
         """Ends this rank's loops without waiting: the others may be in the caller's collective."""
         self._forget_loops()
         with suppress(RuntimeError, TimeoutError):
-            self._rounds.post(self._farewell(reason), Tally(arrived=1, left=1))
+            self._rounds.post(self._farewell(reason), Attendance(arrived=1, left=1))
 
     @interrupts.held()
     def _fail(self, error: Exception) -> None:
-        message = self._message(Step.FAILED, to_report(error), last=True)
+        message = self._message(Step.FAILED, _encode_error(error), last=True)
         # If the others cannot be reached, `error` says more than that would.
-        with suppress(RuntimeError), shown_if_slow(self.rank, error):
+        with suppress(RuntimeError), _shown_if_slow(self.rank, error):
             self._end_loops(error, self._run_round(message))
 
     def _message(self, step: Step, value: Any = None, last: bool = False) -> Message:
@@ -331,25 +266,30 @@ class Rendezvous:
         return self._message(Step.LEFT, reason.name).encode()
 
     @contextmanager
-    def _reaching(self, place: str) -> Iterator[None]:
+    def _reaching(self, step: Step) -> Iterator[None]:
         """Gives a clear error if the store, or the other ranks, do not answer in the block."""
         try:
             yield
         except (dist.DistError, TimeoutError) as error:
             self._forget_loops()
-            raise out_of_reach(place, error) from error
+            raise RuntimeError(
+                f"The other ranks did not come to {step.value} ({first_line(error)}). One has "
+                "died, or is not making this call."
+            ) from error
 
     def _run_round(self, own: Message) -> list[Message]:
-        arrival = Tally(arrived=1, failed=int(own.step is Step.FAILED))
+        arrival = Attendance(arrived=1, failed=int(own.step is Step.FAILED))
         farewell = functools.partial(self._farewell, Departure.INTERRUPT)
-        with self._reaching(own.step.description):
-            tally, lines = self._rounds.post_and_wait(own.encode(), arrival, farewell)
+        with self._reaching(own.step):
+            attendance, lines = self._rounds.post_and_wait(own.encode(), arrival, farewell)
         messages = list(map(Message.decode, lines))
-        if not tally.left:  # a rank that tried to leave too late is still in the round
+        if not attendance.left:
+            # A rank without a line said the same as the first. One that tried to leave too late is
+            # still in the round.
             said = {message.rank: message for message in messages if message.step is not Step.LEFT}
             messages = [said.get(rank, messages[0])._replace(rank=rank) for rank in self.ranks]
         messages.sort(key=lambda message: message.rank)
-        if not tally.left and (tally.failed or all(message.last for message in messages)):
+        if not attendance.left and (attendance.failed or all(message.last for message in messages)):
             self._wait_for_readers()
         return messages
 
@@ -360,7 +300,8 @@ class Rendezvous:
     def _end_loops(self, error: Exception, messages: Sequence[Message]) -> Exception:
         """Ends the open loops, and settles them if every rank is here to do so. Returns `error`."""
         loops = self._forget_loops()
-        if all(one.step is not Step.LEFT and one.open_loops == len(loops) for one in messages):
+        any_left = any(message.step is Step.LEFT for message in messages)
+        if not any_left and all(message.open_loops == len(loops) for message in messages):
             for loop in loops:
                 loop.settle(error)
         return error
@@ -369,3 +310,49 @@ class Rendezvous:
         self._failure_count += 1
         loops, self.loops = self.loops, []
         return loops
+
+
+# By the default process group first, so that `destroy_process_group()` lets them go.
+_known: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], Rendezvous]]
+_known = WeakKeyDictionary()
+
+
+def rendezvous_of(ranks: Sequence[int]) -> Rendezvous:
+    """The one `Rendezvous` of these global ranks, which is made on first use."""
+    assert dist.group.WORLD is not None
+    by_ranks, key = _known.setdefault(dist.group.WORLD, {}), tuple(sorted(ranks))
+    if key not in by_ranks:
+        by_ranks[key] = Rendezvous(key)
+    return by_ranks[key]
+
+
+def _encode_error(error: Exception) -> tuple[str, str, dict[str, Any]]:
+    """The name of the type that other ranks raise, its text and its keyword arguments."""
+    sent_as = next((kind for kind in _ERROR_TYPES if isinstance(error, kind)), RuntimeError)
+    text, fields = str(error), {}
+    if isinstance(error, TrainerRankMemoryError):
+        text = error.args[0]  # without the suggestion, which is a field
+        fields = {name: getattr(error, name) for name in _MEMORY_ERROR_FIELDS}
+    if type(error) is not sent_as:
+        text = f"{type(error).__name__}: {text}"
+    return sent_as.__name__, text, fields
+
+
+def _decode_error(rank: int, type_name: str, text: str, fields: dict[str, Any]) -> Exception:
+    kind = next(kind for kind in _ERROR_TYPES if kind.__name__ == type_name)
+    return kind(f"Rank {rank} failed: {text}", **fields)
+
+
+@contextmanager
+def _shown_if_slow(rank: int, error: Exception) -> Iterator[None]:
+    """Prints `error` if the block, which waits to tell the other ranks of it, takes long.
+
+    Ranks that are in a collective of the caller's never come, and the wait would hide the error.
+    """
+    text = f"trainer_rank: rank {rank} is waiting for the others, to raise {error!r}\n"
+    timer = threading.Timer(_SILENT_WAIT_SECONDS, sys.stderr.write, [text])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

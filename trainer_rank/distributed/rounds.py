@@ -11,10 +11,10 @@ from trainer_rank.utils.keys import digest
 
 _LONGEST_SLEEP_SECONDS = 0.01
 _SLEEP_FRACTION = 1 / 8  # of the time waited so far, so that a short wait ends promptly
-_FIELD_BITS = 15  # for each number in a `Tally`, which allows 32,767 ranks
+_FIELD_BITS = 15  # for each number in an `Attendance`, which allows 32,767 ranks
 
 
-class Tally(NamedTuple):
+class Attendance(NamedTuple):
     """How many ranks have come to a round, and how many of those differ, failed or left.
 
     The store keeps it as one integer, so that a single atomic addition updates and reads it.
@@ -29,7 +29,7 @@ class Tally(NamedTuple):
         return sum(count << index * _FIELD_BITS for index, count in enumerate(self))
 
     @classmethod
-    def unpack(cls, number: int) -> "Tally":
+    def unpack(cls, number: int) -> "Attendance":
         shifts = (index * _FIELD_BITS for index in range(len(cls._fields)))
         return cls(*((number >> shift) % (1 << _FIELD_BITS) for shift in shifts))
 
@@ -53,8 +53,8 @@ class Rounds:
     """Carries the messages of a `Rendezvous`, without knowing what they mean.
 
     Every rank posts exactly once in each round, so all ranks count the rounds alike. To post, a
-    rank stores a line of text, and then adds itself to the round's `Tally`. A round is over when
-    all ranks have arrived, or as soon as one has left. Post only inside `interrupts.held()`,
+    rank stores a line of text, and then adds itself to the round's `Attendance`. A round is over
+    when all ranks have arrived, or as soon as one has left. Post only inside `interrupts.held()`,
     because half a post would put this rank out of count.
 
     In most rounds all ranks say the same. So only the first line is stored, and those that differ
@@ -74,12 +74,12 @@ class Rounds:
         self._common = _under(prefix, torch_internals.default_store())
         self._timeout_seconds = torch_internals.process_group_timeout().total_seconds()
 
-    def peek(self) -> Tally:
-        """The tally of the next round, which this rank has yet to post in."""
-        return self._add(f"{self.next_number}/tally", Tally())
+    def peek(self) -> Attendance:
+        """The attendance of the next round, which this rank has yet to post in."""
+        return self._add(f"{self.next_number}/attendance", Attendance())
 
-    def post(self, text: str, own: Tally) -> tuple[Tally, Line]:
-        """Posts in the next round without waiting. Returns its tally so far, and its first line."""
+    def post(self, text: str, own: Attendance) -> tuple[Attendance, Line]:
+        """Posts in the next round without waiting. Returns its attendance and its first line."""
         store, number = self._store, self.next_number
         self.next_number += 1
         line = Line(self._rank, text).encode()
@@ -87,45 +87,46 @@ class Rounds:
         if first.text != text:
             store.append(f"{number}/lines", line)
             own = own._replace(differ=1)
-        self._old_keys += [f"{number}/{name}" for name in ("first", "lines", "tally", "readers")]
-        return self._add(f"{number}/tally", own), first
+        for name in ("first", "lines", "attendance", "readers"):
+            self._old_keys.append(f"{number}/{name}")
+        return self._add(f"{number}/attendance", own), first
 
     def post_and_wait(
-        self, text: str, own: Tally, farewell: Callable[[], str]
-    ) -> tuple[Tally, list[Line]]:
-        """Posts in the next round, and returns its tally and its lines when it is over.
+        self, text: str, own: Attendance, farewell: Callable[[], str]
+    ) -> tuple[Attendance, list[Line]]:
+        """Posts in the next round, and returns its attendance and its lines when it is over.
 
         A rank that has arrived and has no line said the same as the first. If an interrupt comes
         before the end, this rank adds the line from `farewell` and leaves the round. That line
-        counts only if the tally says that a rank has left.
+        counts only if the attendance says that a rank has left.
         """
-        lines_key, tally_key = f"{self.next_number}/lines", f"{self.next_number}/tally"
+        lines_key, attendance_key = f"{self.next_number}/lines", f"{self.next_number}/attendance"
         earlier_keys = self._old_keys[:]
-        tally, first = self.post(text, own)
-        if self._went_well(tally):  # this rank came last, so it does the cleaning
+        attendance, first = self.post(text, own)
+        if self._went_well(attendance):  # this rank came last, so it does the cleaning
             for key in earlier_keys:
                 self._store.delete_key(key)
-        tally = self._wait(tally_key, tally)
-        if not self._is_over(tally):
+        attendance = self._wait(attendance_key, attendance)
+        if not self._is_over(attendance):
             self._store.append(lines_key, Line(self._rank, farewell()).encode())
-            tally = self._withdraw(tally_key, tally)
-        if self._went_well(tally):
+            attendance = self._withdraw(attendance_key, attendance)
+        if self._went_well(attendance):
             del self._old_keys[: len(earlier_keys)]
-        others = self._store.get(lines_key).splitlines() if tally.differ else []
-        return tally, [first, *map(Line.decode, others)]
+        others = self._store.get(lines_key).splitlines() if attendance.differ else []
+        return attendance, [first, *map(Line.decode, others)]
 
     def wait_for_readers(self) -> None:
         """Holds rank 0 until all have read the latest round, because it may host the store."""
         key = f"{self.next_number - 1}/readers"
-        tally = self._add(key, Tally(arrived=1))
+        attendance = self._add(key, Attendance(arrived=1))
         if self._rank == 0:
-            self._wait(key, tally)
+            self._wait(key, attendance)
 
     def post_note(self, number: int, line: str) -> None:
         """Notes are deleted when all ranks have next come to a round, so read them before that."""
         self._store.append(f"{number}/notes", line + "\n")
         self._old_keys += [f"{number}/notes", f"{number}/writers"]
-        self._add(f"{number}/writers", Tally(arrived=1))
+        self._add(f"{number}/writers", Attendance(arrived=1))
 
     def has_notes(self, number: int) -> bool:
         return bool(self._store.check([f"{number}/notes"]))
@@ -133,15 +134,18 @@ class Rounds:
     def wait_for_notes(self, number: int) -> list[bytes]:
         """An interrupt does not end this wait, because other ranks are in a collective."""
         key = f"{number}/writers"
-        self._poll(lambda: self._is_over(self._add(key, Tally())), interruptible=False)
+        self._poll(lambda: self._is_over(self._add(key, Attendance())), interruptible=False)
         lines: list[bytes] = self._store.get(f"{number}/notes").splitlines()
         return lines
 
     def cancel_start(self, loop_number: int) -> None:
-        """Says that this rank will never start that loop. This uses no round, because a generator
-        can be dropped at any time, even by the garbage collector in the middle of one."""
+        """Says that this rank will never start that loop.
+
+        This uses no round, because a generator can be dropped at any time, even by the garbage
+        collector in the middle of one.
+        """
         self._store.set(f"start/{loop_number}/cancelled_by", str(self._rank))
-        self._add(f"start/{loop_number}", Tally(arrived=1, left=1))
+        self._add(f"start/{loop_number}", Attendance(arrived=1, left=1))
 
     def wait_for_start(self, loop_number: int) -> int | None:
         """Waits for all ranks to start that loop. Returns a rank that has cancelled it, if any.
@@ -149,18 +153,18 @@ class Rounds:
         It also stops waiting if a rank has posted in the next round, which will show the reason.
         """
         key = f"start/{loop_number}"
-        tally = self._add(key, Tally(arrived=1))
+        attendance = self._add(key, Attendance(arrived=1))
 
         def read_again() -> bool:
-            nonlocal tally
+            nonlocal attendance
             any_went_on = self.peek().arrived > 0  # first, so that its cancellation is not missed
-            tally = self._add(key, Tally())
-            return any_went_on or self._is_over(tally)
+            attendance = self._add(key, Attendance())
+            return any_went_on or self._is_over(attendance)
 
         self._poll(read_again)
-        if tally.left:
+        if attendance.left:
             return int(self._store.get(f"{key}/cancelled_by"))
-        if self._is_over(tally):
+        if self._is_over(attendance):
             self._old_keys.append(key)
         return None
 
@@ -182,8 +186,12 @@ class Rounds:
         if self._rank == self._ranks[0]:
             if self._attempt is None:  # or an earlier wait was interrupted
                 self._attempt = int(store.add("attempt", 1))
-            answers = f"{self._attempt}"
-            if not self._poll(lambda: store.add("pulse", 1) and store.add(answers, 0) == others):
+
+            def all_have_answered() -> bool:
+                store.add("pulse", 1)
+                return bool(store.add(f"{self._attempt}", 0) == others)
+
+            if not self._poll(all_have_answered):
                 interrupts.raise_if_pending()
         else:
             pulse = store.add("pulse", 0)
@@ -193,35 +201,39 @@ class Rounds:
             store.add(f"{self._attempt}", 1)
         return self._attempt
 
-    def _withdraw(self, key: str, tally: Tally) -> Tally:
-        """Marks this rank as having left a round, unless the round is over. Others may then be
-        starting a collective already, and this rank has to join it before it stops."""
-        while not self._is_over(tally):
-            wanted = tally._replace(differ=1, left=1)
-            found = self._store.compare_set(key, str(tally.pack()), str(wanted.pack()))
-            tally = Tally.unpack(int(found))
-        return tally
+    def _withdraw(self, key: str, attendance: Attendance) -> Attendance:
+        """Marks this rank as having left a round, unless the round is over.
 
-    def _add(self, key: str, tally: Tally) -> Tally:
-        return Tally.unpack(self._store.add(key, tally.pack()))
+        If it is over, others may be starting a collective, and this rank must join that first.
+        """
+        while not self._is_over(attendance):
+            wanted = attendance._replace(differ=1, left=1)
+            found = self._store.compare_set(key, str(attendance.pack()), str(wanted.pack()))
+            attendance = Attendance.unpack(int(found))
+        return attendance
 
-    def _is_over(self, tally: Tally) -> bool:
-        return tally.arrived >= len(self._ranks) or tally.left > 0
+    def _add(self, key: str, attendance: Attendance) -> Attendance:
+        return Attendance.unpack(self._store.add(key, attendance.pack()))
 
-    def _went_well(self, tally: Tally) -> bool:
-        return tally.arrived == len(self._ranks) and not tally.failed and not tally.left
+    def _is_over(self, attendance: Attendance) -> bool:
+        return attendance.arrived >= len(self._ranks) or attendance.left > 0
 
-    def _wait(self, key: str, tally: Tally) -> Tally:
-        """Returns the tally under `key` when it is final, or sooner if an interrupt is pending."""
+    def _went_well(self, attendance: Attendance) -> bool:
+        return (
+            attendance.arrived == len(self._ranks) and not attendance.failed and not attendance.left
+        )
+
+    def _wait(self, key: str, attendance: Attendance) -> Attendance:
+        """The attendance under `key` when it is final, or sooner if an interrupt is pending."""
 
         def read_again() -> bool:
-            nonlocal tally
-            tally = self._add(key, Tally())
-            return self._is_over(tally)
+            nonlocal attendance
+            attendance = self._add(key, Attendance())
+            return self._is_over(attendance)
 
-        if not self._is_over(tally):
+        if not self._is_over(attendance):
             self._poll(read_again)
-        return tally
+        return attendance
 
     def _poll(self, is_done: Callable[[], bool], *, interruptible: bool = True) -> bool:
         """Waits until `is_done`, or returns False as soon as an interrupt is pending.

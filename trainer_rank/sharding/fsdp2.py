@@ -1,9 +1,7 @@
 """One child's forward and backward under FSDP2."""
 
-import functools
-import operator
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -15,105 +13,18 @@ from torch.autograd.graph import GradientEdge
 from trainer_rank.cost.child_memory import UnshardedBytes
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.sharding.base import ForwardOrder, Sharding
-from trainer_rank.sharding.fsdp2_comm import (
-    AnnouncedCollective,
-    Call,
+from trainer_rank.sharding.fsdp2_collectives import (
+    Collectives,
     Kind,
     Peers,
-    SimulatedCollective,
-    announced,
     check_room_for_a_dummy,
+    union_of_masks,
 )
 from trainer_rank.sharding.fsdp2_state import ParameterGroup, TrainedParameter, Units
 from trainer_rank.utils import interrupts
 from trainer_rank.utils.cleanup import release_failed_backward
 from trainer_rank.utils.keys import digest
 from trainer_rank.utils.patching import Patch, patched
-
-# MERGED Makes every rank reduce the gradients of the same parameters, in one backward under FSDP2.
-
-
-class MatchedGradients:
-    """FSDP2 packs whichever gradients a rank has into one buffer, so all must have the same ones.
-
-    Ranks can differ in that, when an expert got no tokens or a loss ignored the head's outputs.
-    They do not meet during the backward, so they agree before it and after it:
-
-    1. Each rank finds the parameters that its graph can reach, and all `expect` the union.
-    2. Just before a group is reduced, `fill` puts zeros where this rank has nothing to add.
-    3. `drop_unused` takes away the new gradients that were such zeros on every rank.
-
-    Sets of parameters are bit masks, and travel in hexadecimal.
-
-    Args:
-        groups: The parameter groups that the forward ran, which are the same on every rank.
-        loss: Where the backward starts.
-        ignored: The positions of those inputs of `loss` that add nothing to any gradient.
-    """
-
-    def __init__(
-        self, groups: Sequence[ParameterGroup], loss: torch.Tensor, ignored: Set[int]
-    ) -> None:
-        self._bits: dict[ParameterGroup, list[tuple[int, TrainedParameter]]] = {}
-        self._all: list[tuple[int, TrainedParameter]] = []
-        for group in groups:
-            numbered = enumerate(group.trained_parameters(), start=len(self._all))
-            self._bits[group] = [(1 << index, parameter) for index, parameter in numbered]
-            self._all += self._bits[group]
-        self._absent = sum(bit for bit, p in self._all if p.sharded.grad is None)
-        self._expected = self._used = 0
-
-        assert loss.grad_fn is not None
-        inputs, seen = [node for node, _ in loss.grad_fn.next_functions], {None}
-        counted = [node for position, node in enumerate(inputs) if position not in ignored]
-        self._counted = self._reached_from(counted, seen)
-        self._reachable = self._counted | self._reached_from(inputs, seen)
-
-    def reachable(self) -> str:
-        return hex(self._reachable)
-
-    def expect(self, everyone: Iterable[str]) -> None:
-        self._expected = _union(everyone)
-
-    def fill(self, group: ParameterGroup) -> None:
-        for bit, (name, _, gathered) in self._bits.get(group, ()):
-            if gathered.grad is not None and not self._reachable & bit:
-                raise TrainerRankRuntimeSupportError(
-                    f"{name} got its gradient from a backward inside the model's backward. Under "
-                    "FSDP2, only reentrant checkpointing may run one."
-                )
-            if gathered.grad is not None and self._counted & bit:
-                self._used |= bit
-            elif self._expected & bit:
-                gathered.grad = None  # first, to make room
-                gathered.grad = torch.zeros_like(gathered, dtype=gathered.grad_dtype)
-
-    def used(self) -> str:
-        return hex(self._used)
-
-    def drop_unused(self, everyone: Iterable[str]) -> None:
-        unused = self._absent & ~_union(everyone)
-        for bit, parameter in self._all:
-            if unused & bit:
-                parameter.sharded.grad = None
-
-    def _reached_from(self, nodes: Iterable[Any], seen: set[Any]) -> int:
-        """The parameters behind these autograd nodes, by paths that avoid those already `seen`."""
-        leaves, waiting = set(), list(nodes)
-        while waiting:
-            if (node := waiting.pop()) in seen:
-                continue
-            seen.add(node)
-            if "checkpoint" in type(node).__name__.lower():
-                return sum(bit for bit, _ in self._all)  # a reentrant one hides what it uses
-            if hasattr(node, "variable"):
-                leaves.add(id(node.variable))
-            waiting += (following for following, _ in node.next_functions)
-        return sum(bit for bit, parameter in self._all if id(parameter.gathered) in leaves)
-
-
-def _union(masks: Iterable[str]) -> int:
-    return functools.reduce(operator.or_, (int(mask, base=16) for mask in masks))
 
 
 class FSDP2Sharding(Sharding):
@@ -157,16 +68,15 @@ class FSDP2Sharding(Sharding):
     def gradient_bytes(self, parameter: torch.Tensor) -> int:
         return self._units.padded_shard_bytes(parameter)
 
-    def dummies(self) -> list[Callable[[int], None]]:
-        """An all-gather and a reduce-scatter of so many zeros, on each process group in use."""
-        found: dict[tuple[Kind, dist.ProcessGroup], Callable[[int], None]] = {}
-        for real in (group.collectives() for group in self._units.groups):
-            run = functools.partial(real.run_dummy, dtype=torch.float32)
-            found["all-gather", real.all_gather[1]] = functools.partial(run, "all-gather")
-            found["reduce-scatter", real.reduce_scatter[1]] = functools.partial(
-                run, "reduce-scatter"
-            )
-        return list(found.values())
+    def run_each_collective(self, elements: int) -> None:
+        """Runs an all-gather and a reduce-scatter of so many zeros on each process group in use."""
+        distinct: dict[tuple[Kind, dist.ProcessGroup], Collectives] = {}
+        for group in self._units.groups:
+            real = group.collectives()
+            distinct["all-gather", real.gather_group] = real
+            distinct["reduce-scatter", real.scatter_group] = real
+        for (kind, _), real in distinct.items():
+            real.run_dummy(kind, elements, torch.float32)
 
     @contextmanager
     def forward(self) -> Iterator[ForwardOrder]:
@@ -199,7 +109,7 @@ class FSDP2Sharding(Sharding):
         units = self._units
         with self._one_pass(order):
             groups = units.groups_that_ran()
-            gradients = MatchedGradients(groups, loss, ignored)
+            gradients = _MatchedGradients(groups, loss, ignored)
             units.prepare_gradient_types()
             gathered = [p.gathered for group in groups for p in group.trained_parameters()]
             inputs: Any = None if only is None else [*only, *gathered]
@@ -230,7 +140,7 @@ class FSDP2Sharding(Sharding):
         """A block from before `_begin` to after `_end`, which leaves every weight sharded."""
         units = self._units
         settings = [*more, *units.summing_settings()]
-        collectives = self._announced() if self.peers.are_present else self._simulated()
+        collectives = self._collectives()
         try:
             with patched([*settings, *collectives]):
                 yield
@@ -260,35 +170,98 @@ class FSDP2Sharding(Sharding):
                 collectives = self._units.groups[call.group].collectives()
                 collectives.run_dummy(call.kind, call.elements, getattr(torch, call.dtype))
 
-    def _announced(self) -> list[Patch]:
-        """Patches under which `peers` hears of every collective before it starts."""
-
-        def announce(kind: Kind, group: int, buffer: torch.Tensor) -> None:
-            dtype = str(buffer.dtype).removeprefix("torch.")
-            self.peers.announce(Call(kind, group, buffer.numel(), dtype))
-
+    def _collectives(self) -> list[Patch]:
+        """Patches that announce every collective to `peers`, or simulate it if there are none."""
         patches: list[Patch] = []
         for index, group in enumerate(self._units.groups):
             real = group.collectives()
-            of_gather = functools.partial(announce, "all-gather", index)
-            of_scatter = functools.partial(announce, "reduce-scatter", index)
-            of_reduce = functools.partial(announce, "all-reduce", index)
-            of_hook = functools.partial(announce, "all-reduce hook", index)
-            patches += group.with_collectives(
-                AnnouncedCollective(real.all_gather[0], of_gather),
-                AnnouncedCollective(real.reduce_scatter[0], of_scatter),
-                announced(real.all_reduce[0], of_reduce),
-                real.all_reduce_hook and announced(real.all_reduce_hook, of_hook),
-            )
+            if self.peers.are_present:
+                patches += group.with_collectives(real.announced(self.peers, index))
+            else:
+                patches += group.with_collectives(real.simulated())
         return patches
 
-    def _simulated(self) -> list[Patch]:
-        patches: list[Patch] = []
-        for group in self._units.groups:
-            patches += group.with_collectives(
-                SimulatedCollective(), SimulatedCollective(), lambda *_, **__: None, None
-            )
-        return patches
+
+class _MatchedGradients:
+    """Makes every rank reduce the gradients of the same parameters, in one backward.
+
+    FSDP2 packs whichever gradients a rank has into one buffer, so all must have the same ones.
+    Ranks can differ in that, when an expert got no tokens or a loss ignored the head's outputs.
+    They do not meet during the backward, so they agree before it and after it:
+
+    1. Each rank finds the parameters that its graph can reach, and all `expect` the union.
+    2. Just before a group is reduced, `fill` puts zeros where this rank has nothing to add.
+    3. `drop_unused` takes away the new gradients that were such zeros on every rank.
+
+    Sets of parameters are bit masks, and travel in hexadecimal.
+
+    Args:
+        groups: The parameter groups that the forward ran, which are the same on every rank.
+        loss: Where the backward starts.
+        ignored: The positions of those inputs of `loss` that add nothing to any gradient.
+    """
+
+    def __init__(
+        self, groups: Sequence[ParameterGroup], loss: torch.Tensor, ignored: Set[int]
+    ) -> None:
+        self._bits: dict[ParameterGroup, list[tuple[int, TrainedParameter]]] = {}
+        self._all: list[tuple[int, TrainedParameter]] = []
+        for group in groups:
+            numbered = enumerate(group.trained_parameters(), start=len(self._all))
+            self._bits[group] = [(1 << index, parameter) for index, parameter in numbered]
+            self._all += self._bits[group]
+        self._absent = sum(bit for bit, p in self._all if p.sharded.grad is None)
+        self._expected = self._used = 0
+
+        assert loss.grad_fn is not None
+        inputs = [node for node, _ in loss.grad_fn.next_functions]
+        seen = {None}  # which stands for an input without a graph
+        counted = [node for position, node in enumerate(inputs) if position not in ignored]
+        self._counted = self._reached_from(counted, seen)
+        self._reachable = self._counted | self._reached_from(inputs, seen)
+
+    def reachable(self) -> str:
+        return hex(self._reachable)
+
+    def expect(self, everyone: Iterable[str]) -> None:
+        self._expected = union_of_masks(everyone)
+
+    def fill(self, group: ParameterGroup) -> None:
+        for bit, (name, _, gathered) in self._bits.get(group, ()):
+            if gathered.grad is not None and not self._reachable & bit:
+                raise TrainerRankRuntimeSupportError(
+                    f"{name} got its gradient from a backward inside the model's backward. Under "
+                    "FSDP2, only reentrant checkpointing may run one."
+                )
+            if gathered.grad is not None and self._counted & bit:
+                self._used |= bit
+            elif self._expected & bit:
+                gathered.grad = None  # first, to make room
+                gathered.grad = torch.zeros_like(gathered, dtype=gathered.grad_dtype)
+
+    def used(self) -> str:
+        return hex(self._used)
+
+    def drop_unused(self, everyone: Iterable[str]) -> None:
+        unused = self._absent & ~union_of_masks(everyone)
+        for bit, parameter in self._all:
+            if unused & bit:
+                parameter.sharded.grad = None
+
+    def _reached_from(self, nodes: Iterable[Any], seen: set[Any]) -> int:
+        """The parameters behind these autograd nodes, by paths that avoid those already `seen`."""
+        leaves, waiting = set(), list(nodes)
+        while waiting:
+            node = waiting.pop()
+            if node in seen:
+                continue
+            seen.add(node)
+            if "checkpoint" in type(node).__name__.lower():
+                return sum(bit for bit, _ in self._all)  # a reentrant one hides what it uses
+            if hasattr(node, "variable"):
+                leaves.add(id(node.variable))
+            waiting += (following for following, _ in node.next_functions)
+        return sum(bit for bit, parameter in self._all if id(parameter.gathered) in leaves)
 
 
 def _unsharded_bytes(units: Units, embeddings: nn.Module) -> UnshardedBytes:

@@ -16,7 +16,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
-from trainer_rank.sharding.fsdp2_comm import Collective, Collectives
+from trainer_rank.sharding.fsdp2_collectives import Collectives
 from trainer_rank.sharding.protocol import unsupported
 from trainer_rank.utils.patching import Patch, on_this_thread, patched, preserved, shadow
 from trainer_rank.utils.private_names import Feature, require_names
@@ -102,8 +102,8 @@ class ParameterGroup:
     def trained_parameters(self) -> list[TrainedParameter]:
         """The group must have been gathered at some time."""
         trained = [p for p in self._group.fsdp_params if p.sharded_param.requires_grad]
-        for p in trained[:1]:
-            _require(p, "_unsharded_param")
+        if trained:
+            _require(trained[0], "_unsharded_param")
         return [
             TrainedParameter(p._param_fqn, p.sharded_param, p._unsharded_param) for p in trained
         ]
@@ -112,25 +112,23 @@ class ParameterGroup:
         group = self._group
         all_reduce = getattr(group, "_all_reduce_comm", dist.all_reduce)  # since torch 2.16
         return Collectives(
-            all_gather=(group._all_gather_comm, group._all_gather_process_group),
-            reduce_scatter=(group._reduce_scatter_comm, group._reduce_scatter_process_group),
-            all_reduce=(all_reduce, group._all_reduce_process_group if group._is_hsdp else None),
+            all_gather=group._all_gather_comm,
+            reduce_scatter=group._reduce_scatter_comm,
+            all_reduce=all_reduce,
             all_reduce_hook=group._all_reduce_hook,
+            gather_group=group._all_gather_process_group,
+            scatter_group=group._reduce_scatter_process_group,
+            replica_group=group._all_reduce_process_group if group._is_hsdp else None,
             device=group.device,
         )
 
-    def with_collectives(
-        self,
-        all_gather: Collective,
-        reduce_scatter: Collective,
-        all_reduce: Callable[..., object],
-        all_reduce_hook: object,
-    ) -> list[Patch]:
-        attributes = vars(self._group)
+    def with_collectives(self, collectives: Collectives) -> list[Patch]:
+        """Patches under which FSDP2 calls these in place of its own."""
+        attributes, all_reduce = vars(self._group), collectives.all_reduce
         patches: list[Patch] = [
-            (attributes, "_all_gather_comm", all_gather),
-            (attributes, "_reduce_scatter_comm", reduce_scatter),
-            (attributes, "_all_reduce_hook", all_reduce_hook),
+            (attributes, "_all_gather_comm", collectives.all_gather),
+            (attributes, "_reduce_scatter_comm", collectives.reduce_scatter),
+            (attributes, "_all_reduce_hook", collectives.all_reduce_hook),
         ]
         if "_all_reduce_comm" in attributes:  # since torch 2.16
             patches.append((attributes, "_all_reduce_comm", all_reduce))  # since torch 2.16
@@ -304,7 +302,9 @@ class Units:
         for module in filter(is_unit, self._head_modules):
             state = _state(module)
             handles = state._pre_forward_hook_handle, state._post_forward_hook_handle
-            ids = {one.id for handle in handles for one in getattr(handle, "handles", [handle])}
+            ids: set[int] = set()
+            for handle in handles:  # a unit of several modules has a handle of handles
+                ids.update(inner.id for inner in getattr(handle, "handles", [handle]))
             for name in ("_forward_pre_hooks", "_forward_hooks"):
                 others = {key: hook for key, hook in vars(module)[name].items() if key not in ids}
                 patches.append((vars(module), name, others))
@@ -418,10 +418,11 @@ def _states(modules: Sequence[nn.Module]) -> list[Any]:
     """One state for each unit among `modules`. The modules of one unit have the same state."""
     states = list(dict.fromkeys(map(_state, filter(is_unit, modules))))
     _require(states[0], _NAMES_IN_A_STATE)
-    for group in [group for state in states for group in _groups(state)][:1]:
-        _require(group, _NAMES_IN_A_GROUP)
-        _require(type(group), _NAMES_IN_A_GROUPS_CLASS)
-        _require(group.fsdp_params[0], _NAMES_IN_A_PARAMETER)
+    groups = [group for state in states for group in _groups(state)]
+    if groups:
+        _require(groups[0], _NAMES_IN_A_GROUP)
+        _require(type(groups[0]), _NAMES_IN_A_GROUPS_CLASS)
+        _require(groups[0].fsdp_params[0], _NAMES_IN_A_PARAMETER)
     return states
 
 
@@ -446,7 +447,9 @@ def _precision_policies(group: Any) -> list[object]:
 
 def _gathered_dtype(parameter: Any) -> torch.dtype:
     dtype: torch.dtype = parameter.sharded_param.dtype
-    return (parameter.mp_policy.param_dtype or dtype) if dtype.is_floating_point else dtype
+    if dtype.is_floating_point and parameter.mp_policy.param_dtype is not None:
+        dtype = parameter.mp_policy.param_dtype
+    return dtype
 
 
 def _places(parameter: Any) -> Iterator[tuple[nn.Module, str]]:

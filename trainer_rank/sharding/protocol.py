@@ -36,7 +36,8 @@ def unwrap(module: Any) -> Unwrapped:
     """Takes off DDP and `torch.compile`, in any order."""
     ddp = None
     while True:
-        if (original := torch_internals.compiled_original(module)) is not None:
+        original = torch_internals.compiled_original(module)
+        if original is not None:
             module = original
         elif ddp is None and isinstance(module, DistributedDataParallel):
             ddp, module = module, module.module
@@ -55,10 +56,10 @@ def accelerates_autocast(module: nn.Module) -> torch.dtype | None:
     while function is not None:
         for cell in getattr(function, "__closure__", None) or ():
             found = cell.cell_contents
-            if isinstance(found, torch.autocast) and (
-                dtype := torch_internals.dtype_of_autocast(found)
-            ):
-                return dtype
+            if isinstance(found, torch.autocast):
+                dtype = torch_internals.dtype_of_autocast(found)
+                if dtype is not None:
+                    return dtype
         function = getattr(function, "__wrapped__", None)
     return None
 

@@ -4,18 +4,21 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import nn
 
 from trainer_rank.distributed.rendezvous import Rendezvous, Step
-from trainer_rank.sharding.fsdp2_comm import Call, Peers
+from trainer_rank.sharding.fsdp2_collectives import CollectiveCall, Peers
 from trainer_rank.utils import interrupts
 from trainer_rank.utils.keys import digest
 
 _STALL_SECONDS = 0.25  # without a new collective, after which a rank looks whether one has stopped
 _KINDS_OF_PASS = 64  # that are remembered for one model
 
-# The collectives of a model's latest pass of each kind, the least recent kind first. A kind is a
-# forward, or a backward that reaches certain parameters.
-EarlierCalls = dict[str, list[Call]]
+# For each model, the collectives of its latest pass of each kind, the least recent kind first. A
+# kind is a forward, or a backward that reaches certain parameters.
+_earlier_calls: WeakKeyDictionary[nn.Module, dict[str, list[CollectiveCall]]] = WeakKeyDictionary()
 
 
 class AnotherRankRanOutOfMemory(Exception):
@@ -28,7 +31,8 @@ class StorePeers(Peers):
     Nothing can call a rank back from a collective, and two that do not match hang or crash. Yet a
     meeting before each would hold up FSDP2's prefetch. So the ranks meet before a pass, and agree
     to *expect* the collectives of the last pass of that kind. They start those without meeting, and
-    meet before any other. Most passes then have one more meeting, at their end.
+    meet before any other. Most passes then have one more meeting, at their end, so a child
+    costs four meetings whatever the number of layers, and none of them waits for the device.
 
     A rank may be unable to go on as expected, because it has failed or runs other units. Then:
 
@@ -44,11 +48,12 @@ class StorePeers(Peers):
 
     are_present = True
 
-    def __init__(self, rendezvous: Rendezvous, earlier: EarlierCalls) -> None:
-        self._rendezvous, self._earlier = rendezvous, earlier
+    def __init__(self, rendezvous: Rendezvous, model: nn.Module) -> None:
+        self._rendezvous, self._earlier = rendezvous, _earlier_calls.setdefault(model, {})
         self._pass: _Pass | None = None
 
     def exchange(self, step: Step, value: Any, *, last: bool = False) -> list[Any]:
+        """`Rendezvous.exchange`, which also raises if another rank has run out of memory."""
         try:
             messages = self._rendezvous.gather(step, value, last=last)
             if any(message.step is Step.OUT_OF_MEMORY for message in messages):
@@ -72,7 +77,7 @@ class StorePeers(Peers):
         self._pass = _Pass(self._rendezvous, kind, expected if all_expect_it else [])
         return [theirs for _, theirs in everyone]
 
-    def announce(self, call: Call) -> None:
+    def announce(self, call: CollectiveCall) -> None:
         assert self._pass is not None
         if not self._pass.start_if_expected(call):
             self._meet(self._pass, call)
@@ -89,7 +94,7 @@ class StorePeers(Peers):
             del self._earlier[next(iter(self._earlier))]
         return values
 
-    def abandon(self) -> Sequence[Call]:
+    def abandon(self) -> Sequence[CollectiveCall]:
         current, self._pass = self._pass, None
         if current is not None:
             # If the others cannot be reached, the error that brought us here says more.
@@ -97,7 +102,7 @@ class StorePeers(Peers):
                 return current.give_up()
         return ()
 
-    def _meet(self, current: "_Pass", call: Call | None, value: Any = None) -> list[Any]:
+    def _meet(self, current: "_Pass", call: CollectiveCall | None, value: Any = None) -> list[Any]:
         """Raises unless `call` is every rank's next collective. None is the end of the pass."""
         if current.stop_early():
             raise self._other_units()
@@ -118,9 +123,11 @@ class StorePeers(Peers):
 class _Pass:
     """The collectives that this rank has started in one pass, and the thread that watches them."""
 
-    def __init__(self, rendezvous: Rendezvous, kind: str, expected: Sequence[Call]) -> None:
+    def __init__(
+        self, rendezvous: Rendezvous, kind: str, expected: Sequence[CollectiveCall]
+    ) -> None:
         self.kind = kind
-        self.calls: list[Call] = []
+        self.calls: list[CollectiveCall] = []
         self._rendezvous, self._number, self._expected = rendezvous, rendezvous.round, expected
         self._has_posted = False
         self._highest_count: int | None = None
@@ -129,7 +136,7 @@ class _Pass:
         self._watcher = threading.Thread(target=self._watch, name="trainer_rank", daemon=True)
         self._watcher.start()
 
-    def start_if_expected(self, call: Call) -> bool:
+    def start_if_expected(self, call: CollectiveCall) -> bool:
         """Adds the call to the list, if it may start without a meeting."""
         with self._lock:
             count = len(self.calls)
@@ -140,14 +147,14 @@ class _Pass:
             self.calls.append(call)
             return True
 
-    def stop_early(self) -> Sequence[Call]:
+    def stop_early(self) -> Sequence[CollectiveCall]:
         """Keeps all ranks from going further. Returns the calls that only others have started."""
         if len(self.calls) >= len(self._expected):
             return ()
         self._post()
         return self._missed()
 
-    def give_up(self) -> Sequence[Call]:
+    def give_up(self) -> Sequence[CollectiveCall]:
         """The same, for a rank that will not watch the others any longer."""
         self._stop_watching()
         if self._expected:
@@ -177,7 +184,7 @@ class _Pass:
                 self._has_posted = True
                 self._rendezvous.post_note(self._number, str(len(self.calls)))
 
-    def _missed(self) -> Sequence[Call]:
+    def _missed(self) -> Sequence[CollectiveCall]:
         if self._highest_count is None:
             self._highest_count = 0  # if the wait times out, there is no second one
             self._highest_count = max(map(int, self._rendezvous.wait_for_notes(self._number)))
