@@ -46,5 +46,7 @@ class TrainerRankRuntimeSupportError(RuntimeError):
 
 
 class TrainerRankWarning(UserWarning):
-    """Results are right, but a slower path was taken, the budget was passed, or something was
-    not learned."""
+    """A slower path was taken, the budget was passed, or something was not learned.
+
+    The results are still right.
+    """

@@ -95,19 +95,19 @@ class ForwardInput:
 
     def __post_init__(self) -> None:
         for name in ("input_tokens", "target_tokens", "output_mask"):
-            if isinstance(values := getattr(self, name), Iterator):  # it is read more than once
+            values = getattr(self, name)
+            if isinstance(values, Iterator):  # it is read more than once
                 object.__setattr__(self, name, as_array(name, values, MAX_LENGTH).tolist())
         targets: Any = self.target_tokens
         if _is_one_by_one(self.input_tokens) and _is_one_by_one(targets):
             object.__setattr__(self, "target_tokens", targets[0])  # [1, T], and not [T, K]
 
     def __repr__(self) -> str:
-        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
-        changed = {
-            field.name: value
-            for field, value in values
-            if type(value) is not type(field.default) or value != field.default
-        }
+        changed = {}
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if type(value) is not type(field.default) or value != field.default:
+                changed[field.name] = value
         return short_repr(self, changed)
 
     @classmethod

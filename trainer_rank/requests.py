@@ -1,6 +1,5 @@
 """Requests as the rest of the library sees them: checked, copied, and free of torch."""
 
-import itertools
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -128,7 +127,8 @@ class OutputSpec:
             "router_logits": self.router_logits,
             "scores": self.scores,
         }
-        return "+".join([*itertools.compress(wanted, wanted.values()), *self.statistics])
+        names = [name for name, is_wanted in wanted.items() if is_wanted]
+        return "+".join([*names, *self.statistics])
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:

@@ -25,6 +25,7 @@ from trainer_rank.utils import interrupts
 from trainer_rank.utils.cleanup import release_failed_backward
 from trainer_rank.utils.keys import digest
 from trainer_rank.utils.patching import Patch, patched
+from trainer_rank.utils.torch_internals import is_reentrant_checkpoint
 
 
 class FSDP2Sharding(Sharding):
@@ -256,8 +257,8 @@ class _MatchedGradients:
             if node in seen:
                 continue
             seen.add(node)
-            if "checkpoint" in type(node).__name__.lower():
-                return sum(bit for bit, _ in self._all)  # a reentrant one hides what it uses
+            if is_reentrant_checkpoint(node):
+                return sum(bit for bit, _ in self._all)  # it hides what it uses
             if hasattr(node, "variable"):
                 leaves.add(id(node.variable))
             waiting += (following for following, _ in node.next_functions)

@@ -21,12 +21,12 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class _Pending(threading.local):
+class _UndoStack(threading.local):
     def __init__(self) -> None:
         self.stack: list[Undo] = []
 
 
-_pending = _Pending()
+_pending = _UndoStack()
 
 
 class Undo:
@@ -75,8 +75,11 @@ def interruptible(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def release_failed_backward() -> None:
-    """A backward that raises leaves its tasks in autograd's queue for the CPU, and they hold the
-    whole graph. Only another backward empties that queue, so this runs one that takes no memory."""
+    """Frees the graph of a backward that has raised.
+
+    Its tasks stay in autograd's queue for the CPU, and hold the whole graph. Only another backward
+    empties that queue, so this runs one that takes no memory.
+    """
     with torch.inference_mode(False):
         leaf = torch.empty(0, device="cpu", requires_grad=True)
         leaf.backward(leaf.detach())

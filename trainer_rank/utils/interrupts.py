@@ -17,12 +17,12 @@ _SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
 @dataclass
-class _State:
+class _Holding:
     is_holding: bool = False
     pending: BaseException | None = None
 
 
-_state = _State()
+_state = _Holding()
 
 
 @contextmanager
@@ -34,8 +34,12 @@ def held() -> Iterator[None]:
     if _state.is_holding or threading.current_thread() is not threading.main_thread():
         yield  # Python runs handlers only in the main thread
         return
-    handlers = {one: handler for one in _SIGNALS if callable(handler := signal.getsignal(one))}
-    wrappers = {one: functools.partial(_run_handler, handler) for one, handler in handlers.items()}
+    handlers, wrappers = {}, {}
+    for number in _SIGNALS:
+        handler = signal.getsignal(number)
+        if callable(handler):  # and not the system's default, or ignored
+            handlers[number] = handler
+            wrappers[number] = functools.partial(_run_handler, handler)
 
     def restore() -> None:
         _state.is_holding = False

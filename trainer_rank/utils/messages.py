@@ -1,4 +1,4 @@
-"""Warnings that point at the user's line, and the wording of other libraries' errors."""
+"""Text for the user: warnings that point at their line, others' errors, and one-line reprs."""
 
 import sys
 import warnings
@@ -41,13 +41,11 @@ def first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0]
 
 
-# MERGED One-line reprs for objects that hold tensors.
-#
-# They show shapes and types and never a tensor's values, so printing one does not wait for a GPU.
-
-
 def short_repr(owner: object, fields: Mapping[str, object]) -> str:
-    """For example `TopK(logprobs=<float32[12, 5] requires_grad>, tokens=<int64[12, 5]>)`."""
+    """For example `TopK(logprobs=<float32[12, 5] requires_grad>, tokens=<int64[12, 5]>)`.
+
+    It never shows a tensor's values, so printing it does not wait for a GPU.
+    """
     shown = ", ".join(f"{name}={_summary(value)}" for name, value in fields.items())
     return f"{type(owner).__name__}({shown})"
 

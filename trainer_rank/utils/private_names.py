@@ -64,7 +64,8 @@ def require(feature: Feature) -> None:
 
 def require_names(feature: Feature, owner: object, names: str) -> None:
     """Raises unless `owner` has each of `names`, which may have dots and are parted by spaces."""
-    if missing := [name for name in names.split() if not _has(owner, name)]:
+    missing = [name for name in names.split() if not _has(owner, name)]
+    if missing:
         owners_name = getattr(owner, "__name__", type(owner).__name__)
         library = getattr(owner, "__module__", owners_name).partition(".")[0]
         raise TrainerRankRuntimeSupportError(

@@ -1,4 +1,4 @@
-"""Byte counts as people write and read them."""
+"""Byte counts as people write and read them, and the slices that cut a length to a size."""
 
 import math
 import numbers
@@ -41,9 +41,6 @@ def format_at_least(nbytes: int) -> str:
     """Rounded up, so that the amount is enough when it is typed in as it is printed."""
     tenth = 1024 ** int(math.log(max(1, nbytes), 1024)) / 10
     return format_bytes(math.ceil(math.ceil(nbytes / tenth) * tenth))
-
-
-# MERGED Cuts a range into chunks.
 
 
 def spans(total: int, step: int) -> Iterator[slice]:

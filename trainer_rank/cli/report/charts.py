@@ -1,82 +1,14 @@
 """The SVG charts. All have the same horizontal axis: the micro-batches, in order of time."""
 
-import html
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 
+from trainer_rank.cli.report.markup import Markup, counted, duration, number, size, tag
 from trainer_rank.cli.report.records import Record, Summary
-from trainer_rank.utils.sizes import format_bytes
 
-# MERGED Builds HTML and SVG, and formats numbers for them.
-#
-# Every string is escaped unless `tag` made it, so nothing in a log can become code on the page.
-
-
-NOTHING = "\N{EN DASH}"
-_LONGEST_TEXT = 300
-
-
-class Markup(str):
-    """A string that is already HTML, and so is not escaped again."""
-
-
-def tag(name: str, *children: str | Iterable[str], **attributes: str | float) -> Markup:
-    """One element. Write the attribute `text-anchor` as `text_anchor`, and `class` as `class_`."""
-    written = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{_value(value)}"'
-        for key, value in attributes.items()
-    )
-    return Markup(f"<{name}{written}>{join(*children)}</{name}>")
-
-
-def join(*children: str | Iterable[str]) -> Markup:
-    parts = (p for child in children for p in ([child] if isinstance(child, str) else child))
-    return Markup("".join(p if isinstance(p, Markup) else html.escape(p) for p in parts))
-
-
-def table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: range) -> Markup:
-    """A table whose `numeric` columns are aligned to the right."""
-
-    def row(kind: str, cells: Sequence[str]) -> Markup:
-        aligned = ({"class_": "n"} if index in numeric else {} for index in range(len(cells)))
-        return tag("tr", (tag(kind, cell, **a) for cell, a in zip(cells, aligned, strict=True)))
-
-    body = tag("tbody", (row("td", cells) for cells in rows))
-    return tag("div", tag("table", tag("thead", row("th", headings)), body), class_="scroll")
-
-
-def clipped(text: str) -> str:
-    """Text from a log, made printable and short enough for a table."""
-    text = "".join(c if c.isprintable() else " " for c in text[: _LONGEST_TEXT + 1])
-    return text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "\N{HORIZONTAL ELLIPSIS}"
-
-
-def size(nbytes: int | None) -> str:
-    return NOTHING if nbytes is None else format_bytes(nbytes)
-
-
-def number(value: float | None, form: str = ",.0f") -> str:
-    return NOTHING if value is None else format(value, form)
-
-
-def counted(count: int, one: str, many: str = "") -> str:
-    return f"{count:,} {one if count == 1 else many or one + 's'}"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.{2 if seconds < 1 else 1 if seconds < 10 else 0}f} s"
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
-
-
-def _value(value: str | float) -> str:
-    return html.escape(value) if isinstance(value, str) else f"{round(value, 1):g}"
-
-
-LIMITS = ("memory", "items", "max_child_tokens", "padding", "speed", "loss_unknown")
+_LIMITS = ("memory", "items", "max_child_tokens", "padding", "speed", "loss_unknown")
 
 # Sizes in the SVG's own units, which are about a pixel on a wide screen.
 _WIDTH, _LEFT, _RIGHT, _TOP = 1080, 64, 8, 14
@@ -88,7 +20,7 @@ _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 # A limit this far above every peak is left out, or the peaks would be too flat to read.
 _OFF_SCALE = 4
 
-Values = Sequence[float | None]
+_Values = Sequence[float | None]
 
 
 class Timeline:
@@ -101,7 +33,7 @@ class Timeline:
     def __init__(self, records: Sequence[Record]) -> None:
         self.per_column = math.ceil(len(records) / _MOST_COLUMNS)
         starts = range(0, len(records), self.per_column)
-        self._columns = [Summary.of(records[i : i + self.per_column]) for i in starts]
+        self._columns = [Summary(records[i : i + self.per_column]) for i in starts]
         self._began = records[0].time - records[0].seconds
         self._step = (_WIDTH - _LEFT - _RIGHT) / len(self._columns)
         # A column shows the memory of its fullest micro-batch, so no near miss is averaged away.
@@ -144,7 +76,7 @@ class Timeline:
         """A strip in which each column is divided among the reasons that limited its records."""
         scale, shapes = _Scale(1, _STRIP_HEIGHT, ticks=1, top=_GAP), []
         left = [1.0 if column.ran else 0.0 for column in self._columns]
-        for name in ("other", *reversed(LIMITS)):
+        for name in ("other", *reversed(_LIMITS)):
             shapes.append(self._bars(left, scale, f"by-{name}"))
             for index, column in enumerate(self._columns):
                 count = sum(n for why, n in column.limits.items() if limit_class(why) == name)
@@ -178,7 +110,7 @@ class Timeline:
         return self._small("Tokens a second", series, ",.0f", axis=True)
 
     def _small(
-        self, title: str, series: Mapping[str, Values], form: str, axis: bool = False
+        self, title: str, series: Mapping[str, _Values], form: str, axis: bool = False
     ) -> Markup:
         top = max(1, *(value or 0 for values in series.values() for value in values))
         scale = _Scale(top, _SMALL_HEIGHT, ticks=2)
@@ -255,12 +187,12 @@ class Timeline:
 
     def _markers(self) -> Iterator[Markup]:
         for index, column in enumerate(self._columns):
-            if troubles := column.troubles:
-                grave = not all(kind.is_mild for kind, _ in troubles)
+            if column.troubles:
+                grave = not all(kind.is_mild for kind, _ in column.troubles)
                 shape = f"M{self._x(index + 0.5) - 5:.1f} 1h10l-5 9z"
                 yield tag("path", d=shape, class_="bad" if grave else "retried")
 
-    def _means(self, value: Callable[[Record], int]) -> Values:
+    def _means(self, value: Callable[[Record], int]) -> _Values:
         return [fmean(map(value, column.ran)) if column.ran else None for column in self._columns]
 
     def _on_scale(self, nbytes: int | None) -> int | None:
@@ -269,7 +201,7 @@ class Timeline:
     def _x(self, index: float) -> float:
         return _LEFT + index * self._step
 
-    def _spans(self, values: Values, fraction: float = 1) -> Iterator[tuple[float, float, float]]:
+    def _spans(self, values: _Values, fraction: float = 1) -> Iterator[tuple[float, float, float]]:
         """The left edge, the width and the value of each bar."""
         if self._step < _THIN_COLUMN:  # thin bars overlap a little, since gaps would only shimmer
             width = fraction * (self._step + 0.4)
@@ -279,18 +211,18 @@ class Timeline:
             if value is not None and value > 1e-9:
                 yield self._x(index + 0.5) - width / 2, width, value
 
-    def _bars(self, values: Values, scale: "_Scale", kind: str, fraction: float = 1) -> Markup:
+    def _bars(self, values: _Values, scale: "_Scale", kind: str, fraction: float = 1) -> Markup:
         bars = (
             f"M{x:.1f} {scale.y(0):.1f}V{scale.y(value):.1f}h{width:.1f}V{scale.y(0):.1f}z"
             for x, width, value in self._spans(values, fraction)
         )
         return tag("path", d="".join(bars), class_=kind)
 
-    def _dashes(self, values: Values, scale: "_Scale") -> Markup:
+    def _dashes(self, values: _Values, scale: "_Scale") -> Markup:
         dashes = (f"M{x:.1f} {scale.y(v):.1f}h{width:.1f}" for x, width, v in self._spans(values))
         return tag("path", d="".join(dashes), class_="predicted")
 
-    def _steps(self, values: Values, scale: "_Scale", kind: str, filled: bool = False) -> Markup:
+    def _steps(self, values: _Values, scale: "_Scale", kind: str, filled: bool = False) -> Markup:
         path = ""
         for absent, run in itertools.groupby(enumerate(values), lambda pair: pair[1] is None):
             if not absent:
@@ -327,4 +259,4 @@ class _Scale:
 
 
 def limit_class(limited_by: str) -> str:
-    return limited_by if limited_by in LIMITS else "other"
+    return limited_by if limited_by in _LIMITS else "other"

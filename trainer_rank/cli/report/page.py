@@ -4,166 +4,22 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
-from typing import NamedTuple
 
-from trainer_rank.cli.report.charts import (
+from trainer_rank.cli.report.charts import Timeline, limit_class
+from trainer_rank.cli.report.markup import (
     NOTHING,
+    STYLE,
     Markup,
-    Timeline,
     clipped,
     counted,
     duration,
     join,
-    limit_class,
     number,
     size,
     table,
     tag,
 )
 from trainer_rank.cli.report.records import CLOSE, Record, Summary, Trouble
-
-# MERGED The page's style sheet. A series has one class, for its shapes and for its key in a legend.
-
-
-STYLE = """
-:root {
-  color-scheme: light dark;
-  --page: #f5f6f8; --card: #fff; --ink: #182230; --soft: #5d6b7e; --rule: #e2e6ec;
-  --blue: #4c86dd; --pale: #c5d8f5; --free: #f0f4fb; --teal: #2a9d8f; --grey: #b7c0cc;
-  --amber: #e8a020; --violet: #8a63d2; --red: #d1352b;
-}
-@media (prefers-color-scheme: dark) {
-  :root {
-    --page: #0f141b; --card: #171e28; --ink: #e8edf4; --soft: #97a4b6; --rule: #2b3543;
-    --blue: #5590e8; --pale: #2d4568; --free: #1c2635; --grey: #5b6878; --red: #f4685e;
-  }
-}
-* { box-sizing: border-box; margin: 0; }
-body {
-  background: var(--page); color: var(--ink);
-  font: 14px/1.45 Inter, system-ui, -apple-system, "Segoe UI", sans-serif;
-}
-main { max-width: 1170px; margin: auto; padding: 24px; display: grid; gap: 14px; }
-main > * { min-width: 0; }
-header, .heading {
-  display: flex; flex-wrap: wrap; gap: 2px 24px;
-  justify-content: space-between; align-items: baseline;
-}
-h1 { font-size: 22px; font-weight: 650; letter-spacing: -.01em; }
-h1, h2 { overflow-wrap: anywhere; }
-h1 span { margin-left: 6px; font-weight: 400; color: var(--soft); }
-h2, summary { font-size: 14px; font-weight: 600; }
-summary { cursor: pointer; }
-header p, .note, .tile p, .heading p { color: var(--soft); }
-.note, .tile p, .heading p { font-size: 12px; }
-.note { margin-top: 8px; }
-section, .tile, .warning {
-  background: var(--card); border: 1px solid var(--rule); border-radius: 10px; padding: 16px 20px;
-}
-.warning { border-color: var(--amber); border-left-width: 5px; padding: 8px 16px; }
-.tiles { display: grid; gap: 14px; grid-template-columns: repeat(auto-fit, minmax(160px, 1fr)); }
-.tile { padding: 12px 14px; }
-.tile h2 { font-size: 12px; font-weight: 500; color: var(--soft); }
-.tile b { font-size: 26px; font-weight: 620; letter-spacing: -.02em; }
-.alarm p, td b { color: var(--red); font-weight: 550; }
-.scroll + .heading, summary + *, .scroll + details { margin-top: 10px; }
-svg { display: block; width: 100%; min-width: 960px; }
-svg text { font-size: 11px; fill: var(--soft); }
-svg .strong { fill: var(--ink); }
-.hover rect { fill: transparent; }
-.hover rect:hover { fill: var(--ink); opacity: .08; }
-path { fill: var(--color); }
-path.grid, path.tick, path.predicted, path.available, path.budget {
-  fill: none; stroke: var(--color);
-}
-path.predicted { stroke-width: 2; }
-path.budget { stroke-width: 1.4; stroke-dasharray: 6 4; }
-.grid { --color: var(--rule); }
-.free { --color: var(--free); }
-.tick, .by-items, .children { --color: var(--grey); }
-.available, .by-other { --color: var(--soft); }
-.predicted, .budget { --color: var(--ink); }
-.measured, .by-memory, .computed { --color: var(--blue); }
-.asked, .by-speed { --color: var(--pale); }
-.speed, .by-padding { --color: var(--teal); }
-.replayed, .retried, .by-loss_unknown { --color: var(--amber); }
-.recomputed, .by-max_child_tokens { --color: var(--violet); }
-.bad { --color: var(--red); }
-.key { display: inline-block; }
-.key + .key { margin-left: 16px; }
-.key i {
-  display: inline-block; width: 10px; height: 10px; margin-right: 6px; border-radius: 2px;
-  background: var(--color);
-}
-.key .predicted, .key .available, .key .budget {
-  width: 16px; height: 0; border-top: 2px solid var(--color); border-radius: 0;
-  background: none; vertical-align: middle;
-}
-.key .available { border-top-width: 1px; }
-.key .budget { border-top-style: dashed; }
-.key .marker { clip-path: polygon(0 0, 100% 0, 50% 100%); border-radius: 0; }
-.scroll { overflow-x: auto; }
-table { width: 100%; border-collapse: collapse; font-size: 12.5px; margin-top: 6px; }
-th { color: var(--soft); font-weight: 500; }
-th, td { padding: 6px 16px 6px 0; text-align: left; vertical-align: top; white-space: nowrap; }
-td { border-top: 1px solid var(--rule); }
-td:last-child:not(.n) { white-space: normal; width: 100%; min-width: 240px; color: var(--soft); }
-.n { text-align: right; font-variant-numeric: tabular-nums; }
-@media (max-width: 600px) {
-  main { padding: 12px; }
-  section { padding: 12px; }
-}
-"""
-
-
-# MERGED The ways in which a plan spends time to save memory, and how often a run took each.
-
-
-class Saving(NamedTuple):
-    label: str
-    amount: Callable[[Record], int]
-    words: Callable[[int], str]
-    price: str
-
-
-_SAVINGS = (
-    Saving(
-        "Recomputed",
-        lambda record: record.recomputed_layers,
-        lambda count: counted(count, "layer"),
-        "Those layers ran their forward again in backward.",
-    ),
-    Saving(
-        "Replayed",
-        lambda record: record.replayed_count,
-        lambda count: counted(count, "child", "children"),
-        "Those children ran their whole forward again in backward.",
-    ),
-    Saving(
-        "Chunked",
-        lambda record: record.chunk_count,
-        lambda count: counted(count, "chunk"),
-        "A request or a group ran in parts, each from the state of the earlier ones.",
-    ),
-    Saving(
-        "Offloaded",
-        lambda record: record.offloaded_bytes,
-        size,
-        "The chunks' state waited in host memory or in files.",
-    ),
-)
-
-
-def savings_table(ran: Sequence[Record]) -> Markup | None:
-    """A row for each way that any of these micro-batches took, or None if they took none."""
-    rows = []
-    for saving in _SAVINGS:
-        if amounts := [amount for amount in map(saving.amount, ran) if amount]:
-            share, most = f"{len(amounts) / len(ran):.0%}", saving.words(max(amounts))
-            rows.append([saving.label, number(len(amounts)), share, most, saving.price])
-    headings = ["", "Micro-batches", "Share", "Most in one", ""]
-    return table(headings, rows, range(1, 4)) if rows else None
-
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -186,11 +42,11 @@ _MAIN_CHART_HEIGHT, _WRITER_CHART_HEIGHT = 210, 90
 
 def render(name: str, records: Sequence[Record], warnings: Sequence[str]) -> str:
     """The HTML for the log called `name`, with the `warnings` from reading it at the top."""
-    whole = Summary.of(records)
+    whole = Summary(records)
     by_writer = defaultdict(list)
     for record in records:
         by_writer[_writer(record)].append(record)
-    writers = {writer: Summary.of(own) for writer, own in by_writer.items()}
+    writers = {writer: Summary(own) for writer, own in by_writer.items()}
     body = tag(
         "main",
         _header(name, records, len(writers)),
@@ -199,7 +55,7 @@ def render(name: str, records: Sequence[Record], warnings: Sequence[str]) -> str
         _charts(whole),
         _troubles(whole),
         _limits(whole),
-        _section("What it took to fit", savings) if (savings := savings_table(whole.ran)) else (),
+        _savings(whole.ran),
         _writers(writers) if len(writers) > 1 else (),
         _micro_batches(records),
     )
@@ -228,7 +84,8 @@ def _tiles(whole: Summary) -> Iterator[Markup]:
     kinds = Counter(kind for kind, _ in whole.troubles)
     note = ", ".join(f"{count:,} {kind.label.lower()}" for kind, count in kinds.most_common())
     yield tile("Micro-batches", f"{len(whole.records):,}", note or "all fitted", bool(kinds))
-    if fullest := whole.fullest:
+    fullest = whole.fullest
+    if fullest is not None:
         note = f"{size(fullest.peak_bytes)} of {size(fullest.available_bytes)}"
         yield tile("Fullest", f"{fullest.fullness:.0%}", note, fullest.fullness > 1)
     close = NOTHING if whole.close_percent is None else f"{whole.close_percent}%"
@@ -264,10 +121,12 @@ def _memory(summary: Summary, timeline: Timeline, title: str, height: int) -> Ma
         title += f" (far below the limit, {size(least)} or more)"
     else:
         keys["available"] = "available"
-        if budgets := {record.budget_bytes for record in summary.records} - {None}:
+        budgets = {record.budget_bytes for record in summary.records} - {None}
+        if budgets:
             keys["budget"] = f"budget {size(budgets.pop())}" if len(budgets) == 1 else "budget"
     kinds = {kind for kind, _ in summary.troubles}
-    if mild := sorted(kind.label.lower() for kind in kinds if kind.is_mild):
+    mild = sorted(kind.label.lower() for kind in kinds if kind.is_mild)
+    if mild:
         keys["marker retried"] = " or ".join(mild)
     if not all(kind.is_mild for kind in kinds):
         keys["marker bad"] = "did not fit"
@@ -365,6 +224,44 @@ def _limits(whole: Summary) -> Markup:
     return _section("Why a micro-batch took no more", listed) if whole.ran else join()
 
 
+def _savings(ran: Sequence[Record]) -> Markup:
+    """A row for each way of spending time to save memory that any of these micro-batches took."""
+    rows = []
+
+    def add(label: str, amounts: list[int], words: Callable[[int], str], price: str) -> None:
+        count = len(amounts) - amounts.count(0)
+        if count:
+            share = f"{count / len(ran):.0%}"
+            rows.append([label, number(count), share, words(max(amounts)), price])
+
+    add(
+        "Recomputed",
+        [record.recomputed_layers for record in ran],
+        lambda count: counted(count, "layer"),
+        "Those layers ran their forward again in backward.",
+    )
+    add(
+        "Replayed",
+        [record.replayed_count for record in ran],
+        lambda count: counted(count, "child", "children"),
+        "Those children ran their whole forward again in backward.",
+    )
+    add(
+        "Chunked",
+        [record.chunk_count for record in ran],
+        lambda count: counted(count, "chunk"),
+        "A request or a group ran in parts, each from the state of the earlier ones.",
+    )
+    add(
+        "Offloaded",
+        [record.offloaded_bytes for record in ran],
+        size,
+        "The chunks' state waited in host memory or in files.",
+    )
+    headings = ["", "Micro-batches", "Share", "Most in one", ""]
+    return _section("What it took to fit", table(headings, rows, range(1, 4))) if rows else join()
+
+
 def _writers(writers: dict[str, Summary]) -> Markup:
     def fullness(writer: str) -> float:
         fullest = writers[writer].fullest
@@ -373,24 +270,23 @@ def _writers(writers: dict[str, Summary]) -> Markup:
     ranked = sorted(writers, key=lambda w: (bool(writers[w].troubles), fullness(w)), reverse=True)
     listed, drawn = set(ranked[:_MOST_WRITERS]), set(ranked[:_MOST_WRITER_CHARTS])
     ordered = sorted(writers.items(), key=lambda pair: pair[1].records[0].rank or 0)
-    rows = (
-        [
-            writer,
-            *map(number, (len(one.records), len(one.troubles))),
-            _split_count(one),
-            number(one.replay_count),
-            number(fullness(writer) if one.fullest else None, ".0%"),
-            number(one.sharing, ".2f"),
-            number(one.tokens_per_second),
-        ]
-        for writer, one in ordered
-        if writer in listed
-    )
-    charts = (
-        _memory(one, Timeline(one.records), w, _WRITER_CHART_HEIGHT)
-        for w, one in ordered
-        if w in drawn
-    )
+    rows, charts = [], []
+    for writer, summary in ordered:
+        if writer in listed:
+            rows.append(
+                [
+                    writer,
+                    *map(number, (len(summary.records), len(summary.troubles))),
+                    _split_count(summary),
+                    number(summary.replay_count),
+                    number(fullness(writer) if summary.fullest else None, ".0%"),
+                    number(summary.sharing, ".2f"),
+                    number(summary.tokens_per_second),
+                ]
+            )
+        if writer in drawn:
+            timeline = Timeline(summary.records)
+            charts.append(_memory(summary, timeline, writer, _WRITER_CHART_HEIGHT))
     label = "each" if len(drawn) == len(writers) else f"the {len(drawn)} fullest"
     headings = ["Writer", "Micro-batches", "Troubles", "Split", "With replays", "Fullest"]
     return _section(

@@ -1,4 +1,4 @@
-"""Reads the file that `log=` writes. docs/files.md has its fields."""
+"""Reads the file that `log=` writes, and sums up its records. docs/api.md has the fields."""
 
 import enum
 import json
@@ -6,10 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, get_args
 
 from trainer_rank.loop.log import VERSION
 from trainer_rank.loop.record import Outcome
+
+CLOSE = 0.05  # a prediction is close if it is within this fraction of the measured peak
 
 _LAST_TIME = 2**37  # in seconds since the epoch; much later times cannot be written as dates
 _LARGEST_COUNT = 2**63 - 1
@@ -46,10 +48,6 @@ class Record:
     recomputed_layers: int
     chunk_count: int
     offloaded_bytes: int
-
-    @property
-    def finished(self) -> bool:
-        return self.outcome in ("completed", "returned")
 
     @property
     def ran(self) -> bool:
@@ -92,7 +90,8 @@ def read_log(path: Path) -> tuple[list[Record], list[str]]:
                 skipped[str(error)].append(number)
 
     warnings = [f"skipped {_lines(numbers)}: {why}" for why, numbers in skipped.items()]
-    if unknown := [record.line for record in records if record.outcome not in get_args(Outcome)]:
+    unknown = [record.line for record in records if record.outcome not in get_args(Outcome)]
+    if unknown:
         warnings.append(f"the outcome is unknown on {_lines(unknown)}, so a failure may not show")
     if newest > VERSION:
         warnings.append(
@@ -157,12 +156,6 @@ def _lines(numbers: list[int]) -> str:
     return f"line {named}" if len(numbers) == 1 else f"lines {named}"
 
 
-# MERGED Sums up a run of records: a whole log, one writer's part of it, or one column of a chart.
-
-
-CLOSE = 0.05  # a prediction is close if it is within this fraction of the measured peak
-
-
 class Trouble(enum.Enum):
     """What went wrong with a micro-batch."""
 
@@ -182,78 +175,50 @@ class Trouble(enum.Enum):
         return self in (Trouble.ABANDONED, Trouble.RETRIED)
 
 
-@dataclass(frozen=True)
 class Summary:
-    """The figures that the page shows for some records.
+    """The figures that the page shows for a whole log, one writer's part, or a chart's column.
 
     Attributes:
         records: All of them, in order of time.
-        ran: Those that got as far as their outputs.
+        troubles: Those with which something went wrong, each after what that was.
+        ran: Those that got as far as their outputs. The figures below are of these.
         fullest: The one whose measured peak came nearest to the memory available to it.
-        logical_tokens: The tokens asked for, in those that ran.
-        packed_tokens: The rows computed, in those that ran.
+        limits: How often each `limited_by` occurs.
+        doubtful_split_count: Those with several children in an older log, which does not say why.
+        sharing: The tokens asked for, for each row computed.
         tokens_per_second: The speed of one process, over those that finished.
         close_percent: How many predictions were close, rounded down so that 100 means all. Only
             completed micro-batches count, since the record of a `forward()` ends before backward.
-        limits: How often each `limited_by` occurs in those that ran.
     """
 
-    records: Sequence[Record]
-    ran: list[Record]
-    fullest: Record | None
-    logical_tokens: int
-    packed_tokens: int
-    tokens_per_second: float | None
-    close_percent: int | None
-    limits: Counter[str]
+    def __init__(self, records: Sequence[Record]) -> None:
+        self.records = records
+        self.troubles: list[tuple[Trouble, Record]] = []
+        for record in records:
+            kind = _trouble(record)
+            if kind is not None:
+                self.troubles.append((kind, record))
 
-    @classmethod
-    def of(cls, records: Sequence[Record]) -> Self:
-        ran = [record for record in records if record.ran]
-        finished = [record for record in ran if record.finished]
+        self.ran = ran = [record for record in records if record.ran]
+        measured = (record for record in ran if record.peak_bytes is not None)
+        self.fullest = max(measured, key=lambda record: record.fullness, default=None)
+        self.limits = Counter(record.limited_by for record in ran)
+        self.split_count = sum(record.split is True for record in ran)
+        self.doubtful_split_count = sum(record.split is None for record in ran)
+        self.replay_count = sum(record.replayed_count > 0 for record in ran)
+        rows = sum(record.packed_tokens for record in ran)
+        self.sharing = sum(record.logical_tokens for record in ran) / rows if rows else None
+
+        finished = [record for record in ran if record.outcome in ("completed", "returned")]
+        tokens = sum(record.logical_tokens for record in finished)
         seconds = sum(record.seconds for record in finished)
+        self.tokens_per_second = tokens / seconds if seconds > 1e-9 else None
         close = [
             abs(record.predicted_bytes - record.peak_bytes) <= CLOSE * record.peak_bytes
             for record in ran
             if record.outcome == "completed" and record.peak_bytes
         ]
-        measured = (record for record in ran if record.peak_bytes is not None)
-        return cls(
-            records=records,
-            ran=ran,
-            fullest=max(measured, key=lambda record: record.fullness, default=None),
-            logical_tokens=sum(record.logical_tokens for record in ran),
-            packed_tokens=sum(record.packed_tokens for record in ran),
-            tokens_per_second=(
-                sum(record.logical_tokens for record in finished) / seconds
-                if seconds > 1e-9
-                else None
-            ),
-            close_percent=100 * sum(close) // len(close) if close else None,
-            limits=Counter(record.limited_by for record in ran),
-        )
-
-    @property
-    def split_count(self) -> int:
-        return sum(record.split is True for record in self.ran)
-
-    @property
-    def doubtful_split_count(self) -> int:
-        """Those with several children in an older log, which does not say why they had them."""
-        return sum(record.split is None for record in self.ran)
-
-    @property
-    def replay_count(self) -> int:
-        return sum(record.replayed_count > 0 for record in self.ran)
-
-    @property
-    def sharing(self) -> float | None:
-        """Tokens asked for, for each row computed."""
-        return self.logical_tokens / self.packed_tokens if self.packed_tokens else None
-
-    @property
-    def troubles(self) -> list[tuple[Trouble, Record]]:
-        return [(kind, record) for record in self.records if (kind := _trouble(record))]
+        self.close_percent = 100 * sum(close) // len(close) if close else None
 
 
 def _trouble(record: Record) -> Trouble | None:
