@@ -93,33 +93,33 @@ def project_an_awkward_shape(kernels, trained):
 def adapter_on_the_head():
     config = LoraConfig(r=16, target_modules=["q_proj", "lm_head"])
     model = get_peft_model(qwen3("0.6B", num_hidden_layers=1, tie_word_embeddings=False), config)
-    items, chunks = [[request(512, seed, entropy=True) for seed in range(8)]], []
+    items, tiles = [[request(512, seed, entropy=True) for seed in range(8)]], []
     head = model.get_output_embeddings().base_layer
-    head.register_forward_pre_hook(lambda _, inputs: chunks.append(len(inputs[0])))
+    head.register_forward_pre_hook(lambda _, inputs: tiles.append(len(inputs[0])))
     for budget, rows in ((None, 1024), (20 * GIB, 256), (2 * GIB, 110)):
         rank = TrainerRank(model, memory_budget=budget)
         train(rank, items)
-        chunks.clear()
+        tiles.clear()
         with PeakTracker("cuda") as tracker, simulated_card.counting() as counts:
             [stats] = train(rank, items)
-        assert (max(chunks), counts.synchronizations) == (rows, 0)
+        assert (max(tiles), counts.synchronizations) == (rows, 0)
         assert stats.estimated_required_bytes / 1.1 == pytest.approx(tracker.peak_bytes, rel=0.05)
 
 
-def smallest_chunks_before_a_refusal():
+def smallest_tiles_before_a_refusal():
     config = LoraConfig(r=16, target_modules=["lm_head"])
     model = get_peft_model(qwen3("0.6B", num_hidden_layers=1, tie_word_embeddings=False), config)
-    items, chunks = [request(24_000, 0, logits=True, no_grad=True)] * 2, []
+    items, tiles = [request(24_000, 0, logits=True, no_grad=True)] * 2, []
     head = model.get_output_embeddings().base_layer
-    head.register_forward_pre_hook(lambda _, inputs: chunks.append(len(inputs[0])))
-    with pytest.raises(TrainerRankMemoryError) as refusal:  # here, chunks are the smallest anyway
+    head.register_forward_pre_hook(lambda _, inputs: tiles.append(len(inputs[0])))
+    with pytest.raises(TrainerRankMemoryError) as refusal:  # here, tiles are the smallest anyway
         TrainerRank(model, memory_budget=2 * GIB).forward(items)
     budget = int(1.002 * refusal.value.predicted_peak_bytes)
     assert chunk_rows(VOCABULARY, model.device, budget) > 110
     rank = TrainerRank(model, memory_budget=budget)
-    chunks.clear()
+    tiles.clear()
     rank.forward(items)
-    assert max(chunks) == 110
+    assert max(tiles) == 110
 
 
 def map_logits():
@@ -166,7 +166,7 @@ def on_the_card():
     map_logits()
     map_logits_where_no_backward_may_follow()
     adapter_on_the_head()
-    smallest_chunks_before_a_refusal()
+    smallest_tiles_before_a_refusal()
 
 
 def test_the_head_never_waits_and_its_launches_and_bytes_are_as_planned(simulated_h100):

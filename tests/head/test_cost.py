@@ -42,12 +42,12 @@ def test_the_counted_cost_is_near_the_measured_one(head, fields, dtype, trained)
     [*itertools.product(["targets", "top-k"], ["rows", "rows and head"]), ("masked", "rows")],
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["16 bits", "autocast"])
-@pytest.mark.parametrize("chunk_rows", [32, 256])
+@pytest.mark.parametrize("tile_rows", [32, 256])
 @pytest.mark.parametrize("kernels", KERNELS)
-def test_so_is_that_of_a_gpus_path(kernels, chunk_rows, fields, dtype, trained):
+def test_so_is_that_of_a_gpus_path(kernels, tile_rows, fields, dtype, trained):
     def head(weight):
         bias = torch.zeros(VOCABULARY, dtype=dtype, requires_grad=weight.requires_grad)
-        tiling = Tiling(chunk_rows, 1001, torch.bfloat16, KERNELS[kernels])
+        tiling = Tiling(tile_rows, 1001, torch.bfloat16, KERNELS[kernels])
         return LinearHead(weight, bias, Transform(0.5, 30.0), tiling)
 
     with AsCuda(), torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
@@ -64,8 +64,8 @@ def test_the_count_of_a_gpus_path_never_falls_when_work_is_added(kernels, traine
 
     def peaks(rows, targets, top_k, entropy, logits):
         ids = np.zeros((rows, targets), np.int64)
-        one = cost.of([OutputSpec(rows, ids, top_k, logits, entropy=entropy)], [0], rows, True)
-        return one.forward, one.outputs + one.saved + one.output_gradients + one.backward
+        head = cost.of([OutputSpec(rows, ids, top_k, logits, entropy=entropy)], [0], rows, True)
+        return head.forward, head.outputs + head.saved + head.output_gradients + head.backward
 
     axes = [1, 2, 12, 13, 32, 33, 48, 49, 200], [1, 30], [0, 1, 50], [False, True], [False, True]
     grid = np.reshape([peaks(*point) for point in itertools.product(*axes)], [*map(len, axes), 2])
@@ -88,7 +88,7 @@ def compare(make_head, fields, dtype, trained, plain):
         outputs = read_outputs(built, hidden, wanted, ROWS_OF)
     pairs = [(forward.current_bytes, cost.outputs + cost.saved), (forward.peak_bytes, cost.forward)]
     if grad:
-        tensors = [tensor for one in outputs for tensor in floating_tensors(one)]
+        tensors = [tensor for output in outputs for tensor in floating_tensors(output)]
         gradients = [torch.ones_like(tensor) for tensor in tensors]
         assert sum(gradient.nbytes for gradient in gradients) == cost.output_gradients
         with PeakTracker("cpu") as backward:

@@ -1,4 +1,10 @@
-"""Matmuls that add to a sum in place. The sum may be float32 when the operands have 16 bits."""
+"""Matmuls that add to a sum in place. The sum may be float32 when the operands have 16 bits.
+
+On AMD's CPUs with AVX-512, which PyTorch's BLAS leaves half idle, float32 takes a matmul of our
+own (`csrc/head/cpu_matmul.cpp`). It packs an operand into about 600 KiB for each thread, which is
+no tensor and is not tracked. The oneDNN in PyTorch multiplies about as fast there. But its linear
+operator allocates its result and copies a transposed input, which adds passes over every tile.
+"""
 
 import functools
 import os
