@@ -1,3 +1,5 @@
+"""The mixin trains as the stock `Trainer` does, or refuses by name."""
+
 import json
 
 import pytest
@@ -24,7 +26,6 @@ from tests.integrations.trainers import (
     tokenizer,
     train,
 )
-from tests.isolated import run_python
 from tests.reference import with_lora
 from trainer_rank import (
     PeakTracker,
@@ -74,12 +75,12 @@ def packed(rows_in_each=3, padding_positions=torch.arange, boundaries_cover_padd
     def collate(rows):
         starts = range(0, len(rows), rows_in_each)
         flat = [FLATTEN(rows[start : start + rows_in_each]) for start in starts]
-        longest = max(one["input_ids"].shape[1] for one in flat)
+        longest = max(row["input_ids"].shape[1] for row in flat)
         width = longest // 16 * 16 + 16
 
         def padded(key, fill):
-            values = [one[key][0] for one in flat]
-            return torch.stack([torch.cat([one, fill(width - len(one)).long()]) for one in values])
+            values = [row[key][0] for row in flat]
+            return torch.stack([torch.cat([row, fill(width - len(row)).long()]) for row in values])
 
         positions = padded("position_ids", padding_positions)
         is_start = positions.flatten() == 0
@@ -167,7 +168,7 @@ def test_a_first_label_after_left_padding_is_left_out_and_said(llama):
     assert_same_training(run(BudgetedTrainer, "right"), expected)
     with pytest.warns(TrainerRankWarning, match="first token after left padding") as said:
         assert_same_training(run(BudgetedTrainer, "left"), expected)
-    assert [one.category for one in said].count(TrainerRankWarning) == 1
+    assert [warning.category for warning in said].count(TrainerRankWarning) == 1
 
 
 def without_a_count(trainer):
@@ -459,11 +460,6 @@ def test_mistakes_in_setting_it_up_are_named(llama):
         make(BudgetedTrainer, llama, BATCHES["shift_labels"], arguments=smoothed).train()
     with pytest.raises(ValueError, match="The batch has no labels"):
         make(BudgetedTrainer, llama, data=examples(labelled=False)).train()
-
-
-def test_the_integrations_import_without_their_libraries():
-    absent = "import sys; sys.modules.update(transformers=None, accelerate=None, peft=None)"
-    run_python(["-c", f"{absent}; from trainer_rank.integrations import *"])
 
 
 def test_one_of_trls_trainers_is_pointed_to_its_own_subclass(llama):

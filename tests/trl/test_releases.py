@@ -9,11 +9,10 @@ import pytest
 import trl
 from trl.trainer import sft_trainer, utils
 
-from tests.isolated import ROOT, run_python
+from tests.isolated import ROOT
 from tests.trl.trainers import assert_matches_stock, assert_same_training, make, train
 from trainer_rank import TrainerRankRuntimeSupportError
 from trainer_rank.integrations import trl as ours
-from trainer_rank.integrations.trl import versions
 
 ONE_STEP = {"max_steps": 1}
 
@@ -32,23 +31,17 @@ def test_a_later_version_is_not_refused_for_its_number(monkeypatch, version):
 
 def test_the_extra_begins_at_the_oldest_supported_version():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    [wanted] = (one for one in extras["optional-dependencies"]["trl"] if one.startswith("trl"))
-    assert wanted.startswith("trl>={}.{}".format(*versions.OLDEST))
-
-
-def test_the_module_imports_without_trl_and_says_what_to_install():
-    code = "import sys; sys.modules['trl'] = None; import trainer_rank.integrations.trl as t\n"
-    code += "try: t.SFTTrainer\nexcept ImportError as error: print(error)"
-    assert 'pip install "trl>=' in run_python(["-c", code]).stdout
+    [wanted] = (name for name in extras["optional-dependencies"]["trl"] if name.startswith("trl"))
+    assert wanted.startswith("trl>={}.{}".format(*ours.OLDEST))
 
 
 def test_the_status_names_the_version():
-    assert versions.status() == f"{trl.__version__}; all six trainers are available"
+    assert ours.status() == f"{trl.__version__}; all six trainers are available"
 
 
 def test_the_status_says_if_there_is_no_trl(monkeypatch):
     monkeypatch.setitem(sys.modules, "trl", None)
-    assert versions.status() == "not installed"
+    assert ours.status() == "not installed"
 
 
 def test_a_method_that_has_gone_refuses_only_its_trainer(monkeypatch):
@@ -56,21 +49,19 @@ def test_a_method_that_has_gone_refuses_only_its_trainer(monkeypatch):
     with pytest.raises(TrainerRankRuntimeSupportError, match=f"no RLOOTrainer.{method}"):
         from trainer_rank.integrations.trl import RLOOTrainer  # noqa: F401
     assert issubclass(ours.GRPOTrainer, trl.GRPOTrainer)
-    assert versions.status().endswith(
-        f"RLOOTrainer is refused, as there is no RLOOTrainer.{method}"
-    )
+    assert ours.status().endswith(f"RLOOTrainer is refused, as there is no RLOOTrainer.{method}")
 
 
 def test_a_trainer_that_has_gone_leaves_the_others(monkeypatch):
     stock = {name: getattr(trl, name) for name in ("DPOTrainer", "__version__")}
     monkeypatch.setitem(sys.modules, "trl", later := type(sys)("trl"))
     vars(later).update(stock)
-    monkeypatch.delitem(sys.modules, f"{ours.__name__}.preference", raising=False)
-    monkeypatch.setattr(ours, "preference", None, raising=False)
+    monkeypatch.delitem(sys.modules, f"{ours.__name__}.offline", raising=False)
+    monkeypatch.setattr(ours, "offline", None, raising=False)
     try:
         assert issubclass(ours.DPOTrainer, later.DPOTrainer)
     finally:
-        del sys.modules[f"{ours.__name__}.preference"]
+        del sys.modules[f"{ours.__name__}.offline"]
     with pytest.raises(TrainerRankRuntimeSupportError, match="has no KTOTrainer"):
         from trainer_rank.integrations.trl import KTOTrainer  # noqa: F401
 

@@ -19,7 +19,7 @@ from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.head import kernels
 from trainer_rank.head.project import project_head
 from trainer_rank.inputs import ForwardInput
-from trainer_rank.integrations.trl import versions as trl_versions
+from trainer_rank.integrations.trl import status as trl_status
 from trainer_rank.memory import ledgers
 from trainer_rank.memory.free import free_bytes
 from trainer_rank.memory.tracker import PeakTracker
@@ -52,7 +52,7 @@ def examine() -> Iterator[Finding]:
     yield from _refused_features()
     for package in ("transformers", "peft", "accelerate"):
         yield Finding(package, _version(package) or "not installed")
-    yield _finding("TRL", trl_versions.status)
+    yield _finding("TRL", trl_status)
     yield _finding("CUDA", _cuda)
     yield Finding("C++ compiler", _compiler())
 

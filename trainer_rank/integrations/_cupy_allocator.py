@@ -38,7 +38,7 @@ def install() -> Callable[[], None]:
 
 
 class _Allocator:
-    """What CuPy calls for each block. `old_pool` is the memory pool that CuPy used until now."""
+    """What CuPy calls for each block. `old_pool` is the memory pool that CuPy used before."""
 
     def __init__(self, old_pool: object) -> None:
         self._old_pool = old_pool if isinstance(old_pool, cupy.cuda.MemoryPool) else None

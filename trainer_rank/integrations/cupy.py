@@ -8,7 +8,7 @@ __all__ = ["use_torch_allocator"]
 
 
 def use_torch_allocator() -> "_AllocatorHandle":
-    """From now on CuPy allocates from PyTorch's CUDA cache, on every thread and device.
+    """Makes CuPy allocate from PyTorch's CUDA cache, on every thread and device.
 
     To put the previous allocator back, use the result in a `with` statement or call its `close()`.
     Arrays stay valid either way. If CuPy already allocates from PyTorch, both do nothing.

@@ -1,4 +1,4 @@
-"""From the padded tensors that training code holds to requests, and from outputs back."""
+"""Converts the padded tensors that training code holds to requests, and their outputs back."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from trainer_rank import reading
 from trainer_rank.inputs import ForwardInput, Values
 from trainer_rank.outputs import ForwardOutput, TopK
-from trainer_rank.requests import IGNORE
+from trainer_rank.requests import IGNORE, Ints
 from trainer_rank.utils.precision import concatenate, split
 
 
@@ -26,13 +26,12 @@ def from_padded(
     padding and of a row's first token, so `labels=input_ids` scores all that can be scored.
     `fields` go to every `ForwardInput`.
     """
-    for name in fields.keys() & {"input_tokens", "target_tokens", "output_mask"}:
-        raise TypeError(f"from_padded() does not take {name}, which differs from row to row")
-    ids = reading.padded_ids("input_ids", input_ids)
-    real = np.ones(ids.shape, np.bool_)
-    if attention_mask is not None:
-        real = reading.padded_mask("attention_mask", attention_mask, ids.shape)
-    if not (filled := real.any(axis=1)).all():
+    for name in ("input_tokens", "target_tokens", "output_mask"):
+        if name in fields:
+            raise TypeError(f"from_padded() does not take {name}, which differs from row to row")
+    ids, real = read_padded(input_ids, attention_mask)
+    filled = real.any(axis=1)
+    if not filled.all():
         raise ValueError(f"input_ids[{filled.argmin()}] has no token that is not padding")
     label_ids = None if labels is None else reading.padded_ids("labels", labels, ids.shape)
 
@@ -71,8 +70,8 @@ def to_padded(outputs: Sequence[ForwardOutput], attention_mask: Values) -> Forwa
         rows = _field_of_each(outputs, name)
         return None if rows is None else _pad(name, rows, real, shifted)
 
-    top_k = None
-    if tops := _field_of_each(outputs, "top_k"):
+    top_k, tops = None, _field_of_each(outputs, "top_k")
+    if tops is not None:
         top_k = TopK(*(_pad("top_k", part, real) for part in zip(*tops, strict=True)))
     return ForwardOutput(
         target_logprobs=field("target_logprobs", shifted=True),
@@ -83,6 +82,14 @@ def to_padded(outputs: Sequence[ForwardOutput], attention_mask: Values) -> Forwa
         router_logits=field("router_logits"),
         scores=field("scores"),
     )
+
+
+def read_padded(input_ids: Values, attention_mask: Values | None) -> tuple[Ints, NDArray[np.bool_]]:
+    """Returns the `[B, T]` ids on the host, and which of them are not padding."""
+    ids = reading.padded_ids("input_ids", input_ids)
+    if attention_mask is None:
+        return ids, np.ones(ids.shape, np.bool_)
+    return ids, reading.padded_mask("attention_mask", attention_mask, ids.shape)
 
 
 def _field_of_each(outputs: Sequence[ForwardOutput], name: str) -> list[Any] | None:

@@ -3,23 +3,36 @@
     from trainer_rank.integrations.trl import GRPOConfig, GRPOTrainer
 
 The trainers are subclasses of TRL's that also take `memory_budget` and `rank_options`. The configs
-are TRL's own. `base.py` explains how the two libraries meet.
+are TRL's own. `base.py` explains how the two libraries meet. A name is imported when it is first
+used, as in TRL, so this module imports without TRL. A new release is judged by what it has and
+does, and not by its number.
 
-A name is imported when it is first used, as in TRL, so this module imports without TRL.
+To add a trainer:
+
+1. Derive it from `TrlTrainer` and TRL's class: in `online.py` if it samples completions, and
+   otherwise in `offline.py`. `TrlTrainer` says what it may have to override.
+2. Name it in this file: in `TRAINERS`, and with its config in `__all__` and the imports.
+3. If it calls a model in a way that `calls.py` cannot read, add a `ModelCall` there.
+4. Add it to `NAMES` in `tests/trl/trainers.py`, to be compared with the stock trainer.
 """
 
+import re
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from trainer_rank.integrations.trl.versions import check_trainer, check_version
+from trainer_rank.errors import TrainerRankRuntimeSupportError
 
 if TYPE_CHECKING:
     from trl import DPOConfig, GRPOConfig, KTOConfig, RewardConfig, RLOOConfig, SFTConfig
 
+    from trainer_rank.integrations.trl.offline import (
+        DPOTrainer,
+        KTOTrainer,
+        RewardTrainer,
+        SFTTrainer,
+    )
     from trainer_rank.integrations.trl.online import GRPOTrainer, RLOOTrainer
-    from trainer_rank.integrations.trl.preference import DPOTrainer, KTOTrainer
-    from trainer_rank.integrations.trl.reward import RewardTrainer
-    from trainer_rank.integrations.trl.sft import SFTTrainer
 
 __all__ = [
     "DPOConfig",
@@ -36,21 +49,74 @@ __all__ = [
     "SFTTrainer",
 ]
 
-_MODULE_OF_TRAINER = {
-    "DPOTrainer": "preference",
-    "GRPOTrainer": "online",
-    "KTOTrainer": "preference",
-    "RLOOTrainer": "online",
-    "RewardTrainer": "reward",
-    "SFTTrainer": "sft",
+# Each trainer's module, and the methods of TRL's without which a pass would leave the budget.
+TRAINERS: dict[str, tuple[str, list[str]]] = {
+    "SFTTrainer": ("offline", []),
+    "DPOTrainer": ("offline", ["compute_ref_log_probs"]),
+    "KTOTrainer": ("offline", ["compute_ref_log_probs"]),
+    "GRPOTrainer": ("online", ["_get_per_token_logps_and_entropies"]),
+    "RLOOTrainer": ("online", ["_get_per_token_logps_and_entropies"]),
+    "RewardTrainer": ("offline", []),
 }
+
+# The fused call first appeared in this release. Keep it equal to the `trl` extra's bound.
+OLDEST = (1, 15)
+
+_CURE = 'Run pip install "trl>={}.{}".'.format(*OLDEST)
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    check_version()
-    if name not in _MODULE_OF_TRAINER:
-        return getattr(import_module("trl"), name)
-    check_trainer(name)
-    return getattr(import_module(f"{__name__}.{_MODULE_OF_TRAINER[name]}"), name)
+    trl = _import_trl()
+    if name not in TRAINERS:
+        return getattr(trl, name)
+    lacking = _lacking(trl, name)
+    if lacking is not None:
+        raise TrainerRankRuntimeSupportError(
+            f"TRL {trl.__version__} has no {lacking}, which trainer_rank's {name} needs. Use the "
+            "stock trainer, an earlier TRL or a newer trainer_rank."
+        )
+    module, _ = TRAINERS[name]
+    return getattr(import_module(f"{__name__}.{module}"), name)
+
+
+def status() -> str:
+    """One line for `trainer-rank doctor`. It raises if TRL is too old, or fails to import."""
+    if find_spec("trl") is None:
+        return "not installed"
+    trl = _import_trl()
+    refused = []
+    for name in TRAINERS:
+        lacking = _lacking(trl, name)
+        if lacking is not None:
+            refused.append(f"{name} is refused, as there is no {lacking}")
+    return "; ".join([trl.__version__, *(refused or ["all six trainers are available"])])
+
+
+def _import_trl() -> Any:
+    """Returns TRL, and raises if it is absent or too old."""
+    try:
+        import trl
+    except ModuleNotFoundError as error:
+        if error.name != "trl":
+            raise
+        raise ModuleNotFoundError(f"These trainers need TRL. {_CURE}", name="trl") from None
+    release = tuple(map(int, re.findall(r"\d+", trl.__version__)[:2]))
+    if release < OLDEST:
+        raise TrainerRankRuntimeSupportError(
+            "trainer_rank needs TRL {}.{} or later; ".format(*OLDEST)
+            + f"found {trl.__version__}. {_CURE}"
+        )
+    return trl
+
+
+def _lacking(trl: Any, name: str) -> str | None:
+    """The first thing that our trainer of this name needs, and that the installed TRL lacks."""
+    if not hasattr(trl, name):
+        return name
+    _, methods = TRAINERS[name]
+    for method in methods:
+        if not hasattr(getattr(trl, name), method):
+            return f"{name}.{method}"
+    return None

@@ -1,38 +1,40 @@
-"""What all the trainers share: answering TRL's calls of the model from a `TrainerRank`."""
+"""What all of TRL's trainers share here: answering their calls of a model from a `TrainerRank`."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from enum import Enum, auto
 from functools import partial
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
-from trainer_rank.errors import TrainerRankRuntimeSupportError
-from trainer_rank.integrations.hf_trainer import layout_check
-from trainer_rank.integrations.hf_trainer.base import TrainerWithRanks
-from trainer_rank.integrations.hf_trainer.hooks import guarding_hooks
-from trainer_rank.integrations.hf_trainer.layout_check import StockLayout
-from trainer_rank.integrations.hf_trainer.refusals import (
+from trainer_rank.errors import TrainerRankMemoryError, TrainerRankRuntimeSupportError
+from trainer_rank.integrations.batch import CollatedBatch, is_flattened, raising_on_every_rank
+from trainer_rank.integrations.core import (
+    EVALUATED_POLICY,
+    POLICY,
+    MeasuredLoop,
+    Role,
+    TrainerCore,
+    check_engine,
+    check_model,
     explaining_memory_errors,
-    raising_on_every_rank,
 )
-from trainer_rank.integrations.hf_trainer.unsupported import check_engine, check_model
-from trainer_rank.integrations.trl.fused_call import FusedCall
-from trainer_rank.integrations.trl.fused_head import running_own_forward
-from trainer_rank.integrations.trl.passes import Call, TrainingPass
+from trainer_rank.integrations.layout import StockLayout, measure_layout
+from trainer_rank.integrations.predictions import Predictor, Wanted, rows_of
+from trainer_rank.integrations.trl.calls import FusedCall, ModelCall, running_own_forward
 from trainer_rank.integrations.trl.seam import Diverted, diverting_calls
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.neftune import noise_at_width
-from trainer_rank.rank import TrainerRank
+from trainer_rank.requests import IGNORE
 from trainer_rank.sharding.fsdp2_state import is_unit
 from trainer_rank.sharding.protocol import unwrap
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.patching import patched, shadow
 
-_Layouts = dict[frozenset[str], StockLayout]  # by the batch's keys
+_NOT_FOR_LOGITS = ("use_cache", "output_router_logits")
+_METHODS_THAT_READ_LOGITS = ("prediction_step", "compute_loss", "_compute_loss")
 
 
 class Caller(Enum):
@@ -43,26 +45,30 @@ class Caller(Enum):
     TRL_FOR_LOG_PROBS = auto()  # as `TRL`, and it reads nothing of an answer but the log-probs
 
 
-class _Step(NamedTuple):
-    """The training step that is under way."""
-
-    rank: TrainerRank
-    gradient_pass: TrainingPass
-
-
-class BudgetedTrainer(TrainerWithRanks):
+class TrlTrainer(TrainerCore):
     """Goes before one of TRL's trainers, whose data handling, loss and metrics run unchanged.
 
-    TRL computes a loss from per-token values, which it gets by calling the model on a whole batch.
+    TRL computes a loss from per-token values, which it gets by calling a model on a whole batch.
     This class answers those calls:
 
-    1. While TRL computes a loss or reference log-probs, calls of the policy and the reference are
-       diverted, ahead of DDP's and FSDP2's hooks. At any other time the models are as TRL left
-       them, so generation is TRL's own.
-    2. A call's tensors are read as requests without padding (`fused_call.py`, `reward.py`).
-    3. The requests run within the budget (`passes.py`), and their outputs are padded again.
+    1. While TRL computes a loss or reference log-probs, calls of its models are diverted, ahead of
+       DDP's and FSDP2's hooks (`seam.py`). At any other time the models are as TRL left them, so
+       generation is TRL's own.
+    2. A call's tensors are read as requests without padding (`calls.py`).
+    3. The requests run within the budget, as one item, and their outputs are padded again. One
+       item is recomputed or split as far as need be, and is exact for a loss that couples its rows.
     4. The loop of a pass with gradients stays open until the training step ends. So it measures
        TRL's loss and backward, learns from them, and then sums the ranks' gradients.
+
+    A trainer overrides only what is different for it:
+
+    | If it                                      | It                                          |
+    |--------------------------------------------|---------------------------------------------|
+    | has another model, such as a teacher       | names it in `_other_models`                 |
+    | calls a model outside `compute_loss`       | runs that method inside `_diverting_calls`  |
+    | makes another call than the fused one      | overrides `_is_for_requests` and `_read`    |
+    | can run a backward for each micro-batch    | overrides `_train_on`                       |
+    | gives logits to `compute_metrics`          | sets `_LABELS_KEY`                          |
 
     Args:
         memory_budget: As for `TrainerRank`. It applies to each pass: the policy's, the reference's,
@@ -70,17 +76,22 @@ class BudgetedTrainer(TrainerWithRanks):
         rank_options: Other arguments of `TrainerRank`, such as `profile` and `log`.
     """
 
+    # The key of the batch that TRL's `prediction_step` returns as the labels, beside the logits.
+    _LABELS_KEY: ClassVar[str | None] = None
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        if any(getattr(one, "activation_offloading", False) for one in (*args, kwargs.get("args"))):
-            raise TrainerRankRuntimeSupportError(
-                "activation_offloading expects one forward and then one backward, and a step here "
-                "has several of each. Set it to False: what does not fit is recomputed instead."
-            )
-        self._step_under_way: _Step | None = None
-        self.__evaluated: nn.Module | None = None  # the model that `prediction_step` was given
-        self.__layouts: WeakKeyDictionary[TrainerRank, _Layouts] = WeakKeyDictionary()
+        for given in (*args, kwargs.get("args")):
+            if getattr(given, "activation_offloading", False):
+                raise TrainerRankRuntimeSupportError(
+                    "activation_offloading expects one forward and then one backward, and a step "
+                    "here has several of each. Set it to False: what does not fit is recomputed "
+                    "instead."
+                )
+        # The model and the labels of the `prediction_step` under way.
+        self.__evaluated: nn.Module | None = None
+        self.__labels: torch.Tensor | None = None
         super().__init__(*args, **kwargs)
-        self._ranks.clear()  # TRL may have dropped a reference whose log-probs it precomputed
+        self._roles.clear()  # TRL may have dropped a reference whose log-probs it precomputed
         check_engine(self)
         check_model(self.model)
 
@@ -90,44 +101,37 @@ class BudgetedTrainer(TrainerWithRanks):
     ) -> torch.Tensor:
         """Runs TRL's step, and adds the gradient that the stock trainer would."""
         check_engine(self)
-        rank = self._training_rank(model)
-        gradient_pass = TrainingPass(rank, self.args.device)
         stock_backward = self.accelerator.backward
 
         def backward(loss: torch.Tensor, **options: Any) -> None:
-            if not gradient_pass.has_begun:
+            if loop.has_begun:
+                with self._running(unwrap(model).module):
+                    stock_backward(loss / self.accelerator.num_processes, **options)
+            else:
                 self._warn_once(
                     "The loss was computed without a call of the policy that has gradients. The "
                     "step is the stock one: the batch size sets its memory, and memory_budget "
                     "does not."
                 )
                 stock_backward(loss, **options)
-                return
-            # The stock gradient is the mean over processes, and a TrainerRank gives their sum.
-            with self._running(unwrap(model).module):
-                stock_backward(loss / self.accelerator.num_processes, **options)
 
-        self._step_under_way = _Step(rank, gradient_pass)
-        try:
-            with (
-                guarding_hooks(model, rank, self.accelerator),
-                patched([shadow(self.accelerator, "backward", backward)]),
-                gradient_pass,
-            ):
-                loss: torch.Tensor = super().training_step(model, inputs, num_items_in_batch)
-        finally:
-            self._step_under_way = None
-        self._highest_usage.add(rank, gradient_pass.usage, self.args.device)
+        with (
+            self._training(self._role(POLICY, model)) as loop,
+            patched([shadow(self.accelerator, "backward", backward)]),
+        ):
+            loss: torch.Tensor = super().training_step(model, inputs, num_items_in_batch)
         return loss
 
     @interruptible
-    def prediction_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Runs TRL's step. `model` may be a wrapper that the trainer does not keep."""
-        self.__evaluated = model
         try:
-            return super().prediction_step(model, *args, **kwargs)
+            self.__evaluated = model
+            if self._LABELS_KEY is not None:
+                self.__labels = inputs.get(self._LABELS_KEY)
+            return super().prediction_step(model, inputs, *args, **kwargs)
         finally:
-            self.__evaluated = None
+            self.__evaluated = self.__labels = None
 
     def compute_loss_context_manager(self) -> ExitStack:
         """The `Trainer` enters this around every `compute_loss`, so a subclass's is covered too."""
@@ -135,24 +139,42 @@ class BudgetedTrainer(TrainerWithRanks):
         stack.enter_context(self._diverting_calls(Caller.ANY))
         return stack
 
+    def _other_models(self) -> dict[str, nn.Module | None]:
+        """The models besides the policy whose calls are answered, by the names of their roles."""
+        return {"reference": getattr(self, "ref_model", None)}
+
+    def _is_for_requests(self, diverted: Diverted) -> bool:
+        """Whether `_read` can answer the call. Any other is for the logits."""
+        return bool(diverted.kwargs.get("fused_lm_head"))
+
+    def _read(self, model: Any, keywords: Mapping[str, Any], only_log_probs: bool) -> ModelCall:
+        """Reads a call of an unwrapped model as requests."""
+        return FusedCall(model, self._without_first_labels(keywords), only_log_probs)
+
+    def _train_on(self, call: ModelCall, loop: MeasuredLoop) -> Any:
+        """Answers a call that needs gradients. The loop then waits for TRL's backward."""
+        if loop.has_begun:  # a subclass's loss makes a second call, in the loop's body
+            return call.answer(loop.role.rank.forward(call.requests))
+        return call.answer(next(loop.begin([call.requests])).outputs[0])
+
     @contextmanager
     def _diverting_calls(self, caller: Caller) -> Iterator[None]:
         """Answers calls of the models inside the block."""
-        models = self.model, self.model_wrapped, self.__evaluated, getattr(self, "ref_model", None)
+        models = self.model, self.model_wrapped, self.__evaluated, *self._other_models().values()
         answer = partial(self._answer_call, caller=caller)
         with diverting_calls((model for model in models if model is not None), answer):
             yield
 
     def _answer_call(self, diverted: Diverted, caller: Caller) -> Any:
-        """What a call of the policy or the reference returns."""
-        model, step = unwrap(diverted.called).module, self._step_under_way
+        """Returns what the model would have returned for this call."""
+        model, loop = unwrap(diverted.called).module, self._training_loop
         trains = self.__is_policy(model) and torch.is_grad_enabled()
         if not trains and not self._is_for_requests(diverted):
-            return self._logits(diverted)
-        rank = self._rank_for(diverted.called)
+            return self.__logits(diverted)
+        role = self.__role_of(diverted.called)
         # The ranks may wait for each other only in a call that all of them are sure to make.
         on_every_rank = trains or caller is not Caller.ANY or is_unit(model)
-        peers = rank if step is None else step.rank
+        peers = role.rank if loop is None else loop.role.rank
         with raising_on_every_rank(peers) if on_every_rank else nullcontext():
             if not self._is_for_requests(diverted):
                 raise TrainerRankRuntimeSupportError(
@@ -163,75 +185,108 @@ class BudgetedTrainer(TrainerWithRanks):
             call = self._read(model, diverted.keywords, caller is Caller.TRL_FOR_LOG_PROBS)
         with explaining_memory_errors(), self._running(model), ExitStack() as stack:
             if isinstance(call, FusedCall):
-                self.__warn_of_layout(self._layout(rank, model, call.batch.keys), call)
+                self.__warn_of_layout(role, call.batch)
                 stack.enter_context(call.precision())
             stack.enter_context(patched(noise_at_width(model.get_input_embeddings(), call.width)))
             if not trains:
-                return call.answer(rank.forward(call.requests, no_grad=True))
-            if step is not None:
-                return self._train_on(call, step.gradient_pass)
+                return call.answer(role.rank.forward(call.requests, no_grad=True))
+            if loop is not None:
+                return self._train_on(call, loop)
         raise TrainerRankRuntimeSupportError(
             "The policy was called with gradients outside trainer_rank's training_step, which "
             "reduces them. If you override that method, call it through super()."
         )
 
-    def _is_for_requests(self, diverted: Diverted) -> bool:
-        """Whether `_read` can answer the call. Any other is for the logits."""
-        return bool(diverted.kwargs.get("fused_lm_head"))
+    @contextmanager
+    def _running(self, model: nn.Module) -> Iterator[None]:
+        """Sets an unwrapped model up for its rank's forwards, and for their replays in backward."""
+        with running_own_forward(model), patched(self._compiled_layers(model)):
+            yield
 
-    def _read(self, model: Any, keywords: Mapping[str, Any], only_log_probs: bool) -> Call:
-        """The call of an unwrapped model, as requests."""
-        return FusedCall(model, self._without_first_labels(keywords), only_log_probs)
+    def _owns_predictions(self) -> bool:
+        return not any(map(self._is_overridden, _METHODS_THAT_READ_LOGITS))
 
-    def _train_on(self, call: Call, gradient_pass: TrainingPass) -> Any:
-        """Answers a call that needs gradients."""
-        return call.answer(gradient_pass.whole(call.requests))
+    def _is_overridden(self, method: str) -> bool:
+        """Whether the user's code, in a subclass or on this object, has replaced the method."""
+        for base in type(self).__mro__:
+            package = base.__module__.partition(".")[0]
+            if method in vars(base) and package not in ("trainer_rank", "trl", "transformers"):
+                return True
+        return method in vars(self)
 
-    def _logits(self, diverted: Diverted) -> Any:
-        """Answers a call without gradients that is for a whole batch's logits."""
+    def __is_policy(self, called: nn.Module) -> bool:
+        return unwrap(called).module is unwrap(self.model).module
+
+    def __role_of(self, called: nn.Module) -> Role:
+        if not self.__is_policy(called):
+            names = {model: name for name, model in self._other_models().items()}
+            # A model without a name is one that the user has passed to `prediction_step`.
+            return self._role(names.get(called, "evaluated model"), called)
+        if self._training_loop is None:
+            return self._role(EVALUATED_POLICY, self.model)
+        return self._training_loop.role
+
+    def __logits(self, diverted: Diverted) -> Any:
+        """Answers a call without gradients that is for a whole batch's logits.
+
+        TRL makes one for each batch with predictions. Any other is the user's, who expects plain
+        logits, and so gets the stock forward.
+        """
+        from transformers.modeling_outputs import CausalLMOutput
+
+        predictor, labels = self._predictor, self.__labels
+        if predictor is not None and predictor.owns_step and labels is not None:
+            return CausalLMOutput(logits=self.__predictions(diverted, predictor, labels))
         self._warn_once(
             "The model was called without fused_lm_head=True, for a whole batch's logits. That "
             "forward is the stock one: the batch size sets its memory, and memory_budget does not."
         )
         return diverted.pass_on()
 
-    def _rank_for(self, called: nn.Module) -> TrainerRank:
-        if not self.__is_policy(called):
-            return self._ranks.get("reference", called)
-        if self._step_under_way is None:
-            return self._ranks.get("evaluation", self.model)
-        return self._step_under_way.rank
+    def __predictions(self, diverted: Diverted, predictor: Predictor, labels: torch.Tensor) -> Any:
+        """Runs the batch in parts, and returns its logits, which may be preprocessed already."""
+        role, given = self.__role_of(diverted.called), diverted.keywords
+        rows = rows_of({key: value for key, value in given.items() if key not in _NOT_FOR_LOGITS})
+        ids = rows["input_ids"]
+        width = predictor.agree(ids.shape[1])
+        assert width is not None  # every process is here, with a width
+        wanted = Wanted(labels.to(ids.device), width)
 
-    @contextmanager
-    def _running(self, model: nn.Module) -> Iterator[None]:
-        """Sets an unwrapped model up for its rank's forwards, and for their replays in backward."""
-        with running_own_forward(model), patched(self._layer_compiler.patches(model)):
-            yield
+        def forward(part: dict[str, Any]) -> Any:
+            return diverted.usual(**part, use_cache=False)
 
-    def _layout(self, rank: TrainerRank, model: Any, keys: frozenset[str]) -> StockLayout:
-        """What the stock forward makes of padding and packing."""
-        layouts, keys = self.__layouts.setdefault(rank, {}), keys - {"labels", "shift_labels"}
-        if keys not in layouts:
-            view = CausalLM(model)
-            with view.precision():
-                layouts[keys] = layout_check.measure(view, keys, use_cache=False)
-        return layouts[keys]
+        # If a sequence does not fit, the rows pass the budget, and the predictor says so.
+        with self._running(unwrap(diverted.called).module), suppress(TrainerRankMemoryError):
+            layout = _layout_of(role, frozenset(rows))
+            if is_flattened(rows):
+                unlabelled = {**rows, "labels": torch.full_like(ids, IGNORE)}
+                batch = CollatedBatch.read(unlabelled, keep_unscored=True)
+                return predictor.by_sequences(role.rank, batch, layout, wanted)
+        return predictor.by_rows(role.rank, forward, rows, layout, wanted)
 
-    def _is_overridden(self, method: str) -> bool:
-        """Whether the user's code, in a subclass or on this object, has replaced the method."""
-        owners = (one for one in type(self).__mro__ if method in vars(one))
-        return method in vars(self) or any(
-            one.__module__.partition(".")[0] not in ("trainer_rank", "trl", "transformers")
-            for one in owners
-        )
-
-    def __is_policy(self, called: nn.Module) -> bool:
-        return unwrap(called).module is unwrap(self.model).module
-
-    def __warn_of_layout(self, layout: StockLayout, call: FusedCall) -> None:
-        if (difference := layout.difference(call.batch)) is not None:
-            self._warn_of(
-                "layout",
+    def __warn_of_layout(self, role: Role, batch: CollatedBatch) -> None:
+        difference = _layout_of(role, batch.keys).difference(batch)
+        if difference is not None:
+            self._warn_once(
                 f"{difference} trainer_rank computes each sequence as if it were alone, so its "
                 "results differ from the stock trainer's.",
+                subject="layout",
             )
+
+
+def stock_trainer(name: str) -> Any:
+    """TRL's class, to derive ours from. If it has gone, the others must still be importable."""
+    import trl
+
+    return getattr(trl, name, object)
+
+
+def _layout_of(role: Role, keys: frozenset[str]) -> StockLayout:
+    """What the stock forward makes of padding and packing, in batches that have these keys."""
+    keys -= {"labels", "shift_labels"}
+    if keys not in role.measured:
+        model = CausalLM(unwrap(role.model).module)
+        with model.precision():
+            role.measured[keys] = measure_layout(model, keys, use_cache=False)
+    layout: StockLayout = role.measured[keys]
+    return layout

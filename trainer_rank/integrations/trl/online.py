@@ -1,20 +1,24 @@
-"""TRL's `GRPOTrainer` and `RLOOTrainer`, which train on groups of completions that they sample."""
+"""TRL's `GRPOTrainer` and `RLOOTrainer`, which train on groups of completions that they sample.
+
+Importing this needs TRL, whose classes these derive from. Those import vLLM if it is installed, so
+these have a module of their own, and the other trainers do not wait for it.
+"""
 
 import inspect
 import math
 from typing import Any
 
-from trainer_rank.integrations.trl.base import BudgetedTrainer, Caller
-from trainer_rank.integrations.trl.versions import stock_trainer
+from trainer_rank.integrations.core import POLICY
+from trainer_rank.integrations.trl.base import Caller, TrlTrainer, stock_trainer
 
 
-class _OnlineTrainer(BudgetedTrainer):
+class _OnlineTrainer(TrlTrainer):
     """Scores a whole generation batch at once, so that each group's prompt is computed once."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        shares = self._ranks.arguments.get("share_prefixes", self.neftune_noise_alpha is None)
-        if shares and (advice := _settings_that_keep_groups(self.args)):
+        advice = _settings_that_keep_groups(self.args)
+        if advice is not None and self._rank_options(POLICY)["share_prefixes"]:
             self._warn_once(
                 "TRL shuffles completions before it cuts them into accumulation steps, so a "
                 "prompt is computed again in each step that has a part of its group. Set "
@@ -28,7 +32,7 @@ class _OnlineTrainer(BudgetedTrainer):
         # If a later release renames one of these, it counts as asked for.
         wants_router_loss = call.arguments.get("compute_aux_loss", True)
         wants_more = wants_router_loss or call.arguments.get("compute_entropy", True)
-        if not wants_router_loss:  # which TRL averages over its chunks
+        if not wants_router_loss:  # which TRL averages over its slices of `batch_size` rows
             call.arguments.pop("batch_size", None)
         with self._diverting_calls(Caller.TRL if wants_more else Caller.TRL_FOR_LOG_PROBS):
             return method(*call.args, **call.kwargs)

@@ -1,14 +1,17 @@
-"""Makes the several backwards of one batch look like a single one to gradient hooks.
+"""Makes the several backwards of one batch look like a single one to the user's gradient hooks.
 
 The stock `Trainer` runs one backward for each batch, and hooks rely on that. A layer-wise optimizer
-steps in a hook, and a hook that clamps gives another result for the parts than for their sum.
-
-So, whatever they do, the hooks of parameters are silenced while the micro-batches run. The batch's
+steps in a hook, and a hook that clamps gives another result for the parts than for their sum. So,
+whatever they do, the hooks of parameters are silenced while the micro-batches run. The batch's
 whole gradient is then sent through them once.
+
+A module's hooks cannot wait, because the gradient of an activation exists only during its own
+backward. They run for each micro-batch, which gives the stock result only if they are linear, as
+the self-check makes sure, and if they do not step.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,10 +20,16 @@ import torch.distributed as dist
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.execution.guards import WeightGuard
+from trainer_rank.integrations.batch import raising_on_every_rank
 from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.checks.users_code import has_backward_hooks
 from trainer_rank.rank import TrainerRank
 from trainer_rank.sharding.fsdp2_state import is_unit
+from trainer_rank.sharding.protocol import unwrap
 from trainer_rank.utils import torch_internals
 from trainer_rank.utils.patching import hook_tables, patched, silenced
 from trainer_rank.utils.torch_internals import HookTable
@@ -28,20 +37,56 @@ from trainer_rank.utils.torch_internals import HookTable
 _Gradients = dict[nn.Parameter, torch.Tensor]
 
 
-def deferring_parameter_hooks(
-    model: CausalLM, ddp: DistributedDataParallel | None, rank: TrainerRank, syncs: bool
-) -> AbstractContextManager[None]:
-    """Runs the parameters' hooks once, after the block, on the gradient that the block added.
+@contextmanager
+def guarding_hooks(model: nn.Module, rank: TrainerRank, accelerator: Any) -> Iterator[None]:
+    """Runs the parameters' hooks once, after the block, and refuses a step inside it.
 
-    The block runs one loop of `rank`, with its loss divided by the number of processes. `syncs` is
-    whether the stock backward would reduce this batch's gradient over them.
+    The block runs one loop of `rank`, with its loss divided by the number of processes.
     """
-    parameters = [p for p in model.parameters.values() if p.requires_grad]
-    if is_unit(model.module):
-        return _deferred_under_fsdp2(parameters, syncs)
-    if ddp is not None:
-        return _deferred_under_ddp(parameters, ddp, rank, syncs)
-    return _deferred([p for p in parameters if _hook_tables(p)])
+    state = accelerator.gradient_state
+    # This is whether the stock backward would reduce this batch's gradient over the processes.
+    syncs = state.sync_gradients or state.plugin_kwargs.get("sync_each_batch", False)
+    causal_lm, ddp = CausalLM(model), unwrap(model).ddp
+    parameters = [p for p in causal_lm.parameters.values() if p.requires_grad]
+    if is_unit(causal_lm.module):
+        deferred = _deferred_under_fsdp2(parameters, syncs)
+    elif ddp is not None:
+        deferred = _deferred_under_ddp(parameters, ddp, rank, syncs)
+    else:
+        deferred = _deferred([p for p in parameters if _hook_tables(p)])
+    with deferred, _refusing_steps(causal_lm, rank):
+        yield
+
+
+@contextmanager
+def _refusing_steps(model: CausalLM, rank: TrainerRank) -> Iterator[None]:
+    """Watches the backwards in the block, and raises before the Trainer's optimizer can step.
+
+    An optimizer that steps inside the block is stopped before it does. A hook that writes to the
+    weights by hand can be noticed only afterwards.
+    """
+    trained = {name: p for name, p in model.parameters.items() if p.requires_grad}
+    trained_set = set(trained.values())
+
+    def refuse_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if any(p in trained_set for group in optimizer.param_groups for p in group["params"]):
+            raise _stepped(f"{type(optimizer).__name__} was about to step")
+
+    guard = WeightGuard(trained if has_backward_hooks(model.modules) else {})
+    with register_optimizer_step_pre_hook(refuse_step):
+        yield
+    with raising_on_every_rank(rank):
+        guard.excuse_writes_so_far()
+        if (name := guard.first_changed()) is not None:
+            raise _stepped(f"{name} was changed")
+
+
+def _stepped(found: str) -> TrainerRankRuntimeSupportError:
+    return TrainerRankRuntimeSupportError(
+        f"{found} in the middle of a batch. trainer_rank runs a backward for each micro-batch, "
+        "so that step would use only a part of the gradient. Step in a hook from the parameter's "
+        "register_post_accumulate_grad_hook(), which runs once for each batch."
+    )
 
 
 @contextmanager
@@ -72,8 +117,8 @@ def _deferred_under_ddp(
     """
     hooked = _on_any_rank(rank, parameters, lambda p: bool(_hook_tables(p)))
     ignored, hooked_set = ddp.parameters_to_ignore, set(hooked)
-    averaged = {name: p for name, p in ddp.module.named_parameters() if p in hooked_set}
-    averaged = {name: p for name, p in averaged.items() if name not in ignored}
+    named = ddp.module.named_parameters()
+    averaged = {name: p for name, p in named if p in hooked_set and name not in ignored}
     world_size = dist.get_world_size(ddp.process_group)
     with (
         _deferred(hooked, scale=world_size),

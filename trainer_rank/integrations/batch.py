@@ -1,6 +1,7 @@
 """Reads a collator's batch as the sequences that the stock `Trainer` would score, or refuses it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,6 +11,9 @@ from numpy.typing import NDArray
 
 from trainer_rank import reading
 from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.inputs import ForwardInput
+from trainer_rank.integrations.padded import read_padded
+from trainer_rank.rank import TrainerRank
 from trainer_rank.requests import IGNORE, Ints
 
 # These repeat what `position_ids` says, for kernels that want it in another form.
@@ -18,6 +22,8 @@ TOKEN_TYPE_KEYS = ("token_type_ids", "mm_token_type_ids")
 _TOKEN_KEYS = ("input_ids", "labels", "attention_mask", "position_ids", "shift_labels")
 KEYS = frozenset({*_TOKEN_KEYS, *BOUNDARY_KEYS, *TOKEN_TYPE_KEYS})  # all that a batch may have
 ROW_KEYS = (*_TOKEN_KEYS, *TOKEN_TYPE_KEYS, "seq_idx")  # have a row for each row of the batch
+
+REFUSALS = (TypeError, ValueError, TrainerRankRuntimeSupportError)
 
 _Mask = NDArray[np.bool_]
 
@@ -49,10 +55,7 @@ class CollatedBatch:
         """
         batch = {key: value for key, value in batch.items() if value is not None}
         _check_keys(batch)
-        ids = reading.padded_ids("input_ids", batch["input_ids"])
-        real = np.ones(ids.shape, np.bool_)
-        if "attention_mask" in batch:
-            real = reading.padded_mask("attention_mask", batch["attention_mask"], ids.shape)
+        ids, real = read_padded(batch["input_ids"], batch.get("attention_mask"))
         starts = _row_starts(real)
         targets = _targets(batch, real)
         scored = targets != IGNORE
@@ -70,8 +73,9 @@ class CollatedBatch:
         _check_boundary_keys(batch, starts, scored)
 
         boundaries = np.flatnonzero(starts[real])
-        tokens_of, targets_of = (np.split(rows[real], boundaries)[1:] for rows in (ids, targets))
-        kept = [index for index, one in enumerate(targets_of) if (one != IGNORE).any()]
+        tokens_of = np.split(ids[real], boundaries)[1:]
+        targets_of = np.split(targets[real], boundaries)[1:]
+        kept = [index for index, sequence in enumerate(targets_of) if (sequence != IGNORE).any()]
         if keep_unscored or not kept:  # without targets, the stock backward still leaves zeros
             kept = list(range(len(boundaries)))
         start_columns = starts.nonzero()[1]
@@ -91,7 +95,7 @@ class CollatedBatch:
 
 
 def is_flattened(batch: Mapping[str, Any]) -> bool:
-    """Whether the batch has no padding but in sequences of its own, so that they fill its rows."""
+    """Whether the batch's sequences fill its rows. Any padding is then a sequence of its own."""
     ids = batch.get("input_ids")
     if not isinstance(ids, torch.Tensor) or "attention_mask" in batch:
         return False
@@ -116,8 +120,31 @@ def without_first_labels(batch: Any) -> Any:
     return {**batch, "labels": labels.masked_fill(first, IGNORE)} if first.any() else batch
 
 
+@contextmanager
+def raising_on_every_rank(rank: TrainerRank) -> Iterator[None]:
+    """If the block is refused on any rank, raises that error on all, so that none waits for it.
+
+    `forward_micro_batches()` shares an error in any rank's inputs with the others. So a rank that
+    failed calls it with inputs that raise its error when they are read.
+    """
+    errors: list[Exception] = []
+
+    def inputs() -> Iterator[ForwardInput]:
+        yield from ()
+        if errors:
+            raise errors.pop()
+
+    try:
+        yield
+    except REFUSALS as error:
+        errors.append(error)
+    if rank.reduce(torch.tensor(len(errors))):
+        rank.forward_micro_batches(inputs())
+
+
 def _check_keys(batch: Mapping[str, Any]) -> None:
-    if unknown := ", ".join(sorted(batch.keys() - KEYS)):
+    unknown = ", ".join(sorted(batch.keys() - KEYS))
+    if unknown:
         raise _refusal(
             f"The batch has {unknown}, but only token ids can be passed to the model",
             "Images, audio and other inputs are not supported: without them, the model would see "
@@ -148,7 +175,8 @@ def _check_keys(batch: Mapping[str, Any]) -> None:
 def _row_starts(real: _Mask) -> _Mask:
     """True for the first real token of each row."""
     starts: _Mask = real & np.diff(real, axis=1, prepend=False)
-    if (gapped := starts.sum(axis=1) > 1).any():
+    gapped = starts.sum(axis=1) > 1
+    if gapped.any():
         raise _refusal(
             f"attention_mask[{gapped.argmax()}] has padding between its tokens",
             "Move the padding to one end of the row. If those are real tokens, such as an EOS "
@@ -198,7 +226,9 @@ def _check_first_positions(first_positions: Ints) -> None:
 
 def _check_boundary_keys(batch: Mapping[str, Any], starts: _Mask, scored: _Mask) -> None:
     """Some kernels read `BOUNDARY_KEYS` and others `position_ids`, so the two have to agree."""
-    for key in (key for key in BOUNDARY_KEYS if key in batch):
+    for key in BOUNDARY_KEYS:
+        if key not in batch:
+            continue
         agrees = "position_ids" in batch and "attention_mask" not in batch
         if agrees and key.startswith("cu_seq_lens"):
             agrees = _cumulative_lengths_agree(reading.token_ids(key, batch[key]), starts, scored)
@@ -229,7 +259,8 @@ def _targets(batch: Mapping[str, Any], real: _Mask) -> Ints:
     targets = reading.padded_ids(name, batch[name], real.shape)
     if name == "labels":
         targets = np.pad(targets[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORE)
-    if (on_padding := (targets != IGNORE) & ~real).any():
+    on_padding = (targets != IGNORE) & ~real
+    if on_padding.any():
         row, column = np.argwhere(on_padding)[0]
         if name == "labels":
             column += 1

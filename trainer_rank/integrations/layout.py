@@ -1,4 +1,9 @@
-"""Measures, on a few tokens, whether a sequence's result depends on where in its batch it lies."""
+"""Measures, on a few tokens, whether a sequence's stock result depends on where in its batch it is.
+
+We compute each sequence as if it were alone. The model's own forward may not: learned positions
+count left padding, a recurrent layer leaks between packed sequences, and some kinds of RoPE follow
+the batch's width. The mixin refuses such a batch, and TRL's trainers warn of it.
+"""
 
 from collections.abc import Set
 from dataclasses import dataclass
@@ -7,23 +12,22 @@ from typing import Any
 import torch
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
-from trainer_rank.integrations.hf_trainer.batch import BOUNDARY_KEYS, TOKEN_TYPE_KEYS, CollatedBatch
-from trainer_rank.integrations.hf_trainer.sample_batch import (
-    LENGTH,
-    OFFSET,
-    can_run,
-    has_gradients,
-    run_sample,
-    sample_row,
-)
+from trainer_rank.integrations.batch import BOUNDARY_KEYS, TOKEN_TYPE_KEYS, CollatedBatch
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checks.packing import Obstacle
 from trainer_rank.model.checks.self_check import self_check
+from trainer_rank.model.checks.trials import sample_tokens, without_saving
+from trainer_rank.model.draws import without_randomness
 from trainer_rank.model.neftune import no_noise
 from trainer_rank.model.no_trace import restoring_state
+from trainer_rank.utils.checking import Tolerances, attempt, holds
 from trainer_rank.utils.cleanup import interruptible
-from trainer_rank.utils.patching import patched
-from trainer_rank.utils.precision import matmul_dtype
+from trainer_rank.utils.patching import Patch, patched
+from trainer_rank.utils.precision import gradient_mode, matmul_dtype
+
+LENGTH = 6  # tokens in the sample sequence
+OFFSET = 9  # tokens of padding, or of another sequence, that are put before it
+_WINDOW_SIZE = 4  # replaces the model's attention window, which is longer than the sample
 
 
 @dataclass(frozen=True)
@@ -57,8 +61,9 @@ class StockLayout:
         return None
 
     def check(self, batch: CollatedBatch) -> None:
-        """Raises if there is a `difference`."""
-        if (difference := self.difference(batch)) is None:
+        """Raises if there is a `difference`, with advice on how to avoid it."""
+        difference = self.difference(batch)
+        if difference is None:
             return
         if self._offsets_matter(batch):
             cure = "Use a collator that gives each sequence a row and pads on the right."
@@ -81,7 +86,7 @@ class StockLayout:
 
 @interruptible
 @torch.no_grad()
-def measure(model: CausalLM, keys: Set[str], **keywords: Any) -> StockLayout:
+def measure_layout(model: CausalLM, keys: Set[str], **keywords: Any) -> StockLayout:
     """Runs the model on sample batches that have `keys`. `keywords` go to every forward."""
     tokens = sample_row(model)
     sequence = tokens[:, OFFSET:]
@@ -90,10 +95,12 @@ def measure(model: CausalLM, keys: Set[str], **keywords: Any) -> StockLayout:
         return run_sample(model, **batch, **keywords).logits[0, -LENGTH:]
 
     def differ(found: torch.Tensor, expected: torch.Tensor) -> bool:
-        tolerance = _tolerance(model, expected)
+        dtypes = {p.dtype for p in model.parameters.values()}
+        dtypes |= {expected.dtype, matmul_dtype(expected)}
+        tolerance = Tolerances.LAYOUT.of(*dtypes, tf32=model.device.type == "cuda")
         found, expected = (logits.float().log_softmax(-1) for logits in (found, expected))
         spread = (expected - expected.mean(-1, keepdim=True)).norm()
-        return not (found - expected).norm() <= tolerance * spread
+        return not holds(bool((found - expected).norm() <= tolerance * spread), model.device)
 
     alone = logits_of(input_ids=sequence)
     for key in keys & set(TOKEN_TYPE_KEYS):
@@ -106,12 +113,12 @@ def measure(model: CausalLM, keys: Set[str], **keywords: Any) -> StockLayout:
     depends_on_offset = treats_one_row_otherwise = False
     offset_batch = _offset_batch(tokens, keys)
     # If the model cannot run such a batch, there is no stock result that ours could differ from.
-    if offset_batch is not None and can_run(model, **offset_batch, **keywords):
+    if offset_batch is not None and _can_run(model, **offset_batch, **keywords):
         at_offset = logits_of(**offset_batch)
         depends_on_offset = differ(at_offset, alone) or _counts_columns(model)
         if keys.isdisjoint(BOUNDARY_KEYS):
             twice = {key: value.repeat(2, 1) for key, value in offset_batch.items()}
-            if can_run(model, **twice, **keywords):
+            if _can_run(model, **twice, **keywords):
                 treats_one_row_otherwise = differ(logits_of(**twice), at_offset)
     return StockLayout(
         name=model.name,
@@ -123,6 +130,48 @@ def measure(model: CausalLM, keys: Set[str], **keywords: Any) -> StockLayout:
         rope_length_limit=model.rope_length_limit,
         dynamic_rope=bool(model.dynamic_ropes),
     )
+
+
+def sample_row(model: CausalLM) -> torch.Tensor:
+    """Returns `[1, OFFSET + LENGTH]` made-up token ids."""
+    return torch.from_numpy(sample_tokens(model, OFFSET + LENGTH)).to(model.device)[None]
+
+
+def run_sample(model: CausalLM, **batch: Any) -> Any:
+    """Runs the model's own forward in its present mode, with no dropout, noise or trace left."""
+    layers = [module for module in model.modules if "gradient_checkpointing" in vars(module)]
+    patches: list[Patch] = [(vars(layer), "gradient_checkpointing", False) for layer in layers]
+    patches += no_noise(model.embeddings)
+    outputs: list[Any] = []
+    with (
+        restoring_state(model),
+        patched([*patches, *model.compiled.uncompiled, *model.narrowed_window(_WINDOW_SIZE)]),
+        without_randomness(model.modules),
+        gradient_mode(_has_gradients(model)),
+        without_saving(),
+        # The output is taken before FSDP2's hook, which may round the loss to 16 bits.
+        model.module.register_forward_hook(lambda *a: outputs.append(a[2]), prepend=True),
+    ):
+        model.module(**batch, return_dict=True)
+    return outputs[0]
+
+
+def _can_run(model: CausalLM, **batch: Any) -> bool:
+    """Whether the model's own forward accepts the batch. No other rank takes part."""
+
+    def trial() -> None:
+        with model.sharding.forward():  # which leaves FSDP2 in order if the forward raises
+            run_sample(model, **batch)
+
+    return attempt(trial) is None
+
+
+def _has_gradients(model: CausalLM) -> bool:
+    """Whether a sample runs with gradients. A layer that sees none may set itself up for inference.
+
+    FSDP2 would wait for the backward of such a forward.
+    """
+    return model.module.training and not model.under_fsdp2
 
 
 def _offset_batch(tokens: torch.Tensor, keys: Set[str]) -> dict[str, Any] | None:
@@ -154,14 +203,5 @@ def _counts_columns(model: CausalLM) -> bool:
     Llama 4 scales attention every 8,192 columns, which no short sample shows. The self-check does.
     """
     with restoring_state(model), patched(no_noise(model.embeddings)):
-        why = self_check(model, has_gradients(model)).why_not_packed
+        why = self_check(model, _has_gradients(model)).why_not_packed
     return why is not None and why.obstacle is Obstacle.DEPENDS_ON_ROW
-
-
-def _tolerance(model: CausalLM, logits: torch.Tensor) -> float:
-    """How far rounding alone may move the sample's logprobs, relative to their spread."""
-    dtypes = {p.dtype for p in model.parameters.values()}
-    dtypes |= {logits.dtype, matmul_dtype(logits)}
-    if any(dtype.itemsize < torch.float32.itemsize for dtype in dtypes):
-        return 0.1
-    return 0.02 if model.device.type == "cuda" else 1e-3  # CUDA may use TF32

@@ -1,0 +1,365 @@
+"""What every trainer here is built on: a rank for each model, a measured step, and its logging.
+
+There are two kinds of trainer, which differ in who computes the loss. `TrainerRankMixin` replaces
+the `Trainer`'s step, and adds up the cross-entropy itself (`mixin.py`). `TrlTrainer` lets TRL's
+step run, and answers its calls of the model (`trl/base.py`). Both read a collator's tensors with
+`batch.py`, and learn from `layout.py` whether padding or packing changes the stock result.
+"""
+
+import inspect
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import torch
+from torch import nn
+from torch.distributed import ReduceOp
+
+from trainer_rank.errors import TrainerRankMemoryError, TrainerRankRuntimeSupportError
+from trainer_rank.integrations.batch import without_first_labels
+from trainer_rank.integrations.hooks import guarding_hooks
+from trainer_rank.integrations.predictions import Predictor
+from trainer_rank.memory.tracker import PeakTracker
+from trainer_rank.model import discovery
+from trainer_rank.model.adapters import Adapters
+from trainer_rank.outputs import MicroBatch
+from trainer_rank.rank import TrainerRank
+from trainer_rank.sharding.protocol import unwrap
+from trainer_rank.utils import dynamo
+from trainer_rank.utils.messages import warn
+from trainer_rank.utils.patching import Patch, call_patched, shadow
+from trainer_rank.utils.sizes import parse_bytes
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Base
+else:
+    _Base = object
+
+# The trained model has two roles, because under DDP only training is given the wrapped model.
+POLICY, EVALUATED_POLICY = "policy", "evaluated policy"
+
+_SET_BY_THE_TRAINER = {"model", "memory_budget", "data"}
+_MIB = 2**20
+
+
+class Role(NamedTuple):
+    """A model in one of its uses, such as the policy or the reference, and what is known of it."""
+
+    model: nn.Module  # with any wrappers
+    rank: TrainerRank
+    measured: dict[Hashable, Any]  # what its own forward did, by the kind of batch
+
+
+class MeasuredLoop:
+    """One batch's `forward_micro_batches()`, with the memory figures that a trainer logs.
+
+    It is a context manager, and a loop that is still suspended at the end of the block is resumed
+    there. So the loop's body can be code that we do not call, such as TRL's loss and backward.
+    """
+
+    def __init__(self, role: Role, device: torch.device) -> None:
+        self.role, self.device = role, device
+        self._open = ExitStack()
+        self._batches: Iterator[MicroBatch] | None = None
+        self._tracker: PeakTracker | None = None
+        self._predicted_bytes = self._count = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """Resumes the loop, which then learns from the step and sums the ranks' gradients."""
+        with self._open:
+            if kind is None and self._batches is not None:
+                next(self._batches, None)
+
+    @property
+    def has_begun(self) -> bool:
+        return self._batches is not None
+
+    def begin(
+        self,
+        items: Sequence[object],
+        *,
+        no_grad: bool | None = None,
+        forward_context: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> Iterator[MicroBatch]:
+        """Returns the micro-batches of `items`. Only the forwards run in `forward_context`."""
+        batches = self._measured(items, no_grad, forward_context)
+        self._batches = self._open.enter_context(closing(batches))
+        return self._batches
+
+    def figures(self) -> dict[str, float]:
+        """What the batch took, under the names that the trainer logs."""
+        peak_bytes = 0 if self._tracker is None else self._tracker.peak_bytes
+        return {
+            "memory_peak_mib": peak_bytes / _MIB,
+            "memory_predicted_mib": self._predicted_bytes / _MIB,
+            "micro_batches": self._count,
+        }
+
+    def _measured(
+        self,
+        items: Sequence[object],
+        no_grad: bool | None,
+        forward_context: Callable[[], AbstractContextManager[object]],
+    ) -> Generator[MicroBatch, None, None]:
+        loop = self.role.rank.forward_micro_batches(items, no_grad=no_grad)
+        with PeakTracker(self.device) as self._tracker, closing(loop):
+            while True:
+                start_bytes = self._tracker.current_bytes
+                with forward_context():
+                    batch = next(loop, None)
+                if batch is None:
+                    return
+                admitted_bytes = start_bytes + batch.stats.estimated_required_bytes
+                self._predicted_bytes = max(self._predicted_bytes, admitted_bytes)
+                self._count += 1
+                yield batch
+                del batch
+
+
+class TrainerCore(_Base):  # type: ignore[misc]
+    """Goes before a `Trainer` among a class's bases, and adds `memory_budget` and `rank_options`.
+
+    A subclass writes the steps, from these parts:
+
+    - `_role(name, model)` gives a model its `TrainerRank`. Any name will do, so a teacher or a
+      reward model needs no change here.
+    - `_training(role)` goes around one batch's forwards and backwards.
+    - `_predictor` makes the predictions of the evaluation loop that is under way.
+    - `_compiled_layers(model)` applies `torch_compile`.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        memory_budget: int | float | str | None = None,
+        rank_options: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.__options = _read_options(memory_budget, rank_options)
+        self._roles: dict[str, Role] = {}
+        self._training_loop: MeasuredLoop | None = None  # of the training step under way
+        self._predictor: Predictor | None = None
+        self.__highest_figures: dict[str, float] = {}  # since they were last logged
+        self.__warned_of: set[str] = set()
+        super().__init__(*args, **kwargs)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """The `Trainer` calls this before any model is prepared."""
+        super().create_accelerator_and_postprocess()
+        self.__compile_options = _take_over_compilation(self.accelerator)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        """Removes the labels that are not scored, before `num_items_in_batch` counts them."""
+        return super().get_batch_samples(
+            map(self._without_first_labels, epoch_iterator), *args, **kwargs
+        )
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the stock loop, with one `Predictor` for all its steps."""
+        predictor = Predictor(self, self._warn_of_evaluation, owns_step=self._owns_predictions())
+        outer, self._predictor = self._predictor, predictor
+        try:
+            with predictor.during_loop():
+                return super().evaluation_loop(*args, **kwargs)
+        finally:
+            self._predictor = outer
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """Logs, with each training loss, the highest memory figures since the previous one."""
+        if "loss" in logs:
+            logs.update(self.__highest_figures)
+            self.__highest_figures = {}
+        super().log(logs, *args, **kwargs)
+
+    def _role(self, name: str, model: nn.Module) -> Role:
+        """The role of this name. It is made at its first use, and again if its model changes."""
+        if name not in self._roles or self._roles[name].model is not model:
+            rank = TrainerRank(model, data="local", **self._rank_options(name))
+            self._roles[name] = Role(model, rank, {})
+        return self._roles[name]
+
+    def _rank_options(self, role_name: str) -> dict[str, Any]:
+        options = dict(self.__options)
+        # NEFTune draws its noise for each row, so no two rows are alike.
+        has_noise = role_name == POLICY and self.neftune_noise_alpha is not None
+        options.setdefault("share_prefixes", not has_noise)
+        if role_name != POLICY:
+            options["log"] = None
+        if role_name not in (POLICY, EVALUATED_POLICY):  # a profile belongs to one model
+            options["profile"] = None
+        return options
+
+    @contextmanager
+    def _training(self, role: Role) -> Iterator[MeasuredLoop]:
+        """Gives one batch its loop, defers its gradient hooks, and keeps its figures for `log`.
+
+        The stock gradient is the mean over the processes, and the loop gives their sum. So the
+        block has to divide its loss by their number.
+        """
+        self._training_loop = loop = MeasuredLoop(role, self.args.device)
+        try:
+            with guarding_hooks(role.model, role.rank, self.accelerator), loop:
+                yield loop
+        finally:
+            self._training_loop = None
+        figures = loop.figures()
+        values = torch.tensor(list(figures.values()), dtype=torch.float32, device=loop.device)
+        role.rank.reduce(values, ReduceOp.MAX)
+        for name, value in zip(figures, values.tolist(), strict=True):
+            self.__highest_figures[name] = max(value, self.__highest_figures.get(name, 0))
+
+    def _accumulation_divisor(self, num_items_in_batch: torch.Tensor | int | None) -> int:
+        """What the stock step divides the result of `compute_loss` by.
+
+        That is 1 if the loss is already divided by the count of all the accumulated batches.
+        """
+        is_scaled = getattr(self, "loss_is_scaled_for_ga", None)
+        if is_scaled is None:
+            is_scaled = self.model_accepts_loss_kwargs and num_items_in_batch is not None
+        return 1 if is_scaled else int(self.current_gradient_accumulation_steps)
+
+    def _owns_predictions(self) -> bool:
+        """Whether our predictions go straight to the evaluation loop, past no code of the user's.
+
+        Only then may they be preprocessed early, or be in host memory.
+        """
+        raise NotImplementedError
+
+    def _compiled_layers(self, model: nn.Module) -> list[Patch]:
+        """Patches that apply `torch_compile=True` to each layer, in place of the whole model.
+
+        They go around our own passes only, so generation and the trained model stay uncompiled.
+        """
+        if self.__compile_options is None:
+            return []
+        layers = list(_layers_in(model))
+        if not layers:
+            self._warn_once(
+                f"{discovery.name_of(model)} runs uncompiled, because transformers does not mark "
+                "its layers. Call compile() on each of them in place of torch_compile, and they "
+                "stay compiled."
+            )
+        compiler = torch.compile(**self.__compile_options)
+        return [
+            shadow(layer, "forward", compiler(layer.forward))
+            for layer in layers
+            if dynamo.compilation_of(layer) is None and not dynamo.is_disabled(layer)
+        ]
+
+    def _without_first_labels(self, batch: Any) -> Any:
+        cleaned = without_first_labels(batch)
+        if cleaned is not batch:
+            self._warn_once(
+                "The first token after left padding has a label, which the stock Trainer predicts "
+                "from padding. It is left out: loss and gradient are those of right padding."
+            )
+        return cleaned
+
+    def _warn_of_evaluation(self, message: str) -> None:
+        self._warn_once(message, subject="evaluation")
+
+    def _warn_once(self, message: str, subject: str | None = None) -> None:
+        """A message that has each batch's own figures needs a `subject`, to be given only once."""
+        subject = subject or message
+        if subject not in self.__warned_of:
+            self.__warned_of.add(subject)
+            warn(message)
+
+
+def check_engine(trainer: Any) -> None:
+    """Raises if the `Trainer` runs its backward, or divides its work, in an unsupported way."""
+
+    def refusal(found: str, cure: str) -> TrainerRankRuntimeSupportError:
+        return TrainerRankRuntimeSupportError(f"trainer_rank does not support {found}. {cure}.")
+
+    if trainer.args.optim in ("lomo", "adalomo"):
+        raise refusal(
+            "LOMO, for which the Trainer replaces the backward with the optimizer's own",
+            "Use the stock Trainer, or another optim, which will keep all the gradients in memory",
+        )
+    if trainer.args.n_gpu > 1:
+        raise refusal("DataParallel", "Start one process for each GPU with torchrun")
+    if trainer.is_deepspeed_enabled:
+        raise refusal("DeepSpeed", "Use DDP or FSDP2")
+    if trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2:
+        raise refusal("FSDP1", "Set the version in fsdp_config to 2")
+    parallelism = trainer.accelerator.parallelism_config
+    if parallelism is not None and parallelism.non_data_parallel_size > 1:
+        raise refusal("tensor, context or sequence parallelism", "Use DDP or FSDP2")
+
+
+def check_model(model: nn.Module) -> None:
+    """Raises for a model that a `TrainerRank` will refuse, as far as a trainer's constructor knows.
+
+    The weights may not be on their device yet, so this makes no `CausalLM`.
+    """
+    module = unwrap(model).module
+    modules = list(module.modules())
+    discovery.check_modules(module, modules)
+    discovery.find_head(module, modules)
+    Adapters(modules)
+
+
+@contextmanager
+def explaining_memory_errors() -> Iterator[None]:
+    """Adds a note to a memory error, whose items and requests a trainer's user has never seen."""
+    try:
+        yield
+    except TrainerRankMemoryError as error:
+        error.add_note(
+            "In a trainer, a request is one sequence, and an item is one sequence or the whole "
+            "batch. To cut or drop them, shorten the longest examples, as max_length and "
+            "max_completion_length do in TRL, or take them out of the data set."
+        )
+        raise
+
+
+def _read_options(
+    memory_budget: int | float | str | None, rank_options: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """The arguments for the ranks. Those are made late, so mistakes in the names are found here."""
+    if not isinstance(rank_options, Mapping | None):
+        raise TypeError(
+            "rank_options must be a dict of TrainerRank's arguments; found "
+            f"{type(rank_options).__name__}"
+        )
+    options = dict(rank_options or {})
+    known = inspect.signature(TrainerRank).parameters.keys() - _SET_BY_THE_TRAINER
+    for name in options:
+        if name not in known:
+            raise TypeError(f"rank_options may have {sorted(known)}; found {name!r}")
+    if memory_budget is not None:
+        options["memory_budget"] = parse_bytes("memory_budget", memory_budget)
+    return options
+
+
+def _take_over_compilation(accelerator: Any) -> dict[str, Any] | None:
+    """Stops an `Accelerator` from compiling its models, and returns the options that it had.
+
+    A child cannot run a graph of the whole model, since it has our hooks and masks in it, and
+    accelerate's wrapper would hide FSDP2's root. A child does keep compiled layers compiled.
+    """
+    from accelerate.utils import DynamoBackend
+
+    plugin = accelerator.state.dynamo_plugin
+    if plugin.backend == DynamoBackend.NO:
+        return None
+    # All the accelerators of a process share the plugin, so it cannot be changed for good.
+    switched_off = [(vars(plugin), "backend", DynamoBackend.NO)]
+    accelerator.prepare = partial(call_patched, switched_off, accelerator.prepare)
+    accelerator.prepare_model = partial(call_patched, switched_off, accelerator.prepare_model)
+    return dict(plugin.to_kwargs())
+
+
+def _layers_in(module: nn.Module) -> Iterator[nn.Module]:
+    from transformers import GradientCheckpointingLayer
+
+    if isinstance(module, GradientCheckpointingLayer):
+        yield module
+    else:
+        for part in module.children():
+            yield from _layers_in(part)

@@ -1,1 +1,0 @@
-"""The mixin for transformers' `Trainer`. "Stock" means the `Trainer` without the mixin."""
