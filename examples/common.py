@@ -153,11 +153,11 @@ class Steps:
         began = time.perf_counter()
         with PeakTracker(self._args.device) as tracker:
             metric, stats = accumulate(*arguments)
-        speed = sum(one.logical_tokens for one in stats) / (time.perf_counter() - began)
+        speed = sum(batch.logical_tokens for batch in stats) / (time.perf_counter() - began)
         self._optimizer.step()
         self._optimizer.zero_grad()
         self._number += 1
-        predicted = max((one.estimated_required_bytes for one in stats), default=0)
+        predicted = max((batch.estimated_required_bytes for batch in stats), default=0)
         self._print(
             f"{self._number:4}  {metric:6.3f}  {len(stats):13}  {predicted / 2**20:13.1f}  "
             f"{tracker.peak_bytes / 2**20:12.1f}  {speed:8.0f}"

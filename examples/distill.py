@@ -68,9 +68,9 @@ def accumulate_full_gradients(
     rank: TrainerRank, lessons: list[Lesson], teacher: TrainerRank
 ) -> tuple[float, list[MicroBatchStats]]:
     def divergence(logits: torch.Tensor, teacher_states: torch.Tensor) -> torch.Tensor:
-        """KL(teacher || student) for each row of one chunk."""
+        """KL(teacher || student) for each row of one tile."""
         with torch.no_grad():
-            taught = teacher.map_logits(lambda one: one.float().log_softmax(-1), teacher_states)
+            taught = teacher.map_logits(lambda tile: tile.float().log_softmax(-1), teacher_states)
         return (taught.exp() * (taught - logits.float().log_softmax(-1))).sum(-1)
 
     requests, states = zip(*lessons, strict=True)

@@ -17,7 +17,10 @@ def accumulate_gradients(
     rank: TrainerRank, pairs: list[list[ForwardInput]], beta: float
 ) -> tuple[float, list[MicroBatchStats]]:
     # An item always arrives whole: here, a pair under the policy and under the reference.
-    items = [[*pair, *(replace(one, adapter=None, no_grad=True) for one in pair)] for pair in pairs]
+    items = []
+    for pair in pairs:
+        reference = [replace(request, adapter=None, no_grad=True) for request in pair]
+        items.append([*pair, *reference])
     step_loss, stats = torch.zeros(()), []
     for batch in rank.forward_micro_batches(items):
         sums = torch.stack([o.target_logprobs.sum() for item in batch.outputs for o in item])

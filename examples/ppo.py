@@ -32,9 +32,9 @@ class Rollout(NamedTuple):
 def accumulate_gradients(
     rank: TrainerRank, value_head: nn.Linear, rollouts: list[Rollout]
 ) -> list[MicroBatchStats]:
-    total = rank.reduce(torch.tensor(sum(len(one.returns) for one in rollouts)))
+    total = rank.reduce(torch.tensor(sum(len(rollout.returns) for rollout in rollouts)))
     stats = []
-    for batch in rank.forward_micro_batches([one.request for one in rollouts]):
+    for batch in rank.forward_micro_batches([rollout.request for rollout in rollouts]):
         logprobs, values = logprobs_and_values(batch.outputs, value_head)
         _, *columns = zip(*batch.select(rollouts), strict=True)
         old_logprobs, advantages, returns = map(torch.cat, columns)
@@ -54,8 +54,8 @@ def logprobs_and_values(
     outputs: list[ForwardOutput], value_head: nn.Linear
 ) -> tuple[Tensor, Tensor]:
     """Of the completions' tokens, end to end. A token's value is that of the state before it."""
-    logprobs = torch.cat([one.target_logprobs[-len(one.hidden_states) :] for one in outputs])
-    hidden_states = torch.cat([one.hidden_states for one in outputs])
+    logprobs = torch.cat([o.target_logprobs[-len(o.hidden_states) :] for o in outputs])
+    hidden_states = torch.cat([o.hidden_states for o in outputs])
     return logprobs, value_head(hidden_states.float()).squeeze(1)
 
 
@@ -64,10 +64,8 @@ def roll_out(
     rank: TrainerRank, value_head: nn.Linear, requests: list[ForwardInput], rewards: Tensor
 ) -> list[Rollout]:
     """The reference for the KL penalty is the same model without its adapter."""
-    policy = [replace(one, hidden_states=True, output_mask=one.target_mask) for one in requests]
-    pairs = [
-        (one, replace(plain, adapter=None)) for one, plain in zip(policy, requests, strict=True)
-    ]
+    policy = [replace(r, hidden_states=True, output_mask=r.target_mask) for r in requests]
+    pairs = zip(policy, [replace(r, adapter=None) for r in requests], strict=True)
     rollouts = []
     for batch in rank.forward_micro_batches(pairs):
         for index, (own, reference) in zip(batch.indices, batch.outputs, strict=True):
@@ -78,11 +76,11 @@ def roll_out(
             rollouts.append(Rollout(policy[index], logprobs, advantages, advantages + values))
 
     # Advantages are normalised over all the processes' tokens.
-    every = torch.cat([one.advantages for one in rollouts])
+    every = torch.cat([rollout.advantages for rollout in rollouts])
     count = rank.reduce(torch.tensor(len(every)))
     mean = rank.reduce(every.sum()) / count
     deviation = (rank.reduce((every - mean).square().sum()) / count).sqrt() + 1e-8
-    return [one._replace(advantages=(one.advantages - mean) / deviation) for one in rollouts]
+    return [r._replace(advantages=(r.advantages - mean) / deviation) for r in rollouts]
 
 
 def generalized_advantages(rewards: Tensor, values: Tensor) -> Tensor:

@@ -1,3 +1,5 @@
+"""The recipes in `examples/` and in the manual give the plain model's gradient, and run."""
+
 import importlib
 import json
 import re
@@ -27,6 +29,7 @@ from tests.reference import (
     tokens,
     with_lora,
 )
+from tests.trl.trainers import saved, words
 from trainer_rank import TrainerRank
 from trainer_rank.integrations import from_padded
 
@@ -44,7 +47,7 @@ TOKENS = sum(int(request.target_mask.sum()) for request in REQUESTS)
 
 
 def scores(model, pair):
-    return torch.stack([plain_output(model, one).target_logprobs.sum() for one in pair])
+    return torch.stack([plain_output(model, request).target_logprobs.sum() for request in pair])
 
 
 def sft_case(model):
@@ -99,12 +102,12 @@ def test_each_recipe_gives_the_plain_models_gradient_under_three_budgets(case):
     loss, expected_metric, accumulate = case(model)
     loss.backward()
     expected, budget, counts = take_gradients(model), None, []
-    for _ in range(3):  # with recomputed layers, a smaller budget may keep the same micro-batches
-        metric, stats = accumulate(TrainerRank(model, memory_budget=budget, recompute="model"))
+    for _ in range(3):
+        metric, stats = accumulate(TrainerRank(model, memory_budget=budget))
         assert_same_gradients(take_gradients(model), expected)
         assert metric == pytest.approx(expected_metric, rel=1e-4)
         counts.append(len(stats))
-        budget = 0.7 * max(one.estimated_required_bytes for one in stats)
+        budget = 0.6 * max(batch.estimated_required_bytes for batch in stats)
     assert counts[0] < counts[1] < counts[2]
 
 
@@ -153,7 +156,9 @@ def ppo_gives_the_plain_gradient(budget=None):
 
 def test_ppo_gives_the_plain_gradient_to_the_model_and_the_value_head_under_two_budgets():
     loose = ppo_gives_the_plain_gradient()
-    tight = ppo_gives_the_plain_gradient(max(one.estimated_required_bytes for one in loose) // 2)
+    tight = ppo_gives_the_plain_gradient(
+        max(batch.estimated_required_bytes for batch in loose) // 2
+    )
     assert len(loose) < len(tight)
 
 
@@ -167,7 +172,7 @@ def each_recipe_under_ddp():
         metric, stats = accumulate(TrainerRank(common.distributed(model), data=data))
         assert_same_gradients(take_gradients(model), expected)
         assert metric == pytest.approx(expected_metric, rel=1e-4)
-    return sum(one.logical_tokens for one in stats)
+    return sum(batch.logical_tokens for batch in stats)
 
 
 @pytest.mark.slow
@@ -180,7 +185,7 @@ def test_each_recipe_gives_that_gradient_in_two_processes():
 
 
 def run_the_manuals_block(heading, **names):
-    section = (ROOT / "docs/recipes.md").read_text().split(f"## {heading}\n")[1]
+    section = (ROOT / "docs/loop.md").read_text().split(f"## {heading}\n")[1]
     code = section.split("```python\n")[1].split("```")[0]
     exec(code, {**vars(trainer_rank), "torch": torch, "F": torch.nn.functional, **names})
 
@@ -301,6 +306,31 @@ def test_grpo_runs_under_torchrun(folder, tmp_path):
     assert all(row[1] > 0 and row[4] <= 4 / 1.048576 for row in printed)
     adapter = load_file(tmp_path / "adapter_model.safetensors")
     assert all(weight.any() for name, weight in adapter.items() if "lora_B" in name)
+
+
+def test_the_trl_recipe_trains_the_same_adapter_with_either_import(tmp_path, monkeypatch):
+    """It is a stock TRL script with the README's change of import."""
+    readme, source = ((ROOT / name).read_text() for name in ("README.md", "examples/trl_grpo.py"))
+    [(stock_line, our_line)] = re.findall(r"```diff\n-(.*)\n\+(.*)\n```", readme)
+    assert source.count("trainer_rank") == source.count(our_line) == 1
+
+    model = shutil.copytree(saved("llama"), tmp_path / "model")
+    tokenizer = words()
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    tokenizer.save_pretrained(model)
+    monkeypatch.setenv("CI", "true")  # or TRL would report the run to its makers
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+
+    def adapter(script, output):
+        flags = f"--model {model} --output_dir {output} --max_steps 2 --use_cpu --optim sgd"
+        monkeypatch.setattr(sys, "argv", ["recipe", *flags.split()])
+        exec(script, {"__name__": "__main__", "__file__": str(ROOT / "examples/trl_grpo.py")})
+        weights = load_file(output / "adapter_model.safetensors")
+        return {name: weight for name, weight in weights.items() if "lora_B" in name}
+
+    expected = adapter(source.replace(our_line, stock_line), tmp_path / "stock")
+    assert all(weight.any() for weight in expected.values())
+    assert_same_gradients(adapter(source, tmp_path / "ours"), expected)
 
 
 def test_a_data_file_from_windows_is_read(tmp_path):

@@ -41,7 +41,8 @@ def eval_loss(kind, model, collator=None, data=None, arguments=None, **options):
 def assert_warns_once(match, function, *args, **kwargs):
     with pytest.warns(TrainerRankWarning, match=f"memory_budget does not.*{match}") as said:
         result = function(*args, **kwargs)
-    assert [one.filename for one in said if one.category is TrainerRankWarning] == [__file__]
+    files = [warning.filename for warning in said if warning.category is TrainerRankWarning]
+    assert files == [__file__]
     return result
 
 

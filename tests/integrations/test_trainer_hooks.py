@@ -42,7 +42,7 @@ def step_on_the_accumulating_node(trainer):
         optimizer = torch.optim.SGD([parameter], lr=0.1, momentum=0.9)
         trainer.nodes.append(node := get_gradient_edge(parameter).node)
         node.register_prehook(lambda gradients: (gradients[0].clamp(-0.01, 0.01),))
-        node.register_hook(lambda *_, one=optimizer: one.step() or one.zero_grad())
+        node.register_hook(lambda *_, own=optimizer: own.step() or own.zero_grad())
 
 
 def step_everything_at_the_first_layer(trainer):

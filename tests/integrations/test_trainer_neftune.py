@@ -75,7 +75,7 @@ def test_a_common_prefix_gets_other_noise_in_each_sequence():
 
 def test_a_replay_repeats_the_noise_of_its_own_batch():
     def gradients(**options):
-        rank = TrainerRank(model, max_child_tokens=1, recompute="model", **options)
+        rank = TrainerRank(model, max_child_tokens=1, **options)
         torch.manual_seed(0)
         loss = 0
         for width in (70, 700):

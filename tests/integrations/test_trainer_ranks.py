@@ -52,7 +52,7 @@ def matches_stock(counted, arguments, lora):
     model = with_lora(build("llama")) if lora else build("llama")
     setup, budget_fraction = (padding("left"), DATA, arguments), None if arguments else 0.75
     found = assert_matches_stock(model, *setup, prepare=prepare, budget_fraction=budget_fraction)
-    assert all(isinstance(one.model_wrapped, DistributedDataParallel) for one in trainers)
+    assert all(isinstance(trainer.model_wrapped, DistributedDataParallel) for trainer in trainers)
     return found.logs
 
 
@@ -93,7 +93,7 @@ def matches_stock_under_fsdp2(name, lora, arguments, tolerance, wrapped=False):
     model = with_lora(build(name)) if lora else build(name)
     setup = padding("left"), DATA, arguments
     found = assert_matches_stock(model, *setup, prepare=prepare, tolerance=tolerance)
-    assert all(isinstance(one.model, FSDPModule) for one in trainers)
+    assert all(isinstance(trainer.model, FSDPModule) for trainer in trainers)
     assert ("CheckpointWrapper" in repr(trainers[-1].model)) == wrapped
     return found.logs
 
@@ -234,7 +234,7 @@ def predictions_match(sharded, flattened, refused_on=None):
         warnings.simplefilter("always")
         found, peak_bytes = run(BudgetedTrainer, memory_budget=budget)
     torch.testing.assert_close(found, run(Trainer)[0], atol=1e-4, rtol=1e-4)
-    return peak_bytes <= budget, sum(one.category is TrainerRankWarning for one in said)
+    return peak_bytes <= budget, sum(warning.category is TrainerRankWarning for warning in said)
 
 
 @pytest.mark.parametrize("flattened", [False, True], ids=["padded", "flattened"])

@@ -64,8 +64,7 @@ def test_a_batch_that_does_not_fit_is_split_and_replayed(tmp_path):
     setup = experts(), padding(), with_a_common_prompt(), arguments
     [whole] = train(make(BudgetedTrainer, *setup)).logs
     budget_mib, log = 0.75 * whole["memory_predicted_mib"], tmp_path / "log.jsonl"
-    rank_options = {"log": log, "recompute": "model"}
-    options = {"memory_budget": budget_mib * 2**20, "rank_options": rank_options}
+    options = {"memory_budget": budget_mib * 2**20, "rank_options": {"log": log}}
     found = train(make(BudgetedTrainer, *setup, **options))
     assert_same_training(found, train(make(Trainer, *setup)))
     assert found.logs[0]["memory_peak_mib"] <= budget_mib

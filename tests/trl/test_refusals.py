@@ -127,4 +127,4 @@ def test_a_subclass_gets_plain_logits_and_is_told_once_that_they_pass_the_budget
 
     with pytest.warns(TrainerRankWarning, match="memory_budget does not") as said:
         assert_matches_stock("SFT", extend=WeighsByLogits, fraction=None)
-    assert sum(one.category is TrainerRankWarning for one in said) == 1
+    assert sum(warning.category is TrainerRankWarning for warning in said) == 1

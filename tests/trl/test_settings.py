@@ -12,6 +12,7 @@ from tests.architectures import build
 from tests.integrations.trainers import clamp_gradients
 from tests.reference import assert_same_gradients, with_lora
 from tests.trl.trainers import (
+    ONLINE,
     assert_matches_stock,
     assert_replays_as_stock,
     assert_resumes_as_stock,
@@ -93,12 +94,11 @@ def test_accumulation_that_scatters_groups_says_once_what_would_keep_them(name):
     settings = ACCUMULATING | {"gradient_checkpointing": True}
     with pytest.warns(TrainerRankWarning, match=SCATTERED) as said:
         scattered = assert_matches_stock(name, settings, peft=True, fraction=None)
-    assert [one.filename for one in said if one.category is TrainerRankWarning] == [
-        make.__code__.co_filename
-    ]
+    files = [warning.filename for warning in said if warning.category is TrainerRankWarning]
+    assert files == [make.__code__.co_filename]
     advised = train(both(name)[1], peft=True)
     assert_same_gradients(advised.gradients[0], scattered.gradients[0])
-    rows = [sum(one["packed_tokens"] for one in run.records) for run in (advised, scattered)]
+    rows = [run.total("packed_tokens") for run in (advised, scattered)]
     assert rows[0] < 0.9 * rows[1]
 
 
@@ -124,8 +124,8 @@ def test_the_reference_scores_a_whole_generation_batch_at_once():
 )
 def test_options_of_the_losses(name, settings):
     def prepare(trainer):  # or the next trainer would read what this one has precomputed
-        for one in trainer.train_dataset.cache_files:
-            os.remove(one["filename"])
+        for file in trainer.train_dataset.cache_files:
+            os.remove(file["filename"])
 
     data = dataset(name)
     if name == "Reward":
@@ -144,7 +144,7 @@ class TruncatedSampler:
 
     def _generate_single_turn(self, *args, **kwargs):
         completions, logprobs, _ = super()._generate_single_turn(*args, **kwargs)
-        candidates = [[[one, *range(3, 4 + one % 9)] for one in ids] for ids in completions]
+        candidates = [[[id_, *range(3, 4 + id_ % 9)] for id_ in ids] for ids in completions]
         return completions, logprobs, candidates
 
 
@@ -186,7 +186,8 @@ def test_a_subclass_may_use_all_that_the_fused_call_offers():
 )
 def test_the_routers_loss_is_exact_with_shared_prefixes_and_replay(name, settings):
     settings = settings | {"router_aux_loss_coef": 0.5, "max_steps": 1}
-    found = assert_replays_as_stock(name, settings, "qwen3_moe", fraction=0.75)
+    fraction = 0.4 if name in ONLINE else 0.5
+    found = assert_replays_as_stock(name, settings, "qwen3_moe", fraction=fraction)
     assert found.logs[0]["aux_loss"] > 1
 
 

@@ -8,6 +8,7 @@ import trl
 
 from tests.trl.trainers import (
     assert_matches_stock,
+    assert_replays_as_stock,
     assert_same_training,
     both,
     load,
@@ -31,7 +32,7 @@ class OwnPrecomputation:
     """TRL's loss does not call this method."""
 
     def compute_ref_log_probs(self, *args):
-        return [2 * one for one in super().compute_ref_log_probs(*args)]
+        return [2 * logprobs for logprobs in super().compute_ref_log_probs(*args)]
 
 
 class ShorterKL:
@@ -88,6 +89,29 @@ def test_a_loss_that_calls_the_policy_and_then_the_reference_keeps_to_one_budget
     assert_matches_stock("DPO", extend=ChangesTheReference, fraction=0.5)
 
 
+class LearnsFromATeacher:
+    """Has a further model, for which it needs nothing but a name."""
+
+    def __init__(self, *args, **kwargs):
+        self.teacher = load(seed=1)
+        trl.trainer.utils.add_fused_lm_head(self.teacher)
+        super().__init__(*args, **kwargs)
+
+    def _other_models(self):
+        return {**super()._other_models(), "teacher": self.teacher}
+
+    def compute_loss(self, model, inputs, **_):
+        with torch.no_grad():
+            taught = self.teacher(**inputs, fused_lm_head=True).log_probs
+        return (model(**inputs, fused_lm_head=True).log_probs - taught).square().mean()
+
+
+def test_a_further_model_gets_a_rank_of_its_own_and_stays_out_of_the_log():
+    found = assert_matches_stock("SFT", ONE_STEP, extend=LearnsFromATeacher, fraction=None)
+    assert found.trainer._roles["teacher"].model is found.trainer.teacher
+    assert len(found.records) == 1
+
+
 class WeighsByItsGradient:
     def compute_loss(self, model, inputs, **options):
         loss = super().compute_loss(model, inputs, **options)
@@ -96,8 +120,7 @@ class WeighsByItsGradient:
 
 
 def test_a_loss_may_run_a_backward_that_replays():
-    options = {"rank_options": {"recompute": "model"}, "fraction": 0.7}
-    assert_matches_stock("SFT", ONE_STEP, extend=WeighsByItsGradient, **options)
+    assert_replays_as_stock("SFT", ONE_STEP, extend=WeighsByItsGradient, fraction=0.7)
 
 
 class CallsTheBackbone:
@@ -121,7 +144,7 @@ def test_a_deep_copy_of_a_model_that_a_trainer_has_patched_runs_its_own_weights(
         models = {"model": original, "ref_model": original, copied: duplicate}
         return train(kind, **models, **options)
 
-    found = run(ours.DPOTrainer, memory_budget="2MB", rank_options={"recompute": "model"})
+    found = run(ours.DPOTrainer, memory_budget="2MB")
     assert found.total("replayed_count")
     assert_same_training(found, run(trl.DPOTrainer))
 

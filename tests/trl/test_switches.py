@@ -41,16 +41,16 @@ def assert_layers_are_uncompiled(model):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "recompute", "budget"), [("DPO", "model", "1.2MB"), ("GRPO", "auto", "700kB")]
+    ("name", "budget", "twice"),
+    [("DPO", "1.2MB", "replayed_count"), ("GRPO", "700kB", "recomputed_layers")],
 )
-def test_torch_compile_compiles_the_layers_in_trls_trainers(backend, name, recompute, budget):
+def test_torch_compile_compiles_the_layers_in_trls_trainers(backend, name, budget, twice):
     stock, budgeted = both(name)
     expected = train(stock, ONE_STEP)
     AcceleratorState._reset_state(reset_partial_state=True)
-    options = {"memory_budget": budget, "rank_options": {"recompute": recompute}}
-    found = train(budgeted, ONE_STEP | COMPILED, **options)
+    found = train(budgeted, ONE_STEP | COMPILED, memory_budget=budget)
     assert_same_training(found, expected)
-    assert found.computed_twice
+    assert found.total(twice)
     assert 0 < backend.frame_count <= 6 < backend.runs
     assert_layers_are_uncompiled(found.trainer.model)
 
@@ -76,7 +76,7 @@ def test_torch_compile_says_if_it_finds_no_layers(backend):
     trainer = mixin.make(mixin.BudgetedTrainer, model, arguments=COMPILED)
     with pytest.warns(TrainerRankWarning) as said:
         trainer.evaluate(mixin.examples([5]))
-    assert sum("runs uncompiled" in str(one.message) for one in said) == 1
+    assert sum("runs uncompiled" in str(warning.message) for warning in said) == 1
     assert not backend.runs
 
 

@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -16,11 +17,11 @@ import transformers
 import trl
 from peft import LoraConfig
 from tokenizers import pre_tokenizers
+from trl.trainer import utils
 
 from tests.architectures import build
 from tests.integrations.trainers import KeepGradients, tokenizer
 from tests.reference import assert_same_gradients, tokens
-from tests.trl import plain_head
 from trainer_rank.integrations import trl as ours
 
 NAMES = ["SFT", "DPO", "KTO", "GRPO", "RLOO", "Reward"]
@@ -29,7 +30,25 @@ OUR_FIGURES = {"memory_peak_mib", "memory_predicted_mib", "micro_batches"}
 SCRATCH = "TRAINER_RANK_TRL_TESTS"
 TIMES = ("runtime", "_per_second", "step_time", "preparation_time")
 
-plain_head.install_if_trl_has_none()
+
+def plain_head(hidden, weight, bias, labels, temperature, _chunk, softcap, scale, _outputs):
+    """For the stock trainers of TRL 1.15, whose own head runs only on a GPU, with Triton."""
+    logits = scale * torch.nn.functional.linear(hidden, weight, bias)
+    if softcap is not None:
+        logits = softcap * (logits / softcap).tanh()
+    logits = logits / temperature
+    logprobs = logits.log_softmax(-1)
+    return (
+        logprobs.gather(1, labels[:, None])[:, 0],
+        -(logprobs.exp() * logprobs).sum(-1),
+        (2 * logprobs.detach()).logsumexp(-1),
+        logits.detach().mean(-1),
+        logits.argmax(-1) == labels,
+    )
+
+
+if trl.__version__.startswith("1.15."):
+    utils._ChunkedLogProbFunction = SimpleNamespace(apply=plain_head)
 datasets.disable_progress_bars()
 transformers.logging.disable_progress_bar()
 
@@ -167,7 +186,9 @@ def train(kind, *setup, prepare=None, resume=None, rank_options=None, **options)
 def both(name, extend=None):
     """The stock class and ours, each under `extend` if that is given."""
     kinds = [getattr(module, f"{name}Trainer") for module in (trl, ours)]
-    return kinds if extend is None else [type(one.__name__, (extend, one), {}) for one in kinds]
+    if extend is None:
+        return kinds
+    return [type(kind.__name__, (extend, kind), {}) for kind in kinds]
 
 
 def assert_same_logs(found, expected, tolerance=1e-4):
@@ -213,9 +234,9 @@ def assert_matches_stock(name, *setup, extend=None, tolerance=1e-4, fraction=0.6
 
 
 def assert_replays_as_stock(name, *setup, **options):
-    """With no layer to recompute, all that does not fit is replayed."""
-    found = assert_matches_stock(name, *setup, rank_options={"recompute": "model"}, **options)
-    assert not found.total("recomputed_layers")
+    """As `assert_matches_stock`, with a budget under which some of the batch has to be replayed."""
+    found = assert_matches_stock(name, *setup, **options)
+    assert found.total("replayed_count")
     return found
 
 
