@@ -72,14 +72,14 @@ class PlanMemory:
     heads: Mapping[ForwardKey, OutputCost]
     without_gradient: Set[str]  # the trained parameters whose `.grad` is None
     attention_bytes: Callable[[AttentionCallFields, Child], int]
-    unsharded: UnshardedBytes | None = None  # under FSDP2, where each child has its own backward
-    hooked: Set[str] = frozenset()  # the parameters with a hook that sees their whole gradient
-    chunks: ChunkMemory | None = None  # if the model can run in chunks
-    recomputable_layers: int = 0  # the most that a child may checkpoint
-    checkpoints_itself: bool = False  # whether the model's own checkpointing is in force
+    unsharded: UnshardedBytes | None  # under FSDP2, where each child has its own backward
+    hooked: Set[str]  # the parameters with a hook that sees their whole gradient
+    chunks: ChunkMemory | None  # if the model can run in chunks
+    recomputable_layers: int  # the most that a child may checkpoint
+    checkpoints_itself: bool  # whether the model's own checkpointing is in force
     # Probes the model with all those layers checkpointed, when a plan first needs it. It gives None
     # if the probe fails, and checkpointing is then not expected to save anything.
-    probe_checkpointed: Callable[[ForwardKey], ModelProfile | None] = lambda _: None
+    probe_checkpointed: Callable[[ForwardKey], ModelProfile | None]
     checkpointed: dict[ForwardKey, ModelProfile | None] = field(default_factory=dict)  # its results
     is_corrected: bool = True  # whether to add by how much real forwards exceeded the probes
     _children: dict[object, ChildBytes] = field(default_factory=dict, init=False)
@@ -88,11 +88,12 @@ class PlanMemory:
 
     def plan(self, children: Sequence[Child], bound: Bound) -> PlanBytes:
         """`bound` says how to read the corrections, by which real forwards exceeded the probes."""
-        forward = level = outputs = between_forwards = 0
-        trained, any_is_kept = [], False
         costs, offloaded = list(map(self.child, children)), 0
         if self.chunks and any(child.chunk for child in children):
             costs, offloaded = self.chunks.together(children, costs)
+
+        forward = level = outputs = between_forwards = 0
+        trained, any_is_kept = [], False
         for child, cost in zip(children, costs, strict=True):
             excess = in_forward = 0
             for model in self.profiles(child) if self.is_corrected else ():
@@ -110,6 +111,7 @@ class PlanMemory:
         joined = self._joining(children)
         forward = max(forward, level + joined.zeros + joined.largest)
         level, outputs = level + joined.zeros, outputs + joined.zeros
+
         output_gradients = joined.gradients + sum(cost.output_gradients for _, cost, _ in trained)
         backward, alone, gradients, before_a_replay = self._backward(trained)
         at_backward = level + output_gradients

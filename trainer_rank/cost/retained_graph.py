@@ -8,7 +8,7 @@ it will not. Two things keep such a body within the limit:
   room they stay, and a second backward costs what it does in plain PyTorch.
 - Admission leaves room for what those replays cannot avoid.
 
-Under FSDP2 neither applies. It allows only one backward, and drops each child's graph itself.
+Neither applies under FSDP2. It allows only one backward, and drops each child's graph itself.
 """
 
 import math
@@ -25,7 +25,7 @@ _MOST_PARTS = 8  # each is a whole forward
 
 @dataclass(frozen=True, eq=False)
 class RetainedGraph:
-    """Works out both for one plan."""
+    """Works out one plan's replays in parts, and the room that it is left."""
 
     children: Sequence[Child]
     plan_memory: PlanMemory
