@@ -40,7 +40,7 @@ from trainer_rank import (
     TrainerRankMemoryError,
     count_targets,
 )
-from trainer_rank.model.checks.packing import Obstacle, PackingCheck, WhyNotPacked
+from trainer_rank.model.checks.packing import PackingCheck
 from trainer_rank.utils.device import has_values
 
 Loop = Callable[..., None]
@@ -137,7 +137,7 @@ def compare_hybrid(model: Any, rounds: int) -> None:
     tiny = [ForwardInput.from_completion([5, 6], [7, 8])]
     rank, padding_rank = TrainerRank(model), TrainerRank(model)
     ours(rank, tiny)  # measures the model and the loss
-    why = WhyNotPacked(Obstacle.MIXES_ROWS, "the benchmark asks for it")
+    why = "the benchmark asks for it"
     with (
         mock.patch.object(PackingCheck, "why_not_packed", return_value=why),
         warnings.catch_warnings(action="ignore"),

@@ -15,7 +15,7 @@ from benchmarks.simulated_steps import GIB, MOST_ERROR, SET_UPS, ragged_step, tr
 from simulated_card.models import qwen3
 from tests.isolated import exit_at_once, run_isolated
 from trainer_rank import ForwardInput, PeakTracker, TrainerRank, TrainerRankWarning
-from trainer_rank.model.checks.packing import Obstacle, PackingCheck, WhyNotPacked
+from trainer_rank.model.checks.packing import PackingCheck
 from trainer_rank.planning.plan import MARGIN_PERCENT
 
 pytestmark = pytest.mark.cuda_build
@@ -75,7 +75,7 @@ def weights_that_only_a_long_forward_dequantises():
 
 def a_padded_models_own_attention():
     """CUDA's kernel takes an aligned copy of a mask, and ALiBi's has a square for each head."""
-    why = WhyNotPacked(Obstacle.MIXES_ROWS, "it mixes rows")
+    why = "it mixes rows"
     sizes = dict(hidden_size=1024, num_attention_heads=16, num_hidden_layers=2, vocab_size=1000)
     with torch.device("cuda"):
         alibi = AutoModelForCausalLM.from_config(

@@ -14,7 +14,7 @@ from tests.reference import group, request, train, with_lora
 from trainer_rank import TrainerRank, TrainerRankWarning
 from trainer_rank.attention.layout import pad
 from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.model.checks.packing import Obstacle, PackingCheck, WhyNotPacked
+from trainer_rank.model.checks.packing import PackingCheck
 
 pytestmark = pytest.mark.cuda_build
 
@@ -32,7 +32,7 @@ def waits_in(work):
 
 def padded_rows():
     # Without values, the self-check cannot see that a model mixes rows.
-    why = WhyNotPacked(Obstacle.MIXES_ROWS, "it mixes rows")
+    why = "it mixes rows"
     item = group(20, [5, 7], 1)
     with mock.patch.object(PackingCheck, "why_not_packed", return_value=why):
         for name in ("qwen3_next", "lfm2", "gpt2"):

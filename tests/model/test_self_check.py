@@ -14,7 +14,7 @@ from tests.recurrence.models import build_recurrent
 from tests.reference import assert_matches_plain_model, group, train
 from trainer_rank import TrainerRank, TrainerRankWarning
 from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.model.checks.packing import Obstacle
+from trainer_rank.model.checks.packing import DEPENDS_ON_ROW
 from trainer_rank.model.checks.self_check import self_check
 
 SHARING = [group(20, [5, 7], 1)]
@@ -118,7 +118,7 @@ def test_a_router_whose_choice_depends_on_the_row_is_still_found(dtype):
         gate.e_score_correction_bias = bias[: args[0].shape[:-1].numel()]
 
     gate.register_forward_pre_hook(bias_by_row)
-    assert self_check(CausalLM(model)).why_not_packed.obstacle is Obstacle.DEPENDS_ON_ROW
+    assert self_check(CausalLM(model)).why_not_packed == DEPENDS_ON_ROW
 
 
 def with_sums_that_depend_on_the_rows(model):

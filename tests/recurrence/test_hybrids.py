@@ -23,7 +23,7 @@ from tests.reference import (
     with_lora,
 )
 from trainer_rank import ForwardInput, PeakTracker, TrainerRank, TrainerRankWarning
-from trainer_rank.model.checks.packing import Obstacle, PackingCheck, WhyNotPacked
+from trainer_rank.model.checks.packing import PackingCheck
 
 HYBRIDS = ["qwen3_next", "qwen3_5_text", "falcon_h1", "lfm2", "mamba2", "nemotron_h"]
 
@@ -96,7 +96,7 @@ def test_the_blocks_that_short_branches_are_padded_to_are_predicted():
 
 def test_a_profile_from_padded_rows_starts_warm(tmp_path):
     model, path = build("lfm2"), tmp_path / "profile.json"
-    why = WhyNotPacked(Obstacle.MIXES_ROWS, "an earlier release did so")
+    why = "an earlier release did so"
     with (
         mock.patch.object(PackingCheck, "why_not_packed", return_value=why),
         pytest.warns(TrainerRankWarning, match="padded rows"),

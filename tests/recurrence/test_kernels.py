@@ -16,7 +16,7 @@ from tests.recurrence.models import build_recurrent
 from tests.reference import assert_matches_plain_model, group, tokens, train
 from trainer_rank import TrainerRank, TrainerRankWarning
 from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.model.checks.packing import Obstacle
+from trainer_rank.model.checks.packing import MIXES_ROWS
 from trainer_rank.model.checks.self_check import self_check
 
 SCAN = "torch_chunk_gated_delta_rule"
@@ -45,7 +45,7 @@ def test_a_kernel_that_loses_state_or_its_gradient(monkeypatch, fault, frozen_bf
         model.bfloat16().requires_grad_(False)
     with torch.inference_mode() if frozen_bfloat16 else nullcontext():
         why = self_check(CausalLM(model)).why_not_packed
-    assert (why and why.obstacle) is (None if fault == "none" else Obstacle.LOSES_STATE)
+    assert why is None if fault == "none" else why.startswith("its recurrent kernel")
 
 
 def test_the_warning_has_the_kernels_own_error(monkeypatch):
@@ -128,7 +128,7 @@ def test_a_kernel_for_training_alone_is_checked_too():
     mixer = model.model.layers[0].conv
     mixer.register_forward_hook(lambda _m, _a, out: out.cumsum(1) if mixer.training else None)
     assert self_check(CausalLM(model)).why_not_packed is None
-    assert self_check(CausalLM(model.train())).why_not_packed.obstacle is Obstacle.MIXES_ROWS
+    assert self_check(CausalLM(model.train())).why_not_packed == MIXES_ROWS
 
 
 def test_another_threads_model_of_the_same_architecture_is_left_alone():

@@ -118,7 +118,7 @@ def problem_with(backend: Backend, case: Case) -> str | None:
 
     def first_difference() -> str | None:
         for layout in _trees(_RUN_ROWS[case.device.type]):
-            for found, expected in _Trial(backend, case, layout).pairs():
+            for found, expected in _Comparison(backend, case, layout).pairs():
                 if not agree(found, expected.cpu(), tolerance):
                     return "disagrees with the plain expression"
         return None
@@ -137,7 +137,7 @@ def _trees(run: int) -> list[Layout]:
     ]
 
 
-class _Trial:
+class _Comparison:
     """One forward and backward on random tensors. The reference runs on the CPU."""
 
     def __init__(self, backend: Backend, case: Case, layout: Layout) -> None:

@@ -92,7 +92,7 @@ _ROWS, _TOP, _WIDTH = 9, 5, 12  # more rows than a block has warps
 _TARGETS = (1, 0, 3, 1, 1, 2, 0, 1, 4)  # for each row
 
 
-class _Case(NamedTuple):
+class _TileCase(NamedTuple):
     tiles: tuple[int, ...]  # their columns
     alignment: int  # of their rows, in elements
     transform: tuple[float, float, float | None]  # temperature, scale and softcap
@@ -102,10 +102,10 @@ class _Case(NamedTuple):
 
 
 _CASES = (
-    _Case((3, 8203), 8, (1.0, 1.0, None), bias=False, saves_mean=True),
-    _Case((264, 77), 8, (0.7, 1.5, 9.0), bias=True, saves_mean=True),
-    _Case((301, 64), 1, (1.3, 0.5, None), bias=True, saves_mean=False),
-    _Case((1032, 77), 8, (0.7, 1.0, None), bias=False, saves_mean=True, statistics=STATISTICS),
+    _TileCase((3, 8203), 8, (1.0, 1.0, None), bias=False, saves_mean=True),
+    _TileCase((264, 77), 8, (0.7, 1.5, 9.0), bias=True, saves_mean=True),
+    _TileCase((301, 64), 1, (1.3, 0.5, None), bias=True, saves_mean=False),
+    _TileCase((1032, 77), 8, (0.7, 1.0, None), bias=False, saves_mean=True, statistics=STATISTICS),
 )
 
 
@@ -131,7 +131,7 @@ def _each_is_close(found: Tensor, expected: Tensor) -> bool:
 
 
 def _run(
-    kernels: Kernels, device: torch.device, dtype: torch.dtype, case: _Case
+    kernels: Kernels, device: torch.device, dtype: torch.dtype, case: _TileCase
 ) -> Iterator[tuple[str, Tensor]]:
     """Runs both passes over the tiles of `case`, and yields each result with a description."""
     generator = torch.Generator().manual_seed(0)

@@ -14,7 +14,7 @@ import torch
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.integrations.batch import BOUNDARY_KEYS, TOKEN_TYPE_KEYS, CollatedBatch
 from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.model.checks.packing import Obstacle
+from trainer_rank.model.checks.packing import DEPENDS_ON_ROW
 from trainer_rank.model.checks.self_check import self_check
 from trainer_rank.model.checks.trials import sample_tokens, without_saving
 from trainer_rank.model.draws import without_randomness
@@ -203,5 +203,4 @@ def _counts_columns(model: CausalLM) -> bool:
     Llama 4 scales attention every 8,192 columns, which no short sample shows. The self-check does.
     """
     with restoring_state(model), patched(no_noise(model.embeddings)):
-        why = self_check(model, _has_gradients(model)).why_not_packed
-    return why is not None and why.obstacle is Obstacle.DEPENDS_ON_ROW
+        return self_check(model, _has_gradients(model)).why_not_packed == DEPENDS_ON_ROW

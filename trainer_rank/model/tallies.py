@@ -23,7 +23,7 @@ _TABLES: dict[str, Callable[[nn.Module], dict[str, Any]]] = {
 }
 
 
-class Place(NamedTuple):
+class TallyPlace(NamedTuple):
     """Where a model keeps a value. It outlives a call, and so holds no part of the model."""
 
     module: int  # the index among all of the model's modules
@@ -34,22 +34,22 @@ class Place(NamedTuple):
         return _TABLES[self.kind](modules[self.module])
 
 
-def possible_tallies(modules: Sequence[nn.Module]) -> Iterator[tuple[Place, Any]]:
+def possible_tallies(modules: Sequence[nn.Module]) -> Iterator[tuple[TallyPlace, Any]]:
     """The modules' own numbers, and their tensors that no optimizer trains."""
     for index, module in enumerate(modules):
         for kind, table in _TABLES.items():
             for name, value in table(module).items():
                 if type(value) in (torch.Tensor, nn.Parameter):
                     if not (value.is_meta or (value.requires_grad and value.is_leaf)):
-                        yield Place(index, name, kind), value
+                        yield TallyPlace(index, name, kind), value
                 elif type(value) in (int, float):
-                    yield Place(index, name, kind), value
+                    yield TallyPlace(index, name, kind), value
 
 
 class Tallies:
     """A model's tallies. It is false for a model that has none."""
 
-    def __init__(self, modules: Sequence[nn.Module], places: Iterable[Place]) -> None:
+    def __init__(self, modules: Sequence[nn.Module], places: Iterable[TallyPlace]) -> None:
         self._slots = [(place.namespace(modules), place.name) for place in places]
 
     def __bool__(self) -> bool:

@@ -20,7 +20,6 @@ from torch.autograd.graph import Node
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.memory import ledgers
 from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.model.checks.packing import Obstacle, WhyNotPacked
 from trainer_rank.model.checks.size import Work
 from trainer_rank.model.checks.traits import ModelTraits
 from trainer_rank.model.checks.trials import Choices, layer_tolerance, sample_tokens, side_by_side
@@ -68,7 +67,7 @@ def check_gradients_by_row(
             alone, rows = backwards.alone(limit_bytes, packed=True)
             others = [_LENGTH] * (min(rows, work.rows, MOST_BACKWARD_ROWS) // _LENGTH - 2)
             if backwards.differs_around(others, alone, packed=True):
-                traits = replace(traits, why_not_packed=WhyNotPacked(Obstacle.MIXES_ROWS, _WHY))
+                traits = replace(traits, why_not_packed=_WHY)
         if not traits.packed and traits.why_alone is None:
             alone, rows = backwards.alone(limit_bytes, packed=False)
             # Past a limit on the length, requests are not padded.

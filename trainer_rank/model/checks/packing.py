@@ -1,6 +1,5 @@
 """Checks that a sequence gives the same result in a packed tree, and in chunks, as alone."""
 
-import enum
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -32,31 +31,10 @@ from trainer_rank.utils.torch_internals import (
 
 _Change = Callable[[torch.Tensor], torch.Tensor]
 
-
-class Obstacle(enum.Enum):
-    """What keeps a model from running packed trees."""
-
-    OWN_ATTENTION = enum.auto()  # its attention or its mask cannot be replaced by tree attention
-    MIXES_ROWS = enum.auto()
-    DEPENDS_ON_ROW = enum.auto()
-    LOSES_STATE = enum.auto()
-
-
-class WhyNotPacked(NamedTuple):
-    obstacle: Obstacle
-    explanation: str  # completes "The model runs as padded rows because"
-
-
-_MIXES_ROWS = WhyNotPacked(
-    Obstacle.MIXES_ROWS,
-    "some layer mixes neighbouring rows (recurrence, convolution, or its own attention)",
-)
-DEPENDS_ON_ROW = WhyNotPacked(
-    Obstacle.DEPENDS_ON_ROW, "its results depend on a token's row, and not only on its position"
-)
-_NO_SOFTCAP = WhyNotPacked(
-    Obstacle.OWN_ATTENTION,
-    'its "sdpa" attention leaves out the softcap that its config asks for, and "eager" does not',
+MIXES_ROWS = "some layer mixes neighbouring rows (recurrence, convolution, or its own attention)"
+DEPENDS_ON_ROW = "its results depend on a token's row, and not only on its position"
+_NO_SOFTCAP = (
+    'its "sdpa" attention leaves out the softcap that its config asks for, and "eager" does not'
 )
 
 
@@ -83,17 +61,16 @@ class PackingCheck:
     expected: TrialResult  # of `sequence` alone
     scans: ScanCheck = field(default_factory=ScanCheck)
 
-    def why_not_packed(self) -> WhyNotPacked | None:
+    def why_not_packed(self) -> str | None:
+        """None, or what completes "The model runs as padded rows because"."""
         with self.trials.model.mixers.watched_by(self.scans.add):
             why = self._in_outputs()
         if why is not None:
             return why
         problem = self.scans.problem(self.trials.tolerance)
-        if problem is not None:
-            return WhyNotPacked(Obstacle.LOSES_STATE, f"its recurrent kernel {problem}")
-        return None
+        return None if problem is None else f"its recurrent kernel {problem}"
 
-    def _in_outputs(self) -> WhyNotPacked | None:
+    def _in_outputs(self) -> str | None:
         trials = self.trials
         with_nans = not may_read_masked_rows(trials.model.config)
         found = self._try_packed(_poisoned if with_nans else torch.clone)
@@ -104,14 +81,11 @@ class PackingCheck:
             found = self._try_packed(torch.clone)
 
         if isinstance(found, NotPackableError):
-            return WhyNotPacked(Obstacle.OWN_ATTENTION, str(found))
+            return str(found)
         if isinstance(found, Exception):
             # An error here has nothing to do with packing.
             trials.run(pad([self._layout.tokens.ravel()]), np.arange(1))
-            return WhyNotPacked(
-                Obstacle.OWN_ATTENTION,
-                f"it does not run on transformers' attention interface ({type(found).__name__})",
-            )
+            return f"it does not run on transformers' attention interface ({type(found).__name__})"
 
         if with_nans:
             mixes_rows = not found.result.is_finite
@@ -119,7 +93,7 @@ class PackingCheck:
             difference = self._packed(_reversed).result.difference_from(found.result)
             mixes_rows = difference > trials.tolerance * Tolerances.LAYERS_AT_ONE_SHAPE
         if mixes_rows:
-            return _MIXES_ROWS
+            return MIXES_ROWS
         if found.rows_used_as_positions:
             return DEPENDS_ON_ROW
         if not trials.agree(found.result, self.expected):

@@ -27,7 +27,7 @@ from trainer_rank.model.checks.trials import (
 )
 from trainer_rank.model.checks.users_code import UsersCalls, has_backward_hooks
 from trainer_rank.model.draws import HeldDraws
-from trainer_rank.model.tallies import Place, Tallies, possible_tallies
+from trainer_rank.model.tallies import Tallies, TallyPlace, possible_tallies
 from trainer_rank.requests import Ints
 from trainer_rank.utils.checking import Tolerances, agree, holds
 from trainer_rank.utils.patching import Args, Function, Interceptor, Kwargs, patched
@@ -151,9 +151,9 @@ class _BlockPadding(Interceptor):
         return result
 
 
-def _marks_of(model: CausalLM) -> dict[Place, object]:
+def _marks_of(model: CausalLM) -> dict[TallyPlace, object]:
     """Values that change when one of the model's numbers or untrained tensors does."""
-    marks: dict[Place, object] = {}
+    marks: dict[TallyPlace, object] = {}
     for place, value in possible_tallies(model.modules):
         if not isinstance(value, torch.Tensor):
             marks[place] = repr(value)  # which is equal to itself even for NaN
@@ -166,7 +166,7 @@ def _marks_of(model: CausalLM) -> dict[Place, object]:
 
 
 def _with_tallies(
-    trials: Trials, traits: ModelTraits, written: list[Place], sequence: Ints
+    trials: Trials, traits: ModelTraits, written: list[TallyPlace], sequence: Ints
 ) -> ModelTraits:
     """Sorts the `written` values by what two sequences do to them, together and one by one.
 
@@ -211,12 +211,12 @@ def _with_tallies(
 
 
 def _changes(
-    trials: Trials, places: list[Place], packed: bool, *forwards: list[Ints]
-) -> dict[Place, torch.Tensor]:
+    trials: Trials, places: list[TallyPlace], packed: bool, *forwards: list[Ints]
+) -> dict[TallyPlace, torch.Tensor]:
     """What these forwards add to each value. It is NaN if a tensor has changed its shape."""
     modules = trials.model.modules
 
-    def value_at(place: Place) -> torch.Tensor:
+    def value_at(place: TallyPlace) -> torch.Tensor:
         value = torch.as_tensor(place.namespace(modules)[place.name])
         return value.detach().to("cpu", torch.float64, copy=True)
 
@@ -231,7 +231,7 @@ def _changes(
     }
 
 
-def _path_of(model: CausalLM, place: Place) -> str:
+def _path_of(model: CausalLM, place: TallyPlace) -> str:
     owner = model.modules[place.module]
     path = next(name for name, module in model.module.named_modules() if module is owner)
     return f"{path}.{place.name}".removeprefix(".")

@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 
 from trainer_rank.carry.carry import StateSize
 from trainer_rank.head.protocol import Transform
-from trainer_rank.model.checks.packing import WhyNotPacked
 from trainer_rank.model.logit_transform import LogitTransforms
-from trainer_rank.model.tallies import Place
+from trainer_rank.model.tallies import TallyPlace
 from trainer_rank.planning.tree import PackingOptions
 
 
@@ -22,14 +21,14 @@ class ModelTraits:
     padded_block_rows: int  # as padded rows, a recurrent layer pads each sequence to a multiple
     packed_block_rows: int | None = None  # in a tree, it pads each segment to a multiple
     has_varlen_kernel: bool = False  # its scans can take a tree's segments end to end
-    why_not_packed: WhyNotPacked | None = None
+    why_not_packed: str | None = None
     why_alone: str | None = None  # not even padded rows are right
     why_not_chunked: str | None = None
     why_unchecked: str | None = None  # a long request in chunks, for now
     carried_sizes: tuple[StateSize, ...] = ()
     # Past this length, a sequence's results depend on the longest one in its forward.
     length_limit: int | None = None
-    tallies: tuple[Place, ...] = ()
+    tallies: tuple[TallyPlace, ...] = ()
     why_unshared: str | None = None
     draws_for_whole_sequences: bool = False
     trains_other_tensors: bool = False  # such as a steering vector in a hook's closure
@@ -69,8 +68,7 @@ class ModelTraits:
             yield f"runs each request in a forward of its own, because {self.why_alone}."
             return
         if self.why_not_packed:
-            cause = self.why_not_packed.explanation
-            yield f"runs as padded rows, without shared prefixes, because {cause}."
+            yield f"runs as padded rows, without shared prefixes, because {self.why_not_packed}."
         elif self.why_unshared:
             yield f"shares no prefixes, because {self.why_unshared}."
         if self.packed and not self.can_chunk:
