@@ -17,7 +17,6 @@ from trainer_rank.cost.child_memory import OutputCost
 from trainer_rank.cost.scaling import AttentionCallFields, ProbeInfo, Shape
 from trainer_rank.execution.accumulation import accumulate_early, nodes_of
 from trainer_rank.execution.chunks import Chunks, join_pieces
-from trainer_rank.execution.recompute import with_recomputation
 from trainer_rank.execution.replay import Replays
 from trainer_rank.head.matmul import matmul_workspace_bytes
 from trainer_rank.head.module import chunk_rows, is_plain_linear, linear_head, module_head
@@ -175,8 +174,9 @@ class Runner:
     ) -> tuple[torch.Tensor, list[ForwardOutput]]:
         """Runs one child, and returns the head's input and each request's outputs."""
         layout = lay_out(child.tree, carry)
-        patches = self.model.snapshot(child.adapter, packed=child.tree.packed)
-        patches = with_recomputation(self.model, patches, child.recomputed_layers)
+        patches = self.model.snapshot(
+            child.adapter, packed=child.tree.packed, recomputed_layers=child.recomputed_layers
+        )
         specs = [request.spec for request in child.tree.requests]
         with_routers = any(spec.router_logits for spec in specs)
         forward = self.tallies.counting_once(

@@ -17,10 +17,7 @@ from trainer_rank.inputs import Unset
 from trainer_rank.model import discovery, hf_internals
 from trainer_rank.model.adapters import Adapters
 from trainer_rank.model.checkpointing import (
-    Checkpointing,
-    checkpointing_of,
-    is_checkpoint_wrapper,
-    may_be_reentrant,
+    checkpointing_layers,
     recomputing_under,
     release_embedding_leaf,
 )
@@ -29,7 +26,14 @@ from trainer_rank.model.discovery import find_length_dependence
 from trainer_rank.model.draws import dropout_off
 from trainer_rank.model.forward import ForwardToHead, Pooling
 from trainer_rank.model.fused_kernels import chosen_flash, fused_kernels
-from trainer_rank.model.layers import Recompute, SwitchableLayers
+from trainer_rank.model.layers import (
+    Checkpointing,
+    Recompute,
+    SwitchableLayers,
+    checkpointing_of,
+    is_checkpoint_wrapper,
+    may_be_reentrant,
+)
 from trainer_rank.model.logit_transform import LogitTransforms, RampResponse
 from trainer_rank.model.mixers import Mixers
 from trainer_rank.model.mode import Mode
@@ -204,10 +208,13 @@ class CausalLM:
         """Patches that shrink every attention window, so that a short sample reaches its edge."""
         return with_window_size(self.config, size)
 
-    def snapshot(self, adapter: str, *, packed: bool, compiled: bool = True) -> list[Patch]:
+    def snapshot(
+        self, adapter: str, *, packed: bool, compiled: bool = True, recomputed_layers: int = 0
+    ) -> list[Patch]:
         """The patches for one child: its adapter, its attention, and the present train mode.
 
-        Whatever recomputes part of that child in backward must apply the same patches again.
+        Whatever recomputes part of that child in backward must apply the same patches again. The
+        `recomputed_layers` are the first ones, whose activations would be held the longest.
         """
         patches = child_patches(self.modules, packed=packed)
         patches += present_noise(self.embeddings)
@@ -216,7 +223,12 @@ class CausalLM:
         layers = self._compiled_if_packed if packed else self.compiled
         regions = layers.patches(own_checkpointing=not ours)
         patches += regions if compiled else self.compiled.uncompiled
-        return [*self.adapters.patches(adapter), *patches]
+        patches = [*self.adapters.patches(adapter), *patches]
+        if recomputed_layers:
+            chosen = self.layers.now()[:recomputed_layers]
+            assert len(chosen) == recomputed_layers
+            patches += checkpointing_layers(chosen, patches, self.device)
+        return patches
 
     def repeatable(self, *, packed: bool) -> list[Patch]:
         """The patches for a check's forward: the active adapter, uncompiled and without dropout."""

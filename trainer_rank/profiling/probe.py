@@ -16,7 +16,6 @@ import torch
 from numpy.typing import NDArray
 
 from trainer_rank.cost.scaling import ProbeInfo, Scaling, Shape, peak_candidates_among
-from trainer_rank.execution.recompute import with_recomputation
 from trainer_rank.execution.replay import Replays
 from trainer_rank.execution.runner import Runner
 from trainer_rank.head.cost import Workspaces, variant
@@ -110,10 +109,12 @@ class Prober:
     def _probe(self, shape: Shape, *, complete: bool, autocast_in_backward: bool) -> Trace:
         model, device = self.runner.model, self.runner.model.device
         guard = RecomputationGuard(model.modules)
-        patches = [*model.snapshot(self.adapter, packed=self.runner.packed), *guard.exemption]
+        patches = model.snapshot(
+            self.adapter, packed=self.runner.packed, recomputed_layers=self.recomputed_layers
+        )
+        patches += guard.exemption
         if self.past_window:
             patches += model.narrowed_window(_NARROW_WINDOW)
-        patches = with_recomputation(model, patches, self.recomputed_layers)
         gradients: dict[str, int] = {}
         drops: list[tuple[int, int]] = []  # when each gradient was dropped, and its bytes
 

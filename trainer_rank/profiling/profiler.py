@@ -16,10 +16,10 @@ from trainer_rank.cost.profile import ModelProfile
 from trainer_rank.cost.profile_file import ProfileStore
 from trainer_rank.cost.profile_keys import OwnCheckpointing, ProfileKeys
 from trainer_rank.cost.scaling import Scaling, Shape
-from trainer_rank.execution.recompute import UnrepeatableLayerError
 from trainer_rank.execution.runner import Runner
 from trainer_rank.memory import ledgers
-from trainer_rank.model.checkpointing import Checkpointing
+from trainer_rank.model.checkpointing import UnrepeatableLayerError
+from trainer_rank.model.layers import Checkpointing
 from trainer_rank.planning.plan import ForwardKey
 from trainer_rank.profiling.probe import SECOND_PROBE, Prober, best_scaling
 from trainer_rank.utils.cleanup import interruptible
