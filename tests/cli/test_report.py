@@ -93,7 +93,7 @@ def test_a_real_run_shows_its_splits_and_replays(report, tmp_path):
         stats.append(batch.stats)
     page, warnings = report((tmp_path / "real.jsonl").read_text())
     assert not warnings and "Split 1 1 with replays" in page.text
-    split = max(stats, key=lambda one: one.subforward_count)
+    split = max(stats, key=lambda batch: batch.subforward_count)
     share = max(page.heights("replayed")) / max(page.heights("children"))
     assert share == pytest.approx(split.replayed_count / split.subforward_count, abs=0.01)
 

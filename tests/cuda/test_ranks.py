@@ -63,7 +63,7 @@ def train(batches):
             if batch is None:
                 return waits
             torch.cat(
-                [one.target_logprobs for item in batch.outputs for one in item]
+                [output.target_logprobs for item in batch.outputs for output in item]
             ).sum().backward()
         waits += counts.synchronizations
 

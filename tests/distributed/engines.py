@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import peft  # noqa: F401  (these three are imported once, for all the ranks)
+import pytest
 import torch
 import torch.distributed as dist
 import transformers.models.llama.modeling_llama  # noqa: F401
@@ -31,6 +32,8 @@ from tests.reference import (
 )
 from trainer_rank import ForwardOutput
 
+engines = pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+
 
 def device():
     on_gpu = dist.get_backend() == "nccl"
@@ -54,7 +57,7 @@ def under(engine, model, head="root", **options):
         if type(module).__name__.endswith("DecoderLayer"):
             fully_shard(module, **options)
     output, embeddings = head_of(model), model.get_input_embeddings()
-    tied = [embeddings] * (output.weight is embeddings.weight)
+    tied = [embeddings] if output.weight is embeddings.weight else []
     if head == "own":
         fully_shard([*tied, output] if tied else output, **options)
     elif head == "tail":  # as accelerate does it
@@ -106,7 +109,9 @@ def whole_gradients(model):
 
 def on_host(outputs):
     """Flat. The reference runs on the CPU, wherever the ranks do."""
-    moved = (tree_map_only(torch.Tensor, torch.Tensor.cpu, vars(one)) for one in flatten(outputs))
+    moved = (
+        tree_map_only(torch.Tensor, torch.Tensor.cpu, vars(output)) for output in flatten(outputs)
+    )
     return [ForwardOutput(**fields) for fields in moved]
 
 
@@ -121,7 +126,7 @@ def assert_all_same_outputs(found, expected):
 
 def one_process(twin, items):
     """Adds to the twin's gradients, and returns each item's outputs."""
-    expected = [[plain_output(twin, one) for one in flatten(item)] for item in items]
+    expected = [[plain_output(twin, asked) for asked in flatten(item)] for item in items]
     if torch.is_tensor(loss := loss_of(expected)) and loss.requires_grad:
         loss.backward()
     return expected
@@ -162,3 +167,29 @@ def recorded_collectives():
     }
     with mock.patch.multiple(dist.ProcessGroup, **methods):
         yield calls
+
+
+def is_last():
+    return dist.get_rank() == dist.get_world_size() - 1
+
+
+def assert_usable(model, twin, rank):
+    model.zero_grad()
+    twin.zero_grad()
+    rank.memory_budget = None
+    train(rank, ragged(1, dist.get_rank() + 1))
+    for seed in range(dist.get_world_size()):
+        one_process(twin, ragged(1, seed + 1))
+    assert_one_process_gradients(model, twin)
+
+
+@contextmanager
+def in_second_layer(model, function):
+    """On the last rank, `function(rows, output)` runs between two of FSDP2's all-gathers."""
+    mlp = inner(model).model.layers[1].mlp
+
+    def hook(_module, _args, output):
+        return function(output.shape[1], output) if is_last() else None
+
+    with mlp.register_forward_hook(hook):
+        yield

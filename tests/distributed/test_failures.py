@@ -2,7 +2,7 @@
 
 import os
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from datetime import timedelta
 
 import pytest
@@ -11,7 +11,10 @@ import torch.distributed as dist
 
 from tests.distributed.engines import (
     assert_one_process_gradients,
-    inner,
+    assert_usable,
+    engines,
+    in_second_layer,
+    is_last,
     loss_of,
     one_process,
     own,
@@ -22,31 +25,6 @@ from tests.distributed.engines import (
 from tests.reference import allocate, request
 from trainer_rank import ForwardInput, TrainerRank, TrainerRankMemoryError
 from trainer_rank.testing import cpu_memory_limit
-
-engines = pytest.mark.parametrize("engine", ["ddp", "fsdp"])
-
-
-def is_last():
-    return dist.get_rank() == dist.get_world_size() - 1
-
-
-def assert_usable(model, twin, rank):
-    model.zero_grad()
-    twin.zero_grad()
-    rank.memory_budget = None
-    train(rank, ragged(1, dist.get_rank() + 1))
-    for seed in range(dist.get_world_size()):
-        one_process(twin, ragged(1, seed + 1))
-    assert_one_process_gradients(model, twin)
-
-
-@contextmanager
-def in_second_layer(model, function):
-    """On the last rank, `function(rows, output)` runs between two of FSDP2's all-gathers."""
-    mlp = inner(model).model.layers[1].mlp
-    hook = lambda _, args, output: function(output.shape[1], output) if is_last() else None  # noqa: E731
-    with mlp.register_forward_hook(hook):
-        yield
 
 
 def bad_input(engine):
@@ -112,7 +90,7 @@ def test_a_refusal_on_one_rank_raises_on_all(two, engine, budget, text):
 def refused_midway(engine):
     model, twin = pair(engine, chunks=False)
     earlier, items = ragged(2, 40), [request(30 + i, i) for i in range(4)]
-    rank = TrainerRank(model, memory_budget="4MB", max_child_tokens=40, recompute="model")
+    rank = TrainerRank(model, memory_budget="4MB", max_child_tokens=40)
     train(rank, earlier, one_process(twin, earlier))
     kept = []
 
@@ -181,7 +159,7 @@ def test_running_out_of_memory_on_one_rank_is_retried_or_raised_on_all(two, engi
 
 def out_of_memory_after_the_last_gather(retries):
     model, twin = pair("fsdp")
-    rank = TrainerRank(model, data="local", oom_retries=retries, recompute="model")
+    rank = TrainerRank(model, data="local", oom_retries=retries)
 
     def greedy(rows, _):
         allocate(2**30 * (rows == 300))

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from tests.architectures import build
 from tests.distributed.engines import (
     assert_one_process_gradients,
+    engines,
     loss_of,
     mesh,
     one_process,
@@ -85,29 +86,29 @@ def test_a_model_that_runs_as_padded_rows(two):
     two.run(padded)
 
 
-@pytest.mark.parametrize("engine", ["fsdp", "ddp"])
+@engines
 def test_a_model_with_recurrent_layers(two, engine):
     two.run(local, engine, (2, 0), name="falcon_h1")
 
 
-def head_chunks():
+def head_tiles():
     model, twin = pair("fsdp", lora=LORAS["lora on the head"], head="own")
-    everyone = [[request(4, 1)], [request(500, seed) for seed in range(9)]]  # 1 and 5 chunks
+    everyone = [[request(4, 1)], [request(500, seed) for seed in range(9)]]  # 1 and 5 tiles
     expected = own([one_process(twin, items) for items in everyone])
-    rank, chunks = TrainerRank(model, data="local"), []
+    rank, tiles = TrainerRank(model, data="local"), []
     train(rank, [request(4, 1)], no_grad=False)
     model.zero_grad()
     with (
-        model.get_output_embeddings().base_layer.register_forward_hook(lambda *_: chunks.append(1)),
+        model.get_output_embeddings().base_layer.register_forward_hook(lambda *_: tiles.append(1)),
         recorded_collectives() as calls,
     ):
         train(rank, own(everyone), expected)
     assert_one_process_gradients(model, twin, 1e-3)
-    return len(chunks) // 2, calls
+    return len(tiles) // 2, calls
 
 
-def test_more_head_chunks_make_no_more_collectives(two):
-    (few, first), (many, second) = two.run(head_chunks)
+def test_more_head_tiles_make_no_more_collectives(two):
+    (few, first), (many, second) = two.run(head_tiles)
     assert (few, many) == (1, 5)
     assert first == second
 
@@ -118,7 +119,7 @@ def ignoring():
     everyone = [[request(30, 10 * i + j, hidden_states=True) for j in range(2)] for i in range(3)]
     losses = [lambda item: item[0].hidden_states.square().sum(), lambda item: coupled_loss(item[1])]
     for loss, item in zip(losses, everyone, strict=False):
-        loss([plain_output(twin, one) for one in item]).backward()
+        loss([plain_output(twin, asked) for asked in item]).backward()
     rank = TrainerRank(model, data="local", max_child_tokens=30)
     for batch in rank.forward_micro_batches([own(everyone)]):
         assert batch.stats.subforward_count == 2
@@ -178,9 +179,9 @@ def test_a_loss_may_include_a_plain_forward_which_fsdp2_averages(two):
 def mixed_precision():
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     (model, _), (reference, _) = (pair("fsdp", head="own", mp_policy=policy) for _ in range(2))
-    one = request(20, dist.get_rank() + 1)
-    (coupled_loss(plain_output(reference, one)) * dist.get_world_size()).backward()
-    train(TrainerRank(model, data="local"), [one])
+    asked = request(20, dist.get_rank() + 1)
+    (coupled_loss(plain_output(reference, asked)) * dist.get_world_size()).backward()
+    train(TrainerRank(model, data="local"), [asked])
     assert_same_gradients(whole_gradients(model), whole_gradients(reference), 0.05)
 
 
@@ -202,8 +203,8 @@ def test_gradients_are_reduced_even_inside_no_sync(two):
 
 def units_inside_the_head():
     model, twin = (build("llama") for _ in range(2))
-    for one in (model, twin):
-        one.lm_head = torch.nn.Sequential(one.lm_head)
+    for llama in (model, twin):
+        llama.lm_head = torch.nn.Sequential(llama.lm_head)
     for module in (model.lm_head[0], model.model.layers[0].mlp, model.model, model):
         fully_shard(module, mesh=mesh(2))
     items = ragged(3)

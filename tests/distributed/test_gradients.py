@@ -8,6 +8,7 @@ from tests.architectures import build
 from tests.distributed.engines import (
     assert_all_same_outputs,
     assert_one_process_gradients,
+    engines,
     loss_of,
     one_process,
     own,
@@ -20,8 +21,6 @@ from tests.distributed.engines import (
 )
 from tests.reference import group, request, tokens, with_lora
 from trainer_rank import ForwardInput, TrainerRank, count_targets
-
-engines = pytest.mark.parametrize("engine", ["ddp", "fsdp"])
 
 
 def replicated(engine, count=7, **options):
@@ -91,10 +90,10 @@ def test_a_ddp_body_may_take_two_backwards_and_sees_only_its_own_gradient(two):
 def one_rank_replays(engine):
     model, twin = pair(engine, chunks=False)
     everyone = [[group(20, [150] * 8, 1)], ragged(1)]
-    rank = TrainerRank(model, data="local", recompute="model")
+    rank = TrainerRank(model, data="local")
     for _ in range(2):  # a library may make its workspace in the first
         [(_, stats)] = train(rank, own(everyone))
-    rank.memory_budget = own([stats.estimated_required_bytes // 2, None])
+    rank.memory_budget = own([stats.estimated_required_bytes // 3, None])
     model.zero_grad()
     expected = own([one_process(twin, items) for items in everyone])
     [(_, stats)] = train(rank, own(everyone), expected)
@@ -112,7 +111,7 @@ def two_calls(engine):
     model, twin = pair(engine)
     rank = TrainerRank(model)
     for step in range(2):
-        optimizers = [torch.optim.SGD(one.parameters(), lr=0.05) for one in (model, twin)]
+        optimizers = [torch.optim.SGD(trained.parameters(), lr=0.05) for trained in (model, twin)]
         for items in (ragged(4, step + 1), ragged(1, step + 9)):
             train(rank, items, one_process(twin, items))
         for optimizer in optimizers:
@@ -210,7 +209,8 @@ def adapters(engine, checkpointing):
         [request(9, 4, adapter="b")],
     ]
     expected = own([one_process(twin, items) for items in everyone])
-    train(TrainerRank(model, data="local", recompute="model"), own(everyone), expected)
+    rank = TrainerRank(model, data="local", recompute="model" if checkpointing else "auto")
+    train(rank, own(everyone), expected)
     assert_one_process_gradients(model, twin)  # and the unused adapter has none
 
 

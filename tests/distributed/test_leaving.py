@@ -14,14 +14,17 @@ import torch.distributed as dist
 
 from tests.distributed.engines import (
     assert_one_process_gradients,
+    assert_usable,
+    engines,
+    in_second_layer,
     inner,
+    is_last,
     loss_of,
     one_process,
     pair,
     ragged,
     train,
 )
-from tests.distributed.test_failures import assert_usable, engines, in_second_layer, is_last
 from tests.reference import assert_same_outputs, plain_output, request
 from trainer_rank import ForwardInput, TrainerRank
 from trainer_rank.distributed.rendezvous import Rendezvous, Step
@@ -109,14 +112,14 @@ def test_generators_may_be_made_first_and_run_later(two, engine):
 
 def evaluating_alone():
     model, twin = pair("ddp")
-    rank, one = TrainerRank(model, data="local"), request(9, 1, no_grad=True)
+    rank, frozen = TrainerRank(model, data="local"), request(9, 1, no_grad=True)
     if is_last():
         for found in (
-            rank.forward(one),
+            rank.forward(frozen),
             rank.forward(iter([request(9, 1, no_grad=np.True_)]))[0],
             rank.forward(request(9, 1), no_grad=np.True_),
         ):
-            assert_same_outputs(found, plain_output(twin, one))
+            assert_same_outputs(found, plain_output(twin, frozen))
         with pytest.raises(ValueError, match="999"):
             rank.forward([[ForwardInput(input_tokens=[999], no_grad=True)]])
     dist.barrier()

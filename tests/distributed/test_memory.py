@@ -1,4 +1,7 @@
-"""Ranks with different memory, held to it by real allocation failures."""
+"""Ranks with different memory, held to it by real allocation failures.
+
+A refusal on any rank comes before any rank's first gradient, and lists the items to drop.
+"""
 
 import json
 from unittest import mock
@@ -8,10 +11,12 @@ import torch.distributed as dist
 
 from tests.distributed.engines import (
     assert_one_process_gradients,
+    engines,
     one_process,
     own,
     pair,
     ragged,
+    recompute_for,
     recorded_collectives,
     train,
 )
@@ -32,10 +37,12 @@ def required_bytes(rank, model, items):
     return stats.estimated_required_bytes
 
 
-def one_rank_replays(engine, fraction, log, recompute="model", **options):
+def one_rank_replays(engine, fraction, log, **options):
     model, twin = pair(engine, config=WIDE, **options)
     expected = own([one_process(twin, items) for items in (GROUP, SMALL)])
-    rank = TrainerRank(model, data="local", oom_retries=0, log=log, recompute=recompute)
+    rank = TrainerRank(
+        model, data="local", oom_retries=0, log=log, recompute=recompute_for(options)
+    )
     items = own([GROUP, SMALL])
     limit_bytes = int(required_bytes(rank, model, items) * own([fraction, 1.5]))
     with cpu_memory_limit(limit_bytes), recorded_collectives() as calls:
@@ -49,11 +56,11 @@ def one_rank_replays(engine, fraction, log, recompute="model", **options):
 @pytest.mark.parametrize(
     ("engine", "fraction", "options"),
     [
-        ("ddp", 0.6, dict(chunks=False)),
-        ("fsdp", 0.6, dict(chunks=False)),
-        ("fsdp", 0.45, dict(recompute="auto")),
-        ("fsdp", 0.6, dict(head="tail", lora={})),
-        ("fsdp", 0.6, dict(head="own", lora={"target_modules": ["q_proj", "lm_head"]})),
+        ("ddp", 0.35, dict(chunks=False)),
+        ("fsdp", 0.45, dict(chunks=False)),
+        ("fsdp", 0.45, {}),
+        ("fsdp", 0.27, dict(head="tail", lora={})),
+        ("fsdp", 0.45, dict(head="own", lora={"target_modules": ["q_proj", "lm_head"]})),
         ("fsdp", 0.9, dict(checkpointing="plain", lora={})),
     ],
     ids=str,
@@ -110,15 +117,15 @@ def test_gathered_weights_and_the_others_gradients_are_admitted_too(two, engine,
 def unequal_budgets(engine):
     model, twin = pair(engine, config=WIDE)
     items = [request(120, seed) for seed in range(8)]
-    rank = TrainerRank(model, oom_retries=0, recompute="model")
+    rank = TrainerRank(model, oom_retries=0)
     train(rank, items)  # the first call starts small, to measure the loss
-    rank.memory_budget = own([None, int(0.55 * required_bytes(rank, model, items))])
+    rank.memory_budget = own([None, int(0.45 * required_bytes(rank, model, items))])
     seen = train(rank, items, one_process(twin, items))
     assert_one_process_gradients(model, twin)
     return len(seen)
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+@engines
 def test_a_rank_with_less_memory_takes_more_micro_batches(two, engine):
     roomy, tight = two.run(unequal_budgets, engine)
     assert roomy == 1 < tight
@@ -139,7 +146,7 @@ def one_rank_probes(engine, folder):
     return stats.cold_start, calls
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+@engines
 def test_one_rank_may_probe_while_another_has_its_profile(two, tmp_path, engine):
     (first_cold, first), (second_cold, second) = two.run(one_rank_probes, engine, tmp_path)
     assert (first_cold, second_cold) == (False, True)
@@ -159,3 +166,43 @@ def one_rank_replaces_its_probes():
 
 def test_a_rank_that_plans_again_by_itself_stays_in_step_under_fsdp2(two):
     two.run(one_rank_replaces_its_probes)
+
+
+SHORT, LONG = 9, 900
+
+
+def refuse_then_drop(engine, data, calls):
+    model, twin = pair(engine, chunks=False)
+    options = dict(memory_budget="2MB", max_child_tokens=SHORT)
+    rank, found = TrainerRank(model, data=data, **options), []
+    for lengths in calls:
+        everyone = [[request(n, seed) for seed, n in enumerate(theirs)] for theirs in lengths]
+        items = everyone[dist.get_rank() % len(everyone)]
+        with pytest.raises(TrainerRankMemoryError) as caught:
+            next(rank.forward_micro_batches(items))  # so no rank's loop body has run
+        assert caught.value.completed_indices == ()
+        assert all(parameter.grad is None for parameter in model.parameters())
+        refused = caught.value.refused_indices
+        train(rank, [item for index, item in enumerate(items) if index not in refused])
+        one_process(twin, [i for theirs in everyone for i in theirs if len(i.input_tokens) < LONG])
+        assert_one_process_gradients(model, twin)
+        found.append(refused)
+    return found
+
+
+@engines
+def test_with_replicated_inputs_every_rank_gets_all_the_refused_indices(two, engine):
+    calls = [[[SHORT, LONG, SHORT, LONG, SHORT]], [[SHORT, SHORT, LONG]]]
+    assert two.run(refuse_then_drop, engine, "replicated", calls) == [[(1, 3), (2,)]] * 2
+
+
+@engines
+def test_with_local_inputs_each_rank_gets_its_own_refused_indices(two, engine):
+    calls = [
+        [[SHORT, SHORT], [SHORT, SHORT, LONG]],
+        [[LONG, SHORT], [SHORT, LONG]],
+        [[], [SHORT, LONG]],
+    ]
+    first, second = two.run(refuse_then_drop, engine, "local", calls)
+    assert first == [(), (0,), ()]
+    assert second == [(2,), (1,), (1,)]

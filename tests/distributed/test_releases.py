@@ -5,8 +5,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from tests.distributed.engines import loss_of, pair, ragged, train, whole_gradients
-from tests.distributed.test_failures import assert_usable, in_second_layer, is_last
+from tests.distributed.engines import (
+    assert_usable,
+    in_second_layer,
+    is_last,
+    loss_of,
+    pair,
+    ragged,
+    train,
+    whole_gradients,
+)
 from tests.reference import assert_same_gradients, plain_output, request, tokens
 from tests.test_missing_names import hidden, refused
 from trainer_rank import TrainerRank, TrainerRankRuntimeSupportError
@@ -96,7 +104,7 @@ def precision_by_parameter():
     (model, _), (reference, _) = (pair("fsdp", head="own", mp_policy=policy) for _ in range(2))
     item = [request(20, 2 * dist.get_rank() + seed) for seed in (1, 2)]
     with torch.autocast("cpu", torch.bfloat16):
-        loss = loss_of([[plain_output(reference, one) for one in item]])
+        loss = loss_of([[plain_output(reference, asked) for asked in item]])
     (loss * dist.get_world_size()).backward()
     with torch.autocast("cpu", torch.bfloat16):
         [(_, stats)] = train(TrainerRank(model, data="local", max_child_tokens=20), [item])

@@ -126,9 +126,9 @@ def test_a_set_up_that_is_not_supported_is_refused_by_name(two, name):
 def alone():
     model, twin = pair("ddp")
     if dist.get_rank() == 0:
-        one = request(9, 1)
-        found = TrainerRank(model).forward(one, no_grad=True)
-        assert_same_outputs(found, plain_output(twin, one))
+        asked = request(9, 1)
+        found = TrainerRank(model).forward(asked, no_grad=True)
+        assert_same_outputs(found, plain_output(twin, asked))
         seen = train(TrainerRank(twin), ragged(3))
         assert sorted(index for indices, _ in seen for index in indices) == [0, 1, 2]
 

@@ -40,7 +40,9 @@ def whole(tensor):
 
 
 def compare(given, outputs, softcap=None):
-    plain = [whole(one).detach().double().requires_grad_(one.requires_grad) for one in given]
+    plain = [
+        whole(tensor).detach().double().requires_grad_(tensor.requires_grad) for tensor in given
+    ]
     logits = 0.8 * (plain[0] @ plain[1].T + plain[2])
     logits = logits if softcap is None else softcap * (logits / softcap).tanh()
     options = {name: value for name, value in outputs.items() if name != "logits"}
@@ -62,7 +64,7 @@ def compare(given, outputs, softcap=None):
 def every_output(device="cpu"):
     hidden, weight, bias = operands(device=device)
     for outputs, trained, softcap in itertools.product(OUTPUTS, (False, True), (None, 5.0)):
-        parameters = [sharded(one).requires_grad_(trained) for one in (weight, bias)]
+        parameters = [sharded(tensor).requires_grad_(trained) for tensor in (weight, bias)]
         compare([hidden.requires_grad_(), *parameters], outputs, softcap)
     compare([hidden, sharded(weight[:11]), bias[:11]], dict(top_k=10))  # more than a shard has
 
@@ -75,7 +77,7 @@ def test_outputs_and_gradients_are_those_of_the_whole_head(worlds, size):
 def other_layouts():
     hidden, weight, bias = operands()
     by_rows = [sharded(hidden), sharded(weight), bias.clone()]
-    compare([one.requires_grad_() for one in by_rows], OUTPUTS[5])
+    compare([tensor.requires_grad_() for tensor in by_rows], OUTPUTS[5])
     hybrid = sharded(weight, [Replicate(), Shard(0)], (1, 2)).requires_grad_()
     compare([hidden, hybrid, bias], OUTPUTS[5])
     masked = bias.clone()
@@ -89,7 +91,7 @@ def test_sharded_rows_a_whole_bias_a_hybrid_mesh_and_a_masked_shard(two):
     two.run(other_layouts)
 
 
-def one_chunk_at_a_time():
+def one_tile_at_a_time():
     extra = []
     for rows in (80, 320):
         hidden, weight, _ = operands(rows, 30_001)
@@ -101,12 +103,12 @@ def one_chunk_at_a_time():
         expected = from_logits(logits, target_tokens=targets, top_k=4)
         assert_same_outputs(found, ForwardOutput(**expected, logits=logits))
         del found
-    # A chunk gathers 8 MiB. Beside it are the rank's own half, its padding and Gloo's copy.
+    # A tile gathers 8 MiB. Beside it are the rank's own half, its padding and Gloo's copy.
     assert extra[1] < 1.01 * extra[0] and extra[1] < 3.1 * 2**23
 
 
-def test_each_chunks_gathered_logits_are_released_before_the_next(two):
-    two.run(one_chunk_at_a_time)
+def test_each_tiles_gathered_logits_are_released_before_the_next(two):
+    two.run(one_tile_at_a_time)
 
 
 def refusals():

@@ -104,16 +104,18 @@ def test_inputs_are_never_changed(rank, form):
     values = [form(v) for v in ([5, 6, 7], [6, -100, 8], [True, False, True])]
     before = copy.deepcopy(values)
     ids, targets, mask = values
-    one = ForwardInput(input_tokens=ids, target_tokens=targets, output_mask=mask, top_k=2)
+    given = ForwardInput(input_tokens=ids, target_tokens=targets, output_mask=mask, top_k=2)
     items = [
-        [one, dataclasses.replace(one)],
+        [given, dataclasses.replace(given)],
         ForwardInput.from_completion(ids, ids, completion_mask=mask),
     ]
     nesting = [list(items[0]), items[1]]
-    one.target_mask.zero_()
+    given.target_mask.zero_()
     train(rank, items)
     assert items == nesting
-    assert one.input_tokens is ids and one.target_tokens is targets and one.output_mask is mask
+    assert (
+        given.input_tokens is ids and given.target_tokens is targets and given.output_mask is mask
+    )
     assert all(np.array_equal(*pair) for pair in zip(values, before, strict=True))
 
 
@@ -131,29 +133,29 @@ def test_select_goes_by_position_and_names_what_it_cannot_take():
 
 def test_from_completion_shifts_and_masks():
     completion = np.array([7, 8, 9])
-    one = ForwardInput.from_completion([1, 2, 3], completion, completion_mask=[1, 0, 1], top_k=2)
-    assert one.input_tokens.tolist() == [1, 2, 3, 7, 8]
-    assert one.target_tokens.tolist() == [-100, -100, 7, -100, 9]
-    assert one.target_mask.tolist() == [False, False, True, False, True]
-    assert (one.top_k, completion.tolist()) == (2, [7, 8, 9])
+    given = ForwardInput.from_completion([1, 2, 3], completion, completion_mask=[1, 0, 1], top_k=2)
+    assert given.input_tokens.tolist() == [1, 2, 3, 7, 8]
+    assert given.target_tokens.tolist() == [-100, -100, 7, -100, 9]
+    assert given.target_mask.tolist() == [False, False, True, False, True]
+    assert (given.top_k, completion.tolist()) == (2, [7, 8, 9])
     nothing = ForwardInput.from_completion([1, 2], [])
     assert nothing.target_tokens.tolist() == [-100, -100]
     several = ForwardInput(input_tokens=[1], target_tokens=[[4, -100, 5]])
-    assert count_targets([one, (nothing, [several, ForwardInput(input_tokens=[1])])]) == 4
+    assert count_targets([given, (nothing, [several, ForwardInput(input_tokens=[1])])]) == 4
     with pytest.raises(ValueError, match="prompt is empty"):
         ForwardInput.from_completion([], [1])
 
 
 def test_the_call_reads_everything_at_once(rank):
-    one = request(9, 0)
-    expected = rank.forward(one).target_logprobs
-    listed = [one]
-    batches = rank.forward_micro_batches(item for item in [listed, (r for r in [one])])
-    one.input_tokens.zero_()
-    one.target_tokens.zero_()
+    given = request(9, 0)
+    expected = rank.forward(given).target_logprobs
+    listed = [given]
+    batches = rank.forward_micro_batches(item for item in [listed, (r for r in [given])])
+    given.input_tokens.zero_()
+    given.target_tokens.zero_()
     listed.clear()
     [batch] = batches
-    assert batch.inputs[1] == [one]
+    assert batch.inputs[1] == [given]
     assert all(torch.equal(item[0].target_logprobs, expected) for item in batch.outputs)
 
 

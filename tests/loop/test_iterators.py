@@ -42,12 +42,12 @@ class Stream:
 
 
 PYTHONS_OWN = {
-    "generator": lambda values: (one for one in values),
+    "generator": lambda values: (value for value in values),
     "list iterator": iter,
     "tuple iterator": lambda values: iter(tuple(values)),
     "map": lambda values: map(copy.copy, values),
     "map of a range": lambda values: map(values.__getitem__, range(len(values))),
-    "map of a generator": lambda values: map(copy.copy, (one for one in values)),
+    "map of a generator": lambda values: map(copy.copy, (value for value in values)),
     "filter": lambda values: filter(None, values),
     "zip": zip,
 }
@@ -123,10 +123,10 @@ def test_an_empty_iterator_that_cannot_show_its_history_is_refused(rank, form):
     ids=[*ONE_SHOT, "a dict's view"],
 )
 def test_no_input_is_kept_alive(rank, form):
-    one = ForwardInput(input_tokens=torch.arange(5), target_tokens=torch.arange(5))
-    alive = weakref.ref(one.input_tokens)
-    assert len(list(rank.forward_micro_batches([form([one])], no_grad=True))) == 1
-    del one
+    given = ForwardInput(input_tokens=torch.arange(5), target_tokens=torch.arange(5))
+    alive = weakref.ref(given.input_tokens)
+    assert len(list(rank.forward_micro_batches([form([given])], no_grad=True))) == 1
+    del given
     gc.collect()
     assert alive() is None
 
@@ -152,8 +152,8 @@ def test_a_used_up_completion_does_not_pass_for_an_empty_one(form):
 def test_a_long_iterator_keeps_its_values_and_its_rows():
     ids = np.arange(100_000)
     rows = np.stack([ids, ids + 1], axis=1).tolist()
-    one = ForwardInput(input_tokens=iter(ids), target_tokens=iter(rows))
-    assert (one.input_tokens, one.target_tokens) == (ids.tolist(), rows)
+    given = ForwardInput(input_tokens=iter(ids), target_tokens=iter(rows))
+    assert (given.input_tokens, given.target_tokens) == (ids.tolist(), rows)
     with pytest.raises(ValueError, match="rectangular"):
         ForwardInput(input_tokens=[1, 2], target_tokens=iter([[1, 2], [3]]))
 
