@@ -142,7 +142,7 @@ class TrainerCore(_Base):  # type: ignore[misc]
         self.__options = _read_options(memory_budget, rank_options)
         self._roles: dict[str, Role] = {}
         self._training_loop: MeasuredLoop | None = None  # of the training step under way
-        self._predictor: Predictor | None = None
+        self._predictor: Predictor | None = None  # of the evaluation loop under way
         self.__highest_figures: dict[str, float] = {}  # since they were last logged
         self.__warned_of: set[str] = set()
         super().__init__(*args, **kwargs)
@@ -200,8 +200,8 @@ class TrainerCore(_Base):  # type: ignore[misc]
         The stock gradient is the mean over the processes, and the loop gives their sum. So the
         block has to divide its loss by their number.
         """
-        self._training_loop = loop = MeasuredLoop(role, self.args.device)
         try:
+            self._training_loop = loop = MeasuredLoop(role, self.args.device)
             with guarding_hooks(role.model, role.rank, self.accelerator), loop:
                 yield loop
         finally:

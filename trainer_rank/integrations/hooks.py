@@ -77,7 +77,8 @@ def _refusing_steps(model: CausalLM, rank: TrainerRank) -> Iterator[None]:
         yield
     with raising_on_every_rank(rank):
         guard.excuse_writes_so_far()
-        if (name := guard.first_changed()) is not None:
+        name = guard.first_changed()
+        if name is not None:
             raise _stepped(f"{name} was changed")
 
 
@@ -154,7 +155,8 @@ def _hook_tables(parameter: nn.Parameter) -> list[HookTable]:
 def _taken(parameters: Sequence[nn.Parameter]) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
     """Takes each gradient off its parameter."""
     for parameter in parameters:
-        if (gradient := parameter.grad) is not None:
+        gradient = parameter.grad
+        if gradient is not None:
             parameter.grad = None
             yield parameter, gradient
 

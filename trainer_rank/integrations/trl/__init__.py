@@ -11,7 +11,8 @@ To add a trainer:
 
 1. Derive it from `TrlTrainer` and TRL's class: in `online.py` if it samples completions, and
    otherwise in `offline.py`. `TrlTrainer` says what it may have to override.
-2. Name it in this file: in `TRAINERS`, and with its config in `__all__` and the imports.
+2. Name it in this file: in `TRAINERS`, and with its config in `__all__` and the imports. The line
+   of `status` says how many there are.
 3. If it calls a model in a way that `calls.py` cannot read, add a `ModelCall` there.
 4. Add it to `NAMES` in `tests/trl/trainers.py`, to be compared with the stock trainer.
 """

@@ -62,13 +62,11 @@ class TrlTrainer(TrainerCore):
 
     A trainer overrides only what is different for it:
 
-    | If it                                      | It                                          |
-    |--------------------------------------------|---------------------------------------------|
-    | has another model, such as a teacher       | names it in `_other_models`                 |
-    | calls a model outside `compute_loss`       | runs that method inside `_diverting_calls`  |
-    | makes another call than the fused one      | overrides `_is_for_requests` and `_read`    |
-    | can run a backward for each micro-batch    | overrides `_train_on`                       |
-    | gives logits to `compute_metrics`          | sets `_LABELS_KEY`                          |
+    - It names any further model, such as a teacher, in `_other_models`.
+    - If a method besides `compute_loss` calls a model, it runs that inside `_diverting_calls`.
+    - If it makes another call than the fused one, it overrides `_is_for_requests` and `_read`.
+    - If its loss allows a backward for each micro-batch, it overrides `_train_on`.
+    - If it gives logits to `compute_metrics`, it sets `_LABELS_KEY`.
 
     Args:
         memory_budget: As for `TrainerRank`. It applies to each pass: the policy's, the reference's,

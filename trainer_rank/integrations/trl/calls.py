@@ -66,6 +66,10 @@ class FusedCall:
     """A fused call: its `requests`, and the `answer` that their outputs make.
 
     With `only_log_probs`, the caller is known to read nothing else, so nothing else is computed.
+
+    TRL's head takes its scale and softcap from the config, and ours from the model's forward. The
+    two differ for a model whose forward ignores its config, as `Gemma3ForConditionalGeneration`
+    does with `final_logit_softcapping`.
     """
 
     def __init__(self, model: Any, given: Mapping[str, Any], only_log_probs: bool) -> None:

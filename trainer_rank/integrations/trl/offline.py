@@ -165,7 +165,7 @@ class _PreferenceTrainer(TrlTrainer):
             return super().compute_ref_log_probs(*args, **kwargs)
 
     def _compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """A subclass has made its changes to the batch by the time that it calls this."""
+        """Runs the reference and then TRL's loss. A subclass has edited the batch by this time."""
         loss = super()._compute_loss
         if self._training_loop is None or not loss.__module__.startswith("trl."):
             return loss(model, inputs, *args, **kwargs)
