@@ -111,6 +111,22 @@ def test_a_request_runs_as_length_says(tmp_path, length, offloads, saving):
     assert stats.logical_tokens == length
 
 
+def test_length_refuses_a_request_only_where_a_run_does():
+    """The longest fits by what has been measured, but not with the room for an unknown loss."""
+    model, budget = build("bloom").train(), 1_500_000
+    dummy = with_dummy_weights(model.config, torch.device("cpu"))
+    capacity = Capacity(dummy, budget, "auto", Offload.parse(False))
+    longest = capacity.longest_above(0, capacity.kinds[-1], alone=True)
+    said = plan_request(capacity, longest, later=False)
+    [stats], _ = step(model, 1, longest, budget)
+    assert said["fits"] and said["required_bytes"] == stats.estimated_required_bytes
+
+    said = plan_request(capacity, longest * 6 // 5, later=False)
+    with pytest.raises(TrainerRankMemoryError) as caught:
+        step(model, 1, longest * 6 // 5, budget)
+    assert not said["fits"] and said["required_bytes"] == caught.value.predicted_peak_bytes
+
+
 def test_offloading_lets_a_request_run_that_is_refused_without_it(command, tmp_path):
     build("gpt2").config.save_pretrained(tmp_path)
     options = "plan", tmp_path, "--budget", "700kB", "--device", "cpu", "--length", 512

@@ -13,10 +13,12 @@ from trainer_rank.carry.offload import Offload
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.cost.profile_file import ProfileStore
 from trainer_rank.inputs import Unset
+from trainer_rank.loop.admit import Admission, Limits, admit
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.layers import Recompute
-from trainer_rank.planning.item import arrange, plan_item, plan_leanest
-from trainer_rank.planning.plan import MARGIN_PERCENT, Child, Estimate, Plan
+from trainer_rank.planning.batching import Queue
+from trainer_rank.planning.item import arrange, plan_leanest
+from trainer_rank.planning.plan import MARGIN_PERCENT, Child, Estimate
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 from trainer_rank.profiling.profiler import Profiler
 from trainer_rank.profiling.self_checks import SelfChecks
@@ -96,16 +98,16 @@ class Capacity:
         moments = self._uses_at_each_moment(kind, length, count=1, alone=False)
         return max(moments, key=lambda uses: sum(uses.values()))
 
-    def plan(self, length: int, *, later: bool) -> tuple[Plan, int, float]:
-        """The plan that a run would take for one request, the bytes that are left for it, and its
-        predicted time over that of a forward which keeps everything."""
+    def admit(self, length: int, *, later: bool) -> tuple[Admission, float]:
+        """What a run would admit for one request, and that plan's predicted time over the time of a
+        forward which keeps everything."""
         requests = self._requests(1, length)
         cost, gradient_bytes, held_bytes = self._moment(requests, later)
         left_bytes = max(0, self._budget_bytes - gradient_bytes - held_bytes)
-        prefixes = PrefixIndex(requests, self._packing)
-        plan = plan_item(0, requests, prefixes, cost, left_bytes)
-        whole = map(Child, prefixes.trees(requests))
-        return plan, left_bytes, cost.time.of(plan.children) / cost.time.of(whole)
+        queue = Queue([0], [requests], PrefixIndex(requests, self._packing))
+        admission = admit(queue, cost, Limits(left_bytes))
+        whole = map(Child, queue.trees(0, 1))
+        return admission, cost.time.of(admission.plan.children) / cost.time.of(whole)
 
     def _uses_at_each_moment(
         self, kind: Kind, length: int, count: int, alone: bool

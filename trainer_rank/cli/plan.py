@@ -107,17 +107,18 @@ def _micro_batches(capacity: Capacity) -> list[BatchShape]:
 
 
 def plan_request(capacity: Capacity, length: int, *, later: bool) -> RequestPlan:
-    plan, available_bytes, relative_time = capacity.plan(length, later=later)
+    admission, relative_time = capacity.admit(length, later=later)
+    plan = admission.plan
     chunks = [child.tree.rows for child in plan.children if child.chunk is not None]
     return {
         "length": length,
-        "fits": plan.required_bytes <= available_bytes,
+        "fits": admission.fits,
         "recomputed_layers": plan.recomputed_layers,
         "chunk_count": len(chunks),
         "chunk_tokens": max(chunks, default=0),
         "offloaded_bytes": plan.estimate.offloaded_bytes,
         "required_bytes": plan.required_bytes,
-        "available_bytes": available_bytes,
+        "available_bytes": admission.available_bytes,
         "relative_time": round(relative_time, 2),
     }
 
