@@ -46,7 +46,7 @@ class RequestPlan(TypedDict):
 
 
 class Answer(TypedDict):
-    """What `--json` prints. docs/cli.md describes each field."""
+    """What `--json` prints. docs/api.md describes its fields."""
 
     model: str
     architecture: str
@@ -92,11 +92,7 @@ def describe(plan: Answer) -> str:
         "",
         _tokens("Longest sequence", longest),
         _tokens("Most tokens in a micro-batch", plan["most_tokens"]),
-        *(
-            _tokens(f"  as {one['sequences']:,} x {one['length']:,}", token_count(one))
-            + _KINDS[one["plan"]]
-            for one in plan["micro_batches"]
-        ),
+        *map(_batch_line, plan["micro_batches"]),
         "",
         _row("Inside the budget", budget) + ", with the longest sequence",
         *(_row(f"  {_USES[use]}", nbytes) for use, nbytes in inside.items()),
@@ -113,6 +109,11 @@ def describe(plan: Answer) -> str:
 
 def token_count(batch: BatchShape) -> int:
     return batch["sequences"] * batch["length"]
+
+
+def _batch_line(batch: BatchShape) -> str:
+    shape = f"  as {batch['sequences']:,} x {batch['length']:,}"
+    return _tokens(shape, token_count(batch)) + _KINDS[batch["plan"]]
 
 
 def _request_lines(plan: Answer) -> list[str]:

@@ -1,4 +1,8 @@
-"""What fits in a budget, asked of the cost model and the planner that admission itself uses."""
+"""The largest sizes that fit in a budget, by the memory model and the planner that a run uses.
+
+The model gets the probes that a run would give it, and all else is estimated. So the budget may be
+larger than this machine's memory.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -38,7 +42,7 @@ Uses = dict[str, int]
 
 
 class Capacity:
-    """For sequences that share nothing and have a target at every position.
+    """Finds what fits, for sequences that share nothing and have a target at every position.
 
     A step's first micro-batch makes the gradients as its activations go. A later one runs beside
     all of them, and beside the outputs of the one before. A size must fit as both.
@@ -74,12 +78,14 @@ class Capacity:
         found: dict[Kind, int] = {}
         known = 0
         for kind in self.kinds:
-            if (length := self.longest_above(known, kind)) > known:
+            length = self.longest_above(known, kind)
+            if length > known:
                 found[kind] = known = length
         return found
 
     def longest_above(self, known: int, kind: Kind, *, alone: bool = False) -> int:
-        """It is `known` if none is longer. `alone` is as the only micro-batch of its step."""
+        """The longest sequence with this kind of plan, or `known` if none is longer than that. With
+        `alone`, it need fit only as the one micro-batch of its step."""
         most = min(self.model.max_positions or MOST_TOKENS, MOST_TOKENS)
         fits = partial(self.fits, kind, alone=alone)
         return _largest(fits, known, most, roughly=kind in _IN_CHUNKS)
@@ -156,8 +162,11 @@ def _largest(fits: Callable[[int], bool], known: int, most: int, roughly: bool =
     """The largest size up to `most` that fits, if it is above `known`, and otherwise `known`."""
     if roughly and not fits(min(most, known + 1 + known // _STEPS_PER_DOUBLING)):
         return known
-    while known < most and fits(above := min(max(1, 2 * known), most)):
-        known = above
+    while known < most:
+        doubled = min(max(1, 2 * known), most)
+        if not fits(doubled):
+            break
+        known = doubled
     step = max(1, known // _STEPS_PER_DOUBLING) if roughly else 1
     sizes = range(known, min(2 * known, most), step)[1:]
     return known + step * bisect_left(sizes, True, key=lambda size: not fits(size))

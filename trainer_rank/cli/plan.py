@@ -99,7 +99,9 @@ def _micro_batches(capacity: Capacity) -> list[BatchShape]:
     """Some round lengths that need no recomputation, and the longest for each kind of plan."""
     longest = capacity.longest()
     whole = longest.pop("whole", 0)
-    lengths = [*(length for length in _LENGTHS if length < whole), whole] if whole else []
+    lengths = [length for length in _LENGTHS if length < whole]
+    if whole:
+        lengths.append(whole)
     return [
         *(BatchShape(length=n, sequences=capacity.sequences(n), plan="whole") for n in lengths),
         *(BatchShape(length=n, sequences=1, plan=kind) for kind, n in longest.items()),
@@ -135,7 +137,8 @@ def _device(name: str | None) -> torch.device:
     except RuntimeError:
         raise ValueError(f"--device must be cpu, cuda or cuda:N; found {name!r}") from None
     device = ledgers.resolve(device)
-    if device.type == "cuda" and device.index >= (count := torch.cuda.device_count()):
+    if device.type == "cuda" and device.index >= torch.cuda.device_count():
+        count = torch.cuda.device_count()
         raise ValueError(f"--device must be one of the {count} that torch sees; found {name!r}")
     return device
 

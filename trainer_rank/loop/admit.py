@@ -8,6 +8,9 @@ There are two steps, and this file has them in order:
 Neither runs or changes anything, so a retry, a refusal's advice and `trainer-rank plan` can call
 `admit` too. They only ask the memory model, which may take a probe that it had put off.
 
+`planning/` does the searching. Given one number of bytes, it finds the fastest plan within them, or
+else the first item's smallest. `HeldMemory` in `learn.py` explains held outputs and leftovers.
+
 Two rules hold throughout. Only the *limit* refuses an item: an *aim* is a lower figure, which a
 plan keeps to if it can. And a guess never refuses an item: plans are made for the heaviest loss
 that the measurements allow (`Bound.UPPER`), but refused only by what they prove (`Bound.LOWER`).
@@ -153,6 +156,7 @@ class PendingItems:
         small_ones_are_needed = len(self._signatures) - len(bulky) < len(bulky)
 
         def preference(index: int) -> tuple[bool, bool, int, int]:
+            """The smallest item that has rows for the loss to work on, and can be spared."""
             specs = [request.spec for request in self.items[index]]
             rows = (spec.returned if spec.targets is None else spec.scored for spec in specs)
             shows_nothing = not any(map(len, rows))
@@ -183,6 +187,7 @@ def admit_next(
     queue = pending.queue(packing, memory, limits.limit_bytes)
 
     # 1. At the start every item is checked, so that a refusal comes before any gradient is added.
+    # A lone item needs no check besides its own admission.
     if pending.is_untouched and len(queue.order) > 1:
         refused, first = _check_all(queue, memory, limits.limit_bytes)
         if refused:
@@ -210,13 +215,18 @@ def admit_next(
 
 
 def admit(queue: Queue, memory: MemoryModel, limits: Limits) -> Admission:
-    """The first of the `_attempts` that fits, or else the last, which is then the refusal."""
+    """The first of the `_attempts` that fits, or else the last, which is then the refusal.
+
+    A plan that is to run also gets what keeps it within the limit if backward retains the graph.
+    """
     memory = replace(
         memory,
         freed_output_bytes=limits.freed_bytes,
         largest_leftover_bytes=limits.largest_leftover_bytes,
     )
     for attempt in _attempts(queue, memory, limits):
+        if attempt.fits and queue.first_fit_wins:  # this plan will not run
+            return attempt
         if attempt.fits:
             available_bytes = attempt.available_bytes
             plan = ready_for_a_retained_graph(attempt.plan, attempt.memory_model, available_bytes)
@@ -237,12 +247,13 @@ def _attempts(queue: Queue, memory: MemoryModel, limits: Limits) -> Iterator[Adm
         smallest = _plan(queue.only(smallest.plan.items), hopeful, limits)
         yield smallest
 
-    # 3. If the last loop body left much alive, run a smaller item first, to replace it.
+    # 3. If the last loop body left much alive, run a smaller item first, to replace that. This is
+    # safer than the next step, which assumes a light loss.
     much_is_left = limits.leftover_bytes > _NEGLIGIBLE_LEFTOVERS * limits.limit_bytes
     if much_is_left:
         yield from _a_smaller_item(queue, memory, limits, smallest.plan)
 
-    # 4. Assume only as heavy a loss as has been measured.
+    # 4. Assume only as heavy a loss as has been measured. The check of all items always does.
     if memory.bound is Bound.UPPER:
         smallest = _with_the_measured_loss(smallest)
         yield smallest

@@ -1,4 +1,4 @@
-"""The file behind `log=`: JSON Lines, one record a micro-batch. docs/files.md describes it."""
+"""The file behind `log=`: JSON Lines, one record a micro-batch. docs/api.md describes it."""
 
 import contextlib
 import fcntl

@@ -47,7 +47,7 @@ class MicroBatchRecord:
             floor_bytes=plan.estimate.floor_bytes,
             available_bytes=available_bytes,
             cold_start=memory_model is not None and memory_model.is_cold(plan.children),
-            recomputed_layers=max((child.recomputed_layers for child in plan.children), default=0),
+            recomputed_layers=plan.recomputed_layers,
             chunk_count=sum(child.chunk is not None for child in plan.children),
             offloaded_bytes=plan.estimate.offloaded_bytes,
         )
@@ -63,7 +63,7 @@ class MicroBatchRecord:
         self.misses.append(Miss(required_bytes, tokens, finished_children, error))
 
     def log_fields(self, outcome: Outcome) -> dict[str, object]:
-        """docs/files.md describes them. Released names must stay."""
+        """docs/api.md describes them. Released names must stay."""
         estimate = self.plan.estimate
         return {
             "outcome": outcome,
@@ -74,7 +74,7 @@ class MicroBatchRecord:
             "output_bytes": estimate.output_bytes,
             "gradient_bytes": estimate.gradient_bytes,
             "caller_bytes": estimate.loss_bytes,
-            "peak_bytes": self.monitor and self.monitor.peak_bytes,
+            "peak_bytes": None if self.monitor is None else self.monitor.peak_bytes,
             "limited_by": self.plan.limited_by,
             "seconds": time.perf_counter() - self._started,
             "misses": [miss._asdict() for miss in self.misses],

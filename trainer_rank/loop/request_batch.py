@@ -130,7 +130,8 @@ def _check_model_gives(model: CausalLM, given: ForwardInput) -> None:
         )
     if model.is_classifier:
         for name in ("target_tokens", "top_k", "logits", "entropy"):
-            if (value := getattr(given, name)) is not None and value is not False:
+            value = getattr(given, name)
+            if value is not None and value is not False:
                 raise ValueError(
                     f"{name} needs a vocabulary head, and {model.name} is a classification model. "
                     "Ask for scores=True, or load it with AutoModelForCausalLM"

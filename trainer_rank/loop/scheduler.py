@@ -178,8 +178,9 @@ class Scheduler:
             if not is_out_of_memory(error):
                 raise
             _release(error)
-            pending = [index for index in self._pending.indices if self._pending.items[index]]
-            pending = [] if self._call.is_one_item else pending
+            pending = []
+            if not self._call.is_one_item:
+                pending = [index for index in self._pending.indices if self._pending.items[index]]
             # Closures in the failed frames keep some tensors until this block has ended.
             limit_bytes = self.budget.limit_bytes() + max(0, self.budget.used_bytes - used_bytes)
             raise explain.probe_error(self.budget, limit_bytes, pending, self._completed) from error
@@ -281,6 +282,7 @@ class Scheduler:
                 raise self._refusal(agreed)
             record = self._begin(agreed)
             record.misses = misses
+            # Cached memory is given back first, if the plan or the libraries need it.
             make_room(device, record.plan.required_bytes)
             heap_bytes, is_nested = self._heap_bytes(record.plan), bool(loop_bodies())
             self._heap_ceiling = heap_ceiling(device, heap_bytes, above_unused=is_nested)
@@ -299,6 +301,7 @@ class Scheduler:
         make_room(device, max(0, record.plan.required_bytes - held_bytes))
         batch = self._hand_over(record, outputs)
         monitor.body_begins()
+        # Later calls on this thread must leave room for what this one holds.
         if self._call.is_one_item:
             heap_left_bytes = None if heap_bytes is None else heap_bytes - held_bytes
             note_graph(outputs.values(), self.budget, held_bytes, heap_left_bytes)
@@ -336,7 +339,10 @@ class Scheduler:
         monitor: MemoryMonitor,
         error: RuntimeError,
     ) -> Admission:
-        """After a forward ran out of memory, returns a plan of half the size, or raises."""
+        """After a forward ran out of memory, returns a plan of half the size, or raises.
+
+        Only forwards are retried. A loop body that ran out may have added a part of its gradient.
+        """
         monitor.close()
         _release(error)
         self._coordinator.ran_out_of_memory()
@@ -394,7 +400,7 @@ class Scheduler:
         excess_peak_bytes = self.budget.take_excess_peak()
         over_budget = excess_peak_bytes is not None
         real_outcome = self._learner.micro_batch_ended(record, outcome, over_budget=over_budget)
-        if real_outcome != outcome:
+        if real_outcome != outcome:  # it is "out_of_memory", and the caller has PyTorch's error
             logger.warning(_BODY_RAN_OUT)
         call = {"call": self._call_number, "budget_bytes": self.budget.total_bytes}
         if self._coordinator.rank is not None:

@@ -79,10 +79,7 @@ class Estimate:
     # What the loop body's variables will still hold while the next micro-batch runs.
     leftover_bytes: int = 0
     offloaded_bytes: int = 0  # the most carried state that waits in host memory or in files
-    retaining_bytes: int = 0  # the most that backward takes if it frees no activations
-    # The peak of a further backward, which begins beside the gradients that the first has made.
-    second_backward_bytes: int = 0
-    # What admission asks for in case the loop body runs that backward, or retains the graph.
+    # What admission asks for in case the loop body runs a second backward, or retains the graph.
     retained_graph_room_bytes: int = 0
     # The peak without any child's activations and temporaries. Smaller chunks do not lower it.
     lasting_bytes: int = 0
