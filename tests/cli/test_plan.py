@@ -74,11 +74,11 @@ def test_what_is_said_to_fit_does_and_half_as_much_again_does_not(plan, name, op
     for batch in found["micro_batches"]:
         count, length = batch["sequences"], batch["length"]
         stats, _ = run(2 * count + 2 if batch["plan"] == "whole" else 2, length, budget)
-        for one in stats[1:3]:  # the first measures the loss
-            assert one.logical_tokens >= count * length
-            assert one.chunk_count or batch["plan"] != "chunked"
-            if batch["plan"] == "whole" and one.logical_tokens == count * length:
-                assert (one.recomputed_layers, one.chunk_count) == (0, 0)
+        for later in stats[1:3]:  # the first measures the loss
+            assert later.logical_tokens >= count * length
+            assert later.chunk_count or batch["plan"] != "chunked"
+            if batch["plan"] == "whole" and later.logical_tokens == count * length:
+                assert (later.recomputed_layers, later.chunk_count) == (0, 0)
     assert batch["length"] == found["longest_sequence"]
     if found["longest_sequence_alone"] != found["longest_sequence"]:
         run(1, found["longest_sequence_alone"], budget)

@@ -13,7 +13,7 @@ ITEM = group(60, [40, 50], 1, hidden_states=True, top_k=3, entropy=True)
 
 
 def whole_gradient(model):
-    return torch.cat([one.float().flatten() for one in take_gradients(model).values()])
+    return torch.cat([grad.float().flatten() for grad in take_gradients(model).values()])
 
 
 @pytest.mark.parametrize(("weights", "autocast"), MIXED)
@@ -21,8 +21,8 @@ def whole_gradient(model):
 def test_replayed_chunks_train(name, weights, autocast):
     model = build(name).to(weights)
     with torch.autocast("cpu", autocast):
-        for one in ITEM:
-            plain_output(model, one).target_logprobs.sum().backward()
+        for given in ITEM:
+            plain_output(model, given).target_logprobs.sum().backward()
     expected = whole_gradient(model)
     with torch.autocast("cpu", autocast):
         for batch in TrainerRank(model, max_child_tokens=64).forward_micro_batches([ITEM]):

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from tests.architectures import build
+from tests.children import OneChild
+from tests.random_calls import Scenario
 from tests.reference import (
     allocate,
     coupled_loss,
@@ -16,7 +18,13 @@ from tests.reference import (
     warmed,
     with_lora,
 )
-from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
+from trainer_rank import (
+    ForwardInput,
+    PeakTracker,
+    TrainerRank,
+    TrainerRankMemoryError,
+    TrainerRankWarning,
+)
 from trainer_rank.testing import cpu_memory_limit
 
 MB = 10**6
@@ -132,7 +140,7 @@ def test_no_reference_to_a_batch_is_kept():
 
 
 def test_forward_in_the_body_shares_the_loops_budget():
-    rank = warmed(TrainerRank(unchunkable(build("llama")), memory_budget=8 * MB, recompute="model"))
+    rank = warmed(TrainerRank(unchunkable(build("llama")), memory_budget=8 * MB))
     large = request(700, 0)
     rank.forward(large)
     batches = rank.forward_micro_batches(ITEMS)
@@ -155,8 +163,7 @@ def test_a_later_budget_applies_to_forward_beside_a_suspended_loop():
         suspended.close()
 
 
-def first_peak_and_requirement(model, items):
-    rank = TrainerRank(model, recompute="model")
+def first_peak_and_requirement(rank, items):
     rank.forward(request(4, 0))
     with PeakTracker("cpu") as tracker:
         [stats] = train(rank, items)
@@ -166,13 +173,16 @@ def first_peak_and_requirement(model, items):
 def test_a_window_longer_than_the_probes_is_priced():
     model = build("mistral", sliding_window=600, num_attention_heads=16).train()
     model.gradient_checkpointing_enable()
-    peak_bytes, required_bytes = first_peak_and_requirement(model, [request(1500, 0)])
+    rank = TrainerRank(model, recompute="model")  # or saved activations would hide attention's peak
+    peak_bytes, required_bytes = first_peak_and_requirement(rank, [request(1500, 0)])
     assert required_bytes / 1.1 == pytest.approx(peak_bytes, rel=0.05)
 
 
 def test_short_rows_that_a_recurrent_kernel_rounds_up_are_priced():
     items = [[request(12, i) for i in range(40)]]
-    peak_bytes, required_bytes = first_peak_and_requirement(build("qwen3_5_text"), items)
+    peak_bytes, required_bytes = first_peak_and_requirement(
+        TrainerRank(build("qwen3_5_text")), items
+    )
     assert required_bytes / 1.1 == pytest.approx(peak_bytes, rel=0.05)
 
 
@@ -209,3 +219,27 @@ def test_a_change_of_kernel_or_type_between_calls_is_noticed(name):
         [after] = train(rank, [request(500, 0)])
     assert after.estimated_required_bytes / 1.1 == pytest.approx(tracker.peak_bytes, rel=0.05)
     assert before.estimated_required_bytes / 1.1 != pytest.approx(tracker.peak_bytes, rel=0.2)
+
+
+@pytest.mark.parametrize("no_grad", [True, False])
+@pytest.mark.parametrize(
+    ("name", "sizes"), [("qwen3_moe", {"moe_intermediate_size": 96}), ("gpt_oss", {})]
+)
+def test_the_most_uneven_routing_is_predicted(name, sizes, no_grad):
+    """Experts that run one at a time take the most memory when all rows go to the same ones."""
+    model, ids = build(name, **sizes), torch.full((40,), 7)
+    model.set_experts_implementation("eager")
+    item = ForwardInput(input_tokens=ids, target_tokens=ids, no_grad=no_grad)
+    rank = TrainerRank(model)
+    rank.forward(ForwardInput(input_tokens=ids[:2], target_tokens=ids[:2], no_grad=no_grad))
+    with PeakTracker("cpu") as tracker:
+        [stats] = train(rank, [item])
+    assert 0.85 <= tracker.peak_bytes / (stats.estimated_required_bytes / 1.1) <= 1.03
+
+
+def test_what_the_later_layers_keep_is_predicted_when_the_first_are_recomputed():
+    """With these weights, the probe on varied tokens takes some experts' blocks for fixed ones."""
+    child = OneChild(Scenario(12108).model, [request(60, seed) for seed in range(3)])
+    for layers in (2, 3):
+        predicted_bytes = child.estimate(recomputed_layers=layers).peak_bytes
+        assert 0.8 <= child.peak_bytes(recomputed_layers=layers) / predicted_bytes <= 1.05

@@ -71,7 +71,7 @@ def test_loose_tight_and_forced_to_split(seed, lora):
     assert_matches_plain_model(model, rank, items)  # from cold, it measures the loss first
     [loose] = assert_matches_plain_model(model, rank, items)
     assert loose.subforward_count == 1
-    assert loose.logical_tokens == sum(len(one.input_tokens) for one in flatten(items))
+    assert loose.logical_tokens == sum(len(given.input_tokens) for given in flatten(items))
 
     rank = TrainerRank(model, memory_budget=0.4 * loose.estimated_required_bytes)
     tight = assert_matches_plain_model(model, rank, items)
@@ -113,10 +113,10 @@ def test_select_follows_the_indices():
 
 def test_sequences_with_3_and_100_targets_give_one_gradient_under_three_budgets():
     model = build("llama")
-    items = [one for seed in range(4) for one in group(10, [3, 100], seed)]
+    items = [given for seed in range(4) for given in group(10, [3, 100], seed)]
     total = count_targets(items)
     assert total == 412
-    sum(plain_output(model, one).target_logprobs.sum() / total for one in items).backward()
+    sum(plain_output(model, given).target_logprobs.sum() / total for given in items).backward()
     expected = take_gradients(model)
     needed = train(warmed(TrainerRank(model)), items)[0].estimated_required_bytes
     counts = set()

@@ -135,8 +135,8 @@ def test_after_a_failure_nothing_is_left_and_the_next_call_is_as_new(failure, bu
 
     rank.memory_budget = None
     results = []
-    for one in (rank, TrainerRank(model, max_child_tokens=100)):
-        for batch in one.forward_micro_batches([GROUP[:2]]):
+    for caller in (rank, TrainerRank(model, max_child_tokens=100)):
+        for batch in caller.forward_micro_batches([GROUP[:2]]):
             coupled_loss(batch.outputs).backward()
         results.append((batch.stats.estimated_required_bytes, take_gradients(model)))
     torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -1,11 +1,16 @@
+"""What a call reports as it goes: the records of `log=`, and the bar of `progress=True`."""
+
 import json
 import logging
+import re
 import resource
 from contextlib import contextmanager
 from dataclasses import asdict
+from weakref import WeakSet
 
 import pytest
 import torch
+from tqdm import tqdm
 
 from tests.architectures import build
 from tests.loop.test_failures import GROUP, unpredictable
@@ -29,15 +34,17 @@ def test_each_micro_batch_has_one_record_with_its_stats_and_measured_peak(path):
     with PeakTracker("cpu") as tracker:
         stats += train(rank, GROUP[:1])
     found = records(path)
-    assert all(asdict(s).items() <= one.items() for s, one in zip(stats, found, strict=True))
-    assert [(one["call"], one["limited_by"]) for one in found] == [
+    assert all(asdict(s).items() <= record.items() for s, record in zip(stats, found, strict=True))
+    assert [(record["call"], record["limited_by"]) for record in found] == [
         (0, "loss_unknown"),
         (0, "memory"),
         (0, "items"),
         (1, "items"),
     ]
     assert found[-1]["peak_bytes"] == tracker.peak_bytes
-    assert {(one["outcome"], one["budget_bytes"]) for one in found} == {("completed", 2 * 10**6)}
+    assert {(record["outcome"], record["budget_bytes"]) for record in found} == {
+        ("completed", 2 * 10**6)
+    }
 
 
 def test_a_micro_batch_that_does_not_complete_says_how_it_ended(path):
@@ -47,7 +54,7 @@ def test_a_micro_batch_that_does_not_complete_says_how_it_ended(path):
         train(rank, GROUP, lambda _: 1 / 0)
     with pytest.raises(TrainerRankMemoryError):
         train(rank, [request(3000, 0, logits=True)])
-    assert [one["outcome"] for one in records(path)] == ["returned", "abandoned", "refused"]
+    assert [record["outcome"] for record in records(path)] == ["returned", "abandoned", "refused"]
 
 
 def test_a_miss_is_logged_with_the_micro_batch_that_replaced_it(path, caplog):
@@ -60,7 +67,7 @@ def test_a_miss_is_logged_with_the_micro_batch_that_replaced_it(path, caplog):
     _, first, *others = records(path)
     [miss] = first["misses"]
     assert miss["packed_tokens"] == 300 > first["packed_tokens"]
-    assert not any(one["misses"] for one in others)
+    assert not any(record["misses"] for record in others)
     [message] = caplog.records
     assert (message.name, message.levelno) == ("trainer_rank", logging.WARNING)
     assert "ran out of memory, though it was predicted" in message.getMessage()
@@ -128,3 +135,41 @@ def test_a_record_still_has_every_field_of_version_1(path):
     train(TrainerRank(build("llama"), log=path, memory_budget="9MB"), [GROUP])
     [record], sample = records(path), records(SAMPLES / "log-v1.jsonl")[0]
     assert {name: type(record[name]) for name in sample} == {n: type(v) for n, v in sample.items()}
+
+
+ITEMS = [request(length, length) for length in (100, 120, 140)]
+
+
+@pytest.fixture
+def _no_other_bar(monkeypatch):
+    """An earlier test may have left one open, and ours would then be drawn as a bar inside it."""
+    monkeypatch.setattr(tqdm, "_instances", WeakSet())
+
+
+@pytest.mark.usefixtures("_no_other_bar")
+def test_the_bar_counts_tokens_to_the_calls_total(capsys):
+    assert len(train(TrainerRank(build("llama"), progress=True, max_child_tokens=150), ITEMS)) == 3
+    out, err = capsys.readouterr()
+    assert out == ""
+    assert re.search(r"100%.*360/360.*tok/s\]\n$", err)
+
+
+@pytest.mark.usefixtures("_no_other_bar")
+def test_a_loop_that_is_left_closes_its_bar_at_the_tokens_done(capsys):
+    rank = TrainerRank(build("llama"), progress=True, max_child_tokens=150)
+    batches = rank.forward_micro_batches(ITEMS, no_grad=True)
+    done = next(batches).stats.logical_tokens
+    next(batches)
+    batches.close()
+    assert re.search(rf"{done}/360.*\]\n$", capsys.readouterr().err)
+
+
+def test_there_is_no_bar_by_default_or_for_forward(capsys):
+    train(TrainerRank(build("llama")), ITEMS)
+    TrainerRank(build("llama"), progress=True).forward(ITEMS)
+    assert capsys.readouterr().err == ""
+
+
+def test_progress_must_be_a_flag():
+    with pytest.raises(TypeError, match="progress"):
+        TrainerRank(build("llama"), progress="yes")

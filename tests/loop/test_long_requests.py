@@ -1,5 +1,6 @@
-"""Requests and trees that fit only in chunks, through the public loop."""
+"""Requests and trees that fit only in chunks."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -27,7 +28,9 @@ from trainer_rank import (
 )
 from trainer_rank.loop.admit import Limits, admit
 from trainer_rank.planning.batching import Queue
+from trainer_rank.planning.chunks import cut_into_chunks
 from trainer_rank.planning.item import plan_item
+from trainer_rank.planning.plan import Child
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 
 
@@ -80,11 +83,11 @@ def test_a_split_group_computes_its_prompt_once_and_replays_it_once():
 
 
 def test_a_request_without_gradients_is_chunked():
-    model, one = llama(), request(1500, 1, no_grad=True)
-    rank = within(0.5, model, [one])
-    [batch] = rank.forward_micro_batches([one])
+    model, item = llama(), request(1500, 1, no_grad=True)
+    rank = within(0.5, model, [item])
+    [batch] = rank.forward_micro_batches([item])
     assert batch.stats.chunk_count > 1 > batch.stats.replayed_count
-    assert_same_outputs(batch.outputs[0], plain_output(model, one))
+    assert_same_outputs(batch.outputs[0], plain_output(model, item))
 
 
 def test_the_policy_and_the_reference_of_one_item_are_both_chunked():
@@ -98,13 +101,13 @@ def test_the_policy_and_the_reference_of_one_item_are_both_chunked():
 def test_chunks_under_autocast_are_as_close_to_float32_as_a_whole_child():
     model, items = llama(), [request(800, 1)]
     coupled_loss(plain_output(model, items[0])).backward()
-    expected = torch.cat([one.flatten() for one in take_gradients(model).values()])
+    expected = torch.cat([grad.flatten() for grad in take_gradients(model).values()])
 
     def error(rank):
         with torch.autocast("cpu", torch.bfloat16):
             for batch in rank.forward_micro_batches(items):
                 coupled_loss(batch.outputs).backward()
-        found = torch.cat([one.flatten() for one in take_gradients(model).values()])
+        found = torch.cat([grad.flatten() for grad in take_gradients(model).values()])
         return (found - expected).norm(), batch.stats
 
     whole, stats = error(rank := TrainerRank(model))
@@ -131,7 +134,7 @@ def test_a_model_that_runs_one_layer_twice_is_never_chunked():
 
 
 def test_chunks_that_cannot_keep_to_an_aim_are_not_the_very_smallest():
-    child = OneChild(llama(), [request(3000, 1)], recompute="model")
+    child = OneChild(llama(), [request(3000, 1)])
     memory, prefixes = child.memory_model(), PrefixIndex(child.requests, PackingOptions(True))
     smallest = plan_item(0, child.requests, prefixes, memory, 1)
     plan = admit(Queue([0], [child.requests], prefixes), memory, Limits(AMPLE, aim_bytes=1)).plan
@@ -143,3 +146,52 @@ def test_max_child_tokens_does_not_cap_the_chunks_of_a_lone_request():
     model, items = llama(), [request(800, 1)]
     [stats] = train(within(0.35, model, items, max_child_tokens=8), items)
     assert 1 < stats.chunk_count < 800 / 16
+
+
+HALVINGS = [1024, 512, 256, 128, 64, 32]
+
+
+@pytest.fixture(scope="module")
+def wide_model():
+    sizes = {"hidden_size": 128, "intermediate_size": 384, "max_position_embeddings": 1024}
+    return build("llama", num_hidden_layers=4, **sizes)
+
+
+def pair(no_grad):
+    return group(600, [400, 300], 1, no_grad=no_grad)
+
+
+def required_at_each_halving(child, memory_model):
+    def required_bytes(rows):
+        grad = child.tree.grad
+        fields = {"replayed": grad, "head_replayed": grad, "recomputed_layers": 4 * grad}
+        chunks = cut_into_chunks(child.tree, rows)
+        children = [Child(chunk.pieces, chunk=chunk, **fields) for chunk in chunks]
+        return memory_model.estimate(children).required_bytes
+
+    return list(map(required_bytes, HALVINGS))
+
+
+@pytest.mark.parametrize("no_grad", [True, False])
+def test_every_limit_from_the_smallest_chunks_up_is_admitted(wide_model, no_grad):
+    """That is so although a plan's memory does not always fall with its chunks' size."""
+    child = OneChild(wide_model, pair(no_grad))
+    memory_model = child.memory_model()
+    required = required_at_each_halving(child, memory_model)
+    prefixes = PrefixIndex(child.requests, PackingOptions(packed=True))
+    for limit in map(int, np.linspace(min(required), max(required), 12)):
+        plan = plan_item(0, child.requests, prefixes, memory_model, limit, first_fit_wins=True)
+        assert plan.required_bytes <= limit
+    assert plan_item(0, child.requests, prefixes, memory_model, 0).required_bytes <= 1.02 * min(
+        required
+    )
+
+
+def test_a_pass_runs_where_its_first_halving_gains_nothing(wide_model):
+    child = OneChild(wide_model, item := pair(no_grad=True))
+    first, second, *_ = required_at_each_halving(child, child.memory_model())
+    assert first <= second
+    with PeakTracker("cpu") as tracker:
+        outputs = TrainerRank(wide_model, memory_budget=0.8 * first).forward(item)
+    assert tracker.peak_bytes <= 0.8 * first
+    assert_same_outputs(outputs[1], plain_output(wide_model, item[1]), 1e-3)

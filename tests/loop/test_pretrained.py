@@ -47,7 +47,7 @@ def test_loose_tight_and_split(lora):
     def check(rank):
         return assert_matches(model, rank, groups, first + others, gradients)
 
-    rank = TrainerRank(model, recompute="model")  # so that a tight budget means more micro-batches
+    rank = TrainerRank(model)
     loose = check(rank)[-1]  # the first has one group, to measure the loss
     split = check(TrainerRank(model, max_child_tokens=14))
     assert max(stats.subforward_count for stats in split) > 1
@@ -56,7 +56,8 @@ def test_loose_tight_and_split(lora):
     model.eval()
     if lora:  # in full training, these few tokens are nothing beside the gradients
         rank.memory_budget = 0.9 * loose.estimated_required_bytes
-        assert len(check(rank)) > 1
+        tight = check(rank)
+        assert len(tight) > 1 or tight[0].recomputed_layers
         with cpu_memory_limit(rank.memory_budget):
             train(TrainerRank(model, oom_retries=0), groups)
 

@@ -31,12 +31,12 @@ def refusal(rank, items, body=None, **options):
 
 
 def gradient_heavy():
-    """Its gradients take 5.2 MB, and a token's activations 7 kB, unless layers are recomputed."""
+    """Its gradients take 5.2 MB, and a token's activations 7 kB, or 3 kB when recomputed."""
     return unchunkable(build("llama", vocab_size=20_000))
 
 
-def required_bytes(model, item):
-    return next(TrainerRank(model).forward_micro_batches([item])).stats.estimated_required_bytes
+def budget_for_the_smallest_plan(model, item):
+    return 1.02 * refusal(TrainerRank(model, memory_budget=6 * MB), [item]).predicted_peak_bytes
 
 
 def test_every_item_that_cannot_fit_is_named_before_any_forward_of_the_call():
@@ -62,15 +62,15 @@ def test_forward_has_no_item_to_drop():
 
 
 def test_an_item_that_fits_only_before_the_gradients_exist_goes_first():
-    model, long = gradient_heavy(), request(1000, 0)
-    rank = TrainerRank(model, memory_budget=1.02 * required_bytes(model, long), recompute="model")
+    model, long = gradient_heavy(), request(2000, 0)
+    rank = TrainerRank(model, memory_budget=budget_for_the_smallest_plan(model, long))
     batches = rank.forward_micro_batches([*SHORT, long])
     assert next(batches).indices == [6]
     batches.close()
-    assert sum(one.logical_tokens for one in train(rank, [*SHORT, long])) == 1069
+    assert sum(stats.logical_tokens for stats in train(rank, [*SHORT, long])) == 2069
 
     model.zero_grad()
-    error = refusal(rank, [*SHORT, long, request(1000, 1)])
+    error = refusal(rank, [*SHORT, long, request(2000, 1)])
     assert not take_gradients(model)
     assert len(error.refused_indices) == 1 and error.refused_indices[0] in (6, 7)
     assert "once the other items have made 5.0 MiB of gradients" in str(error)
@@ -78,8 +78,8 @@ def test_an_item_that_fits_only_before_the_gradients_exist_goes_first():
 
 def test_a_refusal_that_only_the_loop_body_causes_keeps_the_earlier_gradients():
     model, kept = unchunkable(build("llama")), []
-    rank = TrainerRank(model, memory_budget=6 * MB, recompute="model")
-    items = [SHORT[0], request(600, 1)]
+    rank = TrainerRank(model, memory_budget=6 * MB)
+    items = [SHORT[0], request(1100, 1)]
     error = refusal(rank, items, lambda _: kept.append(allocate(3 * MB)))
     assert (error.completed_indices, error.refused_indices) == ((0,), (1,))
     assert "Free the 2.9 MiB that earlier" in error.suggestion
@@ -134,8 +134,8 @@ def test_logits_are_blamed_only_where_doing_without_them_is_enough():
 
 
 def test_a_group_that_needs_a_second_copy_of_the_gradients_is_told_how_to_avoid_it():
-    model, group = gradient_heavy(), [request(200, i) for i in range(8)]
-    rank = TrainerRank(model, memory_budget=11.5 * MB, recompute="model")
+    model, group = gradient_heavy(), [request(300, i) for i in range(12)]
+    rank = TrainerRank(model, memory_budget=11.5 * MB)
     train(rank, [group, SHORT[0], group])
     model.zero_grad()
     for parameter in model.parameters():  # only hooks make it need that copy
@@ -160,8 +160,8 @@ def test_del_batch_is_suggested_where_the_last_outputs_are_all_that_is_in_the_wa
 
 
 def test_the_optimizers_state_is_named_when_it_took_the_room():
-    model, items = gradient_heavy(), [request(1500, 0)]
-    rank = TrainerRank(model, recompute="model")
+    model, items = gradient_heavy(), [request(3000, 0)]
+    rank = TrainerRank(model)
     optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
     with cpu_memory_limit(22 * MB):
         assert "optimizer" not in str(refusal(rank, [request(9000, 0)]))

@@ -1,8 +1,4 @@
-"""A long run grows nothing.
-
-Each save rewrites the profile, so a full table of floors would triple this test's time. The items
-that are split therefore recur, and all others are new. test_floors.py has the table's bound.
-"""
+"""Many random calls: each is exact and within its budget, and a long run grows nothing."""
 
 import gc
 import json
@@ -15,6 +11,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.architectures import build
+from tests.random_calls import Scenario
 from tests.reference import request, train
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError
 
@@ -33,13 +30,13 @@ def count_entries(rank, model):
     shared = (type, types.ModuleType, types.FunctionType)
     seen, pending, total = {id(model)}, [rank], 0
     while pending:
-        one = pending.pop()
+        entry = pending.pop()
         total += 1
-        if id(one) not in seen and not isinstance(one, shared):
-            seen.add(id(one))
-            pending += gc.get_referents(one)
-            if isinstance(one, str | bytes) or hasattr(one, "__array__"):
-                total += sys.getsizeof(one) // 64
+        if id(entry) not in seen and not isinstance(entry, shared):
+            seen.add(id(entry))
+            pending += gc.get_referents(entry)
+            if isinstance(entry, str | bytes) or hasattr(entry, "__array__"):
+                total += sys.getsizeof(entry) // 64
     return total
 
 
@@ -47,8 +44,8 @@ def one_call(rank, number, draw):
     def requests(count, shortest, spread):
         """No two share a first token, so their lengths alone decide their floor."""
         made = [request(shortest + draw.randrange(spread), number) for _ in range(count)]
-        for first_token, one in enumerate(made):
-            one.input_tokens[0] = first_token
+        for first_token, given in enumerate(made):
+            given.input_tokens[0] = first_token
         return made
 
     kind, rank.memory_budget = number % 20, None
@@ -73,6 +70,8 @@ def one_call(rank, number, draw):
 
 @pytest.mark.slow
 def test_2000_calls_with_changing_lengths_grow_nothing(tmp_path):
+    """Each save rewrites the profile, so a full table of floors would triple this test's time. The
+    items that are split therefore recur, and all others are new. test_floors.py has its bound."""
     model, draw = build("llama", num_hidden_layers=1), random.Random(0)
     profile, log = tmp_path / "profile.json", tmp_path / "log.jsonl"
     rank = TrainerRank(model, profile=profile, log=log, max_child_tokens=CHILD_TOKENS)
@@ -103,3 +102,18 @@ def test_2000_calls_with_changing_lengths_grow_nothing(tmp_path):
     assert {r["outcome"] for r in records} == {"completed", "refused", "returned", "abandoned"}
     assert sum(record["floor_bytes"] > 0 for record in records) > 500
     assert sum(record["replayed_count"] > 0 for record in records) >= 100
+
+
+SLOW_SEEDS = 0, *range(2, 8), 5116, 13032, 15091, 17031, 21061
+SEEDS = [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in SLOW_SEEDS)]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_calls_are_exact_and_within_budget_from_loose_to_the_smallest_admitted(seed):
+    """`tests/random_calls.py` draws the model, the items, the loss, its backward and the budget."""
+    calls = list(Scenario(seed).calls())
+    assert [call for call in calls if call.wrong or call.is_over_budget] == []
+    # Only calls that were compared to their end count.
+    records = [record for call in calls if not call.refusal for record in call.records]
+    assert any(record["replayed_count"] or record["recomputed_layers"] for record in records)

@@ -49,8 +49,8 @@ def padded_llama():
 @pytest.mark.parametrize("first_to_leave", [0, 1])
 def test_two_threads_patch_one_function_and_leave_in_any_order(first_to_leave):
     space = {"size": len}
-    with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as two:
-        threads = [one, two]
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        threads = [first, second]
         blocks = [
             patched([on_this_thread(space, "size", lambda size, x, n=n: n * size(x))])
             for n in (10, 100)
@@ -82,7 +82,7 @@ def test_another_thread_keeps_pytorchs_attention_and_transformers_masks(make):
     model.model.embed_tokens.register_forward_hook(lambda *_: seen.append(elsewhere(look)))
     train(TrainerRank(model), [request(20, 0)])
     assert len(seen) > 3
-    assert all(one == (True, [[0, 0, 1, 1]]) for one in seen)
+    assert all(found == (True, [[0, 0, 1, 1]]) for found in seen)
 
 
 def test_a_probe_follows_the_attention_that_its_backward_recomputes():
@@ -92,7 +92,7 @@ def test_a_probe_follows_the_attention_that_its_backward_recomputes():
     rows = torch.ones(1, 2, 9, 8, requires_grad=True)
     with AllocationTrace.on(rows.device) as trace:
         checkpoint(attend, rows, use_reentrant=False).sum().backward(inputs=[rows])
-    calls = [AttentionCall(*one) for one in trace.events().attention_calls.values()]
+    calls = [AttentionCall(*fields) for fields in trace.events().attention_calls.values()]
     assert [call.backward for call in calls] == [False, False, True]
 
 

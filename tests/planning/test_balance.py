@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from tests.planning.test_planning import distinct, make_items
+from tests.planning.test_planning import distinct, distinct_items, make_items
 from trainer_rank.planning import balance
 from trainer_rank.planning.balance import align_forwards, outline
 from trainer_rank.planning.plan import Child, TimeModel
@@ -23,12 +23,12 @@ def test_every_item_goes_to_one_rank(ranks):
 
 
 def test_assignment_are_even_in_work_and_not_in_items():
-    items = make_items([[0] * 400], *([one] for one in distinct(4, first=1)))
+    items = make_items([[0] * 400], *distinct_items(4, first=1))
     assert assign_to_ranks(items, 2, True) == [[0], [1, 2, 3, 4]]
 
 
 def test_a_request_without_gradients_is_a_third_of_the_work():
-    items = make_items(*([one] for one in distinct(3)), grad=False) + make_items([[9] * 100])
+    items = make_items(*distinct_items(3), grad=False) + make_items([[9] * 100])
     assert sorted(assign_to_ranks(items, 2, True)) == [[0, 1, 2], [3]]
 
 
@@ -55,9 +55,9 @@ def test_empty_items_go_to_a_rank_that_has_a_loss_to_take():
 def test_children_are_aligned_by_key_with_dummies_first():
     [requests] = make_items(distinct(2))
     prefixes = PrefixIndex(requests, PackingOptions(packed=True))
-    own = [Child(prefixes.trees([one])[0]) for one in requests]
+    own = [Child(prefixes.trees([request])[0]) for request in requests]
     other = [("", False, False), *[("", True, True)] * 2, ("", True, False), ("a", True, False)]
     aligned = align_forwards(own, [outline(own), other], requests[0].tokens[:2], True)
-    assert [one.child.key for one in aligned] == [(name, grad) for name, grad, _ in other]
-    assert [one.own for one in aligned] == [None, None, *own, None]
-    assert [one.replayed_somewhere for one in aligned] == [False, True, True, False, False]
+    assert [forward.child.key for forward in aligned] == [(name, grad) for name, grad, _ in other]
+    assert [forward.own for forward in aligned] == [None, None, *own, None]
+    assert [forward.replayed_somewhere for forward in aligned] == [False, True, True, False, False]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from trainer_rank.attention.layout import lay_out
-from trainer_rank.planning.batching import Queue, order_items, plan_micro_batch
+from trainer_rank.planning.batching import Queue, largest_count, order_items, plan_micro_batch
 from trainer_rank.planning.plan import Estimate, TimeModel
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 from trainer_rank.requests import OutputSpec, Request
@@ -36,6 +36,10 @@ def make_items(*items, grad=True):
 
 def distinct(count, length=100, first=0):
     return [[first + i] * length for i in range(count)]
+
+
+def distinct_items(count, **options):
+    return [[tokens] for tokens in distinct(count, **options)]
 
 
 def plans(items, limit, cost=None, **packing):
@@ -78,7 +82,7 @@ def test_any_subset_packs_each_prefix_once_and_attends_to_exactly_its_ancestors(
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 7, 8, 22, 23])
 def test_a_micro_batch_takes_as_many_items_as_fit_with_the_margin(count):
-    items = make_items(*([one] for one in distinct(23)))
+    items = make_items(*distinct_items(23))
     assert len(plans(items, 110 * count)[0].items) == count
     assert len(plans(items, 110 * count + 109)[0].items) == count
 
@@ -113,13 +117,13 @@ def test_a_split_is_cut_between_subtrees():
 
 
 def test_the_cap_binds_only_children_with_several_requests():
-    items = make_items([[9] * 500, *distinct(4)], *([one] for one in distinct(5, first=10)))
+    items = make_items([[9] * 500, *distinct(4)], *distinct_items(5, first=10))
     found = [[c.tree.rows for c in p.children] for p in plans(items, 10**6, max_child_tokens=250)]
     assert found == [[200, 200, 500], [200], [200], [100]]
 
 
 def test_room_is_left_for_the_next_item_beside_the_outputs_that_the_loop_holds():
-    items = make_items(*([one] for one in distinct(8)), [[9] * 800])
+    items = make_items(*distinct_items(8), [[9] * 800])
     assert [len(plan.items) for plan in plans(items, 1000, RowCost(output_bytes=30))] == [7, 2]
 
 
@@ -145,7 +149,7 @@ def test_the_longest_request_is_one_block_and_the_forks_bound_the_others(seed):
 
 
 def test_a_plan_says_what_kept_it_from_taking_more():
-    items = make_items(*([one] for one in distinct(3)))
+    items = make_items(*distinct_items(3))
     assert [plan.limited_by for plan in plans(items, 220)] == ["memory", "items"]
     assert plans(items, 10**6, max_child_tokens=200)[0].limited_by == "max_child_tokens"
     uneven = make_items([[1] * 10], [[1] * 2000])
@@ -164,6 +168,43 @@ def test_pieces_keep_every_request_and_stay_under_the_size(packed):
     [tree] = PrefixIndex(requests, PackingOptions(packed)).trees(requests)
     for max_rows in range(1, tree.rows + 1):
         pieces = tree.pieces(max_rows)
-        assert [one for piece in pieces for one in piece.requests] == list(tree.requests)
+        assert [request for piece in pieces for request in piece.requests] == list(tree.requests)
         assert all(piece.rows <= max_rows or len(piece.requests) == 1 for piece in pieces)
     assert len(pieces) == 1
+
+
+def search(required, limit, guess, cap=None):
+    """`required[n]` is for n items, and `cap` is an obstacle that memory does not show."""
+    tried = []
+
+    def works(count):
+        tried.append(count)
+        return required[count] <= limit and count <= (cap or count)
+
+    found = largest_count(
+        works, lambda count: int(limit - required[count]), 1, len(required), guess
+    )
+    fitting = np.searchsorted(required, limit, "right") - 1
+    assert found == min(fitting, cap or fitting)
+    return found, tried
+
+
+@pytest.mark.parametrize("guess", [1, 390, 450])
+def test_ragged_items_take_few_tries_of_about_the_results_size(guess):
+    counts = []
+    for seed in range(50):
+        required = 5000 + np.random.default_rng(seed).integers(16, 64, 10_000).cumsum()
+        found, tried = search(required, 21_000, guess)
+        assert max(tried) < 2 * found
+        counts.append(len(tried))
+    assert np.mean(counts) < (8 if guess == 1 else 6)
+
+
+@pytest.mark.parametrize(
+    "growth", [np.ones_like, np.sqrt, np.square, lambda n: n // 700 * 10**6, lambda n: 1.004**n]
+)
+def test_any_growth_and_any_other_obstacle_take_logarithmically_many_tries(growth):
+    required = 1000 * growth(np.arange(5000.0))
+    for last in (1, 2, 77, 2100, 4999):
+        for guess, cap in ((1, None), (3000, None), (1, 50), (3000, 1234)):
+            assert len(search(required, required[last], guess, cap)[1]) <= 4 * np.log2(5000)

@@ -16,7 +16,9 @@ CPU = torch.device("cpu")
 
 
 def tree_of(sequences):
-    requests = [Request(0, (), np.array(one), OutputSpec(len(one)), "", True) for one in sequences]
+    requests = [
+        Request(0, (), np.array(tokens), OutputSpec(len(tokens)), "", True) for tokens in sequences
+    ]
     return PrefixIndex(requests, PackingOptions(packed=True)).trees(requests)[0]
 
 
@@ -39,8 +41,8 @@ def launches_of_a_running_sum(tree, *, varlen, heads=1, block_rows=8):
     def running_sum(steps, state, cu_seqlens=None, **_):
         seen.append((len(state), steps.shape[0] * steps.shape[1]))
         segments = steps if cu_seqlens is None else steps[0].split(cu_seqlens.diff().tolist())
-        sums = [first + one.cumsum(0) for first, one in zip(state, segments, strict=True)]
-        return torch.cat(sums).view(steps.shape), torch.stack([one[-1] for one in sums])
+        sums = [first + segment.cumsum(0) for first, segment in zip(state, segments, strict=True)]
+        return torch.cat(sums).view(steps.shape), torch.stack([segment[-1] for segment in sums])
 
     layout = lay_out(tree)
     walk, steps = Walk(layout, CPU), torch.tensor(layout.tokens).float()
@@ -62,7 +64,7 @@ def test_a_scan_along_any_tree_equals_each_sequence_alone(varlen):
 def test_a_varlen_kernel_takes_one_launch_for_each_level_without_padding():
     prompts = [[group] * (7 + 5 * group) for group in range(4)]
     tails = [[20 + index] * (1 + 6 * index) for index in range(3)]
-    tree = tree_of([one + tail for one in prompts for tail in tails])
+    tree = tree_of([prompt + tail for prompt in prompts for tail in tails])
     assert launches_of_a_running_sum(tree, varlen=True) == [(4, 58), (12, 84)]
 
 
@@ -85,20 +87,22 @@ def test_sharing_never_adds_blocks_and_adding_work_never_removes_any():
         sequences, before = random_sequences(rng), 0
         for count in range(1, len(sequences) + 1):
             blocks = blocks_in(launches(Forks.of(tree_of(sequences[:count])), 8))
-            assert before <= blocks <= sum(-(-len(one) // 8) for one in sequences[:count])
+            assert before <= blocks <= sum(-(-len(tokens) // 8) for tokens in sequences[:count])
             before = blocks
 
 
 def test_many_groups_take_few_launches_and_no_block_of_padding():
     prompts = [[group] * (70 + 55 * group) for group in range(16)]
     tails = [[20 + index] * (10 + 60 * index) for index in range(8)]
-    planned = launches(Forks.of(tree_of([one + tail for one in prompts for tail in tails])), 64)
+    planned = launches(
+        Forks.of(tree_of([prompt + tail for prompt in prompts for tail in tails])), 64
+    )
     assert len(planned) == 4 + 3  # the bits of up to 14 blocks, and of up to 7
-    assert blocks_in(planned) == sum(-(-len(one) // 64) for one in prompts + 16 * tails)
+    assert blocks_in(planned) == sum(-(-len(tokens) // 64) for tokens in prompts + 16 * tails)
 
 
 def test_a_first_token_that_is_shared_by_chance_takes_no_launch():
     prompt = [1] * 128
     completions = [[2 + index // 2] + [9 + index] * 63 for index in range(8)]
-    planned = launches(Forks.of(tree_of([prompt + one for one in completions])), 64)
+    planned = launches(Forks.of(tree_of([prompt + completion for completion in completions])), 64)
     assert [(len(segments), blocks) for segments, blocks in planned] == [(1, 2), (8, 1)]

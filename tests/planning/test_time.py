@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 
-from tests.planning.test_planning import distinct, make_items, plans
+from tests.planning.test_planning import distinct, distinct_items, make_items, plans
 from trainer_rank.planning.chunks import cut_into_chunks
 from trainer_rank.planning.item import plan_item
 from trainer_rank.planning.plan import Child, Estimate, TimeModel
@@ -45,7 +45,7 @@ class LayerCost:
 
 
 def outline(children):
-    return tuple((one.tree.rows, one.replayed, one.recomputed_layers) for one in children)
+    return tuple((child.tree.rows, child.replayed, child.recomputed_layers) for child in children)
 
 
 def plan_of(requests, limit, cost=None, first_fit_wins=False, **packing):
@@ -178,7 +178,7 @@ def test_the_search_takes_few_estimates_and_fewer_if_any_fit_will_do(can_chunk, 
 
 def test_a_micro_batch_ends_where_a_larger_one_is_no_faster():
     cost = LayerCost(LORA._replace(ample_work=950 * 2 * LORA.row))
-    found = plans(make_items(*([one] for one in distinct(25))), 10**9, cost)
+    found = plans(make_items(*distinct_items(25)), 10**9, cost)
     assert [len(plan.items) for plan in found] == [10, 10, 5]
     assert [plan.limited_by for plan in found] == ["speed", "speed", "items"]
 
@@ -201,7 +201,7 @@ def test_items_go_together_with_recomputed_layers_if_their_prompt_is_worth_it():
 
 
 def test_tiny_micro_batches_grow_by_recomputing_where_a_forward_has_a_large_overhead():
-    items = make_items(*([one] for one in distinct(20, length=20)))
+    items = make_items(*distinct_items(20, length=20))
     on_a_gpu = LayerCost(LORA._replace(overhead_rows=256))
     assert [len(plan.items) for plan in plans(items, 121 * 40, on_a_gpu)] == [11, 9]
     assert [len(plan.items) for plan in plans(items, 121 * 100, LayerCost())] == [5] * 4
