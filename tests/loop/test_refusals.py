@@ -1,5 +1,6 @@
 """Refusals come before any gradient, and each of their suggestions works."""
 
+import json
 import pickle
 import re
 from dataclasses import replace
@@ -11,6 +12,7 @@ from tests.architectures import build
 from tests.reference import (
     allocate,
     assert_matches_plain_model,
+    group,
     request,
     take_gradients,
     train,
@@ -76,6 +78,14 @@ def test_an_item_that_fits_only_before_the_gradients_exist_goes_first():
     assert "once the other items have made 5.0 MiB of gradients" in str(error)
 
 
+def test_items_that_go_first_together_are_logged_as_limited_by_memory(tmp_path):
+    model, pair, log = gradient_heavy(), group(1990, [10, 10], 0), tmp_path / "log.jsonl"
+    budget = 1.03 * budget_for_the_smallest_plan(model, request(2000, 0))
+    train(TrainerRank(model, memory_budget=budget, log=log), [*SHORT, *pair])
+    first, *_ = map(json.loads, log.read_text().splitlines())
+    assert (first["items"], first["limited_by"]) == (2, "memory")
+
+
 def test_a_refusal_that_only_the_loop_body_causes_keeps_the_earlier_gradients():
     model, kept = unchunkable(build("llama")), []
     rank = TrainerRank(model, memory_budget=6 * MB)
@@ -134,16 +144,16 @@ def test_logits_are_blamed_only_where_doing_without_them_is_enough():
 
 
 def test_a_group_that_needs_a_second_copy_of_the_gradients_is_told_how_to_avoid_it():
-    model, group = gradient_heavy(), [request(300, i) for i in range(12)]
+    model, item = gradient_heavy(), [request(300, i) for i in range(12)]
     rank = TrainerRank(model, memory_budget=11.5 * MB)
-    train(rank, [group, SHORT[0], group])
+    train(rank, [item, SHORT[0], item])
     model.zero_grad()
     for parameter in model.parameters():  # only hooks make it need that copy
         parameter.register_hook(lambda gradient: None)
-    suggestion = refusal(rank, [group, SHORT[0], group]).suggestion
+    suggestion = refusal(rank, [item, SHORT[0], item]).suggestion
     assert "pass each as an item" in suggestion and "as with LoRA" in suggestion
-    train(rank, [*group, SHORT[0], *group])
-    train(TrainerRank(with_lora(model), memory_budget=11.5 * MB), [group, SHORT[0], group])
+    train(rank, [*item, SHORT[0], *item])
+    train(TrainerRank(with_lora(model), memory_budget=11.5 * MB), [item, SHORT[0], item])
 
 
 def test_del_batch_is_suggested_where_the_last_outputs_are_all_that_is_in_the_way():

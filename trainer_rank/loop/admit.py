@@ -196,7 +196,7 @@ def admit_next(
         # 2. Items that fit only while no gradients exist run first, and together. An ordinary plan
         # leaves more room for the loss than the check's plan does, but may not take them all.
         if first is not None:
-            ordinary = admit(queue.only(first.plan.items), memory, limits)
+            ordinary = admit(first.queue, memory, limits)
             return ordinary if ordinary.plan.items == first.plan.items else first
 
     # 3. While the loss is unknown for some kind of output, one small item with it runs alone.
@@ -360,8 +360,7 @@ def _check_all(
                 refused[index] = alone
     if not only_first:
         return refused, None
-    together = Queue([*_empty_items(queue), *only_first], queue.items, queue.prefixes)
-    first = admit(together, memory, limits)
+    first = admit(queue.only([*_empty_items(queue), *only_first]), memory, limits)
     refused |= {index: too_large[index] for index in only_first if index not in first.plan.items}
     return refused, first
 
