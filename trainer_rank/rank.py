@@ -14,8 +14,7 @@ from trainer_rank.cost.profile_file import ProfileStore
 from trainer_rank.distributed.coordinator import Coordinator, Reduction
 from trainer_rank.inputs import ForwardInput, Unset, UnsetType
 from trainer_rank.logit_map.mapper import LogitMapper
-from trainer_rank.loop.log import Log
-from trainer_rank.loop.record import Outcome
+from trainer_rank.loop.log import Log, Outcome
 from trainer_rank.loop.request_batch import RequestBatch
 from trainer_rank.loop.scheduler import Context, Scheduler
 from trainer_rank.model.causal_lm import CausalLM

@@ -9,7 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from trainer_rank.cost import learning
 from trainer_rank.loop.admit import UNLIMITED_BYTES, Limits
 from trainer_rank.loop.budget import Budget, shared_room_bytes
-from trainer_rank.loop.record import MicroBatchRecord, Outcome
+from trainer_rank.loop.log import MicroBatchRecord, Outcome
 from trainer_rank.memory.free import fragmentation
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.outputs import ForwardOutput, MicroBatch, floating_tensors

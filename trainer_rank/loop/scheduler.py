@@ -26,8 +26,7 @@ from trainer_rank.loop.budget import (
     shared_room_bytes,
 )
 from trainer_rank.loop.learn import Learner
-from trainer_rank.loop.log import Log
-from trainer_rank.loop.record import MicroBatchRecord, Miss, Outcome
+from trainer_rank.loop.log import Log, MicroBatchRecord, Miss, Outcome
 from trainer_rank.loop.request_batch import RequestBatch
 from trainer_rank.memory.free import HeapCeiling, heap_ceiling, make_room
 from trainer_rank.memory.ledgers import is_out_of_memory

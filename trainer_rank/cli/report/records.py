@@ -8,8 +8,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, get_args
 
-from trainer_rank.loop.log import VERSION
-from trainer_rank.loop.record import Outcome
+from trainer_rank.loop.log import VERSION, Outcome
 
 CLOSE = 0.05  # a prediction is close if it is within this fraction of the measured peak
 
