@@ -24,7 +24,7 @@ from trainer_rank.loop.budget import Budget
 from trainer_rank.loop.learn import HeldMemory
 from trainer_rank.memory.free import free_bytes
 from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.model.checkpointing import Checkpointing
+from trainer_rank.model.layers import Checkpointing
 from trainer_rank.planning.chunks import cut_into_chunks
 from trainer_rank.planning.plan import MARGIN_PERCENT, Child, Estimate, Plan, requests_of
 from trainer_rank.planning.tree import PrefixIndex
