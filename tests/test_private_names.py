@@ -129,7 +129,7 @@ def names_relied_on(path, torch_version):
 def is_attribute_of_fsdp2(name, line):
     is_attribute = re.search(rf'\.{name}\b|\), "{name}"', line) and "import " not in line
     known = (dict, list, set, torch, torch.cuda, torch.Tensor, torch.nn.Module, interrupts)
-    return is_attribute and not any(hasattr(one, name) for one in known)
+    return is_attribute and not any(hasattr(owner, name) for owner in known)
 
 
 def words_in(patterns):

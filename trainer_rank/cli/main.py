@@ -142,4 +142,4 @@ def _say(kind: str, message: str) -> None:
 
 
 def _one_line(message: str) -> str:
-    return " ".join(filter(None, map(str.strip, message.splitlines())))
+    return " ".join(line.strip() for line in message.splitlines() if line.strip())

@@ -1,4 +1,4 @@
-"""Changes that last for one `with` block.
+"""Changes that last for one `with` block: patches, intercepted calls and silenced gradient hooks.
 
 A patch of a model is seen by whoever uses that model. A library's own functions serve every model
 and every thread, so they are patched only with `on_this_thread`.
@@ -38,7 +38,7 @@ class _Shadowing(NamedTuple):
     value: Any
 
 
-class _OnThisThread(NamedTuple):
+class _StandIn(NamedTuple):
     stand_in: Callable[..., Any]
 
 
@@ -67,7 +67,7 @@ def on_this_thread(namespace: dict[str, Any], name: str, stand_in: Callable[...,
     There, `stand_in` is called with the original as a first argument. A recomputation may run on
     one of autograd's threads, and must apply the patch again.
     """
-    return namespace, name, _OnThisThread(stand_in)
+    return namespace, name, _StandIn(stand_in)
 
 
 @contextmanager
@@ -96,7 +96,7 @@ def patched(patches: Iterable[Patch]) -> Iterator[None]:
                 value = value.value
             elif before is _ABSENT:
                 raise _missing(name)
-            if type(value) is _OnThisThread:
+            if type(value) is _StandIn:
                 diversions.append(_Diversion(namespace, name, value.stand_in))
                 diversions[-1].begin()
             elif before is not value:
@@ -136,11 +136,12 @@ class _Diversion:
             self._namespace[self._name] = self._switch
 
     def end(self) -> None:
-        if (switch := self._switch) is None:
+        switch = self._switch
+        if switch is None:
             return
         original = switch.original
         with _switching:
-            switch.diversions = tuple(one for one in switch.diversions if one is not self)
+            switch.diversions = tuple(other for other in switch.diversions if other is not self)
             if not switch.diversions and self._namespace.get(self._name) is switch:
                 self._namespace[self._name] = original
 
@@ -171,6 +172,7 @@ def preserved(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
 def call_patched(
     patches: Iterable[Patch], function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Calls `function` under the patches, as one of the ways into the library."""
     with patched(patches):
         return function(*args, **kwargs)
 
@@ -185,9 +187,6 @@ class Interceptor(TorchFunctionMode):
 
     def call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         raise NotImplementedError
-
-
-# MERGED Finds the hooks that see a parameter's gradient, and silences them.
 
 
 def hook_tables(parameter: torch.Tensor, accumulator: Node | None = None) -> list[HookTable]:
@@ -210,13 +209,17 @@ def any_listens(tables: Iterable[HookTable]) -> bool:
 
 @contextmanager
 def silenced(tables: Sequence[HookTable]) -> Iterator[None]:
+    """A block in which the hooks in these tables do nothing."""
     with Undo(restorer(tables)):
         silence(tables)
         yield
 
 
 def silence(tables: Sequence[HookTable]) -> None:
-    """The hooks keep their places, so that their order and their handles stay valid."""
+    """Makes the hooks do nothing.
+
+    They keep their places, so that their order and their handles stay valid.
+    """
     for table in tables:
         table.update(dict.fromkeys(table, _do_nothing))
 
