@@ -28,7 +28,6 @@ from torch.utils.checkpoint import GraphExecGroup
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.model.hf_internals import CHECKPOINT_FUNCTION
 from trainer_rank.model.layers import WRAPPERS_CHECKPOINT, checkpoint_options, is_checkpoint_wrapper
-from trainer_rank.model.layers import Checkpointing as Checkpointing
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.patching import (
     Args,
