@@ -42,7 +42,7 @@ class Process:
 
     def prediction(self, limit_bytes=2**30):
         scaling = self.scaling(limit_bytes)
-        return scaling.at(LONG), scaling.info.head_chunk
+        return scaling.at(LONG), scaling.info.head_tile
 
     def reprobe(self, limit_bytes=2**30):
         memory_model = self.profiler.memory_model(self.runner, self.keys, LONG.length, limit_bytes)

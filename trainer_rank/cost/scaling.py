@@ -97,7 +97,7 @@ class ProbeInfo(NamedTuple):
     gradients: dict[str, int]  # the bytes of each trained parameter's gradient, by name
     hidden_width: int  # of the head's input
     hidden_dtype: str
-    head_chunk: Workspaces  # one tile's memory, for a head that is more than a linear layer
+    head_tile: Workspaces  # one tile's memory, for a head that is more than a linear layer
 
 
 class Peaks(NamedTuple):

@@ -133,7 +133,7 @@ class Runner:
         dtype = getattr(torch, info.hidden_dtype)
         no_rows = torch.empty(0, info.hidden_width, dtype=dtype, device=self.model.device)
         with patched(self.model.sharding.head_outline):
-            cost = self.head([], self.traits.transform).cost(no_rows, info.head_chunk)
+            cost = self.head([], self.traits.transform).cost(no_rows, info.head_tile)
         return OutputCost(cost, self.traits.router_row_bytes)
 
     def sample_layout(self, shape: Shape) -> Layout:

@@ -6,7 +6,7 @@
 import enum
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch.utils.checkpoint
 from torch import nn
@@ -80,13 +80,6 @@ def may_be_reentrant(namespaces: Iterable[dict[str, Any]]) -> bool:
     return False
 
 
-class OwnCheckpointing(NamedTuple):
-    """What the model's own settings would checkpoint. Profiles leave that out of their keys."""
-
-    layers: int | None = 0  # None if it is some layers, and not all
-    is_like_ours: bool = True  # whether it is non-reentrant, and so takes the same memory
-
-
 class SwitchableLayers:
     """The text model's layers, first to last, where transformers could checkpoint them all.
 
@@ -123,15 +116,6 @@ class SwitchableLayers:
     def flagged(self) -> list[dict[str, Any]]:
         """The namespaces of the modules whose checkpointing is switched on."""
         return [namespace for namespace in self._with_a_flag if namespace.get(_FLAG)]
-
-    def own_checkpointing(self) -> OwnCheckpointing:
-        layers = self.now()
-        active = [layer for layer in layers if layer.gradient_checkpointing and layer.training]
-        options = [checkpoint_options(vars(layer).get(CHECKPOINT_FUNCTION)) for layer in active]
-        return OwnCheckpointing(
-            layers=len(active) if len(active) in (0, len(layers)) else None,
-            is_like_ours=all(bound == {"use_reentrant": False} for bound in options),
-        )
 
 
 def _layers_in(module: Any, text_config: Any, *, in_text_model: bool) -> Iterator[nn.Module]:

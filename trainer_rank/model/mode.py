@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer_rank.cost.profile_keys import OwnCheckpointing
 from trainer_rank.model import hf_internals
+from trainer_rank.model.layers import checkpoint_options
 from trainer_rank.utils.keys import digest, stable_str
 from trainer_rank.utils.torch_internals import saved_tensor_hooks
 
@@ -86,6 +88,16 @@ class Mode:
         enabled = filter(itemgetter("gradient_checkpointing"), self._checkpointable)
         functions = {namespace.get(hf_internals.CHECKPOINT_FUNCTION) for namespace in enabled}
         return sorted(set(map(_options_of, functions)))
+
+
+def own_checkpointing(layers: Sequence[nn.Module]) -> OwnCheckpointing:
+    """`layers` are those whose checkpointing is ours to choose."""
+    active = [layer for layer in layers if layer.gradient_checkpointing and layer.training]
+    functions = [vars(layer).get(hf_internals.CHECKPOINT_FUNCTION) for layer in active]
+    return OwnCheckpointing(
+        layers=len(active) if len(active) in (0, len(layers)) else None,
+        is_like_ours=all(checkpoint_options(f) == {"use_reentrant": False} for f in functions),
+    )
 
 
 def _having(name: str, namespaces: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -206,7 +206,7 @@ def best_scaling(
     """
     runner, model = prober.runner, prober.runner.model
     longest = min(filter(None, (model.max_positions, model.rope_length_limit)), default=math.inf)
-    block_rows, varlen, first = runner.traits.chunk_rows, runner.traits.varlen_scans, None
+    block_rows, varlen, first = runner.traits.block_rows, runner.traits.varlen_scans, None
     shapes: tuple[Shape, ...] = _PACKED_PROBES if block_rows is None else _PADDED_PROBES
     if varlen:
         shapes = _VARLEN_PROBES

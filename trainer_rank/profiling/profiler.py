@@ -14,12 +14,13 @@ from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.cost.plan_memory import PlanMemory
 from trainer_rank.cost.profile import ModelProfile
 from trainer_rank.cost.profile_file import ProfileStore
-from trainer_rank.cost.profile_keys import OwnCheckpointing, ProfileKeys
+from trainer_rank.cost.profile_keys import ProfileKeys
 from trainer_rank.cost.scaling import Scaling, Shape
 from trainer_rank.execution.runner import Runner
 from trainer_rank.memory import ledgers
 from trainer_rank.model.checkpointing import UnrepeatableLayerError
 from trainer_rank.model.layers import Checkpointing
+from trainer_rank.model.mode import own_checkpointing
 from trainer_rank.planning.plan import ForwardKey
 from trainer_rank.profiling.probe import SECOND_PROBE, Prober, best_scaling
 from trainer_rank.utils.cleanup import interruptible
@@ -194,7 +195,7 @@ def _profile_keys(runner: Runner, longest: int) -> ProfileKeys:
         fused_kernels=model.fused_kernels,
         varlen_scans=runner.traits.varlen_scans,
         is_hybrid=bool(model.mixers),
-        own_checkpointing=OwnCheckpointing(*model.layers.own_checkpointing()),
+        own_checkpointing=own_checkpointing(model.layers.now()),
     )
 
 
@@ -219,7 +220,7 @@ def _exceeds(scaling: Scaling, other: Scaling, shape: Shape, tolerance: float) -
 def _predictions(scaling: Scaling, shape: Shape) -> list[int]:
     """The `Peaks` at this shape, and then the most that a tile of the head takes."""
     head = 0
-    for candidates in scaling.info.head_chunk.values():
+    for candidates in scaling.info.head_tile.values():
         for fixed, per_row in candidates:
             head = max(head, fixed + per_row * shape.rows)
     return [*scaling.at(shape), head]

@@ -46,7 +46,7 @@ class ModelTraits:
         return self.packed and self.has_varlen_kernel
 
     @property
-    def chunk_rows(self) -> int | None:
+    def block_rows(self) -> int | None:
         return self.packed_block_rows if self.packed else self.padded_block_rows
 
     def restrict(self, wanted: PackingOptions) -> PackingOptions:
