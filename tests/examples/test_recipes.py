@@ -213,6 +213,22 @@ def test_the_manuals_reward_model_has_the_plain_gradient():
     assert_same_gradients(take_gradients(model), expected)
 
 
+def test_the_manuals_conversations_train_only_the_models_turns():
+    model, advantages = build("llama"), torch.tensor([1.0, -0.5])
+    prompt, call, result = tokens(12, 0).tolist(), tokens(5, 1).tolist(), tokens(7, 2).tolist()
+    answers = [tokens(4, seed).tolist() for seed in (3, 4)]
+    for answer, advantage in zip(answers, advantages, strict=True):
+        ids = torch.tensor([prompt + call + result + answer])
+        labels = torch.tensor([[-100] * 12 + call + [-100] * 7 + answer])
+        (advantage * model(ids, labels=labels).loss / len(answers)).backward()
+    expected, rank = take_gradients(model), TrainerRank(model)
+    episodes = [(prompt, [(call, True), (result, False), (answer, True)]) for answer in answers]
+    run_the_manuals_block(
+        "Conversations with tools", rank=rank, episodes=episodes, advantages=advantages
+    )
+    assert_same_gradients(take_gradients(model), expected)
+
+
 def test_the_reward_prefers_right_to_brief_and_both_to_either():
     rewards = [grpo.reward(text, 12) for text in ("12", "7 + 5 is 12", "13", "12 or maybe 120")]
     assert rewards == sorted(set(rewards), reverse=True)
