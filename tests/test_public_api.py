@@ -27,6 +27,7 @@ from trainer_rank import (
     TrainerRankRuntimeSupportError,
     TrainerRankWarning,
     Unset,
+    integrations,
 )
 
 RELEASED = {
@@ -55,12 +56,13 @@ def test_every_name_that_the_first_release_documented_can_be_imported(module):
 def test_the_api_page_has_every_exported_name_and_describes_no_other():
     page = (ROOT / "docs/api.md").read_text()
     code = " ".join(re.findall(r"`([^`\n]+)`", page))
-    assert set(trainer_rank.__all__) - set(re.findall(r"\w+", code)) == set()
+    exported = {*trainer_rank.__all__, *integrations.__all__}
+    assert exported - set(re.findall(r"\w+", code)) == set()
 
     headings = " ".join(re.findall(r"^## .*", page, re.MULTILINE))
     described = re.findall(r"`(?:trainer_rank\.)?(\w+)[^`]*`", headings)
     described += re.findall(r"\bTrainerRank\w*(?:Error|Warning)\b", code)
-    assert set(described) - set(trainer_rank.__all__) <= {"integrations", "trainer_rank"}
+    assert set(described) - exported == set()
 
 
 def test_the_package_is_built_with_the_version_that_it_reports():
