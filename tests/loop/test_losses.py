@@ -323,9 +323,10 @@ def test_a_failure_that_the_body_catches_makes_batches_smaller_but_refuses_nothi
 @pytest.mark.slow
 def test_a_call_that_passed_its_budget_is_refused_until_the_profile_is_reset(where):
     model, items = build("llama"), [request(100, 0)]
-    if where == "forward":  # a smaller forward may have a smaller spike, so none is allowed
-        model = unchunkable(model)
-    rank, spikes = TrainerRank(model, memory_budget=8 * MB), [9 * MB]
+    options = {}
+    if where == "forward":  # chunks or recomputed layers may have a smaller spike, so allow neither
+        model, options = unchunkable(model), {"recompute": "model"}
+    rank, spikes = TrainerRank(model, memory_budget=8 * MB, **options), [9 * MB]
 
     def spike(*_):
         allocate(spikes.pop() if spikes else 0)
