@@ -303,7 +303,7 @@ class TrainerRank:
                 _token_bar(scheduler.tokens, self._progress and coordinator.is_first)
             )
             owes_a_batch = yield_empty
-            while coordinator.another_round(scheduler.has_items) or owes_a_batch:
+            while coordinator.loop_goes_on(scheduler.has_items) or owes_a_batch:
                 owes_a_batch = False
                 if scheduler.has_items or yield_empty:
                     # A variable would keep the batch's outputs alive in this frame.

@@ -8,13 +8,13 @@ import torch
 
 from tests.head.test_values import ROWS, VOCABULARY, module_head, operands, plain, targets
 from trainer_rank import ForwardOutput, PeakTracker, TrainerRankRuntimeSupportError
-from trainer_rank.detailed import DetailedInput
 from trainer_rank.head import reference
 from trainer_rank.head.linear import LinearHead
 from trainer_rank.head.protocol import Transform
 from trainer_rank.head.readout import read_outputs
 from trainer_rank.head.tiles import Tiling
 from trainer_rank.head.vocab_parallel import VocabParallelHead
+from trainer_rank.inputs import DetailedInput
 from trainer_rank.profiling.probe import measure_chunk
 from trainer_rank.reading import with_details
 from trainer_rank.requests import STATISTICS, OutputSpec

@@ -16,8 +16,8 @@ from tests.reference import (
     with_lora,
 )
 from trainer_rank import PeakTracker, TrainerRank
-from trainer_rank.detailed import DetailedInput
 from trainer_rank.head.module import chunk_rows, is_plain_linear, project_in_float32
+from trainer_rank.inputs import DetailedInput
 from trainer_rank.requests import STATISTICS
 
 GIB = 2**30

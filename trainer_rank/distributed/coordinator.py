@@ -51,11 +51,11 @@ class Coordinator:
     1. `read`, in `forward_micro_batches()` itself.
     2. `wait_for_ranks`, `assign_items` and `forward_keys` when the generator starts, or `cancel` if
        it never does.
-    3. For each micro-batch: `another_round`; `align_forwards` and `fits_on_all_ranks`, until every
+    3. For each micro-batch: `loop_goes_on`; `align_forwards` and `fits_on_all_ranks`, until every
        rank's plan fits; `run`; and `forwards_done`. The caller's loop body follows.
     4. `finish` if the generator was exhausted, and `close` in any case.
 
-    `forward()` is `read`, and then one micro-batch without `another_round`.
+    `forward()` is `read`, and then one micro-batch without `loop_goes_on`.
     """
 
     rank: int | None = None  # the global rank, if the model is distributed
@@ -96,7 +96,7 @@ class Coordinator:
         """
         return list(range(len(items)))
 
-    def another_round(self, has_items: bool) -> bool:
+    def loop_goes_on(self, has_items: bool) -> bool:
         """Whether the loop goes on to another micro-batch, which may be empty on this rank."""
         return has_items
 

@@ -211,7 +211,7 @@ class DDPLoop(DDPCoordinator):
             self.sums_gradients = True
         return own
 
-    def another_round(self, has_items: bool) -> bool:
+    def loop_goes_on(self, has_items: bool) -> bool:
         self._check_still_open()
         if self._in_lockstep:
             return any(self._exchange(Step.NEXT_MICRO_BATCH, has_items))

@@ -187,7 +187,7 @@ class FSDP2Loop(FSDP2Coordinator):
         super().read(model, items, settings)
         self._prepare(model, self._exchange(Step.FORWARD_KEYS, _forward_keys(items)))
 
-    def another_round(self, has_items: bool) -> bool:
+    def loop_goes_on(self, has_items: bool) -> bool:
         self._check_still_open()
         any_has_items = any(self._exchange(Step.NEXT_MICRO_BATCH, has_items))
         self._drop_graphs()

@@ -8,8 +8,7 @@ from typing import Any, Self
 import torch
 
 from trainer_rank import reading
-from trainer_rank.detailed import DetailedInput
-from trainer_rank.inputs import ForwardInput, UnsetType
+from trainer_rank.inputs import DetailedInput, ForwardInput, UnsetType
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.outputs import ForwardOutput
 from trainer_rank.reading import NestingReader, Place, has_iterator, leaves, map_leaves, naming

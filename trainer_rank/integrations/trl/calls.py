@@ -20,10 +20,9 @@ import numpy as np
 import torch
 
 from trainer_rank import reading
-from trainer_rank.detailed import DetailedInput
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.head.module import project_in_float32
-from trainer_rank.inputs import ForwardInput
+from trainer_rank.inputs import DetailedInput, ForwardInput
 from trainer_rank.integrations.batch import KEYS, CollatedBatch
 from trainer_rank.integrations.loss import RouterLoss
 from trainer_rank.integrations.padded import read_padded
