@@ -1,6 +1,6 @@
 """`TrainerRankMixin`: transformers' `Trainer`, with steps and evaluation that fit in memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -144,8 +144,9 @@ class TrainerRankMixin(TrainerCore):
         if predicts:
             width = predictor.agree(width)
         if step is not None and width is not None:
+            count_items = partial(self._get_num_items_in_batch, [inputs], self.args.device)
             with patched(self._compiled_layers(model)):
-                return step.run(predictor, width, inputs)
+                return step.run(predictor, width, count_items)
         return super().prediction_step(
             model, inputs, prediction_loss_only, ignore_keys=ignore_keys, **kwargs
         )
@@ -193,7 +194,7 @@ class _EvaluationStep:
         self.width: int = torch.as_tensor(self._inputs["input_ids"]).shape[1]
 
     def run(
-        self, predictor: Predictor, width: int, collated: dict[str, Any]
+        self, predictor: Predictor, width: int, count_items: Callable[[], Tensor | int | None]
     ) -> tuple[Tensor | None, Any, Tensor | None]:
         """Returns the loss, predictions and labels. `width` is what the processes agreed on."""
         trainer, labels, targets = self._trainer, self._inputs.get("labels"), self._targets()
@@ -203,7 +204,7 @@ class _EvaluationStep:
             return None, predictions, None
         # Counting is a collective, and the stock method counts too. So it comes after all that can
         # be refused, and each process counts once, whichever way it evaluates this batch.
-        items = trainer._get_num_items_in_batch([collated], trainer.args.device)
+        items = count_items()
         weight, count = self._stock.weight_and_count(trainer, int((targets != IGNORE).sum()), items)
         return weight * terms.loss(count), predictions, labels if self._predicts else None
 
