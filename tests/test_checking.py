@@ -1,5 +1,8 @@
 """The rules that every check of values follows."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -33,11 +36,25 @@ def test_any_error_of_a_kernel_is_a_finding():
     assert problem_in(raising(TypeError("cause\nadvice"))) == "failed (TypeError: cause)"
 
 
+def test_a_failed_kernel_leaves_nothing_of_its_caller_to_the_garbage_collector():
+    def forward():
+        activation = torch.ones(4)
+        assert problem_in(lambda: 1 / 0).startswith("failed")
+        return weakref.ref(activation)
+
+    gc.disable()
+    try:
+        assert forward()() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("run", [attempt, problem_in])
 @pytest.mark.parametrize(
     "error",
     [torch.OutOfMemoryError(), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED"), UserWarning()],
     ids=repr,
 )
-def test_a_lack_of_memory_or_a_warning_is_no_finding(error):
+def test_a_lack_of_memory_or_a_warning_is_no_finding(error, run):
     with pytest.raises(type(error)):
-        attempt(raising(error))
+        run(raising(error))

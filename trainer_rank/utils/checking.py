@@ -86,22 +86,34 @@ class Tolerances:
 def attempt(trial: Callable[[], T], unless: Callable[[], bool] | None = None) -> T | Exception:
     """What `trial` returns, or its error if that says something about what was tried.
 
-    Any type of error may, since a kernel can be another library's Python code. `unless` is asked
-    after an error, and lets it pass through.
+    `unless` is asked after an error, and lets it pass through. An error refers to its callers'
+    frames, so one that a caller keeps in a variable leaves their tensors to the garbage collector.
     """
     try:
         return trial()
     except Exception as error:
-        if is_out_of_memory(error) or isinstance(error, Warning) or (unless and unless()):
+        if not _is_a_finding(error) or (unless and unless()):
             raise
         traceback.clear_frames(error.__traceback__)  # they hold the trial's tensors
         return error
 
 
 def problem_in(trial: Callable[[], str | None]) -> str | None:
-    """What is wrong with a kernel, or None. `trial` returns that itself, unless it fails."""
-    found = attempt(trial)
-    return f"failed ({describe_error(found)})" if isinstance(found, Exception) else found
+    """What is wrong with a kernel, or None. `trial` returns that itself, unless it fails.
+
+    It runs in the middle of a forward, whose activations an error from `attempt` would keep.
+    """
+    try:
+        return trial()
+    except Exception as error:
+        if not _is_a_finding(error):
+            raise
+        return f"failed ({describe_error(error)})"
+
+
+def _is_a_finding(error: Exception) -> bool:
+    """Any other type of error may be, since a kernel can be another library's Python code."""
+    return not is_out_of_memory(error) and not isinstance(error, Warning)
 
 
 def describe_error(error: Exception) -> str:
