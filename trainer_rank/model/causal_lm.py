@@ -1,4 +1,4 @@
-"""The user's model as the rest of the library sees it."""
+"""The user's model as the rest of the library sees it: its parts, and one child's forward."""
 
 import copy
 from collections.abc import Sequence
@@ -22,9 +22,8 @@ from trainer_rank.model.checkpointing import (
     release_embedding_leaf,
 )
 from trainer_rank.model.compiled import CompiledLayers
-from trainer_rank.model.discovery import find_length_dependence
 from trainer_rank.model.draws import dropout_off
-from trainer_rank.model.forward import ForwardToHead, Pooling
+from trainer_rank.model.forward import forward_to_head
 from trainer_rank.model.fused_kernels import chosen_flash, fused_kernels
 from trainer_rank.model.layers import (
     Checkpointing,
@@ -34,7 +33,7 @@ from trainer_rank.model.layers import (
     is_checkpoint_wrapper,
     may_be_reentrant,
 )
-from trainer_rank.model.logit_transform import LogitTransforms, RampResponse
+from trainer_rank.model.logit_transform import LogitTransforms, Pooling, RampResponse
 from trainer_rank.model.mixers import Mixers
 from trainer_rank.model.mode import Mode
 from trainer_rank.model.neftune import present_noise
@@ -83,19 +82,20 @@ class CausalLM:
             )
         self.module, ddp = unwrap(module)
         self.modules: list[nn.Module] = list(self.module.modules())
-        self._namespaces: list[dict[str, Any]] = [vars(one) for one in self.modules]
+        self._namespaces: list[dict[str, Any]] = list(map(vars, self.modules))
         self.name = discovery.name_of(self.module)
         check_wrappers(self.modules)
         discovery.check_modules(self.module, self.modules)
         head, self.is_classifier = discovery.find_head(self.module, self.modules)
         self.head: Any = head
         self.embeddings = discovery.find_embeddings(self.module)
-        wrappers = takewhile(lambda one: one is not self.module, module.modules())
+        wrappers = takewhile(lambda outer: outer is not self.module, module.modules())
         compiled_in = partial(CompiledLayers, [*wrappers, *self.modules], [self.embeddings, head])
         self.compiled = compiled_in()
         self.mixers = Mixers(self.modules, self.compiled.uncompiled)
-        splits = self.compiled and self.mixers
-        self._compiled_if_packed = compiled_in(self.mixers.modules) if splits else self.compiled
+        self._compiled_if_packed = self.compiled
+        if self.compiled and self.mixers:  # a mixer follows a tree only uncompiled
+            self._compiled_if_packed = compiled_in(self.mixers.modules)
         self.under_fsdp2 = any(map(is_unit, self.modules))
         self.sharding = Sharding()
         if self.under_fsdp2:
@@ -115,20 +115,12 @@ class CausalLM:
         self.max_positions = discovery.find_max_positions(
             self.modules, self.embeddings, self.config
         )
-        self.rope_length_limit, self.dynamic_ropes = find_length_dependence(self.modules)
+        self.rope_length_limit, self.dynamic_ropes = discovery.find_length_dependence(self.modules)
         self.recompute = recompute
         self.layers = SwitchableLayers(self.modules if recompute == "auto" else (), self.config)
         self._mode = Mode(self.modules, self.parameters, self.config)
         self._autocast = accelerates_autocast(self.module)
-        position_tables = discovery.find_position_tables(self.modules)
-        self._forward = ForwardToHead(
-            self.module,
-            self.head,
-            self.vocabulary,
-            self.is_classifier,
-            self.device,
-            position_tables,
-        )
+        self.position_tables = discovery.find_position_tables(self.modules)
 
     @cached_property
     def routers(self) -> list[Router]:
@@ -218,10 +210,11 @@ class CausalLM:
         """
         patches = child_patches(self.modules, packed=packed)
         patches += present_noise(self.embeddings)
-        if ours := bool(self.layers.now()):
-            patches += [(one, "gradient_checkpointing", False) for one in self.layers.flagged()]
+        we_choose_layers = bool(self.layers.now())
+        if we_choose_layers:
+            patches += [(layer, _CHECKPOINTS, False) for layer in self.layers.flagged()]
         layers = self._compiled_if_packed if packed else self.compiled
-        regions = layers.patches(own_checkpointing=not ours)
+        regions = layers.patches(own_checkpointing=not we_choose_layers)
         patches += regions if compiled else self.compiled.uncompiled
         patches = [*self.adapters.patches(adapter), *patches]
         if recomputed_layers:
@@ -233,7 +226,9 @@ class CausalLM:
     def repeatable(self, *, packed: bool) -> list[Patch]:
         """The patches for a check's forward: the active adapter, uncompiled and without dropout."""
         patches = self.snapshot(self.adapters.label(Unset), packed=packed, compiled=False)
-        patches += [(one, _CHECKPOINTS, False) for one in self._namespaces if one.get(_CHECKPOINTS)]
+        for namespace in self._namespaces:
+            if namespace.get(_CHECKPOINTS):
+                patches.append((namespace, _CHECKPOINTS, False))
         return patches + dropout_off(self.modules)
 
     def forward(
@@ -249,16 +244,21 @@ class CausalLM:
         A layer that is recomputed leaves the `tallies` as they are.
         """
         patches = [*patches, *self.mixers.patches(layout, self.device)]
-        patches += recorder.hooks if recorder else ()
-        checkpoints = list(recomputing_under(patches, self._namespaces, self.device))
-        if tallies:
-            checkpoints = tallies.through_checkpoints(checkpoints)
-        patches = patches + (recorder.through_checkpoints(checkpoints) if recorder else checkpoints)
+        if recorder:
+            patches += recorder.hooks
+        checkpoints: list[Patch] = []
+        for space, name, checkpoint in recomputing_under(patches, self._namespaces, self.device):
+            if tallies:
+                checkpoint = partial(tallies.checkpoint, checkpoint)
+            if recorder:
+                checkpoint = partial(recorder.checkpoint, checkpoint)
+            checkpoints.append((space, name, checkpoint))
+        patches = patches + checkpoints  # a new list, since the checkpoints keep the old one
         if self._autocast is not None:
             # accelerate's own autocast would cache the weights' casts from one child to the next.
             patches.append((vars(self.module), "forward", forward_before_accelerate(self.module)))
         if self._mode.input_requires_grad:
             patches.append(last_hook(self.embeddings, release_embedding_leaf))
         layout = replace(layout, flash=chosen_flash(self.config))
-        hidden, response = self._forward(layout, patches)
+        hidden, response = forward_to_head(self, layout, patches)
         return self.sharding.enter_head(hidden), response

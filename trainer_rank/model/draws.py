@@ -29,17 +29,12 @@ class HeldDraws(Interceptor):
     under which whatever can be dropped is dropped.
     """
 
-    def __init__(
-        self, *, other_unless_of_length: int | None = None, of_one_number: bool = False
-    ) -> None:
+    def __init__(self, *, other_unless_of_length: int | None = None) -> None:
         super().__init__()
-        self._of_one_number = of_one_number
         self._length = other_unless_of_length
         self.shapes: set[torch.Size] = set()  # of the numbers that were drawn
 
     def call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
-        if self._of_one_number:
-            return NoLayerDrop().call(func, args, kwargs)
         name = getattr(func, "__name__", "")
         if name in _DROPOUTS:
             return args[0] if args else kwargs["input"]

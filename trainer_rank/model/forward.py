@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from trainer_rank.attention.layout import Layout
 from trainer_rank.errors import TrainerRankRuntimeSupportError
-from trainer_rank.model.discovery import name_of, not_a_causal_classifier, not_a_causal_lm
+from trainer_rank.model.discovery import not_a_causal_classifier, not_a_causal_lm
 from trainer_rank.model.logit_transform import (
     RAMP_VALUES,
     LogitTrace,
@@ -18,11 +17,13 @@ from trainer_rank.model.logit_transform import (
     marked_scores,
     ramp,
 )
-from trainer_rank.model.logit_transform import Pooling as Pooling
 from trainer_rank.model.patches import masks_from
 from trainer_rank.utils.device import upload
 from trainer_rank.utils.patching import Patch, first_pre_hook, last_hook, patched, shadow
 from trainer_rank.utils.precision import matmul_dtype
+
+if TYPE_CHECKING:
+    from trainer_rank.model.causal_lm import CausalLM
 
 _COPIED_FORWARD = (
     " If it is a deep copy of a model whose forward was replaced, as TRL's trainers do, it still "
@@ -30,8 +31,9 @@ _COPIED_FORWARD = (
 )
 
 
-@dataclass(frozen=True, eq=False)
-class ForwardToHead:
+def forward_to_head(
+    model: "CausalLM", layout: Layout, patches: Sequence[Patch]
+) -> tuple[torch.Tensor, RampResponse]:
     """Calls the whole model with its head switched off.
 
     Calling the backbone alone would miss whatever wrappers and hooks add, and would need to know
@@ -40,71 +42,61 @@ class ForwardToHead:
     `logit_transform.py`, which shows what the rest of the model does to logits. A classification
     model goes on to pick a position, so it gets `marked_scores` for all of them instead.
     """
+    tokens = upload(layout.tokens, model.device)
+    # Padding comes last, where a causal model needs no mask. One would be read from the device.
+    arguments = {"input_ids": tokens, "attention_mask": None}
+    if layout.positions is not None:
+        # A mask of ones keeps a model from reading the positions as its own kind of packing.
+        arguments["attention_mask"] = torch.ones_like(tokens)
+        positions = upload(layout.positions, model.device)
+        arguments["position_ids"] = positions[None]
+        tables = [_at_positions(table, positions) for table in model.position_tables]
+        patches = [*patches, *tables]
+    ramp_values = upload(RAMP_VALUES, model.device)
+    captured: list[torch.Tensor] = []
+    traces: list[LogitTrace] = []
 
-    model: Any
-    head: nn.Module
-    vocabulary: int
-    is_classifier: bool
-    device: torch.device
-    position_tables: Sequence[nn.Module]
+    def capture(_: nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        captured.append(args[0])
+        return args[0].detach()[(slice(1),) * (args[0].ndim - 1)]
 
-    def __call__(
-        self, layout: Layout, patches: Sequence[Patch]
-    ) -> tuple[torch.Tensor, RampResponse]:
-        tokens = upload(layout.tokens, self.device)
-        # Padding comes last, where a causal model needs no mask. One would be read from the device.
-        arguments = {"input_ids": tokens, "attention_mask": None}
-        if layout.positions is not None:
-            # A mask of ones keeps a model from reading the positions as its own kind of packing.
-            arguments["attention_mask"] = torch.ones_like(tokens)
-            positions = upload(layout.positions, self.device)
-            arguments["position_ids"] = positions[None]
-            tables = [_at_positions(table, positions) for table in self.position_tables]
-            patches = [*patches, *tables]
-        ramp_values = upload(RAMP_VALUES, self.device)
-        captured: list[torch.Tensor] = []
-        traces: list[LogitTrace] = []
+    def zero_logits(row: torch.Tensor) -> torch.Tensor:
+        return row.new_zeros(*row.shape[:-1], model.vocabulary, dtype=matmul_dtype(row))
 
-        def capture(_: nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor:
-            captured.append(args[0])
-            return args[0].detach()[(slice(1),) * (args[0].ndim - 1)]
+    def answer(*_: object) -> torch.Tensor:
+        if model.is_classifier:
+            stand_in = marked_scores(layout.tokens.shape, model.vocabulary, model.device)
+            after_head.enter_context(patched([_no_token_is_padding(model.module)]))
+        else:
+            stand_in = ramp(ramp_values, model.vocabulary)
+        traces.append(LogitTrace(stand_in))
+        after_head.enter_context(traces[-1])
+        return stand_in
 
-        def answer(*_: object) -> torch.Tensor:
-            if self.is_classifier:
-                stand_in = marked_scores(layout.tokens.shape, self.vocabulary, self.device)
-                after_head.enter_context(patched([self._no_token_is_padding()]))
-            else:
-                stand_in = ramp(ramp_values, self.vocabulary)
-            traces.append(LogitTrace(stand_in))
-            after_head.enter_context(traces[-1])
-            return stand_in
+    around_head = [
+        shadow(model.head, "forward", zero_logits),
+        first_pre_hook(model.head, capture),
+        last_hook(model.head, answer),
+    ]
+    with patched([*patches, *around_head]), masks_from(layout), ExitStack() as after_head:
+        output = model.module(**arguments, use_cache=False, return_dict=True)
+    if len(captured) != 1 or captured[0].shape[:-1] != tokens.shape:
+        if model.is_classifier:
+            raise not_a_causal_classifier(model.module, "pools the positions before its head")
+        raise TrainerRankRuntimeSupportError(
+            f"{model.name} does not call its output embeddings once, on every "
+            f"position.{'' if captured else _COPIED_FORWARD}"
+        )
+    logits = getattr(output, "logits", None)
+    if not isinstance(logits, torch.Tensor):
+        raise not_a_causal_lm(model.module, f"returns a {type(output).__name__} without .logits")
+    return captured.pop().flatten(0, 1), RampResponse(logits, traces.pop())
 
-        around_head = [
-            shadow(self.head, "forward", self._zero_logits),
-            first_pre_hook(self.head, capture),
-            last_hook(self.head, answer),
-        ]
-        with patched([*patches, *around_head]), masks_from(layout), ExitStack() as after_head:
-            output = self.model(**arguments, use_cache=False, return_dict=True)
-        if len(captured) != 1 or captured[0].shape[:-1] != tokens.shape:
-            if self.is_classifier:
-                raise not_a_causal_classifier(self.model, "pools the positions before its head")
-            raise TrainerRankRuntimeSupportError(
-                f"{name_of(self.model)} does not call its output embeddings once, on every "
-                f"position.{'' if captured else _COPIED_FORWARD}"
-            )
-        logits = getattr(output, "logits", None)
-        if not isinstance(logits, torch.Tensor):
-            raise not_a_causal_lm(self.model, f"returns a {type(output).__name__} without .logits")
-        return captured.pop().flatten(0, 1), RampResponse(logits, traces.pop())
 
-    def _no_token_is_padding(self) -> Patch:
-        """transformers picks the last token that is not padding. Without an id for padding, it
-        refuses more than one sequence."""
-        return shadow(self.model.config.get_text_config(), "pad_token_id", -1)
-
-    def _zero_logits(self, row: torch.Tensor) -> torch.Tensor:
-        return row.new_zeros(*row.shape[:-1], self.vocabulary, dtype=matmul_dtype(row))
+def _no_token_is_padding(module: Any) -> Patch:
+    """transformers picks the last token that is not padding. Without an id for padding, it refuses
+    more than one sequence."""
+    return shadow(module.config.get_text_config(), "pad_token_id", -1)
 
 
 def _at_positions(table: nn.Module, positions: torch.Tensor) -> Patch:

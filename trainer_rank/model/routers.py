@@ -90,13 +90,6 @@ class RouterRecorder:
             *(last_hook(layer, self._end_layer) for layer in layers),
         ]
 
-    def through_checkpoints(self, checkpoints: Iterable[Patch]) -> list[Patch]:
-        """Wraps the checkpoint function that each of these patches sets."""
-        return [
-            (namespace, name, functools.partial(self._checkpoint, checkpoint))
-            for namespace, name, checkpoint in checkpoints
-        ]
-
     def row_bytes(self, rows: int) -> int:
         """The size of one row of what `take` would return."""
         self._end_layer()
@@ -138,9 +131,10 @@ class RouterRecorder:
         finally:
             self._logits, self._of_this_layer, self._grad = outer
 
-    def _checkpoint(
+    def checkpoint(
         self, checkpoint: Function, layer: Function, /, *args: Any, **kwargs: Any
     ) -> Any:
+        """Calls the `checkpoint` function, with the layer's routers' logits among its outputs."""
         own_count: int | None = None  # of the layer's outputs, if they are a tuple
 
         def with_logits(function: Function, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:

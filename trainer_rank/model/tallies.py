@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from trainer_rank.utils.cleanup import Undo
-from trainer_rank.utils.patching import Function, Patch
+from trainer_rank.utils.patching import Function
 from trainer_rank.utils.torch_internals import buffer_table, parameter_table
 
 _TABLES: dict[str, Callable[[nn.Module], dict[str, Any]]] = {
@@ -90,14 +90,8 @@ class Tallies:
 
         return once
 
-    def through_checkpoints(self, checkpoints: Iterable[Patch]) -> list[Patch]:
-        """Wraps the checkpoint function that each of these patches sets."""
-        return [
-            (namespace, name, functools.partial(self._checkpoint, checkpoint))
-            for namespace, name, checkpoint in checkpoints
-        ]
-
-    def _checkpoint(self, checkpoint: Function, layer: Function, *args: Any, **kwargs: Any) -> Any:
+    def checkpoint(self, checkpoint: Function, layer: Function, *args: Any, **kwargs: Any) -> Any:
+        """Calls the `checkpoint` function so that the layer's recomputation does not count."""
         layer = functools.partial(layer)  # it stays a partial, whose tensors a checkpoint saves
         once = functools.partial(self.counting_once(layer.func), *layer.args, **layer.keywords)
         return checkpoint(once, *args, **kwargs)

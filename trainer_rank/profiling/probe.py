@@ -23,7 +23,7 @@ from trainer_rank.head.module import ModuleHead
 from trainer_rank.head.protocol import HeadRequest, Transform
 from trainer_rank.memory import ledgers
 from trainer_rank.model.checkpointing import RecomputationGuard
-from trainer_rank.model.draws import HeldDraws
+from trainer_rank.model.draws import NoLayerDrop
 from trainer_rank.model.logit_transform import RecordedTransform
 from trainer_rank.model.no_trace import OwnBackward, restoring_state
 from trainer_rank.planning.plan import ForwardKey
@@ -127,7 +127,7 @@ class Prober:
             if self.one_token:
                 layout = replace(layout, tokens=np.full_like(layout.tokens, layout.tokens[0, 0]))
             # A layer that LayerDrop skipped would be missing from every prediction.
-            with HeldDraws(of_one_number=True) if skips_layers else nullcontext():
+            with NoLayerDrop() if skips_layers else nullcontext():
                 return self.runner.forward(layout, [*patches, *more])
 
         sharding, own = model.sharding, OwnBackward(model, drop, self.grad)
