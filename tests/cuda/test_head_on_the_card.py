@@ -17,12 +17,12 @@ from tests.isolated import run_isolated
 from tests.reference import request, train
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError
 from trainer_rank.head.linear import LinearHead
-from trainer_rank.head.module import ModuleHead, chunk_rows
+from trainer_rank.head.module import ModuleHead, tile_rows
 from trainer_rank.head.protocol import HeadRequest, Transform
 from trainer_rank.head.readout import read_outputs
 from trainer_rank.head.tiles import Tiling
 from trainer_rank.outputs import floating_tensors
-from trainer_rank.profiling.probe import measure_chunk
+from trainer_rank.profiling.probe import measure_tile
 from trainer_rank.requests import STATISTICS, OutputSpec
 from trainer_rank.utils.device import Download
 from trainer_rank.utils.recomputation import PendingChecks
@@ -47,7 +47,7 @@ def read_everything(head, requests):
     wanted = {"top_k": 3, "entropy": True, "statistics": STATISTICS, "support": ids}
     specs = [OutputSpec(length, ids[:, 0], **wanted)] * requests
     hidden = torch.empty(ROWS, WIDTH, dtype=torch.bfloat16, device="cuda", requires_grad=True)
-    measured = measure_chunk(head, hidden) if isinstance(head, ModuleHead) else {}
+    measured = measure_tile(head, hidden) if isinstance(head, ModuleHead) else {}
     cost = head.cost(hidden, measured).of(specs, [0] * requests, ROWS, True)
     with PeakTracker("cuda") as tracker:
         with simulated_card.counting() as forward:
@@ -69,7 +69,7 @@ def readout():
     for head in (
         LinearHead(weight, None, Transform()),
         LinearHead(weight.detach().requires_grad_(), None, Transform(0.5, 30.0)),
-        ModuleHead(lambda rows: rows @ weight.T, Transform(), VOCABULARY, 0, chunk_rows=1024),
+        ModuleHead(lambda rows: rows @ weight.T, Transform(), VOCABULARY, 0, tile_rows=1024),
     ):
         few, many = read_everything(head, 2), read_everything(head, 200)
         assert many <= 1.1 * few
@@ -115,7 +115,7 @@ def smallest_tiles_before_a_refusal():
     with pytest.raises(TrainerRankMemoryError) as refusal:  # here, tiles are the smallest anyway
         TrainerRank(model, memory_budget=2 * GIB).forward(items)
     budget = int(1.002 * refusal.value.predicted_peak_bytes)
-    assert chunk_rows(VOCABULARY, model.device, budget) > 110
+    assert tile_rows(VOCABULARY, model.device, budget) > 110
     rank = TrainerRank(model, memory_budget=budget)
     tiles.clear()
     rank.forward(items)

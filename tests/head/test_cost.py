@@ -15,7 +15,7 @@ from trainer_rank.head.protocol import Transform
 from trainer_rank.head.readout import read_outputs
 from trainer_rank.head.tiles import Tiling
 from trainer_rank.outputs import floating_tensors
-from trainer_rank.profiling.probe import measure_chunk
+from trainer_rank.profiling.probe import measure_tile
 from trainer_rank.requests import STATISTICS, OutputSpec
 
 SHARED = 40
@@ -81,7 +81,7 @@ def compare(make_head, fields, dtype, trained, plain):
     weight.requires_grad_("head" in trained)
     wanted, built = [OutputSpec(ROWS, **fields)] * 2, make_head(weight)
     with torch.set_grad_enabled(grad):
-        measured = measure_chunk(built, hidden) if isinstance(built, ModuleHead) else {}
+        measured = measure_tile(built, hidden) if isinstance(built, ModuleHead) else {}
     weight.grad = None
     cost = built.cost(hidden, measured).of(wanted, [0, SHARED], len(hidden), grad)
     with PeakTracker("cpu") as forward:

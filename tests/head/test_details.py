@@ -15,7 +15,7 @@ from trainer_rank.head.readout import read_outputs
 from trainer_rank.head.tiles import Tiling
 from trainer_rank.head.vocab_parallel import VocabParallelHead
 from trainer_rank.inputs import DetailedInput
-from trainer_rank.profiling.probe import measure_chunk
+from trainer_rank.profiling.probe import measure_tile
 from trainer_rank.reading import with_details
 from trainer_rank.requests import STATISTICS, OutputSpec
 
@@ -137,7 +137,7 @@ def test_a_wide_support_is_counted(head):
     hidden, weight, bias = operands(rows=200)
     made, ids = HEADS[head](weight, bias, Transform()), torch.arange(1000).repeat(200, 1)
     request = detailed(ids[:, 0], support_tokens=ids, statistics=STATISTICS)
-    measured = measure_chunk(made, hidden) if head == "module" else {}
+    measured = measure_tile(made, hidden) if head == "module" else {}
     weight.grad = bias.grad = None
     counted = made.cost(hidden, measured).of([spec_of(request)], [0], 200, True)
     with PeakTracker("cpu") as tracker:

@@ -16,7 +16,7 @@ from tests.reference import (
     with_lora,
 )
 from trainer_rank import PeakTracker, TrainerRank
-from trainer_rank.head.module import chunk_rows, is_plain_linear, project_in_float32
+from trainer_rank.head.module import is_plain_linear, project_in_float32, tile_rows
 from trainer_rank.inputs import DetailedInput
 from trainer_rank.requests import STATISTICS
 
@@ -92,4 +92,4 @@ def test_only_a_linear_layer_can_be_a_float32_head():
     [("cuda", 77, 1024), ("cuda", 40, 512), ("cuda", 20, 256), ("cuda", 2, 110), ("cpu", 77, 13)],
 )
 def test_a_module_heads_tile_follows_the_limit_on_a_gpu(device, limit_gib, rows):
-    assert chunk_rows(151_936, torch.device(device), limit_gib * GIB) == rows
+    assert tile_rows(151_936, torch.device(device), limit_gib * GIB) == rows

@@ -20,7 +20,7 @@ def test_every_backward_draws_the_forwards_dropout_and_leaves_the_random_state()
     [expected] = torch.autograd.grad(logprobs[targets, targets].sum(), hidden)
 
     torch.manual_seed(0)
-    head = ModuleHead(layer, Transform(), 13, gradient_bytes=0, chunk_rows=4)
+    head = ModuleHead(layer, Transform(), 13, gradient_bytes=0, tile_rows=4)
     loss = head.project(hidden, HeadRequest(targets, targets)).target_logprobs.sum()
     state = torch.get_rng_state()
     for _ in range(2):

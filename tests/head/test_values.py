@@ -58,7 +58,7 @@ def tiled(*tiling):
 
 
 def module_head(weight, bias, transform):
-    return ModuleHead(lambda rows: rows @ weight.T + bias, transform, len(weight), 0, chunk_rows=5)
+    return ModuleHead(lambda rows: rows @ weight.T + bias, transform, len(weight), 0, tile_rows=5)
 
 
 HEADS = {

@@ -19,7 +19,7 @@ from trainer_rank.execution.accumulation import accumulate_early, nodes_of
 from trainer_rank.execution.chunks import Chunks, join_pieces
 from trainer_rank.execution.replay import Replays
 from trainer_rank.head.matmul import matmul_workspace_bytes
-from trainer_rank.head.module import chunk_rows, is_plain_linear, linear_head, module_head
+from trainer_rank.head.module import is_plain_linear, linear_head, module_head, tile_rows
 from trainer_rank.head.protocol import Head, Transform
 from trainer_rank.head.readout import gather, read_outputs
 from trainer_rank.memory.tracker import MemoryMonitor
@@ -88,7 +88,7 @@ class Runner:
             uncompiled = replace(self, model=self.model.uncompiled())
             if uncompiled.carried_sizes is not None:
                 return uncompiled
-        rows = functools.partial(chunk_rows, self.model.vocabulary, self.model.device)
+        rows = functools.partial(tile_rows, self.model.vocabulary, self.model.device)
         if self.plain_head or rows(self.limit_bytes) == rows(0):
             return None
         return replace(self, limit_bytes=0)

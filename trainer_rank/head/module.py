@@ -63,12 +63,12 @@ def module_head(
 ) -> "ModuleHead":
     """`call` runs the `layer`, and `limit_bytes` is what the whole micro-batch may allocate."""
     gradient_bytes = sum(weight.nbytes for weight in layer.parameters() if weight.requires_grad)
-    rows = chunk_rows(vocabulary, device, limit_bytes)
+    rows = tile_rows(vocabulary, device, limit_bytes)
     kept = vocabulary if transform.cut is None else transform.cut.kept
     return ModuleHead(call, transform, kept, gradient_bytes, rows)
 
 
-def chunk_rows(vocabulary: int, device: torch.device, limit_bytes: int) -> int:
+def tile_rows(vocabulary: int, device: torch.device, limit_bytes: int) -> int:
     """A GPU needs some hundreds of rows, or it waits for the weight and for the launches."""
     rows = max(1, _TILE_LOGITS[device.type] // vocabulary)
     if device.type == "cuda":
@@ -104,7 +104,7 @@ class ModuleHead:
     transform: Transform
     vocabulary: int
     gradient_bytes: int
-    chunk_rows: int
+    tile_rows: int
 
     def project(self, hidden: Tensor, request: HeadRequest) -> HeadResult:
         count = len(hidden)
@@ -112,7 +112,7 @@ class ModuleHead:
         lengths = len(request.target_rows), count, count, entropies, logits_rows
         fields: list[Any] = []
         statistics = Statistics.zeros(request.statistics, count, hidden.device, torch.float32)
-        tiles = list(spans(count, self.chunk_rows)) or [slice(0, 0)]
+        tiles = list(spans(count, self.tile_rows)) or [slice(0, 0)]
         parts = split(hidden, [rows.stop - rows.start for rows in tiles])
         for rows, part in zip(tiles, parts, strict=True):
             targets = slice(*np.searchsorted(request.target_rows, [rows.start, rows.stop]))
@@ -138,7 +138,7 @@ class ModuleHead:
             logits_row_bytes=self.vocabulary * logits_dtype.itemsize,
             gradient_bytes=self.gradient_bytes,
             index_bytes=index_bytes(hidden.device),
-            most_tile_rows=self.chunk_rows,
+            most_tile_rows=self.tile_rows,
             workspaces=measured,
             widened_logits_row_bytes=widened,
         )

@@ -160,7 +160,7 @@ class Prober:
                 if isinstance(transform, RecordedTransform):  # whose graph the backward has freed
                     head = replace(head, transform=transform.detached())
                 with sharding.forward():
-                    tile = measure_chunk(head, sharding.enter_head(no_rows), own.run)
+                    tile = measure_tile(head, sharding.enter_head(no_rows), own.run)
             with AllocationTrace.on(device, follows_sdpa=follows_sdpa) as replayed:
                 if complete and trains:
                     with sharding.forward():
@@ -253,7 +253,7 @@ def _probe_bytes(scaling: Scaling, shape: Shape) -> int:
     return max(peaks.forward, peaks.backward)  # not `first_backward`: a probe keeps no gradients
 
 
-def measure_chunk(
+def measure_tile(
     head: ModuleHead,
     like: torch.Tensor,
     run_backward: Callable[[torch.Tensor], object] = torch.Tensor.backward,
@@ -264,7 +264,7 @@ def measure_chunk(
     A candidate is a pair: fixed bytes, and bytes for each row. `like` has the width, type and
     device of the head's input.
     """
-    head = replace(head, chunk_rows=_TILE_ROWS)
+    head = replace(head, tile_rows=_TILE_ROWS)
     rows, found = np.arange(_TILE_ROWS), {}
     widths = head.transform.cut or [head.vocabulary]
     for entropy, top_k in itertools.product((False, True), repeat=2):
