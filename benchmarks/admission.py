@@ -28,21 +28,25 @@ def report_promise(name: str, outcomes: list[Outcome]) -> None:
     """Calls are grouped by what they need, as a fraction of their budget."""
     print(name)
     for label, low, high in (("at most 75%", 0, 0.75), ("75% to 100%", 0.75, 1), ("more", 1, 9)):
-        group = [one for one in outcomes if low < one.needed_bytes / one.budget_bytes <= high]
+        group = [
+            outcome
+            for outcome in outcomes
+            if low < outcome.needed_bytes / outcome.budget_bytes <= high
+        ]
         print(
             f"  {len(group):5} calls need {label:12} ran out of memory: "
-            f"{sum(one.ran_out for one in group)}, refused: {sum(one.refused for one in group)} "
-            f"({sum(one.refused_late for one in group)} after a micro-batch had run)"
+            f"{sum(outcome.ran_out for outcome in group)}, refused: {sum(outcome.refused for outcome in group)} "
+            f"({sum(outcome.refused_late for outcome in group)} after a micro-batch had run)"
         )
-    for one in outcomes:
-        if one.broke_the_promise or one.wrongly_refused:
-            print(f"    {'ran out' if one.ran_out else 'refused'}: {one.workload}")
+    for outcome in outcomes:
+        if outcome.broke_the_promise or outcome.wrongly_refused:
+            print(f"    {'ran out' if outcome.ran_out else 'refused'}: {outcome.workload}")
 
 
 def report_predictions(name: str, batches: list[dict[str, Any]]) -> None:
     if not batches:
         return
-    ratios = np.array([one["predicted_bytes"] / one["peak_bytes"] for one in batches])
+    ratios = np.array([batch["predicted_bytes"] / batch["peak_bytes"] for batch in batches])
     low, median, high = np.quantile(ratios, [0, 0.5, 0.95])
     print(
         f"  {name:32} {len(ratios):5}  within 5%: {np.mean(abs(ratios - 1) <= 0.05):6.1%}  "
@@ -61,7 +65,7 @@ def main() -> None:
     )
     args = parser.parse_args()
     workloads = [Workload.draw(args.first_seed + index) for index in range(args.count)]
-    workloads = [replace(one, loss=args.loss or one.loss) for one in workloads]
+    workloads = [replace(workload, loss=args.loss or workload.loss) for workload in workloads]
     print(describe_machine())
 
     # Bytes do not depend on what else runs, so each core takes workloads of its own.
@@ -70,21 +74,21 @@ def main() -> None:
         runs, faults = [], []
         for calls in pool.imap_unordered(partial(run, calls=args.calls), workloads):
             runs.append(calls)
-            if any(one.broke_the_promise or one.wrongly_refused for one in calls):
+            if any(outcome.broke_the_promise or outcome.wrongly_refused for outcome in calls):
                 faults.append(calls[0].workload.seed)
             print(f"{len(runs)} workloads, faults in seeds {faults}", end="\r", file=sys.stderr)
         filled = workloads[: max(1, args.count // 5)]
         fills = pool.map(fill, filled, 1)
 
-    cold, later = [calls[0] for calls in runs], [one for calls in runs for one in calls[1:]]
+    cold, later = [calls[0] for calls in runs], [outcome for calls in runs for outcome in calls[1:]]
     report_promise("From cold", cold)
     report_promise("Later calls, with other lengths", later)
     print("Predictions before the margin")
     for name, outcomes in (("the first call", cold), ("later calls", later)):
-        report_predictions(name, [batch for one in outcomes for batch in one.batches])
+        report_predictions(name, [batch for outcome in outcomes for batch in outcome.batches])
     for loss in LOSSES:
-        with_it = (one for one in cold + later if one.workload.loss == loss)
-        report_predictions(loss, [batch for one in with_it for batch in one.batches])
+        with_it = (outcome for outcome in cold + later if outcome.workload.loss == loss)
+        report_predictions(loss, [batch for outcome in with_it for batch in outcome.batches])
     print("The largest micro-batch's share of the budget, with many small items, from cold")
     print(f"  {len(fills)} workloads: lowest {min(fills):.1%}, median {np.median(fills):.1%}")
     for workload, share in zip(filled, fills, strict=True):

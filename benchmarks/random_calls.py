@@ -33,7 +33,7 @@ def main() -> None:
             counts["refused" if call.refusal else "admitted"] += 1
             counts["wrong"] += bool(call.wrong)
             counts["over budget"] += call.is_over_budget
-            counts.update(way for way in WAYS if any(one.get(way) for one in call.records))
+            counts.update(way for way in WAYS if any(record.get(way) for record in call.records))
             share = call.peak_bytes / call.budget_bytes if call.budget_bytes else 0
             highest = max(highest, share)
             if call.wrong or call.is_over_budget:

@@ -30,12 +30,12 @@ def rollouts(rng: np.random.Generator, prompts: int, grouped: bool) -> Items:
         prompt = rng.integers(50_000, size=int(rng.lognormal(np.log(400), 0.6)))
         lengths = rng.lognormal(rng.normal(np.log(600), 0.6), 0.6, COMPLETIONS).clip(8, 8192)
         completions = (rng.integers(50_000, size=int(length)) for length in lengths)
-        groups.append([np.concatenate([system, prompt, one]) for one in completions])
-    items = groups if grouped else [[one] for group in groups for one in group]
+        groups.append([np.concatenate([system, prompt, completion]) for completion in completions])
+    items = groups if grouped else [[tokens] for group in groups for tokens in group]
     return [
         [
-            Request(i, (j,), one, OutputSpec(len(one)), "", True)
-            for j, one in enumerate(items[index])
+            Request(i, (j,), tokens, OutputSpec(len(tokens)), "", True)
+            for j, tokens in enumerate(items[index])
         ]
         for i, index in enumerate(rng.permutation(len(items)).tolist())
     ]
@@ -44,8 +44,8 @@ def rollouts(rng: np.random.Generator, prompts: int, grouped: bool) -> Items:
 def flops(items: Items, assigned: list[int]) -> float:
     """The work of one rank, which computes each distinct prefix of its items once."""
     total, previous = 0.0, np.arange(0)
-    sequences = (one.tokens for index in assigned for one in items[index])
-    for tokens in sorted(sequences, key=lambda one: one.tobytes()):
+    sequences = (request.tokens for index in assigned for request in items[index])
+    for tokens in sorted(sequences, key=lambda ids: ids.tobytes()):
         both = min(len(tokens), len(previous))
         shared = int(np.append(tokens[:both] != previous[:both], True).argmax())
         total += float((ROW_FLOPS + KEY_FLOPS * np.arange(shared, len(tokens))).sum())

@@ -80,7 +80,7 @@ def ragged_step(rng: np.random.Generator, groups: int) -> Iterator[list[ForwardI
     for _ in range(rng.integers(groups // 2 + 1, groups * 3 // 2 + 1)):
         prompt = rng.integers(10, 150_000, rng.integers(256, 768))
         completions = (rng.integers(10, 150_000, rng.integers(64, 448)) for _ in range(8))
-        yield [ForwardInput.from_completion(prompt, one) for one in completions]
+        yield [ForwardInput.from_completion(prompt, completion) for completion in completions]
 
 
 def train(set_up: SetUp, steps: int, seed: int = 0) -> Result:

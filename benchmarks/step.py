@@ -68,7 +68,7 @@ def ragged(stretch: int = 1) -> list[ForwardInput]:
 
 def group() -> list[ForwardInput]:
     prompt = torch.randint(40_000, (512,))
-    return [ForwardInput.from_completion(prompt, one) for one in torch.randint(40_000, (8, 256))]
+    return [ForwardInput.from_completion(prompt, ids) for ids in torch.randint(40_000, (8, 256))]
 
 
 def short() -> list[ForwardInput]:
@@ -84,7 +84,7 @@ class Workload(NamedTuple):
 
     def requests(self) -> list[ForwardInput]:
         torch.manual_seed(0)
-        return [one for _ in range(self.copies) for one in self.make()]
+        return [request for _ in range(self.copies) for request in self.make()]
 
 
 WORKLOADS = {
@@ -160,7 +160,7 @@ def compare_hybrid(model: Any, rounds: int) -> None:
         halves = (torch.randint(40_000, (2, length // 2)) for length in lengths)
         requests = [ForwardInput.from_completion(*both) for both in halves]
         ranks = {"trainer_rank": rank, "trainer_rank, as padded rows": padding_rank}
-        methods = {name: partial(ours, one, requests) for name, one in ranks.items()}
+        methods = {name: partial(ours, timed, requests) for name, timed in ranks.items()}
         print_times(median_seconds(methods, rounds))
 
 
@@ -225,7 +225,7 @@ def compare_on_gpu(model: Any, requests: list[ForwardInput], rounds: int) -> flo
 def report_on_gpu(model: Any, name: str, workload: Workload, rounds: int) -> bool:
     """Returns whether it ran. Running out of memory does not keep later workloads from running."""
     requests = workload.requests()
-    tokens = sum(len(one.input_tokens) for one in requests)
+    tokens = sum(len(request.input_tokens) for request in requests)
     print(f"{name}: {len(requests)} requests, {tokens:,} tokens")
     try:
         speed = compare_on_gpu(model, requests, rounds)
@@ -255,14 +255,18 @@ def main() -> None:
         compare_hybrid(random_hybrid_lora_model(), args.rounds)
         return
     chosen = {
-        name: one for name, one in WORKLOADS[args.device].items() if args.only in (None, name)
+        name: workload
+        for name, workload in WORKLOADS[args.device].items()
+        if args.only in (None, name)
     }
     if not chosen:
         parser.error(f"--only {args.only} needs --device cuda")
     if args.device == "cuda":
         print(f"{torch.cuda.get_device_name()}, bfloat16")
         model = random_lora_model("cuda")
-        ran = [report_on_gpu(model, name, one, args.rounds) for name, one in chosen.items()]
+        ran = [
+            report_on_gpu(model, name, workload, args.rounds) for name, workload in chosen.items()
+        ]
         sys.exit(not all(ran))
     print(describe_machine())
     model = load_lora_model()

@@ -18,10 +18,10 @@ Batches = list[list[ForwardInput]]
 def by_token_budget(requests: list[ForwardInput], budget: int) -> Batches:
     """Sorted by length, with at most `budget` tokens in a batch, padding included."""
     batches: Batches = []
-    for one in sorted(requests, key=lambda one: len(one.input_tokens)):
-        if not batches or (len(batches[-1]) + 1) * len(one.input_tokens) > budget:
+    for request in sorted(requests, key=lambda request: len(request.input_tokens)):
+        if not batches or (len(batches[-1]) + 1) * len(request.input_tokens) > budget:
             batches.append([])
-        batches[-1].append(one)
+        batches[-1].append(request)
     return batches
 
 
@@ -29,13 +29,13 @@ def by_packing(requests: list[ForwardInput], budget: int) -> Batches:
     """Longest first, each into the first batch that has room for it."""
     batches: Batches = []
     room: list[int] = []
-    for one in sorted(requests, key=lambda one: -len(one.input_tokens)):
-        length = len(one.input_tokens)
+    for request in sorted(requests, key=lambda request: -len(request.input_tokens)):
+        length = len(request.input_tokens)
         index = next((i for i, left in enumerate(room) if left >= length), len(batches))
         if index == len(batches):
             batches.append([])
             room.append(budget)
-        batches[index].append(one)
+        batches[index].append(request)
         room[index] -= length
     return batches
 
@@ -43,8 +43,8 @@ def by_packing(requests: list[ForwardInput], budget: int) -> Batches:
 def padded(model: Any, batches: Batches, head: Method = eager) -> None:
     base, total = model.get_base_model(), count_targets(batches)
     for batch in batches:
-        ids = pad_sequence([one.input_tokens for one in batch], batch_first=True)
-        targets = pad_sequence([one.target_tokens for one in batch], True, -100).flatten()
+        ids = pad_sequence([request.input_tokens for request in batch], batch_first=True)
+        targets = pad_sequence([request.target_tokens for request in batch], True, -100).flatten()
         _train(base, ids, targets, total, head)  # right padding needs no mask
 
 
@@ -57,9 +57,9 @@ def padding_free(model: Any, batches: Batches, head: Method = eager) -> None:
     base, total = model.get_base_model(), count_targets(batches)
     with _varlen_attention(base):
         for batch in batches:
-            lengths = [len(one.input_tokens) for one in batch]
-            ids = torch.cat([one.input_tokens for one in batch])[None]
-            targets = torch.cat([one.target_tokens for one in batch])
+            lengths = [len(request.input_tokens) for request in batch]
+            ids = torch.cat([request.input_tokens for request in batch])[None]
+            targets = torch.cat([request.target_tokens for request in batch])
             positions = torch.cat([torch.arange(length) for length in lengths])[None]
             starts = pad(torch.tensor(lengths).cumsum(0), (1, 0)).int()
             layout = {
@@ -74,7 +74,9 @@ def _train(
     base: Any, ids: Tensor, targets: Tensor, total: int, head: Method, **layout: Any
 ) -> None:
     scored = (targets != -100).nonzero()[:, 0]
-    ids, targets, scored = (_upload(one, base.device) for one in (ids, targets[scored], scored))
+    ids, targets, scored = (
+        _upload(tensor, base.device) for tensor in (ids, targets[scored], scored)
+    )
     hidden = base.model(ids, use_cache=False, **layout).last_hidden_state
     (-head(hidden.flatten(0, 1)[scored], base.lm_head.weight, targets).sum() / total).backward()
 
@@ -102,7 +104,7 @@ def _attend(
     _module: object, q: Tensor, k: Tensor, v: Tensor, _mask: None, *, scaling: float, **layout: Any
 ) -> tuple[Tensor, None]:
     """Calls the operator behind `varlen_attn`, whose own signature changes between releases."""
-    qkv = [one.squeeze(0).transpose(0, 1) for one in (q, k, v)]
+    qkv = [tensor.squeeze(0).transpose(0, 1) for tensor in (q, k, v)]
     starts, longest = layout["cu_seq_lens_q"], layout["max_length_q"]
     out, *_ = torch.ops.aten._flash_attention_forward(
         *qkv,

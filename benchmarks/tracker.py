@@ -61,13 +61,15 @@ def main() -> None:
 
     step()
     steps = rounds(step)
-    baseline = statistics.median(one["unhooked"] for one in steps)
+    baseline = statistics.median(times["unhooked"] for times in steps)
     print(f"unhooked step: {baseline:.3f} s (SmolLM2-135M, LoRA, 128 tokens)")
     for name in ("tracked", "unhooked again"):
-        low, middle, high = statistics.quantiles([one[name] / one["unhooked"] for one in steps])
+        low, middle, high = statistics.quantiles(
+            [times[name] / times["unhooked"] for times in steps]
+        )
         print(f"{name} / unhooked: {middle:.3f} (quartiles {low:.3f} to {high:.3f})")
 
-    extra = [one["tracked"] - one["unhooked"] for one in rounds(allocate_many)]
+    extra = [times["tracked"] - times["unhooked"] for times in rounds(allocate_many)]
     each = statistics.median(extra) / ALLOCATIONS
     with torch.profiler.profile(profile_memory=True) as profiler:
         step()

@@ -53,6 +53,8 @@ class OneChild:
     def peak_bytes(self, **fields):
         with PeakTracker(self.model.device) as tracker:
             outputs = self.forward(**fields)
-            sum(one.sum() for output in outputs for one in floating_tensors(output)).backward()
+            sum(
+                tensor.sum() for output in outputs for tensor in floating_tensors(output)
+            ).backward()
         self.model.module.zero_grad()
         return tracker.peak_bytes

@@ -48,7 +48,7 @@ def run(*command, status=0, **options):
 
 def together(*functions):
     with ThreadPoolExecutor(len(functions)) as pool:
-        return [future.result() for future in [pool.submit(one) for one in functions]]
+        return [future.result() for future in [pool.submit(function) for function in functions]]
 
 
 def required(distribution, extras, found):
@@ -202,4 +202,4 @@ def test_each_install_runs_the_readmes_snippet(installed, sources):
         assert result.stdout.splitlines()[-1] == str(environment.package / "__init__.py")
         assert BUILDING not in result.stderr and "TrainerRankWarning" not in result.stderr
 
-    together(*(lambda one=one: check(one) for one in installed.values()))
+    together(*(lambda install=install: check(install) for install in installed.values()))

@@ -43,13 +43,13 @@ def light(body, inputs, outputs):
     def score(output):
         return sum(tensor.flatten()[::64].mean().float() for tensor in floating_tensors(output))
 
-    return sum(torch.stack([score(one) for one in item]).logsumexp(0) for item in outputs)
+    return sum(torch.stack([score(output) for output in item]).logsumexp(0) for item in outputs)
 
 
 def clipped_policy_gradient(body, inputs, outputs):
     """GRPO's, on tensors that are padded to the micro-batch's longest."""
     logprobs, entropy = (
-        pad_sequence([getattr(one, name) for one in flatten(outputs)], batch_first=True)
+        pad_sequence([getattr(output, name) for output in flatten(outputs)], batch_first=True)
         for name in ("target_logprobs", "entropy")
     )
     ratio, advantages = (logprobs - logprobs.detach()).exp(), torch.ones(len(logprobs), 1)
@@ -58,7 +58,7 @@ def clipped_policy_gradient(body, inputs, outputs):
 
 
 def padded_cross_entropy(body, inputs, outputs):
-    lengths = torch.tensor([len(one.input_tokens) for one in flatten(inputs)])
+    lengths = torch.tensor([len(request.input_tokens) for request in flatten(inputs)])
     mask = torch.arange(body.width) < lengths[:, None]
     logits = to_padded(flatten(outputs), mask).logits
     labels = torch.where(mask, 5, -100)
@@ -66,7 +66,7 @@ def padded_cross_entropy(body, inputs, outputs):
 
 
 def _student_and_teacher(outputs, dtype):
-    student = torch.cat([one.logits for one in flatten(outputs)]).to(dtype)
+    student = torch.cat([output.logits for output in flatten(outputs)]).to(dtype)
     return student.log_softmax(-1), student.detach().flip(1).log_softmax(-1)
 
 
@@ -90,12 +90,12 @@ def jensen_shannon(body, inputs, outputs):
 
 
 def z_loss_for_each_request(body, inputs, outputs):
-    return sum(one.logits.float().logsumexp(-1).square().sum() for one in flatten(outputs))
+    return sum(output.logits.float().logsumexp(-1).square().sum() for output in flatten(outputs))
 
 
 def critic(body, inputs, outputs):
     """An MLP on the hidden states."""
-    hidden = torch.cat([one.hidden_states for one in flatten(outputs)]).float()
+    hidden = torch.cat([output.hidden_states for output in flatten(outputs)]).float()
     first, second = torch.full((hidden.shape[1], 1024), 0.01), torch.full((1024, 1), 0.01)
     return (F.gelu(hidden @ first) @ second).square().sum()
 
@@ -107,11 +107,13 @@ def teacher_model():
 
 def padded_teacher(body, inputs, outputs):
     """On-policy distillation: a second model scores the student's tokens, as a padded batch."""
-    ids = pad_sequence([one.input_tokens for one in flatten(inputs)], batch_first=True)
+    ids = pad_sequence([request.input_tokens for request in flatten(inputs)], batch_first=True)
     with torch.no_grad():
         logits = teacher_model()(input_ids=ids, attention_mask=ids > 0, use_cache=False).logits
         rewards = logits.log_softmax(-1).gather(2, ids[..., None])[..., 0].float()
-    logprobs = pad_sequence([one.target_logprobs for one in flatten(outputs)], batch_first=True)
+    logprobs = pad_sequence(
+        [output.target_logprobs for output in flatten(outputs)], batch_first=True
+    )
     return -(rewards * logprobs).sum()
 
 
@@ -123,7 +125,7 @@ def top_k_against_a_teacher(body, inputs, outputs):
         teacher = logits.log_softmax(-1).gather(1, top.tokens)
         return (top.logprobs.exp() * (top.logprobs - teacher)).sum()
 
-    return sum(divergence(one.top_k) for one in flatten(outputs))
+    return sum(divergence(output.top_k) for output in flatten(outputs))
 
 
 _LOGITS = {"logits": True}

@@ -203,7 +203,7 @@ def as_arrays(output):
     parts = {name: value for name, value in vars(output).items() if name != "top_k"}
     if output.top_k:
         parts |= {"top_k.logprobs": output.top_k.logprobs, "top_k.tokens": output.top_k.tokens}
-    return {name: one.detach().numpy() for name, one in parts.items() if one is not None}
+    return {name: tensor.detach().numpy() for name, tensor in parts.items() if tensor is not None}
 
 
 @dataclass
@@ -262,7 +262,7 @@ class Scenario:
             offload = folder if self.offloads else False
             rank = TrainerRank(self.model, log=log, offload=offload, **self.options)
             yield (call := self._call(rank, log, None))
-            budget_bytes = max(one["estimated_required_bytes"] for one in call.records)
+            budget_bytes = max(record["estimated_required_bytes"] for record in call.records)
             budget_bytes *= self.rng.uniform(1, 2)
             while not call.refusal:
                 budget_bytes *= self.rng.uniform(0.6, 0.9)
@@ -274,7 +274,9 @@ class Scenario:
                 )
 
     def _run_the_plain_model(self, ignored):
-        outputs = [[plain_output(self.model, one) for one in flatten(item)] for item in self.items]
+        outputs = [
+            [plain_output(self.model, request) for request in flatten(item)] for item in self.items
+        ]
         self.weights = [self._draw_weights(item, ignored) for item in outputs]
         self.outputs = [list(map(as_arrays, item)) for item in outputs]
         self.gradients = {name: torch.zeros_like(p) for name, p in self.trained.items()}
@@ -369,8 +371,8 @@ class Scenario:
         inputs, outputs = batch.inputs, batch.outputs
         assert skeleton(outputs) == skeleton(inputs) == skeleton(batch.select(self.items))
         expected = itertools.chain(*batch.select(self.outputs))
-        for one, output, plain in zip(flatten(inputs), flatten(outputs), expected, strict=True):
-            assert not (one.no_grad and any(t.requires_grad for t in floating_tensors(output)))
+        for request, output, plain in zip(flatten(inputs), flatten(outputs), expected, strict=True):
+            assert not (request.no_grad and any(t.requires_grad for t in floating_tensors(output)))
             found = as_arrays(output)
             assert found.keys() == plain.keys()
             for name, values in found.items():

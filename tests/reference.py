@@ -119,38 +119,38 @@ def head_of(model):
     return model.get_output_embeddings() or getattr(model, "score", None) or model.classifier
 
 
-def plain_output(model, one):
+def plain_output(model, asked):
     hidden, scores, from_backbone = [], [], []
     backbone = getattr(model, "get_base_model", lambda: model)().base_model
-    options = {"output_router_logits": True} if one.router_logits else {}
+    options = {"output_router_logits": True} if asked.router_logits else {}
     with (
-        nullcontext() if one.adapter is Unset else _adapter(model, one.adapter),
-        torch.no_grad() if one.no_grad else nullcontext(),
+        nullcontext() if asked.adapter is Unset else _adapter(model, asked.adapter),
+        torch.no_grad() if asked.no_grad else nullcontext(),
         head_of(model).register_forward_pre_hook(lambda _, x: hidden.append(x[0])),
         # A classification model returns no router logits, and may keep one position's scores.
         head_of(model).register_forward_hook(lambda _, x, y: scores.append(y)),
         backbone.register_forward_hook(lambda _, x, y: from_backbone.append(y)),
     ):
-        ids = torch.as_tensor(one.input_tokens, device=next(model.parameters()).device)
+        ids = torch.as_tensor(asked.input_tokens, device=next(model.parameters()).device)
         result = model(ids[None], use_cache=False, **options)
     logits = scores[0][0] if model.get_output_embeddings() is None else result.logits[0]
     fields = from_logits(
         logits,
-        target_tokens=one.target_tokens,
-        top_k=one.top_k,
-        entropy=one.entropy,
-        temperature=one.temperature,
+        target_tokens=asked.target_tokens,
+        top_k=asked.top_k,
+        entropy=asked.entropy,
+        temperature=asked.temperature,
     )
-    rows = slice(None) if one.output_mask is None else torch.as_tensor(one.output_mask)
-    if one.top_k:
+    rows = slice(None) if asked.output_mask is None else torch.as_tensor(asked.output_mask)
+    if asked.top_k:
         fields["top_k"] = TopK(*(part[rows] for part in fields["top_k"]))
-    if one.logits:
+    if asked.logits:
         fields["logits"] = logits[rows]
-    if one.hidden_states:
+    if asked.hidden_states:
         fields["hidden_states"] = hidden[0][0][rows]
-    if one.scores:
+    if asked.scores:
         fields["scores"] = logits[rows]
-    if one.router_logits:
+    if asked.router_logits:
         layers = (from_backbone[0] if from_backbone else result).router_logits
         fields["router_logits"] = torch.stack([x.view(len(ids), -1) for x in layers], 1)[rows]
     return ForwardOutput(**fields)
@@ -205,7 +205,7 @@ def plain_results(model, items, plain=plain_output):
     """Each item's outputs, and the gradients of all the items."""
     expected = []
     for item in items:
-        expected.append([plain(model, one) for one in flatten(item)])
+        expected.append([plain(model, asked) for asked in flatten(item)])
         if expected[-1]:
             coupled_loss(expected[-1]).backward()
     return expected, take_gradients(model)

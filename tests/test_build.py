@@ -23,8 +23,12 @@ def test_no_requirement_holds_a_users_library_back():
     del extras["lint"]  # the contributors' tools, whose output must be the same for all
     lines = [*project["dependencies"], *itertools.chain(*extras.values())]
     requirements = list(map(Requirement, lines))
-    assert {"torch", "transformers", "peft", "trl"} <= {one.name for one in requirements}
-    assert [one for one in requirements if not one.specifier.contains("9999")] == []
+    assert {"torch", "transformers", "peft", "trl"} <= {
+        requirement.name for requirement in requirements
+    }
+    assert [
+        requirement for requirement in requirements if not requirement.specifier.contains("9999")
+    ] == []
 
 
 def cuda_home(path, version, headers=("cuda.h", "cuda_runtime.h", "crt/host_config.h")):
@@ -67,7 +71,7 @@ def test_the_cuda_hook_builds_without_a_toolkit(tmp_path):
     from torch.utils.cpp_extension import include_paths
 
     build, built = recipe(toolkits=[]), tmp_path / "hook.o"
-    (source,) = (one for one in build.sources if one.endswith("cuda_hook.cpp"))
+    (source,) = (path for path in build.sources if path.endswith("cuda_hook.cpp"))
     includes = [f"-I{folder}" for folder in (*build.include_dirs, *include_paths())]
     command = ["c++", "-std=c++20", *build.compile_flags, "-O0", "-MD", *includes, "-c", source]
     subprocess.run([*command, "-o", built], check=True)
@@ -75,7 +79,7 @@ def test_the_cuda_hook_builds_without_a_toolkit(tmp_path):
     # The compiler might have found a toolkit's headers by itself.
     headers = built.with_suffix(".d").read_text().split()
     for name in ("/cuda.h", "/cuda_runtime.h", "/crt/host_config.h"):
-        (path,) = {one for one in headers if one.endswith(name)}
+        (path,) = {header for header in headers if header.endswith(name)}
         assert Path(path).is_relative_to(Path(torch.__file__).parents[1])
 
 

@@ -119,7 +119,7 @@ class Workload:
             shared = rng.choice([1, 1, rng.randint(1, length)])
             prompt = tokens(shared, rng.getrandbits(31))
             others = [rng.randint(shared, length) for _ in range(rng.choice([0, 0, 0, 1, 3, 7]))]
-            return [one_request(prompt, one) for one in (length, *others)]
+            return [one_request(prompt, size) for size in (length, *others)]
 
         shortest = max(1, longest / 100)
         between = (_log_uniform(rng, shortest, longest) for _ in range(rng.randint(2, 14)))
@@ -195,14 +195,16 @@ class Needs:
 
             # No request takes more than the longest with the same outputs, so few have to be run.
             longest = self._alone(max(flatten(items), key=_length))
-            bounds = [self._need(one, 0, longest) for one in outputs]
+            bounds = [self._need(item_bytes, 0, longest) for item_bytes in outputs]
             varied = self._workload.mix == "varied" and LOSSES[self._workload.loss].fields is None
             most = 0
             for index in sorted(range(len(items)), key=bounds.__getitem__, reverse=True):
                 if bounds[index] <= most and not varied:
                     break
-                for place, one in enumerate(items[index] if varied else items[index][:1]):
-                    alone = longest if _length(one) == width and not varied else self._alone(one)
+                for place, asked in enumerate(items[index] if varied else items[index][:1]):
+                    alone = (
+                        longest if _length(asked) == width and not varied else self._alone(asked)
+                    )
                     most = max(most, self._need(outputs[index], place, alone))
             return most
 
@@ -215,23 +217,23 @@ class Needs:
         new_gradients = 0 if self._workload.gradients_exist else self._gradient_bytes
         return max(in_model, retained_bytes + others + item.loss) + new_gradients
 
-    def _alone(self, one: ForwardInput) -> tuple[int, int]:
+    def _alone(self, asked: ForwardInput) -> tuple[int, int]:
         """A request's peak with a light loss, and what its forward retains."""
         with PeakTracker("cpu") as tracker:
-            outputs = self._rank.forward([[one]])
+            outputs = self._rank.forward([[asked]])
             retained_bytes = tracker.current_bytes
-            _step("light", Body(0), [[one]], outputs)
+            _step("light", Body(0), [[asked]], outputs)
         return tracker.peak_bytes, retained_bytes
 
     def _outputs_and_loss(
         self, item: list[ForwardInput], sample: ForwardOutput, width: int
     ) -> _ItemBytes:
-        outputs = [_made_up_output(one, sample, self._grad) for one in item]
+        outputs = [_made_up_output(asked, sample, self._grad) for asked in item]
         body = Body(width)
         with PeakTracker("cpu") as tracker:
             _step(self._workload.loss, body, [item], [outputs])
-        floating = [sum(tensor.nbytes for tensor in floating_tensors(one)) for one in outputs]
-        tokens = [one.top_k.tokens.nbytes if one.top_k else 0 for one in outputs]
+        floating = [sum(tensor.nbytes for tensor in floating_tensors(output)) for output in outputs]
+        tokens = [output.top_k.tokens.nbytes if output.top_k else 0 for output in outputs]
         gradient_bytes = sum(floating) if self._grad else 0
         each = list(map(int.__add__, floating, tokens))
         variables = sum(tensor.nbytes for tensor in body.variables.values())
@@ -275,7 +277,7 @@ def _cold(workload: Workload) -> Iterator[tuple[Any, Callable[..., Outcome]]]:
         with workload.fresh(model):
             _call(rank, items, outcome)
         records = map(json.loads, log.read().splitlines())
-        outcome.batches = [one for one in records if one["outcome"] == "completed"]
+        outcome.batches = [record for record in records if record["outcome"] == "completed"]
         return outcome
 
     with warnings.catch_warnings(), tempfile.NamedTemporaryFile() as log:
@@ -312,22 +314,22 @@ def _step(name: str, body: Body, inputs: list[Any], outputs: list[Any]) -> None:
             loss.backward()
 
 
-def _made_up_output(one: ForwardInput, sample: ForwardOutput, grad: bool) -> ForwardOutput:
+def _made_up_output(asked: ForwardInput, sample: ForwardOutput, grad: bool) -> ForwardOutput:
     """Zeros in the shapes and types of the outputs of `one`. `sample` has every kind of output."""
 
     def like(tensor: torch.Tensor, *width: int) -> torch.Tensor:
-        zeros = tensor.new_zeros(_length(one), *(width or tensor.shape[1:]))
+        zeros = tensor.new_zeros(_length(asked), *(width or tensor.shape[1:]))
         return zeros.requires_grad_(grad and zeros.is_floating_point())
 
-    names = [name for name in ("logits", "hidden_states", "entropy") if getattr(one, name)]
+    names = [name for name in ("logits", "hidden_states", "entropy") if getattr(asked, name)]
     fields = {name: like(getattr(sample, name)) for name in ("target_logprobs", *names)}
-    if one.top_k:
-        fields["top_k"] = TopK(*(like(part, one.top_k) for part in sample.top_k))
+    if asked.top_k:
+        fields["top_k"] = TopK(*(like(part, asked.top_k) for part in sample.top_k))
     return ForwardOutput(**fields)
 
 
-def _length(one: ForwardInput) -> int:
-    return len(one.input_tokens)
+def _length(asked: ForwardInput) -> int:
+    return len(asked.input_tokens)
 
 
 def _adaptable(module: torch.nn.Module) -> bool:

@@ -40,8 +40,8 @@ def tree() -> list[ForwardInput]:
     tails = [[], [early], [middle, long], [middle, short], [middle, late], [middle, short]]
     sequences = [torch.cat([root, *tail]) for tail in tails]
     return [
-        ForwardInput(input_tokens=one, target_tokens=reference.tokens(len(one), seed))
-        for seed, one in enumerate(sequences)
+        ForwardInput(input_tokens=ids, target_tokens=reference.tokens(len(ids), seed))
+        for seed, ids in enumerate(sequences)
     ]
 
 
@@ -72,9 +72,9 @@ class PlainModel:
 
 def _train_plain(model: torch.nn.Module) -> Results:
     outputs = []
-    for one in tree():
-        logits = model(input_ids=one.input_tokens[None], use_cache=False).logits[0]
-        fields = reference.from_logits(logits, target_tokens=one.target_tokens)
+    for request in tree():
+        logits = model(input_ids=request.input_tokens[None], use_cache=False).logits[0]
+        fields = reference.from_logits(logits, target_tokens=request.target_tokens)
         outputs.append(ForwardOutput(**fields))
     reference.coupled_loss(outputs).backward()
     gradients = reference.take_gradients(model)
@@ -87,7 +87,7 @@ def _train_plain(model: torch.nn.Module) -> Results:
 def _errors(found: Results, expected: Results) -> dict[str, float]:
     """Absolute for logprobs. Relative for a gradient, unless it is zero up to rounding."""
     ours, theirs = (
-        torch.cat([o.target_logprobs for o in one.outputs]) for one in (found, expected)
+        torch.cat([o.target_logprobs for o in result.outputs]) for result in (found, expected)
     )
     errors = {"a logprob": float((ours - theirs).abs().max())}
     largest = max(gradient.norm() for gradient in expected.gradients.values())

@@ -95,7 +95,7 @@ class _Shrinker:
             elif re.search(_LAYER_LIST, name) and _ascends(value):
                 options[name] = [index for index in value if index < layers]
             elif len(value) == old_layers or "layer" in name:
-                options[name] = [self._option(name, one) for one in value[:layers]]
+                options[name] = [self._option(name, entry) for entry in value[:layers]]
             else:
                 options[name] = value
         _complete(options, layers)
@@ -125,7 +125,9 @@ class _Shrinker:
 def _declared_options(config: Any) -> dict[str, Any]:
     """Without those that it derives from them. Some are stored under another name."""
     stored = vars(config)
-    names = {one.name: config.attribute_map.get(one.name, one.name) for one in fields(config)}
+    names = {
+        field.name: config.attribute_map.get(field.name, field.name) for field in fields(config)
+    }
     return {name: stored[key] for name, key in names.items() if key in stored}
 
 
@@ -134,13 +136,17 @@ def _layers_to_keep(config: Any, layers: int | None) -> int:
     if not isinstance(layers, int):
         return _FEWEST_LAYERS
     lists = [getattr(config, "layer_types", None), *vars(config).values()]
-    kinds = [one for one in lists if isinstance(one, list | tuple) and len(one) == layers]
-    needed = [one.index(kind) + 2 for one in kinds if one.count(one[0]) > 1 for kind in one]
+    kinds = [
+        values for values in lists if isinstance(values, list | tuple) and len(values) == layers
+    ]
+    needed = [
+        values.index(kind) + 2 for values in kinds if values.count(values[0]) > 1 for kind in values
+    ]
     return min(layers, max([_FEWEST_LAYERS, *(n for n in needed if n <= _MOST_LAYERS)]))
 
 
 def _ascends(values: Any) -> bool:
-    return all(type(one) is int for one in values) and list(values) == sorted(set(values))
+    return all(type(value) is int for value in values) and list(values) == sorted(set(values))
 
 
 def _complete(options: dict[str, Any], layers: int) -> None:

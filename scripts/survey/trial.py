@@ -60,7 +60,9 @@ def _under_each_plan(plain: PlainModel) -> Finding:
         whole = _train(rank, plain)
     _train_within(whole.estimated_required_bytes * 2 // 3, rank, plain)
     if whole.packed_tokens != DISTINCT_ROWS:
-        reasons = (re.search(r"padded rows.* because (.*)\.", str(one.message)) for one in caught)
+        reasons = (
+            re.search(r"padded rows.* because (.*)\.", str(warning.message)) for warning in caught
+        )
         reason = next((found[1] for found in reasons if found), "its plan repeats shared rows")
         return Finding(Verdict.PADDED, reason)
 

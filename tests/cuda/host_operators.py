@@ -123,8 +123,8 @@ def _efficient_backward(grad, q, k, v, mask, out, log_sum, *rest, scale=None):
 def _wide_product(*args, **kwargs):
     *operands, dtype = args
     if len(operands) == 2:
-        return torch.mm(*(one.to(dtype) for one in operands), **kwargs)
-    return torch.addmm(*(one.to(dtype) for one in operands), **kwargs)
+        return torch.mm(*(operand.to(dtype) for operand in operands), **kwargs)
+    return torch.addmm(*(operand.to(dtype) for operand in operands), **kwargs)
 
 
 _CUDA_ONLY = {

@@ -21,5 +21,7 @@ CHOSEN = [
 
 def test_the_loop_trains_on_cuda_tensors(simulated_runtime):
     pytest_ = ["-m", "pytest", "-q", "-p", "tests.cuda.host_operators"]
-    result = run_python([*pytest_, *(f"tests/gpu/{one}" for one in CHOSEN)], env=simulated_runtime)
+    result = run_python(
+        [*pytest_, *(f"tests/gpu/{test}" for test in CHOSEN)], env=simulated_runtime
+    )
     assert f"{len(CHOSEN)} passed" in result.stdout

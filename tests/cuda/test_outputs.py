@@ -20,7 +20,7 @@ def launches_and_waits():
 
     def step(count, **fields):
         sequences = (torch.cat([tokens(60, 0), tokens(9, i + 1)]) for i in range(count))
-        item = [ForwardInput(input_tokens=one, hidden_states=True, **fields) for one in sequences]
+        item = [ForwardInput(input_tokens=ids, hidden_states=True, **fields) for ids in sequences]
         with simulated_card.counting() as counts:
             for batch in rank.forward_micro_batches([item]):
                 tensors = zip(*map(floating_tensors, batch.outputs[0]), strict=True)

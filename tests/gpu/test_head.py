@@ -46,7 +46,7 @@ def sized(rows, width, vocabulary, dtype=torch.bfloat16, frozen=False):
 def results(hidden, weight, **fields):
     outputs = list(floating_tensors(project_head(hidden, weight, **fields)))
     leaves = [tensor for tensor in (hidden, weight) if tensor.requires_grad]
-    return [*outputs, *torch.autograd.grad(sum(one.sum() for one in outputs), leaves)]
+    return [*outputs, *torch.autograd.grad(sum(output.sum() for output in outputs), leaves)]
 
 
 def test_the_kernels_and_the_wide_sums_pass_their_first_use_checks():

@@ -27,5 +27,5 @@ def test_statistics_and_supports_among_many_ties(frozen, dtype):
     hidden, weight = (tensor.to(dtype).cuda() for tensor in (hidden, weight))
     head = LinearHead(weight.requires_grad_(not frozen), None, Transform(), Tiling(16, 304, dtype))
     [output] = read(head, hidden.requires_grad_(), [request, request])[1:]
-    found = {name: one.cpu() for name, one in vars(output).items() if one is not None}
+    found = {name: tensor.cpu() for name, tensor in vars(output).items() if tensor is not None}
     assert_details(DetailedOutput(**found), expected_details(logits, request), STATISTICS)

@@ -60,10 +60,12 @@ def forest(**fields):
 def results(model, name, requests, trained=None):
     """For the logprobs and then the gradient: ours, the plain model's, and its own in float32."""
     with torch.backends.cudnn.flags(allow_tf32=False):
-        true = plain = logprobs_and_gradient(model, [plain_output(model, one) for one in requests])
+        true = plain = logprobs_and_gradient(
+            model, [plain_output(model, asked) for asked in requests]
+        )
         if model.dtype != torch.float32:
             twin = copy.deepcopy(model).float()
-            true = logprobs_and_gradient(twin, [plain_output(twin, one) for one in requests])
+            true = logprobs_and_gradient(twin, [plain_output(twin, asked) for asked in requests])
         with says_if_padded(name):
             trained = trained or model
             ours = logprobs_and_gradient(trained, TrainerRank(trained).forward(requests))
@@ -71,7 +73,7 @@ def results(model, name, requests, trained=None):
 
 
 def relative_errors(ours, plain, true):
-    return [float((one - true).norm() / true.norm()) for one in (ours, plain)]
+    return [float((found - true).norm() / true.norm()) for found in (ours, plain)]
 
 
 def assert_as_exact_as_plain(model, name, requests, trained=None):
@@ -110,7 +112,7 @@ def test_experts_in_bfloat16(device, name):
     model = model_on(device, torch.bfloat16, name, EXPERTS[name])
     requests = [*forest(), *(request(250, seed) for seed in range(20, 24))]
     (ours, plain, true), gradients = results(model, name, requests)
-    error, plain_error = (float((one - true).abs().quantile(0.9)) for one in (ours, plain))
+    error, plain_error = (float((found - true).abs().quantile(0.9)) for found in (ours, plain))
     assert error <= 1.5 * plain_error
     error, plain_error = relative_errors(*gradients)
     assert error <= max(2 * plain_error, 0.15)
@@ -141,14 +143,14 @@ def test_dropout_moves_the_outputs_as_far_as_in_the_plain_model(device, dtype):
         return torch.cat([output.hidden_states for output in run()]).float()
 
     def plain():
-        return [plain_output(model, one) for one in requests]
+        return [plain_output(model, asked) for asked in requests]
 
     model, requests = with_dropout(device, dtype), forest(hidden_states=True)
     rank = TrainerRank(model)
     ours = torch.stack([hidden(lambda: rank.forward(requests)) for _ in range(4)])
     theirs = torch.stack([hidden(plain) for _ in range(4)])
     model.eval()
-    distances = [float((one - hidden(plain)).norm(dim=-1).mean()) for one in (ours, theirs)]
+    distances = [float((found - hidden(plain)).norm(dim=-1).mean()) for found in (ours, theirs)]
     assert distances[0] == pytest.approx(distances[1], rel=0.1)
 
 

@@ -17,15 +17,15 @@ each_engine = pytest.mark.parametrize("engine", ["fsdp", "ddp"])
 
 
 @pytest.fixture(scope="module", params=["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
-def one(request):
-    world = World(1, request.param)
-    yield world
-    world.stop()
+def world(request):
+    started = World(1, request.param)
+    yield started
+    started.stop()
 
 
 @each_engine
-def test_the_gradient_is_the_plain_models(one, engine):
-    [indices] = one.run(gradients.replicated, engine)
+def test_the_gradient_is_the_plain_models(world, engine):
+    [indices] = world.run(gradients.replicated, engine)
     assert sorted(indices) == list(range(9))
 
 
@@ -37,8 +37,8 @@ def test_the_gradient_is_the_plain_models(one, engine):
     ],
     ids=["tied and checkpointed", "lora"],
 )
-def test_fsdp2_with_the_head_in_another_unit(one, options):
-    [(micro_batches, _)] = one.run(gradients.local, "fsdp", (3,), **options)
+def test_fsdp2_with_the_head_in_another_unit(world, options):
+    [(micro_batches, _)] = world.run(gradients.local, "fsdp", (3,), **options)
     assert micro_batches == 3
 
 
@@ -54,14 +54,14 @@ def in_half_the_memory():
     return stats.replayed_count
 
 
-def test_fsdp2_replays(one):
-    [replayed] = one.run(in_half_the_memory)
+def test_fsdp2_replays(world):
+    [replayed] = world.run(in_half_the_memory)
     assert replayed > 0
 
 
 @each_engine
-def test_two_calls_add_up(one, engine):
-    one.run(gradients.two_calls, engine)
+def test_two_calls_add_up(world, engine):
+    world.run(gradients.two_calls, engine)
 
 
 def mixed_precision():
@@ -77,6 +77,6 @@ def mixed_precision():
     return tracker.peak_bytes, stats.estimated_required_bytes
 
 
-def test_fsdp2_in_mixed_precision_is_near_float32_and_inside_its_prediction(one):
-    [(peak_bytes, required_bytes)] = one.run(mixed_precision)
+def test_fsdp2_in_mixed_precision_is_near_float32_and_inside_its_prediction(world):
+    [(peak_bytes, required_bytes)] = world.run(mixed_precision)
     assert 0.7 * required_bytes <= peak_bytes <= required_bytes

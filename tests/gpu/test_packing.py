@@ -40,7 +40,7 @@ def test_every_architecture_matches(device, name):
 def logprobs_and_gradient(model, outputs):
     logprobs = torch.cat([output.target_logprobs for output in outputs])
     logprobs.mean().backward()
-    gradient = torch.cat([one.flatten().float() for one in take_gradients(model).values()])
+    gradient = torch.cat([part.flatten().float() for part in take_gradients(model).values()])
     return logprobs.detach().float(), gradient
 
 
@@ -50,8 +50,8 @@ def test_in_16_bits_a_tree_errs_little_more_than_the_plain_model(device, dtype):
     model = wide_model(device, dtype)
     twin = copy.deepcopy(model).float()
     requests = group(37 * scale(device), [1, 9, 30 * scale(device), 77], 1)
-    true = logprobs_and_gradient(twin, [plain_output(twin, one) for one in requests])
-    plain = logprobs_and_gradient(model, [plain_output(model, one) for one in requests])
+    true = logprobs_and_gradient(twin, [plain_output(twin, asked) for asked in requests])
+    plain = logprobs_and_gradient(model, [plain_output(model, asked) for asked in requests])
     ours = logprobs_and_gradient(model, TrainerRank(model).forward(requests))
     for found, peer, expected in zip(ours, plain, true, strict=True):
         assert (found - expected).norm() <= 1.5 * (peer - expected).norm()

@@ -35,7 +35,7 @@ def ragged_groups(rng, rows, longest, vocabulary):
     groups = []
     while rows > 0:
         prompt, completions = tokens(), [tokens() for _ in range(8)]
-        groups.append([ForwardInput.from_completion(prompt, one) for one in completions])
+        groups.append([ForwardInput.from_completion(prompt, ids) for ids in completions])
         rows -= len(prompt) + sum(map(len, completions))
     return groups
 
@@ -50,7 +50,7 @@ def run_steps(model, free_bytes, rows, longest):
             groups = ragged_groups(rng, rows, longest, model.config.vocab_size)
             total = count_targets(groups)
             for batch in rank.forward_micro_batches(groups):
-                sums = [one.target_logprobs.sum() for item in batch.outputs for one in item]
+                sums = [output.target_logprobs.sum() for item in batch.outputs for output in item]
                 loss = -torch.stack(sums).sum() / total
                 loss.backward()
                 losses.append(loss.detach())

@@ -21,8 +21,8 @@ def test_a_peer_gives_the_plain_models_gradient(monkeypatch, device, loop, batch
     dtype, tolerance = (torch.bfloat16, 0.1) if device == "cuda" else (torch.float32, 1e-4)
     model, stretch = wide_model(device, dtype, lora=True), scale(device)
     requests = [group(n * stretch, [5 * stretch], n)[0] for n in (3, 20, 9, 14, 6, 30)]
-    for one in requests:
-        (-plain_output(model, one).target_logprobs.sum() / count_targets(requests)).backward()
+    for request in requests:
+        (-plain_output(model, request).target_logprobs.sum() / count_targets(requests)).backward()
     expected = take_gradients(model)
 
     batches = getattr(peers, batching)(requests, 60 * stretch)

@@ -29,8 +29,8 @@ def test_the_result_is_the_plain_models_and_the_budget_is_kept(device, dtype, wa
     model = wide_model(device, dtype, lora=True, **overrides)
     item = group(100 * scale(device), [length * scale(device) for length in lengths], 1)
     plain, true = (
-        logprobs_and_gradient(one, [plain_output(one, request) for request in item])
-        for one in (model, copy.deepcopy(model).float())
+        logprobs_and_gradient(twin, [plain_output(twin, request) for request in item])
+        for twin in (model, copy.deepcopy(model).float())
     )
     rank = warm_rank(model)
     with PeakTracker(device) as whole:

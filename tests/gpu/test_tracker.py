@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 def blocks_and_then_a_training_step(expandable):
     random_sequence(0, cuda_starts_first=False, devices=1)
     model, ids = wide_model("cuda"), tokens(2048, 0)[None].cuda()
-    assert any(one["is_expandable"] for one in torch.cuda.memory_snapshot()) == expandable
+    assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot()) == expandable
     with PeakTracker("cuda") as tracker:
         expected = Expected(0)
         model(ids, labels=ids, use_cache=False).loss.backward()

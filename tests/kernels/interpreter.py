@@ -28,7 +28,7 @@ def _interpreted(module, name, args):
     # and that a float argument arrives as a tensor.
     libdevice.rsqrt = lambda x: tl.rsqrt(x)
     interpreter._implicit_cvt = functools.singledispatch(interpreter._implicit_cvt)
-    interpreter._implicit_cvt.register(float, lambda one: tl.full((), one, tl.float32))
+    interpreter._implicit_cvt.register(float, lambda number: tl.full((), number, tl.float32))
     warnings.simplefilter("error", TrainerRankWarning)
     with without_tuning():
         getattr(importlib.import_module(module), name)(*args)

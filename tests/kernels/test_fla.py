@@ -65,13 +65,13 @@ def a_tree_and_its_chunks():
     model = build("qwen3_5_text", **heads, **widths)
     prompt, middle = tokens(67, 1).tolist(), tokens(3, 2).tolist()
     sequences = [*prompt, 5], [*prompt, *middle, 6, 7], [*prompt, *middle, 8]
-    deep = [ForwardInput(input_tokens=one, target_tokens=tokens(len(one), 9)) for one in sequences]
+    deep = [ForwardInput(input_tokens=ids, target_tokens=tokens(len(ids), 9)) for ids in sequences]
     short = group(9, [4, 6], 3)
     of_the_tree, (_, of_the_chunks) = plain_results(model, [deep]), plain_results(model, [short])
 
     with fla_on_the_cpu() as calls:
         assert_matches(model, TrainerRank(model), [deep], *of_the_tree)
-        assert [sorted(one.diff().tolist()) for one in calls[-3:]] == [[67], [3], [1, 1, 2]]
+        assert [sorted(offsets.diff().tolist()) for offsets in calls[-3:]] == [[67], [3], [1, 1, 2]]
         coupled_loss(Chunked(model, short, 7).run()).backward()
         assert calls[-1] is not None
     assert_same_gradients(take_gradients(model), of_the_chunks)

@@ -35,7 +35,7 @@ def hybrid(size="3.5-0.8B", **options):
 def group(prompt_length, lengths, first=0):
     prompt = np.full(prompt_length, first)
     completions = (np.full(length, 100 + index) for index, length in enumerate(lengths))
-    return [ForwardInput.from_completion(prompt, one) for one in completions]
+    return [ForwardInput.from_completion(prompt, ids) for ids in completions]
 
 
 def new_trees_compile_nothing_and_do_not_wait(launches):
@@ -54,7 +54,7 @@ def new_trees_compile_nothing_and_do_not_wait(launches):
         if len(item) < 100:  # whose backward computes the states again
             assert counts.synchronizations == 0
             calls *= 2
-        kernels = Counter(one.kernel for one in launches)
+        kernels = Counter(launch.kernel for launch in launches)
         assert kernels[ALONG_A_SEGMENT] == 2 * calls, (len(item), kernels)
         assert set(launches) <= compiled
 
@@ -117,12 +117,12 @@ def a_release_that_refuses_boundaries_is_named():
         pytest.warns(TrainerRankWarning, match="slower path.*TypeError: no such keyword") as said,
     ):
         step(TrainerRank(hybrid()), [group(9, [3, 4])])
-    assert sum(one.category is TrainerRankWarning for one in said) == 1
+    assert sum(warning.category is TrainerRankWarning for warning in said) == 1
 
 
 def grpo_steps():
     """A slower path is an error in them, and the pool's pages must count as free."""
-    for set_up in (one for one in SET_UPS if one.sleeping_gib):
+    for set_up in (candidate for candidate in SET_UPS if candidate.sleeping_gib):
         found = train(set_up, steps=2)
         assert found.out_of_memory == 0 and abs(found.error) <= MOST_ERROR, (set_up, found)
         assert found.peak_bytes > (78 - set_up.sleeping_gib) * GIB, (set_up, found)
