@@ -36,10 +36,11 @@ def test_any_error_of_a_kernel_is_a_finding():
     assert problem_in(raising(TypeError("cause\nadvice"))) == "failed (TypeError: cause)"
 
 
-def test_a_failed_kernel_leaves_nothing_of_its_caller_to_the_garbage_collector():
+def test_a_failed_trial_leaves_nothing_of_its_caller_to_the_garbage_collector():
     def forward():
         activation = torch.ones(4)
-        assert problem_in(lambda: 1 / 0).startswith("failed")
+        error = attempt(lambda: 1 / 0)
+        assert isinstance(error, ZeroDivisionError)
         return weakref.ref(activation)
 
     gc.disable()

@@ -1,7 +1,6 @@
 """One call under way: measure the model, admit the next micro-batch, run it, and learn from it."""
 
 import logging
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -37,7 +36,7 @@ from trainer_rank.planning.plan import Estimate, Plan
 from trainer_rank.planning.tree import PackingOptions
 from trainer_rank.profiling.profiler import Profiler
 from trainer_rank.profiling.self_checks import SelfChecks
-from trainer_rank.utils.cleanup import interruptible
+from trainer_rank.utils.cleanup import interruptible, release_frames
 from trainer_rank.utils.messages import WarnOnce, first_line, warn
 from trainer_rank.utils.rng import watching_draws
 from trainer_rank.utils.sizes import format_bytes
@@ -176,7 +175,7 @@ class Scheduler:
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            _release(error)
+            release_frames(error)
             pending = []
             if not self._call.is_one_item:
                 pending = [index for index in self._pending.indices if self._pending.items[index]]
@@ -343,7 +342,7 @@ class Scheduler:
         Only forwards are retried. A loop body that ran out may have added a part of its gradient.
         """
         monitor.close()
-        _release(error)
+        release_frames(error)
         self._coordinator.ran_out_of_memory()
         self._learner.forward_ran_out(record)
         failed, finished = record.plan, len(monitor.forwards)
@@ -421,12 +420,3 @@ def _runs_again(runner: Runner, plan: Plan) -> bool:
     """Whether backward will repeat a part of the forwards, and so their random draws."""
     repeats_layers = any(child.replayed or child.recomputed_layers for child in plan.children)
     return repeats_layers or not runner.plain_head
-
-
-def _release(error: BaseException | None) -> None:
-    """Frees the tensors that a failed forward's frames hold, and keeps their trace as a note."""
-    while error is not None:
-        error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
-        traceback.clear_frames(error.__traceback__)  # a `with` that is ending still has the trace
-        error.__traceback__ = None
-        error = error.__cause__

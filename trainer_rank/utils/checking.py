@@ -10,12 +10,12 @@ something that it must equal. Every such check follows the same three rules:
   That card computes no values, so they are taken as right.
 """
 
-import traceback
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import torch
 
+from trainer_rank.utils.cleanup import release_frames
 from trainer_rank.utils.device import has_values, is_out_of_memory
 from trainer_rank.utils.messages import first_line
 
@@ -86,34 +86,22 @@ class Tolerances:
 def attempt(trial: Callable[[], T], unless: Callable[[], bool] | None = None) -> T | Exception:
     """What `trial` returns, or its error if that says something about what was tried.
 
-    `unless` is asked after an error, and lets it pass through. An error refers to its callers'
-    frames, so one that a caller keeps in a variable leaves their tensors to the garbage collector.
+    `unless` is asked after an error, and lets it pass through.
     """
     try:
         return trial()
     except Exception as error:
-        if not _is_a_finding(error) or (unless and unless()):
+        # Any other type of error may be a finding, since a kernel can be a library's Python code.
+        if is_out_of_memory(error) or isinstance(error, Warning) or (unless and unless()):
             raise
-        traceback.clear_frames(error.__traceback__)  # they hold the trial's tensors
+        release_frames(error)
         return error
 
 
 def problem_in(trial: Callable[[], str | None]) -> str | None:
-    """What is wrong with a kernel, or None. `trial` returns that itself, unless it fails.
-
-    It runs in the middle of a forward, whose activations an error from `attempt` would keep.
-    """
-    try:
-        return trial()
-    except Exception as error:
-        if not _is_a_finding(error):
-            raise
-        return f"failed ({describe_error(error)})"
-
-
-def _is_a_finding(error: Exception) -> bool:
-    """Any other type of error may be, since a kernel can be another library's Python code."""
-    return not is_out_of_memory(error) and not isinstance(error, Warning)
+    """What is wrong with a kernel, or None. `trial` returns that itself, unless it fails."""
+    found = attempt(trial)
+    return f"failed ({describe_error(found)})" if isinstance(found, Exception) else found
 
 
 def describe_error(error: Exception) -> str:

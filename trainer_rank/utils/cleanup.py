@@ -74,6 +74,19 @@ def interruptible(function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
+def release_frames(error: BaseException | None) -> None:
+    """Frees the tensors that an error's frames hold, and keeps their trace as a note.
+
+    The frames also refer to their callers', so a caller that kept the error would otherwise leave
+    its own tensors to the garbage collector.
+    """
+    while error is not None:
+        error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
+        traceback.clear_frames(error.__traceback__)  # a `with` that is ending still has the trace
+        error.__traceback__ = None
+        error = error.__cause__
+
+
 def release_failed_backward() -> None:
     """Frees the graph of a backward that has raised.
 
