@@ -35,7 +35,8 @@ def report_promise(name: str, outcomes: list[Outcome]) -> None:
         ]
         print(
             f"  {len(group):5} calls need {label:12} ran out of memory: "
-            f"{sum(outcome.ran_out for outcome in group)}, refused: {sum(outcome.refused for outcome in group)} "
+            f"{sum(outcome.ran_out for outcome in group)}, "
+            f"refused: {sum(outcome.refused for outcome in group)} "
             f"({sum(outcome.refused_late for outcome in group)} after a micro-batch had run)"
         )
     for outcome in outcomes:

@@ -10,7 +10,7 @@ from trainer_rank.attention.choice import BACKENDS, Case, problem_with
 from trainer_rank.attention.function import tree_attention
 from trainer_rank.attention.layout import TreeMask, lay_out
 from trainer_rank.attention.varlen_calls import plan_calls, spans_of_rows, spans_of_tree
-from trainer_rank.carry.carry import CarriedState, Carry
+from trainer_rank.carry.carry import CarriedState, ChunkCarry
 from trainer_rank.carry.stores import DeviceStore
 from trainer_rank.planning.chunks import cut_into_chunks
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
@@ -115,7 +115,7 @@ def in_chunks(tree, max_rows, qkv, rule, window=None, **options):
     }
     order = []
     for chunk in cut_into_chunks(tree, max_rows):
-        carry = Carry(chunk, state, links.get(chunk.parent))
+        carry = ChunkCarry(chunk, state, links.get(chunk.parent))
         layout, path = lay_out(chunk.pieces, carry), path_tokens(chunk)
         rows = np.empty(chunk.pieces.rows, np.int64)
         for piece, start, own in zip(chunk.pieces.requests, chunk.starts, layout.rows, strict=True):

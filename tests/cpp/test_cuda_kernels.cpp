@@ -1,4 +1,5 @@
 // The CUDA kernels' own source against double precision, run on the host by host_cuda/.
+// To look for missing barriers, configure CMake with -DTRAINER_RANK_SANITIZERS=thread.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 

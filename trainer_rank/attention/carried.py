@@ -23,7 +23,7 @@ from trainer_rank.attention.backend import (
     merge_into,
 )
 from trainer_rank.attention.layout import TreeMask
-from trainer_rank.carry.carry import Carry, NotChunkableError
+from trainer_rank.carry.carry import ChunkCarry, NotChunkableError
 from trainer_rank.utils.device import upload
 
 
@@ -39,7 +39,7 @@ class _CarriedBlock(NamedTuple):
 class CarriedPlan:
     """How a chunk meets the other chunks, for all the layers that have one mask and back end."""
 
-    def __init__(self, carry: Carry, mask: TreeMask, backend: Backend) -> None:
+    def __init__(self, carry: ChunkCarry, mask: TreeMask, backend: Backend) -> None:
         self.carry, self.window, self._device = carry, mask.window_size, mask.device
         chunk, layout = carry.chunk, mask.layout
         assert layout.starts is not None

@@ -150,7 +150,7 @@ class _TreeAttention(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         sinks: Tensor | None,
-        _link: Tensor | None,  # see `Carry.link`
+        _link: Tensor | None,  # see `ChunkCarry.link`
         layer: LayerAttention,
     ) -> Tensor:
         result = layer.forward((q, k, v), sinks)

@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import numpy as np
 import torch
 
-from trainer_rank.carry.carry import Carry, NotChunkableError
+from trainer_rank.carry.carry import ChunkCarry, NotChunkableError
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Ints
@@ -91,14 +91,14 @@ class Layout:
     rows: list[Ints]  # for each request, the flat row of each position
     positions: Ints | None = None  # [rows], when packed
     blocks: tuple[Block, ...] = ()  # the causal ones come first, and cover each row once
-    carry: Carry | None = None  # if it is a chunk. `rows` are then those of its pieces
+    carry: ChunkCarry | None = None  # if it is a chunk. `rows` are then those of its pieces
     starts: Ints | None = None  # for each row of a chunk, the position at which its piece starts
     flash: str | None = None  # a later FlashAttention that the model asks for, by PyTorch's name
     # Set by a probe. Each attention call runs inside the context that this returns.
     observer: Callable[[AttentionCall], AbstractContextManager[None]] | None = None
 
 
-def lay_out(tree: PrefixTree, carry: Carry | None = None) -> Layout:
+def lay_out(tree: PrefixTree, carry: ChunkCarry | None = None) -> Layout:
     """With a `carry`, `tree` has the pieces of that chunk."""
     sequences = [request.tokens for request in tree.requests]
     if not tree.packed:

@@ -16,6 +16,9 @@ call, and the results are merged::
 
 That is repeated for as long as too much is left. Each round takes at least half of a branch's
 remaining ancestors, so even a conversation that forks at each of 1,000 turns needs only a few.
+
+The worst case is short completions of a prompt that is longer than a sliding window. Each gathers
+its own window, so the calls grow with the completions.
 """
 
 from collections.abc import Iterator, Sequence

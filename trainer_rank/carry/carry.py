@@ -1,7 +1,8 @@
 """Connects one chunk's forward and backward with those of the other chunks of its tree.
 
 A tree has one `CarriedState`: the tensors that all of its chunks have handed on, and the gradients
-that have come back for them. Each chunk has a `Carry`, through which its layers use that state.
+that have come back for them. Each chunk has a `ChunkCarry`, through which its layers use that
+state.
 
 The tensors and their gradients do not travel through autograd, which would keep them all on the
 device. Autograd only has to run the chunks' backwards in the right order. Empty tensors, called
@@ -169,7 +170,7 @@ class NotChunkableError(TrainerRankRuntimeSupportError):
         self.add_note("The model cannot run these tokens in chunks.")
 
 
-class Carry:
+class ChunkCarry:
     """One chunk's access to its tree's `CarriedState`: its layers read from it and hand on to it.
 
     A layer calls it alike in the chunk's first forward and whenever it is recomputed. Only the

@@ -13,5 +13,7 @@ A prediction is built from the bottom up:
 `profile_keys.py` and `profile_file.py` know how one is named and stored.
 
 The planner's searches rely on an estimate never falling when work is added. So no coefficient of a
-probe is negative, and neither bound on a loss falls as a size grows.
+probe is negative, and neither bound on a loss falls as a size grows. There are two exceptions: a
+request that is given the others' `top_k` joins their projection, and a larger set of outputs may
+have been measured with a lighter loss. A search may then stop early, but its plan still fits.
 """

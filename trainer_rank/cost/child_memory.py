@@ -2,7 +2,8 @@
 
 - The model's `Peaks` are probed, because its code is somebody else's.
 - The outputs and the head are counted by `OutputCost`. It mirrors `execution/runner.py`.
-- The state that chunks carry is counted by `ChunkMemory`. It mirrors `carry/`.
+- The state that chunks carry is counted by `ChunkMemory`. It mirrors `carry/`. It leaves out the
+  random state that attention's dropout keeps on CUDA for each layer and pair of chunks.
 
 `child_bytes` joins the first two in the order in which a kept or a replayed child runs them.
 """

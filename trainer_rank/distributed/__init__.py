@@ -25,7 +25,7 @@ from trainer_rank.distributed.ddp import (
 )
 from trainer_rank.distributed.fsdp2 import FSDP2Coordinator, FSDP2Forward, FSDP2Loop
 from trainer_rank.sharding.fsdp2_state import is_unit
-from trainer_rank.sharding.protocol import unwrap
+from trainer_rank.sharding.wrappers import unwrap
 
 
 def for_loop(

@@ -32,7 +32,7 @@ from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.outputs import differentiable_tensors
 from trainer_rank.planning.batching import Items
 from trainer_rank.sharding.fsdp2_collectives import union_of_masks, until_gloo_releases
-from trainer_rank.sharding.protocol import unwrap
+from trainer_rank.sharding.wrappers import unwrap
 from trainer_rank.utils import interrupts, torch_internals
 from trainer_rank.utils.keys import digest
 from trainer_rank.utils.private_names import Feature, require

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import Tensor
 
-from trainer_rank.carry.carry import CarriedState, Carry, Key
+from trainer_rank.carry.carry import CarriedState, ChunkCarry, Key
 from trainer_rank.carry.stores import Store
 from trainer_rank.execution.accumulation import nodes_of
 from trainer_rank.outputs import ForwardOutput, TopK
@@ -29,7 +29,7 @@ _FOR_EVERY_POSITION = ("target_logprobs", "entropy", *STATISTICS)
 
 
 class Chunks:
-    """Gives each chunk of one micro-batch its `Carry`, while their first forwards run.
+    """Gives each chunk of one micro-batch its `ChunkCarry`, while their first forwards run.
 
     It holds their graphs, so it must not outlive those forwards. The carried state lives on in the
     graphs until their backward. Without gradients, a chunk's state goes after its last reader.
@@ -53,7 +53,7 @@ class Chunks:
         self._spent_after: defaultdict[Chunk, list[Key]] = defaultdict(list)
 
     @contextmanager
-    def carry(self, child: Child) -> Iterator[Carry | None]:
+    def carry(self, child: Child) -> Iterator[ChunkCarry | None]:
         """A block for this child's first forward. A child that is no chunk gets None."""
         if (chunk := child.chunk) is None:
             yield None
@@ -64,7 +64,7 @@ class Chunks:
         link = self.links.get(chunk.parent)
         if link is not None and self._separate_backwards:
             link = link.detach().requires_grad_()
-        carry = Carry(chunk, self._states[chunk.whole], link)
+        carry = ChunkCarry(chunk, self._states[chunk.whole], link)
         try:
             yield carry
         except BaseException:  # whose traceback would keep the state, and a file open
@@ -84,7 +84,7 @@ class Chunks:
             for node in nodes_of(outputs[request] for request in tree.requests):
                 node.register_prehook(functools.partial(_join_backward, state))
 
-    def _drop_spent_state(self, carry: Carry) -> None:
+    def _drop_spent_state(self, carry: ChunkCarry) -> None:
         chunk = carry.chunk
         for name, size in carry.handed_on.items():
             if size.window not in self._last_readers:

@@ -10,7 +10,7 @@ import torch
 
 from trainer_rank.attention.choice import temporary_bytes
 from trainer_rank.attention.layout import AttentionCall, Layout, lay_out
-from trainer_rank.carry.carry import Carry, StateSize
+from trainer_rank.carry.carry import ChunkCarry, StateSize
 from trainer_rank.carry.offload import Offload
 from trainer_rank.carry.stores import DeviceStore, Store
 from trainer_rank.cost.child_memory import OutputCost
@@ -170,7 +170,7 @@ class Runner:
         return module_head(layer, call, transform, vocabulary, device, self.limit_bytes)
 
     def run_child(
-        self, child: Child, replays: Replays | None, carry: Carry | None = None
+        self, child: Child, replays: Replays | None, carry: ChunkCarry | None = None
     ) -> tuple[torch.Tensor, list[ForwardOutput]]:
         """Runs one child, and returns the head's input and each request's outputs."""
         layout = lay_out(child.tree, carry)

@@ -15,7 +15,7 @@ from trainer_rank.utils.sizes import spans
 
 _ALIGNMENT = 8  # of a tile's rows, in elements: cuBLAS and the kernels then move 16 bytes at once
 _CPU_ROWS, _CPU_COLUMNS = 2048, 512  # small enough to stay in cache between the passes
-_GPU_SIDE = 8192
+_GPU_SIDE = 8192  # reasoned, and not tuned on a card
 _GPU_FEWEST_ROWS, _GPU_FEWEST_COLUMNS = 512, 256
 _TILES_IN_A_GPU = 512  # a tile takes at most this fraction of the card
 

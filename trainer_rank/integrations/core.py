@@ -25,7 +25,7 @@ from trainer_rank.model import discovery
 from trainer_rank.model.adapters import Adapters
 from trainer_rank.outputs import MicroBatch
 from trainer_rank.rank import TrainerRank
-from trainer_rank.sharding.protocol import unwrap
+from trainer_rank.sharding.wrappers import unwrap
 from trainer_rank.utils import dynamo
 from trainer_rank.utils.messages import warn
 from trainer_rank.utils.patching import Patch, call_patched, shadow

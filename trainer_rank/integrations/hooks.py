@@ -29,7 +29,7 @@ from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checks.users_code import has_backward_hooks
 from trainer_rank.rank import TrainerRank
 from trainer_rank.sharding.fsdp2_state import is_unit
-from trainer_rank.sharding.protocol import unwrap
+from trainer_rank.sharding.wrappers import unwrap
 from trainer_rank.utils import torch_internals
 from trainer_rank.utils.patching import hook_tables, patched, silenced
 from trainer_rank.utils.torch_internals import HookTable

@@ -334,7 +334,7 @@ def _a_smaller_item(
         return
     for other in _attempts(queue.only([index]), memory, limits):
         if other.fits:
-            if other.plan.estimate.carried_bytes < limits.held_bytes + limits.leftover_bytes:
+            if other.plan.estimate.held_after_bytes < limits.held_bytes + limits.leftover_bytes:
                 yield other
             return
 

@@ -28,7 +28,6 @@ from trainer_rank.loop.learn import Learner
 from trainer_rank.loop.log import Log, MicroBatchRecord, Miss, Outcome
 from trainer_rank.loop.request_batch import RequestBatch
 from trainer_rank.memory.free import HeapCeiling, heap_ceiling, make_room
-from trainer_rank.memory.ledgers import is_out_of_memory
 from trainer_rank.memory.tracker import MemoryMonitor
 from trainer_rank.model.checks.size import Work
 from trainer_rank.outputs import MicroBatch
@@ -37,6 +36,7 @@ from trainer_rank.planning.tree import PackingOptions
 from trainer_rank.profiling.profiler import Profiler
 from trainer_rank.profiling.self_checks import SelfChecks
 from trainer_rank.utils.cleanup import interruptible, release_frames
+from trainer_rank.utils.device import is_out_of_memory
 from trainer_rank.utils.messages import WarnOnce, first_line, warn
 from trainer_rank.utils.rng import watching_draws
 from trainer_rank.utils.sizes import format_bytes

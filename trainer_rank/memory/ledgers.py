@@ -16,7 +16,6 @@ import torch
 
 from trainer_rank import native
 from trainer_rank.errors import TrainerRankRuntimeSupportError
-from trainer_rank.utils.device import is_out_of_memory as is_out_of_memory
 
 # The CPU hook does not see a tensor that is older than itself being freed, so it goes in early.
 if native.is_built():

@@ -45,12 +45,7 @@ from trainer_rank.planning.plan import TimeModel
 from trainer_rank.sharding.base import Sharding
 from trainer_rank.sharding.fsdp2 import FSDP2Sharding
 from trainer_rank.sharding.fsdp2_state import is_unit
-from trainer_rank.sharding.protocol import (
-    accelerates_autocast,
-    check_wrappers,
-    unsupported,
-    unwrap,
-)
+from trainer_rank.sharding.wrappers import accelerates_autocast, check_wrappers, unsupported, unwrap
 from trainer_rank.utils.keys import digest
 from trainer_rank.utils.patching import Patch, last_hook
 from trainer_rank.utils.precision import autocast_dtype

@@ -10,7 +10,7 @@ from torch import nn
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.model import hf_internals
-from trainer_rank.sharding.protocol import unsupported
+from trainer_rank.sharding.wrappers import unsupported
 from trainer_rank.utils.torch_internals import buffer_table
 
 _FORWARD_KEYWORDS = ("input_ids", "attention_mask", "position_ids", "use_cache", "return_dict")

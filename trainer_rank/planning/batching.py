@@ -152,7 +152,7 @@ class _UnsplitBatches:
         if count == len(queue.order):
             return None
         # A `for` loop still holds these outputs while the next item runs, so that must fit too.
-        index, left_bytes = queue.order[count], self._limit_bytes - plan.estimate.carried_bytes
+        index, left_bytes = queue.order[count], self._limit_bytes - plan.estimate.held_after_bytes
         beside = plan_item(
             index, queue.items[index], queue.prefixes, self._cost, left_bytes, first_fit_wins=True
         )

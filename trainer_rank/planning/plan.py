@@ -85,8 +85,8 @@ class Estimate:
     lasting_bytes: int = 0
 
     @property
-    def carried_bytes(self) -> int:
-        """What a `for` loop carries from this micro-batch into the next."""
+    def held_after_bytes(self) -> int:
+        """What a `for` loop still holds of this micro-batch while the next one runs."""
         return self.output_bytes + self.leftover_bytes
 
     @property
@@ -140,6 +140,7 @@ class TimeModel(NamedTuple):
 
     `work` is the arithmetic that a tree needs however it is run. `of` is the time of a plan, which
     adds the fixed cost of each pass through the model, and all that is computed or moved again.
+    Neither counts the rows with which a scan pads its blocks.
     """
 
     layers: int = 1

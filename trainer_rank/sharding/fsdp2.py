@@ -1,4 +1,8 @@
-"""One child's forward and backward under FSDP2."""
+"""One child's forward and backward under FSDP2.
+
+A head that is a unit by itself is reduced at the end of backward. One that is sharded together with
+the final norm, as accelerate does it, is reduced first.
+"""
 
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set

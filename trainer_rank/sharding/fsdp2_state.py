@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.sharding.fsdp2_collectives import Collectives
-from trainer_rank.sharding.protocol import unsupported
+from trainer_rank.sharding.wrappers import unsupported
 from trainer_rank.utils.patching import Patch, on_this_thread, patched, preserved, shadow
 from trainer_rank.utils.private_names import Feature, require_names
 

@@ -29,7 +29,7 @@ from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.neftune import noise_at_width
 from trainer_rank.requests import IGNORE
 from trainer_rank.sharding.fsdp2_state import is_unit
-from trainer_rank.sharding.protocol import unwrap
+from trainer_rank.sharding.wrappers import unwrap
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.patching import patched, shadow
 

@@ -29,7 +29,7 @@ from trainer_rank.integrations.padded import read_padded
 from trainer_rank.model.routers import has_routers
 from trainer_rank.outputs import ForwardOutput
 from trainer_rank.requests import IGNORE, STATISTICS, Ints
-from trainer_rank.sharding.protocol import accelerates_autocast
+from trainer_rank.sharding.wrappers import accelerates_autocast
 from trainer_rank.utils.cleanup import Undo
 from trainer_rank.utils.device import upload
 from trainer_rank.utils.patching import patched, shadow

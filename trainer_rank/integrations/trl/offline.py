@@ -18,7 +18,7 @@ from trainer_rank.integrations.trl.calls import ClassifierCall, FusedCall, Model
 from trainer_rank.integrations.trl.seam import Diverted
 from trainer_rank.model.adapters import Adapters
 from trainer_rank.outputs import ForwardOutput
-from trainer_rank.sharding.protocol import unwrap
+from trainer_rank.sharding.wrappers import unwrap
 from trainer_rank.utils.checking import Tolerances
 
 _SUMS = ("nll", "dft")  # SFT's loss types that are known to be sums over tokens

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from trainer_rank.attention.layout import Layout, NotPackableError, lay_out, pack, pad
-from trainer_rank.carry.carry import CarriedState, Carry, NotChunkableError, StateSize
+from trainer_rank.carry.carry import CarriedState, ChunkCarry, NotChunkableError, StateSize
 from trainer_rank.carry.stores import DeviceStore
 from trainer_rank.model.checks.scan import ScanCheck
 from trainer_rank.model.checks.trials import TrialResult, Trials
@@ -221,7 +221,7 @@ def carried_sizes(
     def in_chunks() -> list[TrialResult]:
         results, link = [], None
         for chunk in cut_into_chunks(tree, tree.rows // 2 + 1):
-            carry = Carry(chunk, state, link)
+            carry = ChunkCarry(chunk, state, link)
             carries.append(carry)
             layout, rows = lay_out(chunk.pieces, carry), np.arange(chunk.pieces.rows)
             results.append(trials.run(layout, rows, like=expected, start=chunk.path_length))

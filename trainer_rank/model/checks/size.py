@@ -22,6 +22,7 @@ from trainer_rank.model.checks.trials import TrialResult, Trials, sample_tokens,
 from trainer_rank.model.checks.users_code import UsersCalls
 from trainer_rank.requests import Request
 from trainer_rank.utils.cleanup import Undo
+from trainer_rank.utils.device import is_out_of_memory
 from trainer_rank.utils.patching import Args, Function, Kwargs
 
 _FIRST_LENGTH, _GROWTH = 4, 4
@@ -103,7 +104,7 @@ class _SizeCheck:
                     length, alone = self._grow(length, alone, min(rows, self._longest))
                     self.depends_on_others = not self._same_among_others(length, alone, rows)
                 except RuntimeError as error:
-                    if not ledgers.is_out_of_memory(error):
+                    if not is_out_of_memory(error):
                         raise
                     most_rows = 0
                     continue
