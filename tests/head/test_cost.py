@@ -96,6 +96,8 @@ def compare(make_head, fields, dtype, trained, plain):
             backward.reset_child()
             loss.backward()
         pairs.append((backward.child_peak_bytes, cost.output_gradients + cost.backward))
+    # A logprob is counted from the start of its projection, and a support has many.
+    early_bytes = 4 * sum(spec.support_count for spec in wanted)
     for measured, counted in pairs:
         assert measured <= 1.02 * counted, pairs
-        assert counted <= (1.5 if plain else 1.1) * measured + 4000, pairs
+        assert counted <= (1.5 if plain else 1.1) * measured + 4000 + early_bytes, pairs

@@ -1,17 +1,17 @@
-"""Counts the bytes that the head allocates.
+"""An upper bound on the bytes that the head allocates.
 
 The model's memory is probed, because its code is somebody else's. The head's code is ours, so its
 memory is counted from the sizes of the requests, without running anything. A profile therefore
 holds nothing of a plain head, and stays right when the head changes.
 
-`tests/head/test_cost.py` compares the counts with real allocations.
+It leaves out no allocation, but counts some small ones for longer than they live. The planner
+relies on two things, which `tests/head/test_cost.py` checks: the bound is not below the real peak,
+and more work never lowers it.
 """
 
-import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -23,124 +23,27 @@ from trainer_rank.requests import OutputSpec
 
 # Logprobs, entropies and their gradients are float32, whatever the model's type is.
 FLOAT_BYTES = torch.float32.itemsize
-INT_BYTES = torch.int64.itemsize
-TOKEN_BYTES = INT_BYTES
-TOP_ENTRY_BYTES = FLOAT_BYTES + TOKEN_BYTES
-STATISTIC_BYTES = {
-    "is_top1": torch.bool.itemsize,
-    "mean_logits": FLOAT_BYTES,
-    "log_sum_sq_probs": FLOAT_BYTES,
-}
+_TOKEN_BYTES = torch.int64.itemsize
+TOP_ENTRY_BYTES = FLOAT_BYTES + _TOKEN_BYTES
+
+# For each `variant`, a module's peak candidates for one tile: pairs of fixed bytes and bytes for
+# each row.
+Workspaces = Mapping[str, Sequence[Sequence[int]]]
+
+
+def variant(backward: bool, entropy: bool, top_k: bool) -> str:
+    """A key of `Workspaces`, such as "forward+top_k". Profiles store these, so they must stay."""
+    parts = ["backward" if backward else "forward"]
+    if entropy:
+        parts.append("entropy")
+    if top_k:
+        parts.append("top_k")
+    return "+".join(parts)
 
 
 def index_bytes(device: torch.device) -> int:
     """An index that is made in NumPy. A tensor on the CPU borrows it, and a GPU needs a copy."""
-    return 0 if device.type == "cpu" else INT_BYTES
-
-
-class HeadWorkload(NamedTuple):
-    """The sizes of one projection, or of all the pools' projections added up.
-
-    The pools are counted as one. Otherwise asking for a top-k, which moves a request to another
-    pool, could lower the count, and the planner relies on more work never costing less.
-    """
-
-    projections: int
-    rows: int
-    targets: int  # with the supports' tokens, and without the ignored ones
-    target_slots: int  # the requests' own, with the ignored ones
-    most_targets_per_row: int
-    entropies: int
-    top_entries: int  # those that are computed, once for a row that requests share
-    returned_top_entries: int  # those that are handed out, once for each request
-    largest_top_k: int  # 1 if there is none
-    logits_rows: int
-    normalised: int  # all of `targets` if any request has a support, and otherwise 0
-    supported_positions: int
-    statistics: frozenset[str]  # that are computed for every row
-    statistic_positions: int  # the lengths of the requests that want any
-    statistic_output_bytes: int
-
-    @property
-    def readout_indices(self) -> int:
-        """The indices that select the rows and hand out the results. Autograd saves them all."""
-        returned_top_rows = self.returned_top_entries // self.largest_top_k
-        # An entropy is gathered from its row, and then scattered to its position. A normalised
-        # logprob is also put back in the requests' order, and matched with its position's sum.
-        return self.rows + self.targets + 2 * (self.entropies + self.normalised) + returned_top_rows
-
-
-def workloads(specs: Sequence[OutputSpec], shared: Sequence[int]) -> list[HeadWorkload]:
-    """One for each request that wants logits, and then one for the pools: `read_outputs`' order.
-
-    Each request has `shared` leading rows in common with the one before it.
-    """
-    found = []
-    for spec in specs:
-        if not spec.logits:
-            continue
-        rows = len(spec.returned)
-        if spec.pool is None:  # this projection makes the request's other outputs too
-            found.append(_workload([spec], rows, top_entries=rows * spec.top_k, logits_rows=rows))
-        else:
-            found.append(_workload([], rows, top_entries=0, logits_rows=rows))
-
-    pooled = [spec for spec in specs if spec.pool is not None]
-    rows_by_pool = {
-        pool: distinct_rows((s.pooled_bits if s.pool == pool else 0 for s in specs), shared)
-        for pool in {spec.pool for spec in specs if spec.pool is not None}
-    }
-    if pooled:
-        top_entries = sum(top_k * rows for (_, top_k), rows in rows_by_pool.items())
-        rows = sum(rows_by_pool.values())
-        found.append(_workload(pooled, rows, top_entries, projections=len(rows_by_pool)))
-    return found
-
-
-def distinct_rows(positions: Iterable[int], shared: Sequence[int]) -> int:
-    """Counts the rows of a prefix tree that any request needs, and a shared row only once.
-
-    Each request's positions are the set bits of an integer.
-    """
-    count = on_path = 0
-    for needed, common in zip(positions, shared, strict=True):
-        on_path &= (1 << common) - 1
-        count += (needed & ~on_path).bit_count()
-        on_path |= needed
-    return count
-
-
-def target_slots(spec: OutputSpec) -> int:
-    return 0 if spec.targets is None else spec.targets.size
-
-
-def statistic_bytes(spec: OutputSpec) -> int:
-    return spec.length * sum(STATISTIC_BYTES[name] for name in spec.statistics)
-
-
-def _workload(
-    specs: list[OutputSpec], rows: int, top_entries: int, logits_rows: int = 0, projections: int = 1
-) -> HeadWorkload:
-    targets = sum(spec.target_count + spec.support_count for spec in specs)
-    supported = [spec for spec in specs if spec.support is not None]
-    detailed = [spec for spec in specs if spec.statistics]
-    return HeadWorkload(
-        projections=projections,
-        rows=rows,
-        targets=targets,
-        target_slots=sum(map(target_slots, specs)),
-        most_targets_per_row=max((target_slots(spec) // spec.length for spec in specs), default=0),
-        entropies=sum(spec.length for spec in specs if spec.entropy),
-        top_entries=top_entries,
-        returned_top_entries=sum(spec.top_k * len(spec.returned) for spec in specs),
-        largest_top_k=max([1, *(spec.top_k for spec in specs)]),
-        logits_rows=logits_rows,
-        normalised=targets if supported else 0,
-        supported_positions=sum(len(spec.scored) for spec in supported),
-        statistics=frozenset(name for spec in detailed for name in spec.statistics),
-        statistic_positions=sum(spec.length for spec in detailed),
-        statistic_output_bytes=sum(map(statistic_bytes, detailed)),
-    )
+    return 0 if device.type == "cpu" else _TOKEN_BYTES
 
 
 @dataclass(frozen=True)
@@ -155,7 +58,42 @@ class HeadBytes:
     backward_alone: int = 0  # the same, if backward freed nothing older than itself
 
 
-@dataclass(frozen=True)
+@dataclass
+class _Work:
+    """The sizes of one projection, or of all the pools' projections added up.
+
+    The pools are counted as one. Otherwise asking for a top-k, which moves a request to another
+    pool, could lower the count.
+    """
+
+    rows: int
+    projections: int = 1
+    targets: int = 0  # with the supports' tokens, and without the ignored ones
+    top_entries: int = 0  # once for a row that requests share
+    top_k: int = 0  # the largest
+    entropy: bool = False
+    # The rest are bytes.
+    logits: int = 0
+    outputs: int = 0  # with the logits
+    output_gradients: int = 0
+    readout_saved: int = 0  # what `read_outputs` keeps to differentiate the requests' copies
+    readout_temporaries: int = 0  # and what it holds while it makes them
+    joining: int = 0  # what backward holds while it joins their gradients
+    statistics: int = 0  # of the projected rows
+
+    @property
+    def early_outputs(self) -> int:
+        """Logits are written straight into their output. The rest are made after a projection, so
+        they are there during one only if another pool came first."""
+        return self.outputs if self.projections > 1 else self.logits
+
+    @property
+    def result(self) -> int:
+        """The top-k and the entropies of its `HeadResult`. The logprobs count as saved."""
+        return self.top_entries * TOP_ENTRY_BYTES + self.rows * FLOAT_BYTES
+
+
+@dataclass(eq=False)
 class HeadCost(ABC):
     """Predicts the head's memory for a child, from the outputs that its requests want.
 
@@ -174,256 +112,234 @@ class HeadCost(ABC):
         """The bytes of a request's outputs, or `only` of some, named as in `OutputSpec.kinds`."""
         kinds, returned = spec.kinds if only is None else only, len(spec.returned)
         by_kind = {
-            "targets": target_slots(spec) * FLOAT_BYTES,
+            "targets": _target_slots(spec) * FLOAT_BYTES,
             "entropy": spec.length * FLOAT_BYTES,
             "top_k": returned * spec.top_k * TOP_ENTRY_BYTES,
             "logits": returned * self.logits_row_bytes,
             "hidden_states": returned * self.hidden_row_bytes,
         }
         for name in spec.statistics:
-            by_kind[name] = spec.length * STATISTIC_BYTES[name]
+            by_kind[name] = spec.length * _statistic_bytes(name)
         return sum(by_kind.get(kind, 0) for kind in kinds.split("+"))
 
     def output_gradient_bytes(self, spec: OutputSpec) -> int:
         """The bytes of the outputs that can have a gradient: not top-k tokens, nor statistics."""
-        top_tokens = len(spec.returned) * spec.top_k * TOKEN_BYTES
-        return self.output_bytes(spec) - top_tokens - statistic_bytes(spec)
+        top_tokens = len(spec.returned) * spec.top_k * _TOKEN_BYTES
+        statistics = spec.length * sum(map(_statistic_bytes, spec.statistics))
+        return self.output_bytes(spec) - top_tokens - statistics
 
     def of(
         self, specs: Sequence[OutputSpec], shared: Sequence[int], rows: int, grad: bool
     ) -> HeadBytes:
         """The memory for a child of `rows` rows, whose requests each have `shared` leading rows in
         common with the one before."""
-        works = workloads(specs, shared)
-        projected_rows = distinct_rows((spec.projected_bits for spec in specs), shared)
+        works = self._works(specs, shared)
+        projected_rows = _distinct_rows((spec.projected_bits for spec in specs), shared)
         tile_rows = min(projected_rows, self.most_tile_rows)
-        outputs = sum(map(self.output_bytes, specs))
-        hidden_rows = sum(len(spec.returned) for spec in specs if spec.hidden_states)
-        hidden_outputs = hidden_rows * self.hidden_row_bytes
-        hidden_indices = hidden_rows * self.index_bytes
 
-        forward = level = saved = without_gradient = 0
+        forward = outputs = saved = 0
         for work in works:
-            peak = self._forward_peak(work, tile_rows, grad) + self._statistics(work)
-            forward = max(forward, level + saved + peak)
-            level += self._outputs(work) + work.statistic_output_bytes
-            without_gradient += work.returned_top_entries * TOKEN_BYTES
-            without_gradient += work.statistic_output_bytes
+            kept = self._saved(work, grad)
+            projecting = kept + self._forward_peak(work, tile_rows, grad)
+            handing_out = work.result + work.readout_temporaries + work.outputs
             if grad:
-                saved += self._saved(work, grad)
+                handing_out += kept
+            peak = work.readout_saved + work.statistics + max(projecting, handing_out)
+            forward = max(forward, outputs + saved + peak)
+            outputs += work.outputs
+            if grad:
+                saved += kept + work.readout_saved
         # The hidden states are gathered into one tensor, and then copied for each request.
-        forward = max(forward, level + saved + 2 * hidden_outputs + hidden_indices)
+        hidden_rows = sum(len(spec.returned) for spec in specs if spec.hidden_states)
+        hidden = hidden_rows * self.hidden_row_bytes
+        outputs += hidden
+        saved += hidden_rows * self.index_bytes
+        forward = max(forward, outputs + saved + hidden)
         if not grad:
             return HeadBytes(outputs, forward)
 
-        backward, backward_alone = self._backward_peaks(works, tile_rows, rows, hidden_outputs)
-        return HeadBytes(
-            outputs=outputs,
-            forward=forward,
-            output_gradients=outputs - without_gradient,
-            saved=saved + hidden_indices,
-            backward=backward,
-            backward_alone=backward_alone,
-        )
-
-    def _backward_peaks(
-        self, works: list[HeadWorkload], tile_rows: int, child_rows: int, hidden_outputs: int
-    ) -> tuple[int, int]:
-        """`HeadBytes.backward` and `HeadBytes.backward_alone`.
-
-        Each step spreads its rows' gradient over all the child's rows, and autograd adds that to
-        the sum of the steps before it. A projection can peak at three moments: while the requests'
-        gradients are joined, inside its own backward, and while its gradient is spread.
-        """
-        spread = child_rows * self.hidden_row_bytes
-        peak = peak_alone = summed = 0
-        freed = hidden_outputs
-        if hidden_outputs:
-            peak, peak_alone, summed = max(hidden_outputs, spread), hidden_outputs + spread, spread
+        # Each step spreads its rows' gradient over all the child's rows, and autograd adds that to
+        # the sum of the steps before it. A step then frees what it saved, and what it was given.
+        spread = rows * self.hidden_row_bytes
+        backward = alone = summed = 0
+        if hidden:
+            backward, alone, summed = max(hidden, spread), hidden + spread, spread
+        freed = output_gradients = hidden
         for work in reversed(works):
             # A later projection's gradient of the parameters waits beside the sum of the earlier.
             level = summed + self.gradient_bytes * min(2, work.projections)
-            joining = summed + work.returned_top_entries * FLOAT_BYTES
-            joining += 2 * work.normalised * FLOAT_BYTES
+            joining = summed + work.joining
             projecting = level + self._backward_peak(work, tile_rows)
-            spreading = level + spread + work.rows * self.hidden_row_bytes
-
-            handed_out = work.returned_top_entries + work.target_slots + work.targets
-            freed_by_joining = handed_out * FLOAT_BYTES // work.projections
-            output_gradients = self._outputs(work) - work.returned_top_entries * TOKEN_BYTES
-            freed_at_end = output_gradients + self._saved(work, grad=True)
-
-            highest = max(joining, projecting - freed_by_joining, spreading - freed_at_end)
-            peak = max(peak, highest - freed)
-            joining_alone = joining + work.top_entries * FLOAT_BYTES
-            peak_alone = max(peak_alone, joining_alone, projecting, spreading)
-            freed += freed_at_end
+            spreading = level + work.rows * self.hidden_row_bytes + spread
+            alone = max(alone, joining + work.top_entries * FLOAT_BYTES, projecting, spreading)
+            # Joining the requests' gradients frees them, and the projection's logprobs.
+            joined = work.output_gradients - work.logits + work.targets * FLOAT_BYTES
+            projecting -= joined // work.projections
+            backward = max(backward, joining - freed, projecting - freed)
+            freed += work.output_gradients + self._saved(work, grad)
+            backward = max(backward, spreading - freed)
+            output_gradients += work.output_gradients
             summed = spread + self.gradient_bytes
-        return peak, peak_alone
+        return HeadBytes(outputs, forward, output_gradients, saved, backward, alone)
 
-    def _outputs(self, work: HeadWorkload) -> int:
-        return (
-            work.logits_rows * self.logits_row_bytes
-            + (work.target_slots + work.entropies) * FLOAT_BYTES
-            + work.returned_top_entries * TOP_ENTRY_BYTES
-        )
+    def _works(self, specs: Sequence[OutputSpec], shared: Sequence[int]) -> list[_Work]:
+        """One for each request that wants logits, and then one for the pools."""
+        works = []
+        for spec in specs:
+            if spec.logits:
+                rows = len(spec.returned)
+                work = _Work(rows, readout_saved=rows * self.index_bytes)
+                work.logits = work.outputs = work.output_gradients = rows * self.logits_row_bytes
+                if spec.pool is None:  # this projection makes the request's other outputs too
+                    work.top_entries = rows * spec.top_k
+                    self._add_requests(work, [spec])
+                works.append(work)
 
-    def _outputs_while_projecting(self, work: HeadWorkload) -> int:
-        """Logits are written straight into their output. The rest are made after a projection, so
-        they are there during one only if another pool came first."""
-        if work.projections > 1:
-            return self._outputs(work)
-        return work.logits_rows * self.logits_row_bytes
+        pools = {spec.pool for spec in specs if spec.pool is not None}
+        if pools:
+            work = _Work(rows=0, projections=len(pools))
+            for pool in pools:
+                needed = (spec.pooled_bits if spec.pool == pool else 0 for spec in specs)
+                rows, (_, top_k) = _distinct_rows(needed, shared), pool
+                work.rows += rows
+                work.top_entries += rows * top_k
+            work.readout_saved = work.rows * self.index_bytes
+            self._add_requests(work, [spec for spec in specs if spec.pool is not None])
+            works.append(work)
+        return works
 
-    def _hand_out(self, work: HeadWorkload) -> int:
-        """The tensors that hold all the requests' values just before each request gets its copy."""
-        scattered = work.target_slots + work.entropies  # as computed, and in their positions
-        # With a support: as computed, in the requests' order, and two steps of a log-sum-exp.
-        normalising = 4 * work.normalised + 3 * work.supported_positions
-        return work.returned_top_entries * TOKEN_BYTES + (2 * scattered + normalising) * FLOAT_BYTES
+    def _add_requests(self, work: _Work, specs: list[OutputSpec]) -> None:
+        """Adds all their outputs except logits and hidden states, and the cost of handing those
+        out. Each value is picked out of the projection's result, put in its place, and copied."""
+        index, statistics, normalises = self.index_bytes, set[str](), False
+        for spec in specs:
+            work.targets += spec.target_count + spec.support_count
+            values = _target_slots(spec)
+            if spec.entropy:
+                work.entropy = True
+                work.readout_saved += spec.length * (FLOAT_BYTES + 2 * index)
+                values += spec.length
+            work.outputs += values * FLOAT_BYTES
+            work.output_gradients += values * FLOAT_BYTES
+            work.readout_temporaries += values * 2 * FLOAT_BYTES
+            if spec.top_k:
+                entries = len(spec.returned) * spec.top_k
+                work.top_k = max(work.top_k, spec.top_k)
+                work.outputs += entries * TOP_ENTRY_BYTES
+                work.output_gradients += entries * FLOAT_BYTES
+                work.readout_saved += len(spec.returned) * index
+                work.readout_temporaries += entries * _TOKEN_BYTES
+                work.joining += entries * FLOAT_BYTES
+            if spec.statistics:
+                statistics.update(spec.statistics)
+                work.outputs += spec.length * sum(map(_statistic_bytes, spec.statistics))
+                work.readout_temporaries += spec.length * (_TOKEN_BYTES + FLOAT_BYTES + index)
+            if spec.support is not None:
+                normalises = True
+                work.readout_saved += len(spec.scored) * FLOAT_BYTES
+                work.readout_temporaries += len(spec.scored) * 3 * FLOAT_BYTES
+        work.statistics = work.rows * len(statistics) * _TOKEN_BYTES
+        work.readout_saved += work.targets * (FLOAT_BYTES + index)
+        if normalises:  # all the logprobs are reordered, and go through a log-sum-exp
+            work.readout_saved += work.targets * 2 * index
+            work.readout_temporaries += work.targets * 3 * FLOAT_BYTES
+            work.joining += work.targets * 2 * FLOAT_BYTES
 
-    def _statistics(self, work: HeadWorkload) -> int:
-        """What statistics add to a forward's peak. None takes more for a row than a token does.
-
-        They are handed out one at a time: selected, compared with the labels, and scattered.
-        """
-        for_rows = work.rows * len(work.statistics) * TOKEN_BYTES
-        handing_out = work.statistic_positions * (TOKEN_BYTES + FLOAT_BYTES + self.index_bytes)
-        return for_rows + handing_out + work.statistic_output_bytes
-
-    def _target_indices(self, work: HeadWorkload) -> int:
+    def _target_indices(self, work: _Work) -> int:
         """A row and a token for each target, and the bounds of each row's targets."""
         return (2 * work.targets + work.rows + 1) * self.index_bytes
 
-    def _rows_at_a_time(self, work: HeadWorkload) -> int:
-        return min(work.rows, self.most_tile_rows)
-
     @abstractmethod
-    def _saved(self, work: HeadWorkload, grad: bool) -> int:
+    def _saved(self, work: _Work, grad: bool) -> int:
         """What a projection keeps for backward, besides its outputs."""
 
     @abstractmethod
-    def _forward_peak(self, work: HeadWorkload, tile_rows: int, grad: bool) -> int:
-        """A projection's peak, with its outputs and what it saves."""
+    def _forward_peak(self, work: _Work, tile_rows: int, grad: bool) -> int:
+        """A projection's peak above what it saves, until it has its result."""
 
     @abstractmethod
-    def _backward_peak(self, work: HeadWorkload, tile_rows: int) -> int:
+    def _backward_peak(self, work: _Work, tile_rows: int) -> int:
         """What a projection's backward allocates, besides the gradients of the parameters."""
 
 
-# For each `variant`, a tile's peak candidates: pairs of fixed bytes and bytes for each row.
-Workspaces = Mapping[str, Sequence[Sequence[int]]]
+def _distinct_rows(positions: Iterable[int], shared: Sequence[int]) -> int:
+    """Counts the rows of a prefix tree that any request needs, and a shared row only once.
+
+    Each request's positions are the set bits of an integer.
+    """
+    count = on_path = 0
+    for needed, common in zip(positions, shared, strict=True):
+        on_path &= (1 << common) - 1
+        count += (needed & ~on_path).bit_count()
+        on_path |= needed
+    return count
 
 
-def variant(backward: bool, entropy: bool, top_k: bool) -> str:
-    """A key of `Workspaces`, such as "forward+top_k". Profiles store these, so they must stay."""
-    parts = ["backward" if backward else "forward"]
-    if entropy:
-        parts.append("entropy")
-    if top_k:
-        parts.append("top_k")
-    return "+".join(parts)
+def _target_slots(spec: OutputSpec) -> int:
+    return 0 if spec.targets is None else spec.targets.size
 
 
-@dataclass(frozen=True)
+def _statistic_bytes(name: str) -> int:
+    return torch.bool.itemsize if name == "is_top1" else FLOAT_BYTES
+
+
+@dataclass(eq=False)
 class ModuleHeadCost(HeadCost):
     """The cost of a head that is somebody else's module.
 
-    What the module allocates for a tile cannot be counted, so `profiling/probe.py` measures
-    it. Each tile is checkpointed, and a projection saves little more than its rows.
+    What the module allocates for a tile cannot be counted, so a probe measures it. Each tile is
+    computed again in backward, and a projection saves only its rows.
     """
 
     workspaces: Workspaces
     # The gradient of returned logits is widened to float32, if it has another type.
     widened_logits_row_bytes: int
 
-    def _saved(self, work: HeadWorkload, grad: bool) -> int:
-        return (
-            work.rows * self.hidden_row_bytes
-            + (work.targets + work.entropies + work.supported_positions) * FLOAT_BYTES
-            + work.readout_indices * self.index_bytes
-        )
+    def _saved(self, work: _Work, grad: bool) -> int:
+        return work.rows * self.hidden_row_bytes
 
-    def _forward_peak(self, work: HeadWorkload, tile_rows: int, grad: bool) -> int:
-        saved = self._saved(work, grad)
-        result = work.top_entries * TOP_ENTRY_BYTES
-        if work.entropies:
-            result += work.rows * FLOAT_BYTES
-
-        projecting = saved + self._tile(work, backward=False)
+    def _forward_peak(self, work: _Work, tile_rows: int, grad: bool) -> int:
+        peak = self._tile(work, backward=False)
         # The result is allocated after the first tile, when its type is known.
         if work.rows > self.most_tile_rows or work.projections > 1:
-            projecting += self._outputs_while_projecting(work) + result
-        handing_out = self._outputs(work) + self._hand_out(work) + result
-        if grad:
-            handing_out += saved
-        return max(projecting, handing_out)
+            peak += work.early_outputs + work.result
+        return peak
 
-    def _backward_peak(self, work: HeadWorkload, tile_rows: int) -> int:
-        rows = self._rows_at_a_time(work)
-        upstream = (work.top_entries + work.targets + work.entropies) * FLOAT_BYTES
+    def _backward_peak(self, work: _Work, tile_rows: int) -> int:
+        rows = min(work.rows, self.most_tile_rows)
+        upstream = (work.top_entries + work.targets + work.rows) * FLOAT_BYTES
         other_tiles_gradients = (work.rows - rows) * self.hidden_row_bytes
         peak = upstream + other_tiles_gradients + self._tile(work, backward=True)
         if work.rows == rows:  # a lone tile's gradient of the parameters is itself their sum
             peak -= self.gradient_bytes
-        if work.logits_rows:
+        if work.logits:
             peak += rows * self.widened_logits_row_bytes
         return peak
 
-    def _tile(self, work: HeadWorkload, *, backward: bool) -> int:
+    def _tile(self, work: _Work, *, backward: bool) -> int:
         """A tile's measured peak, and what grows with its top-k and its targets."""
-        rows = self._rows_at_a_time(work)
-        candidates = self.workspaces[variant(backward, work.entropies > 0, work.top_entries > 0)]
+        rows = min(work.rows, self.most_tile_rows)
+        candidates = self.workspaces[variant(backward, work.entropy, work.top_k > 0)]
         measured = max(fixed_bytes + rows * row_bytes for fixed_bytes, row_bytes in candidates)
-        top = min(work.top_entries, rows * work.largest_top_k) * TOP_ENTRY_BYTES
+        top_row_bytes = work.top_k * TOP_ENTRY_BYTES
         # The top-k is chosen after a copy of the logits is freed, but before an entropy's peak.
-        if not work.entropies:
-            top = max(0, top - rows * self.logits_row_bytes)
-        return measured + top + self._target_indices(work)
+        if not work.entropy:
+            top_row_bytes = max(0, top_row_bytes - self.logits_row_bytes)
+        return measured + rows * top_row_bytes + self._target_indices(work)
 
 
-# How many values in the sums' type each row has, in the function that is named.
-_STATISTICS = 4  # `RowSummary.outputs`: the log-sum, the entropy and their temporaries
-_MEAN_FACTORS = 2  # `summarise`: the factor that normalises the mean, and its temporary
-_COEFFICIENT_PARTS = 5  # `softmax_gradient`, before it stacks the coefficients
-_REFERENCE_ROW_TEMPORARIES = 8  # `reference.accumulate`
-
-_ROUNDED_DERIVATIVE_BYTES = torch.bfloat16.itemsize  # the softcap's, in `softmax_gradient`
+# The most values, in the sums' type, that a linear head holds for a row beside its tile.
+_ROW_SCALARS = 4
 
 
-@dataclass(frozen=True)
 class LinearHeadCost(HeadCost):
-    """The cost of a plain linear head, for which every allocation is known.
+    """The cost of a plain linear head. Only the width, type and device of `hidden` matter.
 
-    An *entry* here is a target or one of the top k. A field is 0 where this head, on this device
-    and in these types, does not make that allocation.
+    An *entry* is a target or one of the top k.
     """
 
-    sum_bytes: int  # of one value in the type of the sums
-    sum_row_bytes: int  # a hidden row in that type: its mean, or its gradient while it is summed
-    rounded_row_bytes: int  # that gradient in the hidden states' own type
-    can_save_mean: bool
-    has_softcap: bool
-
-    # What `Tiles` holds, and what one tile of rows adds.
-    tile_row_bytes: int
-    converted_parameter_bytes: int  # one tile's part of the weight and bias
-    own_row_bytes: int  # a converted hidden row, and the reference kernels' temporaries
-    few_rows_matmul_row_bytes: int  # see `add_over_vocabulary`
-    matmul_bytes: int  # the workspace that each matmul takes while it runs
-    locating_bytes: int  # the reference kernels' temporaries for each entry of a tile
-    selecting_bytes: int  # their candidates for each of a tile's top k
-
-    # What backward adds.
-    parameter_sum_bytes: int  # the wide sums of the parameters' gradients
-    several_tiles_sum_bytes: int  # the weight's, if it is needed only for several tiles
-    converted_logits_row_bytes: int  # one tile's part of the gradient of returned logits
-    gathered_rows: int  # the rows of the weight that `from_mean` takes at a time
-    gathered_row_bytes: int
-
-    @classmethod
-    def for_operands(
-        cls,
+    def __init__(
+        self,
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
@@ -432,173 +348,100 @@ class LinearHeadCost(HeadCost):
         logits_dtype: torch.dtype,
         can_save_mean: bool,
         has_softcap: bool,
-    ) -> Self:
-        """Only the width, type and device of `hidden` matter."""
+    ) -> None:
         vocabulary, width = weight.shape
-        kernels, columns = tiling.kernels_on(hidden.device), min(tiling.columns, vocabulary)
-        operand_dtype = tiling.operand_dtype
-        sum_bytes, operand_bytes = tiling.sum_dtype.itemsize, operand_dtype.itemsize
-        hidden_row_bytes, sum_row_bytes = width * hidden.element_size(), width * sum_bytes
-
-        converted_parameter_bytes = own_row_bytes = locating_bytes = selecting_bytes = 0
-        if weight.dtype != operand_dtype:
-            converted_parameter_bytes += columns * width * operand_bytes
-        if bias is not None:
-            converted_parameter_bytes += columns * sum_bytes
-        if hidden.dtype != operand_dtype:
-            own_row_bytes += width * operand_bytes
-        if kernels is reference:
-            own_row_bytes += _REFERENCE_ROW_TEMPORARIES * sum_bytes
-            # `_locate_targets` makes a row and a column, up to four masks, and two values.
-            locating_bytes = 2 * INT_BYTES + 4 * torch.bool.itemsize + 2 * sum_bytes
-            # `_select_top` has the tile's best, twice as many candidates, and those it chooses.
-            selecting_bytes = 4 * (TOKEN_BYTES + sum_bytes) + INT_BYTES
-
-        parameter_sum_bytes = several_tiles_sum_bytes = 0
-        if weight.requires_grad and tiling.sums_apart(weight, rows=1):
-            parameter_sum_bytes = columns * sum_row_bytes
-        elif weight.requires_grad and tiling.sums_apart(weight, rows=tiling.rows + 1):
-            several_tiles_sum_bytes = columns * sum_row_bytes
-        if bias is not None and bias.requires_grad:
-            parameter_sum_bytes += columns * sum_bytes
-            if bias.dtype != tiling.sum_dtype:
-                parameter_sum_bytes += vocabulary * sum_bytes
-
-        sums_few_rows_apart = hidden.is_cpu and operand_dtype == tiling.sum_dtype
-        return cls(
-            hidden_row_bytes=hidden_row_bytes,
+        trained = [part for part in (weight, bias) if part is not None and part.requires_grad]
+        super().__init__(
+            hidden_row_bytes=width * hidden.element_size(),
             logits_row_bytes=vocabulary * logits_dtype.itemsize,
-            gradient_bytes=sum(
-                p.nbytes for p in (weight, bias) if p is not None and p.requires_grad
-            ),
+            gradient_bytes=sum(parameter.nbytes for parameter in trained),
             index_bytes=index_bytes(hidden.device),
             most_tile_rows=tiling.rows,
-            sum_bytes=sum_bytes,
-            sum_row_bytes=sum_row_bytes,
-            rounded_row_bytes=0 if hidden.dtype == tiling.sum_dtype else hidden_row_bytes,
-            can_save_mean=can_save_mean,
-            has_softcap=has_softcap,
-            tile_row_bytes=padded(columns) * bytes_per_logit(operand_dtype, kernels),
-            converted_parameter_bytes=converted_parameter_bytes,
-            own_row_bytes=own_row_bytes,
-            few_rows_matmul_row_bytes=sum_row_bytes if sums_few_rows_apart else 0,
-            matmul_bytes=matmul_workspace_bytes(hidden.device),
-            locating_bytes=locating_bytes,
-            selecting_bytes=selecting_bytes,
-            parameter_sum_bytes=parameter_sum_bytes,
-            several_tiles_sum_bytes=several_tiles_sum_bytes,
-            converted_logits_row_bytes=(
-                0 if logits_dtype == operand_dtype else columns * operand_bytes
-            ),
-            gathered_rows=tiling.gathered_rows,
-            gathered_row_bytes=_gathered_row_bytes(weight, tiling),
         )
+        kernels, columns = tiling.kernels_on(hidden.device), min(tiling.columns, vocabulary)
+        operand, wide = tiling.operand_dtype, tiling.sum_dtype
+        self._can_save_mean, self._has_softcap = can_save_mean, has_softcap
+        self._sum_bytes, self._sum_row_bytes = wide.itemsize, width * wide.itemsize
 
-    def _saves_mean(self, work: HeadWorkload, grad: bool) -> bool:
-        return self.can_save_mean and grad and not work.logits_rows
+        def converted(dtype: torch.dtype, elements: int) -> int:
+            return 0 if dtype == operand else elements * operand.itemsize
 
-    def _saved(self, work: HeadWorkload, grad: bool) -> int:
-        """The `RowSummary`, the rows, and what is needed to differentiate each request's copy."""
-        row_bytes = reference.STATE_COLUMNS * self.sum_bytes
+        # What a walk over the tiles holds: see `Tiles`.
+        self._walk_bytes = matmul_workspace_bytes(hidden.device)
+        self._walk_bytes += converted(weight.dtype, columns * width)
+        if bias is not None:
+            self._walk_bytes += columns * wide.itemsize
+        self._few_rows = FEW_ROWS if hidden.is_cpu and operand == wide else 0
+        self._tile_row_bytes = padded(columns) * bytes_per_logit(operand, kernels)
+        self._tile_row_bytes += converted(hidden.dtype, width)
+        self._locating_bytes = self._selecting_bytes = 0
+        if kernels is reference:  # its temporaries for each row, each target and each of the top k
+            self._tile_row_bytes += 8 * wide.itemsize
+            self._locating_bytes = 3 * _TOKEN_BYTES + 2 * wide.itemsize
+            self._selecting_bytes = 5 * _TOKEN_BYTES + 4 * wide.itemsize
+
+        # What `from_tiles` adds: the sums of the parameters' gradients, by whether the rows take
+        # several tiles, and a tile's part of the gradient of returned logits.
+        self._parameter_sums = {False: 0, True: 0}
+        for several, rows in ((False, 1), (True, tiling.rows + 1)):
+            if weight.requires_grad and tiling.sums_apart(weight, rows):
+                self._parameter_sums[several] += columns * self._sum_row_bytes
+            if bias is not None and bias.requires_grad:
+                self._parameter_sums[several] += (columns + vocabulary) * wide.itemsize
+        self._logits_gradient_row_bytes = converted(logits_dtype, columns)
+        # What `from_mean` takes of the weight at a time. It may have that in two types.
+        self._gathered_rows = tiling.gathered_rows
+        self._gathered_row_bytes = width * weight.element_size() + _TOKEN_BYTES
+        if not weight.dtype == operand == wide:
+            self._gathered_row_bytes += self._sum_row_bytes
+
+    def _saves_mean(self, work: _Work, grad: bool) -> bool:
+        return self._can_save_mean and grad and not work.logits
+
+    def _saved(self, work: _Work, grad: bool) -> int:
+        """The `RowSummary`, and the rows unless their mean takes their place."""
+        row_bytes = reference.STATE_COLUMNS * self._sum_bytes
         if self._saves_mean(work, grad):
-            row_bytes += self.sum_row_bytes
-        if work.entropies or not self._saves_mean(work, grad):
+            row_bytes += self._sum_row_bytes
+        if work.entropy or not self._saves_mean(work, grad):
             row_bytes += self.hidden_row_bytes
-        return (
-            work.rows * row_bytes
-            + work.targets * (self.sum_bytes + FLOAT_BYTES)
-            + work.top_entries * (self.sum_bytes + TOKEN_BYTES)
-            + (work.entropies + work.supported_positions) * FLOAT_BYTES
-            + work.readout_indices * self.index_bytes
-        )
-
-    def _forward_peak(self, work: HeadWorkload, tile_rows: int, grad: bool) -> int:
-        """It can peak while it scans the tiles, sorts the top-k, or hands out the results."""
-        saved, saves_mean = self._saved(work, grad), self._saves_mean(work, grad)
-        temporaries = max(
-            self.matmul_bytes,
-            self._tile_targets(work) * self.locating_bytes,
-            self._tile_top_entries(work) * self.selecting_bytes,
-        )
-        if self.can_save_mean and grad:
-            temporaries = max(temporaries, self._few_rows_matmul(work))
-        level = self._outputs_while_projecting(work) + saved
-        if saves_mean:
-            temporaries += work.rows * _MEAN_FACTORS * self.sum_bytes
-            if not work.entropies:  # the selected rows are not saved, but are there until the end
-                level += work.rows * self.hidden_row_bytes
-
-        logprobs_to_come = work.targets * FLOAT_BYTES
-        scanning = self._tiles(work, tile_rows) + temporaries - logprobs_to_come
-        sorting = (
-            work.top_entries * (INT_BYTES + TOKEN_BYTES)  # the order, and the tokens in that order
-            + work.rows * _STATISTICS * FLOAT_BYTES
-            + work.targets * 2 * FLOAT_BYTES  # the two terms of a logprob
-        )
-        still_live = saved if grad else (work.top_entries + work.targets) * TOKEN_BYTES
-        handing_out = self._hand_out(work) + work.top_entries * FLOAT_BYTES
-        return max(level + max(scanning, sorting), self._outputs(work) + still_live + handing_out)
-
-    def _backward_peak(self, work: HeadWorkload, tile_rows: int) -> int:
-        """It can peak while it prepares the `SoftmaxGradient`, sums the rows' gradient from the
-        mean or from the tiles, or rounds that sum."""
         entries = work.targets + work.top_entries
-        entries_at_a_time = max(work.targets, work.top_entries)
-        softmax_gradient = (work.rows * reference.COEFFICIENT_COLUMNS + entries) * self.sum_bytes
+        return work.rows * row_bytes + entries * self._sum_bytes + work.top_entries * _TOKEN_BYTES
 
-        preparing = softmax_gradient + self._target_indices(work)
-        preparing += work.rows * _COEFFICIENT_PARTS * self.sum_bytes
-        if self.has_softcap:
-            preparing += entries_at_a_time * (self.sum_bytes + _ROUNDED_DERIVATIVE_BYTES)
+    def _forward_peak(self, work: _Work, tile_rows: int, grad: bool) -> int:
+        """It can peak while it walks the tiles, or while it sorts the top-k and makes logprobs."""
+        level = work.early_outputs + work.rows * _ROW_SCALARS * self._sum_bytes
+        if self._saves_mean(work, grad) and not work.entropy:  # the rows are not saved
+            level += work.rows * self.hidden_row_bytes
+        finishing = (work.top_entries + work.targets) * 2 * self._sum_bytes
+        finishing += work.top_entries * _TOKEN_BYTES  # their order
+        return level + max(self._walk(work, tile_rows, grad), finishing)
 
+    def _backward_peak(self, work: _Work, tile_rows: int) -> int:
+        """The upstream gradients, the `SoftmaxGradient` and the rows' gradient, beside the largest
+        of the temporaries that make them."""
+        entries = work.targets + work.top_entries
+        level = (entries + work.rows) * FLOAT_BYTES + entries * self._sum_bytes
+        level += work.rows * (_ROW_SCALARS * self._sum_bytes + self._sum_row_bytes)
         summing = self._target_indices(work)
-        if self.can_save_mean:
-            summing += min(entries_at_a_time, self.gathered_rows) * self.gathered_row_bytes
-        if work.entropies or not self._saves_mean(work, grad=True):
-            summing = max(summing, self._backward_tiles(work, tile_rows))
-        rounding = work.rows * self.rounded_row_bytes
+        if self._can_save_mean:
+            summing += min(entries, self._gathered_rows) * self._gathered_row_bytes
+        if work.entropy or not self._saves_mean(work, grad=True):
+            walking = self._walk(work, tile_rows, grad=True)
+            walking += self._parameter_sums[work.rows > self.most_tile_rows]
+            if work.logits and (entries or work.entropy or self._has_softcap):
+                walking += min(work.rows, tile_rows) * self._logits_gradient_row_bytes
+            summing = max(summing, walking)
+        capping = entries * 2 * self._sum_bytes if self._has_softcap else 0
+        rounded = self.hidden_row_bytes != self._sum_row_bytes
+        return level + max(summing, capping, work.rows * self.hidden_row_bytes if rounded else 0)
 
-        upstream, rows_gradient = entries * FLOAT_BYTES, work.rows * self.sum_row_bytes
-        return upstream + max(preparing, rows_gradient + max(softmax_gradient + summing, rounding))
-
-    def _backward_tiles(self, work: HeadWorkload, tile_rows: int) -> int:
-        """What `from_tiles` holds besides the gradients that it returns."""
-        rows = self._rows_at_a_time(work)
-        total = self._tiles(work, tile_rows) + self.parameter_sum_bytes
-        if work.rows > rows:
-            total += self.several_tiles_sum_bytes
-        reprojects = self.has_softcap or work.targets or work.top_entries or work.entropies
-        if work.logits_rows and reprojects:
-            total += rows * self.converted_logits_row_bytes
-        entries = max(self._tile_targets(work), self._tile_top_entries(work))
-        matmul = self.matmul_bytes + self._few_rows_matmul(work)
-        return total + max(matmul, entries * self.locating_bytes)
-
-    def _tiles(self, work: HeadWorkload, tile_rows: int) -> int:
-        """What is held throughout a walk over the tiles, in either direction."""
-        return (
-            tile_rows * self.tile_row_bytes
-            + self.converted_parameter_bytes
-            + self._rows_at_a_time(work) * self.own_row_bytes
-            + self._target_indices(work)
+    def _walk(self, work: _Work, tile_rows: int, grad: bool) -> int:
+        """What is held during a walk over the tiles, in either direction."""
+        total = self._walk_bytes + tile_rows * self._tile_row_bytes + self._target_indices(work)
+        total += max(
+            work.targets * self._locating_bytes, tile_rows * work.top_k * self._selecting_bytes
         )
-
-    def _few_rows_matmul(self, work: HeadWorkload) -> int:
-        return min(self._rows_at_a_time(work), FEW_ROWS) * self.few_rows_matmul_row_bytes
-
-    def _tile_targets(self, work: HeadWorkload) -> int:
-        """The most targets that one tile can have. A row that several requests score has the
-        targets of them all and may be in any tile, so the other tiles are given only the mean."""
-        rows_elsewhere = work.rows - self._rows_at_a_time(work)
-        per_row = min(work.most_targets_per_row, work.targets // max(1, work.rows))
-        return max(0, work.targets - rows_elsewhere * per_row)
-
-    def _tile_top_entries(self, work: HeadWorkload) -> int:
-        return self._rows_at_a_time(work) * work.largest_top_k if work.top_entries else 0
-
-
-def _gathered_row_bytes(weight: Tensor, tiling: Tiling) -> int:
-    """`from_mean` converts a row of the weight up to twice, and has it in two types at a time."""
-    dtypes = [weight.dtype, tiling.operand_dtype, tiling.sum_dtype]
-    sizes = [dtype.itemsize for dtype, _ in itertools.groupby(dtypes)]
-    return weight.shape[1] * max(map(sum, itertools.pairwise([*sizes, 0]))) + INT_BYTES
+        if grad:  # see `add_over_vocabulary`
+            total += min(work.rows, self._few_rows) * self._sum_row_bytes
+        return total

@@ -79,7 +79,7 @@ class LinearHead:
 
     def cost(self, hidden: Tensor, measured: Workspaces) -> HeadCost:
         tiling, dtype = self._tiling(hidden), self._logits_dtype(hidden)
-        return LinearHeadCost.for_operands(
+        return LinearHeadCost(
             hidden,
             self.weight,
             self.bias,
