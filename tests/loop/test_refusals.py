@@ -78,6 +78,15 @@ def test_an_item_that_fits_only_before_the_gradients_exist_goes_first():
     assert "once the other items have made 5.0 MiB of gradients" in str(error)
 
 
+@pytest.mark.filterwarnings("ignore:.*runs as padded rows")
+def test_padding_does_not_part_items_that_must_go_first_together():
+    model = build("bloom", vocab_size=200_000)
+    items = [request(150, 0), *(request(4, seed) for seed in range(1, 4))]
+    budget = 2.3 * sum(parameter.nbytes for parameter in model.parameters())
+    [stats] = train(TrainerRank(model, memory_budget=budget), items)
+    assert stats.logical_tokens == 162
+
+
 def test_items_that_go_first_together_are_logged_as_limited_by_memory(tmp_path):
     model, pair, log = gradient_heavy(), group(1990, [10, 10], 0), tmp_path / "log.jsonl"
     budget = 1.03 * budget_for_the_smallest_plan(model, request(2000, 0))

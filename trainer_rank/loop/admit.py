@@ -360,7 +360,8 @@ def _check_all(
                 refused[index] = alone
     if not only_first:
         return refused, None
-    first = admit(queue.only([*_empty_items(queue), *only_first]), memory, limits)
+    together = replace(queue.only([*_empty_items(queue), *only_first]), is_last_chance=True)
+    first = admit(together, memory, limits)
     refused |= {index: too_large[index] for index in only_first if index not in first.plan.items}
     return refused, first
 

@@ -31,9 +31,12 @@ class Queue:
     ends_for: StopReason = "items"  # the `limited_by` of a micro-batch that takes them all
     # Only whether the first item fits is asked, which saves the search for its fastest plan.
     first_fit_wins: bool = False
+    # An item that is left out cannot run later, so speed and padding are no reasons to stop.
+    is_last_chance: bool = False
 
     def only(self, order: Sequence[int], because: StopReason = "memory") -> "Queue":
-        """A queue of just these items. `because` is why the others are held back."""
+        """A queue of just these items. `because` is why the others are held back. The other
+        settings go back to their defaults."""
         ends_for = because if len(order) < len(self.order) else self.ends_for
         return Queue(order, self.items, self.prefixes, ends_for=ends_for)
 
@@ -101,7 +104,8 @@ class _UnsplitBatches:
 
     def __init__(self, queue: Queue, cost: CostModel, limit_bytes: int) -> None:
         self._queue, self._cost, self._limit_bytes = queue, cost, limit_bytes
-        self._work = QueueWork(queue, cost.time)
+        time = cost.time._replace(ample_work=None) if queue.is_last_chance else cost.time
+        self._work = QueueWork(queue, time)
         self._trees: dict[tuple[int, int], list[PrefixTree]] = {}
         self._plans: dict[tuple[int, int], Plan] = {}
         self._obstacles: dict[tuple[int, int], StopReason | None] = {}
@@ -145,7 +149,7 @@ class _UnsplitBatches:
         plan, cap = self._plan(count, layers), queue.prefixes.packing.max_child_tokens
         if plan.required_bytes > self._limit_bytes:
             return "memory"
-        if any(_mostly_padding(child.tree) for child in plan.children):
+        if not queue.is_last_chance and any(_mostly_padding(child.tree) for child in plan.children):
             return "padding"
         if not all(within_cap(child.tree, cap) for child in plan.children):
             return "max_child_tokens"
