@@ -98,9 +98,9 @@ class Learner:
         )
 
     def forward_ran_out(self, record: MicroBatchRecord) -> None:
-        """The rest of the call aims for half of what the failed plan required."""
+        """The rest of the call aims for at most half of what the failed plan required."""
         self._tell_the_allocator(record)
-        self._aim_bytes = record.plan.required_bytes // 2
+        self._aim_bytes = min(self._aim_bytes, record.plan.required_bytes // 2)
 
     def micro_batch_ended(
         self, record: MicroBatchRecord, outcome: Outcome, *, over_budget: bool
