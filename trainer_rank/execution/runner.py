@@ -45,14 +45,14 @@ _TINY_FORWARD = Shape(1, 2)  # a single token would take some models' path for d
 class Runner:
     """Runs the children of a plan on one model, and returns each request's outputs.
 
-    A child is laid out as one packed row or as padded rows, whichever the self-check allowed. The
+    A child is laid out as one packed sequence or a padded batch, as the self-check allowed. The
     model's forward gives the hidden states, and the head projects only the rows that need it.
     The probes use the same `forward` and `head`, so that they measure what a child really does.
     """
 
     model: CausalLM
     traits: ModelTraits
-    limit_bytes: int = 0  # of the micro-batch. It sizes a module head's tiles on a GPU
+    limit_bytes: int = 0  # the micro-batch's. On a GPU, a module head's tile takes a share of it
     offload: Offload = field(default_factory=Offload)
 
     @property

@@ -6,7 +6,9 @@ holds nothing of a plain head, and stays right when the head changes.
 
 It leaves out no allocation, but counts some small ones for longer than they live. The planner
 relies on two things, which `tests/head/test_cost.py` checks: the bound is not below the real peak,
-and more work never lowers it.
+and more work never lowers it. Each has an exception. The bound misses a small buffer that PyTorch's
+`index_add_` takes for 16-bit rows of only a few elements, and it can fall when `logits=True` takes
+a request out of its pool.
 """
 
 from abc import ABC, abstractmethod

@@ -1,4 +1,4 @@
-"""What every trainer here is built on: a rank for each model, a measured step, and its logging.
+"""What every trainer is built on: a `TrainerRank` for each model, a measured step, and its log.
 
 There are two kinds of trainer, which differ in who computes the loss. `TrainerRankMixin` replaces
 the `Trainer`'s step, and adds up the cross-entropy itself (`mixin.py`). `TrlTrainer` lets TRL's

@@ -5,8 +5,10 @@ There are two steps, and this file has them in order:
 1. `admit_next` decides which of the call's pending items to offer.
 2. `admit` makes a plan for them within the `Limits`. `_attempts` lists all that it tries.
 
-Neither runs or changes anything, so a retry, a refusal's advice and `trainer-rank plan` can call
-`admit` too. They only ask the memory model, which may take a probe that it had put off.
+Neither runs a micro-batch or removes an item. They only ask the memory model, which may take a
+probe that it had put off. So others can ask again: before it refuses, the `Scheduler` repeats both
+steps with new probes or a leaner runner, and it repeats the second to make room for other ranks'
+forwards or after running out of memory. A refusal's advice and `trainer-rank plan` call it too.
 
 `planning/` does the searching. Given one number of bytes, it finds the fastest plan within them, or
 else the first item's smallest. `HeldMemory` in `learn.py` explains held outputs and leftovers.
@@ -48,7 +50,7 @@ class Limits:
         aim_bytes: The call's aim. It has one after a forward ran out of memory, beside another
             call, or when other ranks' forwards need room.
         allocator: Has an aim of its own on CUDA, which leaves room for fragments.
-        held_bytes: The previous micro-batch's outputs, which the next yield should free.
+        held_output_bytes: The previous micro-batch's outputs, which the next yield should free.
         outputs_were_freed: Whether this loop has been seen to free them in that way.
         leftover_bytes: What else the last loop body left alive, and the next one should replace.
         largest_leftover_bytes: The most that any loop body of the call has left alive.
@@ -58,23 +60,23 @@ class Limits:
     limit_bytes: int
     aim_bytes: int = UNLIMITED_BYTES
     allocator: Fragmentation = field(default_factory=Fragmentation)
-    held_bytes: int = 0
+    held_output_bytes: int = 0
     outputs_were_freed: bool = False
     leftover_bytes: int = 0
     largest_leftover_bytes: int = 0
     reserved_gradient_bytes: int = 0
 
     @property
-    def freed_bytes(self) -> int:
+    def freed_output_bytes(self) -> int:
         """The held outputs, if their memory can be counted on for the next loss and backward."""
-        return self.held_bytes if self.outputs_were_freed else 0
+        return self.held_output_bytes if self.outputs_were_freed else 0
 
     def lowest_aim_bytes(self, gradient_bytes: int, *, split: bool) -> int:
         """The aim for a plan that makes these gradients: the call's, or the allocator's."""
         allocator_bytes = self.allocator.aim_bytes(gradient_bytes, split=split)
         if allocator_bytes is None:
             return self.aim_bytes
-        return min(self.aim_bytes, allocator_bytes + self.freed_bytes)
+        return min(self.aim_bytes, allocator_bytes + self.freed_output_bytes)
 
 
 @dataclass(frozen=True)
@@ -142,7 +144,7 @@ class PendingItems:
             self.indices = sorted(order, key=stage)
         return Queue(self.indices, self.items, self._prefixes, guess=self._last_count)
 
-    def trial_item(self, memory: MemoryModel, limit_bytes: int) -> int | None:
+    def item_to_measure_loss_on(self, memory: MemoryModel, limit_bytes: int) -> int | None:
         """The item to measure an unknown loss on, or None if every pending item's is known."""
         unknown = set()
         for signature, count in self._signature_counts.items():
@@ -189,27 +191,29 @@ def admit_next(
     # 1. At the start every item is checked, so that a refusal comes before any gradient is added.
     # A lone item needs no check besides its own admission.
     if pending.is_untouched and len(queue.order) > 1:
-        refused, first = _check_all(queue, memory, limits.limit_bytes)
+        refused, before_gradients = _check_all(queue, memory, limits.limit_bytes)
         if refused:
             worst = max(refused.values(), key=lambda admission: admission.missing_bytes)
             return replace(worst, also_refused=frozenset(refused))
-        # 2. Items that fit only while no gradients exist run first, and together. An ordinary plan
-        # leaves more room for the loss than the check's plan does, but may not take them all.
-        if first is not None:
-            ordinary = admit(first.queue, memory, limits)
-            return ordinary if ordinary.plan.items == first.plan.items else first
+        # 2. Items that fit only while no gradients exist run first, and together. They are planned
+        # again, with the aims and the loss's upper bound. If that leaves one out, the check's own
+        # plan runs, since that item could never run later.
+        if before_gradients is not None:
+            cautious = admit(before_gradients.queue, memory, limits)
+            takes_all = cautious.plan.items == before_gradients.plan.items
+            return cautious if takes_all else before_gradients
 
     # 3. While the loss is unknown for some kind of output, one small item with it runs alone.
     # 4. Otherwise the whole queue is offered.
-    offered, trial = queue, pending.trial_item(memory, limits.limit_bytes)
-    if trial is not None:
-        offered = queue.only([*_empty_items(queue), trial], because="loss_unknown")
+    offered, sample = queue, pending.item_to_measure_loss_on(memory, limits.limit_bytes)
+    if sample is not None:
+        offered = queue.only([*_empty_items(queue), sample], because="loss_unknown")
     admission = admit(offered, memory, limits)
     if admission.fits:
         return admission
 
     # 5. A refusal also names the other items that would not fit even if the loop held nothing.
-    emptied_bytes = limits.limit_bytes + limits.held_bytes + limits.leftover_bytes
+    emptied_bytes = limits.limit_bytes + limits.held_output_bytes + limits.leftover_bytes
     refused, _ = _check_all(queue, memory, emptied_bytes)
     return replace(admission, also_refused=frozenset(refused))
 
@@ -221,7 +225,7 @@ def admit(queue: Queue, memory: MemoryModel, limits: Limits) -> Admission:
     """
     memory = replace(
         memory,
-        freed_output_bytes=limits.freed_bytes,
+        freed_output_bytes=limits.freed_output_bytes,
         largest_leftover_bytes=limits.largest_leftover_bytes,
     )
     for attempt in _attempts(queue, memory, limits):
@@ -238,34 +242,35 @@ def _attempts(queue: Queue, memory: MemoryModel, limits: Limits) -> Iterator[Adm
     """Plans for the front of the queue, from the safest to the boldest."""
     # 1. As many items as fit, with every cautious assumption. If not even the first item fits,
     # this is its smallest plan, and the rest is about getting that item to run.
-    smallest = _plan(queue, memory, limits)
-    yield smallest
+    attempt = _plan(queue, memory, limits)
+    yield attempt
 
     # 2. Count on the loop freeing the held outputs, though it has not yet been seen to.
-    if limits.held_bytes > limits.freed_bytes:
-        hopeful = replace(memory, freed_output_bytes=limits.held_bytes)
-        smallest = _plan(queue.only(smallest.plan.items), hopeful, limits)
-        yield smallest
+    if limits.held_output_bytes > limits.freed_output_bytes:
+        hopeful = replace(memory, freed_output_bytes=limits.held_output_bytes)
+        attempt = _plan(queue.only(attempt.plan.items), hopeful, limits)
+        yield attempt
 
     # 3. If the last loop body left much alive, run a smaller item first, to replace that. This is
     # safer than the next step, which assumes a light loss.
     much_is_left = limits.leftover_bytes > _NEGLIGIBLE_LEFTOVERS * limits.limit_bytes
     if much_is_left:
-        yield from _a_smaller_item(queue, memory, limits, smallest.plan)
+        yield from _a_smaller_item(queue, memory, limits, attempt.plan)
 
     # 4. Assume only as heavy a loss as has been measured. The check of all items always does.
     if memory.bound is Bound.UPPER:
-        smallest = _with_the_measured_loss(smallest)
-        yield smallest
+        attempt = _with_the_measured_loss(attempt)
+        yield attempt
 
     # 5. Run a smaller item first, however little that frees.
     if not much_is_left:
-        yield from _a_smaller_item(queue, memory, limits, smallest.plan)
+        yield from _a_smaller_item(queue, memory, limits, attempt.plan)
 
 
 def _plan(queue: Queue, memory: MemoryModel, limits: Limits) -> Admission:
     """The fastest plan within the aim. An item that cannot keep to it gets nearly its smallest."""
-    gradient_bytes = memory.plan_memory.new_gradients(memory.plan_memory.models)
+    forward_keys = memory.plan_memory.models.keys()
+    gradient_bytes = memory.plan_memory.new_gradients(forward_keys)
     aim_bytes = limits.lowest_aim_bytes(gradient_bytes, split=False)
     admission = _search(queue, memory, limits, aim_bytes)
 
@@ -278,6 +283,8 @@ def _plan(queue: Queue, memory: MemoryModel, limits: Limits) -> Admission:
             if smaller.fits:
                 admission, aim_bytes = smaller, split_aim_bytes
 
+    # Past the aim, memory may be scarcer than the limit says. So the plan's own size stands in for
+    # what is spare.
     if admission.plan.required_bytes > aim_bytes:
         return _with_larger_chunks(admission, most_spare_bytes=admission.plan.required_bytes)
     return admission
@@ -291,7 +298,8 @@ def _search(queue: Queue, memory: MemoryModel, limits: Limits, aim_bytes: int) -
 
 def _with_larger_chunks(smallest: Admission, most_spare_bytes: int) -> Admission:
     """The smallest chunks are far slower than ones that take a little more. So chunks may use a
-    small share of the memory that their smallest plan leaves spare."""
+    small share of the memory that their smallest plan leaves spare, or of `most_spare_bytes` if
+    that is less."""
     if not (smallest.fits and _has_chunks(smallest.plan)):
         return smallest
     plan, spare_bytes = smallest.plan, min(-smallest.missing_bytes, most_spare_bytes)
@@ -315,9 +323,11 @@ def _with_the_measured_loss(too_large: Admission) -> Admission:
     unchanged = Admission(plan, queue, memory, limits)
     if unchanged.fits and not _has_chunks(plan):
         return unchanged
-    smallest = _search(queue, memory, limits, aim_bytes=0)
-    if not smallest.fits:  # the search for the smallest plan passes over the last few bytes
-        return _search(queue, memory, limits, UNLIMITED_BYTES)
+    smallest = _search(queue, memory, limits, aim_bytes=0)  # no plan is within that aim
+    if not smallest.fits:
+        # That search stops within 1/64 of the smallest plan, so it may miss one that just fits.
+        return _search(queue, memory, limits, aim_bytes=UNLIMITED_BYTES)
+    # No more can be spare than a plan may aim for.
     gradient_bytes = smallest.plan.estimate.gradient_bytes
     return _with_larger_chunks(smallest, limits.lowest_aim_bytes(gradient_bytes, split=False))
 
@@ -334,7 +344,10 @@ def _a_smaller_item(
         return
     for other in _attempts(queue.only([index]), memory, limits):
         if other.fits:
-            if other.plan.estimate.held_after_bytes < limits.held_bytes + limits.leftover_bytes:
+            if (
+                other.plan.estimate.held_after_bytes
+                < limits.held_output_bytes + limits.leftover_bytes
+            ):
                 yield other
             return
 
@@ -388,10 +401,10 @@ def _too_large_beside_gradients(
         is_smaller = any(all(map(int.__le__, sizes[index], other)) for other in alike)
         if is_smaller and memory.profile.floors.loss_memory(item) is None:
             continue
-        others = [key for key, count in users.items() if count > 1 or key not in keys[index]]
-        reserved_bytes = memory.plan_memory.new_gradients(others)
+        keys_of_others = users - Counter(keys[index])
+        reserved_bytes = memory.plan_memory.new_gradients(keys_of_others)
         later = Limits(max(0, limit_bytes - reserved_bytes), reserved_gradient_bytes=reserved_bytes)
-        admission = admit(queue.to_check(index), memory.after_backward(others), later)
+        admission = admit(queue.to_check(index), memory.after_backward(keys_of_others), later)
         if admission.fits:
             alike.append(sizes[index])
         else:

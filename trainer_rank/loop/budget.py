@@ -94,7 +94,7 @@ class _Graph:
 
     device: torch.device
     budget_bytes: int | None
-    held_bytes: int
+    live_bytes: int
     heap_bytes: int | None
     latest_backward: int | None = None
 
@@ -102,7 +102,7 @@ class _Graph:
         """The call has ended, and its ceiling for the heap with it. So backward gets its own."""
         if self.latest_backward == current_backward_id():
             return
-        self.latest_backward, self.held_bytes = current_backward_id(), 0
+        self.latest_backward, self.live_bytes = current_backward_id(), 0
         ceiling = heap_ceiling(self.device, self.heap_bytes, above_unused=bool(loop_bodies()))
         if ceiling is not None:
             call_after_backward(ceiling.close)  # a backward that fails drops it instead
@@ -124,10 +124,10 @@ def note_body(budget: Budget, monitor: MemoryMonitor) -> LoopBody:
 
 
 def note_graph(
-    outputs: Iterable[ForwardOutput], budget: Budget, held_bytes: int, heap_bytes: int | None
+    outputs: Iterable[ForwardOutput], budget: Budget, live_bytes: int, heap_bytes: int | None
 ) -> None:
-    """For a `forward()` that leaves `held_bytes` alive, and whose heap may grow by `heap_bytes`."""
-    graph = _Graph(budget.device, budget.total_bytes, held_bytes, heap_bytes)
+    """For a `forward()` that leaves `live_bytes` alive, and whose heap may grow by `heap_bytes`."""
+    graph = _Graph(budget.device, budget.total_bytes, live_bytes, heap_bytes)
     _here.graphs.add(graph)
     for node in {tensor.grad_fn for output in outputs for tensor in floating_tensors(output)}:
         if node is not None:
@@ -151,12 +151,12 @@ def shared_room_bytes(budget: Budget) -> int | None:
             reserved_bytes = max(0, loop.used_bytes) * (100 + MARGIN_PERCENT) // 100
             rooms.append(loop.total_bytes - reserved_bytes)
     if budget.total_bytes is not None:
-        total_bytes, held_bytes = budget.total_bytes, 0
+        total_bytes, live_bytes = budget.total_bytes, 0
         for graph in _here.graphs:
-            if graph.device == budget.device and graph.budget_bytes and graph.held_bytes:
+            if graph.device == budget.device and graph.budget_bytes and graph.live_bytes:
                 total_bytes = max(total_bytes, graph.budget_bytes)
-                held_bytes += graph.held_bytes
-        if held_bytes:
-            rooms.append(total_bytes - held_bytes - budget.own_bytes)
+                live_bytes += graph.live_bytes
+        if live_bytes:
+            rooms.append(total_bytes - live_bytes - budget.own_bytes)
     # A budget that has been passed already cannot be kept, and a slower plan would gain nothing.
     return min((room for room in rooms if room > 0), default=None)

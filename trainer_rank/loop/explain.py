@@ -57,9 +57,11 @@ class Refusal:
         offload: Offload,
     ) -> None:
         self._admission, self._model, self._budget = admission, model, budget
-        self._offload, self._held_bytes = offload, held.output_bytes
+        self._offload, self._held_output_bytes = offload, held.output_bytes
         # All that the call's loop bodies have left alive, but for gradients and held outputs.
-        self._leftover_bytes = max(0, budget.used_bytes - held.gradient_bytes - held.output_bytes)
+        self._kept_by_bodies_bytes = max(
+            0, budget.used_bytes - held.gradient_bytes - held.output_bytes
+        )
         self._offloaded_bytes = self._offloaded_bytes_that_would_do()
         self._optimizer_bytes = self._optimizer_bytes_in_the_way()
 
@@ -112,8 +114,8 @@ class Refusal:
 
     def _suggestions(self, refused: Sequence[int]) -> Iterator[str]:
         missing_bytes = self._admission.missing_bytes
-        kept_bytes = self._held_bytes + self._leftover_bytes
-        if self._held_bytes >= missing_bytes:
+        kept_bytes = self._held_output_bytes + self._kept_by_bodies_bytes
+        if self._held_output_bytes >= missing_bytes:
             yield "Put `del batch` at the end of the loop body, to free its outputs sooner."
         elif kept_bytes >= missing_bytes and not self._optimizer_bytes:
             kept = format_bytes(kept_bytes)
@@ -148,7 +150,7 @@ class Refusal:
         """The optimizer's state, if the item would fit without it. That state is made by the first
         step, so in full training it is why a second step can fail where the first did not."""
         missing_bytes, is_budgeted = self._admission.missing_bytes, self._budget.is_the_limit()
-        in_the_body = max(self._leftover_bytes, self._admission.plan.estimate.loss_bytes)
+        in_the_body = max(self._kept_by_bodies_bytes, self._admission.plan.estimate.loss_bytes)
         # State that was made before the call is outside the budget.
         if is_budgeted and in_the_body < missing_bytes:
             return 0
@@ -165,7 +167,7 @@ class Refusal:
             return 0
         without_aims = Limits(
             refused.limits.limit_bytes,
-            held_bytes=memory.freed_output_bytes,
+            held_output_bytes=memory.freed_output_bytes,
             outputs_were_freed=True,
             largest_leftover_bytes=memory.largest_leftover_bytes,
         )

@@ -91,7 +91,7 @@ class Learner:
             limit_bytes,
             aim_bytes=self._aim_bytes if room_bytes is None else min(self._aim_bytes, room_bytes),
             allocator=self.allocator,
-            held_bytes=self.held.output_bytes,
+            held_output_bytes=self.held.output_bytes,
             outputs_were_freed=self.held.outputs_were_freed,
             leftover_bytes=self.held.last_leftover_bytes,
             largest_leftover_bytes=self.held.largest_leftover_bytes,

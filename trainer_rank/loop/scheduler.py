@@ -264,6 +264,7 @@ class Scheduler:
                 before_bytes = own.plan.required_bytes
                 own = self._admit_again(own, memory, aim_bytes=before_bytes - joint.missing_bytes)
                 if own.plan.required_bytes >= before_bytes:
+                    # `joint` is the refusal, and raising it ends the other ranks' wait.
                     break
         return joint
 
@@ -295,14 +296,14 @@ class Scheduler:
                 admission = self._admit_smaller(admission, memory, record, monitor, error)
             if outputs is None:
                 monitor.close()
-        held_bytes = monitor.live_bytes
-        make_room(device, max(0, record.plan.required_bytes - held_bytes))
+        live_bytes = monitor.live_bytes
+        make_room(device, max(0, record.plan.required_bytes - live_bytes))
         batch = self._hand_over(record, outputs)
         monitor.body_begins()
         # Later calls on this thread must leave room for what this one holds.
         if self._call.is_one_item:
-            heap_left_bytes = None if heap_bytes is None else heap_bytes - held_bytes
-            note_graph(outputs.values(), self.budget, held_bytes, heap_left_bytes)
+            heap_left_bytes = None if heap_bytes is None else heap_bytes - live_bytes
+            note_graph(outputs.values(), self.budget, live_bytes, heap_left_bytes)
         else:
             self._body = note_body(self.budget, monitor)
         return batch
@@ -337,7 +338,7 @@ class Scheduler:
         monitor: MemoryMonitor,
         error: RuntimeError,
     ) -> Admission:
-        """After a forward ran out of memory, returns a plan of half the size, or raises.
+        """After a forward ran out of memory, returns a smaller plan that aims for half, or raises.
 
         Only forwards are retried. A loop body that ran out may have added a part of its gradient.
         """

@@ -61,7 +61,7 @@ def order_items(items: Items, prefixes: PrefixIndex) -> list[int]:
     return sorted(range(len(items)), key=position)
 
 
-def plan_micro_batch(queue: Queue, cost: CostModel, limit_bytes: int) -> Plan:
+def plan_micro_batch(queue: Queue, cost: CostModel, within_bytes: int) -> Plan:
     """A plan for the first items of `queue`, as many as fit.
 
     The micro-batch ends sooner where a larger one would be no faster, and takes more, with
@@ -73,7 +73,7 @@ def plan_micro_batch(queue: Queue, cost: CostModel, limit_bytes: int) -> Plan:
     empty_count = bisect_left(order, True, key=lambda index: bool(items[index]))
     if empty_count == len(order):
         return Plan(tuple(order), (), Estimate(0), limited_by=queue.ends_for)
-    batches = _UnsplitBatches(queue, cost, limit_bytes)
+    batches = _UnsplitBatches(queue, cost, within_bytes)
 
     good = min(queue.guess, len(order))  # a count of items that is known to work
     if good <= empty_count + 1 or batches.obstacle(good):
@@ -83,11 +83,11 @@ def plan_micro_batch(queue: Queue, cost: CostModel, limit_bytes: int) -> Plan:
             items[first],
             queue.prefixes,
             cost,
-            limit_bytes,
+            within_bytes,
             first_fit_wins=queue.first_fit_wins,
         )
         alone = replace(alone, items=tuple(order[:good]))
-        if alone.required_bytes > limit_bytes or queue.first_fit_wins:
+        if alone.required_bytes > within_bytes or queue.first_fit_wins:
             return alone
         if alone.split:
             return batches.grow_by_recomputing(alone)
@@ -102,8 +102,8 @@ class _UnsplitBatches:
     """The micro-batches that the first `count` items of a queue make, unsplit, when their children
     recompute so many `layers`. Each is estimated once."""
 
-    def __init__(self, queue: Queue, cost: CostModel, limit_bytes: int) -> None:
-        self._queue, self._cost, self._limit_bytes = queue, cost, limit_bytes
+    def __init__(self, queue: Queue, cost: CostModel, within_bytes: int) -> None:
+        self._queue, self._cost, self._within_bytes = queue, cost, within_bytes
         time = cost.time._replace(ample_work=None) if queue.is_last_chance else cost.time
         self._work = QueueWork(queue, time)
         self._trees: dict[tuple[int, int], list[PrefixTree]] = {}
@@ -114,7 +114,7 @@ class _UnsplitBatches:
         """The largest count without an obstacle, from `good` up to one less than `bad`."""
         return largest_count(
             lambda count: not self.obstacle(count, layers),
-            lambda count: self._limit_bytes - self._plan(count, layers).required_bytes,
+            lambda count: self._within_bytes - self._plan(count, layers).required_bytes,
             good,
             good + 1 if self._work.is_ample(good) else bad,
             guess,
@@ -147,7 +147,7 @@ class _UnsplitBatches:
         if self._work.is_ample(count - 1):
             return "speed"
         plan, cap = self._plan(count, layers), queue.prefixes.packing.max_child_tokens
-        if plan.required_bytes > self._limit_bytes:
+        if plan.required_bytes > self._within_bytes:
             return "memory"
         if not queue.is_last_chance and any(_mostly_padding(child.tree) for child in plan.children):
             return "padding"
@@ -156,7 +156,7 @@ class _UnsplitBatches:
         if count == len(queue.order):
             return None
         # A `for` loop still holds these outputs while the next item runs, so that must fit too.
-        index, left_bytes = queue.order[count], self._limit_bytes - plan.estimate.held_after_bytes
+        index, left_bytes = queue.order[count], self._within_bytes - plan.estimate.held_after_bytes
         beside = plan_item(
             index, queue.items[index], queue.prefixes, self._cost, left_bytes, first_fit_wins=True
         )
@@ -189,7 +189,7 @@ class _UnsplitBatches:
 
     def _fewest_layers(self, start: int, stop: int, time_to_beat: int | None = None) -> Plan | None:
         chosen = tuple(self._queue.order[start:stop])
-        search = PlanSearch(chosen, self._cost, self._limit_bytes, time_to_beat=time_to_beat)
+        search = PlanSearch(chosen, self._cost, self._within_bytes, time_to_beat=time_to_beat)
         if not search.try_plan(self._children(start, stop)):
             search.try_recomputing(self._trees[start, stop])
         return search.fastest

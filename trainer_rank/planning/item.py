@@ -35,7 +35,7 @@ def plan_item(
     requests: Sequence[Request],
     prefixes: PrefixIndex,
     cost: CostModel,
-    limit_bytes: int,
+    within_bytes: int,
     *,
     first_fit_wins: bool = False,
 ) -> Plan:
@@ -54,7 +54,7 @@ def plan_item(
     whole = prefixes.trees(requests)
     coarsest = _split_to_cap(whole, prefixes.packing.max_child_tokens)
     is_capped = len(coarsest) > len(whole)
-    search = PlanSearch((item,), cost, limit_bytes, first_fit_wins=first_fit_wins)
+    search = PlanSearch((item,), cost, within_bytes, first_fit_wins=first_fit_wins)
     has_room = search.try_plan(arrange(coarsest))
     if is_capped or not has_room:
         search.try_recomputing(coarsest)
@@ -70,11 +70,11 @@ def plan_item(
 
 
 def plan_leanest(
-    trees: Sequence[PrefixTree], packing: PackingOptions, cost: CostModel, limit_bytes: int
+    trees: Sequence[PrefixTree], packing: PackingOptions, cost: CostModel, within_bytes: int
 ) -> Plan:
     """A plan that uses every means of saving memory, in the largest chunks that fit. It is a far
     shorter search than `plan_item`, for a caller that asks about many lengths."""
-    search = PlanSearch((0,), cost, limit_bytes, first_fit_wins=True)
+    search = PlanSearch((0,), cost, within_bytes, first_fit_wins=True)
     search.try_plan(arrange(trees, layers=cost.recomputable_layers))
     _try_chunks(search, trees, packing, only_leanest=True)
     return search.result
@@ -96,7 +96,7 @@ class PlanSearch:
         self,
         items: tuple[int, ...],
         cost: CostModel,
-        limit_bytes: int,
+        within_bytes: int,
         *,
         time_to_beat: int | None = None,
         first_fit_wins: bool = False,
@@ -104,7 +104,7 @@ class PlanSearch:
         self.fastest: Plan | None = None
         self.smallest: Plan | None = None
         self.latest = Estimate(0)
-        self._items, self.cost, self.limit_bytes = items, cost, limit_bytes
+        self._items, self.cost, self.within_bytes = items, cost, within_bytes
         self._time_to_beat, self._first_fit_wins = time_to_beat, first_fit_wins
 
     @property
@@ -125,7 +125,7 @@ class PlanSearch:
         """Returns whether this candidate fits."""
         return self._fits(self._estimate(children))
 
-    def try_steps(self, steps: Sequence[int], make: Callable[[int], Children]) -> bool:
+    def try_until_settled(self, steps: Sequence[int], make: Callable[[int], Children]) -> bool:
         """Bisects candidates that get slower and smaller with each step, for the first that fits.
 
         Returns whether further steps would be in vain, as when one of these fits or is too slow.
@@ -136,7 +136,7 @@ class PlanSearch:
         def fits_by_its_estimate(step: int) -> bool:
             """A floor holds for one candidate and says nothing of its neighbours, so it does not
             steer the bisection. Later steps are then tried until no floor is in the way."""
-            return replace(plan(step).estimate, floor_bytes=0).required_bytes <= self.limit_bytes
+            return replace(plan(step).estimate, floor_bytes=0).required_bytes <= self.within_bytes
 
         if not steps or self.is_over:
             return self.is_over
@@ -157,7 +157,8 @@ class PlanSearch:
     def try_recomputing(self, split: _Split) -> None:
         """Tries `split` without replays, and with as few recomputed layers as will do."""
         if any(tree.grad for tree in split):
-            self.try_steps(range(1, self.cost.recomputable_layers + 1), partial(arrange, split, 0))
+            counts = range(1, self.cost.recomputable_layers + 1)
+            self.try_until_settled(counts, lambda layers: arrange(split, layers=layers))
 
     def _estimate(self, children: Children) -> Plan:
         plan = Plan(self._items, children, self.cost.estimate(children))
@@ -174,7 +175,7 @@ class PlanSearch:
         return plan
 
     def _fits(self, plan: Plan) -> bool:
-        return plan.required_bytes <= self.limit_bytes and self._can_offload(plan)
+        return plan.required_bytes <= self.within_bytes and self._can_offload(plan)
 
     def _can_offload(self, plan: Plan) -> bool:
         nbytes = plan.estimate.offloaded_bytes
@@ -219,7 +220,10 @@ def arrange(
     kept = sorted(with_grad[replayed:], key=lambda tree: tree.rows + tree.longest)
     return (
         *(Child(tree) for tree in by_size if not tree.grad),
-        *(Child(tree, True, replays_head(tree), layers) for tree in with_grad[:replayed]),
+        *(
+            Child(tree, replayed=True, head_replayed=replays_head(tree), recomputed_layers=layers)
+            for tree in with_grad[:replayed]
+        ),
         *(Child(tree, recomputed_layers=layers) for tree in kept),
     )
 
@@ -297,9 +301,9 @@ def _try_replays(
         make = partial(arrange, split, replays_head=replays_head)
         for largest in (True, False):
             with_replays = partial(make, layers=layers, replay_largest=largest)
-            search.try_steps(range(1, len(split)), with_replays)
+            search.try_until_settled(range(1, len(split)), with_replays)
         for replayed in (len(split) - 1, len(split)):
-            search.try_steps(range(1, layers), partial(make, replayed))
+            search.try_until_settled(range(1, layers), partial(make, replayed))
 
 
 def _try_chunks(
@@ -361,10 +365,10 @@ def _try_largest_chunks(
     An item's "smallest plan" is therefore the smallest that was tried, within about 1/64.
     """
     for _, doubling in groupby(sizes, key=int.bit_length):
-        if search.try_steps(list(doubling), make):
+        if search.try_until_settled(list(doubling), make):
             return
         least_bytes = with_margin(search.latest.lasting_bytes)
-        if least_bytes > search.limit_bytes:
+        if least_bytes > search.within_bytes:
             if not may_be_smallest or search.smallest is None:
                 return
             smallest_bytes = search.smallest.required_bytes

@@ -103,7 +103,7 @@ class Plan:
     items: tuple[int, ...]
     children: tuple[Child, ...]
     estimate: Estimate
-    split: bool = False  # it has more children than its forward keys demand, or replays one
+    split: bool = False  # it is split, chunked or replayed. The log stores this name
     limited_by: StopReason = "memory"
 
     @property
