@@ -22,6 +22,7 @@ from tests.architectures import build
 from tests.distributed.world import World
 from tests.isolated import ROOT, run_python
 from tests.reference import (
+    assert_matches_plain_model,
     assert_same_gradients,
     group,
     plain_output,
@@ -184,10 +185,19 @@ def test_each_recipe_gives_that_gradient_in_two_processes():
         world.stop()
 
 
-def run_the_manuals_block(heading, **names):
-    section = (ROOT / "docs/loop.md").read_text().split(f"## {heading}\n")[1]
+def run_the_manuals_block(heading, page="loop.md", **names):
+    section = (ROOT / "docs" / page).read_text().split(f"## {heading}\n")[1]
     code = section.split("```python\n")[1].split("```")[0]
-    exec(code, {**vars(trainer_rank), "torch": torch, "F": torch.nn.functional, **names})
+    variables = {**vars(trainer_rank), "torch": torch, "F": torch.nn.functional, **names}
+    exec(code, variables)
+    return variables
+
+
+def test_the_manuals_qlora_has_the_plain_gradient(tmp_path):
+    build("llama", hidden_size=64, intermediate_size=128).save_pretrained(tmp_path)
+    made = run_the_manuals_block("QLoRA", "models.md", name=tmp_path, device="cpu")
+    assert "Linear4bit" in repr(made["model"])
+    assert_matches_plain_model(made["model"], made["rank"], [group(60, [30, 40], 0)])
 
 
 def test_the_manuals_router_loss_is_the_models_own():
