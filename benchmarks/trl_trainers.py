@@ -154,7 +154,7 @@ class Steps(transformers.TrainerCallback):
     def line(self, label: str) -> str:
         return (
             f"  {label:<50}{self.step_seconds:5.1f} s{self.update_seconds:6.1f} s"
-            f"{self._tensor_bytes / 2**20:5.0f} MiB{self._process_bytes / 2**20:5.0f} MiB"
+            f"{self._tensor_bytes / 2**20:6.0f} MiB{self._process_bytes / 2**20:6.0f} MiB"
         )
 
 
@@ -198,7 +198,7 @@ def compare(work: Workload, rounds: int, folder: str) -> Iterator[str]:
 
     whole = batches_of(work.batch_rows, work.batch_rows)
     unlimited = steps(ours, whole).warm_up()
-    yield f"{work.title:<52}   step  update  tensors  process"
+    yield f"{work.title}\n{'step':>59}{'update':>8}{'tensors':>10}{'process':>10}"
     size = min(TRL_DEFAULT_BATCH, work.batch_rows)
     defaults = steps(trl, batches_of(size, work.batch_rows)).run()
     yield defaults.line(f"TRL's defaults: batches of {size}, checkpointing")
