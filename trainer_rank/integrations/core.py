@@ -27,7 +27,7 @@ from trainer_rank.outputs import MicroBatch
 from trainer_rank.rank import TrainerRank
 from trainer_rank.sharding.wrappers import unwrap
 from trainer_rank.utils import dynamo
-from trainer_rank.utils.messages import warn
+from trainer_rank.utils.messages import WarnOnce
 from trainer_rank.utils.patching import Patch, call_patched, shadow
 from trainer_rank.utils.sizes import parse_bytes
 
@@ -144,7 +144,7 @@ class TrainerCore(_Base):  # type: ignore[misc]
         self._training_loop: MeasuredLoop | None = None  # of the training step under way
         self._predictor: Predictor | None = None  # of the evaluation loop under way
         self.__highest_figures: dict[str, float] = {}  # since they were last logged
-        self.__warned_of: set[str] = set()
+        self._warn_once = WarnOnce()
         super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -261,13 +261,6 @@ class TrainerCore(_Base):  # type: ignore[misc]
 
     def _warn_of_evaluation(self, message: str) -> None:
         self._warn_once(message, subject="evaluation")
-
-    def _warn_once(self, message: str, subject: str | None = None) -> None:
-        """A message that has each batch's own figures needs a `subject`, to be given only once."""
-        subject = subject or message
-        if subject not in self.__warned_of:
-            self.__warned_of.add(subject)
-            warn(message)
 
 
 def check_engine(trainer: Any) -> None:

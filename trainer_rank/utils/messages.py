@@ -30,9 +30,11 @@ class WarnOnce:
     def __init__(self) -> None:
         self._given: set[str] = set()
 
-    def __call__(self, message: str) -> None:
-        if message not in self._given:
-            self._given.add(message)
+    def __call__(self, message: str, subject: str | None = None) -> None:
+        """A message whose figures change needs a `subject`, to be given only once."""
+        subject = subject or message
+        if subject not in self._given:
+            self._given.add(subject)
             warn(message)
 
 
