@@ -15,7 +15,6 @@ from torch import Tensor
 from trainer_rank.head.protocol import Transform
 
 STATE_COLUMNS = 3  # of `accumulate`'s state
-COEFFICIENT_COLUMNS = 4  # of `differentiate`'s coefficients
 # The tail of a softmax is below float16's range, so a float16 tile is multiplied by this `gain`.
 # A power of two leaves the rounding alone.
 FLOAT16_GAIN = 2.0**14
