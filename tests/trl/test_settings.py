@@ -104,10 +104,10 @@ def test_accumulation_that_scatters_groups_says_once_what_would_keep_them(name):
 
 def test_the_reference_scores_a_whole_generation_batch_at_once():
     found = assert_matches_stock("GRPO", {"steps_per_generation": 2}, peft=True, fraction=None)
-    old_policy, reference, *_ = found.records
+    [old_policy], [reference] = found.passes("old policy"), found.passes("reference")
     assert old_policy["packed_tokens"] == reference["packed_tokens"]
     assert reference["packed_tokens"] < 0.5 * reference["logical_tokens"]
-    assert len(found.records) == 4
+    assert len(found.records) == 2
 
 
 @pytest.mark.parametrize(

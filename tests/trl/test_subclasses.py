@@ -63,13 +63,16 @@ def test_a_class_that_comes_between_ours_and_trls():
     assert_same_training(train(budgeted, ONE_STEP), train(theirs, ONE_STEP))
 
 
-@pytest.mark.parametrize(("name", "passes"), [("DPO", 2), ("KTO", 4)])
+@pytest.mark.parametrize(
+    ("name", "passes"),
+    [("DPO", ["reference", "update"]), ("KTO", ["reference", "reference", "policy", "update"])],
+)
 def test_the_reference_scores_each_batch_once_and_has_the_whole_budget(name, passes):
     budget = 4 * 2**20
     found = train(both(name)[1], ONE_STEP, peft=True, memory_budget=budget)
-    assert len(found.records) == passes
+    assert [record["pass"] for record in found.all_records] == passes
     assert found.highest("memory_peak_mib") > 1
-    assert all(record["available_bytes"] > 0.9 * budget for record in found.records)
+    assert all(record["available_bytes"] > 0.9 * budget for record in found.all_records)
 
 
 class ChangesTheReference:
@@ -106,10 +109,10 @@ class LearnsFromATeacher:
         return (model(**inputs, fused_lm_head=True).log_probs - taught).square().mean()
 
 
-def test_a_further_model_gets_a_rank_of_its_own_and_stays_out_of_the_log():
+def test_a_further_model_gets_a_rank_of_its_own_and_its_name_in_the_log():
     found = assert_matches_stock("SFT", ONE_STEP, extend=LearnsFromATeacher, fraction=None)
     assert found.trainer._roles["teacher"].model is found.trainer.teacher
-    assert len(found.records) == 1
+    assert [record["pass"] for record in found.all_records] == ["teacher", "update"]
 
 
 class WeighsByItsGradient:

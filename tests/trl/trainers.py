@@ -56,8 +56,15 @@ transformers.logging.disable_progress_bar()
 class Trained(NamedTuple):
     gradients: list  # at each step of the optimizer
     logs: list
-    records: list  # of our log, one for each pass or micro-batch
+    all_records: list  # of our log, one for each pass or micro-batch
     trainer: object
+
+    @property
+    def records(self):
+        return self.passes("update")
+
+    def passes(self, name):
+        return [record for record in self.all_records if record["pass"] == name]
 
     def highest(self, figure):
         return max(log.get(figure, 0) for log in self.logs)

@@ -16,11 +16,12 @@ import torch
 from torch import nn
 from torch.distributed import ReduceOp
 
+from trainer_rank import reading
 from trainer_rank.errors import TrainerRankMemoryError, TrainerRankRuntimeSupportError
 from trainer_rank.integrations.batch import without_first_labels
 from trainer_rank.integrations.hooks import guarding_hooks
 from trainer_rank.integrations.predictions import Predictor
-from trainer_rank.memory.tracker import PeakTracker
+from trainer_rank.integrations.step_log import LoggedRank, Step, StepLog
 from trainer_rank.model import discovery
 from trainer_rank.model.adapters import Adapters
 from trainer_rank.outputs import MicroBatch
@@ -29,7 +30,7 @@ from trainer_rank.sharding.wrappers import unwrap
 from trainer_rank.utils import dynamo
 from trainer_rank.utils.messages import WarnOnce
 from trainer_rank.utils.patching import Patch, call_patched, shadow
-from trainer_rank.utils.sizes import parse_bytes
+from trainer_rank.utils.sizes import format_bytes, parse_bytes
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
@@ -52,7 +53,7 @@ class Role(NamedTuple):
 
 
 class MeasuredLoop:
-    """One batch's `forward_micro_batches()`, with the memory figures that a trainer logs.
+    """One batch's `forward_micro_batches()`, which counts its micro-batches.
 
     It is a context manager, and a loop that is still suspended at the end of the block is resumed
     there. So the loop's body can be code that we do not call, such as TRL's loss and backward.
@@ -62,8 +63,7 @@ class MeasuredLoop:
         self.role, self.device = role, device
         self._open = ExitStack()
         self._batches: Iterator[MicroBatch] | None = None
-        self._tracker: PeakTracker | None = None
-        self._predicted_bytes = self._count = 0
+        self.count = 0
 
     def __enter__(self) -> Self:
         return self
@@ -86,36 +86,23 @@ class MeasuredLoop:
         forward_context: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> Iterator[MicroBatch]:
         """Returns the micro-batches of `items`. Only the forwards run in `forward_context`."""
-        batches = self._measured(items, no_grad, forward_context)
+        batches = self._counted(items, no_grad, forward_context)
         self._batches = self._open.enter_context(closing(batches))
         return self._batches
 
-    def figures(self) -> dict[str, float]:
-        """What the batch took, under the names that the trainer logs."""
-        peak_bytes = 0 if self._tracker is None else self._tracker.peak_bytes
-        return {
-            "memory_peak_mib": peak_bytes / _MIB,
-            "memory_predicted_mib": self._predicted_bytes / _MIB,
-            "micro_batches": self._count,
-        }
-
-    def _measured(
+    def _counted(
         self,
         items: Sequence[object],
         no_grad: bool | None,
         forward_context: Callable[[], AbstractContextManager[object]],
     ) -> Generator[MicroBatch, None, None]:
-        loop = self.role.rank.forward_micro_batches(items, no_grad=no_grad)
-        with PeakTracker(self.device) as self._tracker, closing(loop):
+        with closing(self.role.rank.forward_micro_batches(items, no_grad=no_grad)) as loop:
             while True:
-                start_bytes = self._tracker.current_bytes
                 with forward_context():
                     batch = next(loop, None)
                 if batch is None:
                     return
-                admitted_bytes = start_bytes + batch.stats.estimated_required_bytes
-                self._predicted_bytes = max(self._predicted_bytes, admitted_bytes)
-                self._count += 1
+                self.count += 1
                 yield batch
                 del batch
 
@@ -128,6 +115,7 @@ class TrainerCore(_Base):  # type: ignore[misc]
     - `_role(name, model)` gives a model its `TrainerRank`. Any name will do, so a teacher or a
       reward model needs no change here.
     - `_training(role)` goes around one batch's forwards and backwards.
+    - `_step_log.naming(name)` goes around a pass that is not the update, and names it in the log.
     - `_predictor` makes the predictions of the evaluation loop that is under way.
     - `_compiled_layers(model)` applies `torch_compile`.
     """
@@ -144,7 +132,9 @@ class TrainerCore(_Base):  # type: ignore[misc]
         self._training_loop: MeasuredLoop | None = None  # of the training step under way
         self._predictor: Predictor | None = None  # of the evaluation loop under way
         self.__highest_figures: dict[str, float] = {}  # since they were last logged
+        self.__step: Step | None = None  # between two batches whose gradients are accumulated
         self._warn_once = WarnOnce()
+        self._step_log = StepLog(reading.file("log", self.__options.get("log")), self._warn_once)
         super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -153,7 +143,13 @@ class TrainerCore(_Base):  # type: ignore[misc]
         self.__compile_options = _take_over_compilation(self.accelerator)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-        """Removes the labels that are not scored, before `num_items_in_batch` counts them."""
+        """Removes the labels that are not scored, before `num_items_in_batch` counts them.
+
+        The `Trainer` calls this before each step of the optimizer.
+        """
+        if self.__step is not None:  # training was stopped in the middle of it
+            self.__step.close()
+            self.__step = None
         return super().get_batch_samples(
             map(self._without_first_labels, epoch_iterator), *args, **kwargs
         )
@@ -178,7 +174,7 @@ class TrainerCore(_Base):  # type: ignore[misc]
     def _role(self, name: str, model: nn.Module) -> Role:
         """The role of this name. It is made at its first use, and again if its model changes."""
         if name not in self._roles or self._roles[name].model is not model:
-            rank = TrainerRank(model, data="local", **self._rank_options(name))
+            rank = LoggedRank(model, self._step_log, data="local", **self._rank_options(name))
             self._roles[name] = Role(model, rank, {})
         return self._roles[name]
 
@@ -187,30 +183,53 @@ class TrainerCore(_Base):  # type: ignore[misc]
         # NEFTune draws its noise for each row, so no two rows are alike.
         has_noise = role_name == POLICY and self.neftune_noise_alpha is not None
         options.setdefault("share_prefixes", not has_noise)
-        if role_name != POLICY:
-            options["log"] = None
         if role_name not in (POLICY, EVALUATED_POLICY):  # a profile belongs to one model
             options["profile"] = None
         return options
 
     @contextmanager
     def _training(self, role: Role) -> Iterator[MeasuredLoop]:
-        """Gives one batch its loop, defers its gradient hooks, and keeps its figures for `log`.
+        """Gives one batch its loop, defers its gradient hooks, and measures it with its step.
 
         The stock gradient is the mean over the processes, and the loop gives their sum. So the
         block has to divide its loss by their number.
         """
+        step, self.__step = self.__step or self.__new_step(), None
         try:
             self._training_loop = loop = MeasuredLoop(role, self.args.device)
-            with guarding_hooks(role.model, role.rank, self.accelerator), loop:
-                yield loop
+            with guarding_hooks(role.model, role.rank, self.accelerator):
+                with self._step_log.during(step), loop:
+                    yield loop
+                peak_bytes = step.tracker.peak_bytes  # before a hook makes an optimizer's state
+            if not self.accelerator.sync_gradients:
+                self.__step = step
         finally:
             self._training_loop = None
-        figures = loop.figures()
+            if self.__step is None:
+                step.close()
+        figures = {
+            "memory_peak_mib": peak_bytes / _MIB,
+            "memory_predicted_mib": step.predicted_bytes / _MIB,
+            "micro_batches": loop.count,
+        }
         values = torch.tensor(list(figures.values()), dtype=torch.float32, device=loop.device)
         role.rank.reduce(values, ReduceOp.MAX)
         for name, value in zip(figures, values.tolist(), strict=True):
             self.__highest_figures[name] = max(value, self.__highest_figures.get(name, 0))
+        budget_bytes = step.budget.total_bytes
+        if budget_bytes is not None and peak_bytes > budget_bytes:
+            self._warn_once(
+                f"A training step peaked at {format_bytes(peak_bytes)}, which is over the "
+                f"memory_budget of {format_bytes(budget_bytes)}. A step has the gradients of its "
+                "earlier batches, and whatever your own functions allocate in it.",
+                subject="step over the budget",
+            )
+
+    def __new_step(self) -> Step:
+        fields = {"step": self.state.global_step + 1}
+        if self.accelerator.num_processes > 1:
+            fields["rank"] = self.accelerator.process_index
+        return Step(self.args.device, self.__options.get("memory_budget"), fields)
 
     def _accumulation_divisor(self, num_items_in_batch: torch.Tensor | int | None) -> int:
         """What the stock step divides the result of `compute_loss` by.

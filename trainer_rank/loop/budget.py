@@ -4,11 +4,12 @@ Another call, on any `TrainerRank`, may hold memory while this one runs. That is
 body this call is made, such as a student's around its teacher's forward, or an earlier `forward()`
 whose graph still waits for its backward. What is alive together shares one budget, so a call aims
 for what the others have left. If it cannot fit there, it takes its smallest plan: only its own
-budget refuses it.
+budget refuses it. The calls of a trainer's step share one budget in the same way.
 """
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from weakref import WeakSet
 
@@ -19,6 +20,7 @@ from trainer_rank.memory.free import free_bytes, heap_ceiling
 from trainer_rank.memory.tracker import MemoryMonitor
 from trainer_rank.outputs import ForwardOutput, floating_tensors
 from trainer_rank.planning.plan import MARGIN_PERCENT
+from trainer_rank.utils.patching import patched
 from trainer_rank.utils.torch_internals import call_after_backward, current_backward_id
 
 
@@ -112,6 +114,7 @@ class _OnThisThread(threading.local):
     def __init__(self) -> None:
         self.bodies: WeakSet[LoopBody] = WeakSet()
         self.graphs: WeakSet[_Graph] = WeakSet()
+        self.shared: Budget | None = None
 
 
 _here = _OnThisThread()
@@ -134,13 +137,22 @@ def note_graph(
             node.register_prehook(graph.backward_begins)
 
 
+@contextmanager
+def sharing(budget: Budget) -> Iterator[None]:
+    """This thread's calls inside the block aim for what is left of `budget`."""
+    with patched([(vars(_here), "shared", budget)]):
+        yield
+
+
 def loop_bodies() -> list[LoopBody]:
     return list(_here.bodies)
 
 
 def shared_room_bytes(budget: Budget) -> int | None:
     """What the other calls leave to the call that has `budget`, or None if they do not bind it."""
-    rooms = []
+    rooms, shared = [], _here.shared
+    if shared is not None and shared.device == budget.device and shared.total_bytes is not None:
+        rooms.append(shared.total_bytes - shared.used_bytes)
     for body in loop_bodies():
         loop = body.budget
         if loop is budget.outer:  # its memory is already charged to the call's own budget

@@ -193,7 +193,7 @@ class Scheduler:
             with suppress(TrainerRankMemoryError):
                 runner = self._checked_runner(room_bytes)
                 memory, admission = self._admit_next(runner, probe_bytes=room_bytes)
-                if admission.fits:
+                if admission.fits and not self._learner.doubts_the_probes:
                     return runner, memory, admission
 
         runner = self._checked_runner(limit_bytes)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from trainer_rank.errors import TrainerRankMemoryError, TrainerRankRuntimeSupportError
+from trainer_rank.inputs import Unset
 from trainer_rank.integrations.batch import CollatedBatch, is_flattened, raising_on_every_rank
 from trainer_rank.integrations.core import (
     EVALUATED_POLICY,
@@ -25,6 +26,7 @@ from trainer_rank.integrations.layout import StockLayout, measure_layout
 from trainer_rank.integrations.predictions import Predictor, Wanted, rows_of
 from trainer_rank.integrations.trl.calls import FusedCall, ModelCall, running_own_forward
 from trainer_rank.integrations.trl.seam import Diverted, diverting_calls
+from trainer_rank.model.adapters import Adapters
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.neftune import noise_at_width
 from trainer_rank.requests import IGNORE
@@ -69,8 +71,8 @@ class TrlTrainer(TrainerCore):
     - If it gives logits to `compute_metrics`, it sets `_LABELS_KEY`.
 
     Args:
-        memory_budget: As for `TrainerRank`. It applies to each pass: the policy's, the reference's,
-            the old policy's and evaluation's.
+        memory_budget: As for `TrainerRank`. All the passes of a training step share it, and each
+            pass of evaluation has the whole of it.
         rank_options: Other arguments of `TrainerRank`, such as `profile` and `log`.
     """
 
@@ -88,6 +90,7 @@ class TrlTrainer(TrainerCore):
         # The model and the labels of the `prediction_step` under way.
         self.__evaluated: nn.Module | None = None
         self.__labels: torch.Tensor | None = None
+        self.__trained_adapter: str | None = None  # of the latest training step
         super().__init__(*args, **kwargs)
         self._roles.clear()  # TRL may have dropped a reference whose log-probs it precomputed
         check_engine(self)
@@ -99,6 +102,7 @@ class TrlTrainer(TrainerCore):
     ) -> torch.Tensor:
         """Runs TRL's step, and adds the gradient that the stock trainer would."""
         check_engine(self)
+        self.__trained_adapter = active_adapter(self.model)
         stock_backward = self.accelerator.backward
 
         def backward(loss: torch.Tensor, **options: Any) -> None:
@@ -187,7 +191,8 @@ class TrlTrainer(TrainerCore):
                 stack.enter_context(call.precision())
             stack.enter_context(patched(noise_at_width(model.get_input_embeddings(), call.width)))
             if not trains:
-                return call.answer(role.rank.forward(call.requests, no_grad=True))
+                with self._step_log.naming(self.__name_of_pass(diverted.called, caller)):
+                    return call.answer(role.rank.forward(call.requests, no_grad=True))
             if loop is not None:
                 return self._train_on(call, loop)
         raise TrainerRankRuntimeSupportError(
@@ -215,11 +220,26 @@ class TrlTrainer(TrainerCore):
     def __is_policy(self, called: nn.Module) -> bool:
         return unwrap(called).module is unwrap(self.model).module
 
-    def __role_of(self, called: nn.Module) -> Role:
+    def __name_of_other(self, called: nn.Module) -> str:
+        """A model without a name is one that the user has passed to `prediction_step`."""
+        names = {model: name for name, model in self._other_models().items()}
+        return names.get(called, "evaluated model")
+
+    def __name_of_pass(self, called: nn.Module, caller: Caller) -> str:
+        """What the log calls a pass without gradients."""
         if not self.__is_policy(called):
-            names = {model: name for name, model in self._other_models().items()}
-            # A model without a name is one that the user has passed to `prediction_step`.
-            return self._role(names.get(called, "evaluated model"), called)
+            return self.__name_of_other(called)
+        if active_adapter(called) != self.__trained_adapter:
+            return "reference"
+        return "old policy" if caller is Caller.TRL_FOR_LOG_PROBS else "policy"
+
+    def __role_of(self, called: nn.Module) -> Role:
+        if self.__is_policy(called):
+            return self._policy_role()
+        return self._role(self.__name_of_other(called), called)
+
+    def _policy_role(self) -> Role:
+        """That of the training step under way, or else that of evaluation."""
         if self._training_loop is None:
             return self._role(EVALUATED_POLICY, self.model)
         return self._training_loop.role
@@ -277,6 +297,11 @@ def stock_trainer(name: str) -> Any:
     import trl
 
     return getattr(trl, name, object)
+
+
+def active_adapter(model: nn.Module) -> str:
+    """Names the adapter that a call of the model would run with, or the absence of one."""
+    return Adapters(list(model.modules())).label(Unset)
 
 
 def _layout_of(role: Role, keys: frozenset[str]) -> StockLayout:

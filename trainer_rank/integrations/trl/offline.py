@@ -11,12 +11,10 @@ import torch
 from torch import nn
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
-from trainer_rank.inputs import Unset
 from trainer_rank.integrations.core import MeasuredLoop
-from trainer_rank.integrations.trl.base import Caller, TrlTrainer, stock_trainer
+from trainer_rank.integrations.trl.base import Caller, TrlTrainer, active_adapter, stock_trainer
 from trainer_rank.integrations.trl.calls import ClassifierCall, FusedCall, ModelCall
 from trainer_rank.integrations.trl.seam import Diverted
-from trainer_rank.model.adapters import Adapters
 from trainer_rank.outputs import ForwardOutput
 from trainer_rank.sharding.wrappers import unwrap
 from trainer_rank.utils.checking import Tolerances
@@ -129,7 +127,7 @@ class _CallKey(NamedTuple):
         model = unwrap(diverted.called).module
         keywords = diverted.keywords
         keywords.pop("use_cache", None)
-        return cls(model, Adapters(list(model.modules())).label(Unset), keywords)
+        return cls(model, active_adapter(model), keywords)
 
     def equals(self, other: Self) -> bool:
         return (
