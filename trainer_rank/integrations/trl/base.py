@@ -25,7 +25,6 @@ from trainer_rank.integrations.core import (
 from trainer_rank.integrations.layout import StockLayout, measure_layout
 from trainer_rank.integrations.predictions import Predictor, Wanted, rows_of
 from trainer_rank.integrations.trl.calls import FusedCall, ModelCall, running_own_forward
-from trainer_rank.integrations.trl.seam import Diverted, diverting_calls
 from trainer_rank.model.adapters import Adapters
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.neftune import noise_at_width
@@ -33,6 +32,7 @@ from trainer_rank.requests import IGNORE
 from trainer_rank.sharding.fsdp2_state import is_unit
 from trainer_rank.sharding.wrappers import unwrap
 from trainer_rank.utils.cleanup import interruptible
+from trainer_rank.utils.diverting import Diverted, diverting_calls
 from trainer_rank.utils.patching import patched, shadow
 
 _NOT_FOR_LOGITS = ("use_cache", "output_router_logits")
@@ -54,7 +54,7 @@ class TrlTrainer(TrainerCore):
     This class answers those calls:
 
     1. While TRL computes a loss or reference log-probs, calls of its models are diverted, ahead of
-       DDP's and FSDP2's hooks (`seam.py`). At any other time the models are as TRL left them, so
+       DDP's and FSDP2's hooks (`diverting.py`). At any other time the models are as TRL left them, so
        generation is TRL's own.
     2. A call's tensors are read as requests without padding (`calls.py`).
     3. The requests run within the budget, as one item, and their outputs are padded again. One

@@ -14,10 +14,10 @@ from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.integrations.core import MeasuredLoop
 from trainer_rank.integrations.trl.base import Caller, TrlTrainer, active_adapter, stock_trainer
 from trainer_rank.integrations.trl.calls import ClassifierCall, FusedCall, ModelCall
-from trainer_rank.integrations.trl.seam import Diverted
 from trainer_rank.outputs import ForwardOutput
 from trainer_rank.sharding.wrappers import unwrap
 from trainer_rank.utils.checking import Tolerances
+from trainer_rank.utils.diverting import Diverted
 
 _SUMS = ("nll", "dft")  # SFT's loss types that are known to be sums over tokens
 

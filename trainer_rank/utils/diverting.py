@@ -1,4 +1,4 @@
-"""Where TRL's calls of a model are diverted, and answered from a `TrainerRank`."""
+"""Diverts the calls that another library makes of a model, so that we can answer them."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
