@@ -76,31 +76,33 @@ class TrainerRank:
         checked = CausalLM(model)  # refuses a model that cannot work, before any data is read
         if data not in ("replicated", "local"):
             raise ValueError(f"data must be 'replicated' or 'local'; found {data!r}")
-        if recompute not in ("auto", "model"):
-            raise ValueError(f"recompute must be 'auto' or 'model'; found {recompute!r}")
+        options = read_options(
+            profile=profile,
+            log=log,
+            progress=progress,
+            share_prefixes=share_prefixes,
+            max_child_tokens=max_child_tokens,
+            oom_retries=oom_retries,
+            offload=offload,
+            recompute=recompute,
+        )
         self._recompute: Recompute = recompute
-        if max_child_tokens is not None:
-            max_child_tokens = reading.integer("max_child_tokens", max_child_tokens, 1)
         self._model, self._data, self._is_classifier = model, data, checked.is_classifier
-        self._progress = reading.flag("progress", progress)
+        self._progress = options["progress"]
         self.memory_budget = memory_budget
         packing = PackingOptions(
             packed=True,  # until the self-check says otherwise
-            share_prefixes=reading.flag("share_prefixes", share_prefixes),
-            max_child_tokens=max_child_tokens,
+            share_prefixes=options["share_prefixes"],
+            max_child_tokens=options["max_child_tokens"],
         )
-        oom_retries = reading.integer("oom_retries", oom_retries, 0)
-        profile_path, log_path = reading.file("profile", profile), reading.file("log", log)
-        if profile_path is not None and profile_path == log_path:
-            raise ValueError(f"profile and log must be two files; both are {log_path}")
         warn_once = WarnOnce()
-        store = ProfileStore(profile_path, warn_once)
+        store = ProfileStore(options["profile"], warn_once)
         store.load(checked.identity)
         self._context = Context(
             packing=packing,
-            oom_retries=oom_retries,
-            offload=Offload.parse(offload),
-            log=Log(log_path, warn_once),
+            oom_retries=options["oom_retries"],
+            offload=options["offload"],
+            log=Log(options["log"], warn_once),
             store=store,
             self_checks=SelfChecks(warn_once),
             profiler=Profiler(store, warn_once),
@@ -318,6 +320,32 @@ class TrainerRank:
                     )
                 advance(scheduler.learn())
             coordinator.finish()
+
+
+def read_options(**given: Any) -> dict[str, Any]:
+    """Checks and converts any of the arguments of `TrainerRank` that a trainer passes on."""
+    options = dict(given)
+    for name, value in given.items():
+        if name in ("profile", "log"):
+            options[name] = reading.file(name, value)
+        elif name in ("progress", "share_prefixes"):
+            options[name] = reading.flag(name, value)
+        elif name == "max_child_tokens" and value is not None:
+            options[name] = reading.integer(name, value, 1)
+        elif name == "oom_retries":
+            options[name] = reading.integer(name, value, 0)
+        elif name == "offload":
+            options[name] = Offload.parse(value)
+        elif name == "recompute" and value not in ("auto", "model"):
+            raise ValueError(f"recompute must be 'auto' or 'model'; found {value!r}")
+    if options.get("log") is not None and options["log"] == options.get("profile"):
+        raise ValueError(f"profile and log must be two files; both are {options['log']}")
+    return options
+
+
+def profile_store_of(rank: TrainerRank) -> ProfileStore:
+    """For the trainers, whose checkpoints carry what their ranks have learned."""
+    return rank._context.store
 
 
 @contextmanager

@@ -170,6 +170,15 @@ class Profile:
             if model.has_unsaved:
                 other.remember(key, model.merged_into(other.models.get(key)))
 
+    def take_overruns_from(self, other: "Profile") -> None:
+        """Adds the overruns that only `other` has."""
+        for signature, theirs in other.losses.items():
+            ours = self.losses.get(signature, LossProfile())
+            known = {(overrun.sizes, overrun.memory) for overrun in ours.overruns}
+            for overrun in theirs.overruns:
+                if (overrun.sizes, overrun.memory) not in known:
+                    self.loss(signature).add(overrun)
+
     def mark_saved(self) -> None:
         self.floors.unsaved.clear()
         for loss in self.losses.values():

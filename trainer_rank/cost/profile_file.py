@@ -58,6 +58,7 @@ class ProfileStore:
         """Reads the file at the first call, and again when the model's `identity` has changed,
         as it does when the model moves to another type or device."""
         if self._path is None:
+            self._key = self._key or identity()
             return
         path, key = self._path, identity()
         if key != self._key:
@@ -75,12 +76,32 @@ class ProfileStore:
         self.profile = Profile()
         self._update(Profile.clear)
 
+    def snapshot(self) -> _Json:
+        """The whole profile as it is now, in the file's format."""
+        return _encode(self.profile, self._key)
+
+    def restore(self, snapshot: object, name: str) -> None:
+        """Goes back to a snapshot, or warns that the profile of this `name` cannot be used.
+
+        Later overruns stay, so that what ended a run does not recur. None of the snapshot counts as
+        newly learned, so the file loses nothing to it and counts nothing twice.
+        """
+        try:
+            restored = _decode(snapshot, self._key, MAX_FLOORS)
+        except _UnusableProfileError as error:
+            self._warn(f"The profile {name} {error}. None of it is used.")
+            return
+        self.save()
+        restored.take_overruns_from(self.profile)
+        restored.mark_saved()
+        self.profile = restored
+
     def _read(self, max_floors: int) -> Profile:
         problems, profile = [], None
         while self._paths:
             try:
                 data = self._paths[0].read_bytes()
-                profile = _decode(data, self._key, max_floors) if data else None
+                profile = _decode(_parse(data), self._key, max_floors) if data else None
                 break
             except FileNotFoundError:
                 break
@@ -106,7 +127,8 @@ class ProfileStore:
                 stored = self._read(MAX_FLOORS)
                 if self._paths[:1] == [path]:
                     change(stored)
-                    _replace(path, _encode(stored, self._key))
+                    text = json.dumps(_encode(stored, self._key), separators=(",", ":"))
+                    _replace(path, text.encode() + b"\n")
                     return True
         except OSError as error:  # a lock's timeout is one
             self._warn(f"The profile {path} cannot be written ({error.strerror or error}).")
@@ -133,22 +155,25 @@ class _UnusableProfileError(Exception):
     """Its message completes "The profile ..."."""
 
 
-def _encode(profile: Profile, key: Mapping[str, str]) -> bytes:
+def _encode(profile: Profile, key: Mapping[str, str]) -> _Json:
     learned = {
         "models": {name: _encode_model(model) for name, model in profile.models.items()},
         "losses": [_encode_loss(*entry) for entry in profile.losses.items()],
         "floors": profile.floors.oldest_first(),
     }
     header = {"format": _FORMAT, "version": _VERSION, "key": key, "checksum": _checksum(learned)}
-    return json.dumps(header | {"learned": learned}, separators=(",", ":")).encode() + b"\n"
+    return header | {"learned": learned}
 
 
-def _decode(data: bytes, key: Mapping[str, str], max_floors: int) -> Profile:
-    """Reads a file of any version, and keeps its `max_floors` most recently used floors."""
+def _parse(data: bytes) -> object:
     try:
-        stored = json.loads(data)
+        return json.loads(data)
     except (ValueError, RecursionError):
         raise _UnusableProfileError("is cut short, or is not JSON") from None
+
+
+def _decode(stored: object, key: Mapping[str, str], max_floors: int) -> Profile:
+    """Reads a file of any version, and keeps its `max_floors` most recently used floors."""
     if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
         raise _UnusableProfileError("was not written by trainer_rank")
     if stored.get("version") not in range(1, _VERSION + 1):

@@ -47,7 +47,7 @@ class Adapters:
             # `merge_and_unload()` and `unload()` take the layers out, and leave their configs.
             configs = {name: c for name, c in configs.items() if not _makes_tuner_layers(c)}
         for name, config in configs.items():
-            _check_supported(name, config)
+            check_adapter(name, config)
         if configs and not self._holders:
             raise TrainerRankRuntimeSupportError(
                 f"Adapters {list(configs)} are not made of PEFT's tuner layers, so they cannot be "
@@ -145,7 +145,8 @@ def _makes_tuner_layers(config: Any) -> bool:
     return issubclass(PEFT_TYPE_TO_TUNER_MAPPING.get(config.peft_type, object), BaseTuner)
 
 
-def _check_supported(name: str, config: Any) -> None:
+def check_adapter(name: str, config: Any) -> None:
+    """Refuses one of PEFT's configs whose adapter cannot run as requests."""
     # A new adapter still adds zero, so the self-check could not see what these methods do.
     activated = getattr(config, "alora_invocation_tokens", None)
     if config.is_prompt_learning or activated or config.peft_type == "LILY":
