@@ -18,8 +18,9 @@ def without_the_libraries():
     for module in pkgutil.walk_packages(integrations.__path__, f"{integrations.__name__}."):
         if not module.name.endswith(NEED_THE_LIBRARY):
             importlib.import_module(module.name)
-    with pytest.raises(ModuleNotFoundError, match='pip install "trl>='):
-        _ = integrations.trl.SFTTrainer
+    for name in ("SFTTrainer", "ModelConfig"):
+        with pytest.raises(ModuleNotFoundError, match='pip install "trl>='):
+            getattr(integrations.trl, name)
     with pytest.raises(ModuleNotFoundError, match=r"trainer-rank\[cupy\]"):
         integrations.cupy.use_torch_allocator()
     assert not torch.cuda.is_initialized()

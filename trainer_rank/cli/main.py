@@ -15,12 +15,17 @@ from trainer_rank.cli.answer import describe
 from trainer_rank.cli.capacity import MOST_TOKENS
 from trainer_rank.cli.report.page import render
 from trainer_rank.cli.report.records import read_log
+from trainer_rank.errors import TrainerRankMemoryError, TrainerRankRuntimeSupportError
+from trainer_rank.integrations.trl import commands as training
 from trainer_rank.utils.sizes import parse_bytes
 
 _NAME = "trainer-rank"
 _SIGNAL_STATUS = 128  # a shell adds the number of the signal that ended a program to this
 
 Command = Callable[[argparse.Namespace], int]
+
+# Training runs the user's code and TRL's, so any other error in it keeps its traceback.
+_TRAINING_ERRORS = (training.CommandError, TrainerRankMemoryError, TrainerRankRuntimeSupportError)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -42,20 +47,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _SIGNAL_STATUS + signal.SIGPIPE
     except KeyboardInterrupt:
         return _SIGNAL_STATUS + signal.SIGINT
-    except OSError as error:
-        _say("error", f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    except (ValueError, RuntimeError) as error:
-        _say("error", str(error))
+    except arguments.errors as error:
+        if isinstance(error, OSError) and error.filename:
+            _say("error", f"{error.filename}: {error.strerror}")
+        else:
+            _say("error", "\n".join([str(error), *getattr(error, "__notes__", [])]))
     return 1
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog=_NAME, description="Micro-batches that fit, for fine-tuning.")
-    commands = parser.add_subparsers(required=True, metavar="{doctor,plan,report}")
+    commands = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
 
     def command(name: str, run: Command, about: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-        added.set_defaults(run=run)
+        added.set_defaults(run=run, errors=(OSError, ValueError, RuntimeError))
         return added
 
     command("doctor", _doctor, "Show what is installed and loaded, and run a quick self-test.")
@@ -86,6 +92,13 @@ def _parser() -> argparse.ArgumentParser:
     add = command("report", _report, "Make one HTML page from a log.").add_argument
     add("log", metavar="LOG", type=Path, help="the file given to TrainerRank(log=...)")
     add("-o", "--output", metavar="FILE", type=Path, help="LOG with .html by default")
+
+    for name in training.COMMANDS:
+        # With another prefix than the dash, all that follows is left to TRL, even --help.
+        about = f"Run `trl {name}` inside a memory budget."
+        added = commands.add_parser(name, help=about, add_help=False, prefix_chars="+")
+        added.add_argument("rest", nargs=argparse.REMAINDER)
+        added.set_defaults(run=_train, errors=_TRAINING_ERRORS)
     return parser
 
 
@@ -135,6 +148,10 @@ def _report(arguments: argparse.Namespace) -> int:
     output.write_text(render(log.name, records, warnings), "utf-8", errors="replace")
     print(output)
     return 0
+
+
+def _train(arguments: argparse.Namespace) -> int:
+    return training.run(arguments.command, arguments.rest, Path(__file__).with_name("worker.py"))
 
 
 def _say(kind: str, message: str) -> None:

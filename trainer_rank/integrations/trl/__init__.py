@@ -2,10 +2,11 @@
 
     from trainer_rank.integrations.trl import GRPOConfig, GRPOTrainer
 
-The trainers are subclasses of TRL's that also take `memory_budget` and `rank_options`. The configs
-are TRL's own. `base.py` explains how the two libraries meet. A name is imported when it is first
-used, as in TRL, so this module imports without TRL. A new release is judged by what it has and
-does, and not by its number.
+The trainers are subclasses of TRL's that also take `memory_budget` and `rank_options`. Any other
+name is TRL's own, except that a trainer which we lack raises. `base.py` explains how the two
+libraries meet, and `commands.py` runs TRL's command line. A name is imported when it is first used,
+as in TRL, so this module imports without TRL. A new release is judged by what it has and does, and
+not by its number.
 
 To add a trainer:
 
@@ -67,11 +68,17 @@ _CURE = 'Run pip install "trl>={}.{}".'.format(*OLDEST)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    # Python asks for private names, and for a module of this package before it imports that.
+    if (name.startswith("_") and name != "__version__") or find_spec(f"{__name__}.{name}"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    trl = _import_trl()
+    trl = import_trl()
     if name not in TRAINERS:
-        return getattr(trl, name)
+        if name.endswith("Trainer") and name in dir(trl):
+            raise TrainerRankRuntimeSupportError(
+                f"trainer_rank has no {name}; it has {', '.join(TRAINERS)}. Import {name} from "
+                "trl to use it without a memory budget."
+            )
+        return getattr(__import__("trl", fromlist=[name]), name)  # as `from trl import name`
     lacking = _lacking(trl, name)
     if lacking is not None:
         raise TrainerRankRuntimeSupportError(
@@ -86,7 +93,7 @@ def status() -> str:
     """One line for `trainer-rank doctor`. It raises if TRL is too old, or fails to import."""
     if find_spec("trl") is None:
         return "not installed"
-    trl = _import_trl()
+    trl = import_trl()
     refused = []
     for name in TRAINERS:
         lacking = _lacking(trl, name)
@@ -95,7 +102,7 @@ def status() -> str:
     return "; ".join([trl.__version__, *(refused or ["all six trainers are available"])])
 
 
-def _import_trl() -> Any:
+def import_trl() -> Any:
     """Returns TRL, and raises if it is absent or too old."""
     try:
         import trl
