@@ -17,7 +17,7 @@ import yaml
 from safetensors.torch import load_file
 
 from tests.architectures import build
-from tests.isolated import ROOT, run_python
+from tests.isolated import ROOT
 from tests.trl.trainers import dataset, words
 from trainer_rank import TrainerRankRuntimeSupportError
 from trainer_rank.cli import worker
@@ -136,11 +136,11 @@ def test_a_stock_file_trains_as_with_the_stock_script(command, name):
 
 
 @pytest.mark.slow
-def test_the_command_starts_a_process_that_trains_within_the_files_budget():
+def test_the_command_starts_a_process_that_trains_within_the_files_budget(command):
     write_model_and_data()
     write_config(memory_budget="1.5 MiB", rank_options={"log": "memory.jsonl"})
-    arguments = ["-m", "trainer_rank", "sft", "--config", "run.yaml"]
-    run_python(arguments, env={"PYTHONPATH": str(ROOT)}, cwd=Path.cwd())
+    os.environ["PYTHONPATH"] = str(ROOT)
+    assert command("sft", "--config", "run.yaml").status == 0
     assert len(assert_kept_to(1.5 * 2**20)) > 2
     train_with_the_stock_script("sft")
     assert_same_weights_as_stock()

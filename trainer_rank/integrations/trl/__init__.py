@@ -15,7 +15,8 @@ To add a trainer:
 2. Name it in this file: in `TRAINERS`, and with its config in `__all__` and the imports. The line
    of `status` says how many there are.
 3. If it calls a model in a way that `calls.py` cannot read, add a `ModelCall` there.
-4. Add it to `NAMES` in `tests/trl/trainers.py`, to be compared with the stock trainer.
+4. Add it to `NAMES` in `tests/trl/trainers.py`, to be compared with the stock trainer. It gets
+   a command of its own, which needs an entry in `KINDS` in `tests/cli/test_training.py`.
 """
 
 import re

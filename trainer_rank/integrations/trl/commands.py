@@ -103,7 +103,7 @@ def _read_json(text: str) -> Any:
 
 def _parse(parser: Any, arguments: list[str]) -> tuple[list[Any], dict[str, Any], list[str]]:
     """Returns TRL's configs, our trainer's two arguments, and the flags that are for neither."""
-    import yaml
+    import yaml  # type: ignore[import-untyped, unused-ignore]
 
     if arguments[-1] == "--config":
         parser.error("argument --config: expected one argument")
