@@ -127,7 +127,7 @@ class TrainerCore(_Base):  # type: ignore[misc]
         rank_options: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        self.__options = _read_options(memory_budget, rank_options)
+        self.__options = read_options(memory_budget, rank_options)
         self._roles: dict[str, Role] = {}
         self._training_loop: MeasuredLoop | None = None  # of the training step under way
         self._predictor: Predictor | None = None  # of the evaluation loop under way
@@ -330,7 +330,7 @@ def explaining_memory_errors() -> Iterator[None]:
         raise
 
 
-def _read_options(
+def read_options(
     memory_budget: int | float | str | None, rank_options: Mapping[str, Any] | None
 ) -> dict[str, Any]:
     """The arguments for the ranks. Those are made late, so mistakes in the names are found here."""

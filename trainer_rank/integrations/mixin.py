@@ -27,7 +27,8 @@ from trainer_rank.integrations.core import (
     explaining_memory_errors,
 )
 from trainer_rank.integrations.loss import LossSum, LossTerms, StockLoss, read_batch
-from trainer_rank.integrations.predictions import Predictor, Rows, Wanted, rows_of
+from trainer_rank.integrations.predictions import Predictor, Wanted
+from trainer_rank.integrations.rows import Rows, rows_of
 from trainer_rank.integrations.trl import TRAINERS
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.neftune import noise_at_width

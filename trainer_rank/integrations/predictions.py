@@ -8,7 +8,7 @@ which are copied into one tensor, or else are preprocessed as they come.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -16,16 +16,13 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed import ReduceOp
 from torch.nn.functional import pad
 
-from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.inputs import ForwardInput
-from trainer_rank.integrations.batch import BOUNDARY_KEYS, ROW_KEYS, CollatedBatch
+from trainer_rank.integrations.batch import CollatedBatch
 from trainer_rank.integrations.layout import StockLayout
+from trainer_rank.integrations.rows import Rows, RowSlicer, select
 from trainer_rank.loop.budget import Budget
-from trainer_rank.memory.tracker import PeakTracker
-from trainer_rank.planning.plan import MARGIN_PERCENT
 from trainer_rank.rank import TrainerRank
 from trainer_rank.requests import IGNORE
 from trainer_rank.utils.checking import attempt
@@ -36,7 +33,6 @@ from trainer_rank.utils.torch_internals import leaves_of, map_leaves
 if TYPE_CHECKING:
     from transformers import Trainer
 
-Rows = dict[str, Any]  # the model's arguments, without labels
 _Preprocess = Callable[[Tensor, Tensor | None], Any]  # `preprocess_logits_for_metrics`
 _Axis = Literal[0, 1]  # along which a batch is cut: between rows, or between the columns of a row
 
@@ -80,7 +76,7 @@ class Predictor:
         self._preprocess = trainer.preprocess_logits_for_metrics if owns_step else None
         gathers = trainer.accelerator.num_processes > 1
         self._on_host = owns_step and not gathers and not trainer.args.batch_eval_metrics
-        self._measured_width = self._row_bytes = 0  # of the widest row whose forward was measured
+        self._slicer = RowSlicer()
         self._apart: dict[_Axis, bool] = {}
 
     @contextmanager
@@ -126,7 +122,7 @@ class Predictor:
         count, width = rows["input_ids"].shape
 
         def take(span: slice) -> None:
-            part = _select(rows, span)
+            part = select(rows, span)
             output = forward(part)
             logits, router_logits = output.logits, getattr(output, "router_logits", None) or ()
             del output
@@ -145,7 +141,8 @@ class Predictor:
                 width, spare_bytes = wanted.width, max(spare_bytes, predictions.spare_bytes)
             holds_logits = budget.used_bytes > count * width * layout.vocabulary
             later_row_bytes = width * layout.vocabulary * (itemsize + spare_bytes)
-            for span in self._slices(rank, forward, rows, layout, budget, later_row_bytes):
+            fewest = _fewest_rows(rows, layout)
+            for span in self._slicer.slices(forward, rows, budget, rank, fewest, later_row_bytes):
                 take(span)
             return self._result(predictions, budget, holds_logits)
 
@@ -198,50 +195,6 @@ class Predictor:
                     del micro_batch
             return self._result(predictions, budget, holds_logits)
 
-    def _slices(
-        self,
-        rank: TrainerRank,
-        forward: Callable[[Rows], object],
-        rows: Rows,
-        layout: StockLayout,
-        budget: Budget,
-        later_row_bytes: int,
-    ) -> list[slice]:
-        """Cuts the rows to fit. `later_row_bytes` is what one takes once its forward is over.
-
-        All the rows of a batch have one width, so memory is in proportion to their number. One row
-        is measured whenever a batch is wider than those before it. Under FSDP2, all ranks must run
-        the same number of forwards, so they agree on measuring and on the number of slices.
-        """
-        count, width = rows["input_ids"].shape
-        # The most slices are those that every rank can make, so the lowest of the ranks' counts.
-        own_slices = count // _fewest_rows(rows, layout)
-        negated, unmeasured = _highest(rank, -own_slices, width > self._measured_width)
-        most_slices = max(1, -negated)
-        if most_slices == 1:
-            return [slice(0, count)]
-        if unmeasured:
-            self._measure_row(rows, forward)
-        row_bytes = max(self._row_bytes, later_row_bytes) * (100 + MARGIN_PERCENT) // 100
-        rows_that_fit = max(1, budget.limit_bytes() // row_bytes)
-        [slices] = _highest(rank, math.ceil(count / rows_that_fit))
-        slices = min(slices, most_slices)
-        return [slice(count * i // slices, count * (i + 1) // slices) for i in range(slices)]
-
-    def _measure_row(self, rows: Rows, forward: Callable[[Rows], object]) -> None:
-        row = {
-            key: value.clone() if key in ROW_KEYS else value
-            for key, value in _select(rows, slice(0, 1)).items()
-        }
-        if "attention_mask" in row and row["attention_mask"].ndim == 2:
-            row["attention_mask"][:, -1] = 0  # transformers builds no mask for rows without padding
-        elif "position_ids" in row and row.keys().isdisjoint(BOUNDARY_KEYS):
-            row["position_ids"][:, -1] = 0  # nor for rows that hold one sequence
-        with PeakTracker(row["input_ids"].device) as tracker:
-            forward(row)
-        self._measured_width = max(self._measured_width, row["input_ids"].shape[1])
-        self._row_bytes = max(self._row_bytes, tracker.peak_bytes)
-
     def _predictions(
         self, axes: list[_Axis], count: int, layout: StockLayout, wanted: Wanted, budget: Budget
     ) -> "_Predictions":
@@ -291,33 +244,6 @@ class Predictor:
         return result
 
 
-def rows_of(inputs: Mapping[str, Any]) -> Rows:
-    """Returns the inputs without labels. It raises unless each of them can be cut into rows."""
-    ids = inputs.get("input_ids")
-    if not isinstance(ids, Tensor) or ids.ndim != 2:
-        raise ValueError("The batch has no input_ids with rows and columns.")
-    for key, value in inputs.items():
-        has_rows = key in ROW_KEYS and isinstance(value, Tensor) and len(value) in (1, len(ids))
-        if not has_rows and key not in BOUNDARY_KEYS:
-            raise TrainerRankRuntimeSupportError(f"The batch's {key} cannot be cut into rows.")
-    return {key: value for key, value in inputs.items() if key not in ("labels", "shift_labels")}
-
-
-def _select(rows: Rows, span: slice) -> Rows:
-    """The inputs of some of the rows. A tensor with one row serves all of them."""
-    count, width = rows["input_ids"].shape
-    if span.stop - span.start == count:
-        return rows
-    selected = dict(rows)
-    for key, value in rows.items():
-        if key in ROW_KEYS and len(value) > 1:
-            selected[key] = value[span]
-        elif key.startswith("cu_seq_lens"):  # these count through all the rows
-            start, stop = span.start * width, span.stop * width
-            selected[key] = (value.clamp(start, stop) - start).unique()
-    return selected
-
-
 def _fewest_rows(rows: Rows, layout: StockLayout) -> int:
     """How many rows a slice needs, for each to get the logits that it gets in the whole batch."""
     count, width = len(rows["input_ids"]), rows["input_ids"].shape[1]
@@ -330,10 +256,6 @@ def _fewest_rows(rows: Rows, layout: StockLayout) -> int:
         if lengths.min() != lengths.max():  # the longest row sets RoPE's frequencies for all
             return count
     return 2 if layout.treats_one_row_otherwise else 1
-
-
-def _highest(rank: TrainerRank, *values: int) -> list[int]:
-    return rank.reduce(torch.tensor(values, dtype=torch.int64), ReduceOp.MAX).tolist()
 
 
 class _Assembled:

@@ -23,7 +23,8 @@ from trainer_rank.integrations.core import (
     explaining_memory_errors,
 )
 from trainer_rank.integrations.layout import StockLayout, measure_layout
-from trainer_rank.integrations.predictions import Predictor, Wanted, rows_of
+from trainer_rank.integrations.predictions import Predictor, Wanted
+from trainer_rank.integrations.rows import rows_of
 from trainer_rank.integrations.trl.calls import FusedCall, ModelCall, running_own_forward
 from trainer_rank.model.adapters import Adapters
 from trainer_rank.model.causal_lm import CausalLM
@@ -54,8 +55,7 @@ class TrlTrainer(TrainerCore):
     This class answers those calls:
 
     1. While TRL computes a loss or reference log-probs, calls of its models are diverted, ahead of
-       DDP's and FSDP2's hooks (`diverting.py`). At any other time the models are as TRL left them, so
-       generation is TRL's own.
+       DDP's and FSDP2's hooks (`diverting.py`). At any other time the models are as TRL left them.
     2. A call's tensors are read as requests without padding (`calls.py`).
     3. The requests run within the budget, as one item, and their outputs are padded again. One
        item is recomputed or split as far as need be, and is exact for a loss that couples its rows.

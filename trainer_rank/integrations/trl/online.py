@@ -8,14 +8,19 @@ import inspect
 import math
 from typing import Any
 
+from torch import nn
+
 from trainer_rank.integrations.core import POLICY
 from trainer_rank.integrations.trl.base import Caller, TrlTrainer, stock_trainer
+from trainer_rank.integrations.trl.rewards import RewardModel
+from trainer_rank.utils.diverting import Diverted, diverting_calls
 
 
 class _OnlineTrainer(TrlTrainer):
     """Scores a whole generation batch at once, so that each group's prompt is computed once."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.__reward_models: dict[nn.Module, RewardModel] = {}
         super().__init__(*args, **kwargs)
         advice = _settings_that_keep_groups(self.args)
         if advice is not None and self._rank_options(POLICY)["share_prefixes"]:
@@ -24,6 +29,25 @@ class _OnlineTrainer(TrlTrainer):
                 "prompt is computed again in each step that has a part of its group. Set "
                 f"{advice} to share more. The batch size no longer sets the update's memory."
             )
+
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
+        models = [function for function in self.reward_funcs if isinstance(function, nn.Module)]
+        with diverting_calls(models, self.__score):
+            return super()._calculate_rewards(*args, **kwargs)
+
+    def __score(self, diverted: Diverted) -> Any:
+        model, known = diverted.called, self.__reward_models
+        if model not in known:
+            name = f"reward model {len(known)}"
+            known[model] = RewardModel(
+                model,
+                lambda: self._role(name, model).rank,
+                self._rank_options(name).get("memory_budget"),
+                self._step_log,
+                self._warn_once,
+            )
+        with self._step_log.naming("reward"):
+            return known[model].answer(diverted, self._policy_role().rank)
 
     def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> Any:
         method = super()._get_per_token_logps_and_entropies
