@@ -48,6 +48,7 @@ ALLOWED = {
         "torch/nn/modules/module.py",
     ],
     "attention/kernels.py": ["torch/_ops.py", "torch/nn/attention/*.py"],
+    "integrations/trl/divergence.py": ["trl/trainer/distillation_trainer.py"],
     # This has only operators, which are looked up in `torch.ops`.
     "attention/tiled.py": [],
 }

@@ -36,7 +36,7 @@ def test_the_extra_begins_at_the_oldest_supported_version():
 
 
 def test_the_status_names_the_version():
-    assert ours.status() == f"{trl.__version__}; all six trainers are available"
+    assert ours.status() == f"{trl.__version__}; all seven trainers are available"
 
 
 def test_the_status_says_if_there_is_no_trl(monkeypatch):

@@ -26,6 +26,7 @@ from trainer_rank.integrations import trl as ours
 
 NAMES = ["SFT", "DPO", "KTO", "GRPO", "RLOO", "Reward"]
 ONLINE = {"GRPO", "RLOO"}
+SAMPLING = {*ONLINE, "Distillation"}
 OUR_FIGURES = {"memory_peak_mib", "memory_predicted_mib", "micro_batches"}
 SCRATCH = "TRAINER_RANK_TRL_TESTS"
 TIMES = ("runtime", "_per_second", "step_time", "preparation_time")
@@ -114,7 +115,7 @@ def dataset(name, count=16):
     def row(i):
         prompt = text(14 + 7 * i % 23, i)
         good, bad = text(5 + 5 * i % 19, 100 + i), text(4 + 3 * i % 17, 200 + i)
-        if name in ONLINE:
+        if name in SAMPLING:
             return {"prompt": prompt}
         if name in ("DPO", "Reward"):
             return {"prompt": prompt, "chosen": good, "rejected": bad}
@@ -152,8 +153,10 @@ def config(name, **settings):
         "disable_tqdm": True,
         "report_to": [],
     }
-    if name in ONLINE:  # the bias towards EOS makes the completions ragged
-        defaults |= dict(num_generations=4, max_completion_length=20, temperature=0.8, beta=0.1)
+    if name in ONLINE:
+        defaults["num_generations"] = 4
+    if name in SAMPLING:  # the bias towards EOS makes the completions ragged
+        defaults |= dict(max_completion_length=20, temperature=0.8, beta=0.1)
         defaults["generation_kwargs"] = {"sequence_bias": [[[2], 2.5]]}
     return getattr(trl, f"{name}Config")(**defaults | settings)
 
@@ -170,6 +173,8 @@ def make(kind, settings=None, architecture="llama", peft=False, **options):
         options.setdefault("ref_model", load(architecture, seed=1))
     if name in ONLINE:
         options.setdefault("reward_funcs", reward)
+    if name == "Distillation" and "teacher_model" not in options:
+        options["teacher_model"] = load(architecture, seed=1)
     options = {"train_dataset": dataset(name), "processing_class": words(), **options}
     torch.manual_seed(0)
     with mock.patch.dict(os.environ, CI="true"):  # or TRL would report the run to its makers

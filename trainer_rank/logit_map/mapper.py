@@ -102,10 +102,10 @@ class LogitMapper:
         total_bytes = budget_bytes
         if loop_budget is not None:  # a device with little free acts as the loop's budget
             total_bytes = loop_budget.limit_bytes() + max(0, loop_budget.used_bytes)
-        workspace_bytes = _workspace_bytes(hidden.device, total_bytes)
+        most_bytes = workspace_bytes(hidden.device, total_bytes)
         with watching_draws():
             free_bytes = limit_bytes()
-            most_rows, coupling = tiles.size_tiles(function, operands, workspace_bytes, free_bytes)
+            most_rows, coupling = tiles.size_tiles(function, operands, most_bytes, free_bytes)
             values = tiles.map_tiles(function, operands, most_rows)
         if coupling is not None:
             self._check_coupling(coupling, fn, values)
@@ -175,7 +175,8 @@ def _hidden_state_adapters(requests: RequestBatch) -> set[str]:
     return {request.adapter for request in flat if request.spec.hidden_states}
 
 
-def _workspace_bytes(device: torch.device, budget_bytes: int | None) -> int:
+def workspace_bytes(device: torch.device, budget_bytes: int | None) -> int:
+    """The most that a tile of a loss may take."""
     nbytes = _CPU_WORKSPACE_BYTES
     if device.type == "cuda":
         nbytes = torch.cuda.get_device_properties(device).total_memory // _WORKSPACES_IN_A_GPU

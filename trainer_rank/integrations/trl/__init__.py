@@ -10,8 +10,8 @@ not by its number.
 
 To add a trainer:
 
-1. Derive it from `TrlTrainer` and TRL's class: in `online.py` if it samples completions, and
-   otherwise in `offline.py`. `TrlTrainer` says what it may have to override.
+1. Derive it from `TrlTrainer` and TRL's class: in `online.py` if it scores groups of samples,
+   and in `offline.py` if its data is fixed. `TrlTrainer` says what it may have to override.
 2. Name it in this file: in `TRAINERS`, and with its config in `__all__` and the imports. The line
    of `status` says how many there are.
 3. If it calls a model in a way that `calls.py` cannot read, add a `ModelCall` there.
@@ -27,8 +27,17 @@ from typing import TYPE_CHECKING, Any
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 
 if TYPE_CHECKING:
-    from trl import DPOConfig, GRPOConfig, KTOConfig, RewardConfig, RLOOConfig, SFTConfig
+    from trl import (
+        DistillationConfig,
+        DPOConfig,
+        GRPOConfig,
+        KTOConfig,
+        RewardConfig,
+        RLOOConfig,
+        SFTConfig,
+    )
 
+    from trainer_rank.integrations.trl.distillation import DistillationTrainer
     from trainer_rank.integrations.trl.offline import (
         DPOTrainer,
         KTOTrainer,
@@ -40,6 +49,8 @@ if TYPE_CHECKING:
 __all__ = [
     "DPOConfig",
     "DPOTrainer",
+    "DistillationConfig",
+    "DistillationTrainer",
     "GRPOConfig",
     "GRPOTrainer",
     "KTOConfig",
@@ -60,6 +71,7 @@ TRAINERS: dict[str, tuple[str, list[str]]] = {
     "GRPOTrainer": ("online", ["_get_per_token_logps_and_entropies"]),
     "RLOOTrainer": ("online", ["_get_per_token_logps_and_entropies"]),
     "RewardTrainer": ("offline", []),
+    "DistillationTrainer": ("distillation", ["_compute_loss", "_get_last_hidden_state"]),
 }
 
 # The fused call first appeared in this release. Keep it equal to the `trl` extra's bound.
@@ -100,7 +112,7 @@ def status() -> str:
         lacking = _lacking(trl, name)
         if lacking is not None:
             refused.append(f"{name} is refused, as there is no {lacking}")
-    return "; ".join([trl.__version__, *(refused or ["all six trainers are available"])])
+    return "; ".join([trl.__version__, *(refused or ["all seven trainers are available"])])
 
 
 def import_trl() -> Any:

@@ -187,7 +187,7 @@ class TrlTrainer(TrainerCore):
             call = self._read(model, diverted.keywords, caller is Caller.TRL_FOR_LOG_PROBS)
         with explaining_memory_errors(), self._running(model), ExitStack() as stack:
             if isinstance(call, FusedCall):
-                self.__warn_of_layout(role, call.batch)
+                self._warn_of_layout(role, call.batch)
                 stack.enter_context(call.precision())
             stack.enter_context(patched(noise_at_width(model.get_input_embeddings(), call.width)))
             if not trains:
@@ -282,7 +282,7 @@ class TrlTrainer(TrainerCore):
                 return predictor.by_sequences(role.rank, batch, layout, wanted)
         return predictor.by_rows(role.rank, forward, rows, layout, wanted)
 
-    def __warn_of_layout(self, role: Role, batch: CollatedBatch) -> None:
+    def _warn_of_layout(self, role: Role, batch: CollatedBatch) -> None:
         difference = _layout_of(role, batch.keys).difference(batch)
         if difference is not None:
             self._warn_once(

@@ -73,7 +73,7 @@ class FusedCall:
 
     def __init__(self, model: Any, given: Mapping[str, Any], only_log_probs: bool) -> None:
         self._given = given
-        _check_keywords(given, _FUSED_KEYS)
+        check_keywords(given, _FUSED_KEYS)
         head, self._config = _fused_head_of(model), model.config.get_text_config()
         self._float32_head = model.get_output_embeddings() if head.cast_lm_head_to_fp32 else None
         self._temperature = head.temperature
@@ -191,7 +191,7 @@ class ClassifierCall:
     """
 
     def __init__(self, model: Any, given: Mapping[str, Any]) -> None:
-        _check_keywords(given, _CLASSIFIER_KEYS)
+        check_keywords(given, _CLASSIFIER_KEYS)
         ids, real = read_padded(given["input_ids"], given.get("attention_mask"))
         self.width = ids.shape[1]
         self._returns_float32 = accelerates_autocast(model) is not None
@@ -226,7 +226,7 @@ def _field_of(outputs: Sequence[ForwardOutput], name: str) -> list[torch.Tensor]
     return [getattr(output, name) for output in outputs]
 
 
-def _check_keywords(given: Iterable[str], known: Set[str]) -> None:
+def check_keywords(given: Iterable[str], known: Set[str]) -> None:
     """Refuses a call that has a keyword whose effect would be lost."""
     unknown = sorted(set(given) - known)
     if not unknown:
