@@ -260,7 +260,7 @@ class DistillationTrainer(TrlTrainer, stock_trainer("DistillationTrainer")):  # 
             for batch in batches:
                 loss = sum(losses(batch.indices, batch.outputs).values())
                 if trains:
-                    self.accelerator.backward(loss / self.accelerator.num_processes)
+                    self.accelerator.backward(loss)
                 del batch, loss
 
         trains = torch.is_grad_enabled()
