@@ -1,0 +1,105 @@
+"""Runs a model's own `generate`, and lets its caller answer the forwards and watch the stopping."""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from trainer_rank.model import hf_internals
+from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.utils.device import has_values
+from trainer_rank.utils.diverting import Diverted, diverting_calls
+from trainer_rank.utils.patching import patched
+from trainer_rank.utils.rng import RandomState
+
+Options = Mapping[str, Any]
+# It gets `generate`'s final config and its list of stopping criteria, and may change that list.
+OnStart = Callable[[Any, list[Any]], None]
+# It gets the rows that the stopping criteria have just found to be done.
+OnStep = Callable[[torch.Tensor], None]
+
+
+def run_generate(
+    model: CausalLM,
+    options: Options,
+    answer: Callable[[Diverted], Any] | None = None,
+    on_start: OnStart | None = None,
+    on_step: OnStep | None = None,
+) -> Any:
+    """Returns `model.generate(**options)`, whose calls of the model go to `answer`."""
+    module = model.module
+    decoder = getattr(module, "get_base_model", lambda: module)()  # PEFT's `generate` calls this
+    criteria: Any = None
+
+    def watch(config: Any, given: list[Any]) -> list[Any]:
+        nonlocal criteria
+        criteria = _watched_criteria()(given)
+        criteria.on_step = on_step
+        if on_start is not None:
+            on_start(config, criteria)
+        return criteria  # type: ignore[no-any-return]
+
+    patches = [hf_internals.replace_stopping_criteria(decoder, watch)]
+    if not has_values(model.device):  # the flag that ends the loop would always be read as false
+        patches.append(hf_internals.end_decoding(decoder, lambda: criteria.is_at_max_length))
+    # The `Trainer` makes `generate` one forward of FSDP2's. Here each token is one, as `answer`
+    # sees to, so the ranks need not be kept in step by `generate` either.
+    generate = type(module).generate.__get__(module) if model.under_fsdp2 else module.generate
+    diverted = [] if answer is None else [decoder]
+    with patched(patches), diverting_calls(diverted, answer or Diverted.pass_on):
+        return generate(**{**options, "synced_gpus": False})
+
+
+class _Started(Exception):
+    """Ends a `generate` before its first forward."""
+
+
+def final_config(model: CausalLM, options: Options) -> Any:
+    """The generation config that these options come to, with its `max_length` filled in.
+
+    It is None if the model has a decoding loop of its own. Bad options raise `generate`'s errors.
+    """
+    found = None
+
+    def stop(config: Any, _criteria: list[Any]) -> None:
+        nonlocal found
+        found = config
+        raise _Started
+
+    def stop_unseen(_: Diverted) -> None:
+        raise _Started
+
+    with RandomState(model.device).restored(), suppress(_Started):
+        run_generate(model, options, stop_unseen, stop)
+    return found
+
+
+def with_settings(options: Options, **settings: Any) -> dict[str, Any]:
+    """`options` with other settings. `generate` wants those in the config, if it is given one."""
+    if options.get("generation_config") is None:
+        return {**options, **settings}
+    config = copy.copy(options["generation_config"])
+    vars(config).update(settings)
+    others = {name: value for name, value in options.items() if name not in settings}
+    return others | {"generation_config": config}
+
+
+@functools.cache
+def _watched_criteria() -> type[list[Any]]:
+    from transformers import StoppingCriteriaList
+
+    class WatchedCriteria(StoppingCriteriaList):
+        on_step: OnStep | None = None
+        is_at_max_length = False
+
+        def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
+            done = super().__call__(input_ids, scores, **kwargs)
+            self.is_at_max_length = input_ids.shape[1] >= (self.max_length or 0)
+            if self.on_step is not None:
+                self.on_step(done)
+            return done
+
+    return WatchedCriteria

@@ -1,0 +1,180 @@
+"""Answers the forwards of one wave's `generate`, with less work and the same logits.
+
+`generate` calls the model once on all the prompts, which is the *prefill*, and then once for each
+new token. It is always given the logits of every row, so its random draws are the stock ones.
+
+- In the prefill, each distinct prompt runs once, in chunks if need be. The cache's `reorder_cache`
+  then copies its state to its rows. That is beam search's operation, which every kind of layer has.
+- A row that has finished is taken out of the cache in the same way. It gets another row's logits,
+  and `generate` replaces whatever it draws from them with padding.
+- A prompt that has more rows in the next wave can be kept for it, as a copy of one row's state.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from trainer_rank.requests import Ints
+from trainer_rank.sampling.prompts import PER_TOKEN
+from trainer_rank.utils.device import upload
+from trainer_rank.utils.diverting import Diverted
+
+# It makes one real call of the model, in place of the one that was diverted.
+Forward = Callable[[Diverted], Any]
+
+
+class KeptPrompt(NamedTuple):
+    """What the prefill of one prompt gave, for a later wave."""
+
+    number: int
+    output: Any  # the model's, with the last token's logits and a cache of one row
+
+
+class Forker:
+    """One wave's `answer` and `on_step`, for `run_generate`.
+
+    Args:
+        forward: Runs the model.
+        numbers: For each row, the number of its prompt.
+        cuts: The columns at which the chunks begin. Any before the first are padding in every row.
+        earlier: One of these prompts, if the previous wave has kept it. It is used up.
+        keep: The number of the prompt to leave in `kept`.
+
+    Attributes:
+        drops_rows: Whether finished rows leave the cache. It may be set until decoding begins.
+    """
+
+    def __init__(
+        self,
+        forward: Forward,
+        numbers: Ints,
+        cuts: Sequence[int],
+        earlier: KeptPrompt | None = None,
+        keep: int | None = None,
+    ) -> None:
+        self._forward, self._numbers, self._cuts = forward, numbers, cuts
+        self._keep, self.kept = keep, earlier
+        self.drops_rows = False
+        self._has_prefilled = False
+        self._finished = np.zeros(len(numbers), bool)
+        self._in_cache = np.arange(len(numbers))
+        # On the device, once a row has left: the cache's rows, and each row's place among them.
+        self._live_rows: torch.Tensor | None = None
+        self._places: torch.Tensor | None = None
+
+    def answer(self, call: Diverted) -> Any:
+        if self._has_prefilled:
+            return self._decode(call)
+        self._has_prefilled = True
+        return self._prefill(call)
+
+    def on_step(self, done: torch.Tensor) -> None:
+        if self.drops_rows:  # `generate` is about to wait for these flags too
+            self._finished |= done.cpu().numpy()
+
+    def _prefill(self, call: Diverted) -> Any:
+        rows, width = call.kwargs["input_ids"].shape
+        device = call.kwargs["input_ids"].device
+        numbers = self._numbers.repeat(rows // len(self._numbers))  # each beam is a row here
+        earlier, self.kept = self.kept, None
+        distinct, first_rows = np.unique(numbers, return_index=True)
+        if earlier is not None:
+            is_new = distinct != earlier.number
+            distinct, first_rows = distinct[is_new], first_rows[is_new]
+
+        output: Any = None
+        if len(distinct):
+            inputs = _of_rows(call.kwargs, upload(first_rows, device))
+            for begin, end in pairwise([*self._cuts, width]):
+                output = None  # its logits are not wanted
+                chunk = _of_columns(inputs, self._cuts[0], begin, end)
+                output = self._forward(call._replace(kwargs=chunk))
+            output["logits"] = output.logits[:, -1:].clone()
+        if earlier is not None:
+            output = earlier.output if output is None else _append(output, earlier.output)
+            distinct = np.append(distinct, earlier.number)
+            del earlier
+
+        place_of = {number: place for place, number in enumerate(distinct.tolist())}
+        if self._keep is not None:
+            kept = _copy_without_tensors(output)
+            _select(kept, np.array([place_of[self._keep]]))
+            self.kept = KeptPrompt(self._keep, kept)
+        _select(output, np.array([place_of[number] for number in numbers.tolist()]))
+        return output
+
+    def _decode(self, call: Diverted) -> Any:
+        inputs, device = call.kwargs, call.kwargs["input_ids"].device
+        stays = ~self._finished[self._in_cache]
+        if stays.any() and not stays.all():
+            cache_in(inputs).reorder_cache(upload(np.flatnonzero(stays), device))
+            self._in_cache = self._in_cache[stays]
+            places = np.zeros(len(self._finished), np.int64)
+            places[self._in_cache] = np.arange(len(self._in_cache))
+            self._live_rows, self._places = upload(self._in_cache, device), upload(places, device)
+        if self._live_rows is not None:
+            inputs = _of_rows(inputs, self._live_rows)
+        if self._cuts[0] and inputs.get("attention_mask") is not None:
+            inputs = inputs | {"attention_mask": inputs["attention_mask"][:, self._cuts[0] :]}
+        output = self._forward(call._replace(kwargs=inputs))
+        if self._places is not None:
+            output["logits"] = output.logits[self._places]
+        return output
+
+
+def cache_in(values: Mapping[str, Any]) -> Any:
+    """The cache among a model's arguments or outputs, whose name depends on release and model."""
+    return next((value for value in values.values() if hasattr(value, "reorder_cache")), None)
+
+
+def _of_rows(inputs: Mapping[str, Any], rows: torch.Tensor) -> dict[str, Any]:
+    return {
+        name: value.index_select(-2, rows) if name in PER_TOKEN and value is not None else value
+        for name, value in inputs.items()
+    }
+
+
+def _of_columns(inputs: Mapping[str, Any], start: int, begin: int, end: int) -> dict[str, Any]:
+    """One chunk's inputs. The mask also covers the cache, which begins at the column `start`."""
+    chunk = dict(inputs)
+    for name in PER_TOKEN:
+        if inputs.get(name) is not None:
+            first = start if name == "attention_mask" else begin
+            chunk[name] = inputs[name][..., first:end].contiguous()
+    return chunk
+
+
+def _select(output: Any, rows: Ints) -> None:
+    """Replaces the rows of a model's output with these ones, one layer at a time."""
+    indices = upload(rows, output.logits.device)
+    cache_in(output).reorder_cache(indices)
+    output["logits"] = output.logits[indices]
+
+
+def _append(output: Any, other: Any) -> Any:
+    """Adds the rows of `other` to `output`, for prompts of one width."""
+    pairs = zip(_states(cache_in(output)), _states(cache_in(other)), strict=True)
+    for (space, name), (other_space, other_name) in pairs:
+        space[name] = torch.cat([space[name], other_space[other_name]])
+    output["logits"] = torch.cat([output.logits, other.logits])
+    return output
+
+
+def _copy_without_tensors(output: Any) -> Any:
+    """A copy that shares its rows with `output`, until `_select` gives it its own."""
+    shared = [output.logits, *(space[name] for space, name in _states(cache_in(output)))]
+    return type(output)(**copy.deepcopy(dict(output), {id(tensor): tensor for tensor in shared}))
+
+
+def _states(cache: Any) -> Iterator[tuple[dict[Any, Any], Any]]:
+    """Where the cache's layers keep their tensors that have rows, as a dict and a key."""
+    for layer in cache.layers:
+        nested = [value for value in vars(layer).values() if isinstance(value, dict)]
+        for space in (vars(layer), *nested):
+            for name in list(space):
+                if isinstance(space[name], torch.Tensor) and space[name].ndim > 1:
+                    yield space, name

@@ -1,0 +1,226 @@
+"""The arguments of one `generate`, as rows that can be sampled apart and put together again."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer_rank import reading
+from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.generation import Options, final_config, with_settings
+from trainer_rank.requests import Ints
+from trainer_rank.utils.device import has_values, upload
+
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+# The inputs with a value for each token. Their last two axes are the rows and the columns.
+PER_TOKEN = ("input_ids", "attention_mask", "position_ids", *TOKEN_TYPES)
+_CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer")
+_OTHER_OPTIONS = ("generation_config", "tokenizer", "synced_gpus", "adapter_names")
+_DECODING_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
+# With these, `generate` calls the model in other ways, or keeps what the model returns.
+_SETTINGS_NOT_FOLLOWED = ("token_healing", "output_attentions", "output_hidden_states")
+
+
+class Prompts:
+    """One call's rows, in the order of its result. A *row* is one sequence to be sampled, so
+    `num_return_sequences` multiplies them. In beam search, a row is all the beams of one input.
+
+    Attributes:
+        why_not_planned: What the call has that we cannot plan for, if anything. It then runs as it
+            is, and has none of the attributes below.
+        config: The generation config that the options come to.
+        numbers: For each row, the number of its prompt. Equal prompts have one number.
+        padding: For each row, the columns of padding before its prompt.
+    """
+
+    def __init__(self, model: CausalLM, given: Options, *, share_prompts: bool) -> None:
+        self.given = {name: value for name, value in given.items() if value is not None}
+        self._inputs = {name: self.given[name] for name in PER_TOKEN if name in self.given}
+        self._options = {name: value for name, value in given.items() if name not in PER_TOKEN}
+        self._sources = np.arange(len(given["input_ids"]))  # each row's place in the inputs
+        self.width = given["input_ids"].shape[1]
+        on_host = _read_inputs(model, self._inputs)
+        self.why_not_planned = self._unknown_option(model)
+        if self.why_not_planned is not None or not self.count:
+            return
+        self.config = final_config(model, self._without_callbacks(self._sources[:1]))
+        self.why_not_planned = _unknown_setting(self.config)
+        if self.why_not_planned is not None:
+            return
+
+        if self.config.prefill_chunk_size is not None:  # the waves choose their own chunks
+            self._options = with_settings(self._options, prefill_chunk_size=None)
+        if self.config.num_beams == 1 and self.config.num_return_sequences > 1:
+            self._sources = self._sources.repeat(self.config.num_return_sequences)
+            self._options = with_settings(self._options, num_return_sequences=1)
+        self.numbers, self.padding = self._sources, np.zeros_like(self._sources)
+        if has_values(given["input_ids"].device):
+            self.numbers = _numbers_of_equal_rows(list(on_host.values()))[self._sources]
+            if "attention_mask" in on_host:
+                self.padding = on_host["attention_mask"].argmax(axis=1)[self._sources]
+        if not share_prompts:
+            self.numbers = np.arange(self.count)
+
+    @property
+    def count(self) -> int:
+        return len(self._sources)
+
+    @property
+    def allows_forking(self) -> bool:
+        """Whether the call has the ordinary cache, and one adapter for all its rows."""
+        has_dynamic_cache = self.config.cache_implementation in (None, "dynamic")
+        return has_dynamic_cache and self.config.use_cache and "adapter_names" not in self.given
+
+    @property
+    def users_processors(self) -> bool:
+        return any(map(_is_the_users, self.given.get("logits_processor", ())))
+
+    def options(self, rows: Ints) -> dict[str, Any]:
+        """The arguments of the `generate` that samples these rows, which are in ascending order."""
+        options = self._of_rows(rows)
+        if len(rows) == self.count:
+            return options
+        # The user's functions may know a row by its place, so they always see the whole batch.
+        for name in ("logits_processor", "stopping_criteria"):
+            if name in self.given:
+                options[name] = [
+                    _AmongAllRows(function, rows, self.count)
+                    if _is_the_users(function)
+                    else function
+                    for function in self.given[name]
+                ]
+        if "prefix_allowed_tokens_fn" in self.given:
+            allowed = self.given["prefix_allowed_tokens_fn"]
+            options["prefix_allowed_tokens_fn"] = lambda row, ids: allowed(int(rows[row]), ids)
+        return options
+
+    def joined(self, parts: Sequence[tuple[Ints, Any]]) -> Any:
+        """What one `generate` of all the rows returns, given each wave's rows and its result."""
+        if len(parts) == 1:
+            return parts[0][1]
+        waves, results = zip(*parts, strict=True)
+        join = partial(_join, waves, self.count)
+        pad_id = _pad_id(self.config)
+        if isinstance(results[0], torch.Tensor):
+            return join(results, pad_id)
+
+        fields: dict[str, Any] = {}
+        for name, first in results[0].items():  # the caches do not fit together, and are left out
+            values = [result[name] for result in results]
+            if name == "beam_indices":
+                values = list(map(self._beams_among_all, waves, values))
+            if isinstance(first, torch.Tensor):
+                fields[name] = join(values, {"sequences": pad_id, "beam_indices": -1}.get(name, 0))
+            elif name in ("scores", "logits"):
+                steps = range(max(map(len, values)))
+                fields[name] = tuple(join([_at(value, step) for value in values]) for step in steps)
+        return type(results[0])(**fields)
+
+    def _beams_among_all(self, rows: Ints, indices: torch.Tensor) -> torch.Tensor:
+        places = _places(rows, self.config.num_beams, indices.device).to(indices.dtype)
+        return torch.where(indices < 0, indices, places[indices])
+
+    def _of_rows(self, rows: Ints) -> dict[str, Any]:
+        sources = self._sources[rows]
+        options = dict(self._options)
+        for name, values in self._inputs.items():
+            options[name] = values.index_select(-2, upload(sources, values.device))
+        if "adapter_names" in self.given:
+            options["adapter_names"] = [self.given["adapter_names"][row] for row in sources]
+        return options
+
+    def _without_callbacks(self, rows: Ints) -> dict[str, Any]:
+        options = self._of_rows(rows)
+        return {name: value for name, value in options.items() if name not in _CALLBACKS}
+
+    def _unknown_option(self, model: CausalLM) -> str | None:
+        known = {*PER_TOKEN, *_CALLBACKS, *_OTHER_OPTIONS, *vars(model.module.generation_config)}
+        if self.given.get("cache_implementation") == "paged":
+            return "cache_implementation='paged'"
+        return next((name for name in self.given if name not in known), None)
+
+
+def _read_inputs(model: CausalLM, inputs: Mapping[str, Any]) -> dict[str, Ints]:
+    """Checks the inputs that have a value for each token, and copies them to the host as rows."""
+    shape, on_host = inputs["input_ids"].shape, {}
+    for name, values in inputs.items():
+        if not isinstance(values, torch.Tensor):
+            raise TypeError(f"{name} must be a tensor; found {type(values).__name__}")
+        if values.shape[-2:] != shape:
+            raise ValueError(
+                f"{name} must have shape {list(shape)}, as input_ids has; found "
+                f"{list(values.shape)}"
+            )
+        on_host[name] = values.detach().cpu().movedim(-2, 0).flatten(1).long().numpy().copy()
+    reading.check_range("input_ids", on_host["input_ids"], model.input_vocabulary)
+    return on_host
+
+
+def _unknown_setting(config: Any) -> str | None:
+    if config is None:
+        return "a decoding loop of the model's own"
+    mode = config.get_generation_mode().value
+    if mode not in _DECODING_MODES:
+        return mode.replace("_", " ")
+    if config.guidance_scale not in (None, 1):
+        return "guidance_scale"
+    return next((name for name in _SETTINGS_NOT_FOLLOWED if getattr(config, name)), None)
+
+
+def _numbers_of_equal_rows(arrays: Sequence[Ints]) -> Ints:
+    seen: dict[bytes, int] = {}
+    return np.array([seen.setdefault(row.tobytes(), len(seen)) for row in np.hstack(arrays)])
+
+
+def _pad_id(config: Any) -> int:
+    """`generate` pads with the first token that ends a sequence, if it has none for padding."""
+    for ids in (config.pad_token_id, config.eos_token_id):
+        if ids is not None:
+            return int(torch.as_tensor(ids).flatten()[0])
+    return 0
+
+
+def _places(rows: Ints, each: int, device: torch.device) -> torch.Tensor:
+    """Where these rows lie in a tensor that has `each` entries for every row, such as its beams."""
+    return upload((rows[:, None] * each + np.arange(each)).flatten(), device)
+
+
+def _at(steps: Sequence[torch.Tensor], step: int) -> torch.Tensor:
+    """One step's scores. They are zeros once all the wave's rows have finished."""
+    return steps[step] if step < len(steps) else torch.zeros_like(steps[0])
+
+
+def _join(
+    waves: Sequence[Ints], count: int, parts: Sequence[torch.Tensor], fill: int = 0
+) -> torch.Tensor:
+    """Puts each wave's rows in their places, and fills those that are shorter on the right."""
+    each = len(parts[0]) // len(waves[0])
+    whole = parts[0].new_full((count * each, *max(part.shape[1:] for part in parts)), fill)
+    for rows, part in zip(waves, parts, strict=True):
+        whole[(_places(rows, each, whole.device), *map(slice, part.shape[1:]))] = part
+    return whole
+
+
+def _is_the_users(function: object) -> bool:
+    """transformers' own processors and criteria treat all rows alike."""
+    return not type(function).__module__.startswith("transformers.")
+
+
+class _AmongAllRows:
+    """Calls a logits processor or a stopping criterion with a wave's rows in their places in the
+    whole batch. The other places hold copies of the wave's first row, whose results are dropped."""
+
+    def __init__(self, function: Callable[..., Any], rows: Ints, count: int) -> None:
+        self._function, self._rows, self._count = function, rows, count
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any) -> torch.Tensor:
+        each = len(input_ids) // len(self._rows)
+        places = _places(self._rows, each, input_ids.device)
+        sources = places.new_zeros(self._count * each)
+        sources[places] = torch.arange(len(places), device=places.device)
+        if isinstance(scores, torch.Tensor):  # a criterion gets all the steps' scores, or none
+            scores = scores[sources]
+        result = torch.as_tensor(self._function(input_ids[sources], scores), device=places.device)
+        return result[places] if result.shape[:1] == sources.shape else result

@@ -1,0 +1,302 @@
+"""One `generate` under way: measure the model, plan the waves, run them, and log each."""
+
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer_rank.distributed.coordinator import Coordinator
+from trainer_rank.errors import TrainerRankMemoryError
+from trainer_rank.inputs import UnsetType
+from trainer_rank.loop import explain
+from trainer_rank.loop.budget import Budget, loop_bodies, shared_room_bytes
+from trainer_rank.loop.log import MicroBatchRecord, Miss, Outcome
+from trainer_rank.loop.scheduler import Context
+from trainer_rank.memory.free import fragmentation, heap_ceiling, make_room
+from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.checks.trials import sample_tokens
+from trainer_rank.model.generation import Options, run_generate
+from trainer_rank.planning.plan import Estimate, Plan
+from trainer_rank.requests import Ints
+from trainer_rank.sampling.forking import Forker, KeptPrompt
+from trainer_rank.sampling.measuring import Measurements, Trials
+from trainer_rank.sampling.memory import WaveMemory
+from trainer_rank.sampling.prompts import Prompts
+from trainer_rank.sampling.waves import Abilities, Wave, WavePlanner
+from trainer_rank.utils.cleanup import interruptible, release_frames
+from trainer_rank.utils.device import is_out_of_memory, upload
+from trainer_rank.utils.diverting import Diverted
+from trainer_rank.utils.messages import first_line, warn
+from trainer_rank.utils.patching import patched
+from trainer_rank.utils.rng import watching_draws
+from trainer_rank.utils.sizes import format_bytes
+
+_DUMMY_TOKENS = 2
+_ID_BYTES, _SCORE_BYTES = 8, 4
+
+
+class Sampler:
+    """Runs one call of `TrainerRank.generate`.
+
+    1. `Prompts` reads the arguments, and asks `generate` which config they come to.
+    2. `Measurements` says what may be done with the model's cache, and predicts a wave's memory.
+    3. `WavePlanner` divides the rows into waves.
+    4. Each wave is one call of the model's own `generate`, whose forwards a `Forker` answers. If
+       one runs out of memory or passes its prediction, the rest of the rows are planned again.
+
+    Under FSDP2 each forward needs every rank. So the ranks meet before each, whatever it is for,
+    and one that has no more runs dummies until the others have finished. Apart from that each
+    measures and plans alone.
+    """
+
+    def __init__(
+        self,
+        model: CausalLM,
+        coordinator: Coordinator,
+        context: Context,
+        measurements: Measurements,
+        budget: Budget,
+    ) -> None:
+        self._model, self._coordinator, self._context = model, coordinator, context
+        self._measurements, self._budget = measurements, budget
+        self._call_number = context.log.begin_call()
+        self._forwards = self._tokens = 0  # of the wave under way
+        self._kept: KeptPrompt | None = None
+
+    @interruptible
+    def generate(self, given: Options, adapter: str | UnsetType | None) -> Any:
+        model, label = self._model, self._model.adapters.label(adapter)
+        # A layer that checkpoints itself in train mode may drop the cache. A compiled one would be
+        # compiled again for each layer's part of the cache.
+        patches = [*model.adapters.patches(label), *model.without_checkpointing()]
+        ceiling = heap_ceiling(
+            self._budget.device, self._budget.heap_bytes(), above_unused=bool(loop_bodies())
+        )
+        try:
+            with torch.no_grad(), patched([*patches, *model.compiled.uncompiled]):
+                result = self._generate(given, label)
+                self._join_other_ranks()
+        finally:
+            self._kept = None
+            if ceiling is not None:
+                ceiling.close()
+        excess_bytes = self._budget.take_excess_peak()
+        if excess_bytes is not None:
+            warn(
+                f"Sampling peaked at {format_bytes(excess_bytes)}, which is over the "
+                f"memory_budget of {format_bytes(self._budget.total_bytes or 0)}."
+            )
+        return result
+
+    def _generate(self, given: Options, adapter: str) -> Any:
+        prompts = Prompts(self._model, given, share_prompts=self._context.packing.share_prefixes)
+        if not prompts.count:
+            return given["input_ids"]
+        planner = prompts.why_not_planned or self._measure(prompts, adapter)
+        if isinstance(planner, str):
+            result = run_generate(self._model, given, self._forward_if_sharded())
+            self._context.warn_once(
+                f"generate() cannot predict its memory with {planner}. The call is the model's "
+                "own: the batch size sets its memory, and memory_budget does not."
+            )
+            return result
+
+        done: list[tuple[Ints, Any]] = []
+        misses: list[Miss] = []
+        aim_bytes, waves = None, self._plan(prompts, planner, np.arange(prompts.count), None)
+        while waves:
+            wave = waves[0]
+            try:
+                result, peak_bytes = self._run(prompts, planner, wave, misses, len(waves) == 1)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                misses.append(self._miss(wave, error, len(misses)))
+                aim_bytes = wave.required_bytes // 2
+            else:
+                done.append((wave.rows, result))
+                waves, misses = waves[1:], []
+                if peak_bytes <= wave.required_bytes:
+                    continue
+                planner.memory.correction *= peak_bytes / wave.peak_bytes
+            if waves:
+                self._kept, rows = None, np.sort(np.concatenate([left.rows for left in waves]))
+                waves = self._plan(prompts, planner, rows, aim_bytes)
+        return prompts.joined(done)
+
+    def _measure(self, prompts: Prompts, adapter: str) -> WavePlanner | str:
+        """A planner for these prompts, or what keeps their memory from being measured."""
+        model, limit_bytes = self._model, self._budget.limit_bytes()
+        trials, length = Trials(model, adapter, prompts, self._forward), prompts.config.max_length
+        if model.max_positions is not None:  # past which the model raises
+            length = max(prompts.width + 1, min(length, model.max_positions + prompts.width))
+        # Past this length, a row's positions depend on the longest row that is in the forward.
+        rescales = model.rope_length_limit is not None and length > model.rope_length_limit
+        try:
+            with watching_draws():
+                abilities = Abilities()
+                if prompts.allows_forking and not rescales:
+                    abilities = self._measurements.abilities(trials, limit_bytes)
+                memory = self._measurements.memory(trials, abilities, limit_bytes)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            release_frames(error)
+            raise explain.probe_error(self._budget, limit_bytes, (), ()) from error
+        if not isinstance(memory, WaveMemory):
+            return f"a model that fails on made-up prompts ({memory})"
+        longest_forward = length if rescales else prompts.width
+        numbers, padding, width = prompts.numbers, prompts.padding, prompts.width
+        return WavePlanner(memory, abilities, numbers, padding, width, length, longest_forward)
+
+    def _plan(
+        self, prompts: Prompts, planner: WavePlanner, rows: Ints, aim_bytes: int | None
+    ) -> list[Wave]:
+        """The waves for these rows. It raises if one of them cannot fit."""
+        limit_bytes = self._budget.limit_bytes()
+        allocators_aim = fragmentation(self._budget.device).aim_bytes(0, split=False)
+        aims = (limit_bytes, aim_bytes, shared_room_bytes(self._budget), allocators_aim)
+        aim_bytes = min(aim for aim in aims if aim is not None)
+        waves, beside_bytes = [planner.whole(rows, aim_bytes)], 0
+        can_divide = prompts.count > 1 and "streamer" not in prompts.given
+        if can_divide and (waves[0].required_bytes > aim_bytes or len(rows) < prompts.count):
+            beside_bytes = self._bytes_beside_waves(prompts, planner)
+            waves = planner.waves(rows, aim_bytes - beside_bytes)
+        largest = max(waves, key=lambda wave: wave.required_bytes)
+        if largest.required_bytes + beside_bytes <= limit_bytes:
+            return waves
+        whole = planner.whole(rows, limit_bytes)  # which needs nothing beside it
+        if len(rows) == prompts.count and whole.required_bytes <= limit_bytes:
+            return [whole]
+
+        self._log(self._record(largest, limit_bytes, is_last=False), "refused")
+        for body in loop_bodies():
+            body.monitor.note_refusal()
+        what = "one row" if len(largest.rows) == 1 else f"{len(largest.rows)} rows for a streamer"
+        more = "Raise memory_budget" if self._budget.is_the_limit() else "Free memory on the device"
+        required_bytes = largest.required_bytes + beside_bytes
+        raise TrainerRankMemoryError(
+            f"Sampling {what} of {planner.width - largest.cuts[0]:,} tokens and up to "
+            f"{planner.length - planner.width:,} new ones needs {format_bytes(required_bytes)}, "
+            f"and {format_bytes(limit_bytes)} is available.",
+            predicted_peak_bytes=required_bytes,
+            usable_limit_bytes=limit_bytes,
+            suggestion=f"{more}, lower max_new_tokens, or shorten the prompts.",
+        )
+
+    def _bytes_beside_waves(self, prompts: Prompts, planner: WavePlanner) -> int:
+        """What only a call of several waves needs: their results, and a copy that joins them."""
+        rows, steps = prompts.count * prompts.config.num_beams, planner.length - planner.width
+        nbytes = rows * planner.length * _ID_BYTES
+        nbytes += planner.memory.collected_bytes(prompts.count, steps)
+        if prompts.users_processors:  # which are given the whole batch's scores, and return them
+            nbytes += rows * self._model.vocabulary * _SCORE_BYTES
+        return 2 * nbytes
+
+    def _run(
+        self, prompts: Prompts, planner: WavePlanner, wave: Wave, misses: list[Miss], is_last: bool
+    ) -> tuple[Any, int]:
+        """Samples and logs one wave, and returns its result and its peak."""
+        numbers, device = prompts.numbers[wave.rows], self._budget.device
+        forker = Forker(self._forward, numbers, wave.cuts, self._kept, wave.keep)
+        self._kept, self._forwards, self._tokens = None, 0, 0
+        record = self._record(wave, self._budget.limit_bytes(), is_last=is_last)
+        record.misses = misses
+
+        def on_start(config: Any, criteria: list[Any]) -> None:
+            # Only if there is a token that ends a row does `generate` pad the finished ones.
+            pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+            only_sequences = not config.return_dict_in_generate
+            forker.drops_rows = pads and only_sequences and config.num_beams == 1
+
+        def on_step(done: torch.Tensor) -> None:
+            forker.on_step(done)
+            # The cache's tensors grow with every token, so the allocator cannot reuse them long.
+            make_room(device, 0)
+
+        make_room(device, wave.required_bytes)
+        answer = forker.answer if planner.abilities.forks else self._forward_if_sharded()
+        with closing(record.start(device, lambda: None)) as monitor, monitor.child():
+            result = run_generate(self._model, prompts.options(wave.rows), answer, on_start, on_step)
+            if len(wave.rows) < prompts.count and not isinstance(result, torch.Tensor):
+                result = type(result)(**_without_cache(result))
+        self._kept = forker.kept
+
+        sequences = getattr(result, "sequences", result)
+        sampled = len(sequences) * (sequences.shape[1] - prompts.width)
+        prompt_tokens = int((prompts.width - prompts.padding[wave.rows]).sum())
+        record.stats = replace(
+            record.stats,
+            logical_tokens=prompt_tokens + sampled,
+            packed_tokens=self._tokens or len(wave.rows) * prompts.width + sampled,
+            subforward_count=self._forwards or sequences.shape[1] - prompts.width,
+        )
+        self._log(record, "completed", sampled)
+        return result, monitor.forwards[0].peak_bytes
+
+    def _miss(self, wave: Wave, error: RuntimeError, earlier_misses: int) -> Miss:
+        """After a wave ran out of memory, raises unless a smaller one can be tried."""
+        release_frames(error)
+        miss = Miss(wave.required_bytes, self._tokens, self._forwards, first_line(error))
+        # Under FSDP2 the other ranks were in the same forward, and cannot take it back.
+        can_retry = earlier_misses < self._context.oom_retries and not self._model.under_fsdp2
+        if can_retry:
+            self._context.warn_once(
+                "Sampling ran out of memory though it was predicted to fit. The rest of the call "
+                "is planned smaller."
+            )
+            return miss
+        limit_bytes = self._budget.limit_bytes()
+        record = self._record(wave, limit_bytes, is_last=False)
+        record.misses = [miss]
+        self._log(record, "out_of_memory")
+        raise TrainerRankMemoryError(
+            f"Sampling ran out of memory, though its wave was predicted to need "
+            f"{format_bytes(wave.required_bytes)} of {format_bytes(limit_bytes)}.",
+            predicted_peak_bytes=wave.required_bytes,
+            usable_limit_bytes=limit_bytes,
+            suggestion="Lower memory_budget, if something else takes memory on the device.",
+        ) from error
+
+    def _forward(self, call: Diverted) -> Any:
+        """Makes one call of the model."""
+        self._forwards += 1
+        self._tokens += call.keywords["input_ids"].numel() if "input_ids" in call.keywords else 0
+        if not self._model.under_fsdp2:
+            return call.pass_on()
+        self._coordinator.loop_goes_on(True)
+        with self._model.sharding.forward():  # with PEFT, `generate` goes around FSDP2's root
+            return self._model.module(*call.args, **call.kwargs)
+
+    def _forward_if_sharded(self) -> Any:
+        """Forwards that we do not change are left alone, since `generate` may compile them."""
+        return self._forward if self._model.under_fsdp2 else None
+
+    def _join_other_ranks(self) -> None:
+        model = self._model
+        while self._coordinator.loop_goes_on(False):
+            tokens = upload(sample_tokens(model, _DUMMY_TOKENS)[None], model.device)
+            with model.sharding.forward():
+                model.module(input_ids=tokens, use_cache=False)
+
+    def _record(self, wave: Wave, available_bytes: int, *, is_last: bool) -> MicroBatchRecord:
+        """A wave is logged as a micro-batch whose items are its rows."""
+        rows, estimate = tuple(wave.rows.tolist()), Estimate(wave.peak_bytes)
+        plan = Plan(rows, (), estimate, limited_by="items" if is_last else "memory")
+        record = MicroBatchRecord(plan, available_bytes)
+        if len(wave.cuts) > 1:
+            record.stats = replace(record.stats, chunk_count=len(wave.cuts))
+        return record
+
+    def _log(self, record: MicroBatchRecord, outcome: Outcome, sampled_tokens: int = 0) -> None:
+        call = {"call": self._call_number, "budget_bytes": self._budget.total_bytes}
+        if self._coordinator.rank is not None:
+            call["rank"] = self._coordinator.rank
+        fields = record.log_fields(outcome)
+        self._context.log.write(call | fields | {"sampled_tokens": sampled_tokens})
+
+
+def _without_cache(result: Any) -> dict[str, Any]:
+    return {name: value for name, value in result.items() if not hasattr(value, "reorder_cache")}

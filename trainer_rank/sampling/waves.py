@@ -1,0 +1,138 @@
+"""Divides a call's rows into the fewest waves that fit.
+
+On a GPU, decoding is bound by the host, so a wave takes as long with few rows as with many. Fewer
+waves therefore come before all else, even before computing each prompt only once.
+"""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from trainer_rank.planning.plan import with_margin
+from trainer_rank.requests import Ints
+from trainer_rank.sampling.memory import WaveMemory
+
+
+class Abilities(NamedTuple):
+    """What may be done with a model's cache, without changing its logits."""
+
+    forks: bool = False  # rows may be copied and dropped
+    chunks: bool = False  # a prompt may be computed in several forwards
+    # The padding that a wave's rows have in common may be left out, and caches may be joined.
+    rearranges: bool = False
+
+
+class Wave(NamedTuple):
+    """The rows of one `generate`."""
+
+    rows: Ints  # in ascending order
+    cuts: list[int]  # the columns at which its chunks begin
+    keep: int | None  # the prompt whose state it leaves for the next wave
+    peak_bytes: int
+
+    @property
+    def required_bytes(self) -> int:
+        return with_margin(self.peak_bytes)
+
+
+@dataclass(frozen=True)
+class WavePlanner:
+    """`numbers` and `padding` are those of `Prompts`, and `aim_bytes` is for each wave."""
+
+    memory: WaveMemory
+    abilities: Abilities
+    numbers: Ints
+    padding: Ints
+    width: int
+    length: int
+    # The columns of the longest forward without chunks. Some models begin again past a length.
+    longest_forward: int
+
+    def whole(self, rows: Ints, aim_bytes: int) -> Wave:
+        """All these rows as one wave, whether or not that fits."""
+        wave = self._wave(rows, 0, None, aim_bytes)
+        if wave.required_bytes <= aim_bytes:
+            return wave
+        return self._wave(rows, self._common_padding(rows), None, aim_bytes)
+
+    def waves(self, rows: Ints, aim_bytes: int) -> list[Wave]:
+        """A wave is over the aim only if it has one row, which is then as small as it can be."""
+        # The longest prompts come first, and equal prompts lie together.
+        queue = rows[np.lexsort((self.numbers[rows], self.padding[rows]))]
+        plans = [self._fill(queue, aim_bytes, whole_groups=False, keeps=False)]
+        if self.abilities.forks:
+            keeps = self.abilities.rearranges
+            plans.insert(0, self._fill(queue, aim_bytes, whole_groups=True, keeps=keeps))
+            if keeps:
+                plans.insert(1, self._fill(queue, aim_bytes, whole_groups=False, keeps=True))
+
+        def cost(plan: list[Wave]) -> tuple[int, int]:
+            return sum(wave.required_bytes > aim_bytes for wave in plan), len(plan)
+
+        return min(plans, key=cost)
+
+    def _fill(self, queue: Ints, aim_bytes: int, *, whole_groups: bool, keeps: bool) -> list[Wave]:
+        """Gives each wave in turn as many rows as fit.
+
+        With `whole_groups`, a wave ends between two prompts if it has more than one. With `keeps`,
+        one that ends inside a prompt's rows leaves room to keep that prompt.
+        """
+        waves: list[Wave] = []
+        while len(queue):
+            continues = bool(waves) and waves[-1].keep is not None
+            start = waves[-1].cuts[0] if continues else self._common_padding(queue)
+            waves.append(self._front(queue, start, aim_bytes, whole_groups, keeps))
+            queue = queue[len(waves[-1].rows) :]
+        return waves
+
+    def _front(
+        self, queue: Ints, start: int, aim_bytes: int, whole_groups: bool, keeps: bool
+    ) -> Wave:
+        numbers = self.numbers[queue]
+
+        def divides_a_group(count: int) -> bool:
+            return count < len(queue) and bool(numbers[count] == numbers[count - 1])
+
+        def least_bytes(count: int, keeps: bool = False) -> int:
+            return with_margin(self._peak_bytes(queue[:count], start, 0, keeps))
+
+        count = max(1, bisect_right(range(1, len(queue) + 1), aim_bytes, key=least_bytes))
+        if whole_groups and divides_a_group(count):
+            count = int(np.argmax(numbers == numbers[count - 1])) or count
+        while count > 1 and keeps and divides_a_group(count):
+            if least_bytes(count, keeps=True) <= aim_bytes:
+                break
+            count -= 1
+        keep = int(numbers[count]) if keeps and divides_a_group(count) else None
+        return self._wave(np.sort(queue[:count]), start, keep, aim_bytes)
+
+    def _wave(self, rows: Ints, start: int, keep: int | None, aim_bytes: int) -> Wave:
+        """These rows, with the fewest chunks that fit."""
+        columns, keeps = self.width - start, keep is not None
+
+        def required_bytes(chunk: int) -> int:
+            return with_margin(self._peak_bytes(rows, start, chunk, keeps))
+
+        # Smaller chunks gain nothing once decoding sets the peak.
+        most_bytes = max(aim_bytes, required_bytes(0))
+        longest = bisect_right(range(1, columns + 1), most_bytes, key=required_bytes)
+        count = -(-columns // max(longest, self.memory.fewest_chunk_columns))
+        cuts = [start + columns * index // count for index in range(count)]
+        return Wave(rows, cuts, keep, self._peak_bytes(rows, start, -(-columns // count), keeps))
+
+    def _peak_bytes(self, rows: Ints, start: int, chunk: int, keeps: bool) -> int:
+        """With chunks of `chunk` columns, or of the fewest that the model allows."""
+        memory, width, length = self.memory, self.width - start, self.length - start
+        prompts = len(np.unique(self.numbers[rows])) if self.abilities.forks else len(rows)
+        if self.abilities.chunks:
+            chunk, keys = min(width, max(chunk, memory.fewest_chunk_columns)), width
+        else:
+            chunk = keys = self.longest_forward - start
+        prefill_bytes = memory.prefill_bytes(len(rows), prompts, chunk, keys, length)
+        kept_bytes = memory.kept_bytes(width) if keeps else 0
+        return max(prefill_bytes, memory.decode_bytes(len(rows), width, length) + kept_bytes)
+
+    def _common_padding(self, rows: Ints) -> int:
+        return int(self.padding[rows].min()) if self.abilities.rearranges else 0
