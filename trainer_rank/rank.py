@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Literal, cast
 
 import torch
@@ -14,6 +14,7 @@ from trainer_rank.cost.profile_file import ProfileStore
 from trainer_rank.distributed.coordinator import Coordinator, Reduction
 from trainer_rank.inputs import ForwardInput, Unset, UnsetType
 from trainer_rank.logit_map.mapper import LogitMapper
+from trainer_rank.loop.budget import Budget
 from trainer_rank.loop.log import Log, Outcome
 from trainer_rank.loop.request_batch import RequestBatch
 from trainer_rank.loop.scheduler import Context, Scheduler
@@ -23,6 +24,8 @@ from trainer_rank.outputs import MicroBatch
 from trainer_rank.planning.tree import PackingOptions
 from trainer_rank.profiling.profiler import Profiler
 from trainer_rank.profiling.self_checks import SelfChecks
+from trainer_rank.sampling.measuring import Measurements
+from trainer_rank.sampling.sampler import Sampler
 from trainer_rank.utils.messages import WarnOnce
 from trainer_rank.utils.private_names import Feature, require
 from trainer_rank.utils.sizes import format_bytes, parse_bytes
@@ -109,6 +112,7 @@ class TrainerRank:
             warn_once=warn_once,
         )
         self._mapper = LogitMapper(model, self._context.self_checks, data == "replicated")
+        self._sampling = Measurements(warn_once)
         self._loop: Scheduler | None = None  # of the `forward_micro_batches()` under way
 
     def __repr__(self) -> str:
@@ -177,6 +181,36 @@ class TrainerRank:
         )
         return self._forward(coordinator, inputs, adapter, no_grad)
 
+    def generate(
+        self,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        *,
+        adapter: str | UnsetType | None = Unset,
+        **options: Any,
+    ) -> Any:
+        """Takes and returns what the model's own `generate` does, and keeps to the budget.
+
+        Equal prompts are computed once, and finished rows are no longer computed. Rows that do not
+        fit together run in waves. In one wave, the tokens are `generate`'s under the same seed.
+        Under FSDP2 every rank must call this, if need be with no rows.
+
+        Args:
+            input_ids: `[B, T]`, padded on the left.
+            attention_mask: `[B, T]`, with zeros for the padding.
+            adapter: As in `forward_micro_batches`.
+            options: The other arguments of `generate`.
+        """
+        coordinator = distributed.for_generate(self._model)
+        with coordinator.propagating_errors():
+            model = CausalLM(self._model, self._recompute)
+            coordinator.read(model, (), {})
+            outer = None if self._loop is None else self._loop.budget
+            with closing(Budget(model.device, self.memory_budget, outer)) as budget:
+                sampler = Sampler(model, coordinator, self._context, self._sampling, budget)
+                given = {"input_ids": input_ids, "attention_mask": attention_mask, **options}
+                return sampler.generate(given, adapter)
+
     def reduce(self, tensor: torch.Tensor, op: Reduction = ReduceOp.SUM) -> torch.Tensor:
         """Reduces a count or a metric in place over the model's ranks, which must all call it."""
         coordinator = distributed.for_reduce(self._model)
@@ -222,6 +256,7 @@ class TrainerRank:
         """Forgets the probes, the loss memory and the floors, in the profile's file too."""
         self._context.store.reset()
         self._context.profiler.reset()
+        self._sampling.reset()
 
     def _new_scheduler(
         self,

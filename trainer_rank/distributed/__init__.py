@@ -23,7 +23,7 @@ from trainer_rank.distributed.ddp import (
     DDPLoop,
     seems_to_need_gradients,
 )
-from trainer_rank.distributed.fsdp2 import FSDP2Coordinator, FSDP2Forward, FSDP2Loop
+from trainer_rank.distributed.fsdp2 import FSDP2Coordinator, FSDP2Forward, FSDP2Generate, FSDP2Loop
 from trainer_rank.sharding.fsdp2_state import is_unit
 from trainer_rank.sharding.wrappers import unwrap
 
@@ -46,6 +46,12 @@ def for_forward(model: nn.Module, replicated: bool, inputs: object, no_grad: obj
     if ddp is None:
         return Coordinator()
     return DDPForward(ddp, replicated, seems_to_need_gradients(inputs, no_grad))
+
+
+def for_generate(model: nn.Module) -> Coordinator:
+    """For one `generate()`. Under DDP each rank has all the weights, and samples alone."""
+    module = unwrap(model).module
+    return FSDP2Generate(module, replicated=False) if is_unit(module) else Coordinator()
 
 
 def for_reduce(model: nn.Module) -> Coordinator:

@@ -249,5 +249,18 @@ class FSDP2Forward(FSDP2Coordinator):
         self._prepare(model, forward_keys)
 
 
+class FSDP2Generate(FSDP2Coordinator):
+    """One `generate()` under FSDP2, which every rank must call. Its loop is over the model's
+    forwards, and goes on while any rank has one."""
+
+    def read(self, model: CausalLM, items: Items, settings: Mapping[str, object]) -> None:
+        self._exchange(Step.GENERATE)
+        self._warm_up(model)
+        self._prepare(model, ())
+
+    def loop_goes_on(self, has_items: bool) -> bool:
+        return any(self._peers.exchange(Step.NEXT_TOKEN, has_items, last=not has_items))
+
+
 def _forward_keys(items: Items) -> list[ForwardKey]:
     return sorted({(request.adapter, request.grad) for item in items for request in item})

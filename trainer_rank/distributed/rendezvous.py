@@ -42,6 +42,7 @@ class Step(Enum):
     # The public calls.
     LOOP = "forward_micro_batches()"
     FORWARD = "forward()"
+    GENERATE = "generate()"
     REDUCE = "reduce()"
     ALL_REDUCE = "the all-reduce of reduce()"
     WARM_UP = "the warm-up of the collectives"
@@ -75,6 +76,7 @@ class Step(Enum):
     FORWARD_IN_BODY = "forward() in a loop's body"
     BACKWARD = "a backward"
     CHILD_BACKWARD = "a backward of the model"
+    NEXT_TOKEN = "the next forward of generate()"
     END_OF_BACKWARD = "the end of a backward"
 
     # Trouble. A rank sends one of these in place of the step that the others are at.

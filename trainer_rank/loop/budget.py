@@ -23,6 +23,10 @@ from trainer_rank.planning.plan import MARGIN_PERCENT
 from trainer_rank.utils.patching import patched
 from trainer_rank.utils.torch_internals import call_after_backward, current_backward_id
 
+# Tensors of ragged sizes need about twice their peak in malloc's heap. Allowing less would have
+# every micro-batch page its activations in again.
+_HEAP_PER_BUDGET = 2
+
 
 class Budget:
     """Tracks what one call has left of its `memory_budget`, and what the device has free.
@@ -61,6 +65,11 @@ class Budget:
             return self.total_bytes
         cap_bytes = headroom + max(0, self.used_bytes)
         return cap_bytes if self.total_bytes is None else min(cap_bytes, self.total_bytes)
+
+    def heap_bytes(self) -> int | None:
+        """What new tensors and malloc's unused heap may take together, on the CPU."""
+        cap_bytes = self.cap_bytes()
+        return None if cap_bytes is None else _HEAP_PER_BUDGET * cap_bytes - self.used_bytes
 
     def limit_bytes(self) -> int:
         """The most that may be allocated now."""

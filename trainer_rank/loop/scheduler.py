@@ -44,9 +44,6 @@ from trainer_rank.utils.sizes import format_bytes
 logger = logging.getLogger("trainer_rank")
 logger.addHandler(logging.NullHandler())
 
-# Tensors of ragged sizes need about twice their peak in malloc's heap. Allowing less would have
-# every micro-batch page its activations in again.
-_HEAP_PER_BUDGET = 2
 _BODY_RAN_OUT = (
     "The loop body ran out of memory. The next call plans smaller micro-batches, or refuses an "
     "item that failed alone. This micro-batch may have added a part of its gradient, so zero the "
@@ -309,16 +306,8 @@ class Scheduler:
         return batch
 
     def _heap_bytes(self, plan: Plan) -> int | None:
-        """What new tensors and malloc's unused heap may take together, on the CPU.
-
-        A plan that offloads would gain nothing if the heap took the memory that its state has left.
-        """
-        if plan.estimate.offloaded_bytes:
-            return plan.required_bytes
-        cap_bytes = self.budget.cap_bytes()
-        if cap_bytes is None:
-            return None
-        return _HEAP_PER_BUDGET * cap_bytes - self.budget.used_bytes
+        """A plan that offloads would gain nothing if the heap took what its state has left."""
+        return plan.required_bytes if plan.estimate.offloaded_bytes else self.budget.heap_bytes()
 
     def _refusal(self, admission: Admission) -> Exception:
         self._begin(admission)

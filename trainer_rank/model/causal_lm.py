@@ -221,10 +221,11 @@ class CausalLM:
     def repeatable(self, *, packed: bool) -> list[Patch]:
         """The patches for a check's forward: the active adapter, uncompiled and without dropout."""
         patches = self.snapshot(self.adapters.label(Unset), packed=packed, compiled=False)
-        for namespace in self._namespaces:
-            if namespace.get(_CHECKPOINTS):
-                patches.append((namespace, _CHECKPOINTS, False))
-        return patches + dropout_off(self.modules)
+        return patches + self.without_checkpointing() + dropout_off(self.modules)
+
+    def without_checkpointing(self) -> list[Patch]:
+        flagged = (namespace for namespace in self._namespaces if namespace.get(_CHECKPOINTS))
+        return [(namespace, _CHECKPOINTS, False) for namespace in flagged]
 
     def forward(
         self,

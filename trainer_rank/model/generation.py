@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from trainer_rank.model import hf_internals
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.utils.device import has_values
 from trainer_rank.utils.diverting import Diverted, diverting_calls
-from trainer_rank.utils.patching import patched
+from trainer_rank.utils.patching import patched, shadow
 from trainer_rank.utils.rng import RandomState
 
 Options = Mapping[str, Any]
@@ -34,17 +33,21 @@ def run_generate(
     decoder = getattr(module, "get_base_model", lambda: module)()  # PEFT's `generate` calls this
     criteria: Any = None
 
-    def watch(config: Any, given: list[Any]) -> list[Any]:
+    def watch(generation_config: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal criteria
-        criteria = _watched_criteria()(given)
+        criteria = _watched_criteria()(make_criteria(generation_config, *args, **kwargs))
         criteria.on_step = on_step
         if on_start is not None:
-            on_start(config, criteria)
-        return criteria  # type: ignore[no-any-return]
+            on_start(generation_config, criteria)
+        return criteria
 
-    patches = [hf_internals.replace_stopping_criteria(decoder, watch)]
+    def goes_on(*_args: object, **_kwargs: object) -> bool:
+        return not criteria.is_at_max_length
+
+    patches = [shadow(decoder, "_get_stopping_criteria", watch)]
+    make_criteria = decoder._get_stopping_criteria
     if not has_values(model.device):  # the flag that ends the loop would always be read as false
-        patches.append(hf_internals.end_decoding(decoder, lambda: criteria.is_at_max_length))
+        patches.append(shadow(decoder, "_has_unfinished_sequences", goes_on))
     # The `Trainer` makes `generate` one forward of FSDP2's. Here each token is one, as `answer`
     # sees to, so the ranks need not be kept in step by `generate` either.
     generate = type(module).generate.__get__(module) if model.under_fsdp2 else module.generate
@@ -91,7 +94,7 @@ def with_settings(options: Options, **settings: Any) -> dict[str, Any]:
 def _watched_criteria() -> type[list[Any]]:
     from transformers import StoppingCriteriaList
 
-    class WatchedCriteria(StoppingCriteriaList):
+    class WatchedCriteria(StoppingCriteriaList):  # type: ignore[misc]
         on_step: OnStep | None = None
         is_at_max_length = False
 

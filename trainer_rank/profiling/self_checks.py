@@ -53,7 +53,7 @@ class SelfChecks:
                 f"{model.name} has {model.max_positions} positions, and measuring it takes "
                 f"{SECOND_PROBE.length}."
             )
-        key, work = _set_up_of(model), work or Work()
+        key, work = set_up_of(model), work or Work()
         checked = self._run_if_due(model, self._by_set_up.get(key), work, limit_bytes)
         checked = self._run_at_size_if_due(model, checked, work, limit_bytes)
         self._by_set_up.pop(key, None)
@@ -91,7 +91,7 @@ class SelfChecks:
             return known
         grad = work.grad or (known is not None and known.covered.grad)
         grad = model.sharding.on_any_rank(grad)
-        with _leaving_no_trace(model, limit_bytes):
+        with leaving_no_trace(model, limit_bytes):
             traits = self_check(model, grad)
             if grad and traits.runs_users_code:
                 traits = check_linearity(model, traits)
@@ -110,20 +110,20 @@ class SelfChecks:
             covered.grad, max(work.longest, covered.longest), max(work.rows, covered.rows)
         )
         due = covered if has_more_rows else replace(covered, rows=0)
-        with _leaving_no_trace(model, limit_bytes):
+        with leaving_no_trace(model, limit_bytes):
             traits, is_complete = check_at_size(model, known.traits, due, limit_bytes)
             if covered.grad and has_more_rows and known.covered.rows < MOST_BACKWARD_ROWS:
                 traits = check_gradients_by_row(model, traits, covered, limit_bytes)
         return _Checked(traits, covered, known.trained, None if is_complete else limit_bytes)
 
 
-def _set_up_of(model: CausalLM) -> Hashable:
+def set_up_of(model: CausalLM) -> Hashable:
     """Everything that a self-check's result is taken to depend on."""
     in_train_mode = bytes(bool(vars(module).get("training")) for module in model.modules)
     return repr(model.numerics()), in_train_mode, fingerprint(model.modules)
 
 
 @contextmanager
-def _leaving_no_trace(model: CausalLM, limit_bytes: int) -> Iterator[None]:
+def leaving_no_trace(model: CausalLM, limit_bytes: int) -> Iterator[None]:
     with ledgers.held_to(model.device, limit_bytes), restoring_state(model):
         yield

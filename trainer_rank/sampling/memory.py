@@ -98,7 +98,7 @@ class StepMemory:
         self._attention = {AttentionCall(*call) for call in span.events.attention_calls.values()}
 
     def peak_bytes(self, step: Step) -> int:
-        peak = (self._peak_candidates @ step.terms(self._block_rows)).max()
+        peak = float((self._peak_candidates @ step.terms(self._block_rows)).max())
         workspaces = (cpu_workspace_bytes(c, step.queries, step.keys) for c in self._attention)
         return round(peak) + max(workspaces, default=0)
 

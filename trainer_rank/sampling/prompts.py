@@ -36,6 +36,7 @@ class Prompts:
     """
 
     def __init__(self, model: CausalLM, given: Options, *, share_prompts: bool) -> None:
+        _check_call(model, given["input_ids"])
         self.given = {name: value for name, value in given.items() if value is not None}
         self._inputs = {name: self.given[name] for name in PER_TOKEN if name in self.given}
         self._options = {name: value for name, value in given.items() if name not in PER_TOKEN}
@@ -142,6 +143,19 @@ class Prompts:
         return next((name for name in self.given if name not in known), None)
 
 
+def _check_call(model: CausalLM, input_ids: object) -> None:
+    if model.is_classifier or not hasattr(model.module, "generate"):
+        raise ValueError(f"generate() needs a model that can generate, and {model.name} cannot.")
+    if not isinstance(input_ids, torch.Tensor) or input_ids.dtype not in (torch.int, torch.long):
+        found = getattr(input_ids, "dtype", type(input_ids).__name__)
+        raise TypeError(f"input_ids must be a tensor of int64 or int32; found {found}")
+    if input_ids.ndim != 2 or (len(input_ids) and not input_ids.shape[1]):
+        raise ValueError(
+            f"input_ids must have shape [B, T], with at least one token; found "
+            f"{list(input_ids.shape)}"
+        )
+
+
 def _read_inputs(model: CausalLM, inputs: Mapping[str, Any]) -> dict[str, Ints]:
     """Checks the inputs that have a value for each token, and copies them to the host as rows."""
     shape, on_host = inputs["input_ids"].shape, {}
@@ -161,7 +175,7 @@ def _read_inputs(model: CausalLM, inputs: Mapping[str, Any]) -> dict[str, Ints]:
 def _unknown_setting(config: Any) -> str | None:
     if config is None:
         return "a decoding loop of the model's own"
-    mode = config.get_generation_mode().value
+    mode: str = config.get_generation_mode().value
     if mode not in _DECODING_MODES:
         return mode.replace("_", " ")
     if config.guidance_scale not in (None, 1):
@@ -199,7 +213,8 @@ def _join(
     each = len(parts[0]) // len(waves[0])
     whole = parts[0].new_full((count * each, *max(part.shape[1:] for part in parts)), fill)
     for rows, part in zip(waves, parts, strict=True):
-        whole[(_places(rows, each, whole.device), *map(slice, part.shape[1:]))] = part
+        columns = whole if part.ndim == 1 else whole[:, : part.shape[1]]
+        columns[_places(rows, each, whole.device)] = part
     return whole
 
 

@@ -130,8 +130,6 @@ class Sampler:
         """A planner for these prompts, or what keeps their memory from being measured."""
         model, limit_bytes = self._model, self._budget.limit_bytes()
         trials, length = Trials(model, adapter, prompts, self._forward), prompts.config.max_length
-        if model.max_positions is not None:  # past which the model raises
-            length = max(prompts.width + 1, min(length, model.max_positions + prompts.width))
         # Past this length, a row's positions depend on the longest row that is in the forward.
         rescales = model.rope_length_limit is not None and length > model.rope_length_limit
         try:
@@ -188,7 +186,8 @@ class Sampler:
 
     def _bytes_beside_waves(self, prompts: Prompts, planner: WavePlanner) -> int:
         """What only a call of several waves needs: their results, and a copy that joins them."""
-        rows, steps = prompts.count * prompts.config.num_beams, planner.length - planner.width
+        rows: int = prompts.count * prompts.config.num_beams
+        steps = planner.length - planner.width
         nbytes = rows * planner.length * _ID_BYTES
         nbytes += planner.memory.collected_bytes(prompts.count, steps)
         if prompts.users_processors:  # which are given the whole batch's scores, and return them
@@ -219,7 +218,9 @@ class Sampler:
         make_room(device, wave.required_bytes)
         answer = forker.answer if planner.abilities.forks else self._forward_if_sharded()
         with closing(record.start(device, lambda: None)) as monitor, monitor.child():
-            result = run_generate(self._model, prompts.options(wave.rows), answer, on_start, on_step)
+            result = run_generate(
+                self._model, prompts.options(wave.rows), answer, on_start, on_step
+            )
             if len(wave.rows) < prompts.count and not isinstance(result, torch.Tensor):
                 result = type(result)(**_without_cache(result))
         self._kept = forker.kept

@@ -37,7 +37,7 @@ from trainer_rank.utils.torch_internals import version_counter
 # The sample is two sequences with a common prefix, each with a branch of its own.
 _PREFIX, _BRANCH = 3, 4
 # Fused recurrent kernels pad their input to blocks of this size, where no observer can see it.
-_USUAL_BLOCK_ROWS = 64
+USUAL_BLOCK_ROWS = 64
 _REPEATS = 3  # that must agree, before a difference is put down to the tokens and not to chance
 _MOST_VALUES = 2**16  # in a larger tensor, only a write that autograd counts is seen
 
@@ -61,7 +61,7 @@ def self_check(model: CausalLM, grad: bool = False) -> ModelTraits:
     transform = transforms.of(response)
 
     # Its prefix, before other tokens. This second forward also shows what a forward writes.
-    marks, padding = _marks_of(model), _BlockPadding(len(sibling))
+    marks, padding = _marks_of(model), BlockPadding(len(sibling))
     prefix = trials.run(pad([sibling]), rows[:_PREFIX], like=expected, observer=padding)
     written = [place for place, mark in _marks_of(model).items() if marks.get(place, mark) != mark]
     if not holds(torch.equal(response.logits, trials.response.logits), model.device):
@@ -74,13 +74,13 @@ def self_check(model: CausalLM, grad: bool = False) -> ModelTraits:
         transforms,
         router_row_bytes=routers.row_bytes(len(sequence)),
         runs_users_code=users_code.ran or has_backward_hooks(model.modules),
-        padded_block_rows=padding.block_rows or _USUAL_BLOCK_ROWS,
+        padded_block_rows=padding.block_rows or USUAL_BLOCK_ROWS,
     )
     if trials.agree(prefix, expected):
         packing = PackingCheck(trials, sequence, sibling, _PREFIX, expected)
         traits = replace(traits, why_not_packed=packing.why_not_packed())
         if traits.packed and model.mixers:
-            block_rows = packing.scans.block_rows or _USUAL_BLOCK_ROWS
+            block_rows = packing.scans.block_rows or USUAL_BLOCK_ROWS
             traits = replace(
                 traits, packed_block_rows=block_rows, has_varlen_kernel=packing.scans.varlen
             )
@@ -135,7 +135,7 @@ def _draws_for_whole_sequences(
     return isinstance(found, Exception) or not trials.agree(found, expected)
 
 
-class _BlockPadding(Interceptor):
+class BlockPadding(Interceptor):
     """Notices `rows` being padded to a power of two, as a recurrent layer fills its blocks."""
 
     def __init__(self, rows: int) -> None:
