@@ -7,11 +7,23 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+# As in conftest.py, the garbage collector is kept from looking through the libraries' objects.
+_CALL = """
+import gc
+gc.disable()
+from {module} import {name} as function
+gc.freeze()
+gc.enable()
+try:
+    function(*{args!r})
+finally:
+    gc.unfreeze()
+"""
 
 
 def run_isolated(function, *args, env=None):
     module = inspect.getmodule(function).__name__
-    code = f"from {module} import {function.__name__} as f; f(*{args!r})"
+    code = _CALL.format(module=module, name=function.__name__, args=args)
     return run_python(["-c", code], env=env)
 
 

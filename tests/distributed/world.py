@@ -88,6 +88,7 @@ def _serve(pipe, rank, size, port, backend):
     while True:
         case, args, kwargs = pipe.recv()
         gc.collect()  # an earlier case's tensors must not be freed inside this one's limit
+        gc.freeze()  # as in conftest.py
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("error", TrainerRankWarning)
