@@ -13,6 +13,7 @@ from tests.architectures import VOCAB, build
 from trainer_rank import ForwardInput, PeakTracker, TrainerRank, TrainerRankMemoryError
 from trainer_rank.carry.offload import Offload
 from trainer_rank.cli.capacity import Capacity
+from trainer_rank.cli.card import Footprint
 from trainer_rank.cli.plan import plan_request
 from trainer_rank.model.from_config import read_config, with_dummy_weights
 from trainer_rank.testing import cpu_memory_limit
@@ -192,6 +193,8 @@ def test_a_vision_language_model_is_planned_for_text(plan):
     found = plan(model, 700_000)
     assert (found["architecture"], found["text_only"]) == (type(model).__name__, True)
     assert step(model, 2, found["longest_sequence"], 700_000)[1] > 525_000
+    gradients = [p.grad for p in model.parameters() if p.grad is not None]
+    assert Footprint.of(model).gradient_bytes == sum(gradient.nbytes for gradient in gradients)
 
 
 def test_a_lora_is_suggested_only_where_it_helps(plan, refusal, tmp_path):
@@ -222,7 +225,12 @@ def test_a_name_on_the_hub_gives_the_models_size_and_type():
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ([], "required: --budget"),
+        ([], "one of the arguments --card --budget is required"),
+        (["--card", "24GB", "--budget", "1GiB"], "not allowed with argument --card"),
+        (["--card", "A100"], "--card must be one card's memory, such as 24GiB"),
+        (["--card", "0"], "--card must be one card's memory, such as 24GiB"),
+        (["--card", "4090"], "--card 4090 needs a unit"),
+        (["--card", "24GB", "--load_in_4bit"], "Pass --lora too"),
         (["--budget", "lots"], "--budget must be a positive number of bytes"),
         (["--budget", "1GiB", "--lora", "0"], "--lora must be a rank of at least 1"),
         (["--budget", "1GiB", "--length", "0"], "--length must be from 1 to"),
@@ -251,6 +259,9 @@ def test_a_bad_model_is_one_line(refusal, tmp_path):
     assert "'t5' is not a causal LM" in said()
     AutoConfig.for_model("llama", quantization_config={"bits": 4}).save_pretrained(tmp_path)
     assert "quantised" in said()
+    eight_bits = {"quant_method": "bitsandbytes", "load_in_8bit": True, "load_in_4bit": False}
+    AutoConfig.for_model("llama", quantization_config=eight_bits).save_pretrained(tmp_path)
+    assert "quantised with bitsandbytes in 8 bits" in said()
 
 
 def test_a_model_that_fails_in_its_forward_is_one_line(refusal, tmp_path):

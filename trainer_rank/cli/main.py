@@ -11,8 +11,9 @@ from typing import NoReturn
 
 from trainer_rank.carry.offload import Offload
 from trainer_rank.cli import doctor, plan
-from trainer_rank.cli.answer import describe
+from trainer_rank.cli.answer import Answer, NoRoom, describe
 from trainer_rank.cli.capacity import MOST_TOKENS
+from trainer_rank.cli.card import join_unit, parse_card
 from trainer_rank.cli.report.page import render
 from trainer_rank.cli.report.records import read_log
 from trainer_rank.errors import TrainerRankMemoryError, TrainerRankRuntimeSupportError
@@ -37,7 +38,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
-    arguments = _parser().parse_args(argv)
+    arguments = _parser().parse_args(join_unit(sys.argv[1:] if argv is None else argv))
     try:
         status: int = arguments.run(arguments)
         sys.stdout.flush()
@@ -66,16 +67,29 @@ def _parser() -> argparse.ArgumentParser:
 
     command("doctor", _doctor, "Show what is installed and loaded, and run a quick self-test.")
 
-    add = command("plan", _plan, "Show what fits in a budget. No weights are read.").add_argument
+    planner = command("plan", _plan, "Show what fits on a card. No weights are read.")
+    add = planner.add_argument
+    add_size = planner.add_mutually_exclusive_group(required=True).add_argument
     add("model", metavar="MODEL", help="a Hugging Face name, or a folder with a config.json")
-    add(
+    add_size(
+        "--card",
+        metavar="SIZE",
+        help="the GPU's whole memory, such as 24GiB. The weights, the optimizer's state and the "
+        "CUDA context come out of it",
+    )
+    add_size(
         "--budget",
-        required=True,
         metavar="SIZE",
         help="such as 20GiB. As with memory_budget, it holds activations and gradients; the "
         "weights and the optimizer's state are outside it",
     )
     add("--lora", type=int, metavar="R", help="train a LoRA of this rank on every linear layer")
+    add(
+        "--load-in-4bit",
+        "--load_in_4bit",
+        action="store_true",
+        help="quantise the linear layers with bitsandbytes, for QLoRA",
+    )
     add("--length", type=int, metavar="N", help="also say how one request of N tokens would run")
     add("--recompute", choices=("auto", "model"), default="auto", help="as TrainerRank's option")
     add("--checkpointing", action="store_true", help="switch on the model's own checkpointing")
@@ -85,7 +99,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="WHERE",
         help="where the state of chunks may wait: auto (host memory for a GPU), off, or a folder",
     )
-    add("--dtype", choices=("float32", "bfloat16", "float16"), help="the model's own by default")
+    add(
+        "--dtype",
+        choices=("auto", "float32", "bfloat16", "float16"),
+        default="auto",
+        help="of the weights: the model's own by default. TRL loads float32 unless told",
+    )
+    add("--bf16", action="store_true", help="compute under bfloat16 autocast, as TRL does")
     add("--device", help="where to measure: cpu, cuda or cuda:N; a GPU by default, if there is one")
     add("--json", action="store_true", help="print one JSON object")
 
@@ -115,19 +135,25 @@ def _plan(arguments: argparse.Namespace) -> int:
         raise ValueError(f"--lora must be a rank of at least 1; found {arguments.lora}")
     if arguments.length is not None and not 1 <= arguments.length <= MOST_TOKENS:
         raise ValueError(f"--length must be from 1 to {MOST_TOKENS:,}; found {arguments.length}")
-    found = plan.make(
+    question = plan.Question(
         arguments.model,
-        parse_bytes("--budget", arguments.budget),
         lora_rank=arguments.lora,
+        load_in_4bit=arguments.load_in_4bit,
+        dtype=None if arguments.dtype == "auto" else arguments.dtype,
+        bf16=arguments.bf16,
         checkpointing=arguments.checkpointing,
         recompute=arguments.recompute,
         offload=_offload(arguments.offload),
         length=arguments.length,
-        dtype=arguments.dtype,
         device=arguments.device,
     )
+    found: Answer | NoRoom
+    if arguments.card is None:
+        found = plan.within_budget(question, parse_bytes("--budget", arguments.budget))
+    else:
+        found = plan.on_card(question, parse_card(arguments.card))
     print(json.dumps(found, indent=2) if arguments.json else describe(found))
-    return 0
+    return 1 if found["card"] and not found["card"]["fits"] else 0
 
 
 def _offload(where: str) -> Offload:

@@ -5,11 +5,12 @@ random numbers: no weight is downloaded, and a model of any size takes the memor
 matrix.
 """
 
+import copy
 import importlib.util
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.model.four_bits import FourBits
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -64,17 +66,17 @@ def with_dummy_weights(
     dtype: torch.dtype | None = None,
     *,
     lora_rank: int | None = None,
+    four_bits: FourBits | None = None,
     checkpointing: bool = False,
 ) -> nn.Module:
-    """The model in train mode. Its default `dtype` is the one that `from_pretrained` would use."""
-    if getattr(config, "quantization_config", None):
-        raise TrainerRankRuntimeSupportError(
-            "A quantised model cannot be measured without its weights. Name the model that it was "
-            "made from, or a copy of its config.json without quantization_config."
-        )
+    """The model in train mode. Its default `dtype` is the one that `from_pretrained` would use.
+
+    On the meta device it takes no memory and little time, and serves only for counting.
+    """
+    config = copy.deepcopy(config)  # transformers writes the dtype into it
     if lora_rank is not None:
         _require("peft")
-    with _quiet_transformers() as transformers:
+    with _quiet_transformers() as transformers, device if device.type == "meta" else nullcontext():
         auto_class = _auto_class(transformers, config)
         try:
             # torch's annotation leaves out that the hook may return a replacement.
@@ -86,7 +88,10 @@ def with_dummy_weights(
             raise ValueError(
                 f"Cannot make a model of this configuration: {_first_paragraph(error)}"
             ) from None
-        _fill_from_one_block(model, device)
+        if four_bits is not None:
+            four_bits.replace_layers(model)
+        if device.type != "meta":
+            _fill_from_one_block(model, device)
         model.to(device)
         if checkpointing:
             newer = getattr(model, "activation_checkpointing_enable", None)
@@ -99,6 +104,18 @@ def with_dummy_weights(
             model = get_peft_model(model, lora)
     trained: nn.Module = model.train()
     return trained
+
+
+def has_vision_encoder(model: nn.Module) -> bool:
+    return getattr(model.config, "vision_config", None) is not None
+
+
+def trained_on_text(model: Any) -> list[nn.Parameter]:
+    """The parameters to which text gives a gradient, which those of a vision encoder are not."""
+    if has_vision_encoder(model):
+        parts = model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()
+        model = nn.ModuleList(parts)
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
 def layers_without_lora(model: nn.Module) -> list[str]:

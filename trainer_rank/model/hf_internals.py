@@ -48,6 +48,11 @@ def requires_input_gradients(model_attributes: Mapping[str, Any]) -> bool:
     return bool(model_attributes.get("_require_grads_hooks"))
 
 
+def modules_kept_in_float32(model: Any) -> list[str]:
+    """The names of the modules that transformers never quantises, for their precision."""
+    return list(getattr(model, "_keep_in_fp32_modules", None) or ())
+
+
 def is_offloaded(module: nn.Module) -> bool:
     """Whether accelerate fetches this module's weights for each forward, as a `device_map` asks."""
     hook = vars(module).get("_hf_hook")
