@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 
-from trainer_rank.cli.report.markup import Markup, counted, duration, number, size, tag
+from trainer_rank.cli.report.markup import Markup, clipped, counted, duration, number, size, tag
 from trainer_rank.cli.report.records import Record, Summary
 
 _LIMITS = ("memory", "items", "max_child_tokens", "padding", "speed", "loss_unknown")
@@ -38,10 +38,12 @@ class Timeline:
         self._step = (_WIDTH - _LEFT - _RIGHT) / len(self._columns)
         # A column shows the memory of its fullest micro-batch, so no near miss is averaged away.
         self._shown = [column.fullest or column.records[0] for column in self._columns]
-        self._highest = max(
+        self._step_peaks = [c.step_peak and c.step_peak.step_peak_bytes for c in self._columns]
+        highest = max(
             (max(r.peak_bytes or 0, r.predicted_bytes) for r in self._shown if r.ran),
             default=max(r.available_bytes for r in self._shown),
         )
+        self._highest = max(highest, *(peak or 0 for peak in self._step_peaks))
 
     @property
     def limit_is_off_scale(self) -> bool:
@@ -63,6 +65,7 @@ class Timeline:
         shapes = [
             self._steps(available, scale, "free", filled=True),
             scale.grid(lambda value: f"{value:,g} {unit}"),
+            self._bars(self._step_peaks, scale, "step"),
             self._bars(peaks, scale, "measured"),
             self._bars(over, scale, "bad"),
             self._dashes(predicted, scale),
@@ -160,11 +163,16 @@ class Timeline:
     def _memory_note(self, column: Summary) -> str:
         record = column.fullest or column.records[0]
         troubles = sorted({kind.label for kind, _ in column.troubles})
+        in_step = []
+        if column.step_peak is not None:
+            peak = column.step_peak
+            in_step = [f"whole step {size(peak.step_peak_bytes)}, {place_in_step(peak)}"]
         return "\n".join(
             [
                 f"measured {size(record.peak_bytes)}, predicted {size(record.predicted_bytes)}, "
                 f"available {size(record.available_bytes)}",
                 f"line {record.line:,}, call {record.call:,}, {counted(record.items, 'item')}",
+                *in_step,
                 *troubles,
             ]
         )
@@ -256,6 +264,11 @@ class _Scale:
             shapes.append(tag("path", d=f"M{_LEFT} {y:.1f}H{_WIDTH - _RIGHT}", class_="grid"))
             shapes.append(tag("text", text, x=_LEFT - 8, y=y + 4, text_anchor="end"))
         return tag("g", shapes)
+
+
+def place_in_step(record: Record) -> str:
+    """For example "step 3, sampling"."""
+    return f"step {number(record.step)}, {clipped(record.pass_name or '')}"
 
 
 def limit_class(limited_by: str) -> str:

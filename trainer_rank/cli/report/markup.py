@@ -136,7 +136,7 @@ path.budget { stroke-width: 1.4; stroke-dasharray: 6 4; }
 .available, .by-other { --color: var(--soft); }
 .predicted, .budget { --color: var(--ink); }
 .measured, .by-memory, .computed { --color: var(--blue); }
-.asked, .by-speed { --color: var(--pale); }
+.asked, .by-speed, .step { --color: var(--pale); }
 .speed, .by-padding { --color: var(--teal); }
 .replayed, .retried, .by-loss_unknown { --color: var(--amber); }
 .recomputed, .by-max_child_tokens { --color: var(--violet); }

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 
-from trainer_rank.cli.report.charts import Timeline, limit_class
+from trainer_rank.cli.report.charts import Timeline, limit_class, place_in_step
 from trainer_rank.cli.report.markup import (
     NOTHING,
     STYLE,
@@ -54,6 +54,7 @@ def render(name: str, records: Sequence[Record], warnings: Sequence[str]) -> str
         tag("div", _tiles(whole), class_="tiles"),
         _charts(whole),
         _troubles(whole),
+        _passes(whole),
         _limits(whole),
         _savings(whole.ran),
         _writers(writers) if len(writers) > 1 else (),
@@ -84,6 +85,12 @@ def _tiles(whole: Summary) -> Iterator[Markup]:
     kinds = Counter(kind for kind, _ in whole.troubles)
     note = ", ".join(f"{count:,} {kind.label.lower()}" for kind, count in kinds.most_common())
     yield tile("Micro-batches", f"{len(whole.records):,}", note or "all fitted", bool(kinds))
+    peak = whole.step_peak
+    if peak is not None:
+        note = place_in_step(peak)
+        if peak.budget_bytes is not None:
+            note += f"; budget {size(peak.budget_bytes)}"
+        yield tile("Peak of a step", size(peak.step_peak_bytes), note, peak.step_is_over_budget)
     fullest = whole.fullest
     if fullest is not None:
         note = f"{size(fullest.peak_bytes)} of {size(fullest.available_bytes)}"
@@ -116,6 +123,8 @@ def _key(kind: str, label: str) -> Markup:
 
 def _memory(summary: Summary, timeline: Timeline, title: str, height: int) -> Markup:
     keys = {"measured": "measured", "predicted": "predicted"}
+    if summary.step_peak is not None:
+        keys["step"] = "whole step"
     if timeline.limit_is_off_scale:
         least = min(record.available_bytes for record in summary.records)
         title += f" (far below the limit, {size(least)} or more)"
@@ -198,6 +207,8 @@ def _troubles(whole: Summary) -> Markup:
 def _explanation(kind: Trouble, record: Record) -> str:
     if kind is Trouble.ABANDONED:
         return "Left by a break or an error in the loop body."
+    if kind is Trouble.STEP_OVER_BUDGET:
+        return f"The whole step peaked at {size(record.step_peak_bytes)}: {place_in_step(record)}."
     if record.loop_body_ran_out:
         return "Your loss or backward ran out of memory. It needed more than was measured."
     if record.misses and kind is not Trouble.OVER_ITS_LIMIT:
@@ -208,6 +219,43 @@ def _explanation(kind: Trouble, record: Record) -> str:
     if record.floor_bytes > record.predicted_bytes:
         return f"A floor decided: this split was seen to peak at {size(record.floor_bytes)}."
     return f"Its smallest plan was predicted at {size(record.predicted_bytes)}, before the margin."
+
+
+def _passes(whole: Summary) -> Markup:
+    """A row for each pass of a trainer's steps, in the order in which they first ran."""
+    by_name = defaultdict(list)
+    for record in whole.ran:
+        if record.pass_name is not None:
+            by_name[record.pass_name].append(record)
+    if not by_name:
+        return join()
+    rows = []
+    for name, records in list(by_name.items())[:_MOST_TROUBLES]:
+        summary = Summary(records)
+        rows.append(
+            [
+                clipped(name),
+                number(len(records)),
+                duration(sum(record.seconds for record in records)),
+                size(max(record.peak_bytes or 0 for record in records)),
+                size(summary.step_peak and summary.step_peak.step_peak_bytes),
+                number(summary.sharing, ".2f"),
+                number(summary.tokens_per_second),
+            ]
+        )
+    headings = ["Pass", "Micro-batches", "Time", "Own peak", "Step's peak", "Sharing", "Tokens/s"]
+    note = (
+        "The step's peak also has what the step held then, such as the gradients of its earlier "
+        "batches, and what ran just before the pass, such as a reward function."
+    )
+    return _section(
+        "The passes of a step",
+        table(headings, rows, range(1, 7)),
+        tag("p", note, class_="note"),
+        shown=_MOST_TROUBLES,
+        of=len(by_name),
+        which="first",
+    )
 
 
 def _limits(whole: Summary) -> Markup:
@@ -303,7 +351,7 @@ def _micro_batches(records: Sequence[Record]) -> Markup:
     fullest = heapq.nlargest(_MOST_ROWS, records, key=lambda record: record.fullness)
     rows = (
         [
-            _writer(r),
+            _writer(r) if r.pass_name is None else f"{_writer(r)}, {place_in_step(r)}",
             clipped(r.outcome),
             clipped(r.limited_by),
             *map(number, (r.line, r.call, r.items, r.logical_tokens, r.packed_tokens)),

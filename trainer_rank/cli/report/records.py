@@ -28,6 +28,9 @@ class Record:
     limited_by: str
     misses: tuple[str, ...]  # the error of each forward that ran out of memory
     split: bool | None  # `None` where a log from before this field leaves it in doubt
+    pass_name: str | None  # the log's `pass`. Only a trainer writes it, and the two on steps
+    step: int | None
+    step_peak_bytes: int | None
     loop_body_ran_out: bool  # of memory, in the caller's loss or backward
     time: float
     seconds: float
@@ -57,6 +60,10 @@ class Record:
     def fullness(self) -> float:
         """Its peak, as a fraction of the memory that was available to it."""
         return (self.peak_bytes or 0) / max(1, self.available_bytes)
+
+    @property
+    def step_is_over_budget(self) -> bool:
+        return self.budget_bytes is not None and (self.step_peak_bytes or 0) > self.budget_bytes
 
 
 _NAMES = {kind: [f.name for f in fields(Record) if f.type == kind] for kind in (str, float, int)}
@@ -121,11 +128,15 @@ def _record(found: dict[str, object], line: int) -> Record:
     split = found.get("split")
     if not isinstance(split, bool | None):
         raise ValueError("split is not true or false")
+    pass_name = found.get("pass")
+    if not isinstance(pass_name, str | None):
+        raise ValueError("pass is not text")
     # A forward that ended the call is its own last miss. The plan after a miss is a smaller one.
     required = [miss.get("estimated_required_bytes") for miss in misses]
     forward_ran_out = required[-1:] == [values["estimated_required_bytes"]]
     return Record(
         **values,
+        pass_name=pass_name,
         misses=tuple(str(miss.get("error", "")) for miss in misses),
         split=_infer_split(values) if split is None else split,
         loop_body_ran_out=values["outcome"] == "out_of_memory" and not forward_ran_out,
@@ -161,6 +172,7 @@ class Trouble(enum.Enum):
     REFUSED = enum.auto()
     OUT_OF_MEMORY = enum.auto()
     OVER_ITS_LIMIT = enum.auto()
+    STEP_OVER_BUDGET = enum.auto()
     ABANDONED = enum.auto()
     RETRIED = enum.auto()
 
@@ -182,6 +194,7 @@ class Summary:
         troubles: Those with which something went wrong, each after what that was.
         ran: Those that got as far as their outputs. The figures below are of these.
         fullest: The one whose measured peak came nearest to the memory available to it.
+        step_peak: The one by whose end a trainer's whole step had its highest peak.
         limits: How often each `limited_by` occurs.
         doubtful_split_count: Those with several children in an older log, which does not say why.
         sharing: The tokens asked for, for each row computed.
@@ -201,6 +214,8 @@ class Summary:
         self.ran = ran = [record for record in records if record.ran]
         measured = (record for record in ran if record.peak_bytes is not None)
         self.fullest = max(measured, key=lambda record: record.fullness, default=None)
+        in_steps = (record for record in ran if record.step_peak_bytes is not None)
+        self.step_peak = max(in_steps, key=lambda record: record.step_peak_bytes or 0, default=None)
         self.limits = Counter(record.limited_by for record in ran)
         self.split_count = sum(record.split is True for record in ran)
         self.doubtful_split_count = sum(record.split is None for record in ran)
@@ -227,6 +242,8 @@ def _trouble(record: Record) -> Trouble | None:
         return Trouble.OUT_OF_MEMORY
     if record.fullness > 1:
         return Trouble.OVER_ITS_LIMIT
+    if record.step_is_over_budget:
+        return Trouble.STEP_OVER_BUDGET
     if record.outcome == "abandoned":
         return Trouble.ABANDONED
     return Trouble.RETRIED if record.misses else None
