@@ -12,6 +12,7 @@ from tests.trl.trainers import (
     assert_same_logs,
     both,
     dataset,
+    keep_turns,
     make,
 )
 from trainer_rank import PeakTracker
@@ -57,15 +58,15 @@ allow_return_outputs = pytest.mark.filterwarnings("ignore:`return_outputs=True`:
 
 
 def assert_evaluates_as_stock(name, settings=None, preprocess=None, **options):
+    turns = []
+
     def evaluate(kind, **budget):
         data = dataset(name, ROWS // 4 if name in ONLINE else ROWS)
         settings_ = {"per_device_eval_batch_size": ROWS, **(settings or {})}
         trainer = make(kind, settings_, eval_dataset=data, **options, **budget)
         trainer.preprocess_logits_for_metrics = preprocess
-        if name in ONLINE:  # sampling is TRL's, and would set the peak
-            completions = [[3 + row, 4 + row % 5, 2] for row in range(ROWS)]
-            sampled = (completions, None, None) if name == "GRPO" else completions
-            trainer._generate_single_turn = lambda *_, **__: sampled
+        if name in ONLINE:  # ours samples in waves, and then gets the stock completions
+            turns[:] = [keep_turns(trainer, turns and turns[0])]
         with PeakTracker("cpu") as tracker:
             return trainer.evaluate(), tracker.peak_bytes
 

@@ -18,6 +18,7 @@ from tests.integrations.test_trainer_ranks import use_fsdp
 from tests.model.test_compiled import Backend
 from tests.reference import assert_same_gradients
 from tests.trl.test_refusals import adding
+from tests.trl.test_tools import ScriptedTurns, train_with_tools
 from tests.trl.trainers import (
     SCRATCH,
     assert_matches_stock,
@@ -111,6 +112,25 @@ def test_ddp_gives_the_stock_gradients_and_metrics(on_two_ranks, name, settings,
 def test_fsdp2_gives_the_stock_gradients_and_metrics(on_two_ranks, name, settings, peft):
     first, second = on_two_ranks(matches_stock, name, settings, peft, sharded=True)
     assert first == second
+
+
+class ShardedWithTools(Sharded, ScriptedTurns):
+    pass
+
+
+def one_rank_calls_tools():
+    """The stock trainer would hang under FSDP2, so it runs under DDP."""
+    expected = train_with_tools(both("GRPO", ScriptedTurns)[0])
+    AcceleratorState._reset_state(reset_partial_state=True)
+    found = train_with_tools(both("GRPO", ShardedWithTools)[1])
+    assert isinstance(found.trainer.model, FSDPModule)
+    assert_same_training(found, expected)
+    return [(record["rank"], record["items"]) for record in found.passes("sampling")]
+
+
+@pytest.mark.slow
+def test_under_fsdp2_a_rank_without_tool_calls_joins_the_others_turns(on_two_ranks):
+    assert list(on_two_ranks(one_rank_calls_tools)) == [[(0, 3)], []]
 
 
 def compiles_sharded_layers():

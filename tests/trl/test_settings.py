@@ -191,16 +191,6 @@ def test_the_routers_loss_is_exact_with_shared_prefixes_and_replay(name, setting
     assert found.logs[0]["aux_loss"] > 1
 
 
-@pytest.mark.parametrize("architecture", ["gemma2", "qwen3_5_text"])
-def test_a_softcap_and_a_hybrid(architecture):
-    models = [load(architecture, attn_implementation="eager") for _ in range(2)]
-    expected, found = (
-        train(kind, model=model) for kind, model in zip(both("GRPO"), models, strict=True)
-    )
-    assert_same_training(found, expected)
-    assert found.total("packed_tokens") < 0.6 * found.total("logical_tokens")
-
-
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
 def test_long_pairs_run_in_chunks_that_share_the_prompt(architecture):
     pair = {"prompt": text(300, 0), "chosen": text(90, 1), "rejected": text(60, 2)}

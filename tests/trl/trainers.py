@@ -1,6 +1,7 @@
 """TRL's trainers and ours, on the same tiny model and data, and what each of them did."""
 
 import atexit
+import copy
 import json
 import os
 import shutil
@@ -59,6 +60,18 @@ class Trained(NamedTuple):
     logs: list
     all_records: list  # of our log, one for each pass or micro-batch
     trainer: object
+    turns: list  # that were sampled, each with the random state after it
+
+    @property
+    def completions(self):
+        return [turn[0] if isinstance(turn, tuple) else turn for turn, _ in self.turns]
+
+    @property
+    def required_mib(self):
+        """What the step was predicted to need. If it samples, this is for its update alone."""
+        if not self.turns:
+            return self.highest("memory_predicted_mib")
+        return max(record["estimated_required_bytes"] for record in self.records) / 2**20
 
     @property
     def records(self):
@@ -181,7 +194,24 @@ def make(kind, settings=None, architecture="llama", peft=False, **options):
         return kind(args=config(name, **settings or {}), **options)
 
 
-def train(kind, *setup, prepare=None, resume=None, rank_options=None, **options):
+def keep_turns(trainer, given):
+    """Returns a list that gets each turn. After sampling, any `given` turn takes its place."""
+    kept, sample = [], trainer._generate_single_turn
+
+    def keep(*args, **kwargs):
+        turn = sample(*args, **kwargs)
+        if given:
+            turn, state = copy.deepcopy(given[len(kept)])
+            torch.set_rng_state(torch.from_numpy(state))
+        kept.append((copy.deepcopy(turn), torch.get_rng_state().numpy().copy()))
+        return turn
+
+    trainer._generate_single_turn = keep
+    return kept
+
+
+def train(kind, *setup, prepare=None, resume=None, rank_options=None, turns=(), **options):
+    """Waves change the draws. So a run under a tight budget is given another run's `turns`."""
     log = Path(tempfile.mkdtemp(dir=scratch())) / "log.jsonl"
     if issubclass(kind, getattr(ours, f"{kind._name}Trainer")):
         options["rank_options"] = {"log": log, **(rank_options or {})}
@@ -190,9 +220,11 @@ def train(kind, *setup, prepare=None, resume=None, rank_options=None, **options)
     trainer.add_callback(kept := KeepGradients())
     if prepare is not None:
         prepare(trainer)
+    turns = keep_turns(trainer, turns) if kind._name in SAMPLING else []
     trainer.train(resume_from_checkpoint=resume)
     lines = [line for path in log.parent.iterdir() for line in path.read_text().splitlines()]
-    return Trained(kept.steps, trainer.state.log_history, list(map(json.loads, lines)), trainer)
+    records = list(map(json.loads, lines))
+    return Trained(kept.steps, trainer.state.log_history, records, trainer, turns)
 
 
 def both(name, extend=None):
@@ -214,6 +246,7 @@ def assert_same_logs(found, expected, tolerance=1e-4):
 
 def assert_same_training(found, expected, tolerance=1e-4):
     assert any(gradient.any() for gradient in expected.gradients[0].values())
+    assert found.completions == expected.completions
     for pair in zip(found.gradients, expected.gradients, strict=True):
         assert_same_gradients(*pair, tolerance)
     assert_same_logs(found.logs, expected.logs, tolerance)
@@ -233,8 +266,9 @@ def assert_matches_stock(name, *setup, extend=None, tolerance=1e-4, fraction=0.6
     if fraction is None:
         return found
 
-    budget_mib = fraction * found.highest("memory_predicted_mib")
-    found = train(budgeted, *setup, memory_budget=budget_mib * 2**20, **options)
+    budget_mib = fraction * found.required_mib
+    options |= {"memory_budget": budget_mib * 2**20, "turns": expected.turns}
+    found = train(budgeted, *setup, **options)
     assert_same_training(found, expected, tolerance)
     assert found.highest("memory_peak_mib") <= budget_mib
     if name == "SFT" and not hasattr(extend, "compute_loss") and "aux_loss" not in found.logs[0]:

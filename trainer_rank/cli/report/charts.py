@@ -38,7 +38,7 @@ class Timeline:
         self._step = (_WIDTH - _LEFT - _RIGHT) / len(self._columns)
         # A column shows the memory of its fullest micro-batch, so no near miss is averaged away.
         self._shown = [column.fullest or column.records[0] for column in self._columns]
-        self._step_peaks = [c.step_peak and c.step_peak.step_peak_bytes for c in self._columns]
+        self._step_peaks = [column.step_peak_bytes for column in self._columns]
         highest = max(
             (max(r.peak_bytes or 0, r.predicted_bytes) for r in self._shown if r.ran),
             default=max(r.available_bytes for r in self._shown),

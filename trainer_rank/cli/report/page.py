@@ -238,7 +238,7 @@ def _passes(whole: Summary) -> Markup:
                 number(len(records)),
                 duration(sum(record.seconds for record in records)),
                 size(max(record.peak_bytes or 0 for record in records)),
-                size(summary.step_peak and summary.step_peak.step_peak_bytes),
+                size(summary.step_peak_bytes),
                 number(summary.sharing, ".2f"),
                 number(summary.tokens_per_second),
             ]

@@ -195,6 +195,7 @@ class Summary:
         ran: Those that got as far as their outputs. The figures below are of these.
         fullest: The one whose measured peak came nearest to the memory available to it.
         step_peak: The one by whose end a trainer's whole step had its highest peak.
+        step_peak_bytes: That peak.
         limits: How often each `limited_by` occurs.
         doubtful_split_count: Those with several children in an older log, which does not say why.
         sharing: The tokens asked for, for each row computed.
@@ -216,6 +217,7 @@ class Summary:
         self.fullest = max(measured, key=lambda record: record.fullness, default=None)
         in_steps = (record for record in ran if record.step_peak_bytes is not None)
         self.step_peak = max(in_steps, key=lambda record: record.step_peak_bytes or 0, default=None)
+        self.step_peak_bytes = None if self.step_peak is None else self.step_peak.step_peak_bytes
         self.limits = Counter(record.limited_by for record in ran)
         self.split_count = sum(record.split is True for record in ran)
         self.doubtful_split_count = sum(record.split is None for record in ran)

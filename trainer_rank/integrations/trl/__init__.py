@@ -11,7 +11,8 @@ not by its number.
 To add a trainer:
 
 1. Derive it from `TrlTrainer` and TRL's class: in `online.py` if it scores groups of samples,
-   and in `offline.py` if its data is fixed. `TrlTrainer` says what it may have to override.
+   and in `offline.py` if its data is fixed. One that samples derives from `SamplingTrainer`.
+   `TrlTrainer` says what it may have to override.
 2. Name it in this file: in `TRAINERS`, and with its config in `__all__` and the imports. The line
    of `status` says how many there are.
 3. If it calls a model in a way that `calls.py` cannot read, add a `ModelCall` there.
@@ -63,15 +64,18 @@ __all__ = [
     "SFTTrainer",
 ]
 
+_SAMPLE = "_generate_single_turn"
+_ONLINE_METHODS = [_SAMPLE, "_calculate_rewards", "_get_per_token_logps_and_entropies"]
+
 # Each trainer's module, and the methods of TRL's without which a pass would leave the budget.
 TRAINERS: dict[str, tuple[str, list[str]]] = {
     "SFTTrainer": ("offline", []),
     "DPOTrainer": ("offline", ["compute_ref_log_probs"]),
     "KTOTrainer": ("offline", ["compute_ref_log_probs"]),
-    "GRPOTrainer": ("online", ["_get_per_token_logps_and_entropies"]),
-    "RLOOTrainer": ("online", ["_get_per_token_logps_and_entropies"]),
+    "GRPOTrainer": ("online", _ONLINE_METHODS),
+    "RLOOTrainer": ("online", _ONLINE_METHODS),
     "RewardTrainer": ("offline", []),
-    "DistillationTrainer": ("distillation", ["_compute_loss", "_get_last_hidden_state"]),
+    "DistillationTrainer": ("distillation", [_SAMPLE, "_compute_loss", "_get_last_hidden_state"]),
 }
 
 # The fused call first appeared in this release. Keep it equal to the `trl` extra's bound.

@@ -18,13 +18,14 @@ from trainer_rank.head.protocol import Transform
 from trainer_rank.inputs import ForwardInput
 from trainer_rank.integrations.batch import TOKEN_TYPE_KEYS, CollatedBatch, raising_on_every_rank
 from trainer_rank.integrations.core import Role, check_model, explaining_memory_errors
-from trainer_rank.integrations.trl.base import TrlTrainer, stock_trainer
+from trainer_rank.integrations.trl.base import stock_trainer
 from trainer_rank.integrations.trl.calls import check_keywords
 from trainer_rank.integrations.trl.divergence import (
     Divergence,
     answering_divergences,
     check_divergence,
 )
+from trainer_rank.integrations.trl.sampling import SamplingTrainer
 from trainer_rank.loop.budget import Budget, sharing
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checks.trials import Trials, sample_tokens
@@ -84,7 +85,7 @@ class _Lesson:
         return loss
 
 
-class DistillationTrainer(TrlTrainer, stock_trainer("DistillationTrainer")):  # type: ignore[misc]
+class DistillationTrainer(SamplingTrainer, stock_trainer("DistillationTrainer")):  # type: ignore[misc]
     """TRL's `DistillationTrainer`, which also takes `memory_budget` and `rank_options`.
 
     TRL's loss asks each model for a whole batch's hidden states, and gives them to its divergence,

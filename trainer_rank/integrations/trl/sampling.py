@@ -1,0 +1,60 @@
+"""What the trainers that sample share: TRL's call of `generate` goes to the policy's rank."""
+
+from typing import Any
+
+import torch
+
+from trainer_rank.integrations.core import explaining_memory_errors
+from trainer_rank.integrations.trl.base import TrlTrainer
+from trainer_rank.sharding.fsdp2_state import is_unit
+from trainer_rank.sharding.wrappers import unwrap
+from trainer_rank.utils.patching import patched, shadow
+
+
+class SamplingTrainer(TrlTrainer):
+    """Goes before a trainer that samples each turn of its completions in `_generate_single_turn`.
+
+    That method runs unchanged, and so pads the prompts and reads the result as it always does. Only
+    its call of the model's `generate` is answered, by `TrainerRank.generate`. With vLLM or a
+    `rollout_func`, there is no such call.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if getattr(self, "use_transformers_continuous_batching", False) and not self.use_vllm:
+            self.use_transformers_continuous_batching = False
+            self._warn_once(
+                "use_transformers_continuous_batching is left off, because its cache would be "
+                "outside the memory budget. trainer_rank samples from the same distribution, "
+                "computes each prompt once, and drops the rows that have finished."
+            )
+
+    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
+        model = unwrap(self.model).module
+        own_generate = model.generate
+
+        def generate(*arguments: Any, **options: Any) -> Any:
+            with patched([shadow(model, "generate", own_generate)]):  # which the rank calls
+                self.__any_rank_samples(True)
+                return self.__sample(*arguments, **options)
+
+        with patched([shadow(model, "generate", generate)]):
+            return super()._generate_single_turn(*args, **kwargs)
+
+    def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """Under FSDP2, a rank whose conversations have ended joins the turns of the others."""
+        result = super()._tool_call_loop(*args, **kwargs)
+        while not self.use_vllm and self.__any_rank_samples(False):
+            no_rows = torch.empty(0, 1, dtype=torch.long, device=self.args.device)
+            self.__sample(no_rows, generation_config=self.generation_config)
+        return result
+
+    def __sample(self, *arguments: Any, **options: Any) -> Any:
+        with explaining_memory_errors(), self._step_log.naming("sampling"):
+            return self._policy_role().rank.generate(*arguments, **options)
+
+    def __any_rank_samples(self, has_rows: bool) -> bool:
+        """Whether a rank that needs this one's forwards has a turn to sample."""
+        if not is_unit(unwrap(self.model).module):
+            return has_rows
+        return bool(self._policy_role().rank.reduce(torch.tensor(int(has_rows))))
