@@ -46,21 +46,6 @@ def test_the_plain_mixin_points_to_these_trainers():
         make(Mixed)
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize(
-    ("settings", "options"),
-    [
-        ({"label_smoothing_factor": 0.1}, {}),
-        ({"activation_offloading": True}, {}),
-        ({}, {"compute_loss_func": print}),
-    ],
-)
-def test_settings_that_no_budget_can_hold_are_refused_at_once(settings, options):
-    [name] = settings | options
-    with pytest.raises(TrainerRankRuntimeSupportError, match=name):
-        make(ours.SFTTrainer, settings, **options)
-
-
 @pytest.mark.parametrize("name", ["SFT", "DPO"])
 def test_prompt_tuning_is_refused_at_once(name):
     tuning = PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")

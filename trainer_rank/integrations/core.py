@@ -6,7 +6,6 @@ step run, and answers its calls of the model (`trl/base.py`). Both read a collat
 `batch.py`, and learn from `layout.py` whether padding or packing changes the stock result.
 """
 
-import inspect
 from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import partial
@@ -17,20 +16,21 @@ from torch import nn
 from torch.distributed import ReduceOp
 
 from trainer_rank import reading
-from trainer_rank.errors import TrainerRankMemoryError, TrainerRankRuntimeSupportError
+from trainer_rank.errors import TrainerRankMemoryError
 from trainer_rank.integrations.batch import without_first_labels
+from trainer_rank.integrations.checkpoints import CheckpointedProfiles
 from trainer_rank.integrations.hooks import guarding_hooks
 from trainer_rank.integrations.predictions import Predictor
+from trainer_rank.integrations.settings import check_model as check_model
+from trainer_rank.integrations.settings import plain_checkpointing, read_rank_options
 from trainer_rank.integrations.step_log import LoggedRank, Step, StepLog
 from trainer_rank.model import discovery
-from trainer_rank.model.adapters import Adapters
 from trainer_rank.outputs import MicroBatch
 from trainer_rank.rank import TrainerRank
-from trainer_rank.sharding.wrappers import unwrap
 from trainer_rank.utils import dynamo
 from trainer_rank.utils.messages import WarnOnce
 from trainer_rank.utils.patching import Patch, call_patched, shadow
-from trainer_rank.utils.sizes import format_bytes, parse_bytes
+from trainer_rank.utils.sizes import format_bytes
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
@@ -40,7 +40,6 @@ else:
 # The trained model has two roles, because under DDP only training is given the wrapped model.
 POLICY, EVALUATED_POLICY = "policy", "evaluated policy"
 
-_SET_BY_THE_TRAINER = {"model", "memory_budget", "data"}
 _MIB = 2**20
 
 
@@ -118,6 +117,7 @@ class TrainerCore(_Base):  # type: ignore[misc]
     - `_step_log.naming(name)` goes around a pass that is not the update, and names it in the log.
     - `_predictor` makes the predictions of the evaluation loop that is under way.
     - `_compiled_layers(model)` applies `torch_compile`.
+    - `_planned_layers(model)` leaves it to the planner which layers are recomputed.
     """
 
     def __init__(
@@ -127,7 +127,7 @@ class TrainerCore(_Base):  # type: ignore[misc]
         rank_options: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        self.__options = read_options(memory_budget, rank_options)
+        self.__options = read_rank_options(memory_budget, rank_options)
         self._roles: dict[str, Role] = {}
         self._training_loop: MeasuredLoop | None = None  # of the training step under way
         self._predictor: Predictor | None = None  # of the evaluation loop under way
@@ -135,6 +135,7 @@ class TrainerCore(_Base):  # type: ignore[misc]
         self.__step: Step | None = None  # between two batches whose gradients are accumulated
         self._warn_once = WarnOnce()
         self._step_log = StepLog(reading.file("log", self.__options.get("log")), self._warn_once)
+        self.__profiles = CheckpointedProfiles(self._warn_once)
         super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -171,11 +172,24 @@ class TrainerCore(_Base):  # type: ignore[misc]
             self.__highest_figures = {}
         super().log(logs, *args, **kwargs)
 
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Every process calls this for a checkpoint that can be resumed, before it is pushed."""
+        super()._save_rng_state(output_dir)
+        ranks = {name: role.rank for name, role in self._roles.items()}
+        self.__profiles.save(output_dir, self.args.process_index, ranks)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Every process calls this when it resumes, before any model has run."""
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is not None:
+            self.__profiles.load(checkpoint, self.args.process_index)
+
     def _role(self, name: str, model: nn.Module) -> Role:
         """The role of this name. It is made at its first use, and again if its model changes."""
         if name not in self._roles or self._roles[name].model is not model:
             rank = LoggedRank(model, self._step_log, data="local", **self._rank_options(name))
             self._roles[name] = Role(model, rank, {})
+        self.__profiles.restore(name, self._roles[name].rank)
         return self._roles[name]
 
     def _rank_options(self, role_name: str) -> dict[str, Any]:
@@ -269,6 +283,12 @@ class TrainerCore(_Base):  # type: ignore[misc]
             if dynamo.compilation_of(layer) is None and not dynamo.is_disabled(layer)
         ]
 
+    def _planned_layers(self, model: nn.Module) -> list[Patch]:
+        """Patches that set aside the options of checkpointing that only save memory."""
+        if self.__options.get("recompute") == "model":
+            return []
+        return plain_checkpointing(self.args, model)
+
     def _without_first_labels(self, batch: Any) -> Any:
         cleaned = without_first_labels(batch)
         if cleaned is not batch:
@@ -280,40 +300,6 @@ class TrainerCore(_Base):  # type: ignore[misc]
 
     def _warn_of_evaluation(self, message: str) -> None:
         self._warn_once(message, subject="evaluation")
-
-
-def check_engine(trainer: Any) -> None:
-    """Raises if the `Trainer` runs its backward, or divides its work, in an unsupported way."""
-
-    def refusal(found: str, cure: str) -> TrainerRankRuntimeSupportError:
-        return TrainerRankRuntimeSupportError(f"trainer_rank does not support {found}. {cure}.")
-
-    if trainer.args.optim in ("lomo", "adalomo"):
-        raise refusal(
-            "LOMO, for which the Trainer replaces the backward with the optimizer's own",
-            "Use the stock Trainer, or another optim, which will keep all the gradients in memory",
-        )
-    if trainer.args.n_gpu > 1:
-        raise refusal("DataParallel", "Start one process for each GPU with torchrun")
-    if trainer.is_deepspeed_enabled:
-        raise refusal("DeepSpeed", "Use DDP or FSDP2")
-    if trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2:
-        raise refusal("FSDP1", "Set the version in fsdp_config to 2")
-    parallelism = trainer.accelerator.parallelism_config
-    if parallelism is not None and parallelism.non_data_parallel_size > 1:
-        raise refusal("tensor, context or sequence parallelism", "Use DDP or FSDP2")
-
-
-def check_model(model: nn.Module) -> None:
-    """Raises for a model that a `TrainerRank` will refuse, as far as a trainer's constructor knows.
-
-    The weights may not be on their device yet, so this makes no `CausalLM`.
-    """
-    module = unwrap(model).module
-    modules = list(module.modules())
-    discovery.check_modules(module, modules)
-    discovery.find_head(module, modules)
-    Adapters(modules)
 
 
 @contextmanager
@@ -328,25 +314,6 @@ def explaining_memory_errors() -> Iterator[None]:
             "max_completion_length do in TRL, or take them out of the data set."
         )
         raise
-
-
-def read_options(
-    memory_budget: int | float | str | None, rank_options: Mapping[str, Any] | None
-) -> dict[str, Any]:
-    """The arguments for the ranks. Those are made late, so mistakes in the names are found here."""
-    if not isinstance(rank_options, Mapping | None):
-        raise TypeError(
-            "rank_options must be a dict of TrainerRank's arguments; found "
-            f"{type(rank_options).__name__}"
-        )
-    options = dict(rank_options or {})
-    known = inspect.signature(TrainerRank).parameters.keys() - _SET_BY_THE_TRAINER
-    for name in options:
-        if name not in known:
-            raise TypeError(f"rank_options may have {sorted(known)}; found {name!r}")
-    if memory_budget is not None:
-        options["memory_budget"] = parse_bytes("memory_budget", memory_budget)
-    return options
 
 
 def _take_over_compilation(accelerator: Any) -> dict[str, Any] | None:

@@ -1,5 +1,6 @@
 """`TrainerRankMixin`: transformers' `Trainer`, with steps and evaluation that fit in memory."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from trainer_rank.errors import TrainerRankMemoryError, TrainerRankRuntimeSupportError
+from trainer_rank.integrations import settings
 from trainer_rank.integrations.batch import (
     REFUSALS,
     CollatedBatch,
@@ -22,8 +24,6 @@ from trainer_rank.integrations.core import (
     MeasuredLoop,
     Role,
     TrainerCore,
-    check_engine,
-    check_model,
     explaining_memory_errors,
 )
 from trainer_rank.integrations.loss import LossSum, LossTerms, StockLoss, read_batch
@@ -37,6 +37,7 @@ from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.patching import patched
 
 _CACHE_KEYS = ("cache", "past_key_values")  # the name differs between versions of transformers
+_MEDIA_KEYS = ("pixel_values", "pixel_values_videos", "input_features")
 _OWN_LOOP = (
     "To keep that code, use the stock Trainer, or move it into a loop of your own over "
     "forward_micro_batches(from_padded(...))"
@@ -78,7 +79,8 @@ class TrainerRankMixin(TrainerCore):
         super().__init__(*args, **kwargs)
         _check_trainer(self)
         if self.train_dataset is not None:  # evaluation can fall back on the stock step
-            check_model(self.model)
+            settings.check_model(self.model, is_placed=settings.has_placed_its_model(self))
+            settings.check_no_media(self.train_dataset, _collated_media(self))
 
     @interruptible
     def training_step(
@@ -93,12 +95,9 @@ class TrainerRankMixin(TrainerCore):
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()
         role = self._role(POLICY, model)
-        batch, stock = read_batch(
-            self,
-            role,
-            self._prepare_inputs(self._without_first_labels(inputs)),
-            has_items=num_items_in_batch is not None,
-        )
+        inputs = self._prepare_inputs(self._without_first_labels(inputs))
+        with patched(self._planned_layers(model)):
+            batch, stock = read_batch(self, role, inputs, has_items=num_items_in_batch is not None)
         weight, count = stock.weight_and_count(self, batch.target_count, num_items_in_batch)
         weight /= self._accumulation_divisor(num_items_in_batch)
 
@@ -110,7 +109,7 @@ class TrainerRankMixin(TrainerCore):
             explaining_memory_errors(),
             self._training(role) as loop,
             patched(noise_at_width(CausalLM(model).embeddings, batch.width)),
-            patched(self._compiled_layers(model)),
+            patched([*self._compiled_layers(model), *self._planned_layers(model)]),
         ):
             total = LossSum(stock, loop.device)
             total.add_sequences(loop, batch, self.compute_loss_context_manager, backward)
@@ -290,7 +289,20 @@ def _check_trainer(trainer: TrainerRankMixin) -> None:
             f"label smoothing for {name}, whose labels the Trainer does not shift",
             "Set label_smoothing_factor=0 to train without smoothing",
         )
-    check_engine(trainer)
+    settings.check_engine(trainer)
+
+
+def _collated_media(trainer: TrainerRankMixin) -> list[str]:
+    """The columns of images, video or audio that are sure to be in a batch if the data has them."""
+    from transformers import DataCollatorWithFlattening
+
+    collator = trainer.data_collator
+    is_stock = getattr(collator, "__module__", "").startswith("transformers.")
+    if not is_stock or isinstance(collator, DataCollatorWithFlattening):
+        return []
+    model = getattr(trainer.model, "get_base_model", lambda: trainer.model)()
+    used = inspect.signature(model.forward).parameters
+    return [key for key in _MEDIA_KEYS if key in used or not trainer.args.remove_unused_columns]
 
 
 def _check_evaluation(trainer: TrainerRankMixin, predicts: bool) -> None:

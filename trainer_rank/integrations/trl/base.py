@@ -1,5 +1,6 @@
 """What all of TRL's trainers share here: answering their calls of a model from a `TrainerRank`."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from enum import Enum, auto
@@ -11,6 +12,7 @@ from torch import nn
 
 from trainer_rank.errors import TrainerRankMemoryError, TrainerRankRuntimeSupportError
 from trainer_rank.inputs import Unset
+from trainer_rank.integrations import settings
 from trainer_rank.integrations.batch import CollatedBatch, is_flattened, raising_on_every_rank
 from trainer_rank.integrations.core import (
     EVALUATED_POLICY,
@@ -18,8 +20,6 @@ from trainer_rank.integrations.core import (
     MeasuredLoop,
     Role,
     TrainerCore,
-    check_engine,
-    check_model,
     explaining_memory_errors,
 )
 from trainer_rank.integrations.layout import StockLayout, measure_layout
@@ -34,7 +34,7 @@ from trainer_rank.sharding.fsdp2_state import is_unit
 from trainer_rank.sharding.wrappers import unwrap
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.diverting import Diverted, diverting_calls
-from trainer_rank.utils.patching import patched, shadow
+from trainer_rank.utils.patching import Patch, on_this_thread, patched, shadow
 
 _NOT_FOR_LOGITS = ("use_cache", "output_router_logits")
 _METHODS_THAT_READ_LOGITS = ("prediction_step", "compute_loss", "_compute_loss")
@@ -64,6 +64,7 @@ class TrlTrainer(TrainerCore):
 
     A trainer overrides only what is different for it:
 
+    - It refuses its own settings in `_check_arguments`.
     - It names any further model, such as a teacher, in `_other_models`.
     - If a method besides `compute_loss` calls a model, it runs that inside `_diverting_calls`.
     - If it makes another call than the fused one, it overrides `_is_for_requests` and `_read`.
@@ -78,30 +79,29 @@ class TrlTrainer(TrainerCore):
 
     # The key of the batch that TRL's `prediction_step` returns as the labels, beside the logits.
     _LABELS_KEY: ClassVar[str | None] = None
+    # The columns that TRL would pass to the model as images. It ignores those of other media.
+    _IMAGE_COLUMNS: ClassVar[tuple[str, ...]] = ("images", "image")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        for given in (*args, kwargs.get("args")):
-            if getattr(given, "activation_offloading", False):
-                raise TrainerRankRuntimeSupportError(
-                    "activation_offloading expects one forward and then one backward, and a step "
-                    "here has several of each. Set it to False: what does not fit is recomputed "
-                    "instead."
-                )
+        self._check_arguments(settings.by_name(super(TrainerCore, self).__init__, args, kwargs))
         # The model and the labels of the `prediction_step` under way.
         self.__evaluated: nn.Module | None = None
         self.__labels: torch.Tensor | None = None
         self.__trained_adapter: str | None = None  # of the latest training step
-        super().__init__(*args, **kwargs)
+        with patched(_without_offloading(type(self))):
+            super().__init__(*args, **kwargs)
         self._roles.clear()  # TRL may have dropped a reference whose log-probs it precomputed
-        check_engine(self)
-        check_model(self.model)
+        settings.check_engine(self)
+        settings.check_model(self.model, is_placed=settings.has_placed_its_model(self))
+        if _calls_reference(self.args, getattr(self, "ref_model", None)):
+            settings.check_model(self.ref_model, is_placed=not self.is_fsdp_enabled)
 
     @interruptible
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: torch.Tensor | int | None = None
     ) -> torch.Tensor:
         """Runs TRL's step, and adds the gradient that the stock trainer would."""
-        check_engine(self)
+        settings.check_engine(self)
         self.__trained_adapter = active_adapter(self.model)
         stock_backward = self.accelerator.backward
 
@@ -140,6 +140,22 @@ class TrlTrainer(TrainerCore):
         stack: ExitStack = super().compute_loss_context_manager()
         stack.enter_context(self._diverting_calls(Caller.ANY))
         return stack
+
+    def _check_arguments(self, given: Mapping[str, Any]) -> None:
+        """Raises for what the constructor's arguments show, before TRL loads or tokenises."""
+        from transformers import PreTrainedTokenizerBase, TrainingArguments
+
+        args = given.get("args")
+        if isinstance(args, TrainingArguments):
+            settings.check_arguments(args)
+        if isinstance(given.get("model"), nn.Module):
+            settings.check_model(given["model"])
+        if _calls_reference(args, given.get("ref_model")):
+            settings.check_model(given["ref_model"])
+        settings.check_peft_config(given.get("peft_config"))
+        is_text_only = isinstance(given.get("processing_class"), PreTrainedTokenizerBase)
+        if not is_text_only and "data_collator" not in given:
+            settings.check_no_media(given.get("train_dataset"), self._IMAGE_COLUMNS)
 
     def _other_models(self) -> dict[str, nn.Module | None]:
         """The models besides the policy whose calls are answered, by the names of their roles."""
@@ -203,7 +219,8 @@ class TrlTrainer(TrainerCore):
     @contextmanager
     def _running(self, model: nn.Module) -> Iterator[None]:
         """Sets an unwrapped model up for its rank's forwards, and for their replays in backward."""
-        with running_own_forward(model), patched(self._compiled_layers(model)):
+        layers = [*self._compiled_layers(model), *self._planned_layers(model)]
+        with running_own_forward(model), patched(layers):
             yield
 
     def _owns_predictions(self) -> bool:
@@ -302,6 +319,27 @@ def stock_trainer(name: str) -> Any:
 def active_adapter(model: nn.Module) -> str:
     """Names the adapter that a call of the model would run with, or the absence of one."""
     return Adapters(list(model.modules())).label(Unset)
+
+
+def _calls_reference(args: Any, reference: object) -> bool:
+    """One whose log-probs are precomputed runs in the constructor, or not at all."""
+    return isinstance(reference, nn.Module) and not getattr(args, "precompute_ref_log_probs", False)
+
+
+def _without_offloading(kind: type) -> list[Patch]:
+    """Patches under which TRL's constructor sets up nothing for `activation_offloading`.
+
+    That expects one forward and then one backward, and a step here has several of each. What does
+    not fit is recomputed instead. The config stays as it is, and so does its copy in a checkpoint.
+    """
+    name = "get_act_offloading_ctx_manager"
+    modules = {base.__module__ for base in kind.__mro__ if base.__module__.startswith("trl.")}
+    namespaces = [vars(sys.modules[module]) for module in modules]
+    return [
+        on_this_thread(namespace, name, lambda *_, **__: nullcontext())
+        for namespace in namespaces
+        if name in namespace
+    ]
 
 
 def _layout_of(role: Role, keys: frozenset[str]) -> StockLayout:

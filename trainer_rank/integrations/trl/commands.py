@@ -29,7 +29,8 @@ from unittest import mock
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.integrations import trl as ours
-from trainer_rank.integrations.core import TrainerCore, read_options
+from trainer_rank.integrations.core import TrainerCore
+from trainer_rank.integrations.settings import read_rank_options
 
 COMMANDS = {name.removesuffix("Trainer").lower(): name for name in ours.TRAINERS}
 
@@ -112,7 +113,7 @@ def _parse(parser: Any, arguments: list[str]) -> tuple[list[Any], dict[str, Any]
             arguments, return_remaining_strings=True, separate_remaining_strings=True
         )
         budget = added.memory_budget
-        budget_bytes = read_options(budget, added.rank_options).get("memory_budget")
+        budget_bytes = read_rank_options(budget, added.rank_options).get("memory_budget")
     except UnicodeDecodeError as error:
         raise CommandError(f"save the file given to --config as UTF-8: {error}") from error
     except (OSError, TypeError, ValueError, yaml.YAMLError) as error:

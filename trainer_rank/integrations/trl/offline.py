@@ -47,10 +47,11 @@ class SFTTrainer(TrlTrainer, stock_trainer("SFTTrainer")):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.__sum: _StepLoss | None = None
         super().__init__(*args, **kwargs)
-        if self.compute_loss_func is not None:
-            raise _needs_logits("compute_loss_func", "Override compute_loss, as TRL advises")
-        if self.label_smoother is not None and self.args.loss_type == "nll":
-            raise _needs_logits("label_smoothing_factor", "Set it to 0")
+        _check_loss(self.args, self.compute_loss_func)  # a further base may have added one
+
+    def _check_arguments(self, given: Mapping[str, Any]) -> None:
+        _check_loss(given.get("args"), given.get("compute_loss_func"))
+        super()._check_arguments(given)
 
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: torch.Tensor | int | None = None
@@ -101,6 +102,14 @@ class SFTTrainer(TrlTrainer, stock_trainer("SFTTrainer")):  # type: ignore[misc]
         if num_items_in_batch is not None and self.args.average_tokens_across_devices:
             weight *= self.accelerator.num_processes
         return weight / self._accumulation_divisor(num_items_in_batch)
+
+
+def _check_loss(args: Any, compute_loss_func: object) -> None:
+    """`args` may be absent, or plain `TrainingArguments`."""
+    if compute_loss_func is not None:
+        raise _needs_logits("compute_loss_func", "Override compute_loss, as TRL advises")
+    if getattr(args, "label_smoothing_factor", 0) and getattr(args, "loss_type", "nll") == "nll":
+        raise _needs_logits("label_smoothing_factor", "Set it to 0")
 
 
 def _needs_logits(setting: str, cure: str) -> TrainerRankRuntimeSupportError:
@@ -200,6 +209,8 @@ class KTOTrainer(_PreferenceTrainer, stock_trainer("KTOTrainer")):  # type: igno
 
 class RewardTrainer(TrlTrainer, stock_trainer("RewardTrainer")):  # type: ignore[misc]
     """TRL's `RewardTrainer`, which also takes `memory_budget` and `rank_options`."""
+
+    _IMAGE_COLUMNS = ()
 
     def _is_for_requests(self, diverted: Diverted) -> bool:
         return True
