@@ -12,7 +12,7 @@ from torch import nn
 
 from trainer_rank.integrations.core import POLICY
 from trainer_rank.integrations.trl.base import Caller, stock_trainer
-from trainer_rank.integrations.trl.rewards import RewardModel
+from trainer_rank.integrations.trl.reward_models import RewardModel
 from trainer_rank.integrations.trl.sampling import SamplingTrainer
 from trainer_rank.utils.diverting import Diverted, diverting_calls
 
@@ -20,7 +20,7 @@ from trainer_rank.utils.diverting import Diverted, diverting_calls
 class _OnlineTrainer(SamplingTrainer):
     """Scores a whole generation batch at once, so that each group's prompt is computed once.
 
-    It also answers TRL's calls of the models in `reward_funcs` (`rewards.py`).
+    It also answers TRL's calls of the models in `reward_funcs` (`reward_models.py`).
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
