@@ -74,6 +74,9 @@ class Divergence:
         unknown = sorted(self._arguments.keys() - self._signature.parameters.keys())
         if unknown:
             raise _too_new(f"passes {', '.join(unknown)} to its divergence")
+        for name, value in self._arguments.items():
+            if name.startswith("teacher") and isinstance(value, Tensor):
+                self._arguments[name] = value.detach()  # TRL does not freeze a teacher
 
     def use_transform(self, side: str, transform: Transform) -> None:
         """Replaces what TRL has read from the config of the "student" or the "teacher".
