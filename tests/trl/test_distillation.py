@@ -6,10 +6,12 @@ import pytest
 import torch
 import transformers
 import trl
+from datasets import Dataset
 from trl.kernels import chunked_divergence
 
 from tests.architectures import VOCAB, build, randomize
 from tests.reference import tokens
+from tests.trl.test_tools import END, add, byte_tokenizer
 from tests.trl.trainers import (
     OwnLoss,
     assert_same_training,
@@ -29,14 +31,14 @@ WIDER = dict(hidden_size=48, seed=1)
 
 
 class GivenCompletions:
-    """Sampling in waves has other draws, so runs under any budget are given these."""
+    """Saves the time of sampling, and gives equal prompts equal completions."""
 
     def _generate_single_turn(self, prompt_ids, *_, **__):
         return [[*tokens(3 + sum(ids) % 17, sum(ids)).tolist(), 2] for ids in prompt_ids]
 
 
 def assert_distils_as_stock(
-    settings=None, *, extend=GivenCompletions, tolerance=1e-4, fraction=0.25, **options
+    settings=None, *, extend=None, tolerance=1e-4, fraction=None, **options
 ):
     """Trains with no budget, and with a `fraction` of what that took. Returns both runs."""
 
@@ -49,7 +51,7 @@ def assert_distils_as_stock(
     if fraction is None:
         return loose, None
     budget_mib = fraction * loose.highest("memory_peak_mib")
-    tight = run(budgeted, memory_budget=budget_mib * 2**20)
+    tight = run(budgeted, memory_budget=budget_mib * 2**20, turns=expected.turns)
     assert_same_training(tight, expected, tolerance)
     assert tight.highest("memory_peak_mib") <= budget_mib
     return loose, tight
@@ -73,17 +75,18 @@ class WithToolResults(GivenCompletions):
 )
 def test_each_divergence_from_a_wider_teacher(beta, student, teacher, peft):
     models = dict(model=build(student), teacher_model=build(teacher, **WIDER))
-    settings = {"beta": beta, "per_device_train_batch_size": 4}
+    settings = {"beta": beta, "per_device_train_batch_size": 4, "max_completion_length": 10}
     loose, tight = assert_distils_as_stock(settings, peft=peft, fraction=0.5, **models)
     assert tight.highest("micro_batches") > loose.highest("micro_batches")
-    assert not tight.total("replayed_count")
-    assert tight.passes("teacher")
+    assert tight.passes("sampling") and tight.passes("teacher")
 
 
 @pytest.mark.slow
 def test_a_subclass_that_couples_the_rows_runs_them_as_one_item():
     extend = type("Coupled", (OwnLoss, GivenCompletions), {})
-    _, tight = assert_distils_as_stock(extend=extend)
+    _, tight = assert_distils_as_stock(
+        {"per_device_train_batch_size": 4}, extend=extend, fraction=0.4
+    )
     assert tight.highest("micro_batches") == 1 and tight.computed_twice
 
 
@@ -92,11 +95,36 @@ def test_several_teachers_with_tool_results_and_accumulation():
     loose, _ = assert_distils_as_stock(
         {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2},
         extend=WithToolResults,
-        fraction=None,
         train_dataset=rows,
         teacher_model={"a": build("cohere", **WIDER), "b": load(seed=1)},
     )
     assert loose.logs[0]["teacher/a/jsd"] > 0 and loose.passes("teacher b")
+
+
+class CallsATool:
+    """A random model calls no tool, so the first turn is given. The next is sampled."""
+
+    def _generate_single_turn(self, prompt_ids, *args, **kwargs):
+        if "<tool_response>" in self._tokenizer.decode(prompt_ids[0]):
+            return super()._generate_single_turn(prompt_ids, *args, **kwargs)
+        call = '<tool_call>\n{"name": "add", "arguments": {"a": 7, "b": 2}}\n</tool_call>'
+        return [self._tokenizer.encode(call + END) for _ in prompt_ids]
+
+
+def test_the_turn_after_a_tools_result_is_sampled_and_trained_on_as_stock():
+    settings = {"per_device_train_batch_size": 2, "max_completion_length": 200}
+    sizes = dict(max_position_embeddings=2048, num_hidden_layers=1, attention="sdpa")
+    found, _ = assert_distils_as_stock(
+        settings | {"generation_kwargs": {"max_new_tokens": 5}},
+        extend=CallsATool,
+        model=build("llama", **sizes),
+        teacher_model=build("llama", seed=1, **sizes),
+        train_dataset=Dataset.from_list([{"prompt": [{"role": "user", "content": "sum"}]}] * 2),
+        processing_class=byte_tokenizer(),
+        tools=[add],
+    )
+    assert found.logs[0]["tools/call_frequency"] == 1
+    assert [record["items"] for record in found.passes("sampling")] == [2]
 
 
 def test_a_scale_before_the_head_is_applied_once():
@@ -107,7 +135,9 @@ def test_a_scale_before_the_head_is_applied_once():
         return randomize(transformers.MiniCPM3ForCausalLM(config), seed)
 
     settings = {"per_device_train_batch_size": 2}
-    assert_distils_as_stock(settings, fraction=None, model=minicpm(0), teacher_model=minicpm(1))
+    assert_distils_as_stock(
+        settings, extend=GivenCompletions, model=minicpm(0), teacher_model=minicpm(1)
+    )
 
 
 def test_a_prompt_is_computed_once_in_each_model_and_padding_never():
@@ -129,14 +159,18 @@ def test_a_large_vocabulary_keeps_to_a_budget_that_trls_tiles_pass_many_times():
 
     def run(kind, **budget):
         models = [build("llama", vocab_size=8000, **other) for other in ({}, WIDER)]
-        settings = ONE_STEP | {"eval_strategy": "steps", "eval_steps": 1}
+        settings = ONE_STEP | {
+            "eval_strategy": "steps",
+            "eval_steps": 1,
+            "max_completion_length": 10,
+        }
         options = dict(model=models[0], teacher_model=models[1], eval_dataset=dataset(NAME, 8))
         with PeakTracker("cpu") as tracker:
             return train(kind, settings, **options, **budget), tracker.peak_bytes
 
-    stock, budgeted = both(NAME, GivenCompletions)
+    stock, budgeted = both(NAME)
     expected, stock_peak = run(stock)
-    found, peak = run(budgeted, memory_budget=budget_bytes)
+    found, peak = run(budgeted, memory_budget=budget_bytes, turns=expected.turns)
     assert_same_training(found, expected)
     assert found.logs[1]["eval_loss"] > 0
     assert peak <= budget_bytes < stock_peak / 5

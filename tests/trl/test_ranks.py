@@ -17,6 +17,7 @@ from tests.distributed.world import World
 from tests.integrations.test_trainer_ranks import use_fsdp
 from tests.model.test_compiled import Backend
 from tests.reference import assert_same_gradients
+from tests.trl.test_distillation import GivenCompletions, assert_distils_as_stock
 from tests.trl.test_refusals import adding
 from tests.trl.test_tools import ScriptedTurns, train_with_tools
 from tests.trl.trainers import (
@@ -112,6 +113,23 @@ def test_ddp_gives_the_stock_gradients_and_metrics(on_two_ranks, name, settings,
 def test_fsdp2_gives_the_stock_gradients_and_metrics(on_two_ranks, name, settings, peft):
     first, second = on_two_ranks(matches_stock, name, settings, peft, sharded=True)
     assert first == second
+
+
+def distils_as_stock(sharded):
+    """The head is trained, and the ranks' rows differ in length."""
+    extend = type("Distils", (*[Sharded] * sharded, GivenCompletions), {})
+    settings = {"per_device_train_batch_size": 3}
+    loose, _ = assert_distils_as_stock(settings, extend=extend, fraction=0.6 if sharded else None)
+    [teacher] = loose.trainer.teacher_models.values()
+    assert isinstance(teacher, FSDPModule) == sharded
+    assert all(parameter.grad is None for parameter in teacher.parameters())
+    assert loose.highest("micro_batches") > 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sharded", [False, True], ids=["DDP", "FSDP2"])
+def test_distillation_gives_the_stock_gradients_and_metrics(on_two_ranks, sharded):
+    on_two_ranks(distils_as_stock, sharded)
 
 
 class ShardedWithTools(Sharded, ScriptedTurns):

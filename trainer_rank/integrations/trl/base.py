@@ -189,7 +189,7 @@ class TrlTrainer(TrainerCore):
         trains = self.__is_policy(model) and torch.is_grad_enabled()
         if not trains and not self._is_for_requests(diverted):
             return self.__logits(diverted)
-        role = self.__role_of(diverted.called)
+        role = self._role_of(diverted.called)
         # The ranks may wait for each other only in a call that all of them are sure to make.
         on_every_rank = trains or caller is not Caller.ANY or is_unit(model)
         peers = role.rank if loop is None else loop.role.rank
@@ -237,7 +237,7 @@ class TrlTrainer(TrainerCore):
     def __is_policy(self, called: nn.Module) -> bool:
         return unwrap(called).module is unwrap(self.model).module
 
-    def __name_of_other(self, called: nn.Module) -> str:
+    def _name_of_other(self, called: nn.Module) -> str:
         """A model without a name is one that the user has passed to `prediction_step`."""
         names = {model: name for name, model in self._other_models().items()}
         return names.get(called, "evaluated model")
@@ -245,15 +245,15 @@ class TrlTrainer(TrainerCore):
     def __name_of_pass(self, called: nn.Module, caller: Caller) -> str:
         """What the log calls a pass without gradients."""
         if not self.__is_policy(called):
-            return self.__name_of_other(called)
+            return self._name_of_other(called)
         if active_adapter(called) != self.__trained_adapter:
             return "reference"
         return "old policy" if caller is Caller.TRL_FOR_LOG_PROBS else "policy"
 
-    def __role_of(self, called: nn.Module) -> Role:
+    def _role_of(self, called: nn.Module) -> Role:
         if self.__is_policy(called):
             return self._policy_role()
-        return self._role(self.__name_of_other(called), called)
+        return self._role(self._name_of_other(called), called)
 
     def _policy_role(self) -> Role:
         """That of the training step under way, or else that of evaluation."""
@@ -280,7 +280,7 @@ class TrlTrainer(TrainerCore):
 
     def __predictions(self, diverted: Diverted, predictor: Predictor, labels: torch.Tensor) -> Any:
         """Runs the batch in parts, and returns its logits, which may be preprocessed already."""
-        role, given = self.__role_of(diverted.called), diverted.keywords
+        role, given = self._role_of(diverted.called), diverted.keywords
         rows = rows_of({key: value for key, value in given.items() if key not in _NOT_FOR_LOGITS})
         ids = rows["input_ids"]
         width = predictor.agree(ids.shape[1])

@@ -160,15 +160,15 @@ class DistillationTrainer(SamplingTrainer, stock_trainer("DistillationTrainer"))
         self.__calls.append(_Call(unwrapped_model, given))
         return numbers[:, None].expand(-1, logits_to_keep, -1)
 
-    def _compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+    def _compute_loss(self, unwrapped_student: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """Returns what TRL's method does."""
-        stock_loss, student = super()._compute_loss, unwrap(self.model).module
-        role, lessons = self._policy_role(), list[_Lesson]()
+        stock_loss, student = super()._compute_loss, unwrapped_student
+        role, lessons = self._role_of(student), list[_Lesson]()
 
         def run(answer: Callable[[dict[str, Any]], Any]) -> Any:
             with Undo(self.__forget_calls), answering_divergences(answer):
                 self.__calls = []
-                return stock_loss(*args, **kwargs)
+                return stock_loss(student, *args, **kwargs)
 
         def note(arguments: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
             lessons.append(self.__read_lesson(arguments))
@@ -231,7 +231,7 @@ class DistillationTrainer(SamplingTrainer, stock_trainer("DistillationTrainer"))
     def __teach(self, lesson: _Lesson) -> None:
         """Computes the teacher's hidden states."""
         teacher, batch = lesson.teacher, lesson.teachers_batch
-        name = next((n for n, known in self._other_models().items() if known is teacher), "teacher")
+        name = self._name_of_other(teacher)
         role = self._role(name, teacher)
         with torch.no_grad(), self.accelerator.autocast(), self._running(teacher):
             self._warn_of_layout(role, batch)
@@ -246,7 +246,7 @@ class DistillationTrainer(SamplingTrainer, stock_trainer("DistillationTrainer"))
 
     def __learn(self, role: Role, lessons: Sequence[_Lesson], budget: Budget) -> None:
         """Runs the student, and leaves each lesson with its sums."""
-        student, loop = unwrap(self.model).module, self._training_loop
+        student, loop = unwrap(role.model).module, self._training_loop
         requests = [request for lesson in lessons for request in _requests(lesson.students_batch)]
         places = [(lesson, row) for lesson in lessons for row in range(len(lesson.states))]
 
@@ -265,10 +265,10 @@ class DistillationTrainer(SamplingTrainer, stock_trainer("DistillationTrainer"))
                 del batch, loss
 
         trains = torch.is_grad_enabled()
-        if trains and loop is None:
+        if trains and (loop is None or role is not loop.role):
             raise TrainerRankRuntimeSupportError(
-                "The loss was computed with gradients outside trainer_rank's training_step, which "
-                "reduces them. If you override that method, call it through super()."
+                "The loss may have gradients only for the trainer's own model, in trainer_rank's "
+                "training_step. If you override that method, call it through super()."
             )
         is_sum = not any(map(self._is_overridden, ("compute_loss", "_compute_loss")))
         noise = noise_at_width(student.get_input_embeddings(), lessons[0].students_batch.width)
