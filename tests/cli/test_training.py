@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import pkgutil
 import re
 import subprocess
 import sys
@@ -151,7 +152,7 @@ def test_the_manuals_file_trains_and_a_flag_overrides_it(command):
     [text] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/trl.md").read_text(), re.DOTALL)
     Path("run.yaml").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
     write_model_and_data()
-    flags = "--model_name_or_path model --max_steps 1 --use_cpu --bf16 false --memory-budget 32MiB"
+    flags = "--model_name_or_path model --max_steps 1 --use_cpu --bf16 false --memory-budget 32 MiB"
     status, _, err = command("sft", "--config", "run.yaml", *flags.split())
     assert status == 0, err
     assert_kept_to(32 * 2**20)
@@ -267,6 +268,11 @@ def test_any_other_name_is_trls_own():
     assert (__version__, rewards) == (trl.__version__, trl.rewards)
     with pytest.raises(ImportError, match="ModelKonfig"):
         from trainer_rank.integrations.trl import ModelKonfig  # noqa: F401
+
+
+def test_no_module_of_ours_hides_a_name_of_trls():
+    theirs = {*dir(trl), *(module.name for module in pkgutil.iter_modules(trl.__path__))}
+    assert not theirs & {module.name for module in pkgutil.iter_modules(ours.__path__)}
 
 
 def test_a_trainer_that_we_lack_raises_by_name(monkeypatch):
