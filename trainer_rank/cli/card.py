@@ -25,6 +25,7 @@ CONTEXT_BYTES = 2**30 + RESERVE_BYTES
 
 _UNIT = re.compile(r"([kmgt])i?b?|b|bytes?", re.IGNORECASE)
 _SIZE = re.compile(rf"\s*(\d+\.?\d*|\.\d+)\s*({_UNIT.pattern})?\s*", re.IGNORECASE)
+_SIZE_FLAGS = ("--card", "--budget", "--memory_budget", "--memory-budget")
 _MOST_GIB = 1024  # a larger number without a unit is not taken for GiB
 _ADAMW_MOMENTS = 2
 _SUGGESTED_RANK = 16
@@ -49,10 +50,10 @@ def parse_card(text: str) -> int:
 
 
 def join_unit(words: Sequence[str]) -> list[str]:
-    """A command's words, with the size in `--card 24 GB` as one."""
+    """A command's words, with a size such as that in `--card 24 GB` as one."""
     joined: list[str] = []
     for word in words:
-        if joined[-2:-1] == ["--card"] and _UNIT.fullmatch(word):
+        if len(joined) > 1 and joined[-2] in _SIZE_FLAGS and _UNIT.fullmatch(word):
             joined[-1] += word
         else:
             joined.append(word)
