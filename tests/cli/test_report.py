@@ -14,6 +14,7 @@ from trainer_rank.utils.sizes import format_bytes
 
 SAMPLE = ROOT / "tests/samples/log-v1.jsonl"
 RECORDS = [json.loads(line) for line in SAMPLE.read_text().splitlines()]
+OF_A_TRAINER = SAMPLE.with_name("log-v1-trainer.jsonl").read_text()
 
 
 class Page(HTMLParser):
@@ -81,6 +82,23 @@ def test_bars_and_lines_are_to_one_scale(report):
         (predicted, "predicted_bytes"),
     ):
         assert heights == pytest.approx([record[field] / pixel for record in ran], abs=0.2)
+
+
+def test_a_trainers_log_shows_the_whole_step_and_each_pass(report):
+    page, warnings = report(OF_A_TRAINER)
+    assert not warnings and "all fitted" in page.text and "Writers" not in page.text
+    assert "Peak of a step 796.1 KiB step 1, sampling; budget 878.9 KiB" in page.text
+    assert "reward 1 0.03 s 665.0 KiB 756.9 KiB" in page.text
+    assert "update 2 0.28 s 668.3 KiB 761.6 KiB" in page.text
+    whole, own = page.heights("step"), page.heights("measured")
+    assert whole[-1] / own[-1] == pytest.approx(779_856 / 607_364, rel=0.01)
+    assert "Peak of a step" not in report(SAMPLE.read_text())[0].text
+
+
+def test_a_step_over_its_budget_is_a_trouble_though_each_pass_fitted(report):
+    page, _ = report(OF_A_TRAINER.replace("779856", str(2**20)))
+    assert "1 step over budget" in page.text
+    assert "The whole step peaked at 1.0 MiB: step 1, update." in page.text
 
 
 def test_a_real_run_shows_its_splits_and_replays(report, tmp_path):
@@ -174,6 +192,7 @@ def test_micro_batches_that_were_kept_small_for_an_unknown_loss_are_explained(re
 def test_names_stay_text_and_nothing_is_fetched(report):
     name = '"><img src=x onerror=alert(1)></style></title><script>&amp;'
     fields = {"writer": name, "outcome": name, "limited_by": name, "misses": [{"error": name}]}
+    fields |= {"pass": name, "step_peak_bytes": 1}
     page, _ = report(lines([RECORDS[0] | fields, RECORDS[1] | {"writer": "\ud800"}]), "<b>.jsonl")
     assert page.text.count(name) >= 6 and "Memory report <b>.jsonl" in page.text
     assert not {tag for tag, _ in page.tags} & {"script", "img", "link", "a", "iframe"}

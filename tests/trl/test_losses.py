@@ -58,7 +58,7 @@ allow_return_outputs = pytest.mark.filterwarnings("ignore:`return_outputs=True`:
 
 
 def assert_evaluates_as_stock(name, settings=None, preprocess=None, **options):
-    turns = []
+    runs = []
 
     def evaluate(kind, **budget):
         data = dataset(name, ROWS // 4 if name in ONLINE else ROWS)
@@ -66,7 +66,7 @@ def assert_evaluates_as_stock(name, settings=None, preprocess=None, **options):
         trainer = make(kind, settings_, eval_dataset=data, **options, **budget)
         trainer.preprocess_logits_for_metrics = preprocess
         if name in ONLINE:  # ours samples in waves, and then gets the stock completions
-            turns[:] = [keep_turns(trainer, turns and turns[0])]
+            runs.append(keep_turns(trainer, runs[0] if runs else ()))
         with PeakTracker("cpu") as tracker:
             return trainer.evaluate(), tracker.peak_bytes
 

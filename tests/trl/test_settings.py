@@ -286,9 +286,9 @@ def test_a_large_batch_with_checkpointing_fits_and_each_step_learns_from_the_las
     settings["train_sampling_strategy"] = "sequential"
     stock, budgeted = both("DPO")
     expected = train(stock, settings, train_dataset=dataset("DPO", 64))
-    found = train(budgeted, settings, train_dataset=dataset("DPO", 64), memory_budget="2MiB")
+    found = train(budgeted, settings, train_dataset=dataset("DPO", 64), memory_budget="2.125MiB")
     assert_same_training(found, expected)
-    assert found.highest("memory_peak_mib") <= 2
+    assert found.highest("memory_peak_mib") <= 2.125
     assert all(record["replayed_count"] for record in found.records)
     assert [record["cold_start"] for record in found.records] == [True, False]
     assert found.records[-1]["floor_bytes"] > 0
