@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from tests.trl.trainers import dataset, load, train
 from trainer_rank import ForwardInput, TrainerRank, TrainerRankWarning
 from trainer_rank.integrations import trl as ours
 from trainer_rank.integrations.checkpoints import CheckpointedProfiles
+from trainer_rank.loop.budget import Budget, shared_room_bytes, sharing
 from trainer_rank.testing import cpu_memory_limit
 from trainer_rank.utils.messages import warn
 
@@ -24,7 +26,7 @@ SAVING = {"save_strategy": "steps", "save_steps": 1}
 def plans_after(step, run):
     """Every pass of the later steps, with all that was predicted and measured of it."""
     records = [record for record in run.all_records if record["step"] > step]
-    varying = ("call", "seconds", "time", "writer")
+    varying = ("call", "seconds", "time", "writer", "step_peak_bytes")
     return [{key: value for key, value in r.items() if key not in varying} for r in records]
 
 
@@ -114,6 +116,15 @@ def test_the_mixin_resumes_from_the_last_checkpoint_with_its_profile(tmp_path):
         return trainer.model.state_dict()
 
     torch.testing.assert_close(run(resume=False), run(resume=True), rtol=0, atol=0)
+
+
+def test_a_step_has_no_more_room_for_freeing_what_a_resumed_run_never_had():
+    cpu = torch.device("cpu")
+    with closing(Budget(cpu, None)) as call:
+        batches = [torch.empty(4096, dtype=torch.uint8)]
+        with closing(Budget(cpu, 2**20)) as step, sharing(step):
+            batches[0] = torch.empty(1024, dtype=torch.uint8)
+            assert shared_room_bytes(call) == 2**20 - 1024
 
 
 def loop(rank, extra_bytes=0):

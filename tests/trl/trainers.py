@@ -298,6 +298,7 @@ def assert_resumes_as_stock(name, parent):
 
     expected, found = map(resumed, both(name))
     assert_same_training(found, expected)
+    assert {record["cold_start"] for record in found.records} == {False}
 
 
 class OwnLoss:

@@ -54,6 +54,11 @@ class Budget:
         own = self.own_bytes
         return own if self.outer is None else max(own, self.outer.used_bytes)
 
+    @property
+    def new_bytes(self) -> int:
+        """What has been allocated since the call began, and is alive."""
+        return self._meter.read().own_bytes
+
     def left_bytes(self) -> int | None:
         """What is left of `memory_budget`, or None without one."""
         return None if self.total_bytes is None else max(0, self.total_bytes - self.used_bytes)
@@ -161,7 +166,8 @@ def shared_room_bytes(budget: Budget) -> int | None:
     """What the other calls leave to the call that has `budget`, or None if they do not bind it."""
     rooms, shared = [], _here.shared
     if shared is not None and shared.device == budget.device and shared.total_bytes is not None:
-        rooms.append(shared.total_bytes - shared.used_bytes)
+        # Freeing the previous step's tensors makes no room, because a resumed run has none to free.
+        rooms.append(shared.total_bytes - shared.new_bytes)
     for body in loop_bodies():
         loop = body.budget
         if loop is budget.outer:  # its memory is already charged to the call's own budget
