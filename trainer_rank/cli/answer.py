@@ -274,9 +274,7 @@ def _dtype_notes(job: Job) -> list[str]:
             "TRL loads float32 unless told, and computes in bfloat16: for that, pass --bf16."
         )
     if job["load_in_4bit"] and 2 * job["four_bit_bytes"] < job["outside_budget"]["weight_bytes"]:
-        notes.append(
-            "Only linear layers are quantised: embeddings, the head and fused experts are not."
-        )
+        notes.append("Embeddings, the head, fused experts and the LoRA are not quantised.")
     return notes
 
 
