@@ -5,6 +5,7 @@ A forward may count its calls, fill a cache, make a parameter or rebind a weight
 `OwnBackward` prevents. `draws.py` holds the randomness still.
 """
 
+import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -57,23 +58,29 @@ class _ModelState:
         from transformers import PreTrainedConfig
 
         self._containers: list[tuple[_Container, list[Any]]] = []
+        self._empty: list[_Container] = []
         tensors: list[torch.Tensor] = []
         # FSDP2 swaps a module's parameters itself, and remembers which ones it left there.
         seen: set[int] = set()
         if model.under_fsdp2:
             seen.update(id(parameter_table(module)) for module in model.modules)
         pending: list[Any] = [vars(module) for module in model.modules]
+        # This loop meets some twenty values for each module, and most are empty tables of hooks.
+        containers, namespaces = (dict, list, set, deque), (PreTrainedConfig, SimpleNamespace)
         while pending:
             value = pending.pop()
             if id(value) in seen:
                 continue
             seen.add(id(value))
-            if isinstance(value, dict | list | set | deque):
+            if isinstance(value, containers):
+                if not value:
+                    self._empty.append(value)
+                    continue
                 self._containers.append((value, _entries(value)))
                 pending += value.values() if isinstance(value, dict) else value
             elif isinstance(value, tuple):
                 pending += value
-            elif isinstance(value, PreTrainedConfig | SimpleNamespace):
+            elif isinstance(value, namespaces):
                 pending.append(vars(value))
             elif _is_ordinary_tensor(value):
                 tensors.append(value)
@@ -81,6 +88,8 @@ class _ModelState:
         self._contents = [(tensor, _bytes(tensor)) for tensor in _smallest(tensors)]
 
     def restore(self) -> None:
+        for filled in filter(None, self._empty):
+            filled.clear()
         for container, entries in self._containers:
             if not _same_objects(_entries(container), entries):
                 _refill(container, entries)
@@ -101,7 +110,7 @@ def _entries(container: _Container) -> list[Any]:
 
 
 def _same_objects(first: list[Any], second: list[Any]) -> bool:
-    return list(map(id, first)) == list(map(id, second))
+    return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
 def _refill(container: _Container, entries: list[Any]) -> None:
