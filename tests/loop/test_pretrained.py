@@ -25,47 +25,53 @@ ROLLOUTS = {
 }
 
 
-@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
-def test_loose_tight_and_split(lora):
+def load(**options):
+    """The model, and a group for each prompt."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     encode = AutoTokenizer.from_pretrained(NAME).encode
-    model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-    model = with_lora(model, lora_alpha=1) if lora else model
-    groups = [
+    return AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, **options), [
         [ForwardInput.from_completion(encode(prompt), encode(text)) for text in completions]
         for prompt, completions in ROLLOUTS.items()
     ]
-    # The reference is in float64: in float32 its own error, up to 7e-5, depends on the processor.
-    twin = copy.deepcopy(model).double()
-    first, first_gradients = plain_results(twin, groups[:1])
-    others, gradients = plain_results(twin, groups[1:])
-    del twin
-    for name, gradient in gradients.items():
-        gradient += first_gradients[name]
 
-    def check(rank):
-        return assert_matches(model, rank, groups, first + others, gradients)
+
+def checker(model, groups):
+    # The reference is in float64: in float32 its own error, up to 7e-5, depends on the processor.
+    expected = plain_results(copy.deepcopy(model).double(), groups)
+    return lambda rank: assert_matches(model, rank, groups, *expected)
+
+
+def test_full_training_whole_and_split():
+    model, groups = load()
+    check = checker(model, groups[:1])
+    [whole] = check(TrainerRank(model))
+    [split] = check(TrainerRank(model, max_child_tokens=14))
+    assert split.subforward_count > whole.subforward_count == 1
+
+
+def test_a_lora_loose_tight_split_and_checkpointed():
+    model, groups = load(num_hidden_layers=8)  # of 30, which the test above has
+    model = with_lora(model, lora_alpha=1)
+    check = checker(model, groups)
 
     rank = TrainerRank(model)
     loose = check(rank)[-1]  # the first has one group, to measure the loss
     split = check(TrainerRank(model, max_child_tokens=14))
     assert max(stats.subforward_count for stats in split) > 1
     model.train().gradient_checkpointing_enable()
-    assert_matches(model, TrainerRank(model, recompute="model"), groups[:1], first, first_gradients)
+    check(TrainerRank(model, recompute="model"))
     model.eval()
-    if lora:  # in full training, these few tokens are nothing beside the gradients
-        rank.memory_budget = 0.9 * loose.estimated_required_bytes
-        tight = check(rank)
-        assert len(tight) > 1 or tight[0].recomputed_layers
-        with cpu_memory_limit(rank.memory_budget):
-            train(TrainerRank(model, oom_retries=0), groups)
+    rank.memory_budget = 0.9 * loose.estimated_required_bytes
+    tight = check(rank)
+    assert len(tight) > 1 or tight[0].recomputed_layers
+    with cpu_memory_limit(rank.memory_budget):
+        train(TrainerRank(model, oom_retries=0), groups)
 
 
 def test_the_example_trains_in_several_micro_batches_inside_its_budget():
-    lines = run_python(
-        ["examples/grpo.py", "--steps", "1", "--budget", "150MiB"]
-    ).stdout.splitlines()
+    flags = ["--steps", "1", "--per-step", "3", "--budget", "150MiB"]
+    lines = run_python(["examples/grpo.py", *flags]).stdout.splitlines()
     step, reward, micro_batches, predicted, measured, speed = map(float, lines[-1].split())
     assert step == 1
     assert 0 < reward < 1

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -141,7 +142,10 @@ def test_processes_that_share_a_file_lose_nothing_and_a_reader_never_sees_half(p
     with ThreadPoolExecutor() as pool:
         workers = [pool.submit(run_isolated, learn_many, str(path), n) for n in range(2)]
         while not all(worker.done() for worker in workers):
-            assert not path.exists() or stored(path)["models"]
+            if path.exists():
+                assert stored(path)["models"]
+            else:  # they are still importing
+                time.sleep(0.01)
         for worker in workers:
             worker.result()
     assert len(stored(path)["floors"]) == 24
