@@ -9,7 +9,7 @@ left is one layer's rounding, at any depth.
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -159,14 +159,11 @@ class Trials:
         for layers in self._stacks:
             watcher = _LayerWatcher(layout, rows, result.sketches)
             all_patches += [last_hook(layer, watcher) for layer in dict.fromkeys(layers)]
+        choices = [result.choices]
+        if like is not None:
+            choices.insert(0, like.choices.repeated(count, rows, self.tolerance, start))
         with gradient_mode(self.grad), without_saving(), model.sharding.forward():
-            with ExitStack() as stack:
-                stack.enter_context(result.choices)
-                if like is not None:
-                    stack.enter_context(like.choices.repeated(count, rows, self.tolerance, start))
-                stack.enter_context(draws or HeldDraws())
-                if observer is not None:
-                    stack.enter_context(observer)
+            with _Together(choices, draws or HeldDraws()), observer or nullcontext():
                 hidden, self.response = model.forward(layout, all_patches, recorder)
             self.head_input = hidden[:1].detach().clone()
             self.tolerance = layer_tolerance(model, hidden)
@@ -257,7 +254,7 @@ class Choices(Interceptor):
         self._rows = rows
         self._scores: defaultdict[Hashable, list[torch.Tensor]] = defaultdict(list)
 
-    def repeated(self, rows: int, same_rows: Ints, tolerance: float, start: int = 0) -> Interceptor:
+    def repeated(self, rows: int, same_rows: Ints, tolerance: float, start: int = 0) -> "Choices":
         """A block for a forward of `rows` rows, whose `same_rows` are the recorded one's from
         `start` on."""
         repeating = _RepeatedChoices(rows, same_rows, tolerance)
@@ -266,12 +263,16 @@ class Choices(Interceptor):
         return repeating
 
     def call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        return func(*self.arguments_for(func, args, kwargs), **kwargs)
+
+    def arguments_for(self, func: Function, args: Args, kwargs: Kwargs) -> Args:
+        """`args`, with the scores to choose by if this call makes a choice for each row."""
         name = getattr(func, "__name__", "")
         if name in _CHOOSING and args and self._chooses_for_each_row(args, kwargs):
             scores = args[0].reshape(self._rows, -1)
             chosen_by = self._scores_for((name, scores.shape[1]), scores)
             args = chosen_by.view(args[0].shape), *args[1:]
-        return func(*args, **kwargs)
+        return args
 
     def _chooses_for_each_row(self, args: Args, kwargs: Kwargs) -> bool:
         """Whether the call's only tensor has several floating-point scores for each row."""
@@ -304,6 +305,19 @@ class _RepeatedChoices(Choices):
         scores = scores.clone()
         scores.data[same] = recorded  # which leaves their gradient as it is
         return scores
+
+
+class _Together(Interceptor):
+    """Does the work of several interceptors, each of which would slow every call of PyTorch."""
+
+    def __init__(self, choices: list[Choices], draws: HeldDraws) -> None:
+        super().__init__()
+        self._choices, self._draws = choices, draws
+
+    def call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        for choices in self._choices:
+            args = choices.arguments_for(func, args, kwargs)
+        return self._draws.call(func, args, kwargs)
 
 
 def _contrasts(scores: torch.Tensor) -> torch.Tensor:
