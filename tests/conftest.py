@@ -25,7 +25,7 @@ def pytest_addoption(parser):
         "--cuda-and",
         nargs="+",
         metavar="PATH",
-        help="run the tests that need CUDA, wherever they are, and the others under these paths",
+        help="run all tests that need CUDA, and those under these paths that are not slow",
     )
 
 
@@ -46,9 +46,11 @@ def pytest_collection_modifyitems(config, items):
     if quick:  # tests on several processes take a second or more each, so a file gives only one
         kept = first_of_each(kept, lambda i: i.module if "worlds" in i.fixturenames else i.function)
     if paths := config.getoption("--cuda-and"):
-        kept = [item for item in kept if needs_cuda(item) or item.nodeid.startswith(tuple(paths))]
+        kept = [item for item in kept if needs_cuda(item) or is_quick_and_under(item, paths)]
     if config.getoption("--one-case"):
         kept = first_of_each(kept, lambda i: i if needs_cuda(i) else i.function)
+    if paths:  # the longest go first, so that neither core is left with one of them at the end
+        kept.sort(key=needs_cuda, reverse=True)
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept
 
@@ -62,6 +64,10 @@ def first_of_each(items, group):
     for item in items:
         firsts.setdefault(group(item), item)
     return list(firsts.values())
+
+
+def is_quick_and_under(item, paths):
+    return item.nodeid.startswith(tuple(paths)) and not item.get_closest_marker("slow")
 
 
 def needs_cuda(item):

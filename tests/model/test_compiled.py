@@ -151,6 +151,7 @@ def test_padded_rows_of_any_length():
     assert backend.frame_count == 2  # for one sequence, and for several
 
 
+@pytest.mark.slow
 def test_a_hook_that_is_added_later_runs_though_it_breaks_the_graph():
     def halve(_module, _args, out):
         torch._dynamo.graph_break()
@@ -165,6 +166,7 @@ def test_a_hook_that_is_added_later_runs_though_it_breaks_the_graph():
     assert_matches_plain_model(model, rank, TREES, twin=plain)
 
 
+@pytest.mark.slow
 def test_the_users_wrapper_around_a_compiled_forward_stays():
     def halved(forward):
         return functools.wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs) / 2)
