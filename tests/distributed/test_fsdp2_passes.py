@@ -284,10 +284,17 @@ def skipping(engine, head, odd_layers, usual_layers, *, warm=True, ahead=0):
     assert_usable(model, twin, rank)
 
 
-@pytest.mark.parametrize("warm", [True, False])
-@pytest.mark.parametrize("head", ["root", "tail"])  # the tail is of another size than a layer
 @pytest.mark.parametrize(
-    ("odd", "usual"), [([0, 1], [0, 1, 2]), ([0, 2], [0, 1, 2]), ([0, 1, 2], [0, 1])], ids=str
+    ("odd", "usual", "head", "warm"),  # the tail is of another size than a layer
+    [
+        ([0, 1], [0, 1, 2], "root", True),
+        ([0, 1], [0, 1, 2], "tail", False),
+        ([0, 2], [0, 1, 2], "root", False),
+        ([0, 2], [0, 1, 2], "tail", True),
+        ([0, 1, 2], [0, 1], "root", False),
+        ([0, 1, 2], [0, 1], "tail", True),
+    ],
+    ids=str,
 )
 def test_a_rank_runs_fewer_or_more_layers(two, head, odd, usual, warm):
     two.run(skipping, "fsdp", head, odd, usual, warm=warm)

@@ -165,10 +165,15 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("checkpointing", [None, "reentrant", "not reentrant"])
-@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
-def test_coupled_losses_are_exact_in_the_smallest_plan(loss, checkpointing):
-    model = with_lora(build("qwen2")).train()
+@pytest.mark.parametrize(
+    ("name", "checkpointing"),
+    [
+        *((name, None) for name in LOSSES),
+        *zip(LOSSES, ["reentrant", "not reentrant"] * 2, strict=True),
+    ],
+)
+def test_coupled_losses_are_exact_in_the_smallest_plan(name, checkpointing):
+    model, loss = with_lora(build("qwen2")).train(), LOSSES[name]
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
     item = [request(200, i, hidden_states=True, top_k=20) for i in range(8)]

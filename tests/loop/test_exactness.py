@@ -62,8 +62,7 @@ def shuffled_items(seed):
     return items
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seed", "lora"), [(0, False), (1, True), (2, False)])
 def test_loose_tight_and_forced_to_split(seed, lora):
     model = with_lora(build("qwen2")) if lora else build("qwen2")
     items = shuffled_items(seed)

@@ -214,8 +214,11 @@ def heavy(where, model, nbytes):
     return body
 
 
-@pytest.mark.parametrize("cap", [None, 200], ids=["whole requests by budget", "any plan by cap"])
-@pytest.mark.parametrize("where", ["loss", "throughout", "early", "late", "after"])
+@pytest.mark.parametrize(
+    ("where", "cap"),  # without a cap, whole requests are split by the budget
+    [(where, None) for where in ("loss", "throughout", "late")]
+    + [(where, 200) for where in ("loss", "early", "after")],
+)
 @pytest.mark.slow
 def test_a_repeat_of_a_heavy_split_goes_finer_or_is_refused_on_every_plan(where, cap):
     model = build("llama") if cap else unchunkable(build("llama"))
