@@ -85,6 +85,7 @@ def ragged_step():
 
 def heap_in_a_small_cgroup():
     allocate(16 * MIB)  # once this is freed, glibc takes smaller blocks from its heap
+    _plugs = [allocate(32 * 1024) for _ in range(1024)]  # or the pins would go into older holes
     start = process_bytes()
     limit = 2**40
     memory = CpuFreeMemory(lambda: start + limit - process_bytes())
