@@ -17,8 +17,9 @@ from tests.trl.trainers import (
 )
 from trainer_rank import PeakTracker
 
-DPO_LOSSES = ["hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot"]
-DPO_LOSSES += ["aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "sigmoid_norm", "udpo"]
+# DPO adds up a list of losses, so those whose gradients are of one scale share a run.
+DPO_LOSSES = ["hinge+exo_pair+nca_pair+robust+bco_pair", "apo_zero+apo_down+discopop+udpo"]
+DPO_LOSSES += ["aot+aot_unpaired", "ipo", "sppo_hard", "sft", "sigmoid_norm"]
 GRPO_LOSSES = ["grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"]
 OTHER_LOSSES = [
     ("SFT", "dft"),
@@ -40,7 +41,7 @@ def test_each_trainers_default_loss(name):
 @pytest.mark.parametrize(("name", "loss_type"), OTHER_LOSSES)
 def test_each_other_loss(name, loss_type):
     settings = {
-        "DPO": {"max_steps": 1, "label_smoothing": 0.1, "loss_type": [loss_type]},
+        "DPO": {"max_steps": 1, "label_smoothing": 0.1, "loss_type": loss_type.split("+")},
         # The second step is off policy, by enough for some ratios to be clipped.
         "GRPO": {"num_iterations": 2, "epsilon": 0.01, "loss_type": loss_type},
     }
