@@ -166,10 +166,13 @@ def test_the_mixin_refuses_media_only_if_they_would_reach_the_model():
     assert made(collator=lambda rows: rows, arguments=kept).train_dataset is data
 
 
-def test_a_reference_that_cannot_run_is_refused_before_the_policy_is_loaded():
+@pytest.mark.parametrize(
+    ("name", "role"), [("DPO", "ref_model"), ("Distillation", "teacher_model")]
+)
+def test_another_model_that_cannot_run_is_refused_before_the_policy_is_loaded(name, role):
     headless = load(kind=transformers.AutoModel)
     with REFUSED(match="not a decoder with a vocabulary head"):
-        ours.DPOTrainer(ABSENT, headless, train_dataset=dataset("DPO"))
+        both(name)[1](ABSENT, train_dataset=dataset(name), **{role: headless})
 
 
 @pytest.mark.parametrize("role", ["model", "ref_model"])

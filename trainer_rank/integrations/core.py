@@ -21,7 +21,6 @@ from trainer_rank.integrations.batch import without_first_labels
 from trainer_rank.integrations.checkpoints import CheckpointedProfiles
 from trainer_rank.integrations.hooks import guarding_hooks
 from trainer_rank.integrations.predictions import Predictor
-from trainer_rank.integrations.settings import check_model as check_model
 from trainer_rank.integrations.settings import plain_checkpointing, read_rank_options
 from trainer_rank.integrations.step_log import LoggedRank, Step, StepLog
 from trainer_rank.model import discovery

@@ -17,7 +17,8 @@ from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.head.protocol import Transform
 from trainer_rank.inputs import ForwardInput
 from trainer_rank.integrations.batch import TOKEN_TYPE_KEYS, CollatedBatch, raising_on_every_rank
-from trainer_rank.integrations.core import Role, check_model, explaining_memory_errors
+from trainer_rank.integrations.core import Role, explaining_memory_errors
+from trainer_rank.integrations.settings import check_model
 from trainer_rank.integrations.trl.base import stock_trainer
 from trainer_rank.integrations.trl.calls import check_keywords
 from trainer_rank.integrations.trl.divergence import (
@@ -112,7 +113,7 @@ class DistillationTrainer(SamplingTrainer, stock_trainer("DistillationTrainer"))
             raise ValueError("DistillationTrainer needs a teacher_model; found None")
         for teacher in self._other_models().values():
             assert teacher is not None
-            check_model(teacher)
+            check_model(teacher, is_placed=not self.is_fsdp_enabled)
 
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: Tensor | int | None = None
@@ -129,6 +130,13 @@ class DistillationTrainer(SamplingTrainer, stock_trainer("DistillationTrainer"))
                 "differentiated."
             )
         return loss
+
+    def _check_arguments(self, given: Mapping[str, Any]) -> None:
+        super()._check_arguments(given)
+        teachers = given.get("teacher_model")
+        for teacher in teachers.values() if isinstance(teachers, Mapping) else [teachers]:
+            if isinstance(teacher, nn.Module):
+                check_model(teacher)
 
     def _other_models(self) -> dict[str, nn.Module | None]:
         teachers = getattr(self, "teacher_models", None)
