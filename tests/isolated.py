@@ -7,17 +7,14 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-# As in conftest.py, the garbage collector is kept from looking through the libraries' objects.
+# The garbage collector would look through the libraries' objects several times as they load.
 _CALL = """
 import gc
 gc.disable()
 from {module} import {name} as function
-gc.freeze()
+gc.collect()
 gc.enable()
-try:
-    function(*{args!r})
-finally:
-    gc.unfreeze()
+function(*{args!r})
 """
 
 

@@ -91,6 +91,7 @@ def the_tuners_buffer_is_not_taken_for_the_models():
 
     with mock.patch.object(modeling, "torch_chunk_gated_delta_rule", kernel):
         model = hybrid(lora=True)
+        gc.collect()  # an earlier model that was freed during the call would lower its peak
         with PeakTracker("cuda") as tracker:
             [stats] = step(TrainerRank(model), [group(2000, [2000] * 2)])
     assert tuned
