@@ -9,7 +9,7 @@ import torch
 from tests.isolated import run_python
 
 # These derive their classes from the library's, and are imported when those are asked for.
-NEED_THE_LIBRARY = ("_cupy_allocator", "trl.offline", "trl.online")
+NEED_THE_LIBRARY = ("_cupy_allocator", "trl.distillation", "trl.offline", "trl.online")
 
 
 def without_the_libraries():
