@@ -34,7 +34,7 @@ _KEY_FACTORS = ("keys", "past", "most_keys", "length", "one")
 _TERMS = list(product(_ROW_FACTORS, _QUERY_FACTORS, _KEY_FACTORS))
 _FIXED = _TERMS.index(("one", "one", "one"))
 _TOKENS = _TERMS.index(("rows", "queries", "one"))
-_CACHED_TOKENS = _TERMS.index(("rows", "one", "keys"))
+_PAIRS = _TERMS.index(("rows", "queries", "keys"))
 _SCAN_FACTORS = {"blocks", "states", "pairs_of_states"}
 
 
@@ -130,9 +130,10 @@ def _coefficients(span: Span, other: Span, block_rows: int | None) -> dict[int, 
         explaining = [term for term, count in found.items() if count]
         if explaining:
             return min(explaining, key=lambda term: abs(found[term] - counts[size]))
-        # Such as an expert's share of the tokens, or a mask that is padded to an even width.
-        has_queries = span.step.queries > 1 or size in span.events.scratch
-        return _TOKENS if has_queries else _CACHED_TOKENS
+        # A multiple of the tokens has some other count of keys, as with a sink or a padded mask.
+        # Anything else is taken for a share of the tokens, such as an expert's.
+        has_keys = size % terms[_TOKENS] == 0 and size not in span.events.scratch
+        return _PAIRS if has_keys else _TOKENS
 
     coefficients = {}
     for size in counts:

@@ -42,10 +42,10 @@ class Prompts:
         self._options = {name: value for name, value in given.items() if name not in PER_TOKEN}
         self._sources = np.arange(len(given["input_ids"]))  # each row's place in the inputs
         self.width = given["input_ids"].shape[1]
-        on_host = _read_inputs(model, self._inputs)
         self.why_not_planned = self._unknown_option(model)
         if self.why_not_planned is not None or not self.count:
             return
+        on_host = _read_inputs(model, self._inputs)
         self.config = final_config(model, self._without_callbacks(self._sources[:1]))
         self.why_not_planned = _unknown_setting(self.config)
         if self.why_not_planned is not None:
