@@ -1,4 +1,4 @@
-"""Qwen3-8B with LoRA on the simulated H100: `rank.generate` of 64 rows, in 20 GiB beyond the weights.
+"""Qwen3-8B with LoRA on the simulated H100: sampling 64 rows, in 20 GiB beyond the weights.
 
     scripts/simulate-gpu benchmarks/simulated_sampling.py
 

@@ -42,6 +42,7 @@ ALLOWED = {
         "peft/utils/*.py",
         "accelerate/*.py",
     ],
+    "model/generation.py": ["transformers/generation/utils.py"],
     FSDP2_STATE: [
         "torch/distributed/fsdp/_fully_shard/*.py",
         "torch/distributed/device_mesh.py",

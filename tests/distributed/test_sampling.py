@@ -25,7 +25,7 @@ def each_rank_samples_its_own(engine, options):
     expected = seeded(twin, ids, mask, **settings)[0] if len(ids) else ids
     found, peak_bytes = seeded(rank, ids, mask, **settings)
     assert torch.equal(found, expected) and peak_bytes <= (rank.memory_budget or peak_bytes)
-    assert_usable(model, twin, TrainerRank(model))
+    assert_usable(model, twin, rank)
 
 
 @pytest.mark.parametrize(

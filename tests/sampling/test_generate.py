@@ -70,7 +70,7 @@ def test_each_prompt_is_computed_once_and_finished_rows_not_at_all():
 
 
 def test_a_prompt_is_kept_for_its_rows_in_later_waves(log):
-    model, (ids, mask) = build("llama", num_hidden_layers=6), prompts((200, 150), rows=12)
+    model, (ids, mask) = build("llama", num_hidden_layers=6), prompts((200, 190), rows=7)
     shapes, rank = embedded(model), TrainerRank(model, log=log, memory_budget="1.6MiB")
     expected, _ = seeded(model, ids, mask, **GREEDY)
     seeded(rank, ids, mask, **GREEDY)
@@ -98,7 +98,7 @@ def test_a_window_that_no_probe_fills_is_not_counted_as_the_whole_length(log):
         build("mistral", sliding_window=64, num_hidden_layers=8),
         prompts((400,), 24),
     )
-    seeded(TrainerRank(model, log=log, memory_budget="3MiB"), ids, mask, **GREEDY)
+    seeded(TrainerRank(model, log=log, memory_budget="5MiB"), ids, mask, **GREEDY)
     [wave] = records(log)  # with all their keys, the rows would take 10 MiB
     assert wave["peak_bytes"] <= wave["estimated_required_bytes"]
 
@@ -116,7 +116,8 @@ def test_a_window_that_no_probe_fills_is_not_counted_as_the_whole_length(log):
     ids=lambda options: "-".join(options),
 )
 def test_other_kinds_of_decoding_give_the_stock_result_in_one_wave_and_in_several(options, log):
-    model, (ids, mask) = build("llama", attention="sdpa"), prompts((60, 40, 55, 60, 31, 58), rows=3)
+    model = build("llama", attention="sdpa", num_hidden_layers=4)
+    ids, mask = prompts((120, 40, 115, 120, 31, 118), rows=2)
     options = GREEDY | options
     if options["eos_token_id"] == []:
         model.generation_config.eos_token_id = options["eos_token_id"] = None
@@ -135,7 +136,7 @@ def test_other_kinds_of_decoding_give_the_stock_result_in_one_wave_and_in_severa
             assert len(found.scores) == len(expected.scores)
             steps = 1 if is_tight else None  # a wave's later scores are zeros, once it has ended
             torch.testing.assert_close(found.scores[:steps], expected.scores[:steps])
-        rank.memory_budget = peak_bytes * 2 // (3 if "output_scores" in options else 5)
+        rank.memory_budget = peak_bytes * 2 // 5
 
 
 def test_the_users_functions_know_a_row_by_its_place_in_any_wave(log):
@@ -215,7 +216,7 @@ def heavy_at_length(model, bytes_per_row):
 def test_a_wave_that_runs_out_of_memory_is_divided(log):
     model, (ids, mask) = build("llama"), prompts()
     expected, _ = seeded(model, ids, mask, **GREEDY)
-    heavy_at_length(model, 2**18)
+    heavy_at_length(model, 2**19)
     with cpu_memory_limit("4MiB"):
         with pytest.raises(TrainerRankMemoryError, match="ran out of memory"):
             seeded(TrainerRank(model, oom_retries=0), ids, mask, **GREEDY)
@@ -226,7 +227,7 @@ def test_a_wave_that_runs_out_of_memory_is_divided(log):
 
 def test_a_budget_that_was_passed_is_reported_and_then_kept():
     model, (ids, mask) = build("llama"), prompts()
-    heavy_at_length(model, 2**18)
+    heavy_at_length(model, 2**19)
     rank = TrainerRank(model, memory_budget="4MiB")
     with pytest.warns(TrainerRankWarning, match="over the memory_budget"):
         seeded(rank, ids, mask, **GREEDY)
@@ -236,7 +237,7 @@ def test_a_budget_that_was_passed_is_reported_and_then_kept():
 def test_a_row_that_cannot_fit_is_refused_before_any_is_sampled(log):
     model, (ids, mask) = build("llama"), prompts()
     rank = TrainerRank(model, memory_budget="1MiB", log=log)
-    with pytest.raises(TrainerRankMemoryError, match="up to 100,000 new.*lower max_new_tokens"):
+    with pytest.raises(TrainerRankMemoryError, match=r"up to 100,000 new.*lower max_new_tokens"):
         rank.generate(ids, mask, max_new_tokens=100_000)
     assert [record["outcome"] for record in records(log)] == ["refused"]
     with pytest.raises(TrainerRankMemoryError, match="Measuring the model"):

@@ -165,6 +165,10 @@ class CudaFreeMemory:
         if gain >= _MIN_GAIN_BYTES:
             self._release()
 
+    def release_for(self, nbytes: int) -> None:
+        if torch.cuda.mem_get_info(self._device)[0] - nbytes < RESERVE_BYTES:
+            torch.cuda.empty_cache()
+
     def capacity_bytes(self) -> int:
         """What PyTorch holds and what is free: all the memory that nothing else has taken."""
         return torch.cuda.mem_get_info(self._device)[0] + torch.cuda.memory_reserved(self._device)

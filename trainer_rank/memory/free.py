@@ -53,6 +53,13 @@ def make_room(device: torch.device, nbytes: int) -> None:
         _cuda_free_memory(ledgers.resolve(device)).make_room(nbytes)
 
 
+def release_cache_for(device: torch.device, nbytes: int) -> None:
+    """Releases CUDA's cache unless the driver has `nbytes` to give. This is for tensors that will
+    stay, which would otherwise pin cached segments of the wrong sizes."""
+    if device.type == "cuda" and nbytes:
+        _cuda_free_memory(ledgers.resolve(device)).release_for(nbytes)
+
+
 def heap_ceiling(
     device: torch.device, nbytes: int | None, *, above_unused: bool = False
 ) -> HeapCeiling | None:

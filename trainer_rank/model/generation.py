@@ -11,8 +11,9 @@ import torch
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.utils.device import has_values
 from trainer_rank.utils.diverting import Diverted, diverting_calls
-from trainer_rank.utils.patching import patched, shadow
+from trainer_rank.utils.patching import patched, preserved, shadow
 from trainer_rank.utils.rng import RandomState
+from trainer_rank.utils.torch_internals import forward_hook_tables
 
 Options = Mapping[str, Any]
 # It gets `generate`'s final config and its list of stopping criteria, and may change that list.
@@ -52,7 +53,9 @@ def run_generate(
     # sees to, so the ranks need not be kept in step by `generate` either.
     generate = type(module).generate.__get__(module) if model.under_fsdp2 else module.generate
     diverted = [] if answer is None else [decoder]
-    with patched(patches), diverting_calls(diverted, answer or Diverted.pass_on):
+    # PEFT passes `adapter_names` on by hooks, which it does not remove after an error.
+    hooks = forward_hook_tables(model.modules) if "adapter_names" in options else ()
+    with preserved(hooks), patched(patches), diverting_calls(diverted, answer or Diverted.pass_on):
         return generate(**{**options, "synced_gpus": False})
 
 

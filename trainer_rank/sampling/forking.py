@@ -11,17 +11,25 @@ new token. It is always given the logits of every row, so its random draws are t
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from trainer_rank.memory.free import release_cache_for
+from trainer_rank.model.cache import appending_in_place, cache_in, states_of
 from trainer_rank.requests import Ints
 from trainer_rank.sampling.prompts import PER_TOKEN
 from trainer_rank.utils.device import upload
 from trainer_rank.utils.diverting import Diverted
+from trainer_rank.utils.patching import Patch, patched
+
+# On the CPU, the cache grows by this many tokens at a time, so that rows which end early never
+# take the rest. On CUDA it gets them all at once, because each new size needs new segments.
+_CPU_GROWTH_TOKENS = 32
 
 # It makes one real call of the model, in place of the one that was diverted.
 Forward = Callable[[Diverted], Any]
@@ -43,9 +51,12 @@ class Forker:
         cuts: The columns at which the chunks begin. Any before the first are padding in every row.
         earlier: One of these prompts, if the previous wave has kept it. It is used up.
         keep: The number of the prompt to leave in `kept`.
+        tight_bytes: What the wave needs, if the device has too little to spare for fragments.
 
     Attributes:
-        drops_rows: Whether finished rows leave the cache. It may be set until decoding begins.
+        drops_rows: Whether finished rows leave the cache.
+        length: The most columns that `generate` may reach, if the cache is to grow in place.
+            Like `drops_rows`, it may be set until the first forward.
     """
 
     def __init__(
@@ -55,10 +66,12 @@ class Forker:
         cuts: Sequence[int],
         earlier: KeptPrompt | None = None,
         keep: int | None = None,
+        tight_bytes: int = 0,
     ) -> None:
         self._forward, self._numbers, self._cuts = forward, numbers, cuts
         self._keep, self.kept = keep, earlier
-        self.drops_rows = False
+        self._tight_bytes = tight_bytes
+        self.drops_rows, self.length = False, 0
         self._has_prefilled = False
         self._finished = np.zeros(len(numbers), bool)
         self._in_cache = np.arange(len(numbers))
@@ -68,7 +81,8 @@ class Forker:
 
     def answer(self, call: Diverted) -> Any:
         if self._has_prefilled:
-            return self._decode(call)
+            with patched(self._in_place(call.kwargs, self.length - 1)):
+                return self._decode(call)
         self._has_prefilled = True
         return self._prefill(call)
 
@@ -92,19 +106,23 @@ class Forker:
             for begin, end in pairwise([*self._cuts, width]):
                 output = None  # its logits are not wanted
                 chunk = _of_columns(inputs, self._cuts[0], begin, end)
-                output = self._forward(call._replace(kwargs=chunk))
+                release_cache_for(device, self._tight_bytes)
+                with patched(self._in_place(call.kwargs, width)):
+                    output = self._forward(call._replace(kwargs=chunk))
             output["logits"] = output.logits[:, -1:].clone()
         if earlier is not None:
             output = earlier.output if output is None else _append(output, earlier.output)
             distinct = np.append(distinct, earlier.number)
             del earlier
 
+        release_cache_for(device, self._tight_bytes)
         place_of = {number: place for place, number in enumerate(distinct.tolist())}
         if self._keep is not None:
             kept = _copy_without_tensors(output)
             _select(kept, np.array([place_of[self._keep]]))
             self.kept = KeptPrompt(self._keep, kept)
-        _select(output, np.array([place_of[number] for number in numbers.tolist()]))
+        with patched(self._in_place(output, self.length - 1)):
+            _select(output, np.array([place_of[number] for number in numbers.tolist()]))
         return output
 
     def _decode(self, call: Diverted) -> Any:
@@ -125,10 +143,20 @@ class Forker:
             output["logits"] = output.logits[self._places]
         return output
 
+    def _in_place(self, values: Mapping[str, Any], columns: int) -> list[Patch]:
+        """Patches that give the cache among `values` room for up to so many columns."""
+        if not self.length:
+            return []
+        device = next(value.device for value in values.values() if torch.is_tensor(value))
+        capacity = partial(self._capacity, device, columns - self._cuts[0])
+        return appending_in_place(cache_in(values), capacity)
 
-def cache_in(values: Mapping[str, Any]) -> Any:
-    """The cache among a model's arguments or outputs, whose name depends on release and model."""
-    return next((value for value in values.values() if hasattr(value, "reorder_cache")), None)
+    def _capacity(self, device: torch.device, most: int, wanted: int, token_bytes: int) -> int:
+        if device.type == "cpu":
+            return min(most, wanted + _CPU_GROWTH_TOKENS)
+        if self._tight_bytes:
+            release_cache_for(device, most * token_bytes)
+        return most
 
 
 def _of_rows(inputs: Mapping[str, Any], rows: torch.Tensor) -> dict[str, Any]:
@@ -157,7 +185,7 @@ def _select(output: Any, rows: Ints) -> None:
 
 def _append(output: Any, other: Any) -> Any:
     """Adds the rows of `other` to `output`, for prompts of one width."""
-    pairs = zip(_states(cache_in(output)), _states(cache_in(other)), strict=True)
+    pairs = zip(states_of(cache_in(output)), states_of(cache_in(other)), strict=True)
     for (space, name), (other_space, other_name) in pairs:
         space[name] = torch.cat([space[name], other_space[other_name]])
     output["logits"] = torch.cat([output.logits, other.logits])
@@ -166,15 +194,5 @@ def _append(output: Any, other: Any) -> Any:
 
 def _copy_without_tensors(output: Any) -> Any:
     """A copy that shares its rows with `output`, until `_select` gives it its own."""
-    shared = [output.logits, *(space[name] for space, name in _states(cache_in(output)))]
+    shared = [output.logits, *(space[name] for space, name in states_of(cache_in(output)))]
     return type(output)(**copy.deepcopy(dict(output), {id(tensor): tensor for tensor in shared}))
-
-
-def _states(cache: Any) -> Iterator[tuple[dict[Any, Any], Any]]:
-    """Where the cache's layers keep their tensors that have rows, as a dict and a key."""
-    for layer in cache.layers:
-        nested = [value for value in vars(layer).values() if isinstance(value, dict)]
-        for space in (vars(layer), *nested):
-            for name in list(space):
-                if isinstance(space[name], torch.Tensor) and space[name].ndim > 1:
-                    yield space, name

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from trainer_rank.model.cache import cache_in
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checks.self_check import USUAL_BLOCK_ROWS, BlockPadding
 from trainer_rank.model.checks.trials import sample_tokens
@@ -22,7 +23,7 @@ from trainer_rank.model.generation import run_generate
 from trainer_rank.profiling.allocation_trace import AllocationTrace
 from trainer_rank.profiling.self_checks import leaving_no_trace, set_up_of
 from trainer_rank.requests import Ints
-from trainer_rank.sampling.forking import Forker, Forward, cache_in
+from trainer_rank.sampling.forking import Forker, Forward
 from trainer_rank.sampling.memory import Span, Step, StepMemory, WaveMemory
 from trainer_rank.sampling.prompts import TOKEN_TYPES, Prompts
 from trainer_rank.sampling.waves import Abilities
@@ -159,7 +160,8 @@ class Trials:
         kept, keep = None, 0 if abilities.rearranges else None
         for numbers in map(np.array, _CHECKED_WAVES):
             forker = Forker(self.forward, numbers, cuts, kept, keep)
-            forker.drops_rows, kept, keep = True, None, None
+            forker.drops_rows, forker.length = True, _CHECKED_WIDTH + _CHECKED_STEPS
+            kept = keep = None
             logits, wanted = self._forced_logits(numbers, forker), expected[:, numbers]
             kept, logits[1:, 0] = forker.kept, wanted[1:, 0]  # the first row has been dropped
             for row in range(len(numbers)):

@@ -1,6 +1,6 @@
 """The arguments of one `generate`, as rows that can be sampled apart and put together again."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -98,7 +98,10 @@ class Prompts:
         return options
 
     def joined(self, parts: Sequence[tuple[Ints, Any]]) -> Any:
-        """What one `generate` of all the rows returns, given each wave's rows and its result."""
+        """What one `generate` of all the rows returns, given each wave's rows and its result.
+
+        It takes the scores out of those results step by step, so that they never exist twice.
+        """
         if len(parts) == 1:
             return parts[0][1]
         waves, results = zip(*parts, strict=True)
@@ -108,15 +111,17 @@ class Prompts:
             return join(results, pad_id)
 
         fields: dict[str, Any] = {}
-        for name, first in results[0].items():  # the caches do not fit together, and are left out
+        for name in list(results[0]):
             values = [result[name] for result in results]
             if name == "beam_indices":
                 values = list(map(self._beams_among_all, waves, values))
-            if isinstance(first, torch.Tensor):
+            if isinstance(values[0], torch.Tensor):
                 fields[name] = join(values, {"sequences": pad_id, "beam_indices": -1}.get(name, 0))
-            elif name in ("scores", "logits"):
-                steps = range(max(map(len, values)))
-                fields[name] = tuple(join([_at(value, step) for value in values]) for step in steps)
+                continue
+            values = [list(steps) for steps in values]
+            for result in results:
+                result[name] = ()
+            fields[name] = tuple(map(join, _step_by_step(values)))
         return type(results[0])(**fields)
 
     def _beams_among_all(self, rows: Ints, indices: torch.Tensor) -> torch.Tensor:
@@ -189,8 +194,10 @@ def _numbers_of_equal_rows(arrays: Sequence[Ints]) -> Ints:
 
 
 def _pad_id(config: Any) -> int:
-    """`generate` pads with the first token that ends a sequence, if it has none for padding."""
-    for ids in (config.pad_token_id, config.eos_token_id):
+    """`generate` pads with the first token that ends a sequence, if it has none for padding. Beam
+    search also does if that one is 0."""
+    is_passed_over = config.num_beams > 1 and config.pad_token_id == 0
+    for ids in (None if is_passed_over else config.pad_token_id, config.eos_token_id):
         if ids is not None:
             return int(torch.as_tensor(ids).flatten()[0])
     return 0
@@ -201,9 +208,11 @@ def _places(rows: Ints, each: int, device: torch.device) -> torch.Tensor:
     return upload((rows[:, None] * each + np.arange(each)).flatten(), device)
 
 
-def _at(steps: Sequence[torch.Tensor], step: int) -> torch.Tensor:
-    """One step's scores. They are zeros once all the wave's rows have finished."""
-    return steps[step] if step < len(steps) else torch.zeros_like(steps[0])
+def _step_by_step(waves: Sequence[list[torch.Tensor]]) -> Iterator[list[torch.Tensor]]:
+    """Takes each step's scores out of all the waves' lists. A wave that has ended gives zeros."""
+    zeros = [steps[0].new_zeros(()).expand_as(steps[0]) for steps in waves]
+    while any(waves):
+        yield [steps.pop(0) if steps else zero for steps, zero in zip(waves, zeros, strict=True)]
 
 
 def _join(

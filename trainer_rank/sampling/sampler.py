@@ -14,7 +14,7 @@ from trainer_rank.loop import explain
 from trainer_rank.loop.budget import Budget, loop_bodies, shared_room_bytes
 from trainer_rank.loop.log import MicroBatchRecord, Miss, Outcome
 from trainer_rank.loop.scheduler import Context
-from trainer_rank.memory.free import fragmentation, heap_ceiling, make_room
+from trainer_rank.memory.free import fragmentation, free_bytes, heap_ceiling, make_room
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checks.trials import sample_tokens
 from trainer_rank.model.generation import Options, run_generate
@@ -34,6 +34,8 @@ from trainer_rank.utils.rng import watching_draws
 from trainer_rank.utils.sizes import format_bytes
 
 _DUMMY_TOKENS = 2
+# A wave that needs more of the free memory than this could fail among the allocator's fragments.
+_TIGHT_FRACTION = 0.4
 _ID_BYTES, _SCORE_BYTES = 8, 4
 
 
@@ -189,17 +191,18 @@ class Sampler:
         rows: int = prompts.count * prompts.config.num_beams
         steps = planner.length - planner.width
         nbytes = rows * planner.length * _ID_BYTES
-        nbytes += planner.memory.collected_bytes(prompts.count, steps)
         if prompts.users_processors:  # which are given the whole batch's scores, and return them
             nbytes += rows * self._model.vocabulary * _SCORE_BYTES
-        return 2 * nbytes
+        return 2 * nbytes + planner.memory.collected_bytes(prompts.count, steps)
 
     def _run(
         self, prompts: Prompts, planner: WavePlanner, wave: Wave, misses: list[Miss], is_last: bool
     ) -> tuple[Any, int]:
         """Samples and logs one wave, and returns its result and its peak."""
         numbers, device = prompts.numbers[wave.rows], self._budget.device
-        forker = Forker(self._forward, numbers, wave.cuts, self._kept, wave.keep)
+        is_tight = wave.required_bytes > _TIGHT_FRACTION * free_bytes(device)
+        tight_bytes = wave.required_bytes if is_tight else 0
+        forker = Forker(self._forward, numbers, wave.cuts, self._kept, wave.keep, tight_bytes)
         self._kept, self._forwards, self._tokens = None, 0, 0
         record = self._record(wave, self._budget.limit_bytes(), is_last=is_last)
         record.misses = misses
@@ -207,22 +210,18 @@ class Sampler:
         def on_start(config: Any, criteria: list[Any]) -> None:
             # Only if there is a token that ends a row does `generate` pad the finished ones.
             pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-            only_sequences = not config.return_dict_in_generate
-            forker.drops_rows = pads and only_sequences and config.num_beams == 1
-
-        def on_step(done: torch.Tensor) -> None:
-            forker.on_step(done)
-            # The cache's tensors grow with every token, so the allocator cannot reuse them long.
-            make_room(device, 0)
+            if config.num_beams == 1:  # beam search copies the cache at every step
+                forker.drops_rows = pads and not config.return_dict_in_generate
+                forker.length = config.max_length
 
         make_room(device, wave.required_bytes)
         answer = forker.answer if planner.abilities.forks else self._forward_if_sharded()
         with closing(record.start(device, lambda: None)) as monitor, monitor.child():
             result = run_generate(
-                self._model, prompts.options(wave.rows), answer, on_start, on_step
+                self._model, prompts.options(wave.rows), answer, on_start, forker.on_step
             )
             if len(wave.rows) < prompts.count and not isinstance(result, torch.Tensor):
-                result = type(result)(**_without_cache(result))
+                result = type(result)(**_without_cache(result))  # to free it for the next wave
         self._kept = forker.kept
 
         sequences = getattr(result, "sequences", result)
