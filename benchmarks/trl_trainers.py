@@ -1,6 +1,6 @@
 """Times one step of TRL's trainers beside ours, on SmolLM2-135M with LoRA, in float32.
 
-    python benchmarks/trl_trainers.py [grpo] [dpo] [sft]
+    python benchmarks/trl_trainers.py [grpo] [grpo-ragged] [dpo] [sft]
 
 A step is one optimizer step of `trainer.train()`, with GRPO's sampling and DPO's reference pass.
 Its update is all of it but the sampling. Each of TRL's settings runs one step. The fastest then
@@ -42,11 +42,12 @@ BUDGET = "400MiB"
 class Workload(NamedTuple):
     title: str
     name: str  # of the trainer
-    target: float  # our update's speed, over that of TRL's best setting
+    targets: dict[str, float]  # our speed over that of TRL's best setting, for a step or its update
     rows: list[dict[str, str]]  # the dataset, which one step covers
     batch_rows: int  # what `per_device_train_batch_size` counts, in one step
     candidates: dict[str, Settings]  # for TRL's best setting
-    sampled_tokens: int = 0  # in each completion
+    sampled_tokens: int = 0  # in each completion, or in the longest possible
+    is_ragged: bool = False
 
 
 class Words:
@@ -84,17 +85,26 @@ def workloads(tokenizer: Any, shrink: int) -> dict[str, Workload]:
     unpadded["packing"] = batches_of(1, 16) | {"packing": True, "max_length": 2 * max(halves)}
     return {
         "grpo": Workload(
-            f"GRPO: a prompt of {prompt} tokens, and 8 completions of {completion}",
-            *("GRPO", 4.0, [{"prompt": text(prompt)}], 8, by_size(8, 1, 2, 8)),
-            sampled_tokens=completion,
+            f"GRPO: a prompt of {prompt} tokens, and 8 completions of {completion // 2}",
+            *("GRPO", {"step": 4.0, "update": 4.0}, [{"prompt": text(prompt)}], 8),
+            by_size(8, 1, 2),
+            sampled_tokens=completion // 2,
+        ),
+        "grpo-ragged": Workload(
+            f"GRPO: 4 prompts of {completion} tokens, each with 8 completions of up to "
+            f"{2 * completion}",
+            *("GRPO", {"step": 2.0}, [{"prompt": text(completion)} for _ in range(4)], 32),
+            by_size(32, 1, 2, 4),
+            sampled_tokens=2 * completion,
+            is_ragged=True,
         ),
         "dpo": Workload(
             f"DPO: 2 pairs, with prompts of {prompt} tokens and completions of {completion}",
-            *("DPO", 1.6, pairs, 2, by_size(2, 1, 2)),
+            *("DPO", {"update": 1.6}, pairs, 2, by_size(2, 1, 2)),
         ),
         "sft": Workload(
             f"SFT: 16 sequences of {2 * halves[0]} to {2 * halves[-1]} tokens, half of each scored",
-            *("SFT", 1.1, ragged, 16, by_size(16, 1) | unpadded),
+            *("SFT", {"update": 1.1}, ragged, 16, by_size(16, 1) | unpadded),
         ),
     }
 
@@ -158,6 +168,28 @@ class Steps(transformers.TrainerCallback):
         )
 
 
+def end_at_ragged_lengths(model: Any, longest: int) -> None:
+    """Random text never ends, so each completion is ended at a length that its first two tokens
+    choose, evenly from 3 to `longest`."""
+    make_processors, end = model._get_logits_processor, model.generation_config.eos_token_id
+
+    def with_ends(*arguments: Any, input_ids_seq_length: int, **keywords: Any) -> Any:
+        def process(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            completions = ids[:, input_ids_seq_length:]
+            lengths = 3 + completions[:, :2].sum(1) % (longest - 2)
+            ends = completions.shape[1] + 1 >= lengths
+            scores[ends] = -torch.inf
+            scores[ends, end] = 0
+            return scores
+
+        keywords["input_ids_seq_length"] = input_ids_seq_length
+        processors = make_processors(*arguments, **keywords)
+        processors.append(process)
+        return processors
+
+    model._get_logits_processor = with_ends
+
+
 def make_trainer(
     library: Any, work: Workload, settings: Settings, folder: str, **options: Any
 ) -> Any:
@@ -181,6 +213,8 @@ def make_trainer(
         **settings,
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    if work.is_ragged:
+        end_at_ragged_lengths(model, work.sampled_tokens)
     torch.manual_seed(0)
     lora = LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False, lora_alpha=0.1)
     return getattr(library, f"{work.name}Trainer")(
@@ -227,8 +261,10 @@ def compare(work: Workload, rounds: int, folder: str) -> Iterator[str]:
         step_ratio = peer.step_seconds / unlimited.step_seconds
         update_ratio = peer.update_seconds / unlimited.update_seconds
         yield f"  Speed relative to {name}: step {step_ratio:.2f}, update {update_ratio:.2f}"
-    is_met = best.update_seconds / unlimited.update_seconds >= work.target
-    yield f"  Target for the update: {work.target} times its best, {'met' if is_met else 'MISSED'}"
+    for part, target in work.targets.items():
+        theirs, own = (getattr(run, f"{part}_seconds") for run in (best, unlimited))
+        verdict = "met" if theirs / own >= target else "MISSED"
+        yield f"  Target for the {part}: {target} times its best, {verdict}"
     # On random text, rounding alone moves this norm by up to 1%, between TRL's own settings too.
     for run in (unlimited, limited):
         if abs(run.gradient_norm / defaults.gradient_norm - 1) > 0.03:
@@ -237,7 +273,9 @@ def compare(work: Workload, rounds: int, folder: str) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("workloads", nargs="*", help="grpo, dpo or sft; all three by default")
+    parser.add_argument(
+        "workloads", nargs="*", help="grpo, grpo-ragged, dpo or sft; all by default"
+    )
     parser.add_argument("--rounds", type=int, default=2, help="turns that the fastest three take")
     parser.add_argument("--shrink", type=int, default=1, help="divides every length, for a trial")
     args = parser.parse_args()

@@ -47,12 +47,12 @@ def reward(text: str, answer: int) -> float:
 
 
 def sample_groups(
-    model: Any, tokenizer: Any, problems: list[dict[str, Any]]
+    rank: TrainerRank, tokenizer: Any, problems: list[dict[str, Any]], device: torch.device
 ) -> tuple[list[list[ForwardInput]], torch.Tensor]:
     texts = [f"{problem['question']} Answer with just the number." for problem in problems]
     prompts = [common.prompt_tokens(tokenizer, text) for text in texts]
-    padded = tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(model.device)
-    sequences = model.generate(
+    padded = tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(device)
+    sequences = rank.generate(
         **padded,
         do_sample=True,
         temperature=1.0,
@@ -71,7 +71,7 @@ def sample_groups(
         groups.append([ForwardInput.from_completion(prompt, tokens) for tokens in completions])
         replies = tokenizer.batch_decode(completions, skip_special_tokens=True)
         rewards.append([reward(reply, problem["answer"]) for reply in replies])
-    return groups, torch.tensor(rewards, device=model.device)
+    return groups, torch.tensor(rewards, device=device)
 
 
 def until(end: int, tokens: list[int]) -> list[int]:
@@ -96,7 +96,7 @@ def main() -> None:
     steps = common.Steps(model, args, "reward")
     for drawn in common.draws(problems, args):
         mine = drawn[common.PROCESS :: common.PROCESSES]
-        steps.take(accumulate_gradients, rank, *sample_groups(model, tokenizer, mine))
+        steps.take(accumulate_gradients, rank, *sample_groups(rank, tokenizer, mine, model.device))
 
 
 if __name__ == "__main__":

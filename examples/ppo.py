@@ -107,7 +107,7 @@ def main() -> None:
     for step, drawn in enumerate(common.draws(problems, args)):
         if step % EPOCHS == 0:
             mine = drawn[common.PROCESS :: common.PROCESSES]
-            groups, rewards = grpo.sample_groups(model, tokenizer, mine)
+            groups, rewards = grpo.sample_groups(rank, tokenizer, mine, model.device)
             requests = [request for group in groups for request in group]
             rollouts = roll_out(rank, value_head, requests, rewards.flatten())
         steps.take(accumulate, rollouts, rewards)

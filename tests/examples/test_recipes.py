@@ -301,7 +301,9 @@ def test_grpo_samples_from_the_policy_whatever_the_checkpoint_advises(folder, tm
     def sample(name):
         model, tokenizer = common.load(name, torch.device("cpu"))
         torch.manual_seed(0)
-        [group], _ = grpo.sample_groups(model, tokenizer, [{"question": "1?", "answer": 1}])
+        [group], _ = grpo.sample_groups(
+            TrainerRank(model), tokenizer, [{"question": "1?", "answer": 1}], model.device
+        )
         return [request.target_tokens.tolist() for request in group]
 
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)

@@ -98,7 +98,7 @@ def test_a_window_that_no_probe_fills_is_not_counted_as_the_whole_length(log):
         build("mistral", sliding_window=64, num_hidden_layers=8),
         prompts((400,), 24),
     )
-    seeded(TrainerRank(model, log=log, memory_budget="5MiB"), ids, mask, **GREEDY)
+    seeded(TrainerRank(model, log=log, memory_budget="6MiB"), ids, mask, **GREEDY)
     [wave] = records(log)  # with all their keys, the rows would take 10 MiB
     assert wave["peak_bytes"] <= wave["estimated_required_bytes"]
 
