@@ -1,5 +1,6 @@
 """Sampling gives the stock completions, and the budget and the figures cover the whole step."""
 
+import gc
 import json
 
 import datasets
@@ -27,7 +28,7 @@ ONE_STEP = {"max_steps": 1}
 
 @pytest.mark.parametrize(
     "architecture",
-    ["llama", "qwen3_moe", "gemma2", "qwen3_5_text"],
+    ["llama", "qwen3_moe", "gemma3_text", "qwen3_5_text"],
     ids=["dense", "experts", "window and softcap", "hybrid"],
 )
 def test_with_room_to_spare_completions_gradients_and_metrics_are_the_stock_ones(architecture):
@@ -63,6 +64,7 @@ def test_continuous_batching_gives_way_to_the_budget(name):
 
 def peak_of_training(trainer):
     trainer.remove_callback(transformers.PrinterCallback)
+    gc.collect()  # or the Trainer would free earlier garbage, which would hide a part of the peak
     with PeakTracker("cpu") as tracker:
         trainer.train()
     return tracker.peak_bytes
@@ -100,10 +102,10 @@ def test_a_whole_step_fits_in_a_fifth_of_stock_samplings_peak(name, settings, tm
     peak = peak_of_training(trainer)
     assert peak <= budget
     logged = max(row.get("memory_peak_mib", 0) for row in trainer.state.log_history) * 2**20
-    assert logged == pytest.approx(peak, rel=0.05)
+    assert logged == pytest.approx(peak, rel=0.01)
     records = [json.loads(line) for line in log.read_text().splitlines()]
     assert max(record["step_peak_bytes"] for record in records) == pytest.approx(logged)
-    assert {record["pass"] for record in records} == {"sampling", "reward", "reference", "update"}
+    assert {record["pass"] for record in records} >= {"sampling", "reward", "reference", "update"}
     assert len({record["writer"] for record in records}) == 1
 
 

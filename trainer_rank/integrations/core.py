@@ -213,7 +213,7 @@ class TrainerCore(_Base):  # type: ignore[misc]
             with guarding_hooks(role.model, role.rank, self.accelerator):
                 with self._step_log.during(step), loop:
                     yield loop
-                peak_bytes = step.tracker.peak_bytes  # before a hook makes an optimizer's state
+                peak_bytes = step.peak_bytes  # before a hook makes an optimizer's state
             if not self.accelerator.sync_gradients:
                 self.__step = step
         finally:
@@ -229,7 +229,7 @@ class TrainerCore(_Base):  # type: ignore[misc]
         role.rank.reduce(values, ReduceOp.MAX)
         for name, value in zip(figures, values.tolist(), strict=True):
             self.__highest_figures[name] = max(value, self.__highest_figures.get(name, 0))
-        budget_bytes = step.budget.total_bytes
+        budget_bytes = self.__options.get("memory_budget")
         if budget_bytes is not None and peak_bytes > budget_bytes:
             self._warn_once(
                 f"A training step peaked at {format_bytes(peak_bytes)}, which is over the "
@@ -242,7 +242,12 @@ class TrainerCore(_Base):  # type: ignore[misc]
         fields = {"step": self.state.global_step + 1}
         if self.accelerator.num_processes > 1:
             fields["rank"] = self.accelerator.process_index
-        return Step(self.args.device, self.__options.get("memory_budget"), fields)
+        budget_bytes = self.__options.get("memory_budget")
+        return Step(self.args.device, budget_bytes, self._kept_bytes(), fields)
+
+    def _kept_bytes(self) -> int:
+        """The device's memory that holds data from one step to the next, which each is charged."""
+        return 0
 
     def _accumulation_divisor(self, num_items_in_batch: torch.Tensor | int | None) -> int:
         """What the stock step divides the result of `compute_loss` by.

@@ -24,20 +24,28 @@ class _Pass(NamedTuple):
 class Step:
     """One step of the optimizer, from its first batch to its last backward.
 
-    Its figures are above the level at its start. So they have the gradients of its earlier batches,
-    and whatever the trainer keeps between two passes. `fields` go into each of its records.
+    Its figures have all that it allocates, such as the gradients of its earlier batches, and the
+    `kept_bytes` that the trainer holds from earlier steps. `fields` go into each of its records.
     """
 
     def __init__(
-        self, device: torch.device, budget_bytes: int | None, fields: Mapping[str, int]
+        self,
+        device: torch.device,
+        budget_bytes: int | None,
+        kept_bytes: int,
+        fields: Mapping[str, int],
     ) -> None:
-        self.budget, self.tracker = Budget(device, budget_bytes), PeakTracker(device)
+        self.budget = Budget(device, None if budget_bytes is None else budget_bytes - kept_bytes)
         self.predicted_bytes = 0
-        self._fields = fields
+        self._tracker, self._kept_bytes, self._fields = PeakTracker(device), kept_bytes, fields
         self._passes: dict[int, _Pass] = {}  # by the number of the call
 
+    @property
+    def peak_bytes(self) -> int:
+        return self._kept_bytes + self._tracker.peak_bytes
+
     def begin_pass(self, call: int, name: str) -> None:
-        self._passes[call] = _Pass(name, self.tracker.current_bytes)
+        self._passes[call] = _Pass(name, self._kept_bytes + self._tracker.current_bytes)
 
     def add(self, record: Mapping[str, Any]) -> dict[str, object]:
         """Takes note of a micro-batch that has ended, and returns its record with the step's."""
@@ -45,14 +53,14 @@ class Step:
         if record["outcome"] != "refused":
             admitted_bytes = held_bytes + record["estimated_required_bytes"]
             self.predicted_bytes = max(self.predicted_bytes, admitted_bytes)
-        peak_bytes = max(0, self.tracker.child_peak_bytes)
-        self.tracker.reset_child()
+        peak_bytes = max(0, self._kept_bytes + self._tracker.child_peak_bytes)
+        self._tracker.reset_child()
         self.begin_pass(record["call"], name)
         return {**record, **self._fields, "pass": name, "step_peak_bytes": peak_bytes}
 
     def close(self) -> None:
         self.budget.close()
-        self.tracker.close()
+        self._tracker.close()
 
 
 class StepLog(Log):

@@ -9,6 +9,7 @@ from trainer_rank.integrations.trl.base import TrlTrainer
 from trainer_rank.sharding.fsdp2_state import is_unit
 from trainer_rank.sharding.wrappers import unwrap
 from trainer_rank.utils.patching import patched, shadow
+from trainer_rank.utils.torch_internals import leaves_of
 
 
 class SamplingTrainer(TrlTrainer):
@@ -48,6 +49,12 @@ class SamplingTrainer(TrlTrainer):
             no_rows = torch.empty(0, 1, dtype=torch.long, device=self.args.device)
             self.__sample(no_rows, generation_config=self.generation_config)
         return result
+
+    def _kept_bytes(self) -> int:
+        """TRL keeps the scored completions until it has their successors. Its batches are views."""
+        tensors = filter(torch.is_tensor, leaves_of(getattr(self, "_buffered_inputs", None)))
+        storages = [t.untyped_storage() for t in tensors if t.device.type == self.args.device.type]
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
     def __sample(self, *arguments: Any, **options: Any) -> Any:
         with explaining_memory_errors(), self._step_log.naming("sampling"):
