@@ -50,6 +50,7 @@ ALLOWED = {
     ],
     "attention/kernels.py": ["torch/_ops.py", "torch/nn/attention/*.py"],
     "integrations/trl/divergence.py": ["trl/trainer/distillation_trainer.py"],
+    "integrations/trl/sampling.py": ["trl/trainer/grpo_trainer.py"],
     # This has only operators, which are looked up in `torch.ops`.
     "attention/tiled.py": [],
 }
