@@ -4,13 +4,13 @@ import copy
 
 import pytest
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, MaxLengthCriteria, PrefixConstrainedLogitsProcessor
 
 from tests.architectures import ARCHITECTURES, VOCAB, build
 from tests.model.test_scores import classifier
 from tests.reference import allocate, request, with_lora
 from tests.sampling.prompts import GREEDY, SAMPLING, prompts, records, seeded
-from trainer_rank import TrainerRank, TrainerRankMemoryError, TrainerRankWarning
+from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
 from trainer_rank.testing import cpu_memory_limit
 
 RESCALING = ["phi3_longrope", "llama_dynamic_rope"]  # past 32 tokens, so they are not forked
@@ -53,7 +53,7 @@ def test_a_model_that_rescales_its_positions_runs_whole_forwards_in_waves(name):
     found, peak_bytes = seeded(
         TrainerRank(model, memory_budget=stock_bytes // 2), ids, mask, **GREEDY
     )
-    assert torch.equal(found[:, :61], expected[:, :61]) and peak_bytes <= stock_bytes // 2
+    assert torch.equal(found, expected) and peak_bytes <= stock_bytes // 2
 
 
 def test_each_prompt_is_computed_once_and_finished_rows_not_at_all():
@@ -153,6 +153,56 @@ def test_the_users_functions_know_a_row_by_its_place_in_any_wave(log):
     assert len(records(log)) > 1 and len(expected[:, 150:].unique(dim=0)) == 18
 
 
+class Counting:
+    """Ends each row at a step of its own, and remembers that in its attributes."""
+
+    def __init__(self):
+        self.done = torch.zeros(18, dtype=torch.bool)
+
+    def __call__(self, _ids, _scores):
+        self.steps = getattr(self, "steps", 0) + 1
+        self.done |= self.steps == 2 + torch.arange(18) % 7
+        return self.done
+
+
+def test_a_criterion_with_state_begins_anew_in_each_wave(log):
+    model, (ids, mask) = build("llama"), prompts()
+    by_row = PrefixConstrainedLogitsProcessor(lambda row, _: list(range(30 + 9 * row, 200)), 1)
+    options = GREEDY | dict(eos_token_id=2, logits_processor=[by_row])
+    expected, stock_bytes = seeded(model, ids, mask, **options, stopping_criteria=[Counting()])
+    rank = TrainerRank(model, log=log, memory_budget=stock_bytes // 12)
+    found, _ = seeded(rank, ids, mask, **options, stopping_criteria=[Counting()])
+    assert torch.equal(found, expected) and len(records(log)) > 1
+
+
+def test_the_plan_follows_a_criterion_that_replaces_the_length():
+    model, (ids, mask) = build("llama"), prompts((20, 18), rows=9)
+    model.generation_config.prefill_chunk_size = 8  # which the waves choose for themselves
+    config = GenerationConfig(max_new_tokens=2, suppress_tokens=[2])
+    options = dict(generation_config=config, stopping_criteria=[MaxLengthCriteria(90)])
+    found, peak_bytes = seeded(TrainerRank(model, memory_budget="400KiB"), ids, mask, **options)
+    assert torch.equal(found, seeded(model, ids, mask, **options)[0]) and found.shape[1] == 90
+    assert peak_bytes <= 400 * 1024
+
+
+def test_a_cache_that_is_returned_has_the_padding_that_the_sequences_have():
+    model, (ids, mask) = build("llama", attention="sdpa"), prompts((300, 100), rows=4)
+    options = GREEDY | dict(return_dict_in_generate=True, max_new_tokens=3, min_new_tokens=3)
+    found, _ = seeded(TrainerRank(model, memory_budget="700KiB"), ids[4:], mask[4:], **options)
+    lengths = [value.get_seq_length() for value in found.values() if hasattr(value, "layers")]
+    assert lengths == [302]
+
+
+def test_mixed_precision_costs_no_chunks_and_its_casts_are_counted():
+    model = build("llama", attention="sdpa", intermediate_size=2048, num_hidden_layers=4)
+    rank, (ids, mask) = TrainerRank(model, memory_budget="3.5MiB"), prompts()
+    for _ in range(2):
+        with torch.autocast("cpu", torch.bfloat16):
+            assert seeded(rank, ids, mask, **GREEDY)[1] <= rank.memory_budget
+    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)  # as accelerate does
+    assert seeded(rank, ids, mask, **GREEDY)[1] <= rank.memory_budget
+
+
 def test_adapters_are_followed_and_the_model_and_config_are_left_as_they_were():
     model, (ids, mask) = with_lora(with_lora(build("llama")), "other", seed=1), prompts(rows=2)
     config = GenerationConfig(**SAMPLING, num_return_sequences=2)
@@ -234,12 +284,29 @@ def test_a_budget_that_was_passed_is_reported_and_then_kept():
     assert seeded(rank, ids, mask, **GREEDY)[1] <= rank.memory_budget
 
 
-def test_a_row_that_cannot_fit_is_refused_before_any_is_sampled(log):
+def test_one_heavy_call_refuses_no_later_one_and_is_forgotten(log):
     model, (ids, mask) = build("llama"), prompts()
-    rank = TrainerRank(model, memory_budget="1MiB", log=log)
-    with pytest.raises(TrainerRankMemoryError, match=r"up to 100,000 new.*lower max_new_tokens"):
-        rank.generate(ids, mask, max_new_tokens=100_000)
-    assert [record["outcome"] for record in records(log)] == ["refused"]
+    rank, options = TrainerRank(model, memory_budget="8MiB", log=log), dict(max_new_tokens=1)
+    heavy = [lambda ids, _: allocate(2**24).numel() < 0]
+    with pytest.warns(TrainerRankWarning, match="over the memory_budget"):
+        rank.generate(ids[:1, :9], **options, stopping_criteria=heavy)
+    rank.generate(ids, mask, **options)
+    assert len(records(log)) == 18
+    rank.generate(ids, mask, **options)
+    assert len(records(log)) == 1
+
+
+def test_a_row_is_refused_only_if_it_really_outgrows_the_budget(log):
+    model, (ids, mask) = build("llama", num_hidden_layers=8), prompts((150, 100), rows=1)
+    rank, options = TrainerRank(model, memory_budget="400KiB", log=log), dict(max_new_tokens=9000)
+    ending = GREEDY | options | dict(eos_token_id=list(range(2, 150)))
+    assert torch.equal(seeded(rank, ids, mask, **ending)[0], seeded(model, ids, mask, **ending)[0])
+    for endless in (dict(min_new_tokens=9000), dict(use_cache=False)):
+        refusal = pytest.raises(TrainerRankMemoryError, match=r"9,000 new.*lower max_new_tokens")
+        with PeakTracker("cpu") as tracker, refusal:
+            rank.generate(ids, mask, **options, **endless)
+        assert tracker.peak_bytes <= rank.memory_budget
+        assert [record["outcome"] for record in records(log)] == ["refused"]
     with pytest.raises(TrainerRankMemoryError, match="Measuring the model"):
         TrainerRank(model, memory_budget=1000).generate(ids, mask, max_new_tokens=1)
 
@@ -273,3 +340,4 @@ def test_bad_input_is_named():
     with pytest.raises(ValueError, match="a model that can generate"):
         TrainerRank(classifier()).generate(ids)
     assert rank.generate(ids[:0], max_new_tokens=2).shape == (0, 9)
+    assert rank.generate(ids[:0], return_dict_in_generate=True).sequences.shape == (0, 9)

@@ -1,12 +1,16 @@
-"""transformers' cache of keys, values and recurrent states: finding it, and its tensors."""
+"""transformers' cache of keys, values and recurrent states: finding, growing and shrinking it."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from trainer_rank.utils.patching import Patch, shadow
+from trainer_rank.requests import Ints
+from trainer_rank.utils.device import upload
+from trainer_rank.utils.patching import Patch, patched, shadow
 
 # Given the tokens that a new tensor must hold and the bytes of each, it says how many it gets.
 Capacity = Callable[[int, int], int]
@@ -25,6 +29,35 @@ def states_of(cache: Any) -> Iterator[tuple[dict[Any, Any], Any]]:
             for name in list(space):
                 if isinstance(space[name], torch.Tensor) and space[name].ndim > 1:
                     yield space, name
+
+
+def drop_rows(cache: Any, stays: NDArray[np.bool_], device: torch.device) -> Ints:
+    """Removes the rows that do not stay, and returns the former place of each that is left.
+
+    The last rows move into the gaps, so a plain layer copies only those, and keeps its room.
+    """
+    from transformers import DynamicCache, DynamicLayer
+
+    count = int(stays.sum())
+    gaps, last = np.flatnonzero(~stays[:count]), count + np.flatnonzero(stays[count:])
+    places = np.arange(count)
+    places[gaps] = last
+    order, targets, sources = (upload(rows, device) for rows in (places, gaps, last))
+
+    def move_last_rows(layer: Any, _order: torch.Tensor) -> None:
+        if layer.get_seq_length():
+            layer.keys[targets] = layer.keys[sources]
+            layer.values[targets] = layer.values[sources]
+            layer.keys, layer.values = layer.keys[:count], layer.values[:count]
+
+    layers = cache.layers if type(cache) is DynamicCache else ()
+    with patched(
+        shadow(layer, "reorder_cache", partial(move_last_rows, layer))
+        for layer in layers
+        if type(layer) is DynamicLayer
+    ):
+        cache.reorder_cache(order)
+    return places
 
 
 def appending_in_place(cache: Any, capacity: Capacity) -> list[Patch]:

@@ -70,9 +70,11 @@ def final_config(model: CausalLM, options: Options) -> Any:
     """
     found = None
 
-    def stop(config: Any, _criteria: list[Any]) -> None:
+    def stop(config: Any, criteria: Any) -> None:
         nonlocal found
         found = config
+        if config.num_beams == 1:  # a `MaxLengthCriteria` of the user's replaces the config's
+            config.max_length = criteria.max_length
         raise _Started
 
     def stop_unseen(_: Diverted) -> None:
@@ -81,6 +83,17 @@ def final_config(model: CausalLM, options: Options) -> Any:
     with RandomState(model.device).restored(), suppress(_Started):
         run_generate(model, options, stop_unseen, stop)
     return found
+
+
+def result_of_no_rows(model: CausalLM, options: Options) -> Any:
+    """What `generate` would return for an empty batch, which it cannot run."""
+    from transformers.generation import GenerateDecoderOnlyOutput
+
+    name, sequences = "return_dict_in_generate", options["input_ids"]
+    configs = options.get("generation_config"), model.module.generation_config
+    settings = (options.get(name), *(getattr(config, name, None) for config in configs))
+    as_dict = next((setting for setting in settings if setting is not None), False)
+    return GenerateDecoderOnlyOutput(sequences=sequences) if as_dict else sequences
 
 
 def with_settings(options: Options, **settings: Any) -> dict[str, Any]:

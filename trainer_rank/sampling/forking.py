@@ -5,7 +5,7 @@ new token. It is always given the logits of every row, so its random draws are t
 
 - In the prefill, each distinct prompt runs once, in chunks if need be. The cache's `reorder_cache`
   then copies its state to its rows. That is beam search's operation, which every kind of layer has.
-- A row that has finished is taken out of the cache in the same way. It gets another row's logits,
+- A row that has finished is taken out of the cache. It gets another row's logits,
   and `generate` replaces whatever it draws from them with padding.
 - A prompt that has more rows in the next wave can be kept for it, as a copy of one row's state.
 """
@@ -20,16 +20,16 @@ import numpy as np
 import torch
 
 from trainer_rank.memory.free import release_cache_for
-from trainer_rank.model.cache import appending_in_place, cache_in, states_of
+from trainer_rank.model.cache import appending_in_place, cache_in, drop_rows, states_of
 from trainer_rank.requests import Ints
 from trainer_rank.sampling.prompts import PER_TOKEN
 from trainer_rank.utils.device import upload
 from trainer_rank.utils.diverting import Diverted
 from trainer_rank.utils.patching import Patch, patched
 
-# On the CPU, the cache grows by this many tokens at a time, so that rows which end early never
-# take the rest. On CUDA it gets them all at once, because each new size needs new segments.
-_CPU_GROWTH_TOKENS = 32
+# The cache grows by this many tokens at a time, so that rows which end early never take the rest.
+# On CUDA each new size needs new segments, so a wave that fills the card takes all at once.
+_GROWTH_TOKENS = {"cpu": 32, "cuda": 1024}
 
 # It makes one real call of the model, in place of the one that was diverted.
 Forward = Callable[[Diverted], Any]
@@ -49,14 +49,11 @@ class Forker:
         forward: Runs the model.
         numbers: For each row, the number of its prompt.
         cuts: The columns at which the chunks begin. Any before the first are padding in every row.
+        drops_rows: Whether finished rows leave the cache.
+        length: The most columns that `generate` may reach, if the cache is to grow in place.
         earlier: One of these prompts, if the previous wave has kept it. It is used up.
         keep: The number of the prompt to leave in `kept`.
         tight_bytes: What the wave needs, if the device has too little to spare for fragments.
-
-    Attributes:
-        drops_rows: Whether finished rows leave the cache.
-        length: The most columns that `generate` may reach, if the cache is to grow in place.
-            Like `drops_rows`, it may be set until the first forward.
     """
 
     def __init__(
@@ -64,15 +61,17 @@ class Forker:
         forward: Forward,
         numbers: Ints,
         cuts: Sequence[int],
+        *,
+        drops_rows: bool = False,
+        length: int | None = None,
         earlier: KeptPrompt | None = None,
         keep: int | None = None,
         tight_bytes: int = 0,
     ) -> None:
         self._forward, self._numbers, self._cuts = forward, numbers, cuts
+        self._drops_rows, self._length, self._tight_bytes = drops_rows, length, tight_bytes
         self._keep, self.kept = keep, earlier
-        self._tight_bytes = tight_bytes
-        self.drops_rows, self.length = False, 0
-        self._has_prefilled = False
+        self.steps = 0  # the calls that have been answered, each of which gave a token
         self._finished = np.zeros(len(numbers), bool)
         self._in_cache = np.arange(len(numbers))
         # On the device, once a row has left: the cache's rows, and each row's place among them.
@@ -80,14 +79,11 @@ class Forker:
         self._places: torch.Tensor | None = None
 
     def answer(self, call: Diverted) -> Any:
-        if self._has_prefilled:
-            with patched(self._in_place(call.kwargs, self.length - 1)):
-                return self._decode(call)
-        self._has_prefilled = True
-        return self._prefill(call)
+        self.steps += 1
+        return self._prefill(call) if self.steps == 1 else self._decode(call)
 
     def on_step(self, done: torch.Tensor) -> None:
-        if self.drops_rows:  # `generate` is about to wait for these flags too
+        if self._drops_rows:  # `generate` is about to wait for these flags too
             self._finished |= done.cpu().numpy()
 
     def _prefill(self, call: Diverted) -> Any:
@@ -121,7 +117,7 @@ class Forker:
             kept = _copy_without_tensors(output)
             _select(kept, np.array([place_of[self._keep]]))
             self.kept = KeptPrompt(self._keep, kept)
-        with patched(self._in_place(output, self.length - 1)):
+        with patched(self._in_place(output)):
             _select(output, np.array([place_of[number] for number in numbers.tolist()]))
         return output
 
@@ -129,8 +125,7 @@ class Forker:
         inputs, device = call.kwargs, call.kwargs["input_ids"].device
         stays = ~self._finished[self._in_cache]
         if stays.any() and not stays.all():
-            cache_in(inputs).reorder_cache(upload(np.flatnonzero(stays), device))
-            self._in_cache = self._in_cache[stays]
+            self._in_cache = self._in_cache[drop_rows(cache_in(inputs), stays, device)]
             places = np.zeros(len(self._finished), np.int64)
             places[self._in_cache] = np.arange(len(self._in_cache))
             self._live_rows, self._places = upload(self._in_cache, device), upload(places, device)
@@ -138,24 +133,26 @@ class Forker:
             inputs = _of_rows(inputs, self._live_rows)
         if self._cuts[0] and inputs.get("attention_mask") is not None:
             inputs = inputs | {"attention_mask": inputs["attention_mask"][:, self._cuts[0] :]}
-        output = self._forward(call._replace(kwargs=inputs))
+        with patched(self._in_place(inputs)):
+            output = self._forward(call._replace(kwargs=inputs))
         if self._places is not None:
             output["logits"] = output.logits[self._places]
         return output
 
-    def _in_place(self, values: Mapping[str, Any], columns: int) -> list[Patch]:
-        """Patches that give the cache among `values` room for up to so many columns."""
-        if not self.length:
+    def _in_place(self, values: Mapping[str, Any], columns: int | None = None) -> list[Patch]:
+        """Patches that let the cache among `values` grow in place, up to so many columns or to the
+        last. `generate` never computes its last token."""
+        if self._length is None:
             return []
+        columns = columns or self._length - 1
         device = next(value.device for value in values.values() if torch.is_tensor(value))
         capacity = partial(self._capacity, device, columns - self._cuts[0])
         return appending_in_place(cache_in(values), capacity)
 
     def _capacity(self, device: torch.device, most: int, wanted: int, token_bytes: int) -> int:
-        if device.type == "cpu":
-            return min(most, wanted + _CPU_GROWTH_TOKENS)
-        if self._tight_bytes:
-            release_cache_for(device, most * token_bytes)
+        if device.type == "cpu" or not self._tight_bytes:
+            return min(most, wanted + _GROWTH_TOKENS[device.type])
+        release_cache_for(device, most * token_bytes)
         return most
 
 

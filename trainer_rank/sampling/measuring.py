@@ -8,7 +8,7 @@ import copy
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -17,7 +17,7 @@ import torch
 from trainer_rank.model.cache import cache_in
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checks.self_check import USUAL_BLOCK_ROWS, BlockPadding
-from trainer_rank.model.checks.trials import sample_tokens
+from trainer_rank.model.checks.trials import layer_tolerance, sample_tokens
 from trainer_rank.model.draws import without_randomness
 from trainer_rank.model.generation import run_generate
 from trainer_rank.profiling.allocation_trace import AllocationTrace
@@ -30,7 +30,7 @@ from trainer_rank.sampling.waves import Abilities
 from trainer_rank.utils.checking import Tolerances, agree, attempt, describe_error
 from trainer_rank.utils.device import upload
 from trainer_rank.utils.diverting import Diverted
-from trainer_rank.utils.precision import autocast_dtype
+from trainer_rank.utils.patching import first_pre_hook, patched
 
 T = TypeVar("T")
 
@@ -40,7 +40,16 @@ _REMEMBERED = 16  # results of each kind
 # The last chunk is short, so a state that it did not get from the others changes the logits much.
 _CHECKED_PADDING = (2, 11, 4)
 _CHECKED_WIDTH, _CHECKED_CUTS, _CHECKED_STEPS = 22, (2, 9, 20), 3
+_CHECKED_SAMPLES = 3
 _CHECKED_WAVES = ((1, 0, 1), (2, 0))  # each row's prompt. The first wave keeps prompt 0
+
+
+class _Reference(NamedTuple):
+    """The plain `generate`'s logits for one sample of prompts, and what rounding may change."""
+
+    sample: int
+    logits: np.ndarray  # [steps, prompts, vocabulary]
+    tolerance: float
 
 
 class _ProbeSize(NamedTuple):
@@ -134,14 +143,14 @@ class Trials:
 
     def check(self) -> tuple[Abilities, str]:
         """The most that gives the plain `generate`'s logits, and what was wrong with more."""
-        problem = ""
+        problem, reference = "", cache(self._reference)
         with without_randomness(self.model.modules):
-            expected = self.attempt(lambda: self._forced_logits(np.arange(3), None))
-            if isinstance(expected, Exception):
-                return Abilities(), f"made-up prompts fail ({describe_error(expected)})"
+            first = self.attempt(partial(reference, 0))
+            if isinstance(first, Exception):
+                return Abilities(), f"made-up prompts fail ({describe_error(first)})"
             for chunks, rearranges in ((True, True), (True, False), (False, True), (False, False)):
                 abilities = Abilities(True, chunks, rearranges)
-                found = self.attempt(partial(self._gives, expected, abilities))
+                found = self.attempt(partial(self._ever_gives, reference, abilities))
                 if isinstance(found, Exception):
                     problem = f"anything else fails ({describe_error(found)})"
                 elif found:
@@ -150,30 +159,45 @@ class Trials:
                     problem = "anything else changes its logits"
         return Abilities(), problem
 
-    def _gives(self, expected: np.ndarray, abilities: Abilities) -> bool:
+    def _reference(self, sample: int) -> _Reference:
+        tolerances = [Tolerances.SAMPLING]
+
+        def note_types(_head: object, args: tuple[torch.Tensor, ...]) -> None:
+            # An autocast or FSDP2's mixed precision is in force only inside the forward.
+            tolerances.append(Tolerances.LOGITS_PER_LAYER * layer_tolerance(self.model, args[0]))
+
+        with patched([first_pre_hook(self.model.head, note_types)]):
+            logits = self._forced_logits(sample, np.arange(len(_CHECKED_PADDING)), None)
+        return _Reference(sample, logits, max(tolerances))
+
+    def _ever_gives(self, reference: Callable[[int], _Reference], abilities: Abilities) -> bool:
+        """A fault shows on any prompts, while rounding only now and then changes an expert."""
+        return any(self._gives(reference(sample), abilities) for sample in range(_CHECKED_SAMPLES))
+
+    def _gives(self, expected: _Reference, abilities: Abilities) -> bool:
         """Whether two waves that use all these abilities give the `expected` logits."""
         start = _CHECKED_CUTS[0] if abilities.rearranges else 0
         cuts = [start, *_CHECKED_CUTS[1:]] if abilities.chunks else [start]
-        dtypes = {p.dtype for p in self.model.parameters.values() if p.is_floating_point()}
-        dtypes.add(autocast_dtype(self.model.device) or torch.float32)
-        tolerance = Tolerances.SAMPLING.of(*dtypes, tf32=self.model.device.type == "cuda")
+        length = _CHECKED_WIDTH + _CHECKED_STEPS
         kept, keep = None, 0 if abilities.rearranges else None
         for numbers in map(np.array, _CHECKED_WAVES):
-            forker = Forker(self.forward, numbers, cuts, kept, keep)
-            forker.drops_rows, forker.length = True, _CHECKED_WIDTH + _CHECKED_STEPS
-            kept = keep = None
-            logits, wanted = self._forced_logits(numbers, forker), expected[:, numbers]
-            kept, logits[1:, 0] = forker.kept, wanted[1:, 0]  # the first row has been dropped
+            forker = Forker(
+                self.forward, numbers, cuts, drops_rows=True, length=length, earlier=kept, keep=keep
+            )
+            logits = self._forced_logits(expected.sample, numbers, forker)
+            kept, keep, wanted = forker.kept, None, expected.logits[:, numbers]
+            logits[1:, 0] = wanted[1:, 0]  # the first row has been dropped
             for row in range(len(numbers)):
                 pair = torch.from_numpy(logits[:, row]), torch.from_numpy(wanted[:, row])
-                if not agree(*pair, tolerance):
+                if not agree(*pair, expected.tolerance):
                     return False
         return True
 
-    def _forced_logits(self, numbers: Ints, forker: Forker | None) -> np.ndarray:
+    def _forced_logits(self, sample: int, numbers: Ints, forker: Forker | None) -> np.ndarray:
         """The centred logits of each step, while all the rows are given the same tokens. With a
         `forker`, the first row ends after one step."""
-        tokens = sample_tokens(self.model, len(_CHECKED_PADDING) * _CHECKED_WIDTH + 2)
+        count = len(_CHECKED_PADDING) * _CHECKED_WIDTH + 2
+        tokens = sample_tokens(self.model, (sample + 1) * count)[-count:]
         token, end = (int(token) % self.model.vocabulary for token in tokens[-2:])
         ids = tokens[:-2].reshape(-1, _CHECKED_WIDTH)
         mask = np.arange(_CHECKED_WIDTH) >= np.array(_CHECKED_PADDING)[:, None]
@@ -252,10 +276,14 @@ class Trials:
         def stop_only_at_the_end(_config: Any, criteria: list[Any]) -> None:
             criteria[:] = [criterion for criterion in criteria if hasattr(criterion, "max_length")]
 
+        # The cache is concatenated here, which at every step takes the copy that growing it takes.
         answer = Forker(forward, np.arange(size.rows), cuts).answer if abilities.forks else forward
+        # Inside the caller's autocast, a call also holds the casts of all the trained weights.
+        torch.clear_autocast_cache()
         with AllocationTrace.on(self.model.device) as trace:
             run_generate(self.model, options, answer, stop_only_at_the_end)
             events = trace.events()
+        torch.clear_autocast_cache()
         length = size.width + _PROBED_STEPS
         (chunk, *prefill), _, (queries, begin, _), (_, end, _) = forwards[-_PROBED_STEPS:]
         return _Probe(
@@ -285,11 +313,11 @@ class _Probe(NamedTuple):
     logits_bytes: int  # of one row
 
 
-def _windows_beyond(cache: Any, size: _ProbeSize) -> list[tuple[int, int]]:
+def _windows_beyond(states: Any, size: _ProbeSize) -> list[tuple[int, int]]:
     """The window of each layer that no probe fills, and its bytes for each token of a row."""
     longest = max(probe.width for probe in _PROBES) + _PROBED_STEPS
     windows = []
-    for layer in getattr(cache, "layers", ()):
+    for layer in getattr(states, "layers", ()):
         window, keys = getattr(layer, "sliding_window", 0), getattr(layer, "keys", None)
         if window > longest and keys is not None and keys.numel():
             nbytes = keys.nbytes + layer.values.nbytes

@@ -154,26 +154,33 @@ class WaveMemory:
     windows: Sequence[tuple[int, int]]
     # The logits of rows that have finished are put among the others', which no probe does.
     logits_bytes: int
-    correction: float = 1.0  # by how much real waves have exceeded the probes
+    # By how much real waves have exceeded the probes. It makes waves smaller, and refuses none.
+    correction: float = 1.0
 
     @property
     def fewest_chunk_columns(self) -> int:
         return max(_FEWEST_CHUNK_COLUMNS, self.block_rows or 0)
 
+    def learn(self, ratio: float, *, was_too_high: bool) -> None:
+        """`ratio` is a wave's peak over its prediction. The cause may have been a one-off, so the
+        correction rises only if the peak passed the limit, and then halves its way back."""
+        if was_too_high:
+            self.correction = max(self.correction, ratio)
+        elif ratio < self.correction:
+            self.correction = max(1.0, (self.correction + ratio) / 2)
+
     def prefill_bytes(self, rows: int, prompts: int, chunk: int, width: int, length: int) -> int:
         """The peak while `prompts` of `width` tokens are computed, `chunk` tokens at a time."""
         step = Step(prompts, chunk, width, length)
         inputs_bytes = (rows - prompts) * width * _INPUT_BYTES_PER_TOKEN
-        peak_bytes = self.prefill.peak_bytes(step) - self._outside_windows(step) + inputs_bytes
-        return round(self.correction * peak_bytes)
+        return self.prefill.peak_bytes(step) - self._outside_windows(step) + inputs_bytes
 
     def decode_bytes(self, rows: int, width: int, length: int) -> int:
         """The peak at the last token."""
         has_cache = self.decode.probed.queries == 1
         step = Step(rows, 1 if has_cache else length, length, length)
         peak_bytes = self.decode.peak_bytes(step) - self._outside_windows(step)
-        peak_bytes += self.collected_bytes(rows, length - width) + rows * self.logits_bytes
-        return round(self.correction * peak_bytes)
+        return peak_bytes + self.collected_bytes(rows, length - width) + rows * self.logits_bytes
 
     def kept_bytes(self, width: int) -> int:
         """The state of one prompt that waits for the next wave."""

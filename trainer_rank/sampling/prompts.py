@@ -12,12 +12,16 @@ from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.generation import Options, final_config, with_settings
 from trainer_rank.requests import Ints
 from trainer_rank.utils.device import has_values, upload
+from trainer_rank.utils.torch_internals import map_leaves
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 # The inputs with a value for each token. Their last two axes are the rows and the columns.
 PER_TOKEN = ("input_ids", "attention_mask", "position_ids", *TOKEN_TYPES)
-_CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer")
+_LISTS = ("logits_processor", "stopping_criteria")
+_CALLBACKS = (*_LISTS, "prefix_allowed_tokens_fn", "streamer")
 _OTHER_OPTIONS = ("generation_config", "tokenizer", "synced_gpus", "adapter_names")
+_BY_ROW = ("PrefixConstrained", "Encoder")  # the logits processors that have a value for each row
+_STATE_BYTES = 2**16  # a processor's larger tensors are taken for tables that it only reads
 _DECODING_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 # With these, `generate` calls the model in other ways, or keeps what the model returns.
 _SETTINGS_NOT_FOLLOWED = ("token_healing", "output_attentions", "output_hidden_states")
@@ -32,7 +36,7 @@ class Prompts:
             is, and has none of the attributes below.
         config: The generation config that the options come to.
         numbers: For each row, the number of its prompt. Equal prompts have one number.
-        padding: For each row, the columns of padding before its prompt.
+        padding: For each row, the columns of padding before its prompt that a wave may leave out.
     """
 
     def __init__(self, model: CausalLM, given: Options, *, share_prompts: bool) -> None:
@@ -46,7 +50,7 @@ class Prompts:
         if self.why_not_planned is not None or not self.count:
             return
         on_host = _read_inputs(model, self._inputs)
-        self.config = final_config(model, self._without_callbacks(self._sources[:1]))
+        self.config = final_config(model, self._of_rows(self._sources[:1]) | {"streamer": None})
         self.why_not_planned = _unknown_setting(self.config)
         if self.why_not_planned is not None:
             return
@@ -59,10 +63,18 @@ class Prompts:
         self.numbers, self.padding = self._sources, np.zeros_like(self._sources)
         if has_values(given["input_ids"].device):
             self.numbers = _numbers_of_equal_rows(list(on_host.values()))[self._sources]
-            if "attention_mask" in on_host:
+            # A cache that is returned must have the padding, as the sequences do.
+            if "attention_mask" in on_host and not self.config.return_dict_in_generate:
                 self.padding = on_host["attention_mask"].argmax(axis=1)[self._sources]
         if not share_prompts:
             self.numbers = np.arange(self.count)
+        functions = [function for name in _LISTS for function in self.given.get(name, ())]
+        self._first_states = [
+            (function, _copied(vars(function)))
+            for function in functions
+            if hasattr(function, "__dict__") and not isinstance(function, torch.nn.Module)
+        ]
+        self._has_run = False
 
     @property
     def count(self) -> int:
@@ -75,20 +87,35 @@ class Prompts:
         return has_dynamic_cache and self.config.use_cache and "adapter_names" not in self.given
 
     @property
+    def rows_can_end(self) -> bool:
+        """Whether a row may end before the others, and then gets only padding."""
+        return self.config.eos_token_id is not None and self.config.num_beams == 1
+
+    @property
     def users_processors(self) -> bool:
-        return any(map(_is_the_users, self.given.get("logits_processor", ())))
+        return any(map(_may_know_rows, self.given.get("logits_processor", ())))
 
     def options(self, rows: Ints) -> dict[str, Any]:
-        """The arguments of the `generate` that samples these rows, which are in ascending order."""
+        """The arguments of the `generate` that samples these rows, which are in ascending order.
+
+        Each `generate` goes through the steps from the first, so the user's processors and criteria
+        get back the attributes that they had when the call began.
+        """
         options = self._of_rows(rows)
+        if self._has_run:
+            for function, state in self._first_states:
+                vars(function).update(_copied(state))
+                for name in vars(function).keys() - state.keys():
+                    delattr(function, name)
+        self._has_run = True
         if len(rows) == self.count:
             return options
         # The user's functions may know a row by its place, so they always see the whole batch.
-        for name in ("logits_processor", "stopping_criteria"):
+        for name in _LISTS:
             if name in self.given:
                 options[name] = [
                     _AmongAllRows(function, rows, self.count)
-                    if _is_the_users(function)
+                    if _may_know_rows(function)
                     else function
                     for function in self.given[name]
                 ]
@@ -136,10 +163,6 @@ class Prompts:
         if "adapter_names" in self.given:
             options["adapter_names"] = [self.given["adapter_names"][row] for row in sources]
         return options
-
-    def _without_callbacks(self, rows: Ints) -> dict[str, Any]:
-        options = self._of_rows(rows)
-        return {name: value for name, value in options.items() if name not in _CALLBACKS}
 
     def _unknown_option(self, model: CausalLM) -> str | None:
         known = {*PER_TOKEN, *_CALLBACKS, *_OTHER_OPTIONS, *vars(model.module.generation_config)}
@@ -227,9 +250,24 @@ def _join(
     return whole
 
 
-def _is_the_users(function: object) -> bool:
-    """transformers' own processors and criteria treat all rows alike."""
-    return not type(function).__module__.startswith("transformers.")
+def _may_know_rows(function: object) -> bool:
+    """Most of transformers' own treat all rows alike, and `generate` must see their types."""
+    kind = type(function)
+    return not kind.__module__.startswith("transformers.") or kind.__name__.startswith(_BY_ROW)
+
+
+def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Copies the containers among them, and the arrays and tensors in those but for large tables.
+    Other objects, such as a tokenizer, are shared."""
+
+    def copy_of(value: Any) -> Any:
+        is_small = isinstance(value, torch.Tensor | np.ndarray) and value.nbytes <= _STATE_BYTES
+        if is_small and isinstance(value, torch.Tensor):
+            return value.clone()
+        return value.copy() if is_small or isinstance(value, set) else value
+
+    copies: dict[str, Any] = map_leaves(copy_of, attributes)
+    return copies
 
 
 class _AmongAllRows:
@@ -238,6 +276,9 @@ class _AmongAllRows:
 
     def __init__(self, function: Callable[..., Any], rows: Ints, count: int) -> None:
         self._function, self._rows, self._count = function, rows, count
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._function, name)  # `generate` looks for a criterion's `eos_token_id`
 
     def __call__(self, input_ids: torch.Tensor, scores: Any) -> torch.Tensor:
         each = len(input_ids) // len(self._rows)

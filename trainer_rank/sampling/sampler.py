@@ -1,5 +1,6 @@
 """One `generate` under way: measure the model, plan the waves, run them, and log each."""
 
+from bisect import bisect_right
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,7 @@ from trainer_rank.loop.scheduler import Context
 from trainer_rank.memory.free import fragmentation, free_bytes, heap_ceiling, make_room
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checks.trials import sample_tokens
-from trainer_rank.model.generation import Options, run_generate
+from trainer_rank.model.generation import Options, result_of_no_rows, run_generate
 from trainer_rank.planning.plan import Estimate, Plan
 from trainer_rank.requests import Ints
 from trainer_rank.sampling.forking import Forker, KeptPrompt
@@ -29,9 +30,10 @@ from trainer_rank.utils.cleanup import interruptible, release_frames
 from trainer_rank.utils.device import is_out_of_memory, upload
 from trainer_rank.utils.diverting import Diverted
 from trainer_rank.utils.messages import first_line, warn
-from trainer_rank.utils.patching import patched
+from trainer_rank.utils.patching import patched, preserved, shadow
 from trainer_rank.utils.rng import watching_draws
 from trainer_rank.utils.sizes import format_bytes
+from trainer_rank.utils.torch_internals import buffer_table
 
 _DUMMY_TOKENS = 2
 # A wave that needs more of the free memory than this could fail among the allocator's fragments.
@@ -46,7 +48,7 @@ class Sampler:
     2. `Measurements` says what may be done with the model's cache, and predicts a wave's memory.
     3. `WavePlanner` divides the rows into waves.
     4. Each wave is one call of the model's own `generate`, whose forwards a `Forker` answers. If
-       one runs out of memory or passes its prediction, the rest of the rows are planned again.
+       one runs out of memory or passes the limit, the rest of the rows are planned again.
 
     Under FSDP2 each forward needs every rank. So the ranks meet before each, whatever it is for,
     and one that has no more runs dummies until the others have finished. Apart from that each
@@ -66,6 +68,7 @@ class Sampler:
         self._call_number = context.log.begin_call()
         self._forwards = self._tokens = 0  # of the wave under way
         self._kept: KeptPrompt | None = None
+        self._aim_bytes: int | None = None  # after a wave has run out of memory
 
     @interruptible
     def generate(self, given: Options, adapter: str | UnsetType | None) -> Any:
@@ -73,6 +76,8 @@ class Sampler:
         # A layer that checkpoints itself in train mode may drop the cache. A compiled one would be
         # compiled again for each layer's part of the cache.
         patches = [*model.adapters.patches(label), *model.without_checkpointing()]
+        if hasattr(model.module, "generation_config"):  # the waves choose their own chunks
+            patches.append(shadow(model.module.generation_config, "prefill_chunk_size", None))
         ceiling = heap_ceiling(
             self._budget.device, self._budget.heap_bytes(), above_unused=bool(loop_bodies())
         )
@@ -95,37 +100,38 @@ class Sampler:
     def _generate(self, given: Options, adapter: str) -> Any:
         prompts = Prompts(self._model, given, share_prompts=self._context.packing.share_prefixes)
         if not prompts.count:
-            return given["input_ids"]
+            return result_of_no_rows(self._model, given)
         planner = prompts.why_not_planned or self._measure(prompts, adapter)
-        if isinstance(planner, str):
-            result = run_generate(self._model, given, self._forward_if_sharded())
-            self._context.warn_once(
-                f"generate() cannot predict its memory with {planner}. The call is the model's "
-                "own: the batch size sets its memory, and memory_budget does not."
-            )
-            return result
+        if isinstance(planner, WavePlanner):
+            return self._run_waves(prompts, planner)
+        result = run_generate(self._model, given, self._forward_if_sharded())
+        self._context.warn_once(
+            f"generate() cannot predict its memory with {planner}. The call is the model's own: "
+            "the batch size sets its memory, and memory_budget does not."
+        )
+        return result
 
+    def _run_waves(self, prompts: Prompts, planner: WavePlanner) -> Any:
         done: list[tuple[Ints, Any]] = []
         misses: list[Miss] = []
-        aim_bytes, waves = None, self._plan(prompts, planner, np.arange(prompts.count), None)
+        planner = self._with_a_length_that_fits(prompts, planner)
+        waves = self._plan(prompts, planner, np.arange(prompts.count))
         while waves:
-            wave = waves[0]
+            wave, limit_bytes = waves[0], self._budget.limit_bytes()
             try:
                 result, peak_bytes = self._run(prompts, planner, wave, misses, len(waves) == 1)
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
-                misses.append(self._miss(wave, error, len(misses)))
-                aim_bytes = wave.required_bytes // 2
+                misses.append(self._miss(prompts, wave, error, len(misses)))
+                self._aim_bytes, plans_again = wave.required_bytes // 2, True
             else:
                 done.append((wave.rows, result))
-                waves, misses = waves[1:], []
-                if peak_bytes <= wave.required_bytes:
-                    continue
-                planner.memory.correction *= peak_bytes / wave.peak_bytes
-            if waves:
+                waves, misses, plans_again = waves[1:], [], peak_bytes > limit_bytes
+                planner.memory.learn(peak_bytes / wave.peak_bytes, was_too_high=plans_again)
+            if plans_again and waves:
                 self._kept, rows = None, np.sort(np.concatenate([left.rows for left in waves]))
-                waves = self._plan(prompts, planner, rows, aim_bytes)
+                waves = self._plan(prompts, planner, rows)
         return prompts.joined(done)
 
     def _measure(self, prompts: Prompts, adapter: str) -> WavePlanner | str:
@@ -147,43 +153,74 @@ class Sampler:
             raise explain.probe_error(self._budget, limit_bytes, (), ()) from error
         if not isinstance(memory, WaveMemory):
             return f"a model that fails on made-up prompts ({memory})"
+        # Such a model may also compute the whole sequence again, when it reaches that length.
         longest_forward = length if rescales else prompts.width
         numbers, padding, width = prompts.numbers, prompts.padding, prompts.width
         return WavePlanner(memory, abilities, numbers, padding, width, length, longest_forward)
 
-    def _plan(
-        self, prompts: Prompts, planner: WavePlanner, rows: Ints, aim_bytes: int | None
-    ) -> list[Wave]:
-        """The waves for these rows. It raises if one of them cannot fit."""
+    def _with_a_length_that_fits(self, prompts: Prompts, planner: WavePlanner) -> WavePlanner:
+        """If not even one row has room for its last token, it may still end sooner. So the rows
+        get all the room there is, and only one that outgrows it is refused."""
+        limit_bytes, rows = self._budget.limit_bytes(), np.arange(prompts.count)
+
+        def required_bytes(length: int) -> int:
+            shorter = replace(planner, length=length)
+            beside_bytes = self._bytes_beside_waves(prompts, shorter)
+            return shorter.longest_row(rows).required_bytes + beside_bytes
+
+        may_end_sooner = planner.abilities.forks and prompts.rows_can_end
+        if not may_end_sooner or required_bytes(planner.length) <= limit_bytes:
+            return planner
+        if planner.whole(rows, limit_bytes).required_bytes <= limit_bytes:
+            return planner
+        lengths = range(planner.width + 1, planner.length)
+        fitting = bisect_right(lengths, limit_bytes, key=required_bytes)
+        return replace(planner, length=lengths[fitting - 1]) if fitting else planner
+
+    def _plan(self, prompts: Prompts, planner: WavePlanner, rows: Ints) -> list[Wave]:
+        """The waves for these rows. They keep to every aim if they can, and only the limit
+        refuses them."""
         limit_bytes = self._budget.limit_bytes()
         allocators_aim = fragmentation(self._budget.device).aim_bytes(0, split=False)
-        aims = (limit_bytes, aim_bytes, shared_room_bytes(self._budget), allocators_aim)
-        aim_bytes = min(aim for aim in aims if aim is not None)
-        waves, beside_bytes = [planner.whole(rows, aim_bytes)], 0
-        can_divide = prompts.count > 1 and "streamer" not in prompts.given
-        if can_divide and (waves[0].required_bytes > aim_bytes or len(rows) < prompts.count):
-            beside_bytes = self._bytes_beside_waves(prompts, planner)
-            waves = planner.waves(rows, aim_bytes - beside_bytes)
-        largest = max(waves, key=lambda wave: wave.required_bytes)
-        if largest.required_bytes + beside_bytes <= limit_bytes:
-            return waves
-        whole = planner.whole(rows, limit_bytes)  # which needs nothing beside it
-        if len(rows) == prompts.count and whole.required_bytes <= limit_bytes:
-            return [whole]
+        aims = (limit_bytes, self._aim_bytes, shared_room_bytes(self._budget), allocators_aim)
+        aim_bytes = int(min(aim for aim in aims if aim is not None) / planner.memory.correction)
 
-        self._log(self._record(largest, limit_bytes, is_last=False), "refused")
+        whole, is_all = planner.whole(rows, aim_bytes), len(rows) == prompts.count
+        if is_all and whole.required_bytes <= aim_bytes:
+            return [whole]
+        smallest, beside_bytes = whole, 0
+        if prompts.count > 1 and "streamer" not in prompts.given:
+            smallest = planner.longest_row(rows)
+            beside_bytes = self._bytes_beside_waves(prompts, planner)
+            if smallest.required_bytes + beside_bytes <= limit_bytes:
+                return planner.waves(rows, aim_bytes - beside_bytes)
+        if is_all and whole.required_bytes <= limit_bytes:
+            return [whole]
+        raise self._refusal(planner, smallest, beside_bytes, limit_bytes)
+
+    def _refusal(
+        self, planner: WavePlanner, wave: Wave, beside_bytes: int, limit_bytes: int
+    ) -> TrainerRankMemoryError:
+        self._log(self._record(wave, limit_bytes, is_last=False), "refused")
         for body in loop_bodies():
             body.monitor.note_refusal()
-        what = "one row" if len(largest.rows) == 1 else f"{len(largest.rows)} rows for a streamer"
+        what = "one row" if len(wave.rows) == 1 else f"{len(wave.rows)} rows for a streamer"
+        needs = format_bytes(wave.required_bytes)
+        cure = "lower max_new_tokens, or shorten the prompts"
+        if beside_bytes and wave.required_bytes <= limit_bytes:
+            needs += (
+                f", beside {format_bytes(beside_bytes)} for all the rows' results and for the "
+                "scores that a logits processor of yours is given"
+            )
+            cure = "or pass fewer rows in each call"
         more = "Raise memory_budget" if self._budget.is_the_limit() else "Free memory on the device"
-        required_bytes = largest.required_bytes + beside_bytes
-        raise TrainerRankMemoryError(
-            f"Sampling {what} of {planner.width - largest.cuts[0]:,} tokens and up to "
-            f"{planner.length - planner.width:,} new ones needs {format_bytes(required_bytes)}, "
-            f"and {format_bytes(limit_bytes)} is available.",
-            predicted_peak_bytes=required_bytes,
+        return TrainerRankMemoryError(
+            f"Sampling {what} of {planner.width - wave.cuts[0]:,} tokens and up to "
+            f"{planner.length - planner.width:,} new ones needs {needs}, and "
+            f"{format_bytes(limit_bytes)} is available.",
+            predicted_peak_bytes=wave.required_bytes + beside_bytes,
             usable_limit_bytes=limit_bytes,
-            suggestion=f"{more}, lower max_new_tokens, or shorten the prompts.",
+            suggestion=f"{more}, {cure}.",
         )
 
     def _bytes_beside_waves(self, prompts: Prompts, planner: WavePlanner) -> int:
@@ -199,27 +236,41 @@ class Sampler:
         self, prompts: Prompts, planner: WavePlanner, wave: Wave, misses: list[Miss], is_last: bool
     ) -> tuple[Any, int]:
         """Samples and logs one wave, and returns its result and its peak."""
-        numbers, device = prompts.numbers[wave.rows], self._budget.device
+        device, config = self._budget.device, prompts.config
         is_tight = wave.required_bytes > _TIGHT_FRACTION * free_bytes(device)
-        tight_bytes = wave.required_bytes if is_tight else 0
-        forker = Forker(self._forward, numbers, wave.cuts, self._kept, wave.keep, tight_bytes)
+        forker = Forker(
+            self._forward,
+            prompts.numbers[wave.rows],
+            wave.cuts,
+            drops_rows=prompts.rows_can_end and not config.return_dict_in_generate,
+            # Beam search copies the cache at every step.
+            length=planner.length if config.num_beams == 1 else None,
+            earlier=self._kept,
+            keep=wave.keep,
+            tight_bytes=wave.required_bytes if is_tight else 0,
+        )
         self._kept, self._forwards, self._tokens = None, 0, 0
         record = self._record(wave, self._budget.limit_bytes(), is_last=is_last)
         record.misses = misses
 
-        def on_start(config: Any, criteria: list[Any]) -> None:
-            # Only if there is a token that ends a row does `generate` pad the finished ones.
-            pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-            if config.num_beams == 1:  # beam search copies the cache at every step
-                forker.drops_rows = pads and not config.return_dict_in_generate
-                forker.length = config.max_length
+        def fork(call: Diverted) -> Any:
+            if prompts.width + forker.steps >= planner.length < config.max_length:
+                whole_length = replace(planner, length=config.max_length)
+                row = whole_length.longest_row(wave.rows)
+                raise self._refusal(whole_length, row, 0, record.stats.available_bytes)
+            return forker.answer(call)
 
         make_room(device, wave.required_bytes)
-        answer = forker.answer if planner.abilities.forks else self._forward_if_sharded()
-        with closing(record.start(device, lambda: None)) as monitor, monitor.child():
-            result = run_generate(
-                self._model, prompts.options(wave.rows), answer, on_start, forker.on_step
-            )
+        answer = fork if planner.abilities.forks else self._forward_if_sharded()
+        on_step = forker.on_step if planner.abilities.forks else None
+        # A dynamic RoPE remembers the longest sequence, and no wave may start from another's.
+        ropes = [] if is_last else self._model.dynamic_ropes
+        with (
+            preserved([*map(vars, ropes), *map(buffer_table, ropes)]),
+            closing(record.start(device, lambda: None)) as monitor,
+            monitor.child(),
+        ):
+            result = run_generate(self._model, prompts.options(wave.rows), answer, on_step=on_step)
             if len(wave.rows) < prompts.count and not isinstance(result, torch.Tensor):
                 result = type(result)(**_without_cache(result))  # to free it for the next wave
         self._kept = forker.kept
@@ -236,13 +287,13 @@ class Sampler:
         self._log(record, "completed", sampled)
         return result, monitor.forwards[0].peak_bytes
 
-    def _miss(self, wave: Wave, error: RuntimeError, earlier_misses: int) -> Miss:
+    def _miss(self, prompts: Prompts, wave: Wave, error: RuntimeError, earlier_misses: int) -> Miss:
         """After a wave ran out of memory, raises unless a smaller one can be tried."""
         release_frames(error)
         miss = Miss(wave.required_bytes, self._tokens, self._forwards, first_line(error))
-        # Under FSDP2 the other ranks were in the same forward, and cannot take it back.
-        can_retry = earlier_misses < self._context.oom_retries and not self._model.under_fsdp2
-        if can_retry:
+        # Neither a streamer nor FSDP2's other ranks, which were in that forward, can take it back.
+        can_repeat = "streamer" not in prompts.given and not self._model.under_fsdp2
+        if can_repeat and earlier_misses < self._context.oom_retries:
             self._context.warn_once(
                 "Sampling ran out of memory though it was predicted to fit. The rest of the call "
                 "is planned smaller."

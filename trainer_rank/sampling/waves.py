@@ -14,6 +14,8 @@ from trainer_rank.planning.plan import with_margin
 from trainer_rank.requests import Ints
 from trainer_rank.sampling.memory import WaveMemory
 
+_SMALLEST_CHUNK = 1  # columns, which are rounded up to the fewest that the model allows
+
 
 class Abilities(NamedTuple):
     """What may be done with a model's cache, without changing its logits."""
@@ -57,12 +59,17 @@ class WavePlanner:
             return wave
         return self._wave(rows, self._common_padding(rows), None, aim_bytes)
 
+    def longest_row(self, rows: Ints) -> Wave:
+        """The row that needs the most, as a wave of its own that is as small as it can be."""
+        row = rows[[self.padding[rows].argmin()]]
+        return self._wave(row, self._common_padding(row), None, aim_bytes=0)
+
     def waves(self, rows: Ints, aim_bytes: int) -> list[Wave]:
         """A wave is over the aim only if it has one row, which is then as small as it can be."""
         # The longest prompts come first, and equal prompts lie together.
         queue = rows[np.lexsort((self.numbers[rows], self.padding[rows]))]
         plans = [self._fill(queue, aim_bytes, whole_groups=False, keeps=False)]
-        if self.abilities.forks:
+        if self.abilities.forks and len(np.unique(self.numbers[rows])) < len(rows):
             keeps = self.abilities.rearranges
             plans.insert(0, self._fill(queue, aim_bytes, whole_groups=True, keeps=keeps))
             if keeps:
@@ -96,9 +103,12 @@ class WavePlanner:
             return count < len(queue) and bool(numbers[count] == numbers[count - 1])
 
         def least_bytes(count: int, keeps: bool = False) -> int:
-            return with_margin(self._peak_bytes(queue[:count], start, 0, keeps))
+            return with_margin(self._peak_bytes(queue[:count], start, _SMALLEST_CHUNK, keeps))
 
-        count = max(1, bisect_right(range(1, len(queue) + 1), aim_bytes, key=least_bytes))
+        most = 1  # doubled first, so that the search for a small wave in a long queue is short
+        while most < len(queue) and least_bytes(most) <= aim_bytes:
+            most = min(2 * most, len(queue))
+        count = max(1, bisect_right(range(1, most + 1), aim_bytes, key=least_bytes))
         if whole_groups and divides_a_group(count):
             count = int(np.argmax(numbers == numbers[count - 1])) or count
         while count > 1 and keeps and divides_a_group(count):
@@ -116,14 +126,13 @@ class WavePlanner:
             return with_margin(self._peak_bytes(rows, start, chunk, keeps))
 
         # Smaller chunks gain nothing once decoding sets the peak.
-        most_bytes = max(aim_bytes, required_bytes(0))
+        most_bytes = max(aim_bytes, required_bytes(_SMALLEST_CHUNK))
         longest = bisect_right(range(1, columns + 1), most_bytes, key=required_bytes)
         count = -(-columns // max(longest, self.memory.fewest_chunk_columns))
         cuts = [start + columns * index // count for index in range(count)]
         return Wave(rows, cuts, keep, self._peak_bytes(rows, start, -(-columns // count), keeps))
 
     def _peak_bytes(self, rows: Ints, start: int, chunk: int, keeps: bool) -> int:
-        """With chunks of `chunk` columns, or of the fewest that the model allows."""
         memory, width, length = self.memory, self.width - start, self.length - start
         prompts = len(np.unique(self.numbers[rows])) if self.abilities.forks else len(rows)
         if self.abilities.chunks:

@@ -60,7 +60,8 @@ class Tolerances:
     # expert now and then.
     TALLY = 0.25
     EXACT_TALLY = 1e-6
-    SAMPLING = Tolerance(1e-3, tf32=0.02, sixteen_bits=0.1)  # logits, against their spread
+    SAMPLING = 1e-3  # at least, for a forked row's logits against their spread
+    LOGITS_PER_LAYER = 2  # and otherwise this many times LAYER
     LOGIT_TRANSFORM = Tolerance(1e-5, roundings=2)  # for each element
 
     # Work that runs twice. A CPU repeats it exactly, but some GPU kernels add in whatever order
