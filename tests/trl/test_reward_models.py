@@ -33,13 +33,19 @@ def own_pooling():
     return randomize(ScoresItsLastToken(build("llama", **CLASSIFIER).config)).eval()
 
 
-def rewards(kind, model, length=60, rows=ROWS, **options):
+def rewards(kind, model, length=60, rows=ROWS, prepare=None, settings=(), **options):
     """TRL's rewards for ragged groups of four, and the peak. Padding is EOS, as is usual."""
     tokenizer = words()
     tokenizer.pad_token = tokenizer.eos_token
     trainer = make(
-        kind, {"beta": 0.0}, reward_funcs=model, reward_processing_classes=tokenizer, **options
+        kind,
+        {"beta": 0.0, **dict(settings)},
+        reward_funcs=model,
+        reward_processing_classes=tokenizer,
+        **options,
     )
+    if prepare is not None:
+        prepare(trainer)
     prompts = [text(length, row // 4) for row in range(rows)]
     completions = [text(3 + 5 * row % 11, 50 + row) + " </s>" for row in range(rows)]
     with PeakTracker("cpu") as tracker:
@@ -96,3 +102,72 @@ def test_training_with_several_reward_models_is_stock_and_logs_them(name):
     assert causal["packed_tokens"] < 0.6 * causal["logical_tokens"]
     assert by_rows["peak_bytes"] == pytest.approx(by_rows["predicted_bytes"], rel=0.1)
     assert by_rows.keys() == causal.keys()
+
+
+def test_a_hook_that_is_added_between_batches_is_followed():
+    def clamp(_model, _args, output):
+        output.logits = output.logits.clamp(max=limit)
+
+    def add_hook(trainer):
+        trainer._calculate_rewards([{}], [text(5, 0)], [text(3, 1)], None)
+        trainer.reward_funcs[0].register_forward_hook(clamp)
+
+    stock, budgeted = both("GRPO")
+    limit = rewards(stock, build("llama", **CLASSIFIER))[0].median().item()
+    expected, found = (
+        rewards(kind, build("llama", **CLASSIFIER), prepare=add_hook)[0]
+        for kind in (stock, budgeted)
+    )
+    assert expected.min() < expected.max() == limit
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_forward_that_is_set_on_the_model_is_followed(bf16):
+    def with_length_penalty():
+        model = build("llama", **CLASSIFIER)
+        usual = model.forward
+
+        def forward(input_ids, attention_mask=None, **options):
+            output = usual(input_ids, attention_mask, **options)
+            if attention_mask is not None and attention_mask.ndim == 2:
+                excess = (attention_mask.sum(1, keepdim=True) - 65).clamp(min=0)
+                output.logits = output.logits - excess
+            return output
+
+        model.forward = forward
+        return model
+
+    expected, found = (
+        rewards(kind, with_length_penalty(), settings={"bf16": bf16})[0] for kind in both("GRPO")
+    )
+    assert expected.min() < -5
+    torch.testing.assert_close(found, expected, rtol=0, atol=0.1 if bf16 else 1e-4)
+
+
+def test_a_reward_function_gets_the_whole_output_of_a_reward_model():
+    def run(kind):
+        model = build("llama", output_hidden_states=True, **CLASSIFIER)
+
+        @torch.inference_mode()
+        def novelty(completion_ids, **_):
+            outputs = (model(input_ids=torch.tensor([ids])) for ids in completion_ids)
+            return [output.hidden_states[-1].mean().item() for output in outputs]
+
+        functions = {"reward_funcs": [model, novelty], "reward_processing_classes": [words(), None]}
+        settings = {"max_steps": 1, "beta": 0.0, "max_completion_length": 4}
+        return train(kind, settings, **functions)
+
+    expected, found = map(run, both("GRPO"))
+    assert_same_training(found, expected)
+    assert len(found.passes("reward")) == 1
+
+
+def test_a_long_batch_does_not_change_how_the_next_is_cut():
+    def score_a_long_batch(trainer):
+        trainer._calculate_rewards([{}] * 2, [text(200, 0)] * 2, [text(3, 1)] * 2, None)
+
+    budgeted, options = both("GRPO")[1], {"length": 10, "memory_budget": "4MiB"}
+    _, first = rewards(budgeted, encoder(), **options)
+    _, later = rewards(budgeted, encoder(), prepare=score_a_long_batch, **options)
+    assert later == pytest.approx(first, rel=0.05)

@@ -1,8 +1,10 @@
 """Runs a reward model in `reward_funcs` within the budget, for the stock rewards."""
 
+import sys
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from types import FrameType
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from trainer_rank.integrations.trl.calls import ClassifierCall
 from trainer_rank.loop.budget import Budget
 from trainer_rank.loop.log import MicroBatchRecord
 from trainer_rank.model import discovery
+from trainer_rank.model.checks.users_code import has_users_forward
 from trainer_rank.planning.plan import Estimate, Plan
 from trainer_rank.rank import TrainerRank
 from trainer_rank.sharding.fsdp2_state import is_unit
@@ -34,7 +37,8 @@ class RewardModel:
 
     1. A causal classifier of transformers' own runs through a `TrainerRank`. Padding is left out, a
        group's prompt is computed once, and a long row runs in chunks.
-    2. Any other, such as an encoder, runs its own forward on as many rows at a time as fit.
+    2. Any other, such as an encoder or one with a hook of the user's, runs its own forward on as
+       many rows at a time as fit.
 
     Args:
         model: With any wrappers.
@@ -53,7 +57,6 @@ class RewardModel:
         self._module, ddp = unwrap(model)
         self._rank, self._budget_bytes = rank, budget_bytes
         self._log, self._warn_once = log, warn_once
-        self._slicer = RowSlicer()
         # Its ranks would have to agree on the way, and the second one always works.
         self._is_wrapped = ddp is not None or any(map(is_unit, self._module.modules()))
         self._tries_the_rank = _pools_as_transformers_does(self._module) and not self._is_wrapped
@@ -62,7 +65,7 @@ class RewardModel:
         """`peers` is a rank of all the processes, each of which makes this call."""
         from transformers.modeling_outputs import SequenceClassifierOutput
 
-        if torch.is_grad_enabled():  # so the call is a reward function's, and not TRL's
+        if not _is_called_by_trl():  # a reward function may read more than the scores
             return diverted.pass_on()
         try:
             rows = rows_of(diverted.keywords)
@@ -72,7 +75,8 @@ class RewardModel:
                 f"which memory_budget does not cover. {error}"
             )
             return diverted.pass_on()
-        scores = self._by_requests(rows) if self._tries_the_rank else None
+        by_requests = self._tries_the_rank and not has_users_forward([*diverted.called.modules()])
+        scores = self._by_requests(rows) if by_requests else None
         if scores is None:
             scores = self._by_rows(diverted, rows, peers if self._is_wrapped else None)
         return SequenceClassifierOutput(logits=scores)
@@ -98,10 +102,11 @@ class RewardModel:
             return diverted.usual(**part).logits.clone()  # a view may keep the hidden states
 
         ids, call = rows["input_ids"], self._log.begin_call()
+        slicer = RowSlicer()  # a batch is cut by its own width, whatever came before it
         with closing(Budget(ids.device, self._budget_bytes)) as budget:
-            spans = self._slicer.slices(forward, rows, budget, peers)
+            spans = slicer.slices(forward, rows, budget, peers)
             most_rows = max(span.stop - span.start for span in spans)
-            estimate = Estimate(most_rows * self._slicer.row_bytes)
+            estimate = Estimate(most_rows * slicer.row_bytes)
             is_split = len(spans) > 1
             plan = Plan((0,), (), estimate, is_split, "memory" if is_split else "items")
             record = MicroBatchRecord(plan, budget.limit_bytes())
@@ -125,6 +130,17 @@ class RewardModel:
                 subject=f"the memory of {name}",
             )
         return scores
+
+
+def _is_called_by_trl() -> bool:
+    """Whether the nearest caller outside torch and this library is TRL."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in ("torch", "trainer_rank"):
+            return package == "trl"
+        frame = frame.f_back
+    return False
 
 
 def _pools_as_transformers_does(model: Any) -> bool:

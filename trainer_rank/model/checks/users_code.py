@@ -19,6 +19,7 @@ from trainer_rank.utils.dynamo import COMPILING_MODULE
 from trainer_rank.utils.patching import Args, Function, Interceptor, Kwargs
 from trainer_rank.utils.torch_internals import (
     backward_hook_tables,
+    forward_before_accelerate,
     forward_hook_tables,
     global_backward_hook_tables,
 )
@@ -60,6 +61,15 @@ def _is_called_by_the_user(frame: FrameType | None) -> bool:
 
 def has_backward_hooks(modules: Iterable[nn.Module]) -> bool:
     return any(_backward_tables(modules))
+
+
+def has_users_forward(modules: Sequence[nn.Module]) -> bool:
+    """Whether a module, a `forward` or a forward hook is the user's, inside autocast too."""
+    functions: list[object] = [type(module).forward for module in modules]
+    functions += [vars(module).get("forward") for module in modules]
+    functions += [forward_before_accelerate(module) for module in modules]
+    functions += [hook for table in forward_hook_tables(modules) for hook in table.values()]
+    return any(code and _is_the_users(code) for code in functions)
 
 
 def fingerprint(modules: Sequence[nn.Module]) -> Hashable:
