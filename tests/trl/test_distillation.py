@@ -234,3 +234,18 @@ def test_a_release_whose_loss_is_more_than_the_divergence_is_refused(monkeypatch
     monkeypatch.setattr(trl.DistillationTrainer, "compute_loss", lambda *a, **k: 2 * stock(*a, **k))
     with pytest.raises(TrainerRankRuntimeSupportError, match="its divergence alone"):
         train(both(NAME, GivenCompletions)[1], ONE_STEP | {"per_device_train_batch_size": 1})
+
+
+def test_a_trained_heads_gradient_is_not_added_to_the_models_backward():
+    sizes = dict(vocab_size=4096, hidden_size=64, tie_word_embeddings=True)
+    model, teacher = (build("llama", seed=seed, **sizes) for seed in (0, 1))
+    gradient_bytes = sum(parameter.nbytes for parameter in model.parameters())
+    budget_bytes = gradient_bytes + 2.9 * model.lm_head.weight.nbytes
+    found = train(
+        both(NAME, GivenCompletions)[1],
+        {"max_steps": 2, "per_device_train_batch_size": 3},
+        model=model,
+        teacher_model=teacher,
+        memory_budget=budget_bytes,
+    )
+    assert found.highest("memory_peak_mib") * 2**20 <= budget_bytes

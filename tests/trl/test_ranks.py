@@ -27,6 +27,7 @@ from tests.trl.trainers import (
     assert_same_training,
     both,
     dataset,
+    load,
     saved,
     scratch,
     train,
@@ -124,6 +125,10 @@ def distils_as_stock(sharded):
     assert isinstance(teacher, FSDPModule) == sharded
     assert all(parameter.grad is None for parameter in teacher.parameters())
     assert loose.highest("micro_batches") > 1
+    if not sharded:  # a head whose weight is computed
+        model = load()
+        torch.nn.utils.parametrizations.weight_norm(model.lm_head)
+        assert_distils_as_stock(settings, extend=extend, model=model)
 
 
 @pytest.mark.slow

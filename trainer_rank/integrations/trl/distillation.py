@@ -3,7 +3,7 @@
 Importing this needs TRL, and imports vLLM if that is installed.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -74,11 +74,11 @@ class _Lesson:
     loss: Any = 0
     entropy: Any = 0
 
-    def add(self, outputs: Mapping[int, ForwardOutput], budget: Budget) -> Tensor:
-        """Returns the loss of these rows, from the student's output for each."""
-        student = concatenate([_states_of(output) for output in outputs.values()])
+    def add(self, states: Mapping[int, Tensor], budget: Budget) -> Tensor:
+        """Returns the loss of these rows, from the student's hidden states for each."""
+        student = concatenate(list(states.values()))
         teacher = concatenate(
-            [self.states.pop(row).to(student.device, non_blocking=True) for row in outputs]
+            [self.states.pop(row).to(student.device, non_blocking=True) for row in states]
         )
         divergence, entropy = self.divergence.sums(student, teacher, budget)
         loss = divergence / self.denominator
@@ -258,19 +258,33 @@ class DistillationTrainer(SamplingTrainer, stock_trainer("DistillationTrainer"))
         requests = [request for lesson in lessons for request in _requests(lesson.students_batch)]
         places = [(lesson, row) for lesson in lessons for row in range(len(lesson.states))]
 
-        def losses(indices: Sequence[int], outputs: Sequence[Any]) -> dict[_Lesson, Tensor]:
-            parts: dict[_Lesson, dict[int, ForwardOutput]] = {}
-            for index, output in zip(indices, outputs, strict=True):
+        def losses(indices: Sequence[int], states: Iterable[Tensor]) -> dict[_Lesson, Tensor]:
+            parts: dict[_Lesson, dict[int, Tensor]] = {}
+            for index, of_row in zip(indices, states, strict=True):
                 lesson, row = places[index]
-                parts.setdefault(lesson, {})[row] = output
+                parts.setdefault(lesson, {})[row] = of_row
             return {lesson: lesson.add(part, budget) for lesson, part in parts.items()}
+
+        def take(batch: MicroBatch) -> None:
+            """The divergence has a backward of its own, which ends before the model's begins.
+
+            In a single one, a tied head's gradient would be held until the embeddings' came.
+            """
+            states = [_states_of(output) for output in batch.outputs]
+            cut = [part.detach().requires_grad_(part.requires_grad) for part in states]
+            loss = sum(losses(batch.indices, cut).values())
+            if trains:
+                # A head's weight may be computed, as by weight_norm, once for all micro-batches.
+                self.accelerator.backward(loss, retain_graph=True)
+                del loss
+                if reached := [i for i, part in enumerate(cut) if part.grad is not None]:
+                    gradients: list[Any] = [cut[i].grad for i in reached]
+                    torch.autograd.backward([states[i] for i in reached], gradients)
 
         def add_up(batches: Iterator[MicroBatch]) -> None:
             for batch in batches:
-                loss = sum(losses(batch.indices, batch.outputs).values())
-                if trains:
-                    self.accelerator.backward(loss)
-                del batch, loss
+                take(batch)
+                del batch
 
         trains = torch.is_grad_enabled()
         if trains and (loop is None or role is not loop.role):
@@ -285,7 +299,7 @@ class DistillationTrainer(SamplingTrainer, stock_trainer("DistillationTrainer"))
                 self._warn_of_layout(role, lesson.students_batch)
                 lesson.divergence.use_transform("student", _transform_of(role))
                 lesson.divergence.gather_heads()
-                if is_sum:
+                if trains and is_sum:
                     stack.enter_context(lesson.divergence.summing_gradients())
             stack.enter_context(patched(noise))
             if loop is None:
@@ -299,7 +313,7 @@ class DistillationTrainer(SamplingTrainer, stock_trainer("DistillationTrainer"))
                     outputs = next(loop.begin([requests])).outputs[0]
                 else:
                     outputs = role.rank.forward(requests)
-                for lesson, loss in losses(range(len(requests)), outputs).items():
+                for lesson, loss in losses(range(len(requests)), map(_states_of, outputs)).items():
                     lesson.loss = loss
 
 

@@ -70,6 +70,7 @@ class Divergence:
     def __init__(self, arguments: dict[str, Any]) -> None:
         # The autograd function has the same names, without "lm_head".
         self._arguments = {name.replace("lm_head_", ""): value for name, value in arguments.items()}
+        self._gathered: list[str] = []
         self._signature = inspect.signature(getattr(import_module(_KERNELS), _FUNCTION).forward)
         unknown = sorted(self._arguments.keys() - self._signature.parameters.keys())
         if unknown:
@@ -92,21 +93,25 @@ class Divergence:
             if isinstance(value, DTensor):
                 placements = [Partial()] * value.device_mesh.ndim
                 self._arguments[name] = value.full_tensor(grad_placements=placements)
+                self._gathered.append(name)
 
     @contextmanager
     def summing_gradients(self) -> Iterator[None]:
-        """Keeps the gradient of a gathered head on this rank until the block ends.
+        """Makes a trained head's gradient, so that the planner does not take it for the loss's.
 
-        The ranks may run different numbers of backwards inside it.
+        That of a gathered head stays on this rank until the block ends, because the ranks may run
+        different numbers of backwards inside it.
         """
-        gathered = {
-            name: value
-            for name, value in self._arguments.items()
-            if isinstance(value, Tensor) and not value.is_leaf
-        }
-        for name, whole in gathered.items():
-            self._arguments[name] = leaf = whole.detach().requires_grad_()
-            leaf.grad = torch.zeros_like(leaf)
+        gathered = {}
+        for name, value in self._arguments.items():
+            if not isinstance(value, Tensor) or not value.requires_grad:
+                continue
+            if name in self._gathered:
+                gathered[name] = value
+                self._arguments[name] = value.detach().requires_grad_()
+            summed = self._arguments[name]
+            if summed.is_leaf and summed.grad is None:
+                summed.grad = torch.zeros_like(summed)
         yield
         for name, whole in gathered.items():
             whole.backward(self._arguments.pop(name).grad)
