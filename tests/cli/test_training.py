@@ -183,6 +183,17 @@ def test_it_does_not_launch_again_under_a_launcher(command, launches, variable):
     assert script.call_count == 1 and not launches
 
 
+@pytest.mark.usefixtures("_launched")
+def test_an_empty_budget_means_none_and_replaces_the_files(command, monkeypatch):
+    budgets = []
+    monkeypatch.setattr(
+        "trl.scripts.sft.main", lambda *_: budgets.append(trl.SFTTrainer.keywords["memory_budget"])
+    )
+    write_config(memory_budget="2GiB")
+    assert command("sft", "--config", "run.yaml", "--memory_budget", "").status == 0
+    assert budgets == [None]
+
+
 def test_trls_own_script_refuses_what_the_worker_is_given():
     write_config()
     parser = importlib.import_module("trl.scripts.sft").make_parser()

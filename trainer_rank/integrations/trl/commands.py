@@ -25,12 +25,13 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.integrations import trl as ours
 from trainer_rank.integrations.core import TrainerCore
 from trainer_rank.integrations.settings import read_rank_options
+from trainer_rank.utils.cleanup import Undo
+from trainer_rank.utils.patching import patched, shadow
 
 COMMANDS = {name.removesuffix("Trainer").lower(): name for name in ours.TRAINERS}
 
@@ -58,7 +59,7 @@ def run(command: str, arguments: Sequence[str], worker: Path) -> int:
     arguments = [command, *arguments]
     configs, options, other_flags = _parse(make_parser(), arguments)
     if not is_launched:
-        with mock.patch.object(script, "make_parser", make_parser):
+        with patched([shadow(script, "make_parser", make_parser)]):
             return _launch(command, arguments, worker)
     if other_flags:
         raise CommandError(
@@ -112,7 +113,7 @@ def _parse(parser: Any, arguments: list[str]) -> tuple[list[Any], dict[str, Any]
         *configs, added, from_file, other_flags = parser.parse_args_and_config(
             arguments, return_remaining_strings=True, separate_remaining_strings=True
         )
-        budget = added.memory_budget
+        budget = added.memory_budget if str(added.memory_budget).strip() else None
         budget_bytes = read_rank_options(budget, added.rank_options).get("memory_budget")
     except UnicodeDecodeError as error:
         raise CommandError(f"save the file given to --config as UTF-8: {error}") from error
@@ -157,7 +158,7 @@ def _launch(command: str, arguments: list[str], worker: Path) -> int:
         return stock_files(package)
 
     try:
-        with mock.patch.object(importlib.resources, "files", files):
+        with patched([shadow(importlib.resources, "files", files)]):
             return int(main([command, *arguments]))
     except ValueError as error:  # such as an unknown accelerate_config
         raise CommandError(error) from error
@@ -193,7 +194,8 @@ def _train(script: Any, name: str, configs: list[Any], options: dict[str, Any]) 
             raise
 
     with (
-        mock.patch(f"trl.{name}", partial(getattr(ours, name), **options)),
-        mock.patch.object(Trainer, "train", train),
+        patched([shadow(ours.import_trl(), name, partial(getattr(ours, name), **options))]),
+        Undo(partial(setattr, Trainer, "train", stock_train)),  # a class's namespace is read-only
     ):
+        Trainer.train = train  # type: ignore[method-assign, assignment, unused-ignore]
         script.main(*configs)
