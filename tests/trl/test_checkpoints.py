@@ -127,6 +127,14 @@ def test_a_step_has_no_more_room_for_freeing_what_a_resumed_run_never_had():
             assert shared_room_bytes(call) == 2**20 - 1024
 
 
+def test_a_step_that_has_used_its_whole_budget_leaves_the_least_room():
+    cpu = torch.device("cpu")
+    with closing(Budget(cpu, 1024)) as step, sharing(step):
+        _kept = torch.empty(2048, dtype=torch.uint8)
+        with closing(Budget(cpu, 1024)) as call:
+            assert shared_room_bytes(call) == 1
+
+
 def loop(rank, extra_bytes=0):
     """Returns the statistics of each micro-batch."""
     stats = []

@@ -167,7 +167,8 @@ def shared_room_bytes(budget: Budget) -> int | None:
     rooms, shared = [], _here.shared
     if shared is not None and shared.device == budget.device and shared.total_bytes is not None:
         # Freeing the previous step's tensors makes no room, because a resumed run has none to free.
-        rooms.append(shared.total_bytes - shared.new_bytes)
+        # A step that has used everything still binds its calls, which take their smallest plans.
+        rooms.append(max(1, shared.total_bytes - shared.new_bytes))
     for body in loop_bodies():
         loop = body.budget
         if loop is budget.outer:  # its memory is already charged to the call's own budget
@@ -185,5 +186,5 @@ def shared_room_bytes(budget: Budget) -> int | None:
                 live_bytes += graph.live_bytes
         if live_bytes:
             rooms.append(total_bytes - live_bytes - budget.own_bytes)
-    # A budget that has been passed already cannot be kept, and a slower plan would gain nothing.
+    # Any other budget that has been passed cannot be kept, and a slower plan would gain nothing.
     return min((room for room in rooms if room > 0), default=None)
