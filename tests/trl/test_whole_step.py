@@ -109,6 +109,14 @@ def test_a_whole_step_fits_in_a_fifth_of_stock_samplings_peak(name, settings, tm
     assert len({record["writer"] for record in records}) == 1
 
 
+def test_a_first_step_with_a_large_vocabulary_keeps_to_a_small_budget():
+    budget = 1.6 * 2**20  # 26 rows of logits
+    settings = ONE_STEP | {"max_completion_length": 4, "per_device_train_batch_size": 4}
+    model = build("llama", vocab_size=16000)
+    trainer = make(both("GRPO")[1], settings, peft=True, model=model, memory_budget=budget)
+    assert peak_of_training(trainer) <= budget
+
+
 def test_the_gradients_of_earlier_batches_are_inside_the_budget():
     model = build("llama", hidden_size=128, intermediate_size=256)
     budget = 3 * sum(parameter.nbytes for parameter in model.parameters())

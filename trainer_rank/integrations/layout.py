@@ -5,6 +5,7 @@ count left padding, a recurrent layer leaks between packed sequences, and some k
 the batch's width. The mixin refuses such a batch, and TRL's trainers warn of it.
 """
 
+import inspect
 from collections.abc import Set
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,7 @@ from trainer_rank.utils.precision import gradient_mode, matmul_dtype
 
 LENGTH = 6  # tokens in the sample sequence
 OFFSET = 9  # tokens of padding, or of another sequence, that are put before it
+_COLUMNS = 1024  # of the logits are compared. Each depends on the whole of the hidden state.
 _WINDOW_SIZE = 4  # replaces the model's attention window, which is longer than the sample
 
 
@@ -91,8 +93,16 @@ def measure_layout(model: CausalLM, keys: Set[str], **keywords: Any) -> StockLay
     tokens = sample_row(model)
     sequence = tokens[:, OFFSET:]
 
+    base: Any = getattr(model.module, "get_base_model", lambda: model.module)()
+    if "logits_to_keep" in inspect.signature(base.forward).parameters:
+        keywords["logits_to_keep"] = LENGTH
+    vocabulary = 0
+
     def logits_of(**batch: Any) -> Any:
-        return run_sample(model, **batch, **keywords).logits[0, -LENGTH:]
+        nonlocal vocabulary
+        logits = run_sample(model, **batch, **keywords).logits
+        vocabulary = logits.shape[-1]
+        return logits[0, -LENGTH:, :: max(1, vocabulary // _COLUMNS)].clone()
 
     def differ(found: torch.Tensor, expected: torch.Tensor) -> bool:
         dtypes = {p.dtype for p in model.parameters.values()}
@@ -123,7 +133,7 @@ def measure_layout(model: CausalLM, keys: Set[str], **keywords: Any) -> StockLay
     return StockLayout(
         name=model.name,
         logits_dtype=alone.dtype,
-        vocabulary=alone.shape[-1],
+        vocabulary=vocabulary,
         depends_on_offset=depends_on_offset,
         uses_cache=bool(keywords.get("use_cache", getattr(model.config, "use_cache", False))),
         treats_one_row_otherwise=treats_one_row_otherwise,
