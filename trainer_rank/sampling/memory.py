@@ -23,7 +23,7 @@ from trainer_rank.profiling.extrapolation import Events
 from trainer_rank.requests import Ints
 
 # `generate` holds the ids, the mask and the positions of all rows, and copies one to extend it.
-_INPUT_BYTES_PER_TOKEN = 4 * 8
+INPUT_BYTES_PER_TOKEN = 4 * 8
 _FEWEST_CHUNK_COLUMNS = 16
 
 # A term is a product of one factor from each of these, as `Step.factors` names them. Where several
@@ -172,7 +172,7 @@ class WaveMemory:
     def prefill_bytes(self, rows: int, prompts: int, chunk: int, width: int, length: int) -> int:
         """The peak while `prompts` of `width` tokens are computed, `chunk` tokens at a time."""
         step = Step(prompts, chunk, width, length)
-        inputs_bytes = (rows - prompts) * width * _INPUT_BYTES_PER_TOKEN
+        inputs_bytes = (rows - prompts) * width * INPUT_BYTES_PER_TOKEN
         return self.prefill.peak_bytes(step) - self._outside_windows(step) + inputs_bytes
 
     def decode_bytes(self, rows: int, width: int, length: int) -> int:

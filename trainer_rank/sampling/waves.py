@@ -12,7 +12,7 @@ import numpy as np
 
 from trainer_rank.planning.plan import with_margin
 from trainer_rank.requests import Ints
-from trainer_rank.sampling.memory import WaveMemory
+from trainer_rank.sampling.memory import INPUT_BYTES_PER_TOKEN, WaveMemory
 
 _SMALLEST_CHUNK = 1  # columns, which are rounded up to the fewest that the model allows
 
@@ -141,7 +141,9 @@ class WavePlanner:
             chunk = keys = self.longest_forward - start
         prefill_bytes = memory.prefill_bytes(len(rows), prompts, chunk, keys, length)
         kept_bytes = memory.kept_bytes(width) if keeps else 0
-        return max(prefill_bytes, memory.decode_bytes(len(rows), width, length) + kept_bytes)
+        decode_bytes = memory.decode_bytes(len(rows), width, length) + kept_bytes
+        # `generate` itself keeps the columns that the forwards leave out.
+        return max(prefill_bytes, decode_bytes) + len(rows) * start * INPUT_BYTES_PER_TOKEN
 
     def _common_padding(self, rows: Ints) -> int:
         return int(self.padding[rows].min()) if self.abilities.rearranges else 0
