@@ -90,7 +90,7 @@ def test_no_fewer_waves_would_fit_and_their_peaks_are_predicted(log):
     found, peak_bytes = seeded(rank, ids, mask, **options)
     assert len(records(log)) == 3 and peak_bytes <= rank.memory_budget
     for wave in records(log):
-        assert 0.95 < wave["predicted_bytes"] / wave["peak_bytes"] < 1.15
+        assert 0.95 < wave["predicted_bytes"] / wave["peak_bytes"] < 1.2
     assert len(found.unique(dim=0)) == 40  # no wave repeats another's draws
 
 

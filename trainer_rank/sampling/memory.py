@@ -22,8 +22,8 @@ from trainer_rank.cost.scaling import peak_candidates_among
 from trainer_rank.profiling.extrapolation import Events
 from trainer_rank.requests import Ints
 
-# `generate` holds the ids, the mask and the positions of all rows, and copies one to extend it.
-INPUT_BYTES_PER_TOKEN = 4 * 8
+# `generate` holds the ids, the mask and the positions of all rows, and copies each to extend it.
+INPUT_BYTES_PER_TOKEN = 6 * 8
 _FEWEST_CHUNK_COLUMNS = 16
 
 # A term is a product of one factor from each of these, as `Step.factors` names them. Where several
