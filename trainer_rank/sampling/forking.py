@@ -5,8 +5,8 @@ new token. It is always given the logits of every row, so its random draws are t
 
 - In the prefill, each distinct prompt runs once, in chunks if need be. The cache's `reorder_cache`
   then copies its state to its rows. That is beam search's operation, which every kind of layer has.
-- A row that has finished is taken out of the cache. It gets another row's logits,
-  and `generate` replaces whatever it draws from them with padding.
+- A row that has finished is taken out of the cache. It gets another row's logits, and `generate`
+  replaces whatever it draws from them with padding.
 - A prompt that has more rows in the next wave can be kept for it, as a copy of one row's state.
 """
 

@@ -1,8 +1,8 @@
 """One `generate` under way: measure the model, plan the waves, run them, and log each."""
 
-from bisect import bisect_right
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,15 +12,16 @@ from trainer_rank.distributed.coordinator import Coordinator
 from trainer_rank.errors import TrainerRankMemoryError
 from trainer_rank.inputs import UnsetType
 from trainer_rank.loop import explain
-from trainer_rank.loop.budget import Budget, loop_bodies, shared_room_bytes
+from trainer_rank.loop.budget import Budget, loop_bodies
 from trainer_rank.loop.log import MicroBatchRecord, Miss, Outcome
 from trainer_rank.loop.scheduler import Context
-from trainer_rank.memory.free import fragmentation, free_bytes, heap_ceiling, make_room
+from trainer_rank.memory.free import free_bytes, heap_ceiling, make_room
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checks.trials import sample_tokens
 from trainer_rank.model.generation import Options, result_of_no_rows, run_generate
-from trainer_rank.planning.plan import Estimate, Plan
+from trainer_rank.planning.plan import MARGIN_PERCENT, Estimate, Plan
 from trainer_rank.requests import Ints
+from trainer_rank.sampling.admission import WaveAdmission
 from trainer_rank.sampling.forking import Forker, KeptPrompt
 from trainer_rank.sampling.measuring import Measurements, Trials
 from trainer_rank.sampling.memory import WaveMemory
@@ -38,7 +39,6 @@ from trainer_rank.utils.torch_internals import buffer_table
 _DUMMY_TOKENS = 2
 # A wave that needs more of the free memory than this could fail among the allocator's fragments.
 _TIGHT_FRACTION = 0.4
-_ID_BYTES, _SCORE_BYTES = 8, 4
 
 
 class Sampler:
@@ -46,7 +46,7 @@ class Sampler:
 
     1. `Prompts` reads the arguments, and asks `generate` which config they come to.
     2. `Measurements` says what may be done with the model's cache, and predicts a wave's memory.
-    3. `WavePlanner` divides the rows into waves.
+    3. `WaveAdmission` says what a wave may take, and `WavePlanner` divides the rows into waves.
     4. Each wave is one call of the model's own `generate`, whose forwards a `Forker` answers. If
        one runs out of memory or passes the limit, the rest of the rows are planned again.
 
@@ -68,7 +68,6 @@ class Sampler:
         self._call_number = context.log.begin_call()
         self._forwards = self._tokens = 0  # of the wave under way
         self._kept: KeptPrompt | None = None
-        self._aim_bytes: int | None = None  # after a wave has run out of memory
 
     @interruptible
     def generate(self, given: Options, adapter: str | UnsetType | None) -> Any:
@@ -112,27 +111,44 @@ class Sampler:
         return result
 
     def _run_waves(self, prompts: Prompts, planner: WavePlanner) -> Any:
+        admission = WaveAdmission(prompts, planner, self._budget, self._model.vocabulary)
+        run = partial(self._run, prompts, admission, planner.abilities.forks)
         done: list[tuple[Ints, Any]] = []
         misses: list[Miss] = []
-        planner = self._with_a_length_that_fits(prompts, planner)
-        waves = self._plan(prompts, planner, np.arange(prompts.count))
+        aim_bytes, waves = None, self._admit(admission, np.arange(prompts.count), None)
         while waves:
             wave, limit_bytes = waves[0], self._budget.limit_bytes()
             try:
-                result, peak_bytes = self._run(prompts, planner, wave, misses, len(waves) == 1)
+                result, peak_bytes = run(wave, misses, is_last=len(waves) == 1)
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
                 misses.append(self._miss(prompts, wave, error, len(misses)))
-                self._aim_bytes, plans_again = wave.required_bytes // 2, True
+                aim_bytes, plans_again = wave.required_bytes // 2, True
             else:
                 done.append((wave.rows, result))
                 waves, misses, plans_again = waves[1:], [], peak_bytes > limit_bytes
                 planner.memory.learn(peak_bytes / wave.peak_bytes, was_too_high=plans_again)
             if plans_again and waves:
                 self._kept, rows = None, np.sort(np.concatenate([left.rows for left in waves]))
-                waves = self._plan(prompts, planner, rows)
+                waves = self._admit(admission, rows, aim_bytes)
         return prompts.joined(done)
+
+    def _admit(self, admission: WaveAdmission, rows: Ints, aim_bytes: int | None) -> list[Wave]:
+        try:
+            return admission.waves(rows, aim_bytes)
+        except TrainerRankMemoryError as error:
+            self._noted(error)
+            raise
+
+    def _noted(self, error: TrainerRankMemoryError) -> TrainerRankMemoryError:
+        """Logs a refusal, and returns it."""
+        peak_bytes = error.predicted_peak_bytes * 100 // (100 + MARGIN_PERCENT)
+        plan = Plan((0,), (), Estimate(peak_bytes))
+        self._log(MicroBatchRecord(plan, error.usable_limit_bytes), "refused")
+        for body in loop_bodies():  # a smaller micro-batch would have left this call more
+            body.monitor.note_refusal()
+        return error
 
     def _measure(self, prompts: Prompts, adapter: str) -> WavePlanner | str:
         """A planner for these prompts, or what keeps their memory from being measured."""
@@ -158,82 +174,15 @@ class Sampler:
         numbers, padding, width = prompts.numbers, prompts.padding, prompts.width
         return WavePlanner(memory, abilities, numbers, padding, width, length, longest_forward)
 
-    def _with_a_length_that_fits(self, prompts: Prompts, planner: WavePlanner) -> WavePlanner:
-        """If not even one row has room for its last token, it may still end sooner. So the rows
-        get all the room there is, and only one that outgrows it is refused."""
-        limit_bytes, rows = self._budget.limit_bytes(), np.arange(prompts.count)
-
-        def required_bytes(length: int) -> int:
-            shorter = replace(planner, length=length)
-            beside_bytes = self._bytes_beside_waves(prompts, shorter)
-            return shorter.longest_row(rows).required_bytes + beside_bytes
-
-        may_end_sooner = planner.abilities.forks and prompts.rows_can_end
-        if not may_end_sooner or required_bytes(planner.length) <= limit_bytes:
-            return planner
-        if planner.whole(rows, limit_bytes).required_bytes <= limit_bytes:
-            return planner
-        lengths = range(planner.width + 1, planner.length)
-        fitting = bisect_right(lengths, limit_bytes, key=required_bytes)
-        return replace(planner, length=lengths[fitting - 1]) if fitting else planner
-
-    def _plan(self, prompts: Prompts, planner: WavePlanner, rows: Ints) -> list[Wave]:
-        """The waves for these rows. They keep to every aim if they can, and only the limit
-        refuses them."""
-        limit_bytes = self._budget.limit_bytes()
-        allocators_aim = fragmentation(self._budget.device).aim_bytes(0, split=False)
-        aims = (limit_bytes, self._aim_bytes, shared_room_bytes(self._budget), allocators_aim)
-        aim_bytes = int(min(aim for aim in aims if aim is not None) / planner.memory.correction)
-
-        whole, is_all = planner.whole(rows, aim_bytes), len(rows) == prompts.count
-        if is_all and whole.required_bytes <= aim_bytes:
-            return [whole]
-        smallest, beside_bytes = whole, 0
-        if prompts.count > 1 and "streamer" not in prompts.given:
-            smallest = planner.longest_row(rows)
-            beside_bytes = self._bytes_beside_waves(prompts, planner)
-            if smallest.required_bytes + beside_bytes <= limit_bytes:
-                return planner.waves(rows, aim_bytes - beside_bytes)
-        if is_all and whole.required_bytes <= limit_bytes:
-            return [whole]
-        raise self._refusal(planner, smallest, beside_bytes, limit_bytes)
-
-    def _refusal(
-        self, planner: WavePlanner, wave: Wave, beside_bytes: int, limit_bytes: int
-    ) -> TrainerRankMemoryError:
-        self._log(self._record(wave, limit_bytes, is_last=False), "refused")
-        for body in loop_bodies():
-            body.monitor.note_refusal()
-        what = "one row" if len(wave.rows) == 1 else f"{len(wave.rows)} rows for a streamer"
-        needs = format_bytes(wave.required_bytes)
-        cure = "lower max_new_tokens, or shorten the prompts"
-        if beside_bytes and wave.required_bytes <= limit_bytes:
-            needs += (
-                f", beside {format_bytes(beside_bytes)} for all the rows' results and for the "
-                "scores that a logits processor of yours is given"
-            )
-            cure = "or pass fewer rows in each call"
-        more = "Raise memory_budget" if self._budget.is_the_limit() else "Free memory on the device"
-        return TrainerRankMemoryError(
-            f"Sampling {what} of {planner.width - wave.cuts[0]:,} tokens and up to "
-            f"{planner.length - planner.width:,} new ones needs {needs}, and "
-            f"{format_bytes(limit_bytes)} is available.",
-            predicted_peak_bytes=wave.required_bytes + beside_bytes,
-            usable_limit_bytes=limit_bytes,
-            suggestion=f"{more}, {cure}.",
-        )
-
-    def _bytes_beside_waves(self, prompts: Prompts, planner: WavePlanner) -> int:
-        """What only a call of several waves needs: their results, and a copy that joins them."""
-        rows: int = prompts.count * prompts.config.num_beams
-        steps = planner.length - planner.width
-        nbytes = rows * planner.length * _ID_BYTES
-        if prompts.users_processors:  # which are given the whole batch's scores, and return them
-            nbytes += rows * self._model.vocabulary * _SCORE_BYTES
-        return 2 * nbytes + planner.memory.collected_bytes(prompts.count, steps)
-
     def _run(
-        self, prompts: Prompts, planner: WavePlanner, wave: Wave, misses: list[Miss], is_last: bool
+        self,
+        prompts: Prompts,
+        admission: WaveAdmission,
+        forks: bool,
+        wave: Wave,
+        misses: list[Miss],
+        *,
+        is_last: bool,
     ) -> tuple[Any, int]:
         """Samples and logs one wave, and returns its result and its peak."""
         device, config = self._budget.device, prompts.config
@@ -244,7 +193,7 @@ class Sampler:
             wave.cuts,
             drops_rows=prompts.rows_can_end and not config.return_dict_in_generate,
             # Beam search copies the cache at every step.
-            length=planner.length if config.num_beams == 1 else None,
+            length=admission.length if config.num_beams == 1 else None,
             earlier=self._kept,
             keep=wave.keep,
             tight_bytes=wave.required_bytes if is_tight else 0,
@@ -254,15 +203,13 @@ class Sampler:
         record.misses = misses
 
         def fork(call: Diverted) -> Any:
-            if prompts.width + forker.steps >= planner.length < config.max_length:
-                whole_length = replace(planner, length=config.max_length)
-                row = whole_length.longest_row(wave.rows)
-                raise self._refusal(whole_length, row, 0, record.stats.available_bytes)
+            if prompts.width + forker.steps >= admission.length < config.max_length:
+                raise self._noted(admission.outgrown(wave, record.stats.available_bytes))
             return forker.answer(call)
 
         make_room(device, wave.required_bytes)
-        answer = fork if planner.abilities.forks else self._forward_if_sharded()
-        on_step = forker.on_step if planner.abilities.forks else None
+        answer = fork if forks else self._forward_if_sharded()
+        on_step = forker.on_step if forks else None
         # A dynamic RoPE remembers the longest sequence, and no wave may start from another's.
         ropes = [] if is_last else self._model.dynamic_ropes
         with (

@@ -163,7 +163,7 @@ class Trials:
         if like is not None:
             choices.insert(0, like.choices.repeated(count, rows, self.tolerance, start))
         with gradient_mode(self.grad), without_saving(), model.sharding.forward():
-            with _Together(choices, draws or HeldDraws()), observer or nullcontext():
+            with _CombinedInterceptor(choices, draws or HeldDraws()), observer or nullcontext():
                 hidden, self.response = model.forward(layout, all_patches, recorder)
             self.head_input = hidden[:1].detach().clone()
             self.tolerance = layer_tolerance(model, hidden)
@@ -307,7 +307,7 @@ class _RepeatedChoices(Choices):
         return scores
 
 
-class _Together(Interceptor):
+class _CombinedInterceptor(Interceptor):
     """Does the work of several interceptors, each of which would slow every call of PyTorch."""
 
     def __init__(self, choices: list[Choices], draws: HeldDraws) -> None:
