@@ -163,7 +163,7 @@ def test_an_interrupt_at_a_random_point(set_up, cold, interrupts):
         call()
         assert_same_gradients(take_gradients(model), expected)
         del interrupt
-        gc.collect(0)
+        gc.collect()  # or its tensors would be freed in a later call, and add to that budget
         assert state(model) == before, interrupter.at
     assert hits >= interrupts / 2  # one that is raised in a finaliser is lost
 
