@@ -17,6 +17,11 @@ def pytest_addoption(parser):
         help="run one case of each test, and none that is slow, downloads or compiles",
     )
     parser.addoption(
+        "--lengthy",
+        action="store_true",
+        help="also run the tests that take a minute each, and guard what seldom changes",
+    )
+    parser.addoption(
         "--one-case",
         action="store_true",
         help="run every case of the tests that need CUDA, and the first case of each other test",
@@ -41,6 +46,7 @@ def pytest_collection_modifyitems(config, items):
         "build": not quick,
         "pretrained": not quick,
         "slow": not quick,
+        "lengthy": config.getoption("--lengthy"),
     }
     kept = [item for item in items if all(wanted.get(m.name, True) for m in item.iter_markers())]
     if quick:  # tests on several processes take a second or more each, so a file gives only one

@@ -155,6 +155,7 @@ def test_each_install_has_the_sources_the_types_and_the_licence(installed):
         assert "Apache License" in licence.read_text()
 
 
+@pytest.mark.lengthy
 def test_the_first_use_survives_no_compiler_a_kill_and_two_ranks(installed, base):
     environment = installed["wheel"]
     (environment.package / "native/_C_0123456789ab.so").write_text("for another torch")

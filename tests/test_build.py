@@ -136,6 +136,7 @@ def test_a_cache_that_cannot_be_written_is_named(tiny, tmp_path):
 
 
 @pytest.mark.build
+@pytest.mark.lengthy
 def test_cmake_builds_the_same_extension(tmp_path):
     options = ["-DTRAINER_RANK_EXTENSION=ON", f"-DPython_EXECUTABLE={sys.executable}"]
     cmake = [sys.executable, "-m", "cmake"]

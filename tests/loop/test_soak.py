@@ -68,7 +68,7 @@ def one_call(rank, number, draw):
         train(rank, requests(3, 1, CHILD_TOKENS // 3))
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_2000_calls_with_changing_lengths_grow_nothing(tmp_path):
     """Each save rewrites the profile, so a full table of floors would triple this test's time. The
     items that are split therefore recur, and all others are new. test_floors.py has its bound."""

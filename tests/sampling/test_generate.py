@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import GenerationConfig, MaxLengthCriteria, PrefixConstrainedLogitsProcessor
 
-from tests.architectures import ARCHITECTURES, VOCAB, build
+from tests.architectures import VOCAB, build
 from tests.model.test_scores import classifier
 from tests.reference import allocate, request, with_lora
 from tests.sampling.prompts import GREEDY, SAMPLING, prompts, records, seeded
@@ -14,6 +14,11 @@ from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, Train
 from trainer_rank.testing import cpu_memory_limit
 
 RESCALING = ["phi3_longrope", "llama_dynamic_rope"]  # past 32 tokens, so they are not forked
+KINDS_OF_CACHE = [
+    *("llama", "qwen3_moe", "deepseek_v3", "gpt2", "bloom"),
+    *("mistral", "gemma2", "gpt_oss", "llama4_text"),  # with windows
+    *("qwen3_5_text", "falcon_h1", "lfm2", "mamba2"),  # with recurrent states
+]
 ONLY_EAGER = ["gemma2", "gpt_oss", "mamba2", "bloom"]
 
 
@@ -30,7 +35,7 @@ def embedded(model):
     return shapes
 
 
-@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name not in RESCALING])
+@pytest.mark.parametrize("name", KINDS_OF_CACHE)
 def test_one_wave_gives_the_stock_tokens_and_a_twelfth_of_its_peak_is_kept(name, log):
     model = build(name, attention="eager" if name in ONLY_EAGER else "sdpa")
     rank, (ids, mask) = TrainerRank(model, log=log), prompts()
