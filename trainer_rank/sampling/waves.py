@@ -76,7 +76,7 @@ class WavePlanner:
                 plans.insert(1, self._fill(queue, aim_bytes, whole_groups=False, keeps=True))
 
         def cost(plan: list[Wave]) -> tuple[int, int]:
-            return sum(wave.required_bytes > aim_bytes for wave in plan), len(plan)
+            return sum(max(0, wave.required_bytes - aim_bytes) for wave in plan), len(plan)
 
         return min(plans, key=cost)
 
