@@ -18,12 +18,13 @@ from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checks.packing import DEPENDS_ON_ROW
 from trainer_rank.model.checks.self_check import self_check
 from trainer_rank.model.checks.trials import sample_tokens, without_saving
+from trainer_rank.model.discovery import without_peft
 from trainer_rank.model.draws import without_randomness
 from trainer_rank.model.neftune import no_noise
 from trainer_rank.model.no_trace import restoring_state
 from trainer_rank.utils.checking import Tolerances, attempt, holds
 from trainer_rank.utils.cleanup import interruptible
-from trainer_rank.utils.patching import Patch, patched
+from trainer_rank.utils.patching import patched
 from trainer_rank.utils.precision import gradient_mode, matmul_dtype
 
 LENGTH = 6  # tokens in the sample sequence
@@ -93,7 +94,7 @@ def measure_layout(model: CausalLM, keys: Set[str], **keywords: Any) -> StockLay
     tokens = sample_row(model)
     sequence = tokens[:, OFFSET:]
 
-    base: Any = getattr(model.module, "get_base_model", lambda: model.module)()
+    base = without_peft(model.module)
     if "logits_to_keep" in inspect.signature(base.forward).parameters:
         keywords["logits_to_keep"] = LENGTH
     vocabulary = 0
@@ -149,9 +150,7 @@ def sample_row(model: CausalLM) -> torch.Tensor:
 
 def run_sample(model: CausalLM, **batch: Any) -> Any:
     """Runs the model's own forward in its present mode, with no dropout, noise or trace left."""
-    layers = [module for module in model.modules if "gradient_checkpointing" in vars(module)]
-    patches: list[Patch] = [(vars(layer), "gradient_checkpointing", False) for layer in layers]
-    patches += no_noise(model.embeddings)
+    patches = model.without_checkpointing() + no_noise(model.embeddings)
     outputs: list[Any] = []
     with (
         restoring_state(model),

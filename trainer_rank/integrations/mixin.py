@@ -31,6 +31,7 @@ from trainer_rank.integrations.predictions import Predictor, Wanted
 from trainer_rank.integrations.rows import Rows, rows_of
 from trainer_rank.integrations.trl import TRAINERS
 from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.discovery import without_peft
 from trainer_rank.model.neftune import noise_at_width
 from trainer_rank.requests import IGNORE
 from trainer_rank.utils.cleanup import interruptible
@@ -282,7 +283,7 @@ def _check_trainer(trainer: TrainerRankMixin) -> None:
         found = "compute_loss_func, which needs the logits of the whole batch"
         raise _unsupported(found, _OWN_LOOP)
 
-    model = getattr(trainer.model, "get_base_model", lambda: trainer.model)()
+    model = without_peft(trainer.model)
     name = type(model).__name__.removeprefix("FSDP")
     if trainer.label_smoother and name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
         raise _unsupported(
@@ -300,7 +301,7 @@ def _collated_media(trainer: TrainerRankMixin) -> list[str]:
     is_stock = getattr(collator, "__module__", "").startswith("transformers.")
     if not is_stock or isinstance(collator, DataCollatorWithFlattening):
         return []
-    model = getattr(trainer.model, "get_base_model", lambda: trainer.model)()
+    model = without_peft(trainer.model)
     used = inspect.signature(model.forward).parameters
     return [key for key in _MEDIA_KEYS if key in used or not trainer.args.remove_unused_columns]
 

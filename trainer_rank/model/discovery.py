@@ -20,9 +20,14 @@ _RESERVED_POSITION_ROWS = 2
 _CLASSIFICATION_HEADS = ("score", "classifier")
 
 
+def without_peft(model: nn.Module) -> Any:
+    """The transformers model inside PEFT's wrapper, or `model` if it has none."""
+    return getattr(model, "get_base_model", lambda: model)()
+
+
 def name_of(model: nn.Module) -> str:
     """The name of the model's class, looking through PEFT's wrapper."""
-    return type(getattr(model, "get_base_model", lambda: model)()).__name__
+    return type(without_peft(model)).__name__
 
 
 def check_modules(model: nn.Module, modules: Sequence[nn.Module]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from trainer_rank.model.causal_lm import CausalLM
+from trainer_rank.model.discovery import without_peft
 from trainer_rank.utils.device import has_values
 from trainer_rank.utils.diverting import Diverted, diverting_calls
 from trainer_rank.utils.patching import patched, preserved, shadow
@@ -31,7 +32,7 @@ def run_generate(
 ) -> Any:
     """Returns `model.generate(**options)`, whose calls of the model go to `answer`."""
     module = model.module
-    decoder = getattr(module, "get_base_model", lambda: module)()  # PEFT's `generate` calls this
+    decoder = without_peft(module)  # PEFT's `generate` calls this
     criteria: Any = None
 
     def watch(generation_config: Any, *args: Any, **kwargs: Any) -> Any:

@@ -26,6 +26,7 @@ from trainer_rank.inputs import DetailedInput, ForwardInput
 from trainer_rank.integrations.batch import KEYS, CollatedBatch
 from trainer_rank.integrations.loss import RouterLoss
 from trainer_rank.integrations.padded import read_padded
+from trainer_rank.model.discovery import without_peft
 from trainer_rank.model.routers import has_routers
 from trainer_rank.outputs import ForwardOutput
 from trainer_rank.requests import IGNORE, STATISTICS, Ints
@@ -262,7 +263,7 @@ def _fused_head_of(model: Any) -> _FusedHead:
     missing = [name for name in _FusedHead._fields if name not in cells]
     if missing:
         raise TrainerRankRuntimeSupportError(
-            f"{type(_base(model)).__name__} was called with fused_lm_head=True, but its "
+            f"{type(without_peft(model)).__name__} was called with fused_lm_head=True, but its "
             f"forward does not have the {', '.join(missing)} of TRL's add_fused_lm_head(). Do "
             "not replace it after the trainer is built. If you have not, this release of TRL "
             "needs a newer trainer_rank."
@@ -296,19 +297,15 @@ def running_own_forward(model: Any) -> Iterator[None]:
     after an earlier trainer it may have that one's autocast.
     """
     cell = _closure(model).get("original_forward", CellType(None))
-    base, earlier = _base(model), cell.cell_contents
+    base, earlier = without_peft(model), cell.cell_contents
     with Undo(lambda: setattr(cell, "cell_contents", earlier)):
         cell.cell_contents = MethodType(type(base).forward, base)
         yield
 
 
-def _base(model: Any) -> Any:
-    return getattr(model, "get_base_model", lambda: model)()
-
-
 def _closure(model: Any) -> dict[str, CellType]:
     """The variables of the latest `forward` that TRL gave the model, if it gave it one."""
-    function = vars(_base(model)).get("forward")
+    function = vars(without_peft(model)).get("forward")
     while function is not None:  # accelerate may have wrapped it
         plain = getattr(function, "__func__", function)
         if inspect.isfunction(plain):

@@ -19,6 +19,7 @@ from trainer_rank.loop.budget import Budget
 from trainer_rank.loop.log import MicroBatchRecord
 from trainer_rank.model import discovery
 from trainer_rank.model.checks.users_code import has_users_forward
+from trainer_rank.model.discovery import without_peft
 from trainer_rank.planning.plan import Estimate, Plan
 from trainer_rank.rank import TrainerRank
 from trainer_rank.sharding.fsdp2_state import is_unit
@@ -145,5 +146,5 @@ def _is_called_by_trl() -> bool:
 
 def _pools_as_transformers_does(model: Any) -> bool:
     """Whether it is known which token is scored. A forward of the user's may choose another."""
-    base = getattr(model, "get_base_model", lambda: model)()
+    base = without_peft(model)
     return bool(type(base).forward.__module__.startswith("transformers."))
