@@ -12,9 +12,12 @@ import torch
 from trainer_rank import native
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPU_VOCABULARY = 151_936
 
 
-def describe_machine() -> str:
+def describe_machine(device: str = "cpu") -> str:
+    if device != "cpu":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}, bfloat16"
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     name = next((line.split(":")[1].strip() for line in lines if "model name" in line), "CPU")
     return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}, float32"
@@ -30,6 +33,10 @@ def load_lora_model() -> Any:
 
 
 def random_lora_model(device: str) -> Any:
+    return _with_lora(random_model(device))
+
+
+def random_model(device: str) -> Any:
     """Qwen3-0.6B's sizes, in bfloat16. It needs no network."""
     from transformers import AutoModelForCausalLM, Qwen3Config
 
@@ -41,11 +48,11 @@ def random_lora_model(device: str) -> Any:
         num_attention_heads=16,
         num_key_value_heads=8,
         head_dim=128,
-        vocab_size=151_936,
+        vocab_size=GPU_VOCABULARY,
         tie_word_embeddings=True,
     )
     with torch.device(device):
-        return _with_lora(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
 def random_hybrid_lora_model() -> Any:
@@ -95,12 +102,13 @@ class ProcessGrowth:
 
 
 def seconds(function: Callable[[], object]) -> float:
-    start = _now()
+    start = now()
     function()
-    return _now() - start
+    return now() - start
 
 
-def _now() -> float:
+def now() -> float:
+    """The time at which a GPU has done all that it was given."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()

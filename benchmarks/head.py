@@ -216,9 +216,7 @@ def main() -> None:
     *sizes, dtype = (a or b for a, b in zip(given, SIZES[args.device.type], strict=True))
     case = Case(args.device, getattr(torch, dtype), *sizes, args.rounds)
 
-    machine = describe_machine().removesuffix(", float32")
-    if case.device.type == "cuda":
-        machine = f"{torch.cuda.get_device_name(case.device)}, torch {torch.__version__}"
+    machine = describe_machine(str(case.device)).rpartition(",")[0]  # without its dtype
     report = {"machine": machine, "kernels": status(case.device), "dtype": dtype}
     report |= dict(zip(("rows", "width", "vocabulary"), sizes, strict=True))
     print(f"{machine}; {report['kernels']}")

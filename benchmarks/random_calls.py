@@ -10,6 +10,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
+import torch
 import transformers
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -22,14 +23,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--calls", type=int, default=1000, help="refused ones do not count")
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     args = parser.parse_args()
+    torch.backends.cudnn.allow_tf32 = False  # or a hybrid's convolution would round to 10 bits
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
 
     counts, highest = Counter[str](), 0.0
     seed, start = args.first_seed, time.process_time()
     while counts["admitted"] < args.calls:
-        for call in Scenario(seed).calls():
+        for call in Scenario(seed, args.device).calls():
             counts["refused" if call.refusal else "admitted"] += 1
             counts["wrong"] += bool(call.wrong)
             counts["over budget"] += call.is_over_budget

@@ -262,7 +262,7 @@ def main() -> None:
     if not chosen:
         parser.error(f"--only {args.only} needs --device cuda")
     if args.device == "cuda":
-        print(f"{torch.cuda.get_device_name()}, bfloat16")
+        print(describe_machine("cuda"))
         model = random_lora_model("cuda")
         ran = [
             report_on_gpu(model, name, workload, args.rounds) for name, workload in chosen.items()

@@ -203,7 +203,7 @@ def as_arrays(output):
     parts = {name: value for name, value in vars(output).items() if name != "top_k"}
     if output.top_k:
         parts |= {"top_k.logprobs": output.top_k.logprobs, "top_k.tokens": output.top_k.tokens}
-    return {name: tensor.detach().numpy() for name, tensor in parts.items() if tensor is not None}
+    return {name: part.numpy(force=True) for name, part in parts.items() if part is not None}
 
 
 @dataclass
@@ -225,12 +225,14 @@ class Call:
 class Scenario:
     """All that one seed draws. `calls()` runs it."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, device="cpu"):
         self.rng = rng = random.Random(seed)
+        self.device = device
         name = ARCHITECTURES[seed % len(ARCHITECTURES)]
         self.backward = BACKWARDS[seed % len(BACKWARDS)]
         trained, ignored = rng.choice(TRAINED), rng.choice(IGNORED)
         self.model, adapters = choose_trained(rng, draw_model(rng, name, seed), trained)
+        self.model.to(device)
         if experts := name in EXPERTS and rng.choice([None, "eager"]):  # one at a time
             self.model.set_experts_implementation(experts)
         self.items = draw_items(rng, self.model, adapters, name in ("qwen3_moe", "mixtral"))
@@ -290,7 +292,7 @@ class Scenario:
         def weights(tensor):
             if ignored == "some outputs" and rng.random() < 0.5:
                 return None
-            return torch.arange(tensor.numel()).mul(1.7).sin().div(10)
+            return torch.arange(tensor.numel()).mul(1.7).sin().div(10).to(self.device)
 
         def is_used(index):
             if ignored == "all but one request":
@@ -347,7 +349,7 @@ class Scenario:
             parameter.grad = torch.zeros_like(parameter) if self.gradients_exist else None
         logged_before = log.stat().st_size if log.exists() else 0
         try:
-            with warnings.catch_warnings(action="ignore"), PeakTracker("cpu") as tracker:
+            with warnings.catch_warnings(action="ignore"), PeakTracker(self.device) as tracker:
                 self._loop(rank, totals)
             self._assert_gradients_match(totals)
         except TrainerRankMemoryError as error:

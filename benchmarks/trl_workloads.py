@@ -1,0 +1,193 @@
+"""The model, data and settings with which `trl_trainers.py` builds each trainer."""
+
+import random
+from functools import cache
+from typing import Any, NamedTuple
+
+import datasets
+import tokenizers
+import torch
+import transformers
+import trl
+from common import GPU_VOCABULARY, MODEL, random_model
+from peft import LoraConfig
+
+Settings = dict[str, Any]
+
+
+class Sizes(NamedTuple):
+    copies: int  # of a workload's rows, with other tokens
+    completion: int  # the tokens in one of DPO's, of which GRPO samples half
+    longest: int  # of SFT's sequences
+    batches: tuple[int, ...]  # the numbers of sequences that TRL is tried with
+    budget: str
+
+
+SIZES = {
+    "cpu": Sizes(1, 64, 512, (1, 2, 4), "400MiB"),
+    "cuda": Sizes(16, 256, 2048, (16, 32), "8GiB"),
+}
+PROMPT = 512
+
+
+class Workload(NamedTuple):
+    title: str
+    name: str  # of the trainer
+    targets: dict[str, float]  # our speed over that of TRL's best setting, for a step or its update
+    rows: list[dict[str, str]]  # the dataset, which one step covers
+    batch_rows: int  # what `per_device_train_batch_size` counts, in one step
+    candidates: dict[str, Settings]  # for TRL's best setting
+    sampled_tokens: int = 0  # in each completion, or in the longest possible
+    is_ragged: bool = False
+
+
+@cache
+def tokenizer_for(device: str) -> Any:
+    """A GPU's model has random weights, so its words are made up too."""
+    if device == "cpu":
+        return transformers.AutoTokenizer.from_pretrained(MODEL)
+    words = {
+        word: i for i, word in enumerate(["<pad>", "</s>", *map(str, range(2, GPU_VOCABULARY))])
+    }
+    made = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<pad>"))
+    made.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=made, pad_token="<pad>", eos_token="</s>"
+    )
+
+
+class Words:
+    """Random text in which each word is one token."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        words = {word.removeprefix("Ġ") for word in tokenizer.get_vocab()}
+        texts = sorted(f" {word}" for word in words if word.isalnum() and word.isascii())
+        encoded = tokenizer(texts).input_ids
+        self._words = [text for text, ids in zip(texts, encoded, strict=True) if len(ids) == 1]
+        self.random = random.Random(0)
+
+    def __call__(self, count: int) -> str:
+        return "".join(self.random.choices(self._words, k=count))
+
+
+def batches_of(size: int, rows: int) -> Settings:
+    return {"per_device_train_batch_size": size, "gradient_accumulation_steps": rows // size}
+
+
+def workloads(device: str, shrink: int) -> dict[str, Workload]:
+    text, sizes = Words(tokenizer_for(device)), SIZES[device]
+    prompt, completion, copies = PROMPT // shrink, sizes.completion // shrink, sizes.copies
+
+    def by_size(rows: int, batches: tuple[int, ...] = sizes.batches) -> dict[str, Settings]:
+        return {f"batches of {size}": batches_of(size, rows) for size in batches}
+
+    def prompts(count: int, length: int) -> list[dict[str, str]]:
+        return [{"prompt": text(length)} for _ in range(count)]
+
+    # TRL adds an EOS to the texts of DPO and SFT.
+    sides = "chosen", "rejected"
+    pairs = [row | {s: text(completion - 1) for s in sides} for row in prompts(2 * copies, prompt)]
+    pair_batches = tuple(size // 2 for size in sizes.batches if size > 1)
+
+    few = max(1, copies // 4)  # for the workloads that begin with many rows
+    halves = [int(sizes.longest / 2 * 16 ** (step / 15 - 1)) // shrink for step in range(16)]
+    ragged = [{"prompt": text(half), "completion": text(half - 1)} for half in halves * few]
+    count, smallest = len(ragged), few * few // 2 or 1
+    by_length = {"train_sampling_strategy": "group_by_length"}
+    unpadded = {"padding_free": True, "max_length": None}
+    of_sft = {
+        f"{label}, by length": s | by_length for label, s in by_size(count, (smallest,)).items()
+    }
+    of_sft |= {
+        f"{label}, padding-free": s | unpadded for label, s in by_size(count, (2, 4)).items()
+    }
+    of_sft["packing"] = batches_of(few, count) | {"packing": True, "max_length": 2 * max(halves)}
+    short, longest = 64 // shrink, 128 // shrink
+    return {
+        "grpo": Workload(
+            f"GRPO: {copies} x 8 completions of {completion // 2} tokens, for prompts of {prompt}",
+            *("GRPO", {"step": 4.0, "update": 4.0}, prompts(copies, prompt), 8 * copies),
+            by_size(8 * copies),
+            sampled_tokens=completion // 2,
+        ),
+        "grpo-ragged": Workload(
+            f"GRPO: {4 * few} x 8 completions of up to {longest} tokens, for prompts of {short}",
+            *("GRPO", {"step": 2.0}, prompts(4 * few, short), 32 * few),
+            by_size(32 * few, tuple(few * size for size in sizes.batches)),
+            sampled_tokens=longest,
+            is_ragged=True,
+        ),
+        "dpo": Workload(
+            f"DPO: {len(pairs)} pairs, with prompts of {prompt} tokens and completions of "
+            f"{completion}",
+            *("DPO", {"update": 1.6}, pairs, len(pairs), by_size(len(pairs), pair_batches)),
+        ),
+        "sft": Workload(
+            f"SFT: {count} sequences of {2 * halves[0]} to {2 * halves[-1]} tokens, half of each "
+            "scored",
+            *("SFT", {"update": 1.1}, ragged, count, of_sft),
+        ),
+    }
+
+
+def end_at_ragged_lengths(model: Any, longest: int) -> None:
+    """Random text never ends, so each completion is ended at a length that its first two tokens
+    choose, evenly from 3 to `longest`."""
+    make_processors = model._get_logits_processor
+
+    def with_ends(*arguments: Any, input_ids_seq_length: int, **keywords: Any) -> Any:
+        def process(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            completions = ids[:, input_ids_seq_length:]
+            lengths = 3 + completions[:, :2].sum(1) % (longest - 2)
+            ends = completions.shape[1] + 1 >= lengths
+            scores.masked_fill_(ends[:, None], -torch.inf)
+            scores[:, tokenizer_for(model.device.type).eos_token_id].masked_fill_(ends, 0)
+            return scores
+
+        keywords["input_ids_seq_length"] = input_ids_seq_length
+        processors = make_processors(*arguments, **keywords)
+        processors.append(process)
+        return processors
+
+    model._get_logits_processor = with_ends
+
+
+def make_trainer(
+    library: Any, work: Workload, device: str, settings: Settings, **options: Any
+) -> Any:
+    """The learning rate is 0, so that every step of every trainer has the same gradient."""
+    if work.sampled_tokens:
+        options["reward_funcs"] = lambda completion_ids, **_: [ids[0] % 5 for ids in completion_ids]
+        settings = settings | {
+            "shuffle_dataset": False,
+            "max_completion_length": work.sampled_tokens,
+            "generation_kwargs": {"min_new_tokens": work.sampled_tokens},
+        }
+    if work.name == "SFT":
+        settings = {"max_length": None} | settings
+    config = getattr(trl, f"{work.name}Config")(
+        learning_rate=0.0,
+        bf16=device == "cuda",
+        use_cpu=device == "cpu",
+        logging_steps=1,
+        save_strategy="no",
+        disable_tqdm=True,
+        report_to=[],
+        **settings,
+    )
+    if device == "cpu":
+        model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    else:
+        model = random_model(device)
+    if work.is_ragged:
+        end_at_ragged_lengths(model, work.sampled_tokens)
+    torch.manual_seed(0)
+    lora = LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False, lora_alpha=0.1)
+    return getattr(library, f"{work.name}Trainer")(
+        model,
+        args=config,
+        train_dataset=datasets.Dataset.from_list(work.rows),
+        processing_class=tokenizer_for(device),
+        peft_config=lora,
+        **options,
+    )
