@@ -6,6 +6,7 @@ import warnings
 from contextlib import contextmanager, nullcontext
 
 import torch
+import torch.nn.functional as F
 
 from tests.architectures import VOCAB
 from trainer_rank import ForwardInput, ForwardOutput, TopK, Unset
@@ -119,6 +120,16 @@ def head_of(model):
     return model.get_output_embeddings() or getattr(model, "score", None) or model.classifier
 
 
+def plain_media(media, ids):
+    """A request's media as the keywords of its own forward."""
+    keywords = {name: value.to(ids.device) for name, value in (media or {}).items()}
+    keywords.pop("input_ids", None)
+    for name in keywords.keys() & {"attention_mask", "token_type_ids", "mm_token_type_ids"}:
+        missing = len(ids) - keywords[name].shape[1]
+        keywords[name] = F.pad(keywords[name], (0, missing), value=int(name == "attention_mask"))
+    return keywords
+
+
 def plain_output(model, asked):
     hidden, scores, from_backbone = [], [], []
     backbone = getattr(model, "get_base_model", lambda: model)().base_model
@@ -132,7 +143,7 @@ def plain_output(model, asked):
         backbone.register_forward_hook(lambda _, x, y: from_backbone.append(y)),
     ):
         ids = torch.as_tensor(asked.input_tokens, device=next(model.parameters()).device)
-        result = model(ids[None], use_cache=False, **options)
+        result = model(ids[None], use_cache=False, **options, **plain_media(asked.media, ids))
     logits = scores[0][0] if model.get_output_embeddings() is None else result.logits[0]
     fields = from_logits(
         logits,

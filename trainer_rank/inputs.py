@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Final, Self, TypeAlias, TypedDict, Unpack
 
@@ -47,6 +47,7 @@ class RequestOptions(TypedDict, total=False):
     no_grad: bool | None
     adapter: str | UnsetType | None
     output_mask: Values | None
+    media: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -78,6 +79,9 @@ class ForwardInput:
             follows the call, and then the model's active adapter.
         output_mask: `[T]` booleans. Every output but the target logprobs and the entropy is
             returned only for the positions where it is true.
+        media: The processor's output for this one request's images, video or audio, such as
+            `pixel_values`. `input_ids`, `attention_mask` and `labels` in it are ignored. An entry
+            with a value for each token may cover only the prompt, and the rest is then text.
     """
 
     input_tokens: Values
@@ -92,6 +96,7 @@ class ForwardInput:
     no_grad: bool | None = None
     adapter: str | UnsetType | None = Unset
     output_mask: Values | None = None
+    media: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name in ("input_tokens", "target_tokens", "output_mask"):

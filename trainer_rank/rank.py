@@ -22,6 +22,7 @@ from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.layers import Recompute
 from trainer_rank.outputs import MicroBatch
 from trainer_rank.planning.tree import PackingOptions
+from trainer_rank.profiling.media import MediaProfiler
 from trainer_rank.profiling.profiler import Profiler
 from trainer_rank.profiling.self_checks import SelfChecks
 from trainer_rank.sampling.measuring import Measurements
@@ -109,6 +110,7 @@ class TrainerRank:
             store=store,
             self_checks=SelfChecks(warn_once),
             profiler=Profiler(store, warn_once),
+            media=MediaProfiler(warn_once),
             warn_once=warn_once,
         )
         self._mapper = LogitMapper(model, self._context.self_checks, data == "replicated")
@@ -256,6 +258,7 @@ class TrainerRank:
         """Forgets the probes, the loss memory and the floors, in the profile's file too."""
         self._context.store.reset()
         self._context.profiler.reset()
+        self._context.media.reset()
         self._sampling.reset()
 
     def _new_scheduler(

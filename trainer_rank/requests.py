@@ -1,8 +1,11 @@
 """Requests as the rest of the library sees them: checked, copied, and free of torch."""
 
+import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from itertools import pairwise
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -148,6 +151,85 @@ class OutputSpec:
 
 
 @dataclass(frozen=True, eq=False)
+class MediaContent:
+    """A processor's output for the images, video or audio of a request, without its tokens."""
+
+    values: Mapping[str, Any]  # the model's keywords, with their tensors on the host
+    sizes: tuple[tuple[object, ...], ...]  # the name, type and shape of each. Floors' keys have it
+    form: bytes  # a digest of those and of all that is not floating-point, such as a grid
+    digest: bytes  # of everything
+
+    @property
+    def kind(self) -> tuple[str, ...]:
+        return tuple(self.values)
+
+
+@dataclass(frozen=True, eq=False)
+class Media:
+    """A request's media, and their place in it. A piece of a request has those of the whole."""
+
+    content: MediaContent
+    tokens: Ints
+    per_token: Mapping[str, NDArray[Any]]  # such as `token_type_ids`. Zeros stand for text
+    placeholders: Ints  # the positions that stand for the content, ascending
+
+    @cached_property
+    def blocks(self) -> list[range]:
+        """The runs of consecutive placeholders."""
+        cuts = [0, *(np.flatnonzero(np.diff(self.placeholders) > 1) + 1), len(self.placeholders)]
+        return [
+            range(self.placeholders[a], self.placeholders[b - 1] + 1) for a, b in pairwise(cuts)
+        ]
+
+    @cached_property
+    def signature(self) -> bytes:
+        """A digest of all that decides whether the content suits its placeholders."""
+        digest = hashlib.sha256(self.content.form + repr(list(map(len, self.blocks))).encode())
+        digest.update(self.tokens[self.placeholders].tobytes())
+        for name, values in self.per_token.items():
+            digest.update(f"{name} {np.count_nonzero(values)}".encode())
+            digest.update(values[self.placeholders].tobytes())
+        return digest.digest()
+
+    @cached_property
+    def keys(self) -> Ints:
+        """The tokens, with other numbers where equal tokens do not make equal rows. The first row
+        of a block has the content and the whole block in its number, since it may see all that."""
+        keys = self.tokens.copy()
+        for block in self.blocks:
+            rows = slice(block.start, block.stop)
+            described = (
+                values[rows].tobytes() for values in (self.tokens, *self.per_token.values())
+            )
+            keys[block.start] = _beyond_tokens(self.content.digest, *described)
+        for name, values in self.per_token.items():
+            marked = np.flatnonzero(values.reshape(len(values), -1).any(1))
+            for position in np.setdiff1d(marked, self.placeholders).tolist():
+                before, own = keys[position].tobytes(), values[position].tobytes()
+                keys[position] = _beyond_tokens(before, name.encode(), own)
+        return keys
+
+    def up_to_its_end(self) -> Self:
+        """The same media in a request that ends one token after them, or sooner."""
+        marked = (np.nonzero(values)[0] for values in self.per_token.values())
+        stop = int(max(rows.max(initial=0) for rows in (self.placeholders, *marked))) + 2
+        per_token = {name: values[:stop] for name, values in self.per_token.items()}
+        return replace(self, tokens=self.tokens[:stop], per_token=per_token)
+
+    def followed_by(self, text: Ints) -> Self:
+        per_token = {
+            name: np.concatenate([values, np.zeros((len(text), *values.shape[1:]), values.dtype)])
+            for name, values in self.per_token.items()
+        }
+        return replace(self, tokens=np.append(self.tokens, text), per_token=per_token)
+
+
+def _beyond_tokens(*parts: bytes) -> int:
+    """A number for these bytes that is larger than any token's id."""
+    return 2**62 | int.from_bytes(hashlib.sha256(b"".join(parts)).digest()[:8]) >> 2
+
+
+@dataclass(frozen=True, eq=False)
 class Request:
     """One `ForwardInput` of a call, with the call's defaults filled in.
 
@@ -161,6 +243,7 @@ class Request:
         spec: The outputs wanted.
         adapter: The label that `model.adapters` gave to the adapters it runs with.
         grad: Whether it runs with gradients.
+        media: Its images, video or audio, if it has any.
     """
 
     item: int
@@ -169,3 +252,15 @@ class Request:
     spec: OutputSpec
     adapter: str
     grad: bool
+    media: Media | None = None
+
+    @property
+    def keys(self) -> Ints:
+        """Requests share a row only if these are equal up to it."""
+        return self.tokens if self.media is None else self.media.keys[: len(self.tokens)]
+
+    @property
+    def encoding_key(self) -> tuple[str, bool, bytes]:
+        """Requests with one of these share the encoding of their media."""
+        assert self.media is not None
+        return self.adapter, self.grad, self.media.content.digest

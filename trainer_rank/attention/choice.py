@@ -16,6 +16,7 @@ from trainer_rank.attention.backend import QKV, Attended, Backend, Scoring
 from trainer_rank.attention.kernels import EfficientKernel, Flash3Kernel, FlashKernel
 from trainer_rank.attention.layout import AttentionCall, KernelName, Layout, TreeMask, pack
 from trainer_rank.attention.tiled import TiledBackend, cpu_workspace_bytes
+from trainer_rank.attention.two_way import two_way_bytes
 from trainer_rank.attention.varlen import VarlenBackend
 from trainer_rank.planning.chunks import Chunk
 from trainer_rank.planning.tree import PrefixTree
@@ -188,7 +189,11 @@ class _Comparison:
 
 
 def temporary_bytes(
-    call: AttentionCall, tree: PrefixTree, chunk: Chunk | None = None, offloaded: bool = False
+    call: AttentionCall,
+    tree: PrefixTree,
+    chunk: Chunk | None = None,
+    offloaded: bool = False,
+    two_way_rows: int = 0,
 ) -> int:
     """The bytes of the temporaries that `call` would take for this child.
 
@@ -199,13 +204,16 @@ def temporary_bytes(
     if not call.tree:
         return cpu_workspace_bytes(call, tree.longest, tree.longest)
     own = BACKENDS[call.kernel].workspace_bytes(call, tree)
+    if two_way_rows:
+        own = max(own, two_way_bytes(call, BACKENDS[call.kernel], two_way_rows, tree.rows))
     return own if chunk is None else max(own, _carried_bytes(call, chunk, offloaded))
 
 
 def _carried_bytes(call: AttentionCall, chunk: Chunk, offloaded: bool) -> int:
-    """What `carried.py` takes for its largest block, which has no more rows than this chunk."""
+    """What `carried.py` takes for its largest block, which is one earlier chunk's."""
     pieces, window = chunk.pieces, call.window_size
-    keys = min(chunk.path_length, pieces.rows, window or pieces.rows)
+    most_rows = max(pieces.rows, chunk.most_rows_before)
+    keys = min(chunk.path_length, most_rows, window or most_rows)
     one_start = bool((chunk.starts == chunk.path_length).all())
     whole = one_start and (window is None or chunk.path_length + pieces.longest <= window)
     row = call.heads * (call.width if call.backward else call.value_width) * call.sum_itemsize

@@ -19,6 +19,7 @@ from trainer_rank.attention.backend import QKV, Attended, Backend, Scoring, merg
 from trainer_rank.attention.carried import CarriedAttention
 from trainer_rank.attention.choice import Case, backend_for
 from trainer_rank.attention.layout import AttentionCall, TreeMask
+from trainer_rank.attention.two_way import TwoWayPlan
 from trainer_rank.utils import dynamo
 from trainer_rank.utils.precision import (
     backward_without_autocast,
@@ -96,6 +97,9 @@ class LayerAttention:
         plan = self.mask.plan(self.backend)
         with self._observed(qkv, backward=False):
             out, log_sum = plan.forward(qkv, self.scoring)
+        if two_way := TwoWayPlan.of(self.mask, self.backend):
+            out = out.to(log_sum.dtype)
+            two_way.add_to(Attended(out, log_sum), qkv, self.scoring)
         if self.carried is not None:
             out = out.to(log_sum.dtype)
             self.carried.add_blocks(Attended(out, log_sum), qkv[0], self.scoring)
@@ -118,6 +122,8 @@ class LayerAttention:
         plan, grad = self.mask.plan(self.backend), grad.contiguous()
         with self._observed(qkv, backward=True):
             gradients = plan.backward(grad, qkv, result, self.scoring)
+        if two_way := TwoWayPlan.of(self.mask, self.backend):
+            two_way.add_gradients(gradients, grad, qkv, result, self.scoring)
         if self.carried is not None:
             gradients = gradients[0].to(result.log_sum.dtype), *gradients[1:]
             self.carried.add_gradients(

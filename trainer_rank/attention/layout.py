@@ -21,16 +21,18 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from trainer_rank.carry.carry import ChunkCarry, NotChunkableError
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.planning.tree import PrefixTree
-from trainer_rank.requests import Ints
+from trainer_rank.requests import Ints, Media
 from trainer_rank.utils.device import has_values
 
 if TYPE_CHECKING:
     from trainer_rank.attention.backend import AttentionPlan, Backend
     from trainer_rank.attention.carried import CarriedPlan
+    from trainer_rank.attention.two_way import TwoWayPlan
 
 # Profiles store these names. "cpu" and "plain" are the tiled back end with and without PyTorch's
 # CPU kernel, and the others are the varlen back end's kernels.
@@ -220,6 +222,8 @@ class TreeMask:
         self._rule = rule
         self._plans: dict[Backend, AttentionPlan] = {}
         self.carried_plans: dict[Backend, CarriedPlan] = {}
+        self.two_way: list[range] = []  # the rows of each image that attends both ways
+        self.two_way_plans: dict[Backend, TwoWayPlan] = {}
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -268,6 +272,45 @@ class TreeMask:
         if backend not in self._plans:
             self._plans[backend] = backend.plan(self)
         return self._plans[backend]
+
+
+@dataclass(frozen=True)
+class RequestMask:
+    """Takes the place of the mask that a multimodal model makes for one whole request."""
+
+    rule: MaskRule
+    device: torch.device
+    ndim = 4
+
+    def sees_next(self, positions: Ints, media: Media) -> NDArray[np.bool_]:
+        """Whether each of these positions of a request with these media sees the one after it."""
+        return self._sees(positions, positions + 1, media)
+
+    def blocks(self, positions: Ints, first_positions: Ints, media: Media) -> list[range]:
+        """The runs among these consecutive positions that attend both ways, as indices of them.
+        Apart from that, each must see what it would as text: all from its first position on."""
+        edges = np.flatnonzero(np.diff(self.sees_next(positions, media), prepend=0, append=0))
+        blocks = [range(start, stop + 1) for start, stop in edges.reshape(-1, 2).tolist()]
+        last_positions = positions.copy()
+        for block in blocks:
+            last_positions[block.start : block.stop] = positions[0] + block.stop - 1
+            in_request = positions[0] + np.array(block)
+            if block.stop > len(positions) or not np.isin(in_request, media.placeholders).all():
+                raise NotPackableError("its text attends to later tokens")
+        ends = np.concatenate([first_positions, last_positions])
+        keys = np.concatenate([ends, first_positions - 1, last_positions + 1])
+        is_seen = self._sees(np.tile(positions, 4), keys, media)
+        if has_values(self.device) and (is_seen != (np.arange(len(keys)) < len(ends))).any():
+            raise NotPackableError("its mask rule for media differs from that for text")
+        return blocks
+
+    def _sees(self, queries: Ints, keys: Ints, media: Media) -> NDArray[np.bool_]:
+        """The rule has its table on the device, so the host has to wait for it."""
+        inside = keys.clip(0, len(media.tokens) - 1)
+        pairs = torch.from_numpy(np.stack([queries, inside])).to(self.device)
+        zero = pairs.new_zeros(1)
+        is_seen: NDArray[np.bool_] = self.rule(zero, zero, *pairs).cpu().numpy() & (keys == inside)
+        return is_seen
 
 
 def _first_keys(rule: MaskRule, positions: Ints, device: torch.device) -> Ints:

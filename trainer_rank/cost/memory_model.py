@@ -11,7 +11,15 @@ from trainer_rank.cost.profile import Profile
 from trainer_rank.cost.profile_keys import ProfileKeys
 from trainer_rank.cost.retained_graph import RetainedGraph
 from trainer_rank.planning.balance import AlignedForward
-from trainer_rank.planning.plan import Child, Estimate, ForwardKey, Plan, TimeModel, requests_of
+from trainer_rank.planning.plan import (
+    Child,
+    EncoderPlan,
+    Estimate,
+    ForwardKey,
+    Plan,
+    TimeModel,
+    requests_of,
+)
 from trainer_rank.requests import Request
 
 
@@ -58,6 +66,10 @@ class MemoryModel:
     @property
     def can_chunk(self) -> bool:
         return self.plan_memory.chunks is not None
+
+    def encoder_plans(self, requests: Sequence[Request]) -> Sequence[tuple[EncoderPlan, int]]:
+        assert self.plan_memory.media is not None
+        return self.plan_memory.media.encoder_plans(requests)
 
     def estimate(self, children: Sequence[Child]) -> Estimate:
         requests = requests_of(children)

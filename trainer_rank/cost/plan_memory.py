@@ -13,6 +13,7 @@ from trainer_rank.cost.child_memory import (
     UnshardedBytes,
     child_bytes,
 )
+from trainer_rank.cost.media_memory import EncoderBytes, MediaMemory
 from trainer_rank.cost.profile import ModelProfile
 from trainer_rank.cost.scaling import AttentionCallFields, Peaks, Scaling, Terms
 from trainer_rank.planning.plan import Child, ForwardKey, requests_of
@@ -81,6 +82,7 @@ class PlanMemory:
     # if the probe fails, and checkpointing is then not expected to save anything.
     probe_checkpointed: Callable[[ForwardKey], ModelProfile | None]
     checkpointed: dict[ForwardKey, ModelProfile | None] = field(default_factory=dict)  # its results
+    media: MediaMemory | None = None  # if the call has any
     is_corrected: bool = True  # whether to add by how much real forwards exceeded the probes
     _children: dict[object, ChildBytes] = field(default_factory=dict, init=False)
     _sized: dict[object, tuple[Terms, Peaks]] = field(default_factory=dict, init=False)
@@ -92,7 +94,11 @@ class PlanMemory:
         if self.chunks and any(child.chunk for child in children):
             costs, offloaded = self.chunks.together(children, costs)
 
-        forward = level = outputs = between_forwards = 0
+        encoders = EncoderBytes()
+        if self.media is not None and children:
+            encoders = self.media.encoders(requests_of(children), children[0].encoder)
+        forward = between_forwards = encoders.forward
+        level, outputs = encoders.retained, 0
         trained, any_is_kept = [], False
         for child, cost in zip(children, costs, strict=True):
             excess = in_forward = 0
@@ -113,7 +119,7 @@ class PlanMemory:
         level, outputs = level + joined.zeros, outputs + joined.zeros
 
         output_gradients = joined.gradients + sum(cost.output_gradients for _, cost, _ in trained)
-        backward, alone, gradients, before_a_replay = self._backward(trained)
+        backward, alone, gradients, before_a_replay = self._backward(trained, encoders)
         at_backward = level + output_gradients
         return PlanBytes(
             outputs=outputs,
@@ -195,6 +201,10 @@ class PlanMemory:
         return _JoiningBytes(largest, zeros, gradients)
 
     def _peaks(self, child: Child) -> Peaks:
+        peaks = self._peaks_for_text(child)
+        return peaks if self.media is None else self.media.with_front_ends(child, peaks)
+
+    def _peaks_for_text(self, child: Child) -> Peaks:
         """The model's peaks, for any count of checkpointed layers, from probes with none and all.
 
         The checkpointed layers are the first ones. While one of them runs, forward or backward,
@@ -231,9 +241,10 @@ class PlanMemory:
             self._sized[key] = terms, scaling.peaks(terms, attention)
         return self._sized[key]
 
-    def _backward(self, trained: Sequence[TrainedChild]) -> _BackwardBytes:
-        """Follows backward through the children, last to first. At each child, `gradients` are
-        the parameter gradients alive so far, and `freed` is what the later children have freed."""
+    def _backward(self, trained: Sequence[TrainedChild], encoders: EncoderBytes) -> _BackwardBytes:
+        """Follows backward through the children, last to first, and then through the encoders. At
+        each child, `gradients` are the parameter gradients alive so far, and `freed` is what the
+        later children have freed."""
         waiting = Counter(child.key for child, _, _ in trained)
         done: _Keys = frozenset()
         peak = alone = most_gradients = gradients = freed = 0
@@ -256,7 +267,19 @@ class PlanMemory:
                 alone = max(alone, most_gradients + cost.backward_alone)
                 freed += cost.released + excess
             gradients = gradients_after
+        if of_features := encoders.feature_gradients:
+            level = gradients - freed if trained[0].child.encoder else max(0, gradients - freed)
+            in_encoders = level + encoders.backward + self._hooked_in_encoders(done)
+            before_replays = [*before_replays, in_encoders] if before_replays else []
+            peak = max(peak, in_encoders) + of_features
+            alone = max(alone, most_gradients + encoders.backward_alone) + of_features
         return _BackwardBytes(peak, alone, most_gradients, max(before_replays, default=None))
+
+    def _hooked_in_encoders(self, keys: _Keys) -> int:
+        """The gradients that autograd sums apart from existing ones, over all the images."""
+        assert self.media is not None
+        sizes = (pair for key in keys for pair in self.media.gradients.get(key, {}).items())
+        return sum(size for name, size in sizes if name in self.hooked - self.without_gradient)
 
     def _live_gradients(self, done: _Keys, waiting: _Keys) -> int:
         """The gradients that take new memory once the `done` forwards have had their backward.
@@ -272,5 +295,7 @@ class PlanMemory:
         return self._gradient_bytes[done, waiting]
 
     def _gradients(self, keys: _Keys) -> dict[str, int]:
-        probes = (self.models[key].scaling.info for key in keys)
-        return {name: size for probe in probes for name, size in probe.gradients.items()}
+        tables: list[Mapping[str, int]] = [self.models[key].scaling.info.gradients for key in keys]
+        if self.media is not None:
+            tables += [self.media.gradients.get(key, {}) for key in keys]
+        return {name: size for table in tables for name, size in table.items()}

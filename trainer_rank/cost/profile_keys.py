@@ -118,6 +118,8 @@ class ProfileKeys:
             parts.append((child.chunk.index, child.tree.rows, child.offloaded))
         if child.grad and child.recomputed_layers != self.own_checkpointing.layers:
             parts.append(("recomputed", child.recomputed_layers))
+        if child.encoder:
+            parts.append(("encoder", int(child.encoder)))
         return tuple(parts)
 
 
@@ -128,4 +130,7 @@ def item_key(requests: Iterable[Request]) -> str:
 
 def _describe_request(request: Request) -> tuple[object, ...]:
     spec = request.spec
-    return request.place, request.adapter, request.grad, spec.kinds, tuple(spec.sizes)
+    parts = request.place, request.adapter, request.grad, spec.kinds, tuple(spec.sizes)
+    if request.media is None:
+        return parts
+    return *parts, len(request.media.placeholders), repr(request.media.content.sizes)

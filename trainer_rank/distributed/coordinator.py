@@ -316,7 +316,7 @@ def _digest(items: Items) -> str:
             spec = request.spec
             options = spec.kinds, spec.sizes, spec.temperature, request.adapter, request.grad
             digest.update(repr((request.item, request.place, options)).encode())
-            for array in (request.tokens, spec.targets, spec.output_mask, spec.support):
+            for array in (request.keys, spec.targets, spec.output_mask, spec.support):
                 if array is not None:
                     digest.update(np.ascontiguousarray(array).tobytes())
     return digest.hexdigest()

@@ -38,11 +38,11 @@ def nodes_of(outputs: Iterable[ForwardOutput]) -> set[Node]:
 def accumulate_early(roots: Iterable[Node], device: torch.device) -> None:
     """Hooks the graph that ends in `roots`, which are the nodes of a micro-batch's outputs."""
     adder = _Adder(device)
-    for node, edges in _edges_to_parameters(roots):
+    for node, edges in edges_to_parameters(roots):
         node.register_hook(functools.partial(adder.add, edges))
 
 
-def _edges_to_parameters(roots: Iterable[Node]) -> Iterator[tuple[Node, _Edges]]:
+def edges_to_parameters(roots: Iterable[Node]) -> Iterator[tuple[Node, _Edges]]:
     """Walks the graph from its newest node to its oldest, as backward does.
 
     All that leads to a node is newer than it, so a visited node is not met again and can be

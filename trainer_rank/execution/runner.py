@@ -1,12 +1,13 @@
 """Runs children: the model's forward, kept or replayed, and then the head."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from trainer_rank.attention.choice import temporary_bytes
 from trainer_rank.attention.layout import AttentionCall, Layout, lay_out
@@ -14,9 +15,11 @@ from trainer_rank.carry.carry import ChunkCarry, StateSize
 from trainer_rank.carry.offload import Offload
 from trainer_rank.carry.stores import DeviceStore, Store
 from trainer_rank.cost.child_memory import OutputCost
+from trainer_rank.cost.media_memory import MediaSize
 from trainer_rank.cost.scaling import AttentionCallFields, ProbeInfo, Shape
 from trainer_rank.execution.accumulation import accumulate_early, nodes_of
 from trainer_rank.execution.chunks import Chunks, join_pieces
+from trainer_rank.execution.encoding import Encodings
 from trainer_rank.execution.replay import Replays
 from trainer_rank.head.matmul import matmul_workspace_bytes
 from trainer_rank.head.module import is_plain_linear, linear_head, module_head, tile_rows
@@ -27,10 +30,11 @@ from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checks.traits import ModelTraits
 from trainer_rank.model.checks.trials import sample_tokens, side_by_side, without_saving
 from trainer_rank.model.checks.users_code import has_backward_hooks
+from trainer_rank.model.media.packing import media_patches, runs_of
 from trainer_rank.model.routers import RouterRecorder
 from trainer_rank.model.tallies import Tallies
 from trainer_rank.outputs import ForwardOutput
-from trainer_rank.planning.plan import Child
+from trainer_rank.planning.plan import Child, EncoderPlan, requests_of
 from trainer_rank.planning.tree import PackingOptions
 from trainer_rank.requests import Ints, OutputSpec, Request
 from trainer_rank.utils.patching import Patch, call_patched, patched, preserved
@@ -54,6 +58,8 @@ class Runner:
     traits: ModelTraits
     limit_bytes: int = 0  # the micro-batch's. On a GPU, a module head's tile takes a share of it
     offload: Offload = field(default_factory=Offload)
+    media_sizes: Mapping[bytes, MediaSize] = field(default_factory=dict)  # by their signature
+    divisible_towers: Set[nn.Module] = frozenset()  # which may be given one image at a time
 
     @property
     def packed(self) -> bool:
@@ -98,14 +104,17 @@ class Runner:
     ) -> dict[Request, ForwardOutput]:
         """Runs a plan's children in order, and prepares their outputs for the caller's backward."""
         outputs: dict[Request, ForwardOutput] = {}
-        may_replay = any(child.replayed or child.replay_parts for child in children)
+        may_replay = any(
+            child.replayed or child.replay_parts or child.encoder for child in children
+        )
         replays = Replays(self.model) if may_replay else None
         chunks = Chunks(children, self.new_store)
         restore_tallies = self.tallies.saved()
         try:
+            encodings = self.encode(children, replays)
             for child in children:
                 with monitor.child(), gradient_mode(child.grad), chunks.carry(child) as carry:
-                    found = self.run_child(child, replays, carry)[1]
+                    found = self.run_child(child, replays, carry, encodings)[1]
                 outputs.update(zip(child.tree.requests, found, strict=True))
                 del found
         except BaseException:
@@ -114,9 +123,14 @@ class Runner:
         join_pieces(children, outputs)
         chunks.clean_up_after_backward(outputs)
         watch_for_backward(outputs.values(), monitor)
-        if sum(child.grad for child in children) > 1:
+        if sum(child.grad for child in children) > 1 or encodings.trained_features():
             accumulate_early(nodes_of(outputs.values()), self.model.device)
         return outputs
+
+    def encode(self, children: Sequence[Child], replays: Replays | None) -> Encodings:
+        """Runs the encoders for all the media that these children have."""
+        plan = children[0].encoder if children else EncoderPlan.KEPT
+        return Encodings(self.model, requests_of(children), plan, self.divisible_towers, replays)
 
     def new_store(self, child: Child) -> Store:
         """Where the state waits that this chunk and the others of its tree carry."""
@@ -125,7 +139,8 @@ class Runner:
     def attention_bytes(self, call: AttentionCallFields, child: Child) -> int:
         """The temporary memory of one attention call in this child."""
         attention = AttentionCall(*call)
-        counted = temporary_bytes(attention, child.tree, child.chunk, child.offloaded)
+        two_way_rows = _placeholder_rows(child) if self.traits.has_two_way_media else 0
+        counted = temporary_bytes(attention, child.tree, child.chunk, child.offloaded, two_way_rows)
         has_matmuls = attention.kernel == "plain"
         return counted + (matmul_workspace_bytes(self.model.device) if has_matmuls else 0)
 
@@ -142,15 +157,22 @@ class Runner:
         return side_by_side(sequences, packed=self.packed)
 
     def forward(
-        self, layout: Layout, patches: Sequence[Patch], recorder: RouterRecorder | None = None
+        self,
+        layout: Layout,
+        patches: Sequence[Patch],
+        recorder: RouterRecorder | None = None,
+        media: Sequence[Patch] = (),
     ) -> tuple[torch.Tensor, Transform]:
-        """The head's input for these tokens as [rows, H], and the transform for its output."""
+        """The head's input for these tokens as [rows, H], and the transform for its output. `media`
+        are the patches that bring in the media for their placeholders."""
         ropes = self.model.dynamic_ropes
         with preserved([*map(vars, ropes), *map(buffer_table, ropes)]):
             if ropes:  # a short forward makes them forget the caller's last long one
                 with without_saving(), self.tallies.unchanged():
                     self.model.forward(self.sample_layout(Shape(1, 1)), patches)
-            hidden, response = self.model.forward(layout, patches, recorder, self.tallies)
+            hidden, response = self.model.forward(
+                layout, [*patches, *media], recorder, self.tallies
+            )
         return hidden, self.traits.transforms.of(response)
 
     def head(self, patches: Sequence[Patch], transform: Transform | None = None) -> Head:
@@ -170,7 +192,11 @@ class Runner:
         return module_head(layer, call, transform, vocabulary, device, self.limit_bytes)
 
     def run_child(
-        self, child: Child, replays: Replays | None, carry: ChunkCarry | None = None
+        self,
+        child: Child,
+        replays: Replays | None,
+        carry: ChunkCarry | None = None,
+        encodings: Encodings | None = None,
     ) -> tuple[torch.Tensor, list[ForwardOutput]]:
         """Runs one child, and returns the head's input and each request's outputs."""
         layout = lay_out(child.tree, carry)
@@ -179,8 +205,9 @@ class Runner:
         )
         specs = [request.spec for request in child.tree.requests]
         with_routers = any(spec.router_logits for spec in specs)
+        media = [] if encodings is None else media_patches(self.model, child, encodings.of)
         forward = self.tallies.counting_once(
-            functools.partial(self._child_forward, layout, patches, with_routers)
+            functools.partial(self._child_forward, layout, patches, media, with_routers)
         )
         head: Head | None = None
 
@@ -202,14 +229,18 @@ class Runner:
         return read(*forward())
 
     def _child_forward(
-        self, layout: Layout, patches: Sequence[Patch], with_routers: bool
+        self, layout: Layout, patches: Sequence[Patch], media: Sequence[Patch], with_routers: bool
     ) -> tuple[torch.Tensor, Transform, torch.Tensor | None]:
         """What `forward` gives, and then the router logits if they are wanted."""
         if not with_routers:
-            return *self.forward(layout, patches), None
+            return *self.forward(layout, patches, None, media), None
         recorder = self.model.router_recorder()
-        hidden, transform = self.forward(layout, patches, recorder)
+        hidden, transform = self.forward(layout, patches, recorder, media)
         return hidden, transform, recorder.take(len(hidden))
+
+
+def _placeholder_rows(child: Child) -> int:
+    return sum(len(run.placeholders) for run in runs_of(child) if run.media)
 
 
 def watch_for_backward(outputs: Iterable[ForwardOutput], monitor: MemoryMonitor) -> None:

@@ -261,11 +261,12 @@ class _Remedies:
     def _run_like(self, run: Sequence[Child], requests: Sequence[Request]) -> Iterator[Child]:
         """Children for other requests, which save memory in the ways that those of `run` do."""
         first, last, rows = run[0], run[-1], max(child.tree.rows for child in run)
-        for tree in PrefixIndex(requests, self._admission.queue.prefixes.packing).trees(requests):
+        packing = self._admission.queue.prefixes.packing
+        for tree in PrefixIndex(requests, packing).trees(requests):
             if first.chunk is None or tree.rows <= rows:
                 yield replace(last, tree=tree, chunk=None, offloaded=False)
                 continue
-            for chunk in cut_into_chunks(tree, rows):
+            for chunk in cut_into_chunks(tree, rows, keeps_media_whole=packing.keeps_media_whole):
                 yield replace(last if chunk.is_last else first, tree=chunk.pieces, chunk=chunk)
 
     def _each_request_fits(self) -> bool:
@@ -327,7 +328,10 @@ class _Remedies:
             return not self._fits_with(lambda request: _cut(request, length), cautious)
 
         longest = max(len(request.tokens) for request in self._requests)
-        return bisect_left(range(1, longest), True, key=too_long)
+        ends = (request.media.blocks[-1].stop for request in self._requests if request.media)
+        lengths = range(max(ends, default=1), longest)  # no cut may take a placeholder
+        fitting = bisect_left(lengths, True, key=too_long)
+        return lengths[fitting - 1] if fitting else 0
 
 
 def _without_logits(request: Request) -> Request:
@@ -367,12 +371,16 @@ def _optimizer_state_bytes(model: CausalLM, device: torch.device) -> int:
 
 
 def probe_error(
-    budget: Budget, limit_bytes: int, pending: Sequence[int], completed: Sequence[int]
+    budget: Budget,
+    limit_bytes: int,
+    pending: Sequence[int],
+    completed: Sequence[int],
+    what: str = "a few tokens",
 ) -> TrainerRankMemoryError:
     """The error for a probe. If its few tokens do not fit, every pending item is refused."""
     suggestion = "Raise memory_budget." if budget.is_the_limit() else "Free memory on the device."
     return TrainerRankMemoryError(
-        f"Measuring the model on a few tokens ran out of {format_bytes(limit_bytes)}.",
+        f"Measuring the model on {what} ran out of {format_bytes(limit_bytes)}.",
         predicted_peak_bytes=limit_bytes + 1,
         usable_limit_bytes=limit_bytes,
         suggestion=suggestion,

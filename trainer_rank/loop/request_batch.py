@@ -2,13 +2,16 @@
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import torch
 
 from trainer_rank import reading
 from trainer_rank.inputs import DetailedInput, ForwardInput, UnsetType
+from trainer_rank.media import MediaReader
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.outputs import ForwardOutput
 from trainer_rank.reading import NestingReader, Place, has_iterator, leaves, map_leaves, naming
@@ -51,11 +54,12 @@ class RequestBatch:
         else:
             given, nesting = NestingReader(ForwardInput).read_items(inputs)
         items: list[list[Request]] = []
+        media = MediaReader(model.placeholder_ids.values(), model.name)
         for index, item in enumerate(nesting):
             items.append([])
             for place, request in leaves(item):
                 with naming(place if as_one_item else (index, *place)):
-                    items[index].append(_check(model, request, index, place, label, grad))
+                    items[index].append(_check(model, request, index, place, label, grad, media))
             if has_iterator(given[index]):
                 given[index] = map_leaves(item, lambda request: request)
         return cls(model, given, nesting, items, as_one_item)
@@ -63,6 +67,14 @@ class RequestBatch:
     @property
     def requests(self) -> Iterable[Request]:
         return itertools.chain.from_iterable(self.items)
+
+    @cached_property
+    def with_media(self) -> list[Request]:
+        return [request for request in self.requests if request.media is not None]
+
+    def naming(self, request: Request) -> AbstractContextManager[None]:
+        """A block whose errors about bad input begin with the place of `request`."""
+        return naming(request.place if self.is_one_item else (request.item, *request.place))
 
     @property
     def leaves_out_router_loss(self) -> bool:
@@ -79,13 +91,23 @@ class RequestBatch:
 
 
 def _check(
-    model: CausalLM, given: ForwardInput, item: int, place: Place, adapter: str, grad: bool
+    model: CausalLM,
+    given: ForwardInput,
+    item: int,
+    place: Place,
+    adapter: str,
+    grad: bool,
+    media_reader: MediaReader,
 ) -> Request:
     """Checks and copies one request. `adapter` and `grad` are the call's defaults."""
     tokens = reading.token_ids("input_tokens", given.input_tokens)
     if len(tokens) == 0:
         raise ValueError("input_tokens is empty; expected at least one token")
-    reading.check_range("input_tokens", tokens, model.input_vocabulary)
+    media, text = media_reader.read(given.media, tokens), tokens
+    if media is not None:  # a placeholder's id may lie beyond the embeddings
+        text = tokens.copy()
+        text[media.placeholders] = 0
+    reading.check_range("input_tokens", text, model.input_vocabulary)
     if model.max_positions is not None and len(tokens) > model.max_positions:
         raise ValueError(
             f"input_tokens has {len(tokens)} tokens; expected at most {model.max_positions}, the "
@@ -111,7 +133,7 @@ def _check(
         adapter = model.adapters.label(given.adapter)
     if given.no_grad is not None:
         grad = not reading.flag("no_grad", given.no_grad)
-    return Request(item, place, tokens, spec, adapter, grad)
+    return Request(item, place, tokens, spec, adapter, grad, media)
 
 
 def _check_model_gives(model: CausalLM, given: ForwardInput) -> None:

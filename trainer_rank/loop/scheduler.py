@@ -33,8 +33,10 @@ from trainer_rank.model.checks.size import Work
 from trainer_rank.outputs import MicroBatch
 from trainer_rank.planning.plan import Estimate, Plan
 from trainer_rank.planning.tree import PackingOptions
+from trainer_rank.profiling.media import MediaProfiler
 from trainer_rank.profiling.profiler import Profiler
 from trainer_rank.profiling.self_checks import SelfChecks
+from trainer_rank.requests import Request
 from trainer_rank.utils.cleanup import interruptible, release_frames
 from trainer_rank.utils.device import is_out_of_memory
 from trainer_rank.utils.messages import WarnOnce, first_line, warn
@@ -62,6 +64,7 @@ class Context:
     store: ProfileStore
     self_checks: SelfChecks
     profiler: Profiler
+    media: MediaProfiler
     warn_once: WarnOnce
 
 
@@ -180,6 +183,22 @@ class Scheduler:
             limit_bytes = self.budget.limit_bytes() + max(0, self.budget.used_bytes - used_bytes)
             raise explain.probe_error(self.budget, limit_bytes, pending, self._completed) from error
 
+    @contextmanager
+    def _about(self, request: Request) -> Iterator[None]:
+        """Names the request in any error from the first look at its media."""
+        try:
+            with self._call.naming(request):
+                yield
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            release_frames(error)
+            refused = [] if self._call.is_one_item else [request.item]
+            what = f"the media of item {request.item}" if refused else "a request's media"
+            raise explain.probe_error(
+                self.budget, self.budget.limit_bytes(), refused, self._completed, what
+            ) from error
+
     def _measure_and_admit(self) -> tuple[Runner, MemoryModel, Admission]:
         """Admits the next micro-batch. Before it settles for a refusal, it repeats the probes that
         are in doubt and tries leaner runners, because each gives admission another memory model."""
@@ -212,6 +231,7 @@ class Scheduler:
         context = self._context
         with self._profiling():
             runner = context.self_checks.runner(self._call.model, limit_bytes, self._work)
+        runner = context.media.runner(runner, self._call.with_media, limit_bytes, self._about)
         return replace(runner, offload=context.offload)
 
     def _admit_next(
@@ -222,8 +242,13 @@ class Scheduler:
         context = self._context
         limit_bytes, used_bytes = self.budget.limit_bytes(), self.budget.used_bytes
         with self._profiling():
+            within_bytes, pending = probe_bytes or limit_bytes, self._pending
+            media = None
+            if self._call.with_media:
+                waiting = (request for index in pending.indices for request in pending.items[index])
+                media = context.media.memory(runner, waiting, within_bytes)
             memory = context.profiler.memory_model(
-                runner, self._forward_keys, self._pending.longest, probe_bytes or limit_bytes
+                runner, self._forward_keys, pending.longest, within_bytes, media
             )
         if self.budget.used_bytes != used_bytes:  # a probe has left a library's workspace behind
             limit_bytes = self.budget.limit_bytes()
@@ -408,5 +433,7 @@ class Scheduler:
 
 def _runs_again(runner: Runner, plan: Plan) -> bool:
     """Whether backward will repeat a part of the forwards, and so their random draws."""
-    repeats_layers = any(child.replayed or child.recomputed_layers for child in plan.children)
+    repeats_layers = any(
+        child.replayed or child.recomputed_layers or child.encoder for child in plan.children
+    )
     return repeats_layers or not runner.plain_head

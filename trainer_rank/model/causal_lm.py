@@ -34,6 +34,7 @@ from trainer_rank.model.layers import (
     may_be_reentrant,
 )
 from trainer_rank.model.logit_transform import LogitTransforms, Pooling, RampResponse
+from trainer_rank.model.media.front_end import FrontEnd, placeholder_ids
 from trainer_rank.model.mixers import Mixers
 from trainer_rank.model.mode import Mode
 from trainer_rank.model.neftune import present_noise
@@ -121,6 +122,16 @@ class CausalLM:
     def routers(self) -> list[Router]:
         """Those of a mixture of experts. Any other model has none."""
         return list(find_routers(self.module))
+
+    @cached_property
+    def placeholder_ids(self) -> dict[str, int]:
+        """The token that stands for each kind of media. A text model has none."""
+        return placeholder_ids(self.module.config)
+
+    @cached_property
+    def front_end(self) -> FrontEnd:
+        """The parts of a multimodal model. It raises for one whose parts cannot be told apart."""
+        return FrontEnd(self.modules, self.head, self.embeddings, self.name)
 
     @cached_property
     def time(self) -> TimeModel:

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from trainer_rank.attention.function import MaskHandle, traceable_tree_attention, tree_attention
-from trainer_rank.attention.layout import Layout, MaskRule, NotPackableError, TreeMask
+from trainer_rank.attention.layout import Layout, MaskRule, NotPackableError, RequestMask, TreeMask
 from trainer_rank.model import hf_internals
 from trainer_rank.model.discovery import configured_size
 from trainer_rank.utils.patching import Patch, on_this_thread, patched, shadow
@@ -24,7 +24,7 @@ _WINDOW_OPTIONS = ("sliding_window", "attention_chunk_size")
 # padding, which does no harm where a child has it.
 _PADDING_WARNING = "warn_if_padding_and_no_attention_mask"
 
-_layout: ContextVar[Layout] = ContextVar("layout")
+_layout: ContextVar[Layout | None] = ContextVar("layout")
 
 
 def child_patches(modules: Iterable[nn.Module], *, packed: bool) -> list[Patch]:
@@ -40,7 +40,7 @@ def child_patches(modules: Iterable[nn.Module], *, packed: bool) -> list[Patch]:
                 patches.append((namespace, name, namespace[name]))
         if (config := namespace.get("config")) is not None:
             if packed:
-                patches += hf_internals.choose_attention(config, _implementation_name())
+                patches += tree_attention_for(config)
             elif _has_flex_attention_on_a_cpu(module, config):  # where it has no backward
                 patches += hf_internals.choose_attention(config, "eager")
             # On a GPU, "auto" copies an expert for each token when there are few tokens. A probe
@@ -49,6 +49,10 @@ def child_patches(modules: Iterable[nn.Module], *, packed: bool) -> list[Patch]:
             if hasattr(type(module), _PADDING_WARNING):
                 patches.append(shadow(module, _PADDING_WARNING, lambda *_args, **_kwargs: None))
     return patches
+
+
+def tree_attention_for(config: object) -> list[Patch]:
+    return hf_internals.choose_attention(config, _implementation_name())
 
 
 def _has_flex_attention_on_a_cpu(module: nn.Module, config: object) -> bool:
@@ -83,8 +87,9 @@ def _implementation_name() -> str:
 
 
 @contextmanager
-def masks_from(layout: Layout) -> Iterator[None]:
-    """Makes the masks that the model builds inside the block follow `layout`.
+def masks_from(layout: Layout | None) -> Iterator[None]:
+    """Makes the masks that the model builds inside the block follow `layout`. Without one, each is
+    only a `RequestMask`.
 
     Layers get the layout from their mask, so a checkpointed layer still has it when it runs again.
     """
@@ -93,7 +98,7 @@ def masks_from(layout: Layout) -> Iterator[None]:
     # These two functions of transformers would make a child wait for the device.
     space = vars(masking_utils)
     patches = [on_this_thread(space, "find_packed_sequence_indices", _no_packed_sequences)]
-    if layout.positions is not None:
+    if layout is not None and layout.positions is not None:
         patches.append(on_this_thread(space, "chunked_causal_mask_function", _chunked_rule))
     token = _layout.set(layout)
     try:
@@ -120,13 +125,15 @@ def _mask(
     use_vmap: bool = False,
     attention_mask: object = None,
     **_: object,
-) -> TreeMask:
+) -> TreeMask | RequestMask:
     """transformers calls this to make the mask for one kind of layer."""
+    if (layout := _layout.get()) is None:
+        return RequestMask(mask_function, device)
     if isinstance(attention_mask, TreeMask):  # a multimodal model made it for its language model
         return attention_mask
     if use_vmap:  # set for a rule with overlays of the model's own, which may have any form
         raise NotPackableError("it has a custom mask rule")
-    return TreeMask(_layout.get(), mask_function, device, window_size=local_size)
+    return TreeMask(layout, mask_function, device, window_size=local_size)
 
 
 def _attend(

@@ -20,6 +20,7 @@ at position 3, and `f`, which starts at 2. The depth-first order makes the rest 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -39,6 +40,7 @@ class Chunk:
     # For each piece, the request that gets its outputs. None for a piece that has none to give.
     owners: tuple[Request | None, ...]
     parent: "Chunk | None"  # the chunk that has the last row of its path
+    most_rows_before: int = 0  # in any one of the earlier chunks
     handed_on: int = 0  # the piece that later chunks go on from, if there are any exits
     exits: list[int] = field(default_factory=list)  # ascending
 
@@ -65,16 +67,23 @@ class Chunk:
         return range(max(start, self.exits[0] + 1 - window) if window else start, self.exits[-1])
 
 
-def cut_into_chunks(tree: PrefixTree, max_rows: int) -> list[Chunk]:
+def cut_into_chunks(
+    tree: PrefixTree, max_rows: int, *, keeps_media_whole: bool = False
+) -> list[Chunk]:
     """Chunks of `max_rows`. The first has what is left over, because the last is the one that may
-    keep its activations."""
-    rows = _Rows(tree)
-    stops = range(tree.rows, 0, -max_rows)[::-1]
+    keep its activations. To keep an image whole, a chunk is shorter, or else is that image."""
+    rows, cuts = _Rows(tree), [tree.rows]
+    while cuts[-1]:
+        first = max(0, cuts[-1] - max_rows)
+        if keeps_media_whole and (block := rows.block_around(first)):
+            first = block.stop if block.stop < cuts[-1] else block.start
+        cuts.append(first)
     chunks: list[Chunk] = []
     path: list[Chunk] = []  # of the chunk that is made next
-    for stop in stops:
-        first = max(0, stop - max_rows)
+    for first, stop in pairwise(reversed(cuts)):
         chunk = rows.chunk(len(chunks), first, stop, path[-1] if path else None)
+        if chunks:
+            chunk.most_rows_before = max(chunks[-1].most_rows_before, chunks[-1].pieces.rows)
         _add_exits(path, chunk.starts)
         chunks.append(chunk)
         if stop < tree.rows:
@@ -133,6 +142,14 @@ class _Rows:
     def position(self, row: int) -> int:
         adder = self._adder(row)
         return int(self._lengths[adder] - (self._stops[adder] - row))
+
+    def block_around(self, row: int) -> range | None:
+        """The rows of the placeholders that a cut before this row would part, if it would."""
+        media, position = self._requests[self._adder(row)].media, self.position(row)
+        for block in media.blocks if media else ():
+            if block.start < position < block.stop:
+                return range(row + block.start - position, row + block.stop - position)
+        return None
 
     def chunk(self, index: int, first: int, stop: int, parent: Chunk | None) -> Chunk:
         low, high = self._adder(first), self._adder(stop - 1)

@@ -12,7 +12,7 @@ from functools import cache, partial
 from itertools import groupby, product
 
 from trainer_rank.planning.chunks import Chunk, cut_into_chunks
-from trainer_rank.planning.plan import Child, CostModel, Estimate, Plan, with_margin
+from trainer_rank.planning.plan import Child, CostModel, EncoderPlan, Estimate, Plan, with_margin
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex, PrefixTree
 from trainer_rank.requests import Request
 
@@ -50,21 +50,28 @@ def plan_item(
     4. Splits along the prefix tree, with the fewest recomputed layers or replays.
 
     Splits come last because they are the dearest to search, and the others rule most of them out.
+    If a trained encoder has to save memory too, all this is repeated for each way that it can.
     """
     whole = prefixes.trees(requests)
     coarsest = _split_to_cap(whole, prefixes.packing.max_child_tokens)
     is_capped = len(coarsest) > len(whole)
     search = PlanSearch((item,), cost, within_bytes, first_fit_wins=first_fit_wins)
-    has_room = search.try_plan(arrange(coarsest))
-    if is_capped or not has_room:
-        search.try_recomputing(coarsest)
-        if not search.is_over and cost.can_chunk:
-            _try_chunks(search, whole, prefixes.packing)
-    if not has_room and not search.is_over:
-        _try_splits(search, coarsest)
+    has_media = any(tree.has_media for tree in whole)
+    for encoder in cost.encoder_plans(requests) if has_media else [(EncoderPlan.KEPT, 0)]:
+        search.encoder = encoder
+        has_room = search.try_plan(arrange(coarsest))
+        if is_capped or not has_room:
+            search.try_recomputing(coarsest)
+            if not search.is_over and cost.can_chunk:
+                _try_chunks(search, whole, prefixes.packing)
+        if not has_room and not search.is_over:
+            _try_splits(search, coarsest)
+        if has_room or search.is_over:
+            break
 
     plan = search.result
-    split = len(plan.children) > len(whole) or any(child.replayed for child in plan.children)
+    repeats = any(child.replayed or child.encoder for child in plan.children)
+    split = len(plan.children) > len(whole) or repeats
     limited_by = "max_child_tokens" if is_capped and has_room else plan.limited_by
     return replace(plan, split=split, limited_by=limited_by)
 
@@ -90,6 +97,7 @@ class PlanSearch:
         fastest: The fastest candidate so far that fits.
         smallest: The smallest candidate so far that does not.
         latest: The estimate of the latest candidate.
+        encoder: How the candidates run the encoders from now on, and the time that this adds.
     """
 
     def __init__(
@@ -104,6 +112,7 @@ class PlanSearch:
         self.fastest: Plan | None = None
         self.smallest: Plan | None = None
         self.latest = Estimate(0)
+        self.encoder = EncoderPlan.KEPT, 0
         self._items, self.cost, self.within_bytes = items, cost, within_bytes
         self._time_to_beat, self._first_fit_wins = time_to_beat, first_fit_wins
 
@@ -119,7 +128,7 @@ class PlanSearch:
         return self._time_to_beat == 0
 
     def too_slow(self, children: Children) -> bool:
-        return self._time_to_beat is not None and self.cost.time.of(children) >= self._time_to_beat
+        return self._time_to_beat is not None and self._time(children) >= self._time_to_beat
 
     def try_plan(self, children: Children) -> bool:
         """Returns whether this candidate fits."""
@@ -160,13 +169,18 @@ class PlanSearch:
             counts = range(1, self.cost.recomputable_layers + 1)
             self.try_until_settled(counts, lambda layers: arrange(split, layers=layers))
 
+    def _time(self, children: Children) -> int:
+        return self.cost.time.of(children) + self.encoder[1]
+
     def _estimate(self, children: Children) -> Plan:
+        if encoder := self.encoder[0]:
+            children = tuple(replace(child, encoder=encoder) for child in children)
         plan = Plan(self._items, children, self.cost.estimate(children))
         self.latest = plan.estimate
         if self._fits(plan):
             if not self.too_slow(children):
                 self.fastest = plan
-                self._time_to_beat = 0 if self._first_fit_wins else self.cost.time.of(children)
+                self._time_to_beat = 0 if self._first_fit_wins else self._time(children)
         # Plans tie when the loss sets their peak. A later one has more room in the other phases.
         elif self._can_offload(plan) and (
             self.smallest is None or plan.required_bytes <= self.smallest.required_bytes
@@ -393,5 +407,6 @@ def _sizes(tree_rows: int, max_child_tokens: int | None) -> list[int]:
 
 def _cut(tree: PrefixTree, rows: int, packing: PackingOptions) -> list[_Part]:
     if tree.rows > rows and _can_chunk(tree, packing):
-        return [(chunk.pieces, chunk) for chunk in cut_into_chunks(tree, rows)]
+        chunks = cut_into_chunks(tree, rows, keeps_media_whole=packing.keeps_media_whole)
+        return [(chunk.pieces, chunk) for chunk in chunks]
     return [(piece, None) for piece in tree.pieces(rows)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Literal, NamedTuple, Protocol
 
 from trainer_rank.planning.chunks import Chunk
@@ -20,6 +21,14 @@ _HEAD_PASSES = 3  # its forward, and a backward that makes the logits again
 _MOVES_PER_BACKWARD = 3
 
 
+class EncoderPlan(IntEnum):
+    """What trained encoders keep for backward. The value is how often their forward is repeated."""
+
+    KEPT = 0
+    REPLAYED = 1  # nothing. Backward runs them again, for one image at a time
+    RECOMPUTED = 2  # and then each of their layers once more
+
+
 @dataclass(frozen=True, eq=False)
 class Child:
     """One forward of the model, over the requests of one tree, or over one chunk of a tree."""
@@ -33,6 +42,7 @@ class Child:
     # If it is not 0, the child frees its activations even under `retain_graph`, and a later
     # backward makes them again in this many parts.
     replay_parts: int = 0
+    encoder: EncoderPlan = EncoderPlan.KEPT  # it is the same for all the children of a plan
 
     @property
     def requests(self) -> tuple[Request, ...]:
@@ -57,6 +67,11 @@ class Child:
 
 def requests_of(children: Sequence[Child]) -> list[Request]:
     return [request for child in children for request in child.requests]
+
+
+def requests_to_encode(requests: Iterable[Request]) -> list[Request]:
+    """One request for each encoding that these need."""
+    return list({r.encoding_key: r for r in requests if r.media is not None}.values())
 
 
 def with_margin(nbytes: int) -> int:
@@ -127,6 +142,8 @@ class Plan:
             parts.append(f"{chunks} of them chunks{' with offloading' if offloaded else ''}")
         if layers := self.recomputed_layers:
             parts.append(f"{layers} {'layer' if layers == 1 else 'layers'} recomputed")
+        if self.children[0].encoder:
+            parts.append("the encoder replayed")
         parts.append(f"up to {max(child.tree.rows for child in self.children):,} tokens")
         return ", ".join(parts)
 
@@ -227,6 +244,10 @@ class CostModel(Protocol):
     @property
     def offload_limit_bytes(self) -> int:
         """The room for carried state outside the device's memory. It is 0 if there is none."""
+        ...
+
+    def encoder_plans(self, requests: Sequence[Request]) -> Sequence[tuple[EncoderPlan, int]]:
+        """The ways to run the encoders for requests with media, with the time that each adds."""
         ...
 
     def estimate(self, children: Sequence[Child]) -> Estimate:

@@ -28,6 +28,7 @@ class PackingOptions:
     # Past this length the model's RoPE depends on the longest request in the child, so a longer
     # request goes only with others of its own length.
     rope_length_limit: int | None = None
+    keeps_media_whole: bool = False  # no chunk ends inside an image, whose rows attend both ways
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +70,10 @@ class PrefixTree:
         """At most how many rows the head projects onto the vocabulary."""
         projected = sum(request.spec.projected_bits.bit_count() for request in self.requests)
         return min(self.rows, projected)
+
+    @cached_property
+    def has_media(self) -> bool:
+        return any(request.media is not None for request in self.requests)
 
     @property
     def grad(self) -> bool:
@@ -171,14 +176,14 @@ class PrefixIndex:
         if not packing.packed:
             self._sorted = sorted(requests, key=lambda request: len(request.tokens))
         elif packing.share_prefixes:
-            self._sorted = sorted(requests, key=lambda r: r.tokens.astype(">u4").tobytes())
+            self._sorted = sorted(requests, key=lambda r: r.keys.astype(">u8").tobytes())
         else:
             self._sorted = list(requests)
         self._positions = {request: place for place, request in enumerate(self._sorted)}
         self._shared_with_next = np.zeros(len(self._sorted), np.int64)
         if packing.packed and packing.share_prefixes:
             self._shared_with_next[:-1] = [
-                _common_length(a.tokens, b.tokens) for a, b in pairwise(self._sorted)
+                _common_length(a.keys, b.keys) for a, b in pairwise(self._sorted)
             ]
 
     def position(self, request: Request) -> int:

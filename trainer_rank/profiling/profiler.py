@@ -10,6 +10,7 @@ from torch.utils.checkpoint import CheckpointError
 
 from trainer_rank.cost.child_memory import ChunkMemory
 from trainer_rank.cost.loss_profile import LossModel
+from trainer_rank.cost.media_memory import MediaMemory
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.cost.plan_memory import PlanMemory
 from trainer_rank.cost.profile import ModelProfile
@@ -59,7 +60,12 @@ class Profiler:
 
     @interruptible
     def memory_model(
-        self, runner: Runner, keys: Set[ForwardKey], longest: int, limit_bytes: int
+        self,
+        runner: Runner,
+        keys: Set[ForwardKey],
+        longest: int,
+        limit_bytes: int,
+        media: MediaMemory | None = None,
     ) -> MemoryModel:
         """The memory model for children with these keys, and requests of up to `longest` tokens."""
         model, names = runner.model, _profile_keys(runner, longest)
@@ -68,14 +74,14 @@ class Profiler:
             entries[key] = self._entry(Prober(runner, *key, names.past_window), names, limit_bytes)
             adapter, grad = key
             trains = entries[key].scaling.info.gradients or runner.traits.trains_other_tensors
-            if grad and not trains:
+            if grad and not trains and not (media and media.gradients.get(key)):
                 self._warn_once(
                     "Gradients were asked for, but every parameter of "
                     f"{model.adapters.describe(adapter)} is frozen. Set requires_grad on "
                     "them, or pass no_grad=True."
                 )
         if runner.plain_head != names.plain_head:  # a probe met a transform that needs the other
-            return self.memory_model(runner, keys, longest, limit_bytes)
+            return self.memory_model(runner, keys, longest, limit_bytes, media)
         trained = {name: p for name, p in model.parameters.items() if p.requires_grad}
         layers = len(model.layers.now())
 
@@ -94,6 +100,7 @@ class Profiler:
             recomputable_layers=0 if names.mode in self._unrepeatable else layers,
             checkpoints_itself=model.checkpointing is Checkpointing.ON,
             probe_checkpointed=probe_checkpointed,
+            media=media,
         )
         profile = self._store.profile
         loss_model = LossModel(profile.losses, plan_memory.head, longest)

@@ -54,6 +54,7 @@ class Tolerances:
     # The self-check.
     LAYER = Tolerance(1e-4, tf32=0.02, sixteen_bits=0.05)  # one layer's output, on the same input
     LAYERS_AT_ONE_SHAPE = 0.25  # times LAYER: equal shapes round alike, except inside experts
+    TOWER = Tolerance(1e-4, tf32=0.005, sixteen_bits=0.1)  # its images apart, through all layers
     SCALED_GRADIENT = 0.01  # at least. Otherwise it is LAYER
     GRADIENT_BESIDE_OTHERS = 8  # times LAYER, because the whole depth rounds differently there
     # An average or an overwritten value is off by about half. Rounding moves a token to another

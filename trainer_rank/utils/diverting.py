@@ -55,8 +55,13 @@ def diverting_calls(
 
     patches: list[Patch] = []
     for model in set(models):
-        usual = getattr(type(model), CALL).__get__(model)
-        patches += [shadow(model, CALL, partial(divert, model, usual))]
-        patches += [shadow(model, COMPILED_CALL, None)]
+        patches += answering_calls(model, partial(divert, model))
     with patched(patches):
         yield
+
+
+def answering_calls(module: nn.Module, answer: Callable[..., Any]) -> list[Patch]:
+    """Patches under which every call of `module` goes to `answer`, before any of its hooks. That
+    gets the function that would have made the call, and then the arguments."""
+    usual = getattr(type(module), CALL).__get__(module)
+    return [shadow(module, CALL, partial(answer, usual)), shadow(module, COMPILED_CALL, None)]

@@ -131,9 +131,10 @@ def leaves_of(nested: object) -> list[Any]:
     return torch.utils._pytree.tree_leaves(nested)
 
 
-def map_leaves(function: Callable[[Any], object], nested: object) -> Any:
-    """A copy of such a nesting, with `function` applied to each value."""
-    return torch.utils._pytree.tree_map(function, nested)
+def map_leaves(function: Callable[..., object], *nested: object, is_leaf: Any = None) -> Any:
+    """A copy of such a nesting, with `function` applied to each value. Given several nestings of
+    one form, it gets a value from each."""
+    return torch.utils._pytree.tree_map(function, *nested, is_leaf=is_leaf)
 
 
 class ThreadState:

@@ -32,6 +32,7 @@ class ModelTraits:
     why_unshared: str | None = None
     draws_for_whole_sequences: bool = False
     trains_other_tensors: bool = False  # such as a steering vector in a hook's closure
+    has_two_way_media: bool = False  # among those of the call, whose rows see later ones
 
     @property
     def packed(self) -> bool:
@@ -57,6 +58,7 @@ class ModelTraits:
         return replace(
             wanted,
             packed=self.packed,
+            keeps_media_whole=self.has_two_way_media,
             share_prefixes=wanted.share_prefixes and self.why_unshared is None,
             max_child_tokens=1 if self.why_alone else wanted.max_child_tokens,
             rope_length_limit=min((limit for limit in limits if limit is not None), default=None),

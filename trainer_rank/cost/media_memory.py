@@ -1,0 +1,133 @@
+"""What media add to a plan's memory: the encoders before and after its children, and the front ends
+inside them.
+
+The encoders are measured on real media (`profiling/encoder_probe.py`), and the front ends are
+counted. This mirrors `execution/encoding.py` and `model/media/packing.py`.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from trainer_rank.cost.scaling import Peaks
+from trainer_rank.planning.plan import Child, EncoderPlan, ForwardKey, requests_to_encode
+from trainer_rank.requests import Request
+
+# A front end holds its request's rows so many times: looked up, with the features, and the
+# features themselves, joined and cast.
+_FRONT_END_COPIES = 4
+_SAVED_BYTES_PER_TOKEN = 24  # the ids and the masks that a front end's graph holds
+_MASK_BYTES = 4  # for each pair of rows, once a layer has made the mask additive
+
+
+class MediaSize(NamedTuple):
+    """What the memory of some media depends on. It is the same for all with one `signature`."""
+
+    values: int  # that the towers are given
+    largest_part: int  # the most of those in one call
+    placeholders: int
+    feature_bytes: int
+    row_bytes: int  # that the language model is given for a placeholder
+    copied_bytes: int  # of the entries that go to the device again for each front end
+    is_two_way: bool  # whether placeholders see later ones
+    work: int  # the multiply-adds of the encoders' forward
+
+    @property
+    def extent(self) -> tuple[int, int, int]:
+        return self.values, self.largest_part, self.placeholders
+
+
+class EncoderBytes(NamedTuple):
+    """The memory of encoding some media, above the level at which that begins."""
+
+    forward: int = 0  # the peak
+    retained: int = 0  # the features, and what their graph holds
+    feature_gradients: int = 0
+    backward: int = 0  # the peak above those two, without the parameters' gradients
+    backward_alone: int = 0  # the peak of backward's own allocations
+
+
+@dataclass(frozen=True, eq=False)
+class MediaMemory:
+    """The memory of one call's media.
+
+    Attributes:
+        sizes: By the media's `signature`.
+        predict: Gives the memory of encoding a request's media, and measures it if that is due.
+        gradients: The bytes of the gradient of each parameter that the encoders train.
+        plans: The ways in which a trained encoder can run.
+        layers: How many the language model has.
+    """
+
+    sizes: Mapping[bytes, MediaSize]
+    predict: Callable[[Request, EncoderPlan], EncoderBytes]
+    gradients: Mapping[ForwardKey, Mapping[str, int]]
+    plans: Sequence[EncoderPlan]
+    layers: int
+    _predicted: dict[object, EncoderBytes] = field(default_factory=dict)
+
+    def size(self, request: Request) -> MediaSize:
+        assert request.media is not None
+        return self.sizes[request.media.signature]
+
+    def encoder_plans(self, requests: Iterable[Request]) -> list[tuple[EncoderPlan, int]]:
+        """The ways to run the encoders for these requests, each with the work that it repeats."""
+        trained = [r for r in requests_to_encode(requests) if self.gradients[r.adapter, r.grad]]
+        work = sum(self.size(request).work for request in trained)
+        return [(plan, plan * work) for plan in (self.plans if trained else self.plans[:1])]
+
+    def encoders(self, requests: Iterable[Request], plan: EncoderPlan) -> EncoderBytes:
+        """The memory of encoding all their media, one after another. Backward goes in reverse."""
+        each = [self._encoder(request, plan) for request in requests_to_encode(requests)]
+        forward = level = backward = freed = 0
+        for cost in each:
+            forward, level = max(forward, level + cost.forward), level + cost.retained
+        for cost in reversed(each):
+            backward = max(backward, cost.backward - freed)
+            freed += cost.feature_gradients
+        gradients = sum(cost.feature_gradients for cost in each)
+        alone = max((cost.backward_alone for cost in each), default=0)
+        return EncoderBytes(forward, level, gradients, backward, alone)
+
+    def with_front_ends(self, child: Child, peaks: Peaks) -> Peaks:
+        """`peaks` are the model's for text of this child's size."""
+        tree = child.tree
+        having = [request for request in tree.requests if request.media is not None]
+        if not having:
+            return peaks
+        one_bytes = max(map(self._front_end_bytes, having))
+        rows_bytes = tree.rows * max(self.size(request).row_bytes for request in having)
+        saved = _SAVED_BYTES_PER_TOKEN * sum(len(r.media.tokens) for r in having if r.media)
+        masks = 0
+        if not tree.packed and self.size(having[0]).is_two_way:
+            masks = _MASK_BYTES * tree.rows**2
+            saved += masks * self.layers if child.grad else 0
+        # The rows exist as text, in the runs' parts, and joined. Two of those last.
+        at_the_front = one_bytes + 3 * rows_bytes + saved
+        in_the_layers = rows_bytes + saved + 3 * masks
+        return peaks._replace(
+            forward=max(peaks.forward + in_the_layers, at_the_front),
+            replayed_forward=max(peaks.replayed_forward + in_the_layers, at_the_front),
+            retained=peaks.retained + saved,
+            backward=max(peaks.backward + in_the_layers, at_the_front),
+            first_backward=peaks.first_backward + in_the_layers,
+            backward_alone=max(peaks.backward_alone + rows_bytes, at_the_front),
+        )
+
+    def _encoder(self, request: Request, plan: EncoderPlan) -> EncoderBytes:
+        assert request.media is not None
+        if not self.gradients[request.adapter, request.grad]:
+            plan = EncoderPlan.KEPT
+        key = request.adapter, request.grad, request.media.signature, plan
+        if key not in self._predicted:
+            self._predicted[key] = self.predict(request, plan)
+        cost = self._predicted[key]
+        # It was measured with a request that may have had less text before its media.
+        return cost._replace(
+            forward=max(cost.forward, cost.retained + self._front_end_bytes(request))
+        )
+
+    def _front_end_bytes(self, request: Request) -> int:
+        assert request.media is not None
+        size = self.size(request)
+        return _FRONT_END_COPIES * size.row_bytes * len(request.media.tokens) + size.copied_bytes

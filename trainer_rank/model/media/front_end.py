@@ -1,0 +1,162 @@
+"""Finds the parts of a multimodal model, and runs its front end for one request."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.model.discovery import is_pretrained
+from trainer_rank.model.patches import masks_from, tree_attention_for
+from trainer_rank.requests import Media
+from trainer_rank.utils.device import upload
+from trainer_rank.utils.diverting import answering_calls
+from trainer_rank.utils.patching import Function, Patch, patched, preserved
+from trainer_rank.utils.torch_internals import map_leaves
+
+Keywords = dict[str, Any]
+
+_ENCODING_METHOD = re.compile(r"get_\w+_features")
+_MODALITIES = ("image", "video", "audio")
+
+
+def placeholder_ids(config: Any) -> dict[str, int]:
+    """The token that stands for each kind of media that the model takes."""
+    found = {}
+    for modality in _MODALITIES:
+        for name in (f"{modality}_token_index", f"{modality}_token_id"):
+            if isinstance(token := getattr(config, name, None), int) and token >= 0:
+                found[modality] = token
+    return found
+
+
+class _Reached(Exception):
+    """Ends a forward at the call of the language model."""
+
+
+class FrontEnd:
+    """The part of a model's forward that comes before its language model.
+
+    Attributes:
+        language_model: The module that the front end calls last.
+        wrappers: The modules around it, the outermost first.
+        encoders: Their other parts, such as a vision tower and its projector.
+        methods: Their methods that call those, such as `get_image_features`.
+        towers: The encoders, or the parts of them, that are models of their own.
+        layers: The encoders' layers, which take most of their time and memory.
+        tables: The embeddings, which look tokens up.
+    """
+
+    def __init__(
+        self, modules: Sequence[nn.Module], head: nn.Module, embeddings: nn.Module, name: str
+    ) -> None:
+        self._name = name
+        top: Any = next(filter(is_pretrained, modules))
+        self._top = top
+        self.language_model: nn.Module = top.get_decoder()
+        path = next(p for p, part in self._top.named_modules() if part is self.language_model)
+        steps = path.split(".") if path else []
+        self.wrappers = [self._top.get_submodule(".".join(steps[:n])) for n in range(len(steps))]
+        others = {*self.wrappers, self.language_model, head, embeddings}
+        parts = (part for wrapper in self.wrappers for part in wrapper.children())
+        self.encoders = list(_outermost((p for p in parts if p not in others), _is_callable))
+        if not self.encoders:
+            raise self.refusal("its encoders are not apart from its language model")
+        self.methods = [
+            (wrapper, name)
+            for wrapper in self.wrappers
+            for name in dir(type(wrapper))
+            if _ENCODING_METHOD.fullmatch(name)
+        ]
+        self.towers = list(_outermost(self.encoders, is_pretrained))
+        self.layers = list(dict.fromkeys(_outermost(self.encoders, _is_layer)))
+        apart = {part for module in (*self.towers, embeddings) for part in module.modules()}
+        tables = (m for m in modules if isinstance(m, nn.Embedding) and m not in apart)
+        self.tables = [embeddings, *tables]
+
+    @cached_property
+    def patch_embeddings(self) -> set[nn.Module]:
+        """What transformers takes for the input embeddings of the towers."""
+        found = set()
+        parts: Iterable[Any] = (part for tower in self.towers for part in tower.modules())
+        for model in filter(is_pretrained, parts):
+            with suppress(NotImplementedError):
+                found.add(model.get_input_embeddings())
+        return {module for module in found if isinstance(module, nn.Module)}
+
+    def refusal(self, reason: str) -> TrainerRankRuntimeSupportError:
+        return TrainerRankRuntimeSupportError(f"{self._name} cannot be given media: {reason}.")
+
+    def run(self, arguments: Keywords, patches: Sequence[Patch]) -> Keywords:
+        """The keywords with which the model would call its language model. Where those would have a
+        square mask, they have its `RequestMask`."""
+        calls: list[Keywords] = []
+
+        def stop(_usual: Function, /, *args: Any, **kwargs: Any) -> None:
+            calls.append(keywords_of(args, kwargs))
+            raise _Reached
+
+        config = self._top.config
+        patches = [*patches, *answering_calls(self.language_model, stop)]
+        patches += [*tree_attention_for(config), *tree_attention_for(config.get_text_config())]
+        try:  # Qwen's front end notes its positions on the module
+            with preserved(map(vars, self.wrappers)), patched(patches), masks_from(None):
+                type(self._top).forward(self._top, **arguments, use_cache=False)
+        except _Reached:
+            return calls.pop()
+        raise self.refusal("it does not call its language model")
+
+
+def keywords_of(args: tuple[Any, ...], kwargs: Keywords) -> Keywords:
+    """The arguments of a call of a language model, by name."""
+    return dict(zip(["input_ids", "attention_mask"], args, strict=False), **kwargs)
+
+
+def token_arguments(media: Media, device: torch.device) -> Keywords:
+    """The arguments of a request's own forward that have a value for each token."""
+    arrays = {"input_ids": media.tokens, "attention_mask": np.ones_like(media.tokens)}
+    return {
+        name: upload(array[None], device) for name, array in {**arrays, **media.per_token}.items()
+    }
+
+
+def content_arguments(media: Media, device: torch.device, copied: Collection[str]) -> Keywords:
+    """The others. Those that are not `copied` to the device are given as they are on the host."""
+    return {
+        name: map_leaves(partial(_copy, device), value) if name in copied else value
+        for name, value in media.content.values.items()
+    }
+
+
+def _copy(device: torch.device, value: object) -> object:
+    """Even on the CPU, since a model may write to its input."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return (
+        value.clone() if device.type == "cpu" else value.pin_memory().to(device, non_blocking=True)
+    )
+
+
+def _outermost(
+    modules: Iterable[nn.Module], is_wanted: Callable[[nn.Module], bool]
+) -> Iterator[nn.Module]:
+    for module in modules:
+        if is_wanted(module):
+            yield module
+        else:
+            yield from _outermost(module.children(), is_wanted)
+
+
+def _is_callable(module: nn.Module) -> bool:
+    return not isinstance(module, nn.ModuleList | nn.ModuleDict)
+
+
+def _is_layer(module: nn.Module) -> bool:
+    from transformers import GradientCheckpointingLayer
+
+    return isinstance(module, GradientCheckpointingLayer)
