@@ -310,7 +310,7 @@ def with_a_hole(batch):
         (edited(padding(), labels=lambda b: b["input_ids"]), r"labels\[.*predicted from padding"),
         (edited(padding(), attention_mask=with_a_hole), "padding between its tokens"),
         (edited(padding(), attention_mask=lambda b: torch.ones(3, 1, 9, 9)), "for each query"),
-        (edited(padding(), pixel_values=zeros), "has pixel_values.* empty placeholder.* stock"),
+        (edited(padding(), pixel_values=zeros), "has pixel_values.* nor media that this model"),
         (edited(padding(), token_type_ids=lambda b: zeros(b) + 1), "token_type_ids are not all"),
         (edited(FLATTEN, attention_mask=lambda b: zeros(b) + 1), "attends across"),
         (edited(FLATTEN, position_ids=lambda b: b["position_ids"] + 2), "begin at 2"),

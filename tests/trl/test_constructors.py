@@ -4,7 +4,6 @@ import copy
 from functools import partial
 from unittest import mock
 
-import datasets
 import pytest
 import torch
 import transformers
@@ -129,41 +128,6 @@ def test_fsdp_on_gpus_is_judged_before_the_model_is_loaded(fsdp_config, environm
 def test_a_bad_rank_option_is_named_before_the_model_is_loaded(rank_options, message):
     with pytest.raises(ValueError, match=message):
         ours.KTOTrainer(ABSENT, train_dataset=dataset("KTO"), rank_options=rank_options)
-
-
-def with_column(name, column, value):
-    return dataset(name, 8).add_column(column, [value] * 8)
-
-
-@pytest.mark.parametrize(
-    ("name", "column", "value"), [("SFT", "images", ["a.png"]), ("GRPO", "image", "a.png")]
-)
-def test_images_are_refused_before_the_model_is_loaded(name, column, value):
-    with REFUSED(match=f"column '{column}'.*only text"):
-        both(name)[1](ABSENT, train_dataset=with_column(name, column, value))
-
-
-@pytest.mark.parametrize(
-    ("name", "column", "value"),
-    [("GRPO", "images", []), ("SFT", "audio", "a.wav"), ("Reward", "image", "a.png")],
-)
-def test_a_column_that_the_model_never_sees_is_accepted(name, column, value, tmp_path):
-    (model := load(num_labels=1, kind=KINDS[name == "Reward"])).save_pretrained(tmp_path)
-    plain.tokenizer().save_pretrained(tmp_path)
-    model.config.name_or_path = str(tmp_path)  # TRL loads the tokenizer from there
-    data, settings = with_column(name, column, value), {"beta": 0.0} if name == "GRPO" else {}
-    trainer = make(both(name)[1], settings, model=model, train_dataset=data, processing_class=None)
-    assert len(trainer.train_dataset) == 8
-
-
-def test_the_mixin_refuses_media_only_if_they_would_reach_the_model():
-    data = datasets.Dataset.from_list([row | {"pixel_values": [0.5]} for row in plain.examples()])
-    kept = {"remove_unused_columns": False}
-    made = partial(plain.make, plain.BudgetedTrainer, build("llama"), data=data)
-    with REFUSED(match="column 'pixel_values'"):
-        made(arguments=kept)
-    assert made().train_dataset is data
-    assert made(collator=lambda rows: rows, arguments=kept).train_dataset is data
 
 
 @pytest.mark.parametrize(

@@ -176,12 +176,12 @@ def test_a_large_vocabulary_keeps_to_a_budget_that_trls_tiles_pass_many_times():
     assert peak <= budget_bytes < stock_peak / 5
 
 
-def test_the_images_of_a_batch_are_refused_by_name():
+def test_images_for_a_text_model_are_refused_by_name():
     trainer = make(both(NAME, GivenCompletions)[1], ONE_STEP)
     stock, images = trainer._prepare_inputs, {"pixel_values": torch.ones(8, 3)}
     trainer._prepare_inputs = lambda batch: stock(batch) | images | {"images": [None] * 8}
     trainer._get_image_inputs = lambda *_: images
-    with pytest.raises(TrainerRankRuntimeSupportError, match=r"pixel_values.*only text"):
+    with pytest.raises(TrainerRankRuntimeSupportError, match="passes pixel_values to the model"):
         trainer.train()
 
 

@@ -22,12 +22,9 @@ def adding(**extra):
 
 
 @pytest.mark.parametrize("name", ["SFT", "DPO", "Reward"])
-@pytest.mark.parametrize(
-    ("key", "message"),
-    [("steering", "passes steering to the model"), ("pixel_values", "pixel_values.*only text")],
-)
-def test_an_unknown_keyword_and_images_are_refused_by_name(name, key, message):
-    with pytest.raises(TrainerRankRuntimeSupportError, match=message):
+@pytest.mark.parametrize("key", ["steering", "pixel_values"])
+def test_a_keyword_that_the_model_does_not_take_is_refused_by_name(name, key):
+    with pytest.raises(TrainerRankRuntimeSupportError, match=f"passes {key} to the model"):
         train(both(name)[1], prepare=adding(**{key: torch.ones(8, 3)}))
 
 

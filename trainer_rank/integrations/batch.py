@@ -1,6 +1,6 @@
 """Reads a collator's batch as the sequences that the stock `Trainer` would score, or refuses it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,6 +13,8 @@ from trainer_rank import reading
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.inputs import ForwardInput
 from trainer_rank.integrations.padded import read_padded
+from trainer_rank.model.media.batches import divide, media_names, split_by_rows
+from trainer_rank.model.media.front_end import placeholder_ids
 from trainer_rank.rank import TrainerRank
 from trainer_rank.requests import IGNORE, Ints
 
@@ -20,7 +22,7 @@ from trainer_rank.requests import IGNORE, Ints
 BOUNDARY_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 TOKEN_TYPE_KEYS = ("token_type_ids", "mm_token_type_ids")
 _TOKEN_KEYS = ("input_ids", "labels", "attention_mask", "position_ids", "shift_labels")
-KEYS = frozenset({*_TOKEN_KEYS, *BOUNDARY_KEYS, *TOKEN_TYPE_KEYS})  # all that a batch may have
+KEYS = frozenset({*_TOKEN_KEYS, *BOUNDARY_KEYS, *TOKEN_TYPE_KEYS})  # all but the media
 ROW_KEYS = (*_TOKEN_KEYS, *TOKEN_TYPE_KEYS, "seq_idx")  # have a row for each row of the batch
 
 REFUSALS = (TypeError, ValueError, TrainerRankRuntimeSupportError)
@@ -42,19 +44,21 @@ class CollatedBatch:
     keys: frozenset[str]
     tokens: list[Ints]  # one array for each sequence
     targets: list[Ints]  # for each token, the one that should follow it
+    media: list[dict[str, Any] | None]  # each sequence's share of the images, video and audio
     starts: Ints  # where each sequence begins, as a flat index into the `[B, T]` tensors
     has_offsets: bool  # some sequence comes after left padding, or after another in its row
     width: int  # columns, padding included
     position_count: int  # the highest position in the stock forward, plus one
 
     @classmethod
-    def read(cls, batch: Mapping[str, Any], *, keep_unscored: bool = False) -> Self:
-        """Raises if running each sequence alone would not give the stock loss.
+    def read(cls, batch: Mapping[str, Any], model: Any, *, keep_unscored: bool = False) -> Self:
+        """Raises unless each sequence alone would give the stock loss of the unwrapped `model`.
 
         With `keep_unscored`, the results of tokens without a target must be the stock ones too.
         """
         batch = {key: value for key, value in batch.items() if value is not None}
-        _check_keys(batch)
+        entries = {name: batch.pop(name) for name in media_names(model, batch.keys() - KEYS)}
+        _check_keys(batch, entries)
         ids, real = read_padded(batch["input_ids"], batch.get("attention_mask"))
         starts = _row_starts(real)
         targets = _targets(batch, real)
@@ -75,6 +79,13 @@ class CollatedBatch:
         boundaries = np.flatnonzero(starts[real])
         tokens_of = np.split(ids[real], boundaries)[1:]
         targets_of = np.split(targets[real], boundaries)[1:]
+        media: list[dict[str, Any] | None] = [
+            share or None
+            for share in split_by_rows(entries, tokens_of, placeholder_ids(model.config))
+        ]
+        for key in batch.keys() & TOKEN_TYPE_KEYS:
+            types = reading.padded_ids(key, batch[key], ids.shape)
+            _add_token_types(key, np.split(types[real], boundaries)[1:], media)
         kept = [index for index, sequence in enumerate(targets_of) if (sequence != IGNORE).any()]
         if keep_unscored or not kept:  # without targets, the stock backward still leaves zeros
             kept = list(range(len(boundaries)))
@@ -83,6 +94,7 @@ class CollatedBatch:
             keys=frozenset(batch),
             tokens=[tokens_of[index] for index in kept],
             targets=[targets_of[index] for index in kept],
+            media=[media[index] for index in kept],
             starts=np.flatnonzero(starts)[kept],
             has_offsets=bool(start_columns[kept].any()),
             width=ids.shape[1],
@@ -92,6 +104,15 @@ class CollatedBatch:
     @property
     def target_count(self) -> int:
         return sum(int(np.count_nonzero(targets != IGNORE)) for targets in self.targets)
+
+
+def with_media_divided(batch: Mapping[str, Any], model: Any) -> dict[str, Any]:
+    """A copy of a padded batch for the unwrapped `model`, with a `ByRow` for each of its media."""
+    entries = {name: batch[name] for name in media_names(model, batch.keys() - KEYS)}
+    if not entries:
+        return dict(batch)
+    ids, _ = read_padded(batch["input_ids"], None)
+    return {**batch, **divide(entries, list(ids), placeholder_ids(model.config))}
 
 
 def is_flattened(batch: Mapping[str, Any]) -> bool:
@@ -142,14 +163,17 @@ def raising_on_every_rank(rank: TrainerRank) -> Iterator[None]:
         rank.forward_micro_batches(inputs())
 
 
-def _check_keys(batch: Mapping[str, Any]) -> None:
+def _check_keys(batch: Mapping[str, Any], media: Mapping[str, Any]) -> None:
     unknown = ", ".join(sorted(batch.keys() - KEYS))
     if unknown:
         raise _refusal(
-            f"The batch has {unknown}, but only token ids can be passed to the model",
-            "Images, audio and other inputs are not supported: without them, the model would see "
-            "only their empty placeholder tokens. Use the stock Trainer, unless the model never "
-            f"reads {unknown}",
+            f"The batch has {unknown}, which is neither token ids nor media that this model takes",
+            f"Use the stock Trainer, unless the model never reads {unknown}",
+        )
+    if media and "position_ids" in batch:
+        raise _refusal(
+            f"The batch has both position_ids and {', '.join(sorted(media))}",
+            "Give each sequence a row of its own, and leave the positions to the model",
         )
     for key in ("input_ids", "labels"):
         if key not in batch:
@@ -157,19 +181,27 @@ def _check_keys(batch: Mapping[str, Any]) -> None:
                 f"The batch has no {key}; found {sorted(batch)}. The collator has to return "
                 "input_ids and labels, as DataCollatorForLanguageModeling(mlm=False) does."
             )
-    for key in batch.keys() & TOKEN_TYPE_KEYS:
-        if reading.padded_ids(key, batch[key]).any():
-            raise _refusal(
-                f"The batch's {key} are not all zero",
-                "Without them, the model would lose the segments or the image tokens that they "
-                "mark. Use the stock Trainer, unless the model never reads them",
-            )
     if getattr(batch.get("attention_mask"), "ndim", 2) > 2:
         raise _refusal(
             "attention_mask has a pattern for each query",
             "If it only keeps packed sequences apart, replace it with position_ids that begin at 0 "
             "for each. Any other pattern would be lost, and needs the stock Trainer",
         )
+
+
+def _add_token_types(
+    key: str, types_of: Sequence[Ints], media: Sequence[dict[str, Any] | None]
+) -> None:
+    """Gives each sequence's token types to its media. Those of text alone must all be zero."""
+    for types, own in zip(types_of, media, strict=True):
+        if own is not None:
+            own[key] = types
+        elif types.any():
+            raise _refusal(
+                f"The batch's {key} are not all zero in a sequence without media",
+                "Without them, the model would lose the segments or the image tokens that they "
+                "mark. Use the stock Trainer, unless the model never reads them",
+            )
 
 
 def _row_starts(real: _Mask) -> _Mask:

@@ -13,13 +13,14 @@ from typing import Any
 import torch
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
-from trainer_rank.integrations.batch import BOUNDARY_KEYS, TOKEN_TYPE_KEYS, CollatedBatch
+from trainer_rank.integrations.batch import BOUNDARY_KEYS, KEYS, TOKEN_TYPE_KEYS, CollatedBatch
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checks.packing import DEPENDS_ON_ROW
 from trainer_rank.model.checks.self_check import self_check
 from trainer_rank.model.checks.trials import sample_tokens, without_saving
 from trainer_rank.model.discovery import without_peft
 from trainer_rank.model.draws import without_randomness
+from trainer_rank.model.media.front_end import placeholder_ids
 from trainer_rank.model.neftune import no_noise
 from trainer_rank.model.no_trace import restoring_state
 from trainer_rank.utils.checking import Tolerances, attempt, holds
@@ -85,6 +86,13 @@ class StockLayout:
 
     def _offsets_matter(self, batch: CollatedBatch) -> bool:
         return batch.has_offsets and self.depends_on_offset
+
+
+def kind_of_batch(keys: Set[str], model: Any) -> frozenset[str]:
+    """The keys for which an unwrapped model is measured. Samples are text, so these leave out the
+    media and the types of their tokens, which only some ranks' batches may have."""
+    marks_media = TOKEN_TYPE_KEYS if placeholder_ids(model.config) else ()
+    return KEYS.intersection(keys).difference(marks_media)
 
 
 @interruptible

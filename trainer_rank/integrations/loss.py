@@ -21,6 +21,7 @@ from trainer_rank.integrations.layout import (
     LENGTH,
     OFFSET,
     StockLayout,
+    kind_of_batch,
     measure_layout,
     run_sample,
     sample_row,
@@ -104,7 +105,7 @@ class StockLoss:
         `has_items` is whether the step was given a `num_items_in_batch`.
         """
         module = trainer.model
-        router = _router_loss_of(module)
+        router, keys = _router_loss_of(module), kind_of_batch(keys, module)
         passes_items = has_items and trainer.model_accepts_loss_kwargs
         kind = keys, passes_items, module.training, module.dtype, router is not None
         with raising_on_every_rank(role.rank):
@@ -143,7 +144,7 @@ def read_batch(
     The ranks agree before and after measuring, because under FSDP2 all must measure or none.
     """
     with raising_on_every_rank(role.rank):
-        batch = CollatedBatch.read(inputs, keep_unscored=keep_unscored)
+        batch = CollatedBatch.read(inputs, trainer.model, keep_unscored=keep_unscored)
         if trainer.label_smoother is not None and "shift_labels" in batch.keys:
             raise TrainerRankRuntimeSupportError(
                 "The Trainer's label smoothing does not read shift_labels, and scores labels "
@@ -153,7 +154,7 @@ def read_batch(
     stock = StockLoss.of(trainer, role, batch.keys, has_items=has_items)
     with raising_on_every_rank(role.rank):
         if stock.router is not None and not keep_unscored:  # its loss counts every token
-            batch = CollatedBatch.read(inputs, keep_unscored=True)
+            batch = CollatedBatch.read(inputs, trainer.model, keep_unscored=True)
         stock.layout.check(batch)
     return batch, stock
 
@@ -198,8 +199,9 @@ class LossSum:
                 logits=bool(self._smoothing),  # which nothing else needs
                 output_mask=targets != IGNORE if self._smoothing else None,
                 router_logits=self._router is not None,
+                media=media,
             )
-            for tokens, targets in zip(batch.tokens, batch.targets, strict=True)
+            for tokens, targets, media in zip(batch.tokens, batch.targets, batch.media, strict=True)
         ]
         # The router's gradient for one token depends on where all the others went. So the batch is
         # then one item, which is recomputed or split if it does not fit.

@@ -1,6 +1,5 @@
 """`TrainerRankMixin`: transformers' `Trainer`, with steps and evaluation that fit in memory."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -17,6 +16,7 @@ from trainer_rank.integrations.batch import (
     CollatedBatch,
     is_flattened,
     raising_on_every_rank,
+    with_media_divided,
 )
 from trainer_rank.integrations.core import (
     EVALUATED_POLICY,
@@ -38,7 +38,6 @@ from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.patching import patched
 
 _CACHE_KEYS = ("cache", "past_key_values")  # the name differs between versions of transformers
-_MEDIA_KEYS = ("pixel_values", "pixel_values_videos", "input_features")
 _OWN_LOOP = (
     "To keep that code, use the stock Trainer, or move it into a loop of your own over "
     "forward_micro_batches(from_padded(...))"
@@ -81,7 +80,6 @@ class TrainerRankMixin(TrainerCore):
         _check_trainer(self)
         if self.train_dataset is not None:  # evaluation can fall back on the stock step
             settings.check_model(self.model, is_placed=settings.has_placed_its_model(self))
-            settings.check_no_media(self.train_dataset, _collated_media(self))
 
     @interruptible
     def training_step(
@@ -181,7 +179,7 @@ class _EvaluationStep:
             self._batch, self._stock = self._read_sequences()
         if self._batch is None:
             with raising_on_every_rank(role.rank):
-                rows_of(self._inputs)
+                self._rows()
             self._stock = StockLoss.of(trainer, role, frozenset(self._inputs), has_items=True)
         if ignore_keys is None:
             ignore_keys = getattr(trainer.model.config, "keys_to_ignore_at_inference", _CACHE_KEYS)
@@ -220,6 +218,9 @@ class _EvaluationStep:
             self._trainer, self._role, inputs, has_items=True, keep_unscored=self._predicts
         )
 
+    def _rows(self) -> Rows:
+        return rows_of(with_media_divided(self._inputs, self._trainer.model))
+
     def _targets(self) -> Tensor:
         """Returns `[B, T]` ids: under each token, the one that the stock loss scores after it."""
         if "labels" not in self._inputs:
@@ -254,7 +255,7 @@ class _EvaluationStep:
                     )
                     return total.terms(), predictions
         total = LossSum(stock, device)
-        rows, score = rows_of(self._inputs), partial(total.add_logits, targets)
+        rows, score = self._rows(), partial(total.add_logits, targets)
         predictions = predictor.by_rows(role.rank, forward, rows, stock.layout, wanted, score)
         return total.terms(), predictions
 
@@ -291,19 +292,6 @@ def _check_trainer(trainer: TrainerRankMixin) -> None:
             "Set label_smoothing_factor=0 to train without smoothing",
         )
     settings.check_engine(trainer)
-
-
-def _collated_media(trainer: TrainerRankMixin) -> list[str]:
-    """The columns of images, video or audio that are sure to be in a batch if the data has them."""
-    from transformers import DataCollatorWithFlattening
-
-    collator = trainer.data_collator
-    is_stock = getattr(collator, "__module__", "").startswith("transformers.")
-    if not is_stock or isinstance(collator, DataCollatorWithFlattening):
-        return []
-    model = without_peft(trainer.model)
-    used = inspect.signature(model.forward).parameters
-    return [key for key in _MEDIA_KEYS if key in used or not trainer.args.remove_unused_columns]
 
 
 def _check_evaluation(trainer: TrainerRankMixin, predicts: bool) -> None:

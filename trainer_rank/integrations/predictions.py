@@ -21,7 +21,7 @@ from torch.nn.functional import pad
 from trainer_rank.inputs import ForwardInput
 from trainer_rank.integrations.batch import CollatedBatch
 from trainer_rank.integrations.layout import StockLayout
-from trainer_rank.integrations.rows import Rows, RowSlicer, select
+from trainer_rank.integrations.rows import Rows, RowSlicer, has_rows_without_media, select
 from trainer_rank.loop.budget import Budget
 from trainer_rank.rank import TrainerRank
 from trainer_rank.requests import IGNORE
@@ -142,6 +142,8 @@ class Predictor:
             holds_logits = budget.used_bytes > count * width * layout.vocabulary
             later_row_bytes = width * layout.vocabulary * (itemsize + spare_bytes)
             fewest = _fewest_rows(rows, layout)
+            if self._trainer.is_fsdp_enabled and has_rows_without_media(rows):
+                fewest = count  # a slice of those would not join the encoders' collectives
             for span in self._slicer.slices(forward, rows, budget, rank, fewest, later_row_bytes):
                 take(span)
             return self._result(predictions, budget, holds_logits)
@@ -171,8 +173,8 @@ class Predictor:
             predictions.add(*places[group[0]], logits)
 
         requests = [
-            ForwardInput(input_tokens=tokens, logits=True, router_logits=router_logits)
-            for tokens in batch.tokens
+            ForwardInput(input_tokens=tokens, logits=True, router_logits=router_logits, media=media)
+            for tokens, media in zip(batch.tokens, batch.media, strict=True)
         ]
         with closing(Budget(self._device, rank.memory_budget)) as budget:
             axes: list[_Axis] = [1] if count == 1 else [1, 0]

@@ -7,7 +7,7 @@ what it has set up. None of them waits for another process: each process raises 
 
 import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -114,23 +114,6 @@ def check_peft_config(config: Any) -> None:
     """Anything that is not one of PEFT's configs is left to TRL, which names the mistake."""
     if hasattr(config, "peft_type"):
         check_adapter("default", config)
-
-
-def check_no_media(dataset: Any, columns: Iterable[str]) -> None:
-    """Raises if the first example has something in one of these columns, which the model reads."""
-    if isinstance(dataset, list):
-        present = dataset[0] if dataset and isinstance(dataset[0], Mapping) else ()
-    else:  # a stream may not know its columns, and its first batch is then refused
-        present = getattr(dataset, "column_names", None) or ()
-    for column in columns:
-        if column in present and isinstance(example := next(iter(dataset), None), Mapping):
-            value = example.get(column)
-            if value is not None and not (isinstance(value, list) and not value):
-                raise TrainerRankRuntimeSupportError(
-                    f"train_dataset has the column {column!r}, but trainer_rank runs only text. "
-                    "Use the stock trainer for images, video and audio, or remove the column if "
-                    "the model is not meant to see it."
-                )
 
 
 def plain_checkpointing(args: Any, model: nn.Module) -> list[Patch]:

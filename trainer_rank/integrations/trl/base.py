@@ -13,7 +13,12 @@ from torch import nn
 from trainer_rank.errors import TrainerRankMemoryError, TrainerRankRuntimeSupportError
 from trainer_rank.inputs import Unset
 from trainer_rank.integrations import settings
-from trainer_rank.integrations.batch import CollatedBatch, is_flattened, raising_on_every_rank
+from trainer_rank.integrations.batch import (
+    CollatedBatch,
+    is_flattened,
+    raising_on_every_rank,
+    with_media_divided,
+)
 from trainer_rank.integrations.core import (
     EVALUATED_POLICY,
     POLICY,
@@ -22,7 +27,7 @@ from trainer_rank.integrations.core import (
     TrainerCore,
     explaining_memory_errors,
 )
-from trainer_rank.integrations.layout import StockLayout, measure_layout
+from trainer_rank.integrations.layout import StockLayout, kind_of_batch, measure_layout
 from trainer_rank.integrations.predictions import Predictor, Wanted
 from trainer_rank.integrations.rows import rows_of
 from trainer_rank.integrations.trl.calls import FusedCall, ModelCall, running_own_forward
@@ -56,7 +61,8 @@ class TrlTrainer(TrainerCore):
 
     1. While TRL computes a loss or reference log-probs, calls of its models are diverted, ahead of
        DDP's and FSDP2's hooks (`diverting.py`). At any other time the models are as TRL left them.
-    2. A call's tensors are read as requests without padding (`calls.py`).
+    2. A call's tensors are read as requests without padding, each with its share of any images
+       (`calls.py`).
     3. The requests run within the budget, as one item, and their outputs are padded again. One
        item is recomputed or split as far as need be, and is exact for a loss that couples its rows.
     4. The loop of a pass with gradients stays open until the training step ends. So it measures
@@ -79,8 +85,6 @@ class TrlTrainer(TrainerCore):
 
     # The key of the batch that TRL's `prediction_step` returns as the labels, beside the logits.
     _LABELS_KEY: ClassVar[str | None] = None
-    # The columns that TRL would pass to the model as images. It ignores those of other media.
-    _IMAGE_COLUMNS: ClassVar[tuple[str, ...]] = ("images", "image")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._check_arguments(settings.by_name(super(TrainerCore, self).__init__, args, kwargs))
@@ -143,7 +147,7 @@ class TrlTrainer(TrainerCore):
 
     def _check_arguments(self, given: Mapping[str, Any]) -> None:
         """Raises for what the constructor's arguments show, before TRL loads or tokenises."""
-        from transformers import PreTrainedTokenizerBase, TrainingArguments
+        from transformers import TrainingArguments
 
         args = given.get("args")
         if isinstance(args, TrainingArguments):
@@ -153,9 +157,6 @@ class TrlTrainer(TrainerCore):
         if _calls_reference(args, given.get("ref_model")):
             settings.check_model(given["ref_model"])
         settings.check_peft_config(given.get("peft_config"))
-        is_text_only = isinstance(given.get("processing_class"), PreTrainedTokenizerBase)
-        if not is_text_only and "data_collator" not in given:
-            settings.check_no_media(given.get("train_dataset"), self._IMAGE_COLUMNS)
 
     def _other_models(self) -> dict[str, nn.Module | None]:
         """The models besides the policy whose calls are answered, by the names of their roles."""
@@ -281,7 +282,9 @@ class TrlTrainer(TrainerCore):
     def __predictions(self, diverted: Diverted, predictor: Predictor, labels: torch.Tensor) -> Any:
         """Runs the batch in parts, and returns its logits, which may be preprocessed already."""
         role, given = self._role_of(diverted.called), diverted.keywords
-        rows = rows_of({key: value for key, value in given.items() if key not in _NOT_FOR_LOGITS})
+        given = {key: value for key, value in given.items() if key not in _NOT_FOR_LOGITS}
+        model = unwrap(diverted.called).module
+        rows = rows_of(with_media_divided(given, model))
         ids = rows["input_ids"]
         width = predictor.agree(ids.shape[1])
         assert width is not None  # every process is here, with a width
@@ -291,11 +294,11 @@ class TrlTrainer(TrainerCore):
             return diverted.usual(**part, use_cache=False)
 
         # If a sequence does not fit, the rows pass the budget, and the predictor says so.
-        with self._running(unwrap(diverted.called).module), suppress(TrainerRankMemoryError):
+        with self._running(model), suppress(TrainerRankMemoryError):
             layout = _layout_of(role, frozenset(rows))
             if is_flattened(rows):
                 unlabelled = {**rows, "labels": torch.full_like(ids, IGNORE)}
-                batch = CollatedBatch.read(unlabelled, keep_unscored=True)
+                batch = CollatedBatch.read(unlabelled, model, keep_unscored=True)
                 return predictor.by_sequences(role.rank, batch, layout, wanted)
         return predictor.by_rows(role.rank, forward, rows, layout, wanted)
 
@@ -344,9 +347,10 @@ def _without_offloading(kind: type) -> list[Patch]:
 
 def _layout_of(role: Role, keys: frozenset[str]) -> StockLayout:
     """What the stock forward makes of padding and packing, in batches that have these keys."""
-    keys -= {"labels", "shift_labels"}
+    module = unwrap(role.model).module
+    keys = kind_of_batch(keys, module) - {"labels", "shift_labels"}
     if keys not in role.measured:
-        model = CausalLM(unwrap(role.model).module)
+        model = CausalLM(module)
         with model.precision():
             role.measured[keys] = measure_layout(model, keys, use_cache=False)
     layout: StockLayout = role.measured[keys]

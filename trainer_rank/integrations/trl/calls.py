@@ -27,6 +27,7 @@ from trainer_rank.integrations.batch import KEYS, CollatedBatch
 from trainer_rank.integrations.loss import RouterLoss
 from trainer_rank.integrations.padded import read_padded
 from trainer_rank.model.discovery import without_peft
+from trainer_rank.model.media.batches import media_names
 from trainer_rank.model.routers import has_routers
 from trainer_rank.outputs import ForwardOutput
 from trainer_rank.requests import IGNORE, STATISTICS, Ints
@@ -47,7 +48,6 @@ _FUSED_KEYS = KEYS | {
 }
 # TRL passes the whole batch to a classifier, and reads `margin` itself.
 _CLASSIFIER_KEYS = {"input_ids", "attention_mask", "margin", "use_cache"}
-_OF_OTHER_MEDIA = ("pixel", "image", "video", "audio", "input_features")
 
 
 class ModelCall(Protocol):
@@ -74,7 +74,8 @@ class FusedCall:
 
     def __init__(self, model: Any, given: Mapping[str, Any], only_log_probs: bool) -> None:
         self._given = given
-        check_keywords(given, _FUSED_KEYS)
+        media = set(media_names(model, given.keys() - _FUSED_KEYS))
+        check_keywords(given, _FUSED_KEYS | media)
         head, self._config = _fused_head_of(model), model.config.get_text_config()
         self._float32_head = model.get_output_embeddings() if head.cast_lm_head_to_fp32 else None
         self._temperature = head.temperature
@@ -84,17 +85,15 @@ class FusedCall:
         self._wants_router_loss = bool(given.get("output_router_logits", by_config))
         self.has_router_loss = self._wants_router_loss and has_routers(model)
 
-        tensors = {key: given[key] for key in given.keys() & KEYS}
+        tensors = {key: given[key] for key in given.keys() & (KEYS | media)}
         if "shift_labels" in tensors:
             tensors.setdefault("labels", tensors["shift_labels"])
-        self.batch = CollatedBatch.read(tensors, keep_unscored=self.has_router_loss)
+        self.batch = CollatedBatch.read(tensors, model, keep_unscored=self.has_router_loss)
         self._rows, self.width = given["input_ids"].shape
         self._is_shifted = "shift_labels" in given
         support, scored = self._per_sequence("support_ids"), self._per_sequence("score_ids")
-        self.requests = [
-            self._request(*parts)
-            for parts in zip(self.batch.tokens, self.batch.targets, support, scored, strict=True)
-        ]
+        parts = self.batch.tokens, self.batch.targets, self.batch.media, support, scored
+        self.requests = [self._request(*own) for own in zip(*parts, strict=True)]
 
     @contextmanager
     def precision(self) -> Iterator[None]:
@@ -126,7 +125,12 @@ class FusedCall:
         return getattr(utils, "FusedCausalLMOutput", ModelOutput)(loss=loss, **fields)
 
     def _request(
-        self, tokens: Ints, targets: Ints, support: Ints | None, scored: Ints | None
+        self,
+        tokens: Ints,
+        targets: Ints,
+        media: Mapping[str, Any] | None,
+        support: Ints | None,
+        scored: Ints | None,
     ) -> DetailedInput:
         if scored is not None:  # they become further targets, after the label
             ignored = (scored < 0) | (targets == IGNORE)[:, None]
@@ -139,6 +143,7 @@ class FusedCall:
             statistics=tuple(name for name in STATISTICS if name in self._extras),
             support_tokens=support,
             router_logits=self.has_router_loss,
+            media=media,
         )
 
     def _per_sequence(self, key: str) -> Sequence[Ints | None]:
@@ -230,18 +235,12 @@ def _field_of(outputs: Sequence[ForwardOutput], name: str) -> list[torch.Tensor]
 def check_keywords(given: Iterable[str], known: Set[str]) -> None:
     """Refuses a call that has a keyword whose effect would be lost."""
     unknown = sorted(set(given) - known)
-    if not unknown:
-        return
-    found = f"The trainer passes {', '.join(unknown)} to the model"
-    if any(word in name for name in unknown for word in _OF_OTHER_MEDIA):
+    if unknown:
         raise TrainerRankRuntimeSupportError(
-            f"{found}, but trainer_rank runs only text. Use the stock trainer for images, video "
-            "and audio."
+            f"The trainer passes {', '.join(unknown)} to the model, which trainer_rank does not "
+            "know for it and will not ignore. If the model does not need it, leave it out of the "
+            "collator's batch. Otherwise use the stock trainer."
         )
-    raise TrainerRankRuntimeSupportError(
-        f"{found}, which trainer_rank does not know and will not ignore. If the model does not "
-        "need it, leave it out of the collator's batch. Otherwise use the stock trainer."
-    )
 
 
 class _FusedHead(NamedTuple):

@@ -16,7 +16,12 @@ from trainer_rank.attention.layout import pad
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.head.protocol import Transform
 from trainer_rank.inputs import ForwardInput
-from trainer_rank.integrations.batch import TOKEN_TYPE_KEYS, CollatedBatch, raising_on_every_rank
+from trainer_rank.integrations.batch import (
+    TOKEN_TYPE_KEYS,
+    CollatedBatch,
+    raising_on_every_rank,
+    with_media_divided,
+)
 from trainer_rank.integrations.core import Role, explaining_memory_errors
 from trainer_rank.integrations.settings import check_model
 from trainer_rank.integrations.trl.base import stock_trainer
@@ -31,6 +36,7 @@ from trainer_rank.loop.budget import Budget, sharing
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checks.trials import Trials, sample_tokens
 from trainer_rank.model.logit_transform import RecordedTransform
+from trainer_rank.model.media.batches import ByRow, media_names
 from trainer_rank.model.neftune import noise_at_width
 from trainer_rank.model.no_trace import restoring_state
 from trainer_rank.outputs import ForwardOutput, MicroBatch
@@ -50,14 +56,18 @@ class _Call(NamedTuple):
     """One of TRL's calls for a model's hidden states."""
 
     model: nn.Module
-    tensors: dict[str, Tensor]
+    tensors: dict[str, Any]
 
     def read(self, rows: Tensor, is_scored: Tensor) -> CollatedBatch:
         """Reads some of its rows. `is_scored` covers their last columns."""
-        tensors = {key: value[rows] for key, value in self.tensors.items()}
+        tensors: dict[str, Any] = {
+            key: value.of_rows(rows.tolist()) if isinstance(value, ByRow) else value[rows]
+            for key, value in with_media_divided(self.tensors, self.model).items()
+        }
         ids = tensors["input_ids"]
         is_scored = nn.functional.pad(is_scored, (ids.shape[1] - is_scored.shape[1], 0))
-        return CollatedBatch.read({**tensors, "labels": ids.masked_fill(is_scored == 0, IGNORE)})
+        labels = ids.masked_fill(is_scored == 0, IGNORE)
+        return CollatedBatch.read({**tensors, "labels": labels}, self.model)
 
 
 @dataclass(eq=False)
@@ -161,7 +171,7 @@ class DistillationTrainer(SamplingTrainer, stock_trainer("DistillationTrainer"))
         if self.__calls is None:
             raise _outside_trls_loss("calls _get_last_hidden_state")
         given = {key: v for key, v in {**(image_inputs or {}), **more}.items() if v is not None}
-        check_keywords(given, set(TOKEN_TYPE_KEYS))
+        check_keywords(given, {*TOKEN_TYPE_KEYS, *media_names(unwrapped_model, given)})
         rows = torch.arange(len(input_ids), device=input_ids.device)
         numbers = torch.stack([torch.full_like(rows, len(self.__calls)), rows], dim=1)
         given |= {"input_ids": input_ids, "attention_mask": attention_mask}
@@ -174,7 +184,7 @@ class DistillationTrainer(SamplingTrainer, stock_trainer("DistillationTrainer"))
         role, lessons = self._role_of(student), list[_Lesson]()
 
         def run(answer: Callable[[dict[str, Any]], Any]) -> Any:
-            with Undo(self.__forget_calls), answering_divergences(answer):
+            with Undo(self.__forget_calls), answering_divergences(answer), self._sharing_images():
                 self.__calls = []
                 return stock_loss(student, *args, **kwargs)
 
@@ -319,8 +329,10 @@ class DistillationTrainer(SamplingTrainer, stock_trainer("DistillationTrainer"))
 
 def _requests(batch: CollatedBatch) -> list[ForwardInput]:
     return [
-        ForwardInput(input_tokens=tokens, hidden_states=True, output_mask=targets != IGNORE)
-        for tokens, targets in zip(batch.tokens, batch.targets, strict=True)
+        ForwardInput(
+            input_tokens=tokens, hidden_states=True, output_mask=targets != IGNORE, media=media
+        )
+        for tokens, targets, media in zip(batch.tokens, batch.targets, batch.media, strict=True)
     ]
 
 

@@ -11,9 +11,11 @@ import torch
 from torch import nn
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
+from trainer_rank.integrations.batch import KEYS, TOKEN_TYPE_KEYS
 from trainer_rank.integrations.core import MeasuredLoop
 from trainer_rank.integrations.trl.base import Caller, TrlTrainer, active_adapter, stock_trainer
 from trainer_rank.integrations.trl.calls import ClassifierCall, FusedCall, ModelCall
+from trainer_rank.model.media.batches import media_names
 from trainer_rank.outputs import ForwardOutput
 from trainer_rank.sharding.wrappers import unwrap
 from trainer_rank.utils.checking import Tolerances
@@ -149,8 +151,17 @@ class _CallKey(NamedTuple):
 
 def _equal(first: object, second: object) -> bool:
     if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
-        return torch.equal(first, second)
+        return first is second or torch.equal(first, second)
     return first is second
+
+
+def _with_media(diverted: Diverted, batch: Mapping[str, Any]) -> Diverted:
+    """KTO's `compute_ref_log_probs` leaves the batch's media out of its calls, though its loss does
+    not. Its mismatched pairs have their own token types, under names that begin with `KL_`."""
+    names = media_names(unwrap(diverted.called).module, batch.keys() - KEYS)
+    prefix = "" if diverted.keywords["input_ids"] is batch["input_ids"] else "KL_"
+    types = {key: batch[prefix + key] for key in TOKEN_TYPE_KEYS if prefix + key in batch}
+    return diverted._replace(kwargs={name: batch[name] for name in names} | types | diverted.kwargs)
 
 
 class _PreferenceTrainer(TrlTrainer):
@@ -165,6 +176,7 @@ class _PreferenceTrainer(TrlTrainer):
 
     _LABELS_KEY = "input_ids"
     __kept: list[tuple[_CallKey, Any]] | None = None  # while TRL's own loss runs in training
+    __batch: Mapping[str, Any] = {}  # of that loss
 
     def compute_ref_log_probs(self, *args: Any, **kwargs: Any) -> Any:
         """Runs TRL's method within the budget."""
@@ -176,7 +188,7 @@ class _PreferenceTrainer(TrlTrainer):
         loss = super()._compute_loss
         if self._training_loop is None or not loss.__module__.startswith("trl."):
             return loss(model, inputs, *args, **kwargs)
-        self.__kept = []
+        self.__kept, self.__batch = [], inputs
         try:
             if not self.args.precompute_ref_log_probs:
                 reference = self.model if self.ref_model is None else self.ref_model
@@ -184,11 +196,13 @@ class _PreferenceTrainer(TrlTrainer):
             with self._diverting_calls(Caller.TRL):
                 return loss(model, inputs, *args, **kwargs)
         finally:
-            self.__kept = None
+            self.__kept, self.__batch = None, {}
 
     def _answer_call(self, diverted: Diverted, caller: Caller) -> Any:
         if self.__kept is None or torch.is_grad_enabled() or not self._is_for_requests(diverted):
             return super()._answer_call(diverted, caller)
+        if caller is Caller.TRL_FOR_LOG_PROBS:
+            diverted = _with_media(diverted, self.__batch)
         key = _CallKey.of(diverted)
         for earlier, answer in self.__kept:
             if earlier.equals(key):
@@ -209,8 +223,6 @@ class KTOTrainer(_PreferenceTrainer, stock_trainer("KTOTrainer")):  # type: igno
 
 class RewardTrainer(TrlTrainer, stock_trainer("RewardTrainer")):  # type: ignore[misc]
     """TRL's `RewardTrainer`, which also takes `memory_budget` and `rank_options`."""
-
-    _IMAGE_COLUMNS = ()
 
     def _is_for_requests(self, diverted: Diverted) -> bool:
         return True

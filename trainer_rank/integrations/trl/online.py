@@ -62,7 +62,8 @@ class _OnlineTrainer(SamplingTrainer):
         wants_more = wants_router_loss or call.arguments.get("compute_entropy", True)
         if not wants_router_loss:  # which TRL averages over its slices of `batch_size` rows
             call.arguments.pop("batch_size", None)
-        with self._diverting_calls(Caller.TRL if wants_more else Caller.TRL_FOR_LOG_PROBS):
+        caller = Caller.TRL if wants_more else Caller.TRL_FOR_LOG_PROBS
+        with self._diverting_calls(caller), self._sharing_images():
             return method(*call.args, **call.kwargs)
 
 

@@ -1,11 +1,17 @@
 """What the trainers that sample share: TRL's call of `generate` goes to the policy's rank."""
 
+import hashlib
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
+from trainer_rank.integrations.batch import KEYS, with_media_divided
 from trainer_rank.integrations.core import explaining_memory_errors
 from trainer_rank.integrations.trl.base import TrlTrainer
+from trainer_rank.model.media.batches import ByRow
 from trainer_rank.sharding.fsdp2_state import is_unit
 from trainer_rank.sharding.wrappers import unwrap
 from trainer_rank.utils.patching import patched, shadow
@@ -39,7 +45,7 @@ class SamplingTrainer(TrlTrainer):
                 self.__any_rank_samples(True)
                 return self.__sample(*arguments, **options)
 
-        with patched([shadow(model, "generate", generate)]):
+        with patched([shadow(model, "generate", generate)]), self._sharing_images():
             return super()._generate_single_turn(*args, **kwargs)
 
     def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
@@ -49,6 +55,37 @@ class SamplingTrainer(TrlTrainer):
             no_rows = torch.empty(0, 1, dtype=torch.long, device=self.args.device)
             self.__sample(no_rows, generation_config=self.generation_config)
         return result
+
+    def _sharing_images(self) -> AbstractContextManager[object]:
+        """A block in which TRL processes equal images once, and leaves them on the host.
+
+        It would process them again for each row, and move them all to the device. What it gets in
+        their place can be read only by our answers to its calls.
+        """
+        name = "_get_image_inputs"  # before TRL 1.21 there is none
+        if not hasattr(self, name) or self._is_overridden(name):
+            return nullcontext()
+        return patched([shadow(self, name, partial(self.__image_inputs, getattr(self, name)))])
+
+    def __image_inputs(
+        self, process: Callable[..., Any], images: Sequence[Any], input_ids: torch.Tensor
+    ) -> dict[str, Any]:
+        firsts = _first_equal_rows(images)
+
+        def move_tokens(inputs: Mapping[str, Any]) -> dict[str, Any]:
+            return {
+                key: value.to(input_ids.device) if key in KEYS else value
+                for key, value in inputs.items()
+            }
+
+        distinct = sorted(set(firsts))
+        with patched([shadow(self, "_prepare_input", move_tokens)]):
+            inputs: dict[str, Any] = process([images[row] for row in distinct], input_ids)
+        divided = with_media_divided(inputs | {"input_ids": input_ids[distinct]}, self.model)
+        places = list(map(distinct.index, firsts))
+        return inputs | {
+            key: value.of_rows(places) for key, value in divided.items() if isinstance(value, ByRow)
+        }
 
     def _kept_bytes(self) -> int:
         """TRL keeps the scored completions until it has their successors. Its batches are views."""
@@ -65,3 +102,21 @@ class SamplingTrainer(TrlTrainer):
         if not is_unit(unwrap(self.model).module):
             return has_rows
         return bool(self._policy_role().rank.reduce(torch.tensor(int(has_rows))))
+
+
+def _first_equal_rows(images: Sequence[Any]) -> list[int]:
+    """For each row, the first that has the same images. A data set decodes them for each row."""
+    firsts: dict[Hashable, int] = {}
+    keys = (tuple(map(_content_of, of_row or ())) for of_row in images)
+    return [firsts.setdefault(key, row) for row, key in enumerate(keys)]
+
+
+def _content_of(image: Any) -> Hashable:
+    """A value that only equal images have in common."""
+    from PIL.Image import Image
+
+    if not isinstance(image, Image):
+        return image if isinstance(image, str) else id(image)
+    digest = hashlib.sha256(image.tobytes()).digest()
+    # A processor may turn an image as its EXIF data say, and fill what is transparent.
+    return image.mode, image.size, digest, repr((image.getpalette(None), image.info))
