@@ -47,6 +47,15 @@ class EncoderBytes(NamedTuple):
     backward_alone: int = 0  # the peak of backward's own allocations
 
 
+class WholeBytes(NamedTuple):
+    """What FSDP2 takes for the encoders' weights, on every rank, whether or not it has media."""
+
+    weights: int = 0
+    gathering: int = 0  # beside them, before the encoders run
+    gradients: int = 0  # whole, until the encoders' backward has ended
+    reducing: int = 0  # beside the weights and the gradients, after that
+
+
 @dataclass(frozen=True, eq=False)
 class MediaMemory:
     """The memory of one call's media.
@@ -57,6 +66,7 @@ class MediaMemory:
         gradients: The bytes of the gradient of each parameter that the encoders train.
         plans: The ways in which a trained encoder can run.
         layers: How many the language model has.
+        whole: It is counted for every plan, since another rank's may have media.
     """
 
     sizes: Mapping[bytes, MediaSize]
@@ -64,6 +74,7 @@ class MediaMemory:
     gradients: Mapping[ForwardKey, Mapping[str, int]]
     plans: Sequence[EncoderPlan]
     layers: int
+    whole: WholeBytes
     _predicted: dict[object, EncoderBytes] = field(default_factory=dict)
 
     def size(self, request: Request) -> MediaSize:
@@ -76,7 +87,7 @@ class MediaMemory:
         work = sum(self.size(request).work for request in trained)
         return [(plan, plan * work) for plan in (self.plans if trained else self.plans[:1])]
 
-    def encoders(self, requests: Iterable[Request], plan: EncoderPlan) -> EncoderBytes:
+    def encoders(self, requests: Sequence[Request], plan: EncoderPlan) -> EncoderBytes:
         """The memory of encoding all their media, one after another. Backward goes in reverse."""
         each = [self._encoder(request, plan) for request in requests_to_encode(requests)]
         forward = level = backward = freed = 0
@@ -87,6 +98,13 @@ class MediaMemory:
             freed += cost.feature_gradients
         gradients = sum(cost.feature_gradients for cost in each)
         alone = max((cost.backward_alone for cost in each), default=0)
+        whole = self.whole
+        forward = whole.weights + max(forward, whole.gathering)
+        if whole.gradients and any(request.grad for request in requests):
+            backward, alone = (
+                whole.weights + max(whole.gathering, whole.gradients + max(peak, whole.reducing))
+                for peak in (backward, alone)
+            )
         return EncoderBytes(forward, level, gradients, backward, alone)
 
     def with_front_ends(self, child: Child, peaks: Peaks) -> Peaks:

@@ -96,7 +96,8 @@ class PlanMemory:
 
         encoders = EncoderBytes()
         if self.media is not None and children:
-            encoders = self.media.encoders(requests_of(children), children[0].encoder)
+            plan = max(child.encoder for child in children)  # FSDP2's dummies have none
+            encoders = self.media.encoders(requests_of(children), plan)
         forward = between_forwards = encoders.forward
         level, outputs = encoders.retained, 0
         trained, any_is_kept = [], False
@@ -267,8 +268,9 @@ class PlanMemory:
                 alone = max(alone, most_gradients + cost.backward_alone)
                 freed += cost.released + excess
             gradients = gradients_after
-        if of_features := encoders.feature_gradients:
-            level = gradients - freed if trained[0].child.encoder else max(0, gradients - freed)
+        if (of_features := encoders.feature_gradients) or encoders.backward:
+            is_replayed = any(child.encoder for child, _, _ in trained)
+            level = gradients - freed if is_replayed else max(0, gradients - freed)
             in_encoders = level + encoders.backward + self._hooked_in_encoders(done)
             before_replays = [*before_replays, in_encoders] if before_replays else []
             peak = max(peak, in_encoders) + of_features

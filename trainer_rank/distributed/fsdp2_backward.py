@@ -9,11 +9,13 @@ import torch
 
 from trainer_rank.distributed.coordinator import Outputs
 from trainer_rank.execution.chunks import Chunks, join_pieces
+from trainer_rank.execution.encoding import CutFeature, Encodings
 from trainer_rank.execution.replay import Replays
 from trainer_rank.execution.runner import Runner, watch_for_backward
 from trainer_rank.memory.tracker import MemoryMonitor
 from trainer_rank.outputs import ForwardOutput, differentiable_tensors
 from trainer_rank.planning.balance import AlignedForward
+from trainer_rank.planning.plan import Child
 from trainer_rank.sharding.base import ForwardOrder
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.precision import gradient_mode
@@ -60,6 +62,9 @@ class DeferredBackward:
 
     Each child's gradients are thus reduce-scattered before the next child's are computed.
 
+    If any rank has media, all join one more pass before the children, in which each encodes its
+    own. The children read the features as leaves, and the encoders' backward is a last joint pass.
+
     Args:
         runner: Runs the children.
         scale: A factor on the outputs' gradients.
@@ -72,16 +77,21 @@ class DeferredBackward:
         self._graphs: list[_ChildGraph] | None = []  # None once they are used or dropped
         self._monitor: MemoryMonitor | None = None
         self._replays: Replays | None = None
+        self._encoders: list[CutFeature] | None = None  # if they have a graph on any rank
 
     def forward(self, forwards: Sequence[AlignedForward], monitor: MemoryMonitor) -> Outputs:
         outputs: Outputs = {}
-        any_is_replayed = any(aligned.child.replayed for aligned in forwards)
+        any_is_replayed = any(
+            aligned.child.replayed or aligned.child.encoder for aligned in forwards
+        )
         self._replays = replays = Replays(self._runner.model) if any_is_replayed else None
         children = [aligned.child for aligned in forwards]
         chunks = Chunks(children, self._runner.new_store, separate_backwards=True)
+        encodings = self._encode([aligned.own for aligned in forwards if aligned.own])
         for aligned, child in zip(forwards, children, strict=True):
             with nullcontext() if aligned.is_dummy else monitor.child(), gradient_mode(child.grad):
-                found = self._run_child(aligned, replays if child.replayed else None, chunks)
+                own_replays = replays if child.replayed else None
+                found = self._run_child(aligned, own_replays, chunks, encodings)
             if not aligned.is_dummy:
                 outputs.update(zip(child.tree.requests, found, strict=True))
             del found
@@ -89,6 +99,17 @@ class DeferredBackward:
         join_pieces(children, outputs)
         watch_for_backward(outputs.values(), monitor)
         return outputs
+
+    def _encode(self, children: Sequence[Child]) -> Encodings | None:
+        model, has_media = self._runner.model, any(child.tree.has_media for child in children)
+        if not (self._runner.joins_encoders and model.sharding.on_any_rank(has_media)):
+            return None
+        with model.whole_encoders():
+            encodings = self._runner.encode(children, self._replays)
+        features = encodings.cut_from_the_encoders()
+        if model.sharding.on_any_rank(bool(features)):
+            self._encoders = features
+        return encodings
 
     def _detached(self, outputs: Outputs, monitor: MemoryMonitor) -> Outputs:
         tensors = differentiable_tensors(outputs.values())
@@ -125,7 +146,9 @@ class DeferredBackward:
     def backward(self, needed: Sequence[bool]) -> None:
         """Runs the backward of each child that any rank needs, and frees all the graphs."""
         graphs, sharding = self._unused_graphs(), self._runner.model.sharding
+        encoders = self._encoders
         self.drop()
+        read = [graph.aligned.child for graph in graphs if graph.has_gradients]
         for is_needed in reversed(needed):
             graph = graphs.pop()
             if not is_needed:
@@ -134,13 +157,16 @@ class DeferredBackward:
                 with sharding.forward():
                     self._replay(graph)
             sharding.backward(graph.root, graph.order, ignored=graph.ignored_inputs)
+        if encoders is not None and any(needed):
+            model = self._runner.model
+            sharding.whole_backward(model.front_end.parts, _root_of(encoders, read, model.device))
         if self._replays is not None:  # now, while the other ranks can still hear of a failure
             self._replays.confirm()
         if self._monitor is not None:
             self._monitor.backward_ends()
 
     def drop(self) -> None:
-        self._graphs, self.was_reached = None, False
+        self._graphs, self._encoders, self.was_reached = None, None, False
 
     def _unused_graphs(self) -> list[_ChildGraph]:
         if self._graphs is None:
@@ -151,11 +177,15 @@ class DeferredBackward:
         return self._graphs
 
     def _run_child(
-        self, aligned: AlignedForward, replays: Replays | None, chunks: Chunks
+        self,
+        aligned: AlignedForward,
+        replays: Replays | None,
+        chunks: Chunks,
+        encodings: Encodings | None,
     ) -> list[ForwardOutput]:
         child = aligned.child
         with self._runner.model.sharding.forward() as order, chunks.carry(child) as carry:
-            hidden, outputs = self._runner.run_child(child, replays, carry)
+            hidden, outputs = self._runner.run_child(child, replays, carry, encodings)
         if child.grad:
             link = chunks.links.get(child.chunk)
             tensors = differentiable_tensors(outputs)
@@ -173,6 +203,20 @@ class DeferredBackward:
         else:
             with gradient_mode(False):
                 self._runner.run_child(graph.aligned.dummy, None)
+
+
+def _root_of(features: list[CutFeature], read: Sequence[Child], device: torch.device) -> Any:
+    """A scalar whose backward gives the features what their leaves have collected, if the children
+    that this rank's loss has `read` have them. It empties `features`, so backward can free them."""
+    keys = {r.encoding_key for child in read for r in child.tree.requests if r.media is not None}
+    used = [cut for cut in features if cut.key in keys and cut.leaf.grad is not None]
+    features.clear()
+    gradients = [cut.leaf.grad for cut in used]
+    for cut in used:
+        cut.leaf.grad = None
+    with gradient_mode(True):
+        leaf = _leaf(device)
+        return _SupplyGradients.apply(leaf, gradients, leaf, None, *(cut.feature for cut in used))
 
 
 def _leaf(device: torch.device) -> torch.Tensor:

@@ -6,7 +6,8 @@ last. The media are on the device only while they are encoded.
 """
 
 from collections.abc import Iterable, Sequence, Set
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -21,6 +22,14 @@ from trainer_rank.requests import Request
 from trainer_rank.utils.patching import Args, Function, Kwargs, Patch, call_patched, last_hook
 from trainer_rank.utils.precision import gradient_mode
 from trainer_rank.utils.torch_internals import leaves_of
+
+
+class CutFeature(NamedTuple):
+    """A feature with its graph, and the leaf that the children read in its place."""
+
+    key: object  # the requests' `encoding_key`
+    feature: torch.Tensor
+    leaf: torch.Tensor
 
 
 class Encodings:
@@ -62,6 +71,20 @@ class Encodings:
     def trained_features(self) -> list[torch.Tensor]:
         encodings = self._by_content.values()
         return [part for encoding in encodings for part in encoding.features if part.requires_grad]
+
+    def cut_from_the_encoders(self) -> list[CutFeature]:
+        """Makes the children's backwards stop at the features, and leave their gradients there."""
+        cuts: list[CutFeature] = []
+
+        def cut(key: object, feature: torch.Tensor) -> torch.Tensor:
+            if not feature.requires_grad:
+                return feature
+            cuts.append(CutFeature(key, feature, feature.detach().requires_grad_()))
+            return cuts[-1].leaf
+
+        for key, encoding in self._by_content.items():
+            self._by_content[key] = encoding.with_features(partial(cut, key))
+        return cuts
 
 
 class _TowerRunner:

@@ -60,6 +60,7 @@ class Runner:
     offload: Offload = field(default_factory=Offload)
     media_sizes: Mapping[bytes, MediaSize] = field(default_factory=dict)  # by their signature
     divisible_towers: Set[nn.Module] = frozenset()  # which may be given one image at a time
+    joins_encoders: bool = False  # under FSDP2, some rank has media in this call
 
     @property
     def packed(self) -> bool:

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -67,10 +66,6 @@ class RequestBatch:
     @property
     def requests(self) -> Iterable[Request]:
         return itertools.chain.from_iterable(self.items)
-
-    @cached_property
-    def with_media(self) -> list[Request]:
-        return [request for request in self.requests if request.media is not None]
 
     def naming(self, request: Request) -> AbstractContextManager[None]:
         """A block whose errors about bad input begin with the place of `request`."""

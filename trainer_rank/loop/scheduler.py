@@ -164,6 +164,7 @@ class Scheduler:
         self._pending = PendingItems(self._call.items, own)
         keys = {(request.adapter, request.grad) for request in self._pending.requests}
         self._work = Work.of(self._pending.requests)
+        self._with_media = [request for request in self._pending.requests if request.media]
         self._forward_keys = self._coordinator.forward_keys(keys)
 
     @contextmanager
@@ -231,7 +232,7 @@ class Scheduler:
         context = self._context
         with self._profiling():
             runner = context.self_checks.runner(self._call.model, limit_bytes, self._work)
-        runner = context.media.runner(runner, self._call.with_media, limit_bytes, self._about)
+            runner = context.media.runner(runner, self._with_media, limit_bytes, self._about)
         return replace(runner, offload=context.offload)
 
     def _admit_next(
@@ -243,10 +244,8 @@ class Scheduler:
         limit_bytes, used_bytes = self.budget.limit_bytes(), self.budget.used_bytes
         with self._profiling():
             within_bytes, pending = probe_bytes or limit_bytes, self._pending
-            media = None
-            if self._call.with_media:
-                waiting = (request for index in pending.indices for request in pending.items[index])
-                media = context.media.memory(runner, waiting, within_bytes)
+            waiting = (request for index in pending.indices for request in pending.items[index])
+            media = context.media.memory(runner, waiting, within_bytes, self._forward_keys)
             memory = context.profiler.memory_model(
                 runner, self._forward_keys, pending.longest, within_bytes, media
             )

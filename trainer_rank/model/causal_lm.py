@@ -20,6 +20,7 @@ from trainer_rank.model.checkpointing import (
     checkpointing_layers,
     recomputing_under,
     release_embedding_leaf,
+    require_a_gradient,
 )
 from trainer_rank.model.compiled import CompiledLayers
 from trainer_rank.model.draws import dropout_off
@@ -117,6 +118,7 @@ class CausalLM:
         self._mode = Mode(self.modules, self.parameters, self.config)
         self._autocast = accelerates_autocast(self.module)
         self.position_tables = discovery.find_position_tables(self.modules)
+        self._trains_its_input = False
 
     @cached_property
     def routers(self) -> list[Router]:
@@ -147,6 +149,17 @@ class CausalLM:
         view.compiled = view._compiled_if_packed = self.compiled.switched_off()
         return view
 
+    def with_trained_input(self) -> "CausalLM":
+        """A view in which backward goes down to the embeddings' output, as it must to reach trained
+        encoders. Text then takes the same memory and the same collectives as media do."""
+        view = copy.copy(self)
+        view._trains_its_input = True
+        return view
+
+    def whole_encoders(self) -> AbstractContextManager[None]:
+        """A block in which this rank may encode any media. Under FSDP2, all ranks must enter it."""
+        return self.sharding.whole(self.front_end.parts)
+
     def router_recorder(self) -> RouterRecorder:
         """A recorder for one `forward`."""
         return RouterRecorder(self.routers, self.modules if self.routers else (), self.name)
@@ -175,6 +188,8 @@ class CausalLM:
     def mode(self) -> str:
         """A digest of every setting that changes how much memory a forward and backward take."""
         mode = self._mode.digest(self.numerics())
+        if self._trains_its_input:
+            mode = digest((mode, "trained input"))
         return digest((mode, self.compiled.settings(self.modules))) if self.compiled else mode
 
     def precision(self) -> AbstractContextManager[object]:
@@ -266,6 +281,8 @@ class CausalLM:
             patches.append((vars(self.module), "forward", forward_before_accelerate(self.module)))
         if self._mode.input_requires_grad:
             patches.append(last_hook(self.embeddings, release_embedding_leaf))
+        if self._trains_its_input:
+            patches.append(last_hook(self.embeddings, require_a_gradient))
         layout = replace(layout, flash=chosen_flash(self.config))
         hidden, response = forward_to_head(self, layout, patches)
         return self.sharding.enter_head(hidden), response

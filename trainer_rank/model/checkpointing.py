@@ -341,9 +341,19 @@ def release_embedding_leaf(_module: object, _args: object, embedded: Any) -> tor
     gradient. The graph would hold that leaf, and later a gradient that nobody reads.
     """
     if isinstance(embedded, torch.Tensor) and embedded.is_leaf and embedded.requires_grad:
-        result: torch.Tensor = _Source.apply(embedded.new_empty(0).requires_grad_(), [embedded])
-        return result
+        return _as_source(embedded)
     return None
+
+
+def require_a_gradient(_module: object, _args: object, embedded: Any) -> torch.Tensor | None:
+    """A forward hook for frozen input embeddings, which makes backward go down to their output."""
+    is_needed = torch.is_grad_enabled() and torch.is_tensor(embedded) and not embedded.requires_grad
+    return _as_source(embedded) if is_needed else None
+
+
+def _as_source(tensor: torch.Tensor) -> torch.Tensor:
+    result: torch.Tensor = _Source.apply(tensor.new_empty(0).requires_grad_(), [tensor])
+    return result
 
 
 class _Source(torch.autograd.Function):

@@ -38,8 +38,8 @@ def assign_to_ranks(
 ) -> list[list[int]]:
     """Each rank's item indices, chosen for the least work on the busiest rank.
 
-    Items with a common prefix stay together where that helps. Empty items go to a rank that has
-    requests, because that rank has a loss to take.
+    Items with a common prefix or the same media stay together where that helps. Empty items go to a
+    rank that has requests, because that rank has a loss to take.
     """
     requests = (request for item in items for request in item)
     prefixes = PrefixIndex(requests, PackingOptions(True, share_prefixes))
@@ -47,10 +47,20 @@ def assign_to_ranks(
     work = QueueWork(Queue(order, items, prefixes), time)
     alone = [work.alone(place) for place in range(len(order))]
     saved = [work.shared(place) for place in range(len(order))]
+    # Neighbours with the same media also save an encoding, which may be most of their work.
+    media = [{r.encoding_key for r in items[index] if r.media is not None} for index in order]
+    related = [
+        i > 0
+        and (
+            _WORTH_KEEPING * saved[i] >= min(alone[i - 1], alone[i])
+            or not media[i].isdisjoint(media[i - 1])
+        )
+        for i in range(len(order))
+    ]
     mean = (sum(alone) - sum(saved)) // ranks
     tried = []
     for divisor in _GROUP_DIVISORS:
-        groups = _prefix_groups(order, alone, saved, mean // divisor)
+        groups = _prefix_groups(order, alone, saved, related, mean // divisor)
         busiest_work, assignment = _assign(groups, ranks)
         tried.append((busiest_work, assignment))
         if 100 * busiest_work <= _REGROUP_PERCENT * mean or len(groups) == len(order):
@@ -62,13 +72,12 @@ def assign_to_ranks(
 
 
 def _prefix_groups(
-    order: list[int], alone: list[int], saved: list[int], max_work: int
+    order: list[int], alone: list[int], saved: list[int], related: list[bool], max_work: int
 ) -> list[_PrefixGroup]:
     groups: list[_PrefixGroup] = []
     for i, index in enumerate(order):
         added = alone[i] - saved[i]
-        related = i > 0 and _WORTH_KEEPING * saved[i] >= min(alone[i - 1], alone[i])
-        if related and groups[-1].work + added <= max_work:
+        if related[i] and groups[-1].work + added <= max_work:
             groups[-1].items.append(index)
             groups[-1] = groups[-1]._replace(work=groups[-1].work + added)
         else:

@@ -110,18 +110,23 @@ class EncoderProbe:
         """Returns the bytes, and those of the weights' casts. It adds to `gradients`."""
         model, device = self.model, self.model.device
         own = OwnBackward(model, grad=self.request.grad)
+        reached: set[str] = set()
         with (
             restoring_state(model),
             own.aliased(),
             ledgers.held_to(device, self.limit_bytes),
+            model.whole_encoders(),
             ledgers.meter(device, record=True) as meter,
         ):
             features, encodings = self._encode(meter)
             forward, events = meter.read(), related_events(meter)
             cost = EncoderBytes(forward.own_peak_bytes, forward.own_bytes)
             if features:
-                cost = self._with_backward(cost, features, own, gradients)
+                cost = self._with_backward(cost, features, own, reached)
             del encodings
+        gradients |= {
+            name: model.sharding.gradient_bytes(model.parameters[name]) for name in reached
+        }
         return cost, self._cast_bytes(events.tolist())
 
     def _encode(self, meter: ledgers.Meter) -> tuple[list[torch.Tensor], Encodings]:
@@ -147,18 +152,19 @@ class EncoderProbe:
         cost: EncoderBytes,
         features: Sequence[torch.Tensor],
         own: OwnBackward,
-        gradients: dict[str, int],
+        reached: set[str],
     ) -> EncoderBytes:
-        """Each part of a parameter's gradient is dropped at once, as a real one is added."""
+        """Each part of a parameter's gradient is dropped at once, as a real one is added. It adds
+        the parameters' names to `reached`."""
+        # What the modules hold at present: aliases, or the weights that FSDP2 has gathered.
+        names = {id(p): name for name, p in self.model.module.named_parameters()}
         with gradient_mode(True):
             loss = torch.stack([part.sum(dtype=torch.float32) for part in features]).sum()
         assert loss.grad_fn is not None
         for node, edges in edges_to_parameters([loss.grad_fn]):
-            aliases = {place: getattr(target, "variable") for place, target in edges}  # noqa: B009
-            for alias in aliases.values():
-                if id(alias) in own.names:
-                    gradients[own.names[id(alias)]] = self.model.sharding.gradient_bytes(alias)
-            node.register_hook(partial(_without, aliases.keys()))
+            leaves = {place: id(getattr(target, "variable")) for place, target in edges}  # noqa: B009
+            reached.update(names[leaf] for leaf in leaves.values() if leaf in names)
+            node.register_hook(partial(_without, leaves.keys()))
         with ledgers.meter(self.model.device) as meter:
             own.run(loss)
             reading = meter.read()

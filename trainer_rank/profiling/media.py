@@ -1,9 +1,10 @@
 """Decides when a call's media are inspected, checked and measured, and remembers the results."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -12,6 +13,8 @@ from trainer_rank.cost.media_memory import EncoderBytes, MediaMemory, MediaSize
 from trainer_rank.execution.runner import Runner
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checks.media import inspect_media, why_not_shared
+from trainer_rank.model.checks.trials import in_lockstep
+from trainer_rank.model.media.encoding import Encoding
 from trainer_rank.planning.plan import EncoderPlan, ForwardKey
 from trainer_rank.profiling.encoder_probe import EncoderProbe, EncoderProbes
 from trainer_rank.profiling.self_checks import leaving_no_trace, set_up_of
@@ -52,17 +55,17 @@ class MediaProfiler:
         self, runner: Runner, requests: Sequence[Request], limit_bytes: int, about: About
     ) -> Runner:
         """`runner`, for a call in which these `requests` have media. It raises if the model cannot
-        run one of them."""
-        if not requests:
+        run one of them. FSDP2's ranks must all call it, with any requests or none."""
+        model = runner.model
+        if not (model.placeholder_ids and model.sharding.on_any_rank(bool(requests))):
             return runner
-        model, known = runner.model, self._known(runner.model)
-        if model.under_fsdp2:
-            raise model.front_end.refusal("it is under FSDP2")
+        known = self._known(model)
         by_signature = {r.media.signature: r for r in reversed(requests) if r.media}
         if len(known.sizes) > _SIZES:
             known.sizes = {k: size for k, size in known.sizes.items() if k in by_signature}
         kinds = {(r.media.content.kind, runner.packed) for r in by_signature.values() if r.media}
-        if by_signature.keys() - known.sizes.keys() or kinds - known.why_alone.keys():
+        is_due = by_signature.keys() - known.sizes.keys() or kinds - known.why_alone.keys()
+        if model.sharding.on_any_rank(bool(is_due)):
             with leaving_no_trace(model, limit_bytes):
                 _check(runner, by_signature.values(), known, about)
 
@@ -74,17 +77,29 @@ class MediaProfiler:
             traits = replace(traits, why_alone=traits.why_alone or why)
         traits = replace(traits, has_two_way_media=any(size.is_two_way for size in sizes.values()))
         divisible = frozenset(tower for tower, is_apart in known.verdicts.items() if is_apart)
-        return replace(runner, traits=traits, media_sizes=sizes, divisible_towers=divisible)
+        return replace(
+            runner,
+            model=model.with_trained_input() if _trained_parameters(model) else model,
+            traits=traits,
+            media_sizes=sizes,
+            divisible_towers=divisible,
+            joins_encoders=model.under_fsdp2,
+        )
 
     @interruptible
     def memory(
-        self, runner: Runner, requests: Iterable[Request], limit_bytes: int
+        self,
+        runner: Runner,
+        requests: Iterable[Request],
+        limit_bytes: int,
+        joined: Set[ForwardKey] = frozenset(),
     ) -> MediaMemory | None:
-        """The memory of the media of `requests`, if any has some. `runner` must come from this
-        object. A plan of the encoders is measured only once an estimate asks for it."""
+        """The memory of the media of `requests`, if any has some, or if another of FSDP2's ranks
+        may have some with one of the `joined` keys. `runner` must come from this object. A plan of
+        the encoders is measured only once an estimate asks for it."""
         model, sizes = runner.model, runner.media_sizes
         distinct = {(r.adapter, r.grad, r.media.signature): r for r in requests if r.media}
-        if not distinct:
+        if not distinct and not runner.joins_encoders:
             return None
         known, mode = self._known(model), model.mode()
         plans = [EncoderPlan.KEPT, EncoderPlan.REPLAYED]
@@ -124,7 +139,10 @@ class MediaProfiler:
                     break
             else:
                 gradients[request.adapter, request.grad] |= trained if request.grad else {}
-        return MediaMemory(sizes, predict, gradients, plans, model.time.layers)
+        if runner.joins_encoders:  # any rank's media give every rank its shards of the gradients
+            gradients |= {(adapter, True): trained for adapter, grad in joined if grad}
+        whole = model.sharding.whole_bytes(model.front_end.parts, model.front_end.own_parts)
+        return MediaMemory(sizes, predict, gradients, plans, model.time.layers, whole)
 
     def _known(self, model: CausalLM) -> _Known:
         key = set_up_of(model)
@@ -148,15 +166,25 @@ def _trained_parameters(model: CausalLM) -> dict[str, int]:
 def _check(runner: Runner, requests: Iterable[Request], known: _Known, about: About) -> None:
     """Inspects what is new. The smallest media of each new kind then serve for its check."""
     model = runner.model
-    for request in sorted(requests, key=lambda r: r.media.placeholders[-1] if r.media else 0):
-        media = request.media
-        assert media is not None
-        kind = media.content.kind, runner.packed
-        if media.signature in known.sizes and kind in known.why_alone:
-            continue
-        with about(request):
-            size, encoding = inspect_media(model, media, known.verdicts)
-            if kind not in known.why_alone:
-                known.why_alone[kind] = why_not_shared(model, media, encoding, packed=runner.packed)
-            known.sizes[media.signature] = size
+    new_kinds: dict[Hashable, tuple[Request, Encoding]] = {}
+    with model.whole_encoders():
+        for request in sorted(requests, key=lambda r: r.media.placeholders[-1] if r.media else 0):
+            media = request.media
+            assert media is not None
+            kind = media.content.kind, runner.packed
+            is_new_kind = kind not in known.why_alone and kind not in new_kinds
+            if media.signature in known.sizes and not is_new_kind:
+                continue
+            with about(request):
+                known.sizes[media.signature], encoding = inspect_media(model, media, known.verdicts)
+            if is_new_kind:
+                new_kinds[kind] = request, encoding
             del encoding
+
+    def check(request: Request, encoding: Encoding) -> str | None:
+        assert request.media is not None
+        with about(request):
+            return why_not_shared(model, request.media, encoding, packed=runner.packed)
+
+    found = in_lockstep(model, [partial(check, *sample) for sample in new_kinds.values()])
+    known.why_alone.update(zip(new_kinds, found, strict=True))

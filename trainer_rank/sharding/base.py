@@ -1,6 +1,6 @@
 """What the code that runs a model needs to know about how its weights are sharded."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -8,6 +8,7 @@ from torch import nn
 from torch.autograd.graph import GradientEdge
 
 from trainer_rank.cost.child_memory import UnshardedBytes
+from trainer_rank.cost.media_memory import WholeBytes
 from trainer_rank.utils.patching import Patch
 
 # The order in which one forward ran FSDP2's units, as patches that put it back for that forward's
@@ -31,6 +32,8 @@ class Sharding:
     head_unhooked: Sequence[Patch] = ()
     # Patches under which the head shows the shapes and types that it has when it is gathered.
     head_outline: Sequence[Patch] = ()
+    # The type to which the model's floating-point inputs are cast before its forward, if any.
+    input_dtype: torch.dtype | None = None
 
     @property
     def interrupted(self) -> bool:
@@ -38,7 +41,7 @@ class Sharding:
         return False
 
     def on_any_rank(self, value: bool) -> bool:
-        """Whether `value` is true on any of the ranks that must run the self-check together."""
+        """Whether `value` is true on any of the ranks that must run the model together."""
         return value
 
     def gradient_bytes(self, parameter: torch.Tensor) -> int:
@@ -68,6 +71,28 @@ class Sharding:
         those nodes, the ones that give gathered weights their gradients, and what leads to them.
         """
         loss.backward(inputs=only)
+
+    def in_turns(self, join: Callable[[], object]) -> AbstractContextManager[None]:
+        """A block that all ranks enter, in which each may make any number of forwards. At its end
+        `join`, which must make one, is called for as long as another rank has more."""
+        return nullcontext()
+
+    def without_collectives(self) -> list[Patch]:
+        """Patches under which calling a module gathers nothing, and so needs no other rank."""
+        return []
+
+    def whole(self, modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
+        """A block that all ranks enter together, in which these modules' own weights are whole.
+        Each rank may call the modules any number of times, or not at all."""
+        return nullcontext()
+
+    def whole_backward(self, modules: Iterable[nn.Module], loss: torch.Tensor) -> None:
+        """Runs the backward of a `whole` block. All ranks must, each with any graph or none."""
+        loss.backward()
+
+    def whole_bytes(self, modules: Iterable[nn.Module], trained: Set[nn.Module]) -> WholeBytes:
+        """What those two take for the weights, if backward reaches only the `trained` modules."""
+        return WholeBytes()
 
     def probing(self, aliases: Mapping[int, nn.Parameter]) -> AbstractContextManager[None]:
         """A block in which forwards and backwards need no other rank.

@@ -5,7 +5,7 @@ the final norm, as accelerate does it, is reduced first.
 """
 
 import traceback
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import nn
 from torch.autograd.graph import GradientEdge
 
 from trainer_rank.cost.child_memory import UnshardedBytes
+from trainer_rank.cost.media_memory import WholeBytes
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.sharding.base import ForwardOrder, Sharding
 from trainer_rank.sharding.fsdp2_collectives import (
@@ -31,6 +32,11 @@ from trainer_rank.utils.keys import digest
 from trainer_rank.utils.patching import Patch, patched
 from trainer_rank.utils.torch_internals import is_reentrant_checkpoint
 
+# Tells the passes of `whole` from a child's, so that each kind expects its own collectives.
+_WHOLE = "whole"
+# A reduce-scatter has its input, Gloo's copy of that, and the input of the one before it.
+_REDUCE_BUFFERS = 3
+
 
 class FSDP2Sharding(Sharding):
     """The `Sharding` of a model under `fully_shard`: it runs each child as one whole FSDP2 step.
@@ -46,6 +52,10 @@ class FSDP2Sharding(Sharding):
     3. `backward` puts that forward's record back, gathers the head again, and runs the backward.
        Each unit's gradients are reduce-scattered as a sum, where FSDP2 would average them.
 
+    A multimodal model's encoders run as often as each rank has media, so their units cannot gather
+    themselves. `whole` gathers them all at once and takes their hooks off, and `whole_backward`
+    gathers them again and reduces their gradients, with zeros from a rank that had none.
+
     FSDP2 prefetches as it always does, because the ranks usually meet only before and after each
     pass. `peers` hears of every collective in between, so that a rank which fails can finish the
     pass with dummies. `FSDP2Coordinator` sets `peers`, and decides which children the ranks run
@@ -57,11 +67,13 @@ class FSDP2Sharding(Sharding):
     ) -> None:
         self._units = units = Units(modules, head)
         self.peers = Peers()
+        self._takes_turns = False
         self._largest_gather_bytes = max(group.gathered_bytes for group in units.groups)
         self.gathered = _unsharded_bytes(units, embeddings)
         self.signature = (digest(units.signature()),)
         self.head_unhooked = units.head_unhooked()
         self.head_outline = [*self.head_unhooked, *units.dummy_head_weights()]
+        self.input_dtype = units.input_dtype
 
     @property
     def interrupted(self) -> bool:
@@ -84,13 +96,15 @@ class FSDP2Sharding(Sharding):
             real.run_dummy(kind, elements, torch.float32)
 
     @contextmanager
-    def forward(self) -> Iterator[ForwardOrder]:
+    def forward(self, kind: str | None = None) -> Iterator[ForwardOrder]:
+        if self._takes_turns:
+            self.on_any_rank(True)
         grad = torch.is_grad_enabled()
         # FSDP2 keeps the tensors that it first gathers into, so they must not be inference tensors.
         with torch.inference_mode(False), torch.set_grad_enabled(grad):
             order = self._units.new_forward_order()
             with self._one_pass([*order, self._units.not_in_backward()]):
-                self._begin(is_backward=False)
+                self._begin(kind, is_backward=False)
                 yield order
                 self._end()
 
@@ -119,17 +133,47 @@ class FSDP2Sharding(Sharding):
             gathered = [p.gathered for group in groups for p in group.trained_parameters()]
             inputs: Any = None if only is None else [*only, *gathered]
             gradients.expect(self._begin(gradients.reachable(), is_backward=True))
-            try:
-                with (
-                    patched(group.before_reducing(gradients.fill) for group in units.groups),
-                    loss.register_hook(lambda _: units.begin_head_backward()),
-                ):
-                    loss.backward(inputs=inputs)
-            except BaseException:
-                loss.detach_()  # the dummies may need the activations' memory
-                release_failed_backward()
-                raise
-            gradients.drop_unused(self._end(gradients.used()))
+            self._finish_backward(loss, gradients, units.begin_head_backward, inputs)
+
+    @contextmanager
+    def in_turns(self, join: Callable[[], object]) -> Iterator[None]:
+        with patched([(vars(self), "_takes_turns", True)]):
+            yield
+        while self.on_any_rank(False):
+            join()
+
+    def without_collectives(self) -> list[Patch]:
+        return self._units.only_casting()
+
+    @contextmanager
+    def whole(self, modules: Iterable[nn.Module]) -> Iterator[None]:
+        with self.forward(_WHOLE), patched(self.without_collectives()):
+            for group in self._units.groups_with(modules):
+                group.gather()
+            yield
+
+    def whole_backward(self, modules: Iterable[nn.Module], loss: torch.Tensor) -> None:
+        units = self._units
+        with self._one_pass([*units.new_forward_order(), *self.without_collectives()]):
+            groups = units.groups_with(modules)
+            gradients = _MatchedGradients(groups, loss, frozenset())
+            units.prepare_gradient_types()
+            everyone = self._begin([_WHOLE, gradients.reachable()], is_backward=True)
+            gradients.expect(reachable for _, reachable in everyone)
+            for group in groups:
+                group.gather()
+            self._finish_backward(loss, gradients, units.begin_root_backward)
+
+    def whole_bytes(self, modules: Iterable[nn.Module], trained: Set[nn.Module]) -> WholeBytes:
+        groups = self._units.groups_with(modules)
+        weights = [group.gathered_bytes for group in groups]
+        gradients = [group.gradient_bytes(trained) for group in groups]
+        return WholeBytes(
+            weights=sum(weights),
+            gathering=max(weights, default=0),
+            gradients=sum(gradients),
+            reducing=_REDUCE_BUFFERS * max(gradients, default=0),
+        )
 
     @contextmanager
     def probing(self, aliases: Mapping[int, nn.Parameter]) -> Iterator[None]:
@@ -158,6 +202,25 @@ class FSDP2Sharding(Sharding):
         # A rank that cannot even hold a dummy must say so while the others can still hear it.
         check_room_for_a_dummy(self._largest_gather_bytes, self._units.device)
         return self.peers.begin(value, is_backward=is_backward)
+
+    def _finish_backward(
+        self,
+        loss: torch.Tensor,
+        gradients: "_MatchedGradients",
+        tell_fsdp2: Callable[[], None],
+        inputs: Any = None,
+    ) -> None:
+        try:
+            with (
+                patched(group.before_reducing(gradients.fill) for group in self._units.groups),
+                loss.register_hook(lambda _: tell_fsdp2()),
+            ):
+                loss.backward(inputs=inputs)
+        except BaseException:
+            loss.detach_()  # the dummies may need the activations' memory
+            release_failed_backward()
+            raise
+        gradients.drop_unused(self._end(gradients.used()))
 
     def _end(self, value: Any = None) -> list[Any]:
         self._units.reshard()

@@ -7,7 +7,8 @@ name in the installed torch, and reads the comments that say which versions have
 """
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,12 +21,14 @@ from trainer_rank.sharding.fsdp2_collectives import Collectives
 from trainer_rank.sharding.wrappers import unsupported
 from trainer_rank.utils.patching import Patch, on_this_thread, patched, preserved, shadow
 from trainer_rank.utils.private_names import Feature, require_names
+from trainer_rank.utils.torch_internals import map_leaves
 
 # What this module takes from each of FSDP2's objects in every supported torch. Much of it is first
 # used in a backward or after an error, so it is all looked for before anything runs.
 _NAMES_IN_A_STATE = """
     _comm_ctx _device _lazy_init _modules _modules_to_run_forward _mp_policy.cast_forward_inputs
-    _mp_policy.param_dtype _post_forward_hook_handle _pre_backward _pre_forward_hook_handle
+    _mp_policy.output_dtype _mp_policy.param_dtype
+    _post_forward_hook_handle _pre_backward _pre_forward_hook_handle
     _state_ctx.iter_forward_root _state_ctx.post_backward_final_callback_queued
     _states_to_backward_prefetch _states_to_forward_prefetch _training_state.__class__.IDLE
 """
@@ -86,6 +89,15 @@ class ParameterGroup:
             p.padded_sharded_param_size.numel() * _gathered_dtype(p).itemsize
             for p in self._group.fsdp_params
         )
+        return int(shard_bytes * self._group.mesh_info.shard_mesh_size)
+
+    def gradient_bytes(self, modules: Set[nn.Module]) -> int:
+        """The most that the whole gradients of these modules' parameters in the group take."""
+        shard_bytes = 0
+        for p in self._group.fsdp_params:
+            if p.sharded_param.requires_grad and _is_in(modules, p):
+                dtypes = _gathered_dtype(p), p.mp_policy.reduce_dtype or _gathered_dtype(p)
+                shard_bytes += p.padded_sharded_param_size.numel() * max(d.itemsize for d in dtypes)
         return int(shard_bytes * self._group.mesh_info.shard_mesh_size)
 
     def wraps(self, module: nn.Module) -> bool:
@@ -198,9 +210,9 @@ class Units:
             if any(group in self._head_groups for group in _groups(state))
             or any(head in module.modules() for module in state._modules)
         ]
-        policies = (state._mp_policy for state in self._head_states if head in state._modules)
-        casts = (policy.param_dtype for policy in policies if policy.cast_forward_inputs)
-        self.head_input_dtype: torch.dtype | None = next(casts, None)
+        casts = (_input_dtype(state) for state in self._head_states if head in state._modules)
+        self.head_input_dtype = next(casts, None)
+        self.input_dtype = _input_dtype(self._root)
 
         views = {group: ParameterGroup(group) for group in self._groups}
         self.device: torch.device = self._root._device
@@ -279,6 +291,15 @@ class Units:
         ran = {*self._root._comm_ctx.post_forward_order, *self._head_groups}
         return [view for view, group in zip(self.groups, self._groups, strict=True) if group in ran]
 
+    def groups_with(self, modules: Iterable[nn.Module]) -> list[ParameterGroup]:
+        """The root's groups, and those that have a parameter of one of these very modules."""
+        is_wanted, of_root = partial(_is_in, set(modules)), _groups(self._root)
+        return [
+            view
+            for view, group in zip(self.groups, self._groups, strict=True)
+            if group in of_root or any(map(is_wanted, group.fsdp_params))
+        ]
+
     def prepare_gradient_types(self) -> None:
         """Lets gradients keep their computed type until they are reduced, where torch can.
 
@@ -300,14 +321,25 @@ class Units:
         """Patches that take FSDP2's hooks off the head, which we call a few rows at a time."""
         patches: list[Patch] = []
         for module in filter(is_unit, self._head_modules):
-            state = _state(module)
-            handles = state._pre_forward_hook_handle, state._post_forward_hook_handle
-            ids: set[int] = set()
-            for handle in handles:  # a unit of several modules has a handle of handles
-                ids.update(inner.id for inner in getattr(handle, "handles", [handle]))
+            ids = _hook_ids(_state(module))
             for name in ("_forward_pre_hooks", "_forward_hooks"):
                 others = {key: hook for key, hook in vars(module)[name].items() if key not in ids}
                 patches.append((vars(module), name, others))
+        return patches
+
+    def only_casting(self) -> list[Patch]:
+        """Patches under which FSDP2's hooks do nothing but cast each unit's inputs and outputs."""
+        patches: list[Patch] = []
+        for state in self._states:
+            ids = _hook_ids(state)
+            hooks = {
+                "_forward_pre_hooks": partial(_cast_inputs, _input_dtype(state)),
+                "_forward_hooks": partial(_cast_output, state._mp_policy.output_dtype),
+            }
+            for module in state._modules:
+                for name, hook in hooks.items():
+                    table = vars(module)[name]
+                    patches += [(table, key, hook) for key in ids & table.keys()]
         return patches
 
     def dummy_head_weights(self) -> list[Patch]:
@@ -325,6 +357,10 @@ class Units:
         """Does what FSDP2 does when a backward reaches the model's logits, which ours bypasses."""
         for state in self._head_states:
             state._pre_backward(None)
+
+    def begin_root_backward(self) -> None:
+        """Has FSDP2 reduce every group that has gradients, in their order, when backward ends."""
+        self._root._pre_backward(None)
 
     def reshard(self) -> None:
         """Shards every weight, and ends the forward of any unit that has only partly run."""
@@ -365,7 +401,7 @@ class Units:
         self.drop_gathered_gradients()
 
     def _is_in_head(self, parameter: Any) -> bool:
-        return any(module in self._head_modules for module, _ in _places(parameter))
+        return _is_in(self._head_modules, parameter)
 
     def _check_set_up(self) -> None:
         meshes = {group.mesh_info.mesh for group in self._groups}
@@ -439,6 +475,34 @@ def _groups(state: Any) -> list[Any]:
     return [] if group is None else [group]
 
 
+def _hook_ids(state: Any) -> set[int]:
+    """A unit of several modules has a handle of handles."""
+    handles = state._pre_forward_hook_handle, state._post_forward_hook_handle
+    return {inner.id for handle in handles for inner in getattr(handle, "handles", [handle])}
+
+
+def _input_dtype(state: Any) -> torch.dtype | None:
+    dtype: torch.dtype | None = state._mp_policy.param_dtype
+    return dtype if state._mp_policy.cast_forward_inputs else None
+
+
+def _cast_inputs(dtype: torch.dtype | None, _: nn.Module, args: object, kwargs: object) -> object:
+    return _cast(dtype, (args, kwargs))
+
+
+def _cast_output(dtype: torch.dtype | None, _: nn.Module, _args: object, output: object) -> object:
+    return _cast(dtype, output)
+
+
+def _cast(dtype: torch.dtype | None, nested: object) -> object:
+    def cast(value: object) -> object:
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            return value.to(dtype)
+        return value
+
+    return nested if dtype is None else map_leaves(cast, nested)
+
+
 def _precision_policies(group: Any) -> list[object]:
     """The group's one policy, or else that of each of its parameters."""
     policies = [p.mp_policy for p in group.fsdp_params]
@@ -450,6 +514,10 @@ def _gathered_dtype(parameter: Any) -> torch.dtype:
     if dtype.is_floating_point and parameter.mp_policy.param_dtype is not None:
         dtype = parameter.mp_policy.param_dtype
     return dtype
+
+
+def _is_in(modules: Set[nn.Module], parameter: Any) -> bool:
+    return any(module in modules for module, _ in _places(parameter))
 
 
 def _places(parameter: Any) -> Iterator[tuple[nn.Module, str]]:

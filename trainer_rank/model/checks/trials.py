@@ -175,6 +175,22 @@ class Trials:
         return attempt(trial, unless=lambda: self.model.sharding.interrupted)
 
 
+def in_lockstep(model: CausalLM, checks: Sequence[Callable[[], T]]) -> list[T]:
+    """The results of checks that only this rank has. FSDP2's ranks must all call it.
+
+    A forward that fails would end the other ranks' too. So each check first runs alone, on weights
+    that are not the real ones. Those that find nothing there run again on the real ones, while the
+    ranks that have none left join with a few tokens of text.
+    """
+    if not model.under_fsdp2:
+        return [check() for check in checks]
+    with model.sharding.probing({}):
+        found = [check() for check in checks]
+    layout = pad([sample_tokens(model, 2)])
+    with model.sharding.in_turns(lambda: Trials(model, grad=False).run(layout, layout.rows[0])):
+        return [finding or check() for finding, check in zip(found, checks, strict=True)]
+
+
 class _LayerWatcher:
     """A hook that sketches a layer's output, and then replaces it by the first layer's input."""
 

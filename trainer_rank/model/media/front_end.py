@@ -50,6 +50,8 @@ class FrontEnd:
         towers: The encoders, or the parts of them, that are models of their own.
         layers: The encoders' layers, which take most of their time and memory.
         tables: The embeddings, which look tokens up.
+        own_parts: The wrappers, and every module of the encoders.
+        parts: Those and every module of the tables, whose weights are all that the front end reads.
     """
 
     def __init__(
@@ -78,6 +80,8 @@ class FrontEnd:
         apart = {part for module in (*self.towers, embeddings) for part in module.modules()}
         tables = (m for m in modules if isinstance(m, nn.Embedding) and m not in apart)
         self.tables = [embeddings, *tables]
+        self.own_parts = {*self.wrappers, *(m for part in self.encoders for m in part.modules())}
+        self.parts = self.own_parts.union(*(table.modules() for table in self.tables))
 
     @cached_property
     def patch_embeddings(self) -> set[nn.Module]:

@@ -174,7 +174,7 @@ def _front_end_of(
         return F.pad(rows, (0, 0) * (rows.ndim - 2) + (run.start, length - run.start - run.rows))
 
     encoding = run.encoding if run.placeholders else run.encoding.with_features(Tensor.detach)
-    patches = encoding.patches(model.front_end)
+    patches = [*encoding.patches(model.front_end), *model.sharding.without_collectives()]
     for table in model.front_end.tables:
         patches += answering_calls(table, partial(look_up, table))
     return model.front_end.run(encoding.arguments(run.media, model.device), patches)
