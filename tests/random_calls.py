@@ -115,11 +115,19 @@ def without_tied_top_k(model, request):
     return replace(request, top_k=None) if (gaps < 1e-5).any() else request
 
 
-def draw_items(rng, model, adapters, has_routers):
-    """Many short requests or a few long ones, as one item or as a large one and some small."""
+def draw_texts(rng, _name):
+    """Many short sequences or a few long ones, each with `None` for its media."""
     count, scale = rng.choice([(12, 1), (6, 1), (4, 2), (2, 3), (1, 4)])
-    sequences = draw_sequences(rng, count, scale)
-    requests = [draw_request(rng, ids, adapters, has_routers) for ids in sequences]
+    return [(ids, None) for ids in draw_sequences(rng, count, scale)]
+
+
+def draw_items(rng, model, sequences, adapters, has_routers):
+    """Their requests as one item, or as a large one and some small."""
+    count = len(sequences)
+    requests = [
+        replace(draw_request(rng, ids, adapters, has_routers), media=media)
+        for ids, media in sequences
+    ]
     requests = [without_tied_top_k(model, request) for request in requests]
     rng.shuffle(requests)
     groups = [requests]
@@ -225,17 +233,22 @@ class Call:
 class Scenario:
     """All that one seed draws. `calls()` runs it."""
 
+    architectures = ARCHITECTURES
+    draw_model, draw_sequences = staticmethod(draw_model), staticmethod(draw_texts)
+
     def __init__(self, seed, device="cpu"):
         self.rng = rng = random.Random(seed)
         self.device = device
-        name = ARCHITECTURES[seed % len(ARCHITECTURES)]
+        name = self.architectures[seed % len(self.architectures)]
         self.backward = BACKWARDS[seed % len(BACKWARDS)]
         trained, ignored = rng.choice(TRAINED), rng.choice(IGNORED)
-        self.model, adapters = choose_trained(rng, draw_model(rng, name, seed), trained)
+        self.model, adapters = choose_trained(rng, self.draw_model(rng, name, seed), trained)
         self.model.to(device)
         if experts := name in EXPERTS and rng.choice([None, "eager"]):  # one at a time
             self.model.set_experts_implementation(experts)
-        self.items = draw_items(rng, self.model, adapters, name in ("qwen3_moe", "mixtral"))
+        sequences = self.draw_sequences(rng, name)
+        has_routers = name in ("qwen3_moe", "mixtral")
+        self.items = draw_items(rng, self.model, sequences, adapters, has_routers)
         self.options = {"max_child_tokens": rng.choice([None, None, None, 150])}
         if rng.random() < 0.15 and name != "gpt2":  # which has dropout in train mode
             self.options["recompute"] = "model"

@@ -4,8 +4,9 @@ Whether the model can use them is found later, by running it (`model/checks/medi
 """
 
 import hashlib
+import math
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,8 @@ class MediaReader:
                 f"media has {', '.join(own)}, but input_tokens has none of the model's placeholder "
                 f"ids {self._placeholder_ids}. Take the tokens from the processor too"
             )
+        for name, values in per_token.items():
+            _check_lines_up(name, values, placeholders)
         return Media(self._content(own), tokens, per_token, placeholders)
 
     def _content(self, entries: dict[str, Any]) -> MediaContent:
@@ -118,6 +121,16 @@ def _for_each_token(name: str, value: object, length: int) -> NDArray[Any]:
     return whole
 
 
+def _check_lines_up(name: str, values: NDArray[Any], placeholders: Ints) -> None:
+    """A model would take the marks of a padded prompt as they are, and compute something else."""
+    marked = np.flatnonzero(values) if values.ndim == 1 else ()
+    if len(marked) == len(placeholders) and marked[0] != placeholders[0]:
+        raise ValueError(
+            f"media[{name!r}] marks media from position {marked[0]}, but their placeholders in "
+            f"input_tokens begin at {placeholders[0]}. Pad or cut neither, or both alike"
+        )
+
+
 def _copied(entries: Mapping[str, Any]) -> MediaContent:
     values = {name: _on_the_host(name, value) for name, value in entries.items()}
     whole, form, sizes = hashlib.sha256(), hashlib.sha256(), []
@@ -137,11 +150,15 @@ def _copied(entries: Mapping[str, Any]) -> MediaContent:
 
 
 def _on_the_host(name: str, value: Any) -> Any:
-    """A tensor in NumPy's memory, which no budget counts. A list of tensors stays a list."""
+    """What the processor would have returned with `return_tensors="pt"`, in NumPy's memory, which
+    no budget counts. A list of tensors that differ in shape stays a list."""
     if isinstance(value, numbers.Number):
         return value
-    if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
-        return [_on_the_host(name, part) for part in value]
+    if isinstance(value, list | tuple) and isinstance(_innermost(value), torch.Tensor | np.ndarray):
+        parts = [_on_the_host(name, part) for part in value]
+        if not all(torch.is_tensor(part) and _are_alike(part, parts[0]) for part in parts):
+            return parts
+        return torch.stack(parts, out=_empty((len(parts), *parts[0].shape), parts[0].dtype))
     tensor = value if isinstance(value, torch.Tensor) else _as_tensor(name, value)
     if tensor.requires_grad:
         raise ValueError(f"media[{name!r}] requires a gradient, and would get none. Detach it")
@@ -151,27 +168,36 @@ def _on_the_host(name: str, value: Any) -> Any:
         raise ValueError(f"media[{name!r}] has more than {_MAX_BYTES // 2**30} GiB")
     if not tensor.numel():
         raise ValueError(f"media[{name!r}] is empty. Leave it out for a request without it")
+    return _empty(tensor.shape, tensor.dtype).copy_(tensor)
+
+
+def _are_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return (one.shape, one.dtype) == (other.shape, other.dtype)
+
+
+def _empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     with torch.inference_mode(False):
-        memory = torch.from_numpy(np.empty(tensor.numel() * tensor.itemsize, np.uint8))
-        return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        memory = torch.from_numpy(np.empty(math.prod(shape) * dtype.itemsize, np.uint8))
+        return memory.view(dtype).view(shape)
 
 
 def _as_tensor(name: str, value: object) -> torch.Tensor:
-    """What the processor would have returned with `return_tensors="pt"`."""
+    """NumPy would also take Pillow's images, for their raw pixels."""
+    is_numeric = isinstance(_innermost(value), numbers.Number | np.ndarray | np.generic | list)
     try:
-        array = np.asarray(value) if isinstance(value, np.ndarray | list | tuple) else None
+        array = np.asarray(value) if is_numeric else None
     except ValueError:  # its rows differ in length
         array = None
-    if array is None or array.dtype.kind not in "biuf" or _holds_objects(value):
+    if array is None or array.dtype.kind not in "biuf":
         raise TypeError(
-            f"media[{name!r}] must be a tensor; found {type(value).__name__}. Pass the output of "
-            'the model\'s processor, with return_tensors="pt"'
+            f"media[{name!r}] must be a tensor; found {type(_innermost(value)).__name__}. Pass "
+            'the output of the model\'s processor, with return_tensors="pt"'
         )
     return torch.from_numpy(array.astype(np.float32 if array.dtype == np.float64 else array.dtype))
 
 
-def _holds_objects(value: object) -> bool:
-    """NumPy would take a list of Pillow's images for their raw pixels."""
+def _innermost(value: object) -> object:
+    """The first value in nested lists."""
     while isinstance(value, list | tuple) and value:
         value = value[0]
-    return not isinstance(value, numbers.Number | np.ndarray | np.generic | list | tuple)
+    return value

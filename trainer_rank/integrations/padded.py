@@ -1,6 +1,6 @@
 """Converts the padded tensors that training code holds to requests, and their outputs back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,15 @@ def from_padded(
     input_ids: Values,
     attention_mask: Values | None = None,
     labels: Values | None = None,
+    *,
+    media: Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None = None,
     **fields: Any,
 ) -> list[ForwardInput]:
     """One request for each row of `[B, T]` tensors, without its padding, wherever that is.
 
     `labels` are as transformers takes them: not shifted, and -100 is ignored. So are the labels of
     padding and of a row's first token, so `labels=input_ids` scores all that can be scored.
-    `fields` go to every `ForwardInput`.
+    `media` is a list with each row's, or one mapping for all rows. `fields` go to every request.
     """
     for name in ("input_tokens", "target_tokens", "output_mask"):
         if name in fields:
@@ -34,13 +36,20 @@ def from_padded(
     if not filled.all():
         raise ValueError(f"input_ids[{filled.argmin()}] has no token that is not padding")
     label_ids = None if labels is None else reading.padded_ids("labels", labels, ids.shape)
+    of_each: Sequence[Any] = media if isinstance(media, Sequence) else [media] * len(ids)
+    if len(of_each) != len(ids):
+        raise ValueError(
+            f"media must have one entry for each of the {len(ids)} rows; found {len(of_each)}"
+        )
 
     requests = []
-    for row, kept in enumerate(real):
+    for row, (kept, own) in enumerate(zip(real, of_each, strict=True)):
         tokens, targets = torch.from_numpy(ids[row, kept]), None
         if label_ids is not None:
             targets = torch.from_numpy(np.append(label_ids[row, kept][1:], IGNORE))
-        requests.append(ForwardInput(input_tokens=tokens, target_tokens=targets, **fields))
+        requests.append(
+            ForwardInput(input_tokens=tokens, target_tokens=targets, media=own, **fields)
+        )
     return requests
 
 

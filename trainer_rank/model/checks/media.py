@@ -8,7 +8,9 @@ leaves a few percent of their work.
 forward.
 """
 
+import inspect
 from collections.abc import Callable, MutableMapping, Sequence
+from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
@@ -42,6 +44,7 @@ _FEATURE_SCALE = 0.05  # about that of a token's embedding
 def inspect_media(model: CausalLM, media: Media, verdicts: Verdicts) -> tuple[MediaSize, Encoding]:
     """Raises `ValueError` unless the model can run these media. The encoding has the real one's
     shapes, but not its values."""
+    _check_names(model, media)
     inspection = partial(_Inspection, model, media.up_to_its_end(), verdicts)
     with torch.no_grad(), patched(model.repeatable(packed=False)):
         found = attempt(inspection(skips_layers=True).run)
@@ -56,6 +59,18 @@ def inspect_media(model: CausalLM, media: Media, verdicts: Verdicts) -> tuple[Me
             "of its processor for this one request, and the tokens must not be cut inside the media"
         ) from found
     return found
+
+
+def _check_names(model: CausalLM, media: Media) -> None:
+    """A forward takes any keyword, and silently drops one that is misspelt."""
+    front_end = model.front_end
+    modules = *front_end.wrappers, *front_end.towers, front_end.language_model
+    functions = [type(module).forward for module in modules]
+    functions += [getattr(type(owner), name) for owner, name in front_end.methods]
+    taken = {name for function in functions for name in inspect.signature(function).parameters}
+    for name in media.content.values.keys() - taken:
+        similar = "".join(f" Did you mean {near!r}?" for near in get_close_matches(name, taken, 1))
+        raise ValueError(f"{model.name} does not take media[{name!r}].{similar}")
 
 
 class _Inspection(Interceptor):
