@@ -123,8 +123,8 @@ def _for_each_token(name: str, value: object, length: int) -> NDArray[Any]:
 
 def _check_lines_up(name: str, values: NDArray[Any], placeholders: Ints) -> None:
     """A model would take the marks of a padded prompt as they are, and compute something else."""
-    marked = np.flatnonzero(values) if values.ndim == 1 else ()
-    if len(marked) == len(placeholders) and marked[0] != placeholders[0]:
+    marked = np.flatnonzero(values)
+    if values.ndim == 1 and len(marked) == len(placeholders) and marked[0] != placeholders[0]:
         raise ValueError(
             f"media[{name!r}] marks media from position {marked[0]}, but their placeholders in "
             f"input_tokens begin at {placeholders[0]}. Pad or cut neither, or both alike"

@@ -109,13 +109,20 @@ class _Inspection(Interceptor):
         return size, encoding
 
     def call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
-        """Some models put as many features into the placeholders as there is room for."""
+        """Some models put as many features into the placeholders as there is room for. They
+        scatter them, or index them with a tile and a row for each placeholder."""
         if func in (torch.Tensor.masked_scatter, torch.Tensor.masked_scatter_) and len(args) == 3:
             target, mask, source = args
             room = int(mask.sum()) * (target.numel() // mask.numel())
             is_of_tokens = target.shape[:2] == (1, len(self._media.tokens))
             if is_of_tokens and not holds(room == source.numel(), target.device):
                 raise ValueError(f"they have features for {source.numel() // target.shape[-1]:,}")
+        if func is torch.Tensor.__getitem__ and args[0].ndim == 3 and isinstance(args[1], tuple):
+            source, room = args[0], len(self._media.placeholders)
+            is_by_row = [getattr(index, "shape", None) for index in args[1][:2]] == [(room,)] * 2
+            is_of_features = source.shape[2] == getattr(self._model.config, "hidden_size", None)
+            if is_by_row and is_of_features and room < source.shape[:2].numel():
+                raise ValueError(f"they have features for {source.shape[:2].numel():,}")
         return func(*args, **kwargs)
 
     def _run_tower(self, tower: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> Any:
