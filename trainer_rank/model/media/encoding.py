@@ -12,7 +12,7 @@ The front end runs once, while an `Interceptor` follows its tensors outside the 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, wraps
 from typing import Any, Self
 
 import torch
@@ -156,10 +156,10 @@ def _answering(front_end: FrontEnd, answer: Function, run_tower: RunTower | None
             usual = partial(_through, run_tower, module, usual)
         return answer(module, usual, *args, **kwargs)
 
-    patches = [
-        shadow(owner, name, partial(answer, (owner, name), getattr(owner, name)))
-        for owner, name in front_end.methods
-    ]
+    patches: list[Patch] = []
+    for owner, name in front_end.methods:  # `generate` reads their signatures
+        method = getattr(owner, name)
+        patches.append(shadow(owner, name, wraps(method)(partial(answer, (owner, name), method))))
     for module in dict.fromkeys([*front_end.encoders, *front_end.towers]):
         patches += answering_calls(module, partial(call, module))
     return patches
