@@ -14,6 +14,7 @@ CHOSEN = [
     "test_admission.py::test_experts_without_gradients_are_predicted_as_they_run_at_length[cuda]",
     "test_admission.py::test_a_floor_is_the_peak_through_backward[cuda]",
     "test_admission.py::test_a_group_trains_in_a_quarter_of_its_memory[cuda]",
+    "test_media.py::test_a_family_matches[torch.bfloat16-gemma3]",
     "test_sampling.py::test_the_tokens_are_the_models_own[in several-cuda-qwen3]",
     "test_offload.py::test_a_store_keeps_values_whichever_stream_is_behind[model-False]",
     "test_offload.py::test_a_store_keeps_values_whichever_stream_is_behind[model-True]",
