@@ -1,11 +1,12 @@
-"""Ragged GRPO steps that fill the simulated card, at the sizes of Qwen3 and Qwen3.5.
+"""Ragged GRPO steps that fill the simulated card, at the sizes of Qwen3, Qwen3.5 and Qwen3-VL.
 
     scripts/simulate-gpu benchmarks/simulated_steps.py                   # every set-up
     scripts/simulate-gpu benchmarks/simulated_steps.py --only 0.6B-lora-20 --steps 10
 
 PyTorch's allocator is real there, so running out of memory is too. Nothing is timed. The status is
-1 if an allocation fails, or if a prediction is off by more than 5%. Qwen3.5 needs the `kernels`
-extra: see `simulated_card/triton_launches.py` for how much of flash-linear-attention runs.
+1 if an allocation fails, or if a prediction is off by more than 5%, or 10% with images. Qwen3.5
+needs the `kernels` extra: see `simulated_card/triton_launches.py` for how much of
+flash-linear-attention runs.
 """
 
 import argparse
@@ -27,13 +28,14 @@ import simulated_card
 from trainer_rank import ForwardInput, TrainerRank, TrainerRankWarning
 
 GIB = 2**30
-MOST_ERROR = 0.05
+MOST_ERROR, MOST_ERROR_WITH_IMAGES = 0.05, 0.1
+IMAGE_TOKEN = 151_655  # Qwen3-VL's placeholder
 ALLOCATORS = {"default": "", "expandable": "expandable_segments:True"}
 
 
 class SetUp(NamedTuple):
     size: str
-    training: str  # "lora", "qlora" or "full"
+    training: str  # "lora", "qlora" or "full". With images, "lora" or "tower", which adapts that too
     free_gib: int  # before the model is loaded
     groups: int  # of eight completions, in a step of the mean size: about three micro-batches
     checkpointing: bool = False
@@ -45,6 +47,14 @@ class SetUp(NamedTuple):
         name = f"{self.size}-{self.training}-{self.free_gib}"
         name += "-checkpointed" if self.checkpointing else ""
         return name + ("-vllm" if self.sleeping_gib else "")
+
+    @property
+    def has_images(self) -> bool:
+        return self.size == "VL-8B"
+
+    @property
+    def most_error(self) -> float:
+        return MOST_ERROR_WITH_IMAGES if self.has_images else MOST_ERROR
 
 
 # An 8B's weights and gradients take 30.5 GiB, so 20 GiB cannot train all of it. With LoRA they
@@ -63,6 +73,10 @@ SET_UPS = [
     SetUp("3.5-0.8B", "lora", 77, 24),
     SetUp("3.5-0.8B", "full", 20, 6),
     SetUp("3.5-9B", "lora", 77, 3, sleeping_gib=45),
+    SetUp("VL-8B", "lora", 77, 3),
+    SetUp("VL-8B", "lora", 24, 4, checkpointing=True),
+    SetUp("VL-8B", "tower", 77, 3),
+    SetUp("VL-8B", "tower", 24, 3),
 ]
 
 
@@ -76,21 +90,44 @@ class Result(NamedTuple):
     error: float  # the worst of a prediction, after the first step
 
 
-def ragged_step(rng: np.random.Generator, groups: int) -> Iterator[list[ForwardInput]]:
+def with_images(rng: np.random.Generator) -> dict[str, torch.Tensor]:
+    """What Qwen3-VL's processor gives for a prompt with one to three images. Their sides have 224
+    to 1,280 pixels, and each square of 32 pixels has four patches and one placeholder."""
+    squares = rng.integers(7, 41, (rng.choice([1, 1, 1, 2, 3]), 2))
+    parts = [rng.integers(10, 150_000, rng.integers(16, 128))]
+    for count in squares.prod(1):
+        parts += [np.full(count, IMAGE_TOKEN), rng.integers(10, 150_000, rng.integers(2, 128))]
+    ids = torch.from_numpy(np.concatenate(parts))[None]
+    return {
+        "input_ids": ids,
+        "mm_token_type_ids": (ids == IMAGE_TOKEN).long(),
+        "pixel_values": torch.tensor(float(rng.random())).expand(4 * squares.prod(1).sum(), 1536),
+        "image_grid_thw": torch.tensor([[1, *(2 * sides)] for sides in squares]),
+    }
+
+
+def ragged_step(
+    rng: np.random.Generator, groups: int, *, has_images: bool = False
+) -> Iterator[list[ForwardInput]]:
     for _ in range(rng.integers(groups // 2 + 1, groups * 3 // 2 + 1)):
-        prompt = rng.integers(10, 150_000, rng.integers(256, 768))
+        media = with_images(rng) if has_images else None
+        prompt = media["input_ids"] if media else rng.integers(10, 150_000, rng.integers(256, 768))
         completions = (rng.integers(10, 150_000, rng.integers(64, 448)) for _ in range(8))
-        yield [ForwardInput.from_completion(prompt, completion) for completion in completions]
+        yield [ForwardInput.from_completion(prompt, tokens, media=media) for tokens in completions]
 
 
-def train(set_up: SetUp, steps: int, seed: int = 0) -> Result:
-    """A slower path, or a forward that is tried again, is an error here."""
-    from simulated_card.models import qwen3
+def train(set_up: SetUp, steps: int, seed: int = 0, **sizes: int) -> Result:
+    """A slower path, or a forward that is tried again, is an error here. `sizes` change the model."""
+    from simulated_card.integers import integer_values
+    from simulated_card.models import qwen3, qwen3_vl
     from simulated_card.triton_launches import triton_launches
 
     simulated_card.set_free_bytes(set_up.free_gib * GIB)
     training = set_up.training
-    model = qwen3(set_up.size, lora=training != "full", four_bits=training == "qlora")
+    if set_up.has_images:
+        model = qwen3_vl(trains_tower=training == "tower", **sizes)
+    else:
+        model = qwen3(set_up.size, lora=training != "full", four_bits=training == "qlora", **sizes)
     if set_up.checkpointing:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             model.gradient_checkpointing_enable()
@@ -102,6 +139,7 @@ def train(set_up: SetUp, steps: int, seed: int = 0) -> Result:
     with (
         simulated_card.sleeping_pool(sleeping_bytes) if sleeping_bytes else nullcontext(),
         triton_launches(),
+        integer_values() if set_up.has_images else nullcontext(),
         tempfile.TemporaryDirectory() as folder,
         warnings.catch_warnings(action="error", category=TrainerRankWarning),
         simulated_card.counting() as counts,
@@ -109,7 +147,8 @@ def train(set_up: SetUp, steps: int, seed: int = 0) -> Result:
         log = Path(folder, "log.jsonl")
         rank = TrainerRank(model, log=log)
         for _ in range(steps):
-            for batch in rank.forward_micro_batches(list(ragged_step(rng, set_up.groups))):
+            groups = list(ragged_step(rng, set_up.groups, has_images=set_up.has_images))
+            for batch in rank.forward_micro_batches(groups):
                 logprobs = torch.cat([o.target_logprobs for group in batch.outputs for o in group])
                 ratio = (logprobs - logprobs.detach()).exp()
                 torch.minimum(ratio, ratio.clamp(0.8, 1.2)).sum().backward()
@@ -148,7 +187,7 @@ def main() -> int:
             f"| {name} | {allocator} | {found.micro_batches} | {found.split} "
             f"| {found.out_of_memory} | {found.releases} | {found.fill:.0%} | {found.error:+.1%} |"
         )
-        return int(found.out_of_memory > 0 or abs(found.error) > MOST_ERROR)
+        return int(found.out_of_memory > 0 or abs(found.error) > set_ups[name].most_error)
 
     print(f"Simulated H100, torch {torch.__version__}, {options.steps} steps\n")
     print("| Set-up | Allocator | Micro-batches | Split | Failures | Releases | Fill | Error |")

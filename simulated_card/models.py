@@ -6,7 +6,14 @@ import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig, Qwen3_5TextConfig, Qwen3Config
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    Qwen3_5TextConfig,
+    Qwen3Config,
+    Qwen3VLConfig,
+)
 
 from simulated_card.four_bits import FourBitLinear
 
@@ -68,3 +75,18 @@ def qwen3(
                 if isinstance(module, LoraLayer):
                     module.base_layer = FourBitLinear(module.base_layer)
     return model.train()
+
+
+def qwen3_vl(*, trains_tower: bool = False, tower_layers: int = 27, **overrides: Any) -> nn.Module:
+    """Qwen3-VL-8B in bfloat16, with LoRA on its language model, and with `trains_tower` on its tower
+    too. It runs only under `simulated_card.integers.integer_values()`. The overrides are those of
+    the text's configuration."""
+    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]}
+    text = {**_QWEN3_SHARED, **QWEN3_SIZES["8B"], "rope_parameters": rope} | overrides
+    tapped = [tower_layers * layer // 27 for layer in (8, 16, 24)]
+    vision = {"depth": tower_layers, "out_hidden_size": 4096, "deepstack_visual_indexes": tapped}
+    config = Qwen3VLConfig(text_config=text, vision_config=vision)
+    adapted = r".*\.\w+_proj" + (r"|.*\.(qkv|attn\.proj|linear_fc\d)" if trains_tower else "")
+    with torch.device("cuda"):
+        model = AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+        return get_peft_model(model, LoraConfig(r=16, target_modules=adapted)).train()
