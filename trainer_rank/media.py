@@ -74,6 +74,10 @@ class MediaReader:
             )
         for name, values in per_token.items():
             _check_lines_up(name, values, placeholders)
+            # A sampled completion may have the placeholder of a kind that the request has none of.
+            if values.ndim == 1 and values[placeholders].any():
+                in_use = tokens[placeholders][values[placeholders] != 0]
+                placeholders = placeholders[np.isin(tokens[placeholders], in_use)]
         return Media(self._content(own), tokens, per_token, placeholders)
 
     def _content(self, entries: dict[str, Any]) -> MediaContent:

@@ -10,7 +10,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from trainer_rank.cost.scaling import Peaks
-from trainer_rank.planning.plan import Child, EncoderPlan, ForwardKey, requests_to_encode
+from trainer_rank.planning.plan import (
+    Child,
+    EncoderPlan,
+    ForwardKey,
+    requests_of,
+    requests_to_encode,
+)
 from trainer_rank.requests import Request
 
 # A front end holds its request's rows so many times: looked up, with the features, and the
@@ -106,6 +112,14 @@ class MediaMemory:
                 for peak in (backward, alone)
             )
         return EncoderBytes(forward, level, gradients, backward, alone)
+
+    def most_to_encode_one(self, children: Sequence[Child]) -> int | None:
+        """The most bytes that one request's media take in this plan, or None if some did not fit
+        while they were measured. Their estimate is then only a figure above the limit."""
+        plan = max(child.encoder for child in children)
+        each = [self._encoder(r, plan) for r in requests_to_encode(requests_of(children))]
+        peaks = (max(cost.forward, cost.retained + cost.backward) for cost in each)
+        return max(peaks, default=0) if all(cost.retained for cost in each) else None
 
     def with_front_ends(self, child: Child, peaks: Peaks) -> Peaks:
         """`peaks` are the model's for text of this child's size."""

@@ -62,6 +62,8 @@ class Refusal:
         self._kept_by_bodies_bytes = max(
             0, budget.used_bytes - held.gradient_bytes - held.output_bytes
         )
+        media, children = admission.memory_model.plan_memory.media, admission.plan.children
+        self._encoder_bytes = media.most_to_encode_one(children) if media and children else 0
         self._offloaded_bytes = self._offloaded_bytes_that_would_do()
         self._optimizer_bytes = self._optimizer_bytes_in_the_way()
 
@@ -69,7 +71,7 @@ class Refusal:
         """`by_index` is whether the caller can drop an item by its index."""
         refused = self._admission.refused_indices if by_index else []
         return TrainerRankMemoryError(
-            " ".join(self._findings(refused)),
+            " ".join([*self._findings(refused), *_list_of(refused)]),
             predicted_peak_bytes=self._admission.plan.required_bytes,
             usable_limit_bytes=self._admission.available_bytes,
             suggestion=" ".join(self._suggestions(refused)),
@@ -82,6 +84,10 @@ class Refusal:
         subject = "Joining the other ranks' forwards"
         if plan.children:
             name = f"Item {plan.items[-1]}" if refused else "The input of forward()"
+            if self._encoder_bytes is None:
+                limit = format_bytes(self._admission.limits.limit_bytes)
+                yield f"{name} does not fit. The encoder ran out of {limit} on its media alone."
+                return
             subject = f"{name} does not fit. Its smallest plan ({plan.describe()})"
         left = "left of memory_budget" if self._budget.is_the_limit() else "free"
         reserved = self._admission.limits.reserved_gradient_bytes
@@ -100,6 +106,8 @@ class Refusal:
         parts["activations and temporaries"] = max(0, estimate.peak_bytes - sum(parts.values()))
         uses = (f"{format_bytes(nbytes)} for {use}" for use, nbytes in parts.items() if nbytes)
         yield f"The estimate is {', '.join(uses)}."
+        if self._encoder_bytes:
+            yield f"The encoder takes {format_bytes(self._encoder_bytes)} for one request's media."
         if estimate.floor_bytes > estimate.peak_bytes:
             peak = format_bytes(estimate.floor_bytes)
             yield f"A floor decided: this split was seen to peak at {peak}."
@@ -107,12 +115,17 @@ class Refusal:
             yield f"The optimizer's state has taken {format_bytes(self._optimizer_bytes)}."
         if self._offloaded_bytes:
             yield from self._room_to_offload()
-        if len(refused) > 1:
-            listed = ", ".join(map(str, refused[:_LISTED_ITEMS]))
-            more = ", ..." if len(refused) > _LISTED_ITEMS else ""
-            yield f"In all, {len(refused):,} items are refused: {listed}{more}."
 
     def _suggestions(self, refused: Sequence[int]) -> Iterator[str]:
+        if self._encoder_bytes is None:  # so nothing says how much would be enough
+            yield "Have the processor make the media smaller."
+            yield f"Or {_any_more_memory(self._budget).lower()}"
+        else:
+            yield from self._changes_that_are_enough()
+        if refused:
+            yield "Or drop the items in refused_indices, and call again."
+
+    def _changes_that_are_enough(self) -> Iterator[str]:
         missing_bytes = self._admission.missing_bytes
         kept_bytes = self._held_output_bytes + self._kept_by_bodies_bytes
         if self._held_output_bytes >= missing_bytes:
@@ -129,8 +142,6 @@ class Refusal:
         if self._admission.plan.children:
             yield from _Remedies(self._admission, self._model).that_help()
         yield self._more_memory()
-        if refused:
-            yield "Or drop the items in refused_indices, and call again."
 
     def _more_memory(self) -> str:
         budget, missing = self._budget, self._admission.missing_bytes
@@ -334,6 +345,17 @@ class _Remedies:
         return lengths[fitting - 1] if fitting else 0
 
 
+def _list_of(refused: Sequence[int]) -> Iterator[str]:
+    if len(refused) > 1:
+        listed = ", ".join(map(str, refused[:_LISTED_ITEMS]))
+        more = ", ..." if len(refused) > _LISTED_ITEMS else ""
+        yield f"In all, {len(refused):,} items are refused: {listed}{more}."
+
+
+def _any_more_memory(budget: Budget) -> str:
+    return "Raise memory_budget." if budget.is_the_limit() else "Free memory on the device."
+
+
 def _without_logits(request: Request) -> Request:
     spec = request.spec
     hidden_states = spec.logits or spec.hidden_states
@@ -378,12 +400,11 @@ def probe_error(
     what: str = "a few tokens",
 ) -> TrainerRankMemoryError:
     """The error for a probe. If its few tokens do not fit, every pending item is refused."""
-    suggestion = "Raise memory_budget." if budget.is_the_limit() else "Free memory on the device."
     return TrainerRankMemoryError(
         f"Measuring the model on {what} ran out of {format_bytes(limit_bytes)}.",
         predicted_peak_bytes=limit_bytes + 1,
         usable_limit_bytes=limit_bytes,
-        suggestion=suggestion,
+        suggestion=_any_more_memory(budget),
         completed_indices=completed,
         refused_indices=pending,
     )

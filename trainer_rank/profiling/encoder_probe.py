@@ -1,7 +1,8 @@
 """Measures the encoders on real media, and predicts them for media of a similar size.
 
 A measurement serves media from half its size to a little more than it, so a run takes a few. Within
-that range the activations are scaled with the size, and the temporaries are not scaled down. No
+that range the activations are scaled with the size, and the temporaries are not scaled down. Where
+those are a large part of the limit, the range is narrower, or media that fit would be refused. No
 profile keeps these figures: every process finds the same.
 """
 
@@ -31,6 +32,7 @@ from trainer_rank.utils.precision import autocast_dtype, gradient_mode
 from trainer_rank.utils.torch_internals import version_counter
 
 _SMALLEST, _LARGEST = 0.5, 1.1  # times a measurement's size
+_LARGE_TEMPORARIES, _SMALLEST_WITH_THOSE = 0.25, 0.9  # times the limit, and times the largest part
 _RETRY_FACTOR = 1.25  # of the limit under which a measurement ran out of memory
 
 
@@ -38,6 +40,12 @@ class _Measurement(NamedTuple):
     size: MediaSize
     cost: EncoderBytes
     cast_bytes: int  # the part of `retained` that is autocast's copies of weights
+
+    def serves(self, size: MediaSize, limit_bytes: int) -> bool:
+        temporaries = max(self.cost.forward - self.cost.retained, self.cost.backward)
+        is_close = size.largest_part >= _SMALLEST_WITH_THOSE * self.size.largest_part
+        is_in_range = _SMALLEST <= max(_ratios(size, self.size)) <= _LARGEST
+        return is_in_range and (is_close or temporaries <= _LARGE_TEMPORARIES * limit_bytes)
 
 
 @dataclass(eq=False)
@@ -53,10 +61,8 @@ class EncoderProbes:
     ) -> EncoderBytes | None:
         """None if such media have to be measured first. If there is a leaner plan, this one is not
         tried again for media of nearly a size that did not fit."""
-        ratios = [(max(_ratios(size, known.size)), known) for known in self._measured]
-        near = [pair for pair in ratios if _SMALLEST <= pair[0] <= _LARGEST]
-        if near:
-            return _scaled(max(near, key=lambda pair: pair[0])[1], size)
+        if near := [known for known in self._measured if known.serves(size, limit_bytes)]:
+            return _scaled(max(near, key=lambda known: max(_ratios(size, known.size))), size)
         for failed, too_few_bytes in self._too_large:
             is_as_large = min(_ratios(size, failed)) >= (1 if is_leanest else _SMALLEST)
             if is_as_large and limit_bytes <= _RETRY_FACTOR * too_few_bytes:

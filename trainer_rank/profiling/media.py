@@ -117,7 +117,8 @@ class MediaProfiler:
 
         def predict(request: Request, plan: EncoderPlan) -> EncoderBytes:
             """The largest media that are not covered yet go first, since they may cover these."""
-            probes, is_leanest = probes_of(request, plan), plan is plans[-1] or not request.grad
+            probes = probes_of(request, plan)
+            is_leanest = plan is plans[-1] or not (request.grad and trained)
             alike = [other for other in largest_first if probes_of(other, plan) is probes]
             for other in [*alike, request]:
                 found = probes.predict(size_of(request), limit_bytes, is_leanest=is_leanest)
