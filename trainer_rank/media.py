@@ -28,9 +28,13 @@ def is_per_token(name: str) -> bool:
 
 
 class MediaReader:
-    """Reads the media of one call, for a model whose placeholders have these ids."""
+    """Reads the media of one call, for a model whose placeholders have these ids. With a `dtype`,
+    their floating-point tensors are cast to it."""
 
-    def __init__(self, placeholder_ids: Collection[int], model_name: str) -> None:
+    def __init__(
+        self, placeholder_ids: Collection[int], model_name: str, dtype: torch.dtype | None = None
+    ) -> None:
+        self._dtype = dtype
         self._placeholder_ids, self._model_name = sorted(placeholder_ids), model_name
         # The entries are held beside their ids, so that no other object can get those.
         self._by_identity: dict[object, tuple[object, MediaContent]] = {}
@@ -83,7 +87,7 @@ class MediaReader:
     def _content(self, entries: dict[str, Any]) -> MediaContent:
         identity = tuple((name, id(value)) for name, value in entries.items())
         if identity not in self._by_identity:
-            content = _copied(entries)
+            content = _copied(entries, self._dtype)
             content = self._by_digest.setdefault(content.digest, content)
             self._by_identity[identity] = entries, content
         return self._by_identity[identity][1]
@@ -135,8 +139,8 @@ def _check_lines_up(name: str, values: NDArray[Any], placeholders: Ints) -> None
         )
 
 
-def _copied(entries: Mapping[str, Any]) -> MediaContent:
-    values = {name: _on_the_host(name, value) for name, value in entries.items()}
+def _copied(entries: Mapping[str, Any], dtype: torch.dtype | None) -> MediaContent:
+    values = {name: _on_the_host(name, value, dtype) for name, value in entries.items()}
     whole, form, sizes = hashlib.sha256(), hashlib.sha256(), []
     for name, value in values.items():
         for leaf in leaves_of(value):
@@ -153,13 +157,13 @@ def _copied(entries: Mapping[str, Any]) -> MediaContent:
     return MediaContent(values, tuple(sizes), form.digest(), whole.digest())
 
 
-def _on_the_host(name: str, value: Any) -> Any:
+def _on_the_host(name: str, value: Any, dtype: torch.dtype | None) -> Any:
     """What the processor would have returned with `return_tensors="pt"`, in NumPy's memory, which
     no budget counts. A list of tensors that differ in shape stays a list."""
     if isinstance(value, numbers.Number):
         return value
     if isinstance(value, list | tuple) and isinstance(_innermost(value), torch.Tensor | np.ndarray):
-        parts = [_on_the_host(name, part) for part in value]
+        parts = [_on_the_host(name, part, dtype) for part in value]
         if not all(torch.is_tensor(part) and _are_alike(part, parts[0]) for part in parts):
             return parts
         return torch.stack(parts, out=_empty((len(parts), *parts[0].shape), parts[0].dtype))
@@ -172,7 +176,8 @@ def _on_the_host(name: str, value: Any) -> Any:
         raise ValueError(f"media[{name!r}] has more than {_MAX_BYTES // 2**30} GiB")
     if not tensor.numel():
         raise ValueError(f"media[{name!r}] is empty. Leave it out for a request without it")
-    return _empty(tensor.shape, tensor.dtype).copy_(tensor)
+    kept_as = dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
+    return _empty(tensor.shape, kept_as).copy_(tensor)
 
 
 def _are_alike(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -53,7 +53,7 @@ class RequestBatch:
         else:
             given, nesting = NestingReader(ForwardInput).read_items(inputs)
         items: list[list[Request]] = []
-        media = MediaReader(model.placeholder_ids.values(), model.name)
+        media = MediaReader(model.placeholder_ids.values(), model.name, model.sharding.input_dtype)
         for index, item in enumerate(nesting):
             items.append([])
             for place, request in leaves(item):

@@ -46,7 +46,7 @@ class Peers:
     interrupted = False
 
     def on_any_rank(self, value: bool) -> bool:
-        """Waits until every rank is at the self-check, and says whether any has a true `value`."""
+        """Waits until every rank asks, between two passes, and says if any has a true `value`."""
         return value
 
     def begin(self, value: Any, *, is_backward: bool) -> list[Any]:
