@@ -1,6 +1,8 @@
 import random
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 
 from tests.planning.test_planning import distinct, distinct_items, make_items
@@ -8,6 +10,7 @@ from trainer_rank.planning import balance
 from trainer_rank.planning.balance import align_forwards, outline
 from trainer_rank.planning.plan import Child, TimeModel
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
+from trainer_rank.requests import Media, MediaContent
 
 assign_to_ranks = partial(balance.assign_to_ranks, time=TimeModel())
 
@@ -35,6 +38,16 @@ def test_a_request_without_gradients_is_a_third_of_the_work():
 def test_items_with_a_common_prompt_stay_together():
     items = make_items(*([[i % 4] * 100 + [i] * 20] for i in range(16)))
     assert sorted(assign_to_ranks(items, 4, True)) == [list(range(i, 16, 4)) for i in range(4)]
+
+
+def test_items_with_the_same_image_stay_together_however_few_its_rows():
+    def with_image(request, number):
+        content = MediaContent({}, (), b"", bytes([number]))
+        return replace(request, media=Media(content, request.tokens, {}, np.array([0])))
+
+    items = make_items(*([[0] + [i + 1] * 100] for i in range(8)))
+    items = [[with_image(request, i % 2)] for i, [request] in enumerate(items)]
+    assert sorted(assign_to_ranks(items, 2, True)) == [[0, 2, 4, 6], [1, 3, 5, 7]]
 
 
 def test_one_prompt_is_not_kept_together_at_the_price_of_idle_ranks():
