@@ -24,7 +24,7 @@ _MAX_BYTES = 2**36  # of one entry. An expanded tensor takes no memory until it 
 
 def is_per_token(name: str) -> bool:
     """Whether a processor's entry of this name has a value for each token."""
-    return name.endswith(("token_type_ids", "cross_attention_mask"))
+    return name.endswith("token_type_ids")
 
 
 class MediaReader:
@@ -66,7 +66,8 @@ class MediaReader:
             raise ValueError(
                 f"media has {', '.join(own or per_token)}, but {self._model_name} is a text model: "
                 "its config names no placeholder token. If the checkpoint has an encoder, load it "
-                "with AutoModelForImageTextToText"
+                "with AutoModelForImageTextToText. A model that takes media without placeholders, "
+                "such as GIT or Kosmos-2, can only be given text"
             )
         if not own:
             raise ValueError(f"media has {', '.join(per_token)}, and no image, video or audio")

@@ -42,6 +42,13 @@ def check_modules(model: nn.Module, modules: Sequence[nn.Module]) -> None:
             inspect.signature(model.forward).bind_partial(**dict.fromkeys(_FORWARD_KEYWORDS))
         except TypeError as error:
             raise not_a_causal_lm(model, f"has another forward ({error})") from None
+    inner = next(filter(is_pretrained, modules))
+    for name, parameter in inspect.signature(type(inner).forward).parameters.items():
+        if name.startswith("pixel_values") and parameter.default is parameter.empty:
+            raise TrainerRankRuntimeSupportError(
+                f"{name_of(model)} cannot run without {name}, and a model is checked and measured "
+                "on text alone."
+            )
     # By name, since TorchScript is being taken out of torch.
     kinds = set(map(type, modules))
     if any(base.__name__ == "ScriptModule" for kind in kinds for base in kind.__mro__):

@@ -25,7 +25,7 @@ from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checks.trials import TrialResult, Trials, sample_tokens
 from trainer_rank.model.media.encoding import Encoding, encode
 from trainer_rank.model.media.front_end import Keywords
-from trainer_rank.model.media.packing import axis_of_rows, masks_in, media_patches
+from trainer_rank.model.media.packing import axis_of_rows, marked_positions, masks_in, media_patches
 from trainer_rank.model.media.pieces import Pieces
 from trainer_rank.planning.plan import Child
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
@@ -91,6 +91,7 @@ class _Inspection(Interceptor):
             encoding, keywords = encode(front_end, media, self._model.device, self._run_tower)
         if not encoding.answers and not encoding.read_outside:
             raise ValueError(f"it reads none of {', '.join(media.content.values)}")
+        self._check_text_is_causal(keywords)
         copied = (media.content.values[name] for name in encoding.read_outside)
         values = sum(self._parts) or _values_in(media.content.values)
         size = MediaSize(
@@ -144,6 +145,19 @@ class _Inspection(Interceptor):
         self._work += hidden.shape[:-1].numel() * sum(p.numel() for p in layer.parameters())
         return hidden if self._skips_layers else forward(*args, **kwargs)
 
+    def _check_text_is_causal(self, keywords: Keywords) -> None:
+        """Token types are continued with zeros. If those attend both ways, as in PaliGemma, a
+        completion would see its own targets."""
+        media, last = self._media, len(self._media.tokens) - 1
+        is_marked = any(values[last].any() for values in media.per_token.values())
+        if is_marked or last == media.placeholders[-1]:
+            return
+        for _, mask in masks_in(keywords.get("attention_mask")):
+            if isinstance(mask, RequestMask) and mask.sees_next(np.array([last - 1]), media).any():
+                raise self._model.front_end.refusal(
+                    "it is not causal on text whose token type is 0. Give a type for every token"
+                )
+
     def _row_bytes(self, keywords: Keywords) -> int:
         """The bytes that the language model is given for one placeholder."""
         media, total = self._media, 0
@@ -151,8 +165,8 @@ class _Inspection(Interceptor):
             for tensor in filter(torch.is_tensor, leaves_of(value)):
                 if axis_of_rows(tensor, len(media.tokens)) is not None:
                     total += tensor.nbytes // len(media.tokens)
-                elif tensor.ndim == 2 and len(tensor) == len(media.placeholders):
-                    total += tensor.nbytes // len(media.placeholders)
+                elif marked_positions(tensor, media, keywords) is not None:
+                    total += tensor.nbytes // len(tensor)
                 elif tensor.is_floating_point() and not name.endswith("mask"):
                     # No probe on text could measure the layers that read it.
                     raise self._model.front_end.refusal(f"its language model attends to {name}")

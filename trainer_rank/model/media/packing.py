@@ -24,7 +24,7 @@ from trainer_rank.attention.layout import NotPackableError, RequestMask, TreeMas
 from trainer_rank.model.media.encoding import Encoding
 from trainer_rank.model.media.front_end import Keywords, keywords_of
 from trainer_rank.planning.plan import Child
-from trainer_rank.requests import Media, Request
+from trainer_rank.requests import Ints, Media, Request
 from trainer_rank.utils.diverting import answering_calls
 from trainer_rank.utils.patching import Function, Patch, patched, preserved
 from trainer_rank.utils.precision import concatenate, split
@@ -111,7 +111,10 @@ def forward_in_runs(
     def with_media(usual: Function, /, *args: Any, **kwargs: Any) -> Any:
         nonlocal looked_up
         assert looked_up is not None
-        keywords = _joined(model, runs, keywords_of(args, kwargs), looked_up)
+        of_text = keywords_of(args, kwargs)
+        if front_end.first_layer is not None:
+            of_text["inputs_embeds"] = model.embeddings(of_text.pop("input_ids"))
+        keywords = _joined(model, runs, of_text, looked_up)
         looked_up = None
         return usual(**keywords)
 
@@ -127,7 +130,7 @@ class _Part(NamedTuple):
 
     values: Tensor
     axis: int
-    is_by_row: bool  # or else it has an entry for each placeholder
+    is_by_row: bool  # or else it has an entry for each placeholder, or for some
 
 
 def _joined(
@@ -146,7 +149,7 @@ def _joined(
             _look_ahead(of_text.get(_MASK), keywords.pop(_MASK, None), run, first_row)
             for name, value in keywords.items():
                 if any(map(torch.is_tensor, leaves_of(value))):
-                    parts[name][index] = map_leaves(partial(_part, name, run), value)
+                    parts[name][index] = map_leaves(partial(_part, name, run, keywords), value)
             del keywords
         first_row += run.rows
     joined = dict(of_text)
@@ -173,7 +176,9 @@ def _front_end_of(
         counts[table] += 1
         return F.pad(rows, (0, 0) * (rows.ndim - 2) + (run.start, length - run.start - run.rows))
 
-    encoding = run.encoding if run.placeholders else run.encoding.with_features(Tensor.detach)
+    # The token on either side of the placeholders may be a marker that gets a feature too.
+    is_near = run._replace(rows=run.rows + 2, start=run.start - 1).placeholders
+    encoding = run.encoding if is_near else run.encoding.with_features(Tensor.detach)
     patches = [*encoding.patches(model.front_end), *model.sharding.without_collectives()]
     for table in model.front_end.tables:
         patches += answering_calls(table, partial(look_up, table))
@@ -188,15 +193,30 @@ def axis_of_rows(value: Tensor, length: int) -> int | None:
     return next((axis for axis in axes if value.shape[axis - 1 : axis + 1] == (1, length)), None)
 
 
-def _part(name: str, run: Run, value: Any) -> _Part:
+def marked_positions(value: Tensor, media: Media, keywords: Keywords) -> Ints | None:
+    """The positions that the rows of `value` belong to, if it is features for a later layer. Those
+    are the placeholders, or else what a mask among the language model's `keywords` marks."""
+    if value.ndim != 2:
+        return None
+    if len(value) == len(media.placeholders):
+        return media.placeholders
+    for mask in filter(torch.is_tensor, keywords.values()):
+        if mask.dtype == torch.bool and mask.shape[:2] == (1, len(media.tokens)):
+            positions = np.flatnonzero(mask.reshape(len(media.tokens), -1).any(1).cpu())
+            if len(positions) == len(value):
+                return positions
+    return None
+
+
+def _part(name: str, run: Run, keywords: Keywords, value: Any) -> _Part:
     assert run.media is not None
     if isinstance(value, Tensor):
         # A copy lets the rest of the request go.
         if (axis := axis_of_rows(value, len(run.media.tokens))) is not None:
             return _Part(value.narrow(axis, run.start, run.rows).clone(), axis, is_by_row=True)
-        if value.ndim == 2 and len(value) == len(run.media.placeholders):
-            own = run.placeholders
-            return _Part(value[own.start : own.stop].clone(), 0, is_by_row=False)
+        if (positions := marked_positions(value, run.media, keywords)) is not None:
+            start, stop = np.searchsorted(positions, [run.start, run.start + run.rows])
+            return _Part(value[start:stop].clone(), 0, is_by_row=False)
     raise NotPackableError(f"its language model takes {name!r} for a request as a whole")
 
 
