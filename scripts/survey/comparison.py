@@ -1,18 +1,22 @@
 """The survey's prefix tree, and how far a result on it is from the plain model's."""
 
 import copy
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
+from scripts.survey.processor import Processor
 from scripts.survey.shrink import FIRST_SPECIAL_TOKEN
 from tests import reference
 from trainer_rank import ForwardInput, ForwardOutput
+from trainer_rank.media import is_per_token
 
 _SEGMENT_LENGTHS = 66, 19, 40, 12, 1, 1
 DISTINCT_ROWS = sum(_SEGMENT_LENGTHS)
 _FIRST_TOKEN = 3  # those before it are often special
+_FIRST_PLAIN_TOKEN = 200  # some multimodal models give earlier ones a meaning
 _TOLERANCE = 1e-4
 # A model that amplifies rounding may differ by a multiple of its own noise, up to a limit.
 _NOISE_MULTIPLE, _WIDEST_TOLERANCE = 4, 1e-2
@@ -45,16 +49,42 @@ def tree() -> list[ForwardInput]:
     ]
 
 
-class PlainModel:
-    """What a model gives for each sequence of the tree alone."""
+def media_tree(processors: Sequence[Processor]) -> list[ForwardInput]:
+    """For each modality: the same media with two answers, others with the same tokens, and larger
+    ones. Then come both modalities together, and text alone. All have the same beginning."""
+    generator = torch.Generator().manual_seed(0)
+    order = torch.randperm(FIRST_SPECIAL_TOKEN - _FIRST_PLAIN_TOKEN, generator=generator)
+    root, question, long, short = (order[:50] + _FIRST_PLAIN_TOKEN).split([5, 7, 30, 8])
+    asked = [
+        processor(size, seed, root, torch.cat([question, answer]))
+        for processor in processors
+        for size, seed, answer in [(1, 0, long), (1, 0, short), (1, 1, short), (2, 2, long)]
+    ]
+    if len(processors) == 2:
+        first = processors[0](1, 0, root, question)
+        both = first | processors[1](1, 3, first["input_ids"][0], short)
+        for name in filter(is_per_token, first):
+            both[name][:, : first[name].shape[1]] = first[name]
+        asked.append(both)
+    asked.append({"input_ids": torch.cat([root, long])[None]})
+    return [
+        ForwardInput(input_tokens=ids, target_tokens=reference.tokens(len(ids), seed), media=media)
+        for seed, media in enumerate(asked)
+        for ids in media["input_ids"]
+    ]
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self.model = model
-        self._expected = _train_plain(model)
+
+class PlainModel:
+    """What a model gives for each of these requests alone."""
+
+    def __init__(self, model: torch.nn.Module, requests: list[ForwardInput]) -> None:
+        self.model, self.requests = model, requests
+        self._expected = _train_plain(model, requests)
 
     def check(self, found: Results, plan: str) -> None:
         if found.gradients.keys() != self._expected.gradients.keys():
-            raise MismatchError(f"other parameters have gradients, with {plan}")
+            name = min(found.gradients.keys() ^ self._expected.gradients.keys())
+            raise MismatchError(f"only one side has a gradient of {name}, with {plan}")
         for name, error in _errors(found, self._expected).items():
             if not (error <= _TOLERANCE or error <= self._wider_tolerance):
                 raise MismatchError(f"{name} is off by {error:.1e}, with {plan}")
@@ -66,14 +96,15 @@ class PlainModel:
         with torch.no_grad():
             for weight in twin.parameters():
                 weight.copy_(weight.nextafter(torch.randn_like(weight)))
-        noise = max(_errors(_train_plain(twin), self._expected).values())
+        noise = max(_errors(_train_plain(twin, self.requests), self._expected).values())
         return min(_NOISE_MULTIPLE * noise, _WIDEST_TOLERANCE)
 
 
-def _train_plain(model: torch.nn.Module) -> Results:
+def _train_plain(model: torch.nn.Module, requests: list[ForwardInput]) -> Results:
     outputs = []
-    for request in tree():
-        logits = model(input_ids=request.input_tokens[None], use_cache=False).logits[0]
+    for request in requests:
+        entries = {"input_ids": request.input_tokens[None], **(request.media or {})}
+        logits = model(**copy.deepcopy(entries), use_cache=False).logits[0]
         fields = reference.from_logits(logits, target_tokens=request.target_tokens)
         outputs.append(ForwardOutput(**fields))
     reference.coupled_loss(outputs).backward()

@@ -7,10 +7,15 @@ from typing import NamedTuple
 class Verdict(enum.Enum):
     SHARES = "shares"
     PADDED = "padded"
+    OWN_FORWARD = "own forward"
     REFUSED = "refused"
     NOT_TRIED = "not tried"  # it could not be shrunk, or the plain model fails
     WRONG = "WRONG"
     CRASH = "CRASH"
+
+    @classmethod
+    def possible(cls, *, media: bool) -> list["Verdict"]:
+        return [kind for kind in cls if kind is not (cls.PADDED if media else cls.OWN_FORWARD)]
 
     @property
     def is_our_fault(self) -> bool:

@@ -4,6 +4,7 @@ Every kind of layer is kept. Windows and other spans shrink to a length that the
 pass and the self-check's few tokens do not, as with a real model.
 """
 
+import copy
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -40,6 +41,49 @@ _LAYER_LIST = r"layers$|_idxs$|layer_ids$|indexes$|indices$"  # it names some of
 _NEEDED_SIZE = r"expert|head|index|window|moe"
 _TOKEN = r"token|_id$|_index$"
 
+_PLACEHOLDER = r"(image|video|audio)_token_(id|index)"
+_PATCH, _SIDE = 4, 16
+_MEDIA_OPTIONS = {
+    **dict.fromkeys(["image_size", "crop_size", "resolution", "num_patches"], _SIDE),
+    **dict.fromkeys(["mm_tokens_per_image", "resampler_n_latents"], 4),
+    **dict.fromkeys(["max_source_positions", "position_embedding_size"], 32),
+    "num_position_embeddings": 16,
+    "image_grid_pinpoints": [[_SIDE, _SIDE]],
+    "projector_patch_to_query_dict": {16: 4},
+    "deepstack_visual_indexes": [0, 1],
+}
+_VISION_START = {"vision_start_token_id": VOCABULARY - 4}
+_CODES = {"<image>": VOCABULARY - 1, "<|extra_200|>": VOCABULARY - 4}
+_CODES |= {f"<|visual token {code:06}|>": 20 + code for code in range(_WIDTH)}
+_CODES |= {f"IMGIMG{code}Z": 100 + code for code in range(_WIDTH)}
+# What a model needs beyond that, by the type of its configuration.
+_TIED_OPTIONS: dict[str, dict[str, Any]] = {
+    "chameleon": {"vocabulary_map": _CODES},
+    "chameleon_vqgan": {"num_embeddings": _WIDTH, "channel_multiplier": [1, 1, 1]},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse", "sparse"]},
+    "emu3": {"vocabulary_map": _CODES},
+    "emu3_vqgan": {"codebook_size": _WIDTH, "channel_multiplier": [1, 1], "attn_resolutions": []},
+    "gemma4_audio": {"subsampling_conv_channels": [128, 4]},
+    "granite4_vision": {"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0], [-2, 1]]}
+    | {"spatial_target_layers": [2]},
+    "mllama_vision_model": {"intermediate_layers_indices": [0], "vision_output_dim": 2 * _WIDTH},
+    "mllama_text_model": {"cross_attention_layers": [1]},
+    "muse_glimmer": {"out_hidden_size": 4 * _WIDTH},
+    "muse_spark": {"out_hidden_size": 4 * _WIDTH},
+    "nemotron_h_omni": {"audio_config": None, "vision_hidden_size": _WIDTH},
+    "phi4_multimodal_audio": dict.fromkeys(
+        ["ext_pw_out_channel", "depthwise_separable_out_channel"], _WIDTH
+    ),
+    "qwen2_5_omni_thinker": _VISION_START,
+    "qwen3_omni_moe_thinker": _VISION_START,
+    "qwen3_asr_encoder": {"n_window": 50, "n_window_infer": 100},
+    "qwen3_omni_moe_audio_encoder": {"n_window": 50, "n_window_infer": 100},
+    "vipllava": {"vision_feature_layers": [-2, 1]},
+    "llama4_vision_model": {"intermediate_size": 4 * _WIDTH},
+    "voxtral_encoder": {"intermediate_size": 4 * _WIDTH},
+    "glmasr_encoder": {"intermediate_size": 4 * _WIDTH},
+}
+
 # The first of these that knows a type loads it. The second adds the multimodal models.
 _LOADERS = (
     (transformers.AutoModelForCausalLM, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
@@ -47,27 +91,29 @@ _LOADERS = (
 )
 
 
-def model_types() -> list[str]:
-    return sorted({name for _, known in _LOADERS for name in known})
+def model_types(*, media: bool = False) -> list[str]:
+    return sorted({name for _, known in _LOADERS[media:] for name in known})
 
 
-def tiny_model(model_type: str) -> torch.nn.Module:
+def tiny_model(model_type: str, *, media: bool = False) -> torch.nn.Module:
     """In float32 and eval mode, with eager attention and weights that make leaks visible.
+
+    With `media` it has its encoders, for images of a few patches and recordings of a few frames.
 
     Some default configurations leave sizes to the checkpoint. If the model does not run without
     those, it is made again with every size set.
     """
     with suppress(Exception):
-        model = _build(model_type, _Shrinker(sets_missing_sizes=False))
+        model = _build(model_type, _Shrinker(sets_missing_sizes=False, for_media=media))
         model(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False)
         return model
     with suppress(Exception):
-        return _build(model_type, _Shrinker(sets_missing_sizes=True))
-    return _build(model_type, _Shrinker(sets_missing_sizes=False))
+        return _build(model_type, _Shrinker(sets_missing_sizes=True, for_media=media))
+    return _build(model_type, _Shrinker(sets_missing_sizes=False, for_media=media))
 
 
 def _build(model_type: str, shrinker: "_Shrinker") -> torch.nn.Module:
-    loader = next(loader for loader, known in _LOADERS if model_type in known)
+    loader = next(loader for loader, known in _LOADERS[shrinker.for_media :] if model_type in known)
     config = shrinker.config(transformers.AutoConfig.for_model(model_type))
     torch.manual_seed(0)
     model = loader.from_config(config, dtype=torch.float32, attn_implementation="eager")
@@ -79,6 +125,7 @@ class _Shrinker:
     """Shrinks one model's configuration, and those of its parts."""
 
     sets_missing_sizes: bool
+    for_media: bool
     special_tokens: dict[int, int] = field(default_factory=dict)  # the new id of each
 
     def config(self, config: Any) -> Any:
@@ -86,6 +133,8 @@ class _Shrinker:
         layers = _layers_to_keep(config, old_layers)
         options = {}
         for name, value in _declared_options(config).items():
+            if self.for_media and value is None and name in ("vision_config", "audio_config"):
+                value = _default_part(config, name)
             if isinstance(value, transformers.PreTrainedConfig):
                 options[name] = self.config(value)
             elif value == old_layers and re.fullmatch(_LAYER_COUNT, name):
@@ -99,6 +148,8 @@ class _Shrinker:
             else:
                 options[name] = value
         _complete(options, layers)
+        if self.for_media:
+            self._fit_to_media(options, config.model_type)
         shrunk = type(config)(**options)
         if overrides := shrunk.to_dict().get("per_layer_config"):  # which it may have derived
             shrunk.per_layer_config = {
@@ -106,6 +157,18 @@ class _Shrinker:
                 for layer, own in overrides.items()
             }
         return shrunk
+
+    def _fit_to_media(self, options: dict[str, Any], model_type: str) -> None:
+        for name, value in options.items():
+            if re.fullmatch(_PLACEHOLDER, name) and (value or 0) < FIRST_SPECIAL_TOKEN:
+                options[name] = VOCABULARY - 1 - ("image", "video", "audio").index(name[:5])
+            elif name.endswith("token_ids") and value:
+                options[name] = [self._option(name, token) for token in value]
+        if "patch_size" in options:
+            options["patch_size"] = _like(options["patch_size"], _PATCH)
+        for name in options.keys() & _MEDIA_OPTIONS:
+            options[name] = _like(options[name], _MEDIA_OPTIONS[name])
+        options |= copy.deepcopy(_TIED_OPTIONS.get(model_type, {}))
 
     def _option(self, name: str, value: Any) -> Any:
         size = next((size for pattern, size in _SIZES.items() if re.search(pattern, name)), None)
@@ -143,6 +206,16 @@ def _layers_to_keep(config: Any, layers: int | None) -> int:
         values.index(kind) + 2 for values in kinds if values.count(values[0]) > 1 for kind in values
     ]
     return min(layers, max([_FEWEST_LAYERS, *(n for n in needed if n <= _MOST_LAYERS)]))
+
+
+def _default_part(config: Any, name: str) -> Any:
+    """The configuration of an encoder that the default model lacks."""
+    return getattr(type(config)(**{name: {}}), name)
+
+
+def _like(old: Any, new: Any) -> Any:
+    """`new`, or as many of it as the old option has numbers."""
+    return [new] * len(old) if isinstance(old, list | tuple) and type(new) is int else new
 
 
 def _ascends(values: Any) -> bool:

@@ -3,12 +3,20 @@
 import re
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from scripts.survey.comparison import DISTINCT_ROWS, MismatchError, PlainModel, Results, tree
+from scripts.survey.comparison import (
+    DISTINCT_ROWS,
+    MismatchError,
+    PlainModel,
+    Results,
+    media_tree,
+    tree,
+)
 from scripts.survey.finding import Finding, Verdict
+from scripts.survey.processor import Processor, processors
 from tests import reference
 from trainer_rank import (
     MicroBatchStats,
@@ -19,9 +27,10 @@ from trainer_rank import (
 from trainer_rank.attention.layout import NotPackableError
 
 _CHUNK_ROWS = 44
+_MOST_REFUSALS = 2
 
 
-def trial(build: Callable[[], torch.nn.Module]) -> Iterator[Finding]:
+def trial(build: Callable[[], torch.nn.Module], *, media: bool = False) -> Iterator[Finding]:
     """The last finding holds. Each earlier one is for a process that dies before the next."""
     yield Finding(Verdict.NOT_TRIED, "it could not be shrunk")
     try:
@@ -32,14 +41,16 @@ def trial(build: Callable[[], torch.nn.Module]) -> Iterator[Finding]:
     try:
         yield Finding(Verdict.CRASH, "the process ended")
         TrainerRank(model)  # it may refuse a model that needs more than text to run at all
-        yield Finding(Verdict.NOT_TRIED, "the plain model fails")
+        failure = "no made-up media suit it" if media else "the plain model fails"
+        yield Finding(Verdict.NOT_TRIED, failure)
         try:
-            plain = PlainModel(model)
+            found = processors(model) if media else []
+            plain = PlainModel(model, media_tree(found) if media else tree())
         except Exception as error:
-            yield Finding(Verdict.NOT_TRIED, f"the plain model fails ({_described(error)})")
+            yield Finding(Verdict.NOT_TRIED, f"{failure} ({_described(error)})")
             return
         yield Finding(Verdict.CRASH, "the process ended")
-        yield _under_each_plan(plain)
+        yield _with_media(plain, found) if media else _under_each_plan(plain)
     except MismatchError as error:
         yield Finding(Verdict.WRONG, str(error))
     except Exception as error:
@@ -72,18 +83,35 @@ def _under_each_plan(plain: PlainModel) -> Finding:
     return Finding(Verdict.SHARES, chunked=in_parts.chunk_count > 0)
 
 
+def _with_media(plain: PlainModel, found: Sequence[Processor]) -> Finding:
+    """Trains with no budget, and with a third of what that needs."""
+    rank = TrainerRank(plain.model)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        whole = _train(rank, plain)
+    _train_within(whole.estimated_required_bytes // 3, rank, plain)
+    if whole.packed_tokens < whole.logical_tokens:
+        return Finding(Verdict.SHARES, " and ".join(processor.modality for processor in found))
+    reasons = (re.search(r"own forward, because (.*)\.", str(each.message)) for each in caught)
+    reason = next((match[1] for match in reasons if match), "its plan repeats shared rows")
+    return Finding(Verdict.OWN_FORWARD, reason)
+
+
 def _train_within(budget: int, rank: TrainerRank, plain: PlainModel) -> None:
-    """If that budget is refused, it takes a little more than the refusal asks for."""
+    """If that budget is refused, it takes a little more than the refusal asks for. That may be
+    refused again, if an encoder had too little room to be measured."""
     rank.memory_budget = budget
-    try:
-        _train(rank, plain)
-    except TrainerRankMemoryError as refusal:
-        rank.memory_budget = refusal.predicted_peak_bytes * 21 // 20
-        _train(rank, plain)
+    for _ in range(_MOST_REFUSALS):
+        try:
+            _train(rank, plain)
+            return
+        except TrainerRankMemoryError as refusal:
+            rank.memory_budget = refusal.predicted_peak_bytes * 21 // 20
+    _train(rank, plain)
 
 
 def _train(rank: TrainerRank, plain: PlainModel) -> MicroBatchStats:
-    for batch in rank.forward_micro_batches([tree()]):
+    for batch in rank.forward_micro_batches([plain.requests]):
         reference.coupled_loss(batch.outputs).backward()
     plain.check(Results(batch.outputs[0], reference.take_gradients(plain.model)), str(batch.stats))
     return batch.stats

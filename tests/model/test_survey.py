@@ -1,13 +1,16 @@
 """A sample of the survey of all architectures, and that it can tell each fault."""
 
 import os
+import re
 import signal
 
 import pytest
 import torch
 
 from scripts.survey.finding import Finding, Verdict
+from scripts.survey.page import write_page
 from scripts.survey.process import in_own_process
+from scripts.survey.shrink import tiny_model
 from scripts.survey.trial import trial
 from tests.architectures import build
 from tests.isolated import run_python
@@ -25,6 +28,43 @@ def test_a_sample_of_types_gets_its_verdicts_and_a_page(tmp_path):
     assert "shares: 1, padded: 1, refused: 1, not tried: 0, WRONG: 0, CRASH: 0" in printed
     _, shares, padded, refused = path.read_text().split("\n## ")
     assert "`gemma4`" in shares and "`bloom`" in padded and "`qwen2_5_omni`" in refused
+
+
+@pytest.mark.parametrize(
+    ("model_type", "verdict", "reason"),
+    [
+        # Its encoders lie inside its language model.
+        pytest.param("phi4_multimodal", Verdict.SHARES, "image and audio", marks=pytest.mark.slow),
+        # Its later layers get features for an image's placeholders, and none for audio's.
+        pytest.param("qwen3_omni_moe_thinker", Verdict.SHARES, "and audio", marks=pytest.mark.slow),
+        ("ovis2_5", Verdict.SHARES, "image"),  # it replaces the markers around an image too
+        ("internvl", Verdict.SHARES, "image"),  # it hands image_sizes on to its language model
+        ("paligemma", Verdict.OWN_FORWARD, "attends to later tokens"),
+        ("blip-2", Verdict.REFUSED, "cannot run without pixel_values"),
+    ],
+)
+def test_a_type_gets_its_verdict_with_media(model_type, verdict, reason):
+    *_, finding = trial(lambda: tiny_model(model_type, media=True), media=True)
+    assert finding.verdict is verdict and reason in finding.reason, finding
+
+
+def test_a_wrong_gradient_of_a_tower_is_found():
+    def scaled_if_alone(_module, _args, x):  # the plain model gets two images in one call
+        return x + 0.01 * (x - x.detach()) if len(x) == 1 else x
+
+    model = tiny_model("llava", media=True)
+    model.model.vision_tower.embeddings.register_forward_hook(scaled_if_alone)
+    *_, finding = trial(lambda: model, media=True)
+    assert finding.verdict is Verdict.WRONG and "vision_tower" in finding.reason
+
+
+def test_each_mode_keeps_the_other_part_of_the_page(tmp_path):
+    path = tmp_path / "page.md"
+    for name, media in ("old", False), ("older", True), ("new", False), ("newer", True):
+        write_page(path, {name: Finding(Verdict.SHARES, "image")}, media=media)
+        if name == "new":
+            assert "`older`" in path.read_text()
+    assert re.findall(r"^`(\w+)`$", path.read_text(), re.MULTILINE) == ["new", "newer"]
 
 
 def only_in_a_tree(fault):
