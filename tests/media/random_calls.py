@@ -7,11 +7,23 @@ from tests.media.families import FAMILIES, PLACEHOLDER, SHARING, build, prompt
 from tests.random_calls import Scenario
 
 
-def draw_model(rng, name, _seed):
+def steer_the_first_rows(model):
+    """The model then cannot be packed."""
+
+    def steer(_module, _args, rows):
+        return torch.cat([rows[:, :2] + 1, rows[:, 2:]], 1)
+
+    model.get_decoder().layers[0].register_forward_hook(steer)
+
+
+def draw_model(rng, name, seed):
     """In some, the tower takes most of the memory."""
     can_widen = "intermediate_size" in FAMILIES[name].config.get("vision_config", {})
     vision = dict(intermediate_size=2048) if can_widen and rng.random() < 0.5 else None
-    return build(name, vision=vision, text=dict(vocab_size=VOCAB)).eval()
+    model = build(name, vision=vision, text=dict(vocab_size=VOCAB)).eval()
+    if seed % 6 == 5:
+        steer_the_first_rows(model)
+    return model
 
 
 def draw_sequences(rng, name):

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, wraps
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
@@ -38,11 +38,31 @@ _Call = tuple[object, int]
 _READS_ONLY_A_SIZE = frozenset({"size", "dim", "numel", "__len__"})
 
 
+class _Answer(NamedTuple):
+    """What a call returned. A model may also set attributes on a `ModelOutput` that are none of its
+    fields, which a walk through its values would miss."""
+
+    value: Any
+    attributes: dict[str, Any]
+
+    @classmethod
+    def of(cls, value: Any) -> Self:
+        space = getattr(value, "__dict__", {}) if isinstance(value, Mapping) else {}
+        return cls(value, {name: own for name, own in space.items() if name not in value})
+
+    def copy(self) -> Any:
+        """One that the caller may change."""
+        value, attributes = map_leaves(lambda leaf: leaf, self)
+        for name, own in attributes.items():
+            setattr(value, name, own)
+        return value
+
+
 @dataclass(frozen=True, eq=False)
 class Encoding:
     """The encoders' answers for one content, under one adapter and gradient mode."""
 
-    answers: Mapping[_Call, Any]
+    answers: Mapping[_Call, _Answer]
     features: Sequence[torch.Tensor]  # the tensors in them that the front end reads
     read_outside: frozenset[str]  # the entries of the media that it reads itself
 
@@ -73,7 +93,7 @@ class Encoding:
             counts[encoder] += 1
             if call not in self.answers:
                 return usual(*args, **kwargs)
-            return map_leaves(lambda leaf: leaf, self.answers[call])  # which the caller may change
+            return self.answers[call].copy()
 
         return _answering(front_end, answer, None)
 
@@ -99,7 +119,7 @@ def encode(
 class _Recorder(Interceptor):
     def __init__(self, front_end: FrontEnd, tokens: Keywords) -> None:
         super().__init__()
-        self.answers: dict[_Call, Any] = {}
+        self.answers: dict[_Call, _Answer] = {}
         self.read = WeakIdKeyDictionary()
         self._from_tokens = WeakIdKeyDictionary(dict.fromkeys(tokens.values()))
         self._front_end, self._counts, self._is_inside = front_end, Counter[object](), False
@@ -125,11 +145,11 @@ class _Recorder(Interceptor):
         self._is_inside = True
         self.__exit__(None, None, None)  # an interceptor would slow the encoder, or recompile it
         try:
-            self.answers[call] = usual(*args, **kwargs)
+            self.answers[call] = _Answer.of(usual(*args, **kwargs))
         finally:
             self.__enter__()
             self._is_inside = False
-        return map_leaves(lambda leaf: leaf, self.answers[call])
+        return self.answers[call].copy()
 
     def note_reads(self, nested: object) -> None:
         self.read.update(dict.fromkeys(_tensors(nested)))
