@@ -55,16 +55,16 @@ def qwen_prompt(*grids, seed=0):
     return media | dict(input_ids=ids, mm_token_type_ids=(ids == 200) + 2 * (ids == VIDEO))
 
 
-def test_equal_media_are_encoded_once_across_items_chunks_and_splits():
+def test_equal_media_are_encoded_once_across_items_chunks_and_splits(tmp_path):
     model = build("qwen3_vl")
     model.model.visual.requires_grad_(False)
-    # Each is another object, and the last two have the first's tokens.
+    # Each prompt is another object, and all have the same tokens.
     items = [
         group(prompt("qwen3_vl", seed), (60, 70), index) for index, seed in enumerate([0, 0, 1])
     ]
     expected, together = plain_results(model, items), plain_results(model, [items])
     with tower_calls(model.model.visual.blocks[0]) as calls:
-        rank = TrainerRank(model)
+        rank = TrainerRank(model, offload=tmp_path)
         train(rank, items)
         model.zero_grad()
         calls.clear()
@@ -99,15 +99,12 @@ def test_video_images_and_both_in_one_request_are_exact():
 
 
 IMAGE = (1, 12, 12)
-MANY = {
-    "in one request": lambda: [group(qwen_prompt(*[IMAGE] * 4))],
-    "in one item": lambda: [[group(qwen_prompt(IMAGE, seed=seed)) for seed in range(4)]],
-}
 
 
-@pytest.mark.parametrize("case", MANY)
-def test_a_trained_tower_is_kept_then_replayed_by_image_and_then_recomputed(case):
-    model, items = build("qwen3_vl", vision=WIDE), MANY[case]()
+def test_a_trained_tower_is_kept_then_replayed_by_image_and_then_recomputed():
+    """One request has two images, and the others of its item one each."""
+    prompts = qwen_prompt(IMAGE, IMAGE), qwen_prompt(IMAGE, seed=1), qwen_prompt(IMAGE, seed=2)
+    model, items = build("qwen3_vl", vision=WIDE), [list(map(group, prompts))]
     expected = plain_results(model, items)
     with tower_calls(model.model.visual.blocks[0]) as calls:
         rank = TrainerRank(model)
@@ -162,7 +159,7 @@ def test_an_image_that_cannot_fit_is_refused_alone_and_the_advice_works(is_train
     model.model.visual.requires_grad_(is_trained)
     items = [group(qwen_prompt(grid)) for grid in (IMAGE, (1, 12, 20), (1, 4, 4))]
     rank = TrainerRank(model, memory_budget="17MiB" if is_trained else "7MiB")
-    with pytest.raises(TrainerRankMemoryError, match="Item 1 .*encoder") as refusal:
+    with pytest.raises(TrainerRankMemoryError, match=r"Item 1 .*encoder") as refusal:
         train(rank, items)
     assert list(refusal.value.refused_indices) == [1]
     assert all(parameter.grad is None for parameter in model.parameters())
@@ -177,23 +174,23 @@ def test_an_image_that_cannot_fit_is_refused_alone_and_the_advice_works(is_train
 
 
 def test_a_floor_serves_other_images_of_its_size_and_no_other_size(tmp_path):
-    model, path = build("qwen3_vl", vision=WIDE), tmp_path / "profile.json"
-    rank = TrainerRank(model, memory_budget="40MiB", profile=path)
+    model, path = build("llava", vision=dict(intermediate_size=4096)), tmp_path / "profile.json"
+    rank = TrainerRank(model, memory_budget="5MiB", profile=path)
 
-    def floor_bytes(seed, grid=IMAGE):
-        [stats] = train(rank, [group(qwen_prompt(grid, grid, seed=seed))])
+    def floor_bytes(seed, images=5):
+        [stats] = train(rank, [group(prompt("llava", seed, images))])
         model.zero_grad()
         return stats.floor_bytes
 
     assert not floor_bytes(0)
     assert floor_bytes(1)
     assert len(json.loads(path.read_text())["learned"]["floors"]) == 1
-    assert not floor_bytes(0, (1, 12, 14))
+    assert not floor_bytes(0, 6)
 
 
 def test_a_call_leaves_no_tensor_and_no_trace_on_the_model():
-    model, items = build("qwen3_vl", vision=WIDE), [group(qwen_prompt(IMAGE, IMAGE))]
-    rank = TrainerRank(model, memory_budget="40MiB")
+    model, items = build("qwen3_vl", vision=WIDE), [group(qwen_prompt(*[(1, 6, 6)] * 3))]
+    rank = TrainerRank(model, memory_budget="12MiB")
     model.model.rope_deltas = deltas = torch.tensor([[5]])
     gc.disable()
     try:
