@@ -4,6 +4,7 @@ import numpy as np
 import transformers
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from tests.media.families import PLACEHOLDER
 
@@ -44,7 +45,7 @@ def processor(family):
     if family == "idefics3":
         sizes = dict(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
         return transformers.Idefics3Processor(
-            transformers.Idefics3ImageProcessorPil(**sizes),
+            Idefics3ImageProcessorPil(**sizes),
             tokenizer("<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"),
             image_seq_len=4,
             chat_template=TEMPLATE.replace("IMAGE", "<image>"),

@@ -6,7 +6,7 @@ only if the model adds nothing else, which is measured on a few tokens for each 
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -94,6 +94,7 @@ class StockLoss:
     divides_by_items: bool  # by `num_items_in_batch`, and not by the batch's own count
     router: RouterLoss | None
     outputs: tuple[str, ...]  # what the model returns besides the loss
+    media_outputs: tuple[str, ...]  # what it may add to those if the batch has media
     smoothing: float = 0.0
 
     @staticmethod
@@ -280,12 +281,21 @@ def _measure_loss(
     for divisor in (_ITEM_COUNT, LENGTH - 1):
         if output.loss is not None and _equal(output.loss, total / divisor + added, tolerance):
             outputs = tuple(key for key in output if key != "loss")
-            return StockLoss(layout, divisor == _ITEM_COUNT, router, outputs)
+            return StockLoss(layout, divisor == _ITEM_COUNT, router, outputs, _for_media(output))
     raise TrainerRankRuntimeSupportError(
         f"The loss of {model.name} is not the plain cross-entropy of its "
         f"{'shift_labels' if 'shift_labels' in keys else 'next tokens'}, and TrainerRankMixin "
         f"computes no other. {_about_the_other_term(model)}"
     )
+
+
+def _for_media(output: Any) -> tuple[str, ...]:
+    """The fields that an output for text has left empty, and that no text model's output has."""
+    from transformers.modeling_outputs import MoeCausalLMOutputWithPast
+
+    known = {*output, *(field.name for field in fields(MoeCausalLMOutputWithPast))}
+    own = fields(output) if is_dataclass(output) else ()
+    return tuple(field.name for field in own if field.name not in known)
 
 
 def _router_loss_of(model: nn.Module) -> RouterLoss | None:

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from trainer_rank.errors import TrainerRankMemoryError, TrainerRankRuntimeSupportError
 from trainer_rank.integrations import settings
 from trainer_rank.integrations.batch import (
+    KEYS,
     REFUSALS,
     CollatedBatch,
     is_flattened,
@@ -32,6 +33,7 @@ from trainer_rank.integrations.rows import Rows, rows_of
 from trainer_rank.integrations.trl import TRAINERS
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.discovery import without_peft
+from trainer_rank.model.media.batches import media_names
 from trainer_rank.model.neftune import noise_at_width
 from trainer_rank.requests import IGNORE
 from trainer_rank.utils.cleanup import interruptible
@@ -183,7 +185,10 @@ class _EvaluationStep:
             self._stock = StockLoss.of(trainer, role, frozenset(self._inputs), has_items=True)
         if ignore_keys is None:
             ignore_keys = getattr(trainer.model.config, "keys_to_ignore_at_inference", _CACHE_KEYS)
-        others = [key for key in self._stock.outputs if key not in ("logits", *ignore_keys)]
+        outputs = self._stock.outputs
+        if media_names(trainer.model, self._inputs.keys() - KEYS):
+            outputs += self._stock.media_outputs
+        others = [key for key in outputs if key not in ("logits", *ignore_keys)]
         if predicts and others:
             raise TrainerRankRuntimeSupportError(
                 "The model's predictions are more than its logits. If those are all that you "
