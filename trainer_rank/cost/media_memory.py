@@ -127,7 +127,7 @@ class MediaMemory:
         having = [request for request in tree.requests if request.media is not None]
         if not having:
             return peaks
-        one_bytes = max(map(self._front_end_bytes, having))
+        one_bytes = max(map(self.front_end_bytes, having))
         rows_bytes = tree.rows * max(self.size(request).row_bytes for request in having)
         saved = _SAVED_BYTES_PER_TOKEN * sum(len(r.media.tokens) for r in having if r.media)
         masks = 0
@@ -156,10 +156,10 @@ class MediaMemory:
         cost = self._predicted[key]
         # It was measured with a request that may have had less text before its media.
         return cost._replace(
-            forward=max(cost.forward, cost.retained + self._front_end_bytes(request))
+            forward=max(cost.forward, cost.retained + self.front_end_bytes(request))
         )
 
-    def _front_end_bytes(self, request: Request) -> int:
+    def front_end_bytes(self, request: Request) -> int:
         assert request.media is not None
         size = self.size(request)
         return _FRONT_END_COPIES * size.row_bytes * len(request.media.tokens) + size.copied_bytes

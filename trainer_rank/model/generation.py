@@ -86,6 +86,23 @@ def final_config(model: CausalLM, options: Options) -> Any:
     return found
 
 
+def positions_with(model: CausalLM, options: Options, media: Options) -> torch.Tensor | None:
+    """The `position_ids` that `generate` would compute if it were also given these entries of a
+    processor's output, none of which is encoded. It is None if it would compute none."""
+    decoder, found = without_peft(model.module), None
+    compute = decoder._prepare_position_ids_for_generation
+
+    def stop(inputs: torch.Tensor, keywords: Options) -> None:
+        nonlocal found
+        found = compute(inputs, {**keywords, **media})
+        found = found.expand(*found.shape[:-2], *inputs.shape)
+        raise _Started
+
+    with patched([shadow(decoder, "_prepare_position_ids_for_generation", stop)]):
+        final_config(model, options)
+    return found
+
+
 def result_of_no_rows(model: CausalLM, options: Options) -> Any:
     """What `generate` would return for an empty batch, which it cannot run."""
     from transformers.generation import GenerateDecoderOnlyOutput

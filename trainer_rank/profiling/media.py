@@ -1,7 +1,7 @@
 """Decides when a call's media are inspected, checked and measured, and remembers the results."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -38,6 +38,18 @@ class _Known:
         default_factory=lambda: defaultdict(EncoderProbes)
     )
 
+    @property
+    def divisible(self) -> frozenset[nn.Module]:
+        """The towers that may be given one image at a time."""
+        return frozenset(tower for tower, is_apart in self.verdicts.items() if is_apart)
+
+    def by_signature(self, requests: Sequence[Request]) -> dict[bytes, Request]:
+        """The first request for each signature. If too many sizes are known, only theirs stay."""
+        found = {r.media.signature: r for r in reversed(requests) if r.media}
+        if len(self.sizes) > _SIZES:
+            self.sizes = {key: size for key, size in self.sizes.items() if key in found}
+        return found
+
 
 class MediaProfiler:
     """Does for media what `SelfChecks` and `Profiler` do for text."""
@@ -60,9 +72,7 @@ class MediaProfiler:
         if not (model.placeholder_ids and model.sharding.on_any_rank(bool(requests))):
             return runner
         known = self._known(model)
-        by_signature = {r.media.signature: r for r in reversed(requests) if r.media}
-        if len(known.sizes) > _SIZES:
-            known.sizes = {k: size for k, size in known.sizes.items() if k in by_signature}
+        by_signature = known.by_signature(requests)
         kinds = {(r.media.content.kind, runner.packed) for r in by_signature.values() if r.media}
         is_due = by_signature.keys() - known.sizes.keys() or kinds - known.why_alone.keys()
         if model.sharding.on_any_rank(bool(is_due)):
@@ -76,13 +86,12 @@ class MediaProfiler:
             )
             traits = replace(traits, why_alone=traits.why_alone or why)
         traits = replace(traits, has_two_way_media=any(size.is_two_way for size in sizes.values()))
-        divisible = frozenset(tower for tower, is_apart in known.verdicts.items() if is_apart)
         return replace(
             runner,
             model=model.with_trained_input() if _trained_parameters(model) else model,
             traits=traits,
             media_sizes=sizes,
-            divisible_towers=divisible,
+            divisible_towers=known.divisible,
             joins_encoders=model.under_fsdp2,
         )
 
@@ -97,10 +106,39 @@ class MediaProfiler:
         """The memory of the media of `requests`, if any has some, or if another of FSDP2's ranks
         may have some with one of the `joined` keys. `runner` must come from this object. A plan of
         the encoders is measured only once an estimate asks for it."""
-        model, sizes = runner.model, runner.media_sizes
-        distinct = {(r.adapter, r.grad, r.media.signature): r for r in requests if r.media}
-        if not distinct and not runner.joins_encoders:
+        having = [request for request in requests if request.media]
+        if not having and not runner.joins_encoders:
             return None
+        joined = joined if runner.joins_encoders else frozenset()
+        return self._memory(runner.model, runner.media_sizes, having, limit_bytes, joined)
+
+    @interruptible
+    def for_sampling(
+        self, model: CausalLM, requests: Sequence[Request], limit_bytes: int, about: About
+    ) -> tuple[MediaMemory, Set[nn.Module]]:
+        """The memory of the media of `requests`, and the divisible towers. Sampling has its own
+        check, so they are only inspected. It raises if the model cannot run one of them."""
+        known = self._known(model)
+        by_signature = known.by_signature(requests)
+        if new := [request for key, request in by_signature.items() if key not in known.sizes]:
+            with leaving_no_trace(model, limit_bytes):
+                for request in sorted(new, key=lambda request: request.item):
+                    assert request.media is not None
+                    with about(request):
+                        size = inspect_media(model, request.media, known.verdicts)[0]
+                    known.sizes[request.media.signature] = size
+        sizes = {key: known.sizes[key] for key in by_signature}
+        return self._memory(model, sizes, requests, limit_bytes, frozenset()), known.divisible
+
+    def _memory(
+        self,
+        model: CausalLM,
+        sizes: Mapping[bytes, MediaSize],
+        requests: Sequence[Request],
+        limit_bytes: int,
+        joined: Set[ForwardKey],
+    ) -> MediaMemory:
+        distinct = {(r.adapter, r.grad, r.media.signature): r for r in requests if r.media}
         known, mode = self._known(model), model.mode()
         plans = [EncoderPlan.KEPT, EncoderPlan.REPLAYED]
         if model.front_end.layers:
@@ -125,7 +163,7 @@ class MediaProfiler:
                 if found is not None:
                     return found
                 if probes.predict(size_of(other), limit_bytes, is_leanest=is_leanest) is None:
-                    probe = EncoderProbe(model, other, plan, runner.divisible_towers, limit_bytes)
+                    probe = EncoderProbe(model, other, plan, known.divisible, limit_bytes)
                     probes.measure(probe, size_of(other))
             return predict(request, plan)
 
@@ -140,8 +178,8 @@ class MediaProfiler:
                     break
             else:
                 gradients[request.adapter, request.grad] |= trained if request.grad else {}
-        if runner.joins_encoders:  # any rank's media give every rank its shards of the gradients
-            gradients |= {(adapter, True): trained for adapter, grad in joined if grad}
+        # Any rank's media give every rank its shards of the gradients.
+        gradients |= {(adapter, True): trained for adapter, grad in joined if grad}
         whole = model.sharding.whole_bytes(model.front_end.parts, model.front_end.own_parts)
         return MediaMemory(sizes, predict, gradients, plans, model.time.layers, whole)
 
@@ -157,6 +195,7 @@ def _trained_parameters(model: CausalLM) -> dict[str, int]:
     """The bytes of the gradient of each parameter outside the language model that may get one."""
     front_end = model.front_end
     inside = {id(p) for part in (front_end.language_model, model.head) for p in part.parameters()}
+    inside -= {id(p) for part in front_end.encoders for p in part.parameters()}
     return {
         name: model.sharding.gradient_bytes(parameter)
         for name, parameter in model.parameters.items()

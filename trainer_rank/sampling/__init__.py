@@ -8,6 +8,7 @@ with less work. In reading order:
 - `prompts.py`: the arguments as rows, a wave's part of them, and the waves' results put together.
 - `admission.py` and `waves.py`: how much a wave may take, and the fewest waves that keep to it.
 - `forking.py`: a wave's forwards, with each prompt once and without the rows that have finished.
+- `media.py`: the prompts' images, video and audio, which are encoded once and swapped in.
 - `measuring.py`: the check that a model may be forked, and the probes of its memory.
 - `memory.py`: a wave's memory at any size, from those probes.
 """

@@ -91,6 +91,8 @@ class WaveAdmission:
         what = "one row" if len(wave.rows) == 1 else f"{len(wave.rows)} rows for a streamer"
         needs = format_bytes(wave.required_bytes)
         cure = "lower max_new_tokens, or shorten the prompts"
+        if self._planner.media is not None:
+            cure = "lower max_new_tokens, shorten the prompts, or make their media smaller"
         if wave.required_bytes <= limit_bytes:
             needs += (
                 f", beside {format_bytes(beside_bytes)} for all the rows' results and for the "

@@ -11,7 +11,7 @@ new token. It is always given the logits of every row, so its random draws are t
 """
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -22,7 +22,8 @@ import torch
 from trainer_rank.memory.free import release_cache_for
 from trainer_rank.model.cache import appending_in_place, cache_in, drop_rows, states_of
 from trainer_rank.requests import Ints
-from trainer_rank.sampling.prompts import PER_TOKEN
+from trainer_rank.sampling.media import PromptMedia
+from trainer_rank.sampling.prompts import PER_TOKEN, TOKEN_TYPES
 from trainer_rank.utils.device import upload
 from trainer_rank.utils.diverting import Diverted
 from trainer_rank.utils.patching import Patch, patched
@@ -54,6 +55,8 @@ class Forker:
         earlier: One of these prompts, if the previous wave has kept it. It is used up.
         keep: The number of the prompt to leave in `kept`.
         tight_bytes: What the wave needs, if the device has too little to spare for fragments.
+        media: Those of the call, if it has any.
+        later: The numbers of the prompts that later waves compute.
     """
 
     def __init__(
@@ -67,7 +70,10 @@ class Forker:
         earlier: KeptPrompt | None = None,
         keep: int | None = None,
         tight_bytes: int = 0,
+        media: PromptMedia | None = None,
+        later: Collection[int] = (),
     ) -> None:
+        self._media, self._later = media, later
         self._forward, self._numbers, self._cuts = forward, numbers, cuts
         self._drops_rows, self._length, self._tight_bytes = drops_rows, length, tight_bytes
         self._keep, self.kept = keep, earlier
@@ -87,8 +93,7 @@ class Forker:
             self._finished |= done.cpu().numpy()
 
     def _prefill(self, call: Diverted) -> Any:
-        rows, width = call.kwargs["input_ids"].shape
-        device = call.kwargs["input_ids"].device
+        rows, device = len(call.kwargs["input_ids"]), call.kwargs["input_ids"].device
         numbers = self._numbers.repeat(rows // len(self._numbers))  # each beam is a row here
         earlier, self.kept = self.kept, None
         distinct, first_rows = np.unique(numbers, return_index=True)
@@ -99,12 +104,7 @@ class Forker:
         output: Any = None
         if len(distinct):
             inputs = _of_rows(call.kwargs, upload(first_rows, device))
-            for begin, end in pairwise([*self._cuts, width]):
-                output = None  # its logits are not wanted
-                chunk = _of_columns(inputs, self._cuts[0], begin, end)
-                release_cache_for(device, self._tight_bytes)
-                with patched(self._in_place(call.kwargs, width)):
-                    output = self._forward(call._replace(kwargs=chunk))
+            output = self._in_chunks(call._replace(kwargs=inputs), distinct)
             output["logits"] = output.logits[:, -1:].clone()
         if earlier is not None:
             output = earlier.output if output is None else _append(output, earlier.output)
@@ -119,6 +119,22 @@ class Forker:
             self.kept = KeptPrompt(self._keep, kept)
         with patched(self._in_place(output)):
             _select(output, np.array([place_of[number] for number in numbers.tolist()]))
+        return output
+
+    def _in_chunks(self, call: Diverted, numbers: Ints) -> Any:
+        """Computes these distinct prompts, and returns the output of their last chunk."""
+        width, device = call.kwargs["input_ids"].shape[1], call.kwargs["input_ids"].device
+        media, from_start = self._media, ["attention_mask"]
+        encodings = {} if media is None else media.encode(numbers, self._later)
+        if media is not None and media.is_two_way:  # the masks look up each key's type
+            from_start += TOKEN_TYPES
+        for begin, end in pairwise([*self._cuts, width]):
+            output = None  # its logits are not wanted
+            chunk = _of_columns(call.kwargs, from_start, self._cuts[0], begin, end)
+            release_cache_for(device, self._tight_bytes)
+            swaps = [] if media is None else media.patches(numbers, encodings, begin, end)
+            with patched([*self._in_place(call.kwargs, width), *swaps]):
+                output = self._forward(call._replace(kwargs=chunk))
         return output
 
     def _decode(self, call: Diverted) -> Any:
@@ -163,12 +179,14 @@ def _of_rows(inputs: Mapping[str, Any], rows: torch.Tensor) -> dict[str, Any]:
     }
 
 
-def _of_columns(inputs: Mapping[str, Any], start: int, begin: int, end: int) -> dict[str, Any]:
-    """One chunk's inputs. The mask also covers the cache, which begins at the column `start`."""
+def _of_columns(
+    inputs: Mapping[str, Any], from_start: Collection[str], start: int, begin: int, end: int
+) -> dict[str, Any]:
+    """One chunk's inputs. Those `from_start` also cover the cache, which begins at `start`."""
     chunk = dict(inputs)
     for name in PER_TOKEN:
         if inputs.get(name) is not None:
-            first = start if name == "attention_mask" else begin
+            first = start if name in from_start else begin
             chunk[name] = inputs[name][..., first:end].contiguous()
     return chunk
 

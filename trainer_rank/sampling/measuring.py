@@ -1,13 +1,14 @@
 """Finds what may be done with a model's cache, and how much memory its `generate` takes.
 
 Both run the model's own `generate` on made-up prompts, for a few tokens. They are repeated when the
-model or the decoding settings change, and no profile keeps them: every process finds the same.
+model or the decoding settings change, and no profile keeps them: every process finds the same. The
+check also runs on one real prompt for each kind of media.
 """
 
 import copy
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,18 +20,20 @@ from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checks.self_check import USUAL_BLOCK_ROWS, BlockPadding
 from trainer_rank.model.checks.trials import layer_tolerance, sample_tokens
 from trainer_rank.model.draws import without_randomness
-from trainer_rank.model.generation import run_generate
+from trainer_rank.model.generation import Options, positions_with, run_generate
+from trainer_rank.model.media.front_end import content_arguments
 from trainer_rank.profiling.allocation_trace import AllocationTrace
 from trainer_rank.profiling.self_checks import leaving_no_trace, set_up_of
-from trainer_rank.requests import Ints
+from trainer_rank.requests import Ints, Request
 from trainer_rank.sampling.forking import Forker, Forward
+from trainer_rank.sampling.media import PromptMedia
 from trainer_rank.sampling.memory import Span, Step, StepMemory, WaveMemory
 from trainer_rank.sampling.prompts import TOKEN_TYPES, Prompts
 from trainer_rank.sampling.waves import Abilities
 from trainer_rank.utils.checking import Tolerances, agree, attempt, describe_error
 from trainer_rank.utils.device import upload
 from trainer_rank.utils.diverting import Diverted
-from trainer_rank.utils.patching import first_pre_hook, patched
+from trainer_rank.utils.patching import first_pre_hook, patched, preserved
 
 T = TypeVar("T")
 
@@ -71,6 +74,7 @@ class Measurements:
     def __init__(self, warn_once: Callable[[str], None]) -> None:
         self._warn_once = warn_once
         self._abilities: dict[Hashable, Abilities] = {}
+        self._with_media: dict[Hashable, Abilities | str] = {}
         self._memory: dict[Hashable, WaveMemory | str] = {}
 
     def reset(self) -> None:
@@ -89,6 +93,30 @@ class Measurements:
             return found
 
         return _remembered(self._abilities, trials.set_up, check)
+
+    def abilities_with_media(
+        self, trials: "Trials", media: PromptMedia, of_text: Abilities, limit_bytes: int
+    ) -> Abilities | str:
+        """Those `of_text` that hold with the call's media, or why not even forking does."""
+
+        def check(request: Request) -> Abilities | str:
+            with leaving_no_trace(trials.model, limit_bytes):
+                found, problem = trials.check_media(media, request, of_text)
+            if found.forks and found.chunks != of_text.chunks:
+                self._warn_once(
+                    f"When {trials.model.name} samples, a prompt with media is computed in one "
+                    f"forward, because {problem}."
+                )
+            return found if found.forks else problem
+
+        abilities = of_text
+        for kind, request in media.shortest_of_each_kind().items():
+            key = trials.set_up, kind, of_text
+            found = _remembered(self._with_media, key, partial(check, request))
+            if isinstance(found, str):
+                return found
+            abilities = Abilities(*map(min, abilities, found))
+        return abilities
 
     def memory(self, trials: "Trials", abilities: Abilities, limit_bytes: int) -> WaveMemory | str:
         """The memory of the call's waves, or why it cannot be measured."""
@@ -132,7 +160,12 @@ class Trials:
     @property
     def set_up(self) -> Hashable:
         names = tuple(name for name in (*TOKEN_TYPES, "adapter_names") if name in self._given)
-        return set_up_of(self.model), self.adapter, names, self._given["input_ids"].device
+        return set_up_of(self.model), self.adapter, names, self._device
+
+    @property
+    def _device(self) -> torch.device:
+        device: torch.device = self._given["input_ids"].device
+        return device
 
     @property
     def _given(self) -> dict[str, Any]:
@@ -143,14 +176,71 @@ class Trials:
 
     def check(self) -> tuple[Abilities, str]:
         """The most that gives the plain `generate`'s logits, and what was wrong with more."""
-        problem, reference = "", cache(self._reference)
+
+        def plain(sample: int) -> np.ndarray:
+            inputs = self._made_up(sample, np.arange(len(_CHECKED_PADDING)))
+            return self._forced_logits(sample, inputs, None)
+
+        return self._most(Abilities(True, True, True), plain, self._gives)
+
+    def check_media(
+        self, media: PromptMedia, request: Request, of_text: Abilities
+    ) -> tuple[Abilities, str]:
+        """The same for one prompt, up to the end of its media. The two `generate`s share their
+        encoding. There is only one row, so that this needs no more room than it must."""
+        assert request.media is not None
+        model, prompt, padding = self.model, request.media.up_to_its_end(), _CHECKED_CUTS[0]
+        request = replace(request, tokens=prompt.tokens, media=prompt)
+        media = replace(media, requests={0: request}, width=padding + len(prompt.tokens))
+        rows = {"input_ids": prompt.tokens, "attention_mask": np.ones_like(prompt.tokens)}
+        inputs = {n: np.pad(x, (padding, 0))[None] for n, x in {**rows, **prompt.per_token}.items()}
+        numbers, block = np.array([0]), prompt.blocks[0]
+        inside = [block.start, block.stop] if media.is_two_way else [block[len(block) // 2]]
+        cuts = [padding + cut for cut in inside if 0 < cut < len(prompt.tokens)]
+        config = type(self.prompts.config)(max_new_tokens=1, pad_token_id=0)
+        positions: dict[str, torch.Tensor | None] = {}
+
+        def plain(sample: int) -> np.ndarray:
+            encoding = media.encode(numbers, [0])[0]
+            entries = content_arguments(prompt, self._device, encoding.read_outside)
+            # What this leaves on the modules, such as Qwen's `rope_deltas`, no wave would have.
+            with preserved(map(vars, model.front_end.wrappers)):
+                options = self._options(inputs, config)
+                positions["position_ids"] = positions_with(model, options, entries)
+                with patched(encoding.patches(model.front_end)):
+                    return self._forced_logits(sample, inputs, None, entries)
+
+        def gives(expected: _Reference, abilities: Abilities) -> bool:
+            chosen = [padding if abilities.rearranges else 0, *(cuts if abilities.chunks else ())]
+            forker = Forker(self.forward, numbers, chosen, media=media, later=[0])
+            logits = self._forced_logits(expected.sample, inputs, forker, positions)
+            pair = torch.from_numpy(logits), torch.from_numpy(expected.logits)
+            return agree(*pair, expected.tolerance)
+
+        return self._most(of_text, plain, gives)
+
+    def _most(
+        self,
+        allowed: Abilities,
+        plain: Callable[[int], np.ndarray],
+        gives: Callable[[_Reference, Abilities], bool],
+    ) -> tuple[Abilities, str]:
+        """The most of the `allowed` abilities with which a trial `gives` the `plain` logits of some
+        sample. A fault shows on any, while rounding only now and then changes an expert."""
+        problem, reference = "", cache(partial(self._reference, plain))
+
+        def ever_gives(abilities: Abilities) -> bool:
+            return any(gives(reference(sample), abilities) for sample in range(_CHECKED_SAMPLES))
+
         with without_randomness(self.model.modules):
             first = self.attempt(partial(reference, 0))
             if isinstance(first, Exception):
-                return Abilities(), f"made-up prompts fail ({describe_error(first)})"
+                return Abilities(), f"a trial of its own generate fails ({describe_error(first)})"
             for chunks, rearranges in ((True, True), (True, False), (False, True), (False, False)):
+                if chunks > allowed.chunks or rearranges > allowed.rearranges:
+                    continue
                 abilities = Abilities(True, chunks, rearranges)
-                found = self.attempt(partial(self._ever_gives, reference, abilities))
+                found = self.attempt(partial(ever_gives, abilities))
                 if isinstance(found, Exception):
                     problem = f"anything else fails ({describe_error(found)})"
                 elif found:
@@ -159,7 +249,7 @@ class Trials:
                     problem = "anything else changes its logits"
         return Abilities(), problem
 
-    def _reference(self, sample: int) -> _Reference:
+    def _reference(self, plain: Callable[[int], np.ndarray], sample: int) -> _Reference:
         tolerances = [Tolerances.SAMPLING]
 
         def note_types(_head: object, args: tuple[torch.Tensor, ...]) -> None:
@@ -167,12 +257,8 @@ class Trials:
             tolerances.append(Tolerances.LOGITS_PER_LAYER * layer_tolerance(self.model, args[0]))
 
         with patched([first_pre_hook(self.model.head, note_types)]):
-            logits = self._forced_logits(sample, np.arange(len(_CHECKED_PADDING)), None)
+            logits = plain(sample)
         return _Reference(sample, logits, max(tolerances))
-
-    def _ever_gives(self, reference: Callable[[int], _Reference], abilities: Abilities) -> bool:
-        """A fault shows on any prompts, while rounding only now and then changes an expert."""
-        return any(self._gives(reference(sample), abilities) for sample in range(_CHECKED_SAMPLES))
 
     def _gives(self, expected: _Reference, abilities: Abilities) -> bool:
         """Whether two waves that use all these abilities give the `expected` logits."""
@@ -184,7 +270,8 @@ class Trials:
             forker = Forker(
                 self.forward, numbers, cuts, drops_rows=True, length=length, earlier=kept, keep=keep
             )
-            logits = self._forced_logits(expected.sample, numbers, forker)
+            inputs = self._made_up(expected.sample, numbers)
+            logits = self._forced_logits(expected.sample, inputs, forker)
             kept, keep, wanted = forker.kept, None, expected.logits[:, numbers]
             logits[1:, 0] = wanted[1:, 0]  # the first row has been dropped
             for row in range(len(numbers)):
@@ -193,14 +280,26 @@ class Trials:
                     return False
         return True
 
-    def _forced_logits(self, sample: int, numbers: Ints, forker: Forker | None) -> np.ndarray:
-        """The centred logits of each step, while all the rows are given the same tokens. With a
-        `forker`, the first row ends after one step."""
+    def _tokens(self, sample: int) -> Ints:
+        """Those of the made-up prompts, then the one that is forced, and one that ends a row."""
         count = len(_CHECKED_PADDING) * _CHECKED_WIDTH + 2
-        tokens = sample_tokens(self.model, (sample + 1) * count)[-count:]
-        token, end = (int(token) % self.model.vocabulary for token in tokens[-2:])
-        ids = tokens[:-2].reshape(-1, _CHECKED_WIDTH)
+        return sample_tokens(self.model, (sample + 1) * count)[-count:]
+
+    def _made_up(self, sample: int, numbers: Ints) -> dict[str, Ints]:
+        ids = self._tokens(sample)[:-2].reshape(-1, _CHECKED_WIDTH)
         mask = np.arange(_CHECKED_WIDTH) >= np.array(_CHECKED_PADDING)[:, None]
+        return {"input_ids": ids[numbers], "attention_mask": mask[numbers].astype(np.int64)}
+
+    def _forced_logits(
+        self,
+        sample: int,
+        inputs: Mapping[str, Ints],
+        forker: Forker | None,
+        more: Options | None = None,
+    ) -> np.ndarray:
+        """The centred logits of each step, while all the rows are given the same tokens. With a
+        `forker`, the first of several rows ends after one step."""
+        token, end = (int(token) % self.model.vocabulary for token in self._tokens(sample)[-2:])
         steps = []
 
         def force(_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -208,7 +307,7 @@ class Trials:
             logits = np.where(logits == -np.inf, 0, logits)  # as for a suppressed token
             steps.append(logits - logits.mean(axis=1, keepdims=True))
             scores.fill_(-torch.inf)[:, token] = 0
-            if forker is not None:
+            if forker is not None and len(scores) > 1:
                 scores[0, token], scores[0, end] = -torch.inf, 0
             return scores
 
@@ -222,8 +321,7 @@ class Trials:
             use_cache=True,
             cache_implementation="dynamic",
         )
-        options = self._options(ids[numbers], mask[numbers], config)
-        options["logits_processor"] = [force]
+        options = {**self._options(inputs, config), **(more or {}), "logits_processor": [force]}
         if forker is None:
             run_generate(self.model, options, self.forward)
         else:
@@ -248,14 +346,14 @@ class Trials:
     def _record(self, size: _ProbeSize, abilities: Abilities) -> "_Probe":
         """Runs the call's own decoding on prompts of this size, and records its allocations."""
         ids = sample_tokens(self.model, size.rows * size.width).reshape(size.rows, -1)
-        mask = np.ones(ids.shape, bool)
-        mask[0, 0] = False  # without padding, there may be no masks to see
+        mask = np.ones_like(ids)
+        mask[0, 0] = 0  # without padding, there may be no masks to see
         config = copy.copy(self.prompts.config)
         has_minimum = config.min_length > self.prompts.width
         vars(config).update(dict.fromkeys(_LENGTHS), disable_compile=True, prefill_chunk_size=None)
         config.max_new_tokens, config.min_new_tokens = _PROBED_STEPS, int(has_minimum)
         config.num_return_sequences = min(config.num_return_sequences, config.num_beams)
-        options = self._options(ids, mask, config)
+        options = self._options({"input_ids": ids, "attention_mask": mask}, config)
 
         cuts = [0, size.first_chunk] if abilities.chunks else [0]
         padding = BlockPadding(size.width - cuts[-1])
@@ -294,11 +392,11 @@ class Trials:
             logits_bytes,
         )
 
-    def _options(self, ids: Ints, mask: np.ndarray, config: Any) -> dict[str, Any]:
-        """The arguments for made-up prompts, which have the same kinds of input as the call."""
-        arrays = {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
-        arrays |= {name: np.zeros_like(ids) for name in TOKEN_TYPES if name in self._given}
-        device = self._given["input_ids"].device
+    def _options(self, inputs: Mapping[str, Ints], config: Any) -> dict[str, Any]:
+        """The arguments for a trial's prompts, which have the same kinds of input as the call."""
+        ids, device = inputs["input_ids"], self._device
+        arrays = {name: np.zeros_like(ids) for name in TOKEN_TYPES if name in self._given}
+        arrays |= inputs
         options: dict[str, Any] = {name: upload(array, device) for name, array in arrays.items()}
         if "adapter_names" in self._given:
             options["adapter_names"] = [self._given["adapter_names"][0]] * len(ids)

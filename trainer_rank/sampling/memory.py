@@ -182,9 +182,9 @@ class WaveMemory:
         peak_bytes = self.decode.peak_bytes(step) - self._outside_windows(step)
         return peak_bytes + self.collected_bytes(rows, length - width) + rows * self.logits_bytes
 
-    def kept_bytes(self, width: int) -> int:
-        """The state of one prompt that waits for the next wave."""
-        step = Step(1, 1, width + 1, width + 1)
+    def cache_bytes(self, prompts: int, width: int) -> int:
+        """The state of so many prompts, once they have been computed."""
+        step = Step(prompts, 1, width + 1, width + 1)
         return self.decode.start_bytes(step) - self._outside_windows(step)
 
     def collected_bytes(self, rows: int, steps: int) -> int:

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 
 from trainer_rank import reading
+from trainer_rank.media import MediaReader
 from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.model.generation import Options, final_config, with_settings
-from trainer_rank.requests import Ints
+from trainer_rank.model.generation import Options, final_config, positions_with, with_settings
+from trainer_rank.model.media.batches import ByRow, media_names, split_by_rows
+from trainer_rank.requests import Ints, Media, OutputSpec, Request
 from trainer_rank.utils.device import has_values, upload
-from trainer_rank.utils.torch_internals import map_leaves
+from trainer_rank.utils.torch_internals import leaves_of, map_leaves
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 # The inputs with a value for each token. Their last two axes are the rows and the columns.
@@ -20,6 +22,7 @@ PER_TOKEN = ("input_ids", "attention_mask", "position_ids", *TOKEN_TYPES)
 _LISTS = ("logits_processor", "stopping_criteria")
 _CALLBACKS = (*_LISTS, "prefix_allowed_tokens_fn", "streamer")
 _OTHER_OPTIONS = ("generation_config", "tokenizer", "synced_gpus", "adapter_names")
+_KINDS_OF_ENTRY = (torch.Tensor, list, tuple, ByRow)
 _BY_ROW = ("PrefixConstrained", "Encoder")  # the logits processors that have a value for each row
 _STATE_BYTES = 2**16  # a processor's larger tensors are taken for tables that it only reads
 _DECODING_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
@@ -34,26 +37,38 @@ class Prompts:
     Attributes:
         why_not_planned: What the call has that we cannot plan for, if anything. It then runs as it
             is, and has none of the attributes below.
+        media_fault: Why the media cannot be divided among the rows, if that is the reason.
         config: The generation config that the options come to.
         numbers: For each row, the number of its prompt. Equal prompts have one number.
         padding: For each row, the columns of padding before its prompt that a wave may leave out.
+        media: For each input, its images, video or audio, or None.
     """
 
     def __init__(self, model: CausalLM, given: Options, *, share_prompts: bool) -> None:
         _check_call(model, given["input_ids"])
         self.given = {name: value for name, value in given.items() if value is not None}
         self._inputs = {name: self.given[name] for name in PER_TOKEN if name in self.given}
-        self._options = {name: value for name, value in given.items() if name not in PER_TOKEN}
+        self._entries = _media_among(model, self.given)
+        apart = {*PER_TOKEN, *self._entries}
+        self._options = {name: value for name, value in given.items() if name not in apart}
+        self.media_fault: str | None = None
         self._sources = np.arange(len(given["input_ids"]))  # each row's place in the inputs
         self.width = given["input_ids"].shape[1]
         self.why_not_planned = self._unknown_option(model)
         if self.why_not_planned is not None or not self.count:
             return
-        on_host = _read_inputs(model, self._inputs)
+        on_host = _read_inputs(model, self._inputs, bool(self._entries))
         self.config = final_config(model, self._of_rows(self._sources[:1]) | {"streamer": None})
         self.why_not_planned = _unknown_setting(self.config)
         if self.why_not_planned is not None:
             return
+        try:
+            self.media = _read_media(model, self._entries, on_host)
+        except (TypeError, ValueError) as error:
+            self.media_fault = str(error)
+            self.why_not_planned = f"media that it cannot divide among the rows ({error})"
+            return
+        contents = [b"" if media is None else media.content.digest for media in self.media]
 
         if self.config.prefill_chunk_size is not None:  # the waves choose their own chunks
             self._options = with_settings(self._options, prefill_chunk_size=None)
@@ -62,7 +77,7 @@ class Prompts:
             self._options = with_settings(self._options, num_return_sequences=1)
         self.numbers, self.padding = self._sources, np.zeros_like(self._sources)
         if has_values(given["input_ids"].device):
-            self.numbers = _numbers_of_equal_rows(list(on_host.values()))[self._sources]
+            self.numbers = _numbers_of_equal_rows(on_host, contents)[self._sources]
             # A cache that is returned must have the padding, as the sequences do.
             if "attention_mask" in on_host and not self.config.return_dict_in_generate:
                 self.padding = on_host["attention_mask"].argmax(axis=1)[self._sources]
@@ -94,6 +109,31 @@ class Prompts:
     @property
     def users_processors(self) -> bool:
         return any(map(_may_know_rows, self.given.get("logits_processor", ())))
+
+    def requests(self, adapter: str) -> dict[int, Request]:
+        """The prompts that have media, by their number. Each one's item is its input's place."""
+        numbers, rows = np.unique(self.numbers, return_index=True)
+        return {
+            number: Request(item, (), own.tokens, OutputSpec(len(own.tokens)), adapter, False, own)
+            for number, item in zip(numbers.tolist(), self._sources[rows].tolist(), strict=True)
+            if (own := self.media[item]) is not None
+        }
+
+    def add_positions(self, model: CausalLM) -> None:
+        """Positions may depend on the media, as Qwen's do on each image's grid. So they are found
+        once for the whole batch, and each wave is given its rows of them."""
+        options = self._options | self._inputs | {"streamer": None}
+        entries = {
+            name: _in_a_batch(entry, self.given["input_ids"].device)
+            for name, entry in self._entries.items()
+            if not _is_a_signal(entry)
+        }
+        if (positions := positions_with(model, options, entries)) is not None:
+            self._inputs["position_ids"] = positions
+
+    def media_for_one_call(self, device: torch.device) -> dict[str, Any]:
+        """The media of all the inputs, for a call that is not planned."""
+        return {name: _in_a_batch(entry, device) for name, entry in self._entries.items()}
 
     def options(self, rows: Ints) -> dict[str, Any]:
         """The arguments of the `generate` that samples these rows, which are in ascending order.
@@ -166,9 +206,30 @@ class Prompts:
 
     def _unknown_option(self, model: CausalLM) -> str | None:
         known = {*PER_TOKEN, *_CALLBACKS, *_OTHER_OPTIONS, *vars(model.module.generation_config)}
+        known.update(self._entries)
         if self.given.get("cache_implementation") == "paged":
             return "cache_implementation='paged'"
         return next((name for name in self.given if name not in known), None)
+
+
+def _media_among(model: CausalLM, given: Options) -> dict[str, Any]:
+    """The entries of a processor's output, but for those with a value for each token."""
+    names = [name for name, value in given.items() if isinstance(value, _KINDS_OF_ENTRY)]
+    return {name: given[name] for name in media_names(model.module, names)}
+
+
+def _in_a_batch(entry: Any, device: torch.device) -> Any:
+    """An entry of the media as the model takes it."""
+    whole = entry.joined() if isinstance(entry, ByRow) else entry
+    return map_leaves(lambda leaf: leaf.to(device) if torch.is_tensor(leaf) else leaf, whole)
+
+
+def _is_a_signal(entry: Any) -> bool:
+    """Whether it holds pixels or sound, and not a description of them such as their sizes."""
+    tensors = filter(
+        torch.is_tensor, leaves_of(entry.shares if isinstance(entry, ByRow) else entry)
+    )
+    return any(tensor.is_floating_point() and tensor.ndim > 1 for tensor in tensors)
 
 
 def _check_call(model: CausalLM, input_ids: object) -> None:
@@ -184,7 +245,7 @@ def _check_call(model: CausalLM, input_ids: object) -> None:
         )
 
 
-def _read_inputs(model: CausalLM, inputs: Mapping[str, Any]) -> dict[str, Ints]:
+def _read_inputs(model: CausalLM, inputs: Mapping[str, Any], has_media: bool) -> dict[str, Ints]:
     """Checks the inputs that have a value for each token, and copies them to the host as rows."""
     shape, on_host = inputs["input_ids"].shape, {}
     for name, values in inputs.items():
@@ -196,8 +257,28 @@ def _read_inputs(model: CausalLM, inputs: Mapping[str, Any]) -> dict[str, Ints]:
                 f"{list(values.shape)}"
             )
         on_host[name] = values.detach().cpu().movedim(-2, 0).flatten(1).long().numpy().copy()
-    reading.check_range("input_ids", on_host["input_ids"], model.input_vocabulary)
+    text = on_host["input_ids"]
+    if has_media:  # a placeholder's id may lie beyond the embeddings
+        text = np.where(np.isin(text, list(model.placeholder_ids.values())), 0, text)
+    reading.check_range("input_ids", text, model.input_vocabulary)
     return on_host
+
+
+def _read_media(
+    model: CausalLM, entries: Options, on_host: Mapping[str, Ints]
+) -> list[Media | None]:
+    """Each input's share of the `entries`, in its prompt without the padding before it."""
+    ids = on_host["input_ids"]
+    if not entries:
+        return [None] * len(ids)
+    starts = on_host.get("attention_mask", np.ones_like(ids)).argmax(axis=1)
+    rows = [row[start:] for row, start in zip(ids, starts, strict=True)]
+    reader = MediaReader(model.placeholder_ids.values(), model.name)
+    found = []
+    for index, share in enumerate(split_by_rows(entries, rows, model.placeholder_ids)):
+        types = {n: on_host[n][index, starts[index] :] for n in TOKEN_TYPES if n in on_host}
+        found.append(reader.read(share | types, rows[index]) if share else None)
+    return found
 
 
 def _unknown_setting(config: Any) -> str | None:
@@ -211,9 +292,11 @@ def _unknown_setting(config: Any) -> str | None:
     return next((name for name in _SETTINGS_NOT_FOLLOWED if getattr(config, name)), None)
 
 
-def _numbers_of_equal_rows(arrays: Sequence[Ints]) -> Ints:
+def _numbers_of_equal_rows(inputs: Mapping[str, Ints], contents: Sequence[bytes]) -> Ints:
+    """`contents` are the digests of the rows' media."""
     seen: dict[bytes, int] = {}
-    return np.array([seen.setdefault(row.tobytes(), len(seen)) for row in np.hstack(arrays)])
+    rows = zip(np.hstack(list(inputs.values())), contents, strict=True)
+    return np.array([seen.setdefault(row.tobytes() + content, len(seen)) for row, content in rows])
 
 
 def _pad_id(config: Any) -> int:

@@ -1,15 +1,17 @@
 """One `generate` under way: measure the model, plan the waves, run them, and log each."""
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
 from trainer_rank.distributed.coordinator import Coordinator
-from trainer_rank.errors import TrainerRankMemoryError
+from trainer_rank.errors import TrainerRankMemoryError, TrainerRankRuntimeSupportError
 from trainer_rank.inputs import UnsetType
 from trainer_rank.loop import explain
 from trainer_rank.loop.budget import Budget, loop_bodies
@@ -20,13 +22,15 @@ from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checks.trials import sample_tokens
 from trainer_rank.model.generation import Options, result_of_no_rows, run_generate
 from trainer_rank.planning.plan import MARGIN_PERCENT, Estimate, Plan
-from trainer_rank.requests import Ints
+from trainer_rank.requests import Ints, Request
 from trainer_rank.sampling.admission import WaveAdmission
 from trainer_rank.sampling.forking import Forker, KeptPrompt
 from trainer_rank.sampling.measuring import Measurements, Trials
+from trainer_rank.sampling.media import PromptMedia
 from trainer_rank.sampling.memory import WaveMemory
 from trainer_rank.sampling.prompts import Prompts
 from trainer_rank.sampling.waves import Abilities, Wave, WavePlanner
+from trainer_rank.utils.checking import describe_error
 from trainer_rank.utils.cleanup import interruptible, release_frames
 from trainer_rank.utils.device import is_out_of_memory, upload
 from trainer_rank.utils.diverting import Diverted
@@ -46,6 +50,7 @@ class Sampler:
 
     1. `Prompts` reads the arguments, and asks `generate` which config they come to.
     2. `Measurements` says what may be done with the model's cache, and predicts a wave's memory.
+       `PromptMedia` adds that of any images, video or audio.
     3. `WaveAdmission` says what a wave may take, and `WavePlanner` divides the rows into waves.
     4. Each wave is one call of the model's own `generate`, whose forwards a `Forker` answers. If
        one runs out of memory or passes the limit, the rest of the rows are planned again.
@@ -103,7 +108,16 @@ class Sampler:
         planner = prompts.why_not_planned or self._measure(prompts, adapter)
         if isinstance(planner, WavePlanner):
             return self._run_waves(prompts, planner)
-        result = run_generate(self._model, given, self._forward_if_sharded())
+        given = {**given, **prompts.media_for_one_call(self._model.device)}
+        try:
+            result = run_generate(self._model, given, self._forward_if_sharded())
+        except (IndexError, RuntimeError, StopIteration, ValueError) as error:
+            if prompts.media_fault is None or is_out_of_memory(error):
+                raise
+            raise ValueError(
+                f"{prompts.media_fault}. {self._model.name} fails on them too "
+                f"({describe_error(error)}). All must come from one call of its processor"
+            ) from error
         self._context.warn_once(
             f"generate() cannot predict its memory with {planner}. The call is the model's own: "
             "the batch size sets its memory, and memory_budget does not."
@@ -112,14 +126,14 @@ class Sampler:
 
     def _run_waves(self, prompts: Prompts, planner: WavePlanner) -> Any:
         admission = WaveAdmission(prompts, planner, self._budget, self._model.vocabulary)
-        run = partial(self._run, prompts, admission, planner.abilities.forks)
+        run = partial(self._run, prompts, admission, planner)
         done: list[tuple[Ints, Any]] = []
         misses: list[Miss] = []
         aim_bytes, waves = None, self._admit(admission, np.arange(prompts.count), None)
         while waves:
             wave, limit_bytes = waves[0], self._budget.limit_bytes()
             try:
-                result, peak_bytes = run(wave, misses, is_last=len(waves) == 1)
+                result, peak_bytes = run(waves, misses)
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
@@ -156,35 +170,70 @@ class Sampler:
         trials, length = Trials(model, adapter, prompts, self._forward), prompts.config.max_length
         # Past this length, a row's positions depend on the longest row that is in the forward.
         rescales = model.rope_length_limit is not None and length > model.rope_length_limit
-        try:
-            with watching_draws():
-                abilities = Abilities()
-                if prompts.allows_forking and not rescales:
-                    abilities = self._measurements.abilities(trials, limit_bytes)
-                memory = self._measurements.memory(trials, abilities, limit_bytes)
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            release_frames(error)
-            raise explain.probe_error(self._budget, limit_bytes, (), ()) from error
+        abilities, media = Abilities(), None
+        if prompts.allows_forking and not rescales:
+            with self._measuring(limit_bytes):
+                abilities = self._measurements.abilities(trials, limit_bytes)
+        if requests := prompts.requests(adapter):
+            with self._measuring(limit_bytes, "the media"):
+                found = self._measure_media(trials, requests, abilities, limit_bytes)
+            if isinstance(found, str):
+                return found
+            abilities, media = found
+        with self._measuring(limit_bytes):
+            memory = self._measurements.memory(trials, abilities, limit_bytes)
         if not isinstance(memory, WaveMemory):
             return f"a model that fails on made-up prompts ({memory})"
         # Such a model may also compute the whole sequence again, when it reaches that length.
         longest_forward = length if rescales else prompts.width
         numbers, padding, width = prompts.numbers, prompts.padding, prompts.width
-        return WavePlanner(memory, abilities, numbers, padding, width, length, longest_forward)
+        if media is not None:
+            prompts.add_positions(model)
+        return WavePlanner(
+            memory, abilities, numbers, padding, width, length, longest_forward, media
+        )
+
+    def _measure_media(
+        self, trials: Trials, requests: dict[int, Request], abilities: Abilities, limit_bytes: int
+    ) -> tuple[Abilities, PromptMedia] | str:
+        """Which of the `abilities` hold with these media, or what keeps them from being planned."""
+        model = self._model
+        if not abilities.forks:
+            return "media, and a cache that cannot be forked"
+        if model.under_fsdp2:
+            return "media under FSDP2"
+        try:
+            memory, divisible = self._context.media.for_sampling(
+                model, list(requests.values()), limit_bytes, _naming_the_row
+            )
+            media = PromptMedia(model, requests, trials.prompts.width, memory, divisible)
+            media.measure()
+        except TrainerRankRuntimeSupportError as error:
+            return f"media ({first_line(error).rstrip('.')})"
+        found = self._measurements.abilities_with_media(trials, media, abilities, limit_bytes)
+        return f"media, because {found}" if isinstance(found, str) else (found, media)
+
+    @contextmanager
+    def _measuring(self, limit_bytes: int, *what: str) -> Iterator[None]:
+        try:
+            with watching_draws():
+                yield
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            release_frames(error)
+            raise explain.probe_error(self._budget, limit_bytes, (), (), *what) from error
 
     def _run(
         self,
         prompts: Prompts,
         admission: WaveAdmission,
-        forks: bool,
-        wave: Wave,
+        planner: WavePlanner,
+        waves: list[Wave],
         misses: list[Miss],
-        *,
-        is_last: bool,
     ) -> tuple[Any, int]:
-        """Samples and logs one wave, and returns its result and its peak."""
+        """Samples and logs the first of the waves, and returns its result and its peak."""
+        wave, is_last, forks = waves[0], len(waves) == 1, planner.abilities.forks
         device, config = self._budget.device, prompts.config
         is_tight = wave.required_bytes > _TIGHT_FRACTION * free_bytes(device)
         forker = Forker(
@@ -197,6 +246,8 @@ class Sampler:
             earlier=self._kept,
             keep=wave.keep,
             tight_bytes=wave.required_bytes if is_tight else 0,
+            media=planner.media,
+            later=() if planner.media is None else _computed_later(prompts, waves),
         )
         self._kept, self._forwards, self._tokens = None, 0, 0
         record = self._record(wave, self._budget.limit_bytes(), is_last=is_last)
@@ -294,6 +345,24 @@ class Sampler:
             call["rank"] = self._coordinator.rank
         fields = record.log_fields(outcome)
         self._context.log.write(call | fields | {"sampled_tokens": sampled_tokens})
+
+
+@contextmanager
+def _naming_the_row(request: Request) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"input_ids[{request.item}]: {error}") from None
+
+
+def _computed_later(prompts: Prompts, waves: list[Wave]) -> set[int]:
+    """The numbers of the prompts that the waves after the first compute."""
+    return {
+        number
+        for before, wave in pairwise(waves)
+        for number in prompts.numbers[wave.rows].tolist()
+        if number != before.keep
+    }
 
 
 def _without_cache(result: Any) -> dict[str, Any]:

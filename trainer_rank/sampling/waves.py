@@ -12,6 +12,7 @@ import numpy as np
 
 from trainer_rank.planning.plan import with_margin
 from trainer_rank.requests import Ints
+from trainer_rank.sampling.media import PromptMedia
 from trainer_rank.sampling.memory import INPUT_BYTES_PER_TOKEN, WaveMemory
 
 _SMALLEST_CHUNK = 1  # columns, which are rounded up to the fewest that the model allows
@@ -51,6 +52,7 @@ class WavePlanner:
     length: int
     # The columns of the longest forward without chunks. Some models begin again past a length.
     longest_forward: int
+    media: PromptMedia | None = None
 
     def whole(self, rows: Ints, aim_bytes: int) -> Wave:
         """All these rows as one wave, whether or not that fits."""
@@ -61,7 +63,14 @@ class WavePlanner:
 
     def longest_row(self, rows: Ints) -> Wave:
         """The row that needs the most, as a wave of its own that is as small as it can be."""
-        row = rows[[self.padding[rows].argmin()]]
+        chosen = [self.padding[rows].argmin()]
+        if self.media is not None:  # a shorter prompt may have larger media
+            chosen = list(np.unique(self.numbers[rows], return_index=True)[1])
+
+        def least_bytes(row: Ints) -> int:
+            return self._peak_bytes(row, self._common_padding(row), _SMALLEST_CHUNK, keeps=False)
+
+        row = max(rows[chosen, None], key=least_bytes)
         return self._wave(row, self._common_padding(row), None, aim_bytes=0)
 
     def waves(self, rows: Ints, aim_bytes: int) -> list[Wave]:
@@ -128,19 +137,44 @@ class WavePlanner:
         # Smaller chunks gain nothing once decoding sets the peak.
         most_bytes = max(aim_bytes, required_bytes(_SMALLEST_CHUNK))
         longest = bisect_right(range(1, columns + 1), most_bytes, key=required_bytes)
-        count = -(-columns // max(longest, self.memory.fewest_chunk_columns))
-        cuts = [start + columns * index // count for index in range(count)]
-        return Wave(rows, cuts, keep, self._peak_bytes(rows, start, -(-columns // count), keeps))
+        cuts = self._cuts(rows, start, max(longest, self.memory.fewest_chunk_columns))
+        chunk = int(np.diff([*cuts, self.width]).max())
+        return Wave(rows, cuts, keep, self._peak_bytes(rows, start, chunk, keeps))
+
+    def _cuts(self, rows: Ints, start: int, longest: int) -> list[int]:
+        """The chunks are equal, unless they have to end between two-way images."""
+        columns, possible = self.width - start, self._possible_cuts(rows, start)
+        if possible is None:
+            count = -(-columns // longest)
+            return [start + columns * index // count for index in range(count)]
+        cuts = [start]
+        while cuts[-1] + longest < self.width:
+            cuts.append(int(possible[possible <= cuts[-1] + longest][-1]))
+        return cuts
+
+    def _possible_cuts(self, rows: Ints, start: int) -> Ints | None:
+        """It is None if a chunk may begin anywhere."""
+        if self.media is None or not self.media.is_two_way:
+            return None
+        return self.media.possible_cuts(np.unique(self.numbers[rows]), start)
 
     def _peak_bytes(self, rows: Ints, start: int, chunk: int, keeps: bool) -> int:
         memory, width, length = self.memory, self.width - start, self.length - start
-        prompts = len(np.unique(self.numbers[rows])) if self.abilities.forks else len(rows)
+        numbers = np.unique(self.numbers[rows])
+        prompts = len(numbers) if self.abilities.forks else len(rows)
+        if (possible := self._possible_cuts(rows, start)) is not None:
+            chunk = max(chunk, int(np.diff(possible).max()))
         if self.abilities.chunks:
             chunk, keys = min(width, max(chunk, memory.fewest_chunk_columns)), width
         else:
             chunk = keys = self.longest_forward - start
         prefill_bytes = memory.prefill_bytes(len(rows), prompts, chunk, keys, length)
-        kept_bytes = memory.kept_bytes(width) if keeps else 0
+        if self.media is not None:
+            inputs_bytes = len(rows) * width * INPUT_BYTES_PER_TOKEN
+            # While the media are encoded, there may be a prompt that the previous wave has kept.
+            held = (inputs_bytes + memory.cache_bytes(count, width) for count in (1, prompts))
+            prefill_bytes = self.media.prefill_bytes(numbers, chunk, prefill_bytes, *held)
+        kept_bytes = memory.cache_bytes(1, width) if keeps else 0
         decode_bytes = memory.decode_bytes(len(rows), width, length) + kept_bytes
         # `generate` itself keeps the columns that the forwards leave out.
         return max(prefill_bytes, decode_bytes) + len(rows) * start * INPUT_BYTES_PER_TOKEN

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 EncodingOf = Callable[[Request], Encoding]
 _MASK = "attention_mask"
+_OF_GENERATE = (_MASK, "position_ids")
 
 
 class Run(NamedTuple):
@@ -99,13 +100,23 @@ def forward_in_runs(
     model: "CausalLM", runs: Sequence[Run], usual: Function, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Makes the `usual` call of the model, on one sequence that consists of these runs."""
+    with patched(patches_for_runs(model, runs)):
+        return usual(*args, **kwargs)
+
+
+def patches_for_runs(
+    model: "CausalLM", runs: Sequence[Run], sequences: int | None = None
+) -> list[Patch]:
+    """The patches for one such call. If it is that of `generate`, the runs fill so many `sequences`
+    in turn, and the call keeps its own positions and masks, which know of padding and a cache."""
     front_end, counts = model.front_end, [run.rows for run in runs]
+    shape = sequences or 1, sum(counts) // (sequences or 1)
     looked_up: defaultdict[nn.Module, list[Sequence[Tensor]]] | None = defaultdict(list)
 
     def look_up(table: nn.Module, usual: Function, /, *args: Any, **kwargs: Any) -> Any:
         rows = usual(*args, **kwargs)
-        if looked_up is not None and rows.shape[:2] == (1, sum(counts)):
-            looked_up[table].append([part[None] for part in split(rows[0], counts)])
+        if looked_up is not None and rows.shape[:2] == shape:
+            looked_up[table].append([part[None] for part in split(rows.flatten(0, 1), counts)])
         return rows
 
     def with_media(usual: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -114,15 +125,14 @@ def forward_in_runs(
         of_text = keywords_of(args, kwargs)
         if front_end.first_layer is not None:
             of_text["inputs_embeds"] = model.embeddings(of_text.pop("input_ids"))
-        keywords = _joined(model, runs, of_text, looked_up)
+        keywords = _joined(model, runs, of_text, looked_up, sequences)
         looked_up = None
         return usual(**keywords)
 
     patches = answering_calls(front_end.language_model, with_media)
     for table in front_end.tables:
         patches += answering_calls(table, partial(look_up, table))
-    with patched(patches):
-        return usual(*args, **kwargs)
+    return patches
 
 
 class _Part(NamedTuple):
@@ -138,6 +148,7 @@ def _joined(
     runs: Sequence[Run],
     of_text: Keywords,
     looked_up: Mapping[nn.Module, Sequence[Sequence[Tensor]]],
+    sequences: int | None,
 ) -> Keywords:
     """The language model's keywords for all the runs. `of_text` are those without any media."""
     parts: defaultdict[str, dict[int, Any]] = defaultdict(dict)  # by keyword, and then by run
@@ -146,16 +157,19 @@ def _joined(
         if run.media is not None:
             own = {table: [rows[index] for rows in found] for table, found in looked_up.items()}
             keywords = _front_end_of(model, run, own)
-            _look_ahead(of_text.get(_MASK), keywords.pop(_MASK, None), run, first_row)
+            if sequences is None:
+                _look_ahead(of_text.get(_MASK), keywords.pop(_MASK, None), run, first_row)
+            else:
+                keywords = {name: keywords[name] for name in keywords if name not in _OF_GENERATE}
             for name, value in keywords.items():
                 if any(map(torch.is_tensor, leaves_of(value))):
                     parts[name][index] = map_leaves(partial(_part, name, run, keywords), value)
             del keywords
         first_row += run.rows
-    joined = dict(of_text)
+    joined, join_runs = dict(of_text), partial(_join_in, sequences) if sequences else _join
     for name in list(parts):
         by_run = parts.pop(name)
-        join = partial(_join, runs, list(by_run), of_text.get(name))
+        join = partial(join_runs, runs, list(by_run), of_text.get(name))
         joined[name] = map_leaves(join, *by_run.values(), is_leaf=lambda x: type(x) is _Part)
     return joined
 
@@ -233,6 +247,22 @@ def _join(runs: Sequence[Run], having: Sequence[int], of_text: object, *parts: _
     for index, part in zip(having, parts, strict=True):
         pieces[index] = part.values
     return concatenate(pieces, axis)
+
+
+def _join_in(
+    sequences: int, runs: Sequence[Run], having: Sequence[int], of_text: object, *parts: _Part
+) -> Tensor:
+    """The same for a batch of so many sequences."""
+    sample, axis, is_by_row = parts[0]
+    if not is_by_row:
+        return _join(runs, having, of_text, *parts)
+    if not axis:
+        raise NotPackableError("its language model takes rows without an axis for the batch")
+    if isinstance(of_text, Tensor):
+        of_text = of_text.expand(*sample.shape[: axis - 1], sequences, *of_text.shape[axis:])
+        of_text = of_text.flatten(axis - 1, axis).unsqueeze(axis - 1)
+    joined: Tensor = _join(runs, having, of_text, *parts).squeeze(axis - 1)
+    return joined.reshape(*sample.shape[: axis - 1], sequences, -1, *sample.shape[axis + 1 :])
 
 
 def _look_ahead(of_text: Any, own: Any, run: Run, first_row: int) -> None:
