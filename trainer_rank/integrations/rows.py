@@ -94,6 +94,8 @@ def rows_of(inputs: Mapping[str, Any]) -> Rows:
         raise ValueError("The batch has no input_ids with rows and columns.")
     for key, value in inputs.items():
         has_rows = key in ROW_KEYS and isinstance(value, Tensor) and len(value) in (1, len(ids))
+        if has_rows and key == "position_ids":  # Qwen's may have three axes before their rows
+            has_rows = value.ndim == 2
         if not has_rows and key not in BOUNDARY_KEYS and not isinstance(value, ByRow):
             raise TrainerRankRuntimeSupportError(f"The batch's {key} cannot be cut into rows.")
     return {key: value for key, value in inputs.items() if key not in ("labels", "shift_labels")}
