@@ -36,6 +36,7 @@ def tokenizer(*special, **named):
         pad_token="<pad>",
         eos_token="</s>",
         bos_token="<s>",
+        padding_side="left",
         extra_special_tokens=named,
         model_input_names=["input_ids", "attention_mask"],
     )
