@@ -216,6 +216,13 @@ class Media:
         per_token = {name: values[:stop] for name, values in self.per_token.items()}
         return replace(self, tokens=self.tokens[:stop], per_token=per_token)
 
+    def after_at_most(self, count: int) -> Self:
+        """The same media in a request that has no more than `count` tokens before them."""
+        start = max(0, int(self.placeholders[0]) - count)
+        per_token = {name: values[start:] for name, values in self.per_token.items()}
+        tokens, placeholders = self.tokens[start:], self.placeholders - start
+        return replace(self, tokens=tokens, per_token=per_token, placeholders=placeholders)
+
     def followed_by(self, text: Ints) -> Self:
         per_token = {
             name: np.concatenate([values, np.zeros((len(text), *values.shape[1:]), values.dtype)])

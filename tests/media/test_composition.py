@@ -59,6 +59,17 @@ def test_an_image_that_is_larger_than_the_window_and_the_chunks_is_never_cut(tmp
     assert tight.chunk_count > 5
 
 
+def test_an_image_after_a_long_text_needs_no_forward_of_all_that_text(tmp_path):
+    model, media = build("qwen3_vl"), prompt("qwen3_vl", 0)
+    ids = torch.cat([text(800, 3)[None], media["input_ids"]], 1)
+    media |= dict(input_ids=ids, attention_mask=torch.ones_like(ids))
+    items = [group(media | dict(mm_token_type_ids=(ids == PLACEHOLDER).long()))]
+    expected = plain_results(model, items)
+    rank = TrainerRank(model, memory_budget="1.8MiB", offload=tmp_path)
+    [stats], _ = within_budget(model, rank, items, expected)
+    assert stats.chunk_count > 4
+
+
 def test_dropout_inside_an_image_has_the_gradient_of_its_own_draws():
     """The tower has dropout too, and both are replayed."""
     dropout = dict(attention_dropout=0.3)

@@ -38,6 +38,7 @@ from trainer_rank.utils.torch_internals import leaves_of
 Verdicts = MutableMapping[nn.Module, bool]
 
 _BRANCH = 4  # made-up tokens after the last placeholder
+_OPENING = 16  # the most that are kept before the first, since a check cannot run in chunks
 _FEATURE_SCALE = 0.05  # about that of a token's embedding
 
 
@@ -45,7 +46,7 @@ def inspect_media(model: CausalLM, media: Media, verdicts: Verdicts) -> tuple[Me
     """Raises `ValueError` unless the model can run these media. The encoding has the real one's
     shapes, but not its values."""
     _check_names(model, media)
-    inspection = partial(_Inspection, model, media.up_to_its_end(), verdicts)
+    inspection = partial(_Inspection, model, _shortened(media), verdicts)
     with torch.no_grad(), patched(model.repeatable(packed=False)):
         found = attempt(inspection(skips_layers=True).run)
         if isinstance(found, Exception):  # a layer may change the number of rows
@@ -59,6 +60,10 @@ def inspect_media(model: CausalLM, media: Media, verdicts: Verdicts) -> tuple[Me
             "of its processor for this one request, and the tokens must not be cut inside the media"
         ) from found
     return found
+
+
+def _shortened(media: Media) -> Media:
+    return media.up_to_its_end().after_at_most(_OPENING)
 
 
 def _check_names(model: CausalLM, media: Media) -> None:
@@ -196,12 +201,12 @@ def why_not_shared(
         return values.mul_(_FEATURE_SCALE).to(like)
 
     encoding = encoding.with_features(noise)
-    prompt = media.up_to_its_end()
+    prompt = _shortened(media)
     longer, checked = (
         _request(continued.tokens, continued)
         for continued in map(prompt.followed_by, (made_up[: _BRANCH + 1], made_up[-_BRANCH:]))
     )
-    text = _request(np.append(media.tokens[: media.placeholders[0]], made_up[_BRANCH:-_BRANCH]))
+    text = _request(np.append(prompt.tokens[: prompt.placeholders[0]], made_up[_BRANCH:-_BRANCH]))
     run = partial(_run, trials, lambda _: encoding)
 
     expected = trials.attempt(partial(run, [checked], checked, None, packed=False))
