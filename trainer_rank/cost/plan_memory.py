@@ -44,6 +44,7 @@ class PlanBytes:
     between_forwards: int
     between_backwards: int
     trained: Sequence[TrainedChild]  # the children with gradients, in order
+    kept_by_encoders: int  # what their backward takes besides, if it frees nothing
 
 
 class _BackwardBytes(NamedTuple):
@@ -134,6 +135,7 @@ class PlanMemory:
             between_forwards=between_forwards,
             between_backwards=0 if before_a_replay is None else at_backward + before_a_replay,
             trained=trained,
+            kept_by_encoders=max(0, encoders.backward_alone - encoders.backward),
         )
 
     def child(self, child: Child) -> ChildBytes:

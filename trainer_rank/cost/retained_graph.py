@@ -55,7 +55,8 @@ class RetainedGraph:
             second = 0
         else:
             return 0
-        return self.start_bytes + max(second, self.plan_bytes.backward + self._kept_by_heads())
+        kept = self._kept_by_heads() + self.plan_bytes.kept_by_encoders
+        return self.start_bytes + max(second, self.plan_bytes.backward + kept)
 
     def with_replay_parts(self, available_bytes: int) -> tuple[Child, ...]:
         """The children, with the `replay_parts` that keep them within `available_bytes`."""
