@@ -34,6 +34,7 @@ class MediaSize(NamedTuple):
     placeholders: int
     feature_bytes: int
     row_bytes: int  # that the language model is given for a placeholder
+    text_row_bytes: int  # and for any other token
     copied_bytes: int  # of the entries that go to the device again for each front end
     is_two_way: bool  # whether placeholders see later ones
     work: int  # the multiply-adds of the encoders' forward
@@ -162,4 +163,6 @@ class MediaMemory:
     def front_end_bytes(self, request: Request) -> int:
         assert request.media is not None
         size = self.size(request)
-        return _FRONT_END_COPIES * size.row_bytes * len(request.media.tokens) + size.copied_bytes
+        of_text = size.text_row_bytes * (len(request.media.tokens) - size.placeholders)
+        rows_bytes = size.row_bytes * size.placeholders + of_text
+        return _FRONT_END_COPIES * rows_bytes + size.copied_bytes

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -157,8 +158,8 @@ class MediaProfiler:
             """The largest media that are not covered yet go first, since they may cover these."""
             probes = probes_of(request, plan)
             is_leanest = plan is plans[-1] or not (request.grad and trained)
-            alike = [other for other in largest_first if probes_of(other, plan) is probes]
-            for other in [*alike, request]:
+            alike = (other for other in largest_first if probes_of(other, plan) is probes)
+            for other in chain(alike, [request]):
                 found = probes.predict(size_of(request), limit_bytes, is_leanest=is_leanest)
                 if found is not None:
                     return found

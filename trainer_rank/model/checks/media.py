@@ -99,12 +99,14 @@ class _Inspection(Interceptor):
         self._check_text_is_causal(keywords)
         copied = (media.content.values[name] for name in encoding.read_outside)
         values = sum(self._parts) or _values_in(media.content.values)
+        text_row_bytes, more_bytes = self._row_bytes(keywords)
         size = MediaSize(
             values=values,
             largest_part=max(self._parts, default=values),
             placeholders=len(media.placeholders),
             feature_bytes=encoding.nbytes,
-            row_bytes=self._row_bytes(keywords),
+            row_bytes=text_row_bytes + more_bytes,
+            text_row_bytes=text_row_bytes,
             copied_bytes=sum(x.nbytes for x in leaves_of(list(copied)) if torch.is_tensor(x)),
             is_two_way=any(
                 not isinstance(mask, RequestMask) or mask.sees_next(media.placeholders, media).any()
@@ -163,19 +165,19 @@ class _Inspection(Interceptor):
                     "it is not causal on text whose token type is 0. Give a type for every token"
                 )
 
-    def _row_bytes(self, keywords: Keywords) -> int:
-        """The bytes that the language model is given for one placeholder."""
-        media, total = self._media, 0
+    def _row_bytes(self, keywords: Keywords) -> tuple[int, int]:
+        """The bytes the language model gets for any token, and besides for a placeholder."""
+        media, total, more = self._media, 0, 0
         for name, value in keywords.items():
             for tensor in filter(torch.is_tensor, leaves_of(value)):
                 if axis_of_rows(tensor, len(media.tokens)) is not None:
                     total += tensor.nbytes // len(media.tokens)
                 elif marked_positions(tensor, media, keywords) is not None:
-                    total += tensor.nbytes // len(tensor)
+                    more += tensor.nbytes // len(tensor)
                 elif tensor.is_floating_point() and not name.endswith("mask"):
                     # No probe on text could measure the layers that read it.
                     raise self._model.front_end.refusal(f"its language model attends to {name}")
-        return total
+        return total, more
 
 
 def _values_in(nested: object) -> int:
