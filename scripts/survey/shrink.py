@@ -47,6 +47,7 @@ _MEDIA_OPTIONS = {
     **dict.fromkeys(["image_size", "crop_size", "resolution", "num_patches"], _SIDE),
     **dict.fromkeys(["mm_tokens_per_image", "resampler_n_latents"], 4),
     **dict.fromkeys(["max_source_positions", "position_embedding_size"], 32),
+    "downsample_channels": _WIDTH,
     "num_position_embeddings": 16,
     "image_grid_pinpoints": [[_SIDE, _SIDE]],
     "projector_patch_to_query_dict": {16: 4},

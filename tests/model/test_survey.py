@@ -39,6 +39,7 @@ def test_a_sample_of_types_gets_its_verdicts_and_a_page(tmp_path):
         pytest.param("qwen3_omni_moe_thinker", Verdict.SHARES, "and audio", marks=pytest.mark.slow),
         ("ovis2_5", Verdict.SHARES, "image"),  # it replaces the markers around an image too
         ("internvl", Verdict.SHARES, "image"),  # it hands image_sizes on to its language model
+        ("llava_onevision1_5", Verdict.SHARES, "image"),  # and this the token types to its tower
         ("paligemma", Verdict.OWN_FORWARD, "attends to later tokens"),
         ("blip-2", Verdict.REFUSED, "cannot run without pixel_values"),
     ],

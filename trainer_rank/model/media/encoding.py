@@ -9,8 +9,9 @@ The front end runs once, while an `Interceptor` follows its tensors outside the 
 - An entry of the media that only the encoders read never goes to the device again.
 """
 
+import inspect
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, wraps
 from typing import Any, NamedTuple, Self
@@ -19,6 +20,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from trainer_rank.media import is_per_token
 from trainer_rank.model.media.front_end import (
     FrontEnd,
     Keywords,
@@ -138,6 +140,9 @@ class _Recorder(Interceptor):
             return usual(*args, **kwargs)
         call = encoder, self._counts[encoder]
         self._counts[encoder] += 1
+        # Some front ends hand the token types on in `**kwargs`, to an encoder that ignores them.
+        named = _parameters_of(encoder)
+        kwargs = {name: x for name, x in kwargs.items() if name in named or not is_per_token(name)}
         if self._has_tokens((args, kwargs)):
             if encoder in self._front_end.towers:
                 raise self._front_end.refusal("its encoder reads the tokens too")
@@ -183,6 +188,11 @@ def _answering(front_end: FrontEnd, answer: Function, run_tower: RunTower | None
     for module in dict.fromkeys([*front_end.encoders, *front_end.towers]):
         patches += answering_calls(module, partial(call, module))
     return patches
+
+
+def _parameters_of(encoder: Any) -> Collection[str]:
+    owner, name = encoder if isinstance(encoder, tuple) else (encoder, "forward")
+    return inspect.signature(getattr(type(owner), name)).parameters
 
 
 def _through(run: RunTower, tower: nn.Module, usual: Function, /, *args: Any, **kwargs: Any) -> Any:
