@@ -14,10 +14,10 @@ _INTRODUCTION = """\
 # Architectures
 
 This page shows how each causal and multimodal LM in transformers {transformers} runs, on text.
-[Its last part](#with-images-and-audio) does so with images and audio.
 Each was shrunk, given random weights, and trained on a CPU with torch {torch}: with no budget,
 with a tight one and in chunks. Its logprobs and gradients had to be the plain model's within 1e-4,
 or within 1e-2 at most where a tiny model amplifies rounding.
+[The last part](#with-images-and-audio) has the verdicts with images and audio.
 
 The library does not read this list. [The self-check](models.md#the-self-check) decides for each
 model, so a checkpoint whose options differ from the defaults may get another verdict.
@@ -30,7 +30,7 @@ _MEDIA_INTRODUCTION = """
 Each multimodal LM in transformers {transformers} was also given made-up images and audio: requests
 with the same media, with other media under the same tokens, with larger media, and with none.
 It trained with no budget and with a tight one, and was compared in the same way, with the gradients
-of its encoders. Video was not tried.
+of its encoders. Video was not tried, and nor were towers that need timm, such as Gemma 3n's.
 
 `python -m scripts.survey --media --page docs/architectures.md` writes this part.
 """

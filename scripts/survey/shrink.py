@@ -61,7 +61,6 @@ _CODES |= {f"IMGIMG{code}Z": 100 + code for code in range(_WIDTH)}
 _TIED_OPTIONS: dict[str, dict[str, Any]] = {
     "chameleon": {"vocabulary_map": _CODES},
     "chameleon_vqgan": {"num_embeddings": _WIDTH, "channel_multiplier": [1, 1, 1]},
-    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse", "sparse"]},
     "emu3": {"vocabulary_map": _CODES},
     "emu3_vqgan": {"codebook_size": _WIDTH, "channel_multiplier": [1, 1], "attn_resolutions": []},
     "gemma4_audio": {"subsampling_conv_channels": [128, 4]},

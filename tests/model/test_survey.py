@@ -10,7 +10,7 @@ import torch
 from scripts.survey.finding import Finding, Verdict
 from scripts.survey.page import write_page
 from scripts.survey.process import in_own_process
-from scripts.survey.shrink import tiny_model
+from scripts.survey.shrink import model_types, tiny_model
 from scripts.survey.trial import trial
 from tests.architectures import build
 from tests.isolated import run_python
@@ -30,21 +30,23 @@ def test_a_sample_of_types_gets_its_verdicts_and_a_page(tmp_path):
     assert "`gemma4`" in shares and "`bloom`" in padded and "`qwen2_5_omni`" in refused
 
 
-@pytest.mark.parametrize(
-    ("model_type", "verdict", "reason"),
-    [
-        # Its encoders lie inside its language model.
-        pytest.param("phi4_multimodal", Verdict.SHARES, "image and audio", marks=pytest.mark.slow),
-        # Its later layers get features for an image's placeholders, and none for audio's.
-        pytest.param("qwen3_omni_moe_thinker", Verdict.SHARES, "and audio", marks=pytest.mark.slow),
-        ("ovis2_5", Verdict.SHARES, "image"),  # it replaces the markers around an image too
-        ("internvl", Verdict.SHARES, "image"),  # it hands image_sizes on to its language model
-        ("llava_onevision1_5", Verdict.SHARES, "image"),  # and this the token types to its tower
-        ("paligemma", Verdict.OWN_FORWARD, "attends to later tokens"),
-        ("blip-2", Verdict.REFUSED, "cannot run without pixel_values"),
-    ],
-)
-def test_a_type_gets_its_verdict_with_media(model_type, verdict, reason):
+WITH_MEDIA = {
+    # Its encoders lie inside its language model.
+    "phi4_multimodal": (Verdict.SHARES, "image and audio"),
+    # Its later layers get features for an image's placeholders, and none for those of audio.
+    "qwen3_omni_moe_thinker": (Verdict.SHARES, "image and audio"),
+    "ovis2_5": (Verdict.SHARES, "image"),  # it replaces the markers around an image too
+    "internvl": (Verdict.SHARES, "image"),  # it hands image_sizes on to its language model
+    "llava_onevision1_5": (Verdict.SHARES, "image"),  # it hands the token types on to its tower
+    "paligemma": (Verdict.OWN_FORWARD, "attends to later tokens"),
+    "blip-2": (Verdict.REFUSED, "cannot run without pixel_values"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", sorted(WITH_MEDIA.keys() & model_types(media=True)))
+def test_a_type_gets_its_verdict_with_media(model_type):
+    verdict, reason = WITH_MEDIA[model_type]
     *_, finding = trial(lambda: tiny_model(model_type, media=True), media=True)
     assert finding.verdict is verdict and reason in finding.reason, finding
 
