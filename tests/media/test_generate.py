@@ -54,9 +54,12 @@ def seeded(sampler, inputs, **options):
         return sampler.generate(**inputs, **options), tracker.peak_bytes
 
 
-def assert_stock_in_one_wave_and_in_several(model, inputs, log):
-    rank, options = TrainerRank(model, log=log), SAMPLING | dict(num_return_sequences=3)
-    assert torch.equal(seeded(rank, inputs, **options)[0], seeded(model, inputs, **options)[0])
+def assert_stock_in_one_wave_and_in_several(model, rows, log):
+    """The reference has each row three times, since `num_return_sequences` in transformers 5.17
+    mixes up the images of a row that has several."""
+    rank, inputs = TrainerRank(model, log=log), batch(*rows)
+    expected, _ = seeded(model, batch(*(row for row in rows for _ in range(3))), **SAMPLING)
+    assert torch.equal(seeded(rank, inputs, **SAMPLING, num_return_sequences=3)[0], expected)
     [wave] = records(log)
     assert wave["packed_tokens"] < wave["logical_tokens"] / 2
 
@@ -76,15 +79,20 @@ def calls_of(module):
     return calls
 
 
+@pytest.mark.slow
 def test_qwens_positions_and_later_features_are_right_for_images_and_video_in_every_wave(log):
     video = prompt("qwen3_vl", 3, question=30)
     video["pixel_values_videos"] = video.pop("pixel_values")
     video["video_grid_thw"] = video.pop("image_grid_thw")
     video["input_ids"][video["input_ids"] == PLACEHOLDER] = VIDEO
     video["mm_token_type_ids"] *= 2
-    model, inputs = with_lora(build("qwen3_vl")), batch(*mixed("qwen3_vl"), video)
-    rank = assert_stock_in_one_wave_and_in_several(model, inputs, log)
+    model = with_lora(build("qwen3_vl"))
+    rank = assert_stock_in_one_wave_and_in_several(model, [*mixed("qwen3_vl"), video], log)
 
+    rows = [prompt("qwen3_vl", size, size) for size in (1, 2)]
+    for row in rows:  # the model's own beam search counts a row's images by this token
+        row["input_ids"][0, 2] = model.config.vision_start_token_id
+    inputs = batch(*rows)
     with model.disable_adapter():
         expected, _ = seeded(model, inputs, **GREEDY, num_beams=2)
     rank.memory_budget = None
