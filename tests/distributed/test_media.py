@@ -25,7 +25,8 @@ from tests.distributed.engines import (
     whole_gradients,
 )
 from tests.media.families import build, group, prompt, text
-from trainer_rank import ForwardInput, PeakTracker, TrainerRank
+from tests.media.test_generate import GREEDY, batch, seeded
+from trainer_rank import ForwardInput, PeakTracker, TrainerRank, TrainerRankRuntimeSupportError
 
 
 def sharded(model, layout, **options):
@@ -181,6 +182,23 @@ def fails_on_every_rank(engine):
 @engines
 def test_bad_media_or_a_lack_of_memory_raises_on_all_ranks_and_forward_then_works(two, engine):
     two.run(fails_on_every_rank, engine)
+
+
+def samples_as_one_process(engine, name="llava", trained="all"):
+    model, twin = pair(engine, name, trained)
+    rank, ids = TrainerRank(model, data="local"), text(9, 5)[None]
+    images = batch(prompt(name, 0), prompt(name, 1, 2), prompt(name, 0))
+    inputs = images if is_last() else dict(input_ids=ids, attention_mask=torch.ones_like(ids))
+    options = GREEDY | dict(return_dict_in_generate=True, output_logits=True)
+    found, expected = (seeded(sampler, inputs, **options)[0] for sampler in (rank, twin))
+    torch.testing.assert_close(found.logits, expected.logits, atol=1e-4, rtol=0)
+    if engine != "ddp":
+        with pytest.raises(TrainerRankRuntimeSupportError, match="output_attentions"):
+            rank.generate(**inputs, **options, output_attentions=is_last())
+
+
+def test_one_of_fsdp2s_ranks_samples_with_images_and_one_without(two):
+    two.run(samples_as_one_process, "accelerate")
 
 
 def compares_the_pixels():

@@ -118,11 +118,13 @@ class MediaProfiler:
         self, model: CausalLM, requests: Sequence[Request], limit_bytes: int, about: About
     ) -> tuple[MediaMemory, Set[nn.Module]]:
         """The memory of the media of `requests`, and the divisible towers. Sampling has its own
-        check, so they are only inspected. It raises if the model cannot run one of them."""
+        check, so they are only inspected. It raises if the model cannot run one of them.
+        FSDP2's ranks must all call it."""
         known = self._known(model)
         by_signature = known.by_signature(requests)
-        if new := [request for key, request in by_signature.items() if key not in known.sizes]:
-            with leaving_no_trace(model, limit_bytes):
+        new = [request for key, request in by_signature.items() if key not in known.sizes]
+        if model.sharding.on_any_rank(bool(new)):
+            with leaving_no_trace(model, limit_bytes), model.whole_encoders():
                 for request in sorted(new, key=lambda request: request.item):
                     assert request.media is not None
                     with about(request):

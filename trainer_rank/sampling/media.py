@@ -7,10 +7,13 @@ only the positions that they come to, and each prompt is then prefilled as if it
   on the host, and the others are freed before the first token is decoded.
 - In each chunk, a prompt's own front end makes the rows that have placeholders, and those are
   swapped in at the language model (`model/media/packing.py`).
+
+FSDP2's ranks reach their prefills at different times. They therefore encode all their media ahead,
+in one pass that they make together.
 """
 
 from collections.abc import Collection, Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -24,7 +27,7 @@ from trainer_rank.execution.encoding import Encodings
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.media.encoding import Encoding
 from trainer_rank.model.media.packing import Run, patches_for_runs
-from trainer_rank.planning.plan import EncoderPlan
+from trainer_rank.planning.plan import EncoderPlan, requests_to_encode
 from trainer_rank.requests import Ints, Request
 from trainer_rank.utils.patching import Patch
 
@@ -46,6 +49,7 @@ class PromptMedia:
         requests: The prompts that have media, by their number and without their padding.
         width: The columns of the prompts with their padding.
         divisible: The towers that may be called for one image at a time.
+        ahead: The encodings on the host, if all have been made before the first wave.
     """
 
     model: CausalLM
@@ -53,6 +57,7 @@ class PromptMedia:
     width: int
     memory: MediaMemory
     divisible: Set[nn.Module]
+    ahead: Mapping[tuple[str, bool, bytes], Encoding] = field(default_factory=dict)
     _on_the_host: dict[tuple[str, bool, bytes], Encoding] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -69,11 +74,28 @@ class PromptMedia:
             found.setdefault(request.media.content.kind, request)
         return found
 
+    def encoded_ahead(self) -> "PromptMedia":
+        """A copy that runs no encoder. Under FSDP2 all ranks must call it, with media or none."""
+        ahead = {}
+        with self.model.whole_encoders():
+            for request in requests_to_encode(self.requests.values()):
+                encodings = Encodings(self.model, [request], EncoderPlan.KEPT, self.divisible, None)
+                ahead[request.encoding_key] = encodings.of(request).with_features(_to_the_host)
+                del encodings
+        torch.clear_autocast_cache()
+        return replace(self, ahead=ahead)
+
+    def ahead_bytes(self) -> int:
+        """The peak of `encoded_ahead`."""
+        each = [[request] for request in self.requests.values()] or [[]]
+        return max(self.memory.encoders(one, EncoderPlan.KEPT).forward for one in each)
+
     def encode(self, numbers: Ints, later: Collection[int]) -> dict[int, Encoding]:
         """The encoding of each of these prompts that has media. `later` are those that will still
         be asked for."""
         requests = {number: self.requests[number] for number in self._having(numbers)}
         wanted_later = {self.requests[n].encoding_key for n in later if n in self.requests}
+        self._on_the_host.update(self.ahead)
         new = [r for r in requests.values() if r.encoding_key not in self._on_the_host]
         torch.clear_autocast_cache()  # the encoders' casts and the language model's never add up
         encodings = Encodings(self.model, new, EncoderPlan.KEPT, self.divisible, None)
@@ -148,7 +170,7 @@ class PromptMedia:
             encoder = self.memory.encoders([request], EncoderPlan.KEPT)
             costs[number] = _Bytes(
                 size.feature_bytes,
-                encoder.forward - size.feature_bytes,
+                0 if self.ahead else encoder.forward - size.feature_bytes,
                 self.memory.front_end_bytes(request),
                 size.row_bytes,
             )

@@ -96,6 +96,10 @@ class Prompts:
         return len(self._sources)
 
     @property
+    def has_media(self) -> bool:
+        return bool(self._entries)
+
+    @property
     def allows_forking(self) -> bool:
         """Whether the call has the ordinary cache, and one adapter for all its rows."""
         has_dynamic_cache = self.config.cache_implementation in (None, "dynamic")
@@ -273,7 +277,7 @@ def _read_media(
         return [None] * len(ids)
     starts = on_host.get("attention_mask", np.ones_like(ids)).argmax(axis=1)
     rows = [row[start:] for row, start in zip(ids, starts, strict=True)]
-    reader = MediaReader(model.placeholder_ids.values(), model.name)
+    reader = MediaReader(model.placeholder_ids.values(), model.name, model.sharding.input_dtype)
     found = []
     for index, share in enumerate(split_by_rows(entries, rows, model.placeholder_ids)):
         types = {n: on_host[n][index, starts[index] :] for n in TOKEN_TYPES if n in on_host}

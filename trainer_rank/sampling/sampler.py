@@ -21,7 +21,7 @@ from trainer_rank.memory.free import free_bytes, heap_ceiling, make_room
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checks.trials import sample_tokens
 from trainer_rank.model.generation import Options, result_of_no_rows, run_generate
-from trainer_rank.planning.plan import MARGIN_PERCENT, Estimate, Plan
+from trainer_rank.planning.plan import MARGIN_PERCENT, Estimate, Plan, with_margin
 from trainer_rank.requests import Ints, Request
 from trainer_rank.sampling.admission import WaveAdmission
 from trainer_rank.sampling.forking import Forker, KeptPrompt
@@ -57,7 +57,7 @@ class Sampler:
 
     Under FSDP2 each forward needs every rank. So the ranks meet before each, whatever it is for,
     and one that has no more runs dummies until the others have finished. Apart from that each
-    measures and plans alone.
+    measures and plans alone. Before the first forward, they encode all their media together.
     """
 
     def __init__(
@@ -103,11 +103,19 @@ class Sampler:
 
     def _generate(self, given: Options, adapter: str) -> Any:
         prompts = Prompts(self._model, given, share_prompts=self._context.packing.share_prefixes)
+        ahead = self._encode_with_other_ranks(prompts, adapter)
         if not prompts.count:
             return result_of_no_rows(self._model, given)
-        planner = prompts.why_not_planned or self._measure(prompts, adapter)
+        planner = prompts.why_not_planned or self._measure(prompts, adapter, ahead)
         if isinstance(planner, WavePlanner):
             return self._run_waves(prompts, planner)
+        if self._model.under_fsdp2 and prompts.has_media:  # whose tower only some ranks would run
+            if prompts.media_fault is not None:
+                raise ValueError(prompts.media_fault)
+            raise TrainerRankRuntimeSupportError(
+                f"Under FSDP2, generate() takes media only where it can plan the call, and it "
+                f"cannot with {planner}."
+            )
         given = {**given, **prompts.media_for_one_call(self._model.device)}
         try:
             result = run_generate(self._model, given, self._forward_if_sharded())
@@ -123,6 +131,29 @@ class Sampler:
             "the batch size sets its memory, and memory_budget does not."
         )
         return result
+
+    def _encode_with_other_ranks(self, prompts: Prompts, adapter: str) -> PromptMedia | None:
+        """This rank's media with their encodings, if any of FSDP2's ranks has some."""
+        model, limit_bytes = self._model, self._budget.limit_bytes()
+        if not (model.under_fsdp2 and model.placeholder_ids):
+            return None
+        is_planned = prompts.count and prompts.why_not_planned is None
+        requests = prompts.requests(adapter) if is_planned else {}
+        if not model.sharding.on_any_rank(bool(requests)):
+            return None
+        with self._measuring(limit_bytes, "the media"):
+            media = self._measured_media(requests, prompts.width, limit_bytes)
+            required_bytes = with_margin(media.ahead_bytes())
+            if required_bytes <= limit_bytes:
+                return media.encoded_ahead()
+        error = TrainerRankMemoryError(
+            f"Gathering the encoders and running them needs {format_bytes(required_bytes)}, and "
+            f"{format_bytes(limit_bytes)} is available.",
+            predicted_peak_bytes=required_bytes,
+            usable_limit_bytes=limit_bytes,
+            suggestion="Give the call more memory, or make the media smaller.",
+        )
+        raise self._noted(error)
 
     def _run_waves(self, prompts: Prompts, planner: WavePlanner) -> Any:
         admission = WaveAdmission(prompts, planner, self._budget, self._model.vocabulary)
@@ -164,7 +195,9 @@ class Sampler:
             body.monitor.note_refusal()
         return error
 
-    def _measure(self, prompts: Prompts, adapter: str) -> WavePlanner | str:
+    def _measure(
+        self, prompts: Prompts, adapter: str, ahead: PromptMedia | None
+    ) -> WavePlanner | str:
         """A planner for these prompts, or what keeps their memory from being measured."""
         model, limit_bytes = self._model, self._budget.limit_bytes()
         trials, length = Trials(model, adapter, prompts, self._forward), prompts.config.max_length
@@ -176,7 +209,7 @@ class Sampler:
                 abilities = self._measurements.abilities(trials, limit_bytes)
         if requests := prompts.requests(adapter):
             with self._measuring(limit_bytes, "the media"):
-                found = self._measure_media(trials, requests, abilities, limit_bytes)
+                found = self._measure_media(trials, requests, ahead, abilities, limit_bytes)
             if isinstance(found, str):
                 return found
             abilities, media = found
@@ -194,24 +227,32 @@ class Sampler:
         )
 
     def _measure_media(
-        self, trials: Trials, requests: dict[int, Request], abilities: Abilities, limit_bytes: int
+        self,
+        trials: Trials,
+        requests: dict[int, Request],
+        ahead: PromptMedia | None,
+        abilities: Abilities,
+        limit_bytes: int,
     ) -> tuple[Abilities, PromptMedia] | str:
         """Which of the `abilities` hold with these media, or what keeps them from being planned."""
-        model = self._model
         if not abilities.forks:
             return "media, and a cache that cannot be forked"
-        if model.under_fsdp2:
-            return "media under FSDP2"
         try:
-            memory, divisible = self._context.media.for_sampling(
-                model, list(requests.values()), limit_bytes, _naming_the_row
-            )
-            media = PromptMedia(model, requests, trials.prompts.width, memory, divisible)
-            media.measure()
+            media = ahead or self._measured_media(requests, trials.prompts.width, limit_bytes)
         except TrainerRankRuntimeSupportError as error:
             return f"media ({first_line(error).rstrip('.')})"
         found = self._measurements.abilities_with_media(trials, media, abilities, limit_bytes)
         return f"media, because {found}" if isinstance(found, str) else (found, media)
+
+    def _measured_media(
+        self, requests: dict[int, Request], width: int, limit_bytes: int
+    ) -> PromptMedia:
+        memory, divisible = self._context.media.for_sampling(
+            self._model, list(requests.values()), limit_bytes, _naming_the_row
+        )
+        media = PromptMedia(self._model, requests, width, memory, divisible)
+        media.measure()
+        return media
 
     @contextmanager
     def _measuring(self, limit_bytes: int, *what: str) -> Iterator[None]:
