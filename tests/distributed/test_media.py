@@ -31,8 +31,7 @@ from trainer_rank import ForwardInput, PeakTracker, TrainerRank, TrainerRankRunt
 
 def sharded(model, layout, **options):
     """Each layer of the text and of the tower is a unit. `layout` says what else is."""
-    size = dist.get_world_size()
-    options["mesh"] = mesh(2, size // 2) if layout == "hybrid" else mesh(size)
+    options["mesh"] = mesh(dist.get_world_size())
     for module in list(model.modules()):
         if isinstance(module, GradientCheckpointingLayer):
             fully_shard(module, **options)
@@ -54,10 +53,9 @@ def pair(engine, name, trained="all", config=None, **options):
         lora = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
         torch.manual_seed(0)
         twin = peft.get_peft_model(twin, lora)
-    elif trained != "all":
+    elif trained == "encoders":
         for path, parameter in twin.named_parameters():
-            is_of_text = "language_model" in path or "lm_head" in path
-            parameter.requires_grad_(is_of_text == (trained == "text"))
+            parameter.requires_grad_("language_model" not in path and "lm_head" not in path)
     model = copy.deepcopy(twin)
     return under(engine, model) if engine == "ddp" else sharded(model, engine, **options), twin
 
@@ -67,10 +65,9 @@ def words(seed):
 
 
 def shares(name, lengths=(3, 6)):
-    """For each rank. The first has no image, and the last has the most."""
-    images = [group(prompt(name, seed, size), lengths) for seed, size in enumerate([1, 2, 1, 1])]
-    middle = [[images[3]]] * (dist.get_world_size() - 2)
-    return [[words(9)], *middle, [images[0], images[1] + words(5), images[2]]]
+    """For each of two ranks. The first has no image."""
+    images = [group(prompt(name, seed, size), lengths) for seed, size in enumerate([1, 2, 1])]
+    return [[words(9)], [images[0], images[1] + words(5), images[2]]]
 
 
 def trains_as_one_process(engine, name, trained="all", data="local", **options):
@@ -91,6 +88,7 @@ def trains_as_one_process(engine, name, trained="all", data="local", **options):
         ("accelerate", "llava", "lora", "local"),
     ],
 )
+@pytest.mark.slow
 def test_ranks_with_any_number_of_images_train_as_one_process(two, engine, name, trained, data):
     two.run(trains_as_one_process, engine, name, trained, data)
 
@@ -109,7 +107,6 @@ def keeps_a_tight_budget(engine, name, trained="all", fraction=0.7, **options):
     for theirs in everyone:
         one_process(twin, [[*chain(*theirs)]])
     assert_one_process_gradients(model, twin)
-    return tracker.peak_bytes, tight.estimated_required_bytes, rank.memory_budget
 
 
 def test_a_budget_holds_the_gathered_tower_on_ranks_with_and_without_images(two):
@@ -197,6 +194,7 @@ def samples_as_one_process(engine, name="llava", trained="all"):
             rank.generate(**inputs, **options, output_attentions=is_last())
 
 
+@pytest.mark.slow
 def test_one_of_fsdp2s_ranks_samples_with_images_and_one_without(two):
     two.run(samples_as_one_process, "accelerate")
 

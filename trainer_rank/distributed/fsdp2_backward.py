@@ -205,7 +205,9 @@ class DeferredBackward:
                 self._runner.run_child(graph.aligned.dummy, None)
 
 
-def _root_of(features: list[CutFeature], read: Sequence[Child], device: torch.device) -> Any:
+def _root_of(
+    features: list[CutFeature], read: Sequence[Child], device: torch.device
+) -> torch.Tensor:
     """A scalar whose backward gives the features what their leaves have collected, if the children
     that this rank's loss has `read` have them. It empties `features`, so backward can free them."""
     keys = {r.encoding_key for child in read for r in child.tree.requests if r.media is not None}
@@ -216,7 +218,9 @@ def _root_of(features: list[CutFeature], read: Sequence[Child], device: torch.de
         cut.leaf.grad = None
     with gradient_mode(True):
         leaf = _leaf(device)
-        return _SupplyGradients.apply(leaf, gradients, leaf, None, *(cut.feature for cut in used))
+        outputs = (cut.feature for cut in used)
+        root: torch.Tensor = _SupplyGradients.apply(leaf, gradients, leaf, None, *outputs)
+    return root
 
 
 def _leaf(device: torch.device) -> torch.Tensor:
