@@ -35,7 +35,9 @@ ALLOCATORS = {"default": "", "expandable": "expandable_segments:True"}
 
 class SetUp(NamedTuple):
     size: str
-    training: str  # "lora", "qlora" or "full". With images, "lora" or "tower", which adapts that too
+    training: (
+        str  # "lora", "qlora" or "full". With images, "lora" or "tower", which adapts that too
+    )
     free_gib: int  # before the model is loaded
     groups: int  # of eight completions, in a step of the mean size: about three micro-batches
     checkpointing: bool = False

@@ -1,6 +1,7 @@
 """The model, data and settings with which `trl_trainers.py` builds each trainer."""
 
 import random
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -16,18 +17,24 @@ Settings = dict[str, Any]
 
 
 class Sizes(NamedTuple):
-    copies: int  # of a workload's rows, with other tokens
-    completion: int  # the tokens in one of DPO's, of which GRPO samples half
-    longest: int  # of SFT's sequences
-    batches: tuple[int, ...]  # the numbers of sequences that TRL is tried with
+    """What differs between the devices. Each `*_batches` has the sizes that TRL is tried with."""
+
     budget: str
+    groups: int  # of GRPO with a long prompt. DPO has twice as many pairs
+    completion: int  # the tokens in one of DPO's. GRPO samples half as many
+    ragged_groups: int
+    sequences: int  # of SFT
+    longest: int  # of those
+    grpo_batches: tuple[int, ...]
+    ragged_batches: tuple[int, ...]
+    dpo_batches: tuple[int, ...]
+    sft_batch: int
 
 
 SIZES = {
-    "cpu": Sizes(1, 64, 512, (1, 2, 4), "400MiB"),
-    "cuda": Sizes(16, 256, 2048, (16, 32), "8GiB"),
+    "cpu": Sizes("400MiB", 1, 64, 4, 16, 512, (1, 2), (1, 2, 4), (1, 2), 1),
+    "cuda": Sizes("8GiB", 16, 256, 16, 64, 2048, (16, 32), (64, 128), (8, 16), 8),
 }
-PROMPT = 512
 
 
 class Workload(NamedTuple):
@@ -59,12 +66,15 @@ def tokenizer_for(device: str) -> Any:
 class Words:
     """Random text in which each word is one token."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        words = {word.removeprefix("Ġ") for word in tokenizer.get_vocab()}
-        texts = sorted(f" {word}" for word in words if word.isalnum() and word.isascii())
-        encoded = tokenizer(texts).input_ids
-        self._words = [text for text, ids in zip(texts, encoded, strict=True) if len(ids) == 1]
+    def __init__(self, device: str) -> None:
         self.random = random.Random(0)
+        if device == "cuda":
+            self._words = [f" {number}" for number in range(2, GPU_VOCABULARY)]
+            return
+        tokenizer = tokenizer_for(device)
+        words = (word for word in tokenizer.get_vocab() if word[0] == "Ġ" and word[1:].isalpha())
+        texts = sorted(f" {word[1:]}" for word in words if word[1:].isascii())
+        self._words = [text for text in texts if len(tokenizer.encode(text)) == 1]
 
     def __call__(self, count: int) -> str:
         return "".join(self.random.choices(self._words, k=count))
@@ -75,52 +85,50 @@ def batches_of(size: int, rows: int) -> Settings:
 
 
 def workloads(device: str, shrink: int) -> dict[str, Workload]:
-    text, sizes = Words(tokenizer_for(device)), SIZES[device]
-    prompt, completion, copies = PROMPT // shrink, sizes.completion // shrink, sizes.copies
+    text, sizes = Words(device), SIZES[device]
+    prompt, completion = 512 // shrink, sizes.completion // shrink
+    short_prompt, longest_completion = 64 // shrink, 128 // shrink
 
-    def by_size(rows: int, batches: tuple[int, ...] = sizes.batches) -> dict[str, Settings]:
-        return {f"batches of {size}": batches_of(size, rows) for size in batches}
+    def by_size(rows: int, batches: Iterable[int], **more: Any) -> dict[str, Settings]:
+        return {f"batches of {size}": batches_of(size, rows) | more for size in batches}
 
     def prompts(count: int, length: int) -> list[dict[str, str]]:
         return [{"prompt": text(length)} for _ in range(count)]
 
     # TRL adds an EOS to the texts of DPO and SFT.
-    sides = "chosen", "rejected"
-    pairs = [row | {s: text(completion - 1) for s in sides} for row in prompts(2 * copies, prompt)]
-    pair_batches = tuple(size // 2 for size in sizes.batches if size > 1)
-
-    few = max(1, copies // 4)  # for the workloads that begin with many rows
-    halves = [int(sizes.longest / 2 * 16 ** (step / 15 - 1)) // shrink for step in range(16)]
-    ragged = [{"prompt": text(half), "completion": text(half - 1)} for half in halves * few]
-    count, smallest = len(ragged), few * few // 2 or 1
-    by_length = {"train_sampling_strategy": "group_by_length"}
-    unpadded = {"padding_free": True, "max_length": None}
-    of_sft = {
-        f"{label}, by length": s | by_length for label, s in by_size(count, (smallest,)).items()
-    }
-    of_sft |= {
-        f"{label}, padding-free": s | unpadded for label, s in by_size(count, (2, 4)).items()
-    }
-    of_sft["packing"] = batches_of(few, count) | {"packing": True, "max_length": 2 * max(halves)}
-    short, longest = 64 // shrink, 128 // shrink
+    pairs = [
+        {"prompt": text(prompt), "chosen": text(completion - 1), "rejected": text(completion - 1)}
+        for _ in range(2 * sizes.groups)
+    ]
+    count, shortest_half = sizes.sequences, sizes.longest // 32
+    halves = [int(shortest_half * 16 ** (step / (count - 1))) // shrink for step in range(count)]
+    ragged = [{"prompt": text(half), "completion": text(half - 1)} for half in halves]
+    of_sft = by_size(count, [sizes.sft_batch], train_sampling_strategy="group_by_length")
+    for label, settings in by_size(count, (2, 4), padding_free=True).items():
+        of_sft[f"{label}, padding-free"] = settings
+    of_sft["packing"] = batches_of(count // 16, count)
+    of_sft["packing"] |= {"packing": True, "max_length": 2 * max(halves)}
+    rows, ragged_rows = 8 * sizes.groups, 8 * sizes.ragged_groups
     return {
         "grpo": Workload(
-            f"GRPO: {copies} x 8 completions of {completion // 2} tokens, for prompts of {prompt}",
-            *("GRPO", {"step": 4.0, "update": 4.0}, prompts(copies, prompt), 8 * copies),
-            by_size(8 * copies),
+            f"GRPO: {sizes.groups} x 8 completions of {completion // 2} tokens, for prompts of "
+            f"{prompt}",
+            *("GRPO", {"step": 4.0, "update": 4.0}, prompts(sizes.groups, prompt), rows),
+            by_size(rows, sizes.grpo_batches),
             sampled_tokens=completion // 2,
         ),
         "grpo-ragged": Workload(
-            f"GRPO: {4 * few} x 8 completions of up to {longest} tokens, for prompts of {short}",
-            *("GRPO", {"step": 2.0}, prompts(4 * few, short), 32 * few),
-            by_size(32 * few, tuple(few * size for size in sizes.batches)),
-            sampled_tokens=longest,
+            f"GRPO: {sizes.ragged_groups} x 8 completions of up to {longest_completion} tokens, "
+            f"for prompts of {short_prompt}",
+            *("GRPO", {"step": 2.0}, prompts(sizes.ragged_groups, short_prompt), ragged_rows),
+            by_size(ragged_rows, sizes.ragged_batches),
+            sampled_tokens=longest_completion,
             is_ragged=True,
         ),
         "dpo": Workload(
             f"DPO: {len(pairs)} pairs, with prompts of {prompt} tokens and completions of "
             f"{completion}",
-            *("DPO", {"update": 1.6}, pairs, len(pairs), by_size(len(pairs), pair_batches)),
+            *("DPO", {"update": 1.6}, pairs, len(pairs), by_size(len(pairs), sizes.dpo_batches)),
         ),
         "sft": Workload(
             f"SFT: {count} sequences of {2 * halves[0]} to {2 * halves[-1]} tokens, half of each "
