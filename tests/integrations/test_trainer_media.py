@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import Trainer
 
-from tests.integrations.trainers import BudgetedTrainer, assert_matches_stock, make, padding
+from tests.integrations.trainers import BudgetedTrainer, assert_matches_stock, make, padding, train
 from tests.media.families import FAMILIES, PLACEHOLDER, build, prompt, text
 from trainer_rank import PeakTracker, TrainerRankRuntimeSupportError, TrainerRankWarning
 
@@ -39,6 +39,18 @@ def collator(family, side="right"):
 def test_training_on_audio_is_the_stock_one():
     family = "qwen2_audio"
     assert_matches_stock(build(family), collator(family), examples(family), WHOLE)
+
+
+def test_an_encoder_whose_rows_have_no_label_gets_the_stock_zeros():
+    def collate(rows):
+        batch = collator("llava")(rows)
+        batch["labels"][(batch["input_ids"] == PLACEHOLDER).any(1)] = -100
+        return batch
+
+    setup = build("llava"), collate, examples("llava"), WHOLE
+    [found], [expected] = (train(make(k, *setup)).gradients for k in (BudgetedTrainer, Trainer))
+    assert any("vision" in name for name in expected)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
 
 
 def test_predictions_for_images_are_the_stock_ones_and_keep_to_the_budget():

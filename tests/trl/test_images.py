@@ -7,12 +7,14 @@ import trl
 from PIL import Image
 from trl.data_utils import prepare_multimodal_messages
 
+from tests.media.families import PLACEHOLDER
 from tests.trl.images import arguments, dataset, said
 from tests.trl.test_distillation import assert_distils_as_stock
 from tests.trl.trainers import assert_matches_stock, assert_same_training, both, make, train
 
 ONE_STEP = {"max_steps": 1}
-SHORT = {"max_completion_length": 6}
+NO_PLACEHOLDER = {"generation_kwargs": {"suppress_tokens": [PLACEHOLDER]}}  # for TRL 1.15
+SHORT = NO_PLACEHOLDER | {"max_completion_length": 6}
 WITH_OLD_POLICY = {"num_iterations": 2, "max_steps": 3}
 
 
@@ -28,7 +30,12 @@ WITH_OLD_POLICY = {"num_iterations": 2, "max_steps": 3}
 def test_training_is_the_stock_one_under_a_loose_budget_and_a_tight_one(
     name, family, peft, settings
 ):
-    assert_matches_stock(name, ONE_STEP | settings, **arguments(name, family, peft))
+    found = assert_matches_stock(name, ONE_STEP | settings, **arguments(name, family, peft))
+    if name == "KTO":  # the batch and its mismatched pairs, each scored once and ahead of the rest
+        assert [record["pass"] for record in found.all_records[:3]] == 2 * ["reference"] + [
+            "policy"
+        ]
+        assert len(found.passes("reference")) == 2
 
 
 def test_distillation_is_the_stock_one():

@@ -87,7 +87,8 @@ class CollatedBatch:
             types = reading.padded_ids(key, batch[key], ids.shape)
             _add_token_types(key, np.split(types[real], boundaries)[1:], media)
         kept = [index for index, sequence in enumerate(targets_of) if (sequence != IGNORE).any()]
-        if keep_unscored or not kept:  # without targets, the stock backward still leaves zeros
+        # Without targets, the stock backward still leaves zeros, also in the encoders' gradients.
+        if keep_unscored or not kept or (any(media) and not any(media[index] for index in kept)):
             kept = list(range(len(boundaries)))
         start_columns = starts.nonzero()[1]
         return cls(
