@@ -27,7 +27,7 @@ from trainer_rank.carry.carry import ChunkCarry, NotChunkableError
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Ints, Media
-from trainer_rank.utils.device import has_values
+from trainer_rank.utils.device import has_values, upload
 
 if TYPE_CHECKING:
     from trainer_rank.attention.backend import AttentionPlan, Backend
@@ -307,7 +307,7 @@ class RequestMask:
     def _sees(self, queries: Ints, keys: Ints, media: Media) -> NDArray[np.bool_]:
         """The rule has its table on the device, so the host has to wait for it."""
         inside = keys.clip(0, len(media.tokens) - 1)
-        pairs = torch.from_numpy(np.stack([queries, inside])).to(self.device)
+        pairs = upload(np.stack([queries, inside]), self.device)
         zero = pairs.new_zeros(1)
         is_seen: NDArray[np.bool_] = self.rule(zero, zero, *pairs).cpu().numpy() & (keys == inside)
         return is_seen

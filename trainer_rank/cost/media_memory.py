@@ -22,6 +22,9 @@ from trainer_rank.requests import Request
 # A front end holds its request's rows so many times: looked up, with the features, and the
 # features themselves, joined and cast.
 _FRONT_END_COPIES = 4
+# CUDA's `masked_scatter` expands its mask, and sums that in int64, for each value of every row. Its
+# backward expands the mask too, and takes three int64 indices for each value of a feature.
+_SCATTER_BYTES, _SCATTER_INDEX_BYTES = 9, 24
 _SAVED_BYTES_PER_TOKEN = 24  # the ids and the masks that a front end's graph holds
 _MASK_BYTES = 4  # for each pair of rows, once a layer has made the mask additive
 
@@ -35,6 +38,7 @@ class MediaSize(NamedTuple):
     feature_bytes: int
     row_bytes: int  # that the language model is given for a placeholder
     text_row_bytes: int  # and for any other token
+    scattered_width: int  # of the rows that the features are scattered into, if that is on CUDA
     copied_bytes: int  # of the entries that go to the device again for each front end
     is_two_way: bool  # whether placeholders see later ones
     work: int  # the multiply-adds of the encoders' forward
@@ -163,6 +167,10 @@ class MediaMemory:
     def front_end_bytes(self, request: Request) -> int:
         assert request.media is not None
         size = self.size(request)
-        of_text = size.text_row_bytes * (len(request.media.tokens) - size.placeholders)
+        tokens = len(request.media.tokens)
+        of_text = size.text_row_bytes * (tokens - size.placeholders)
         rows_bytes = size.row_bytes * size.placeholders + of_text
-        return _FRONT_END_COPIES * rows_bytes + size.copied_bytes
+        scatter = _SCATTER_BYTES * tokens
+        if self.gradients[request.adapter, request.grad]:
+            scatter = max(scatter, tokens + _SCATTER_INDEX_BYTES * size.placeholders)
+        return _FRONT_END_COPIES * rows_bytes + scatter * size.scattered_width + size.copied_bytes

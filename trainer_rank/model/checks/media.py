@@ -88,7 +88,7 @@ class _Inspection(Interceptor):
         self._model, self._media, self._verdicts = model, media, verdicts
         self._skips_layers = skips_layers
         self._parts: list[int] = []  # the floating-point values in each call of a tower
-        self._work = 0
+        self._work = self._scattered_width = 0
 
     def run(self) -> tuple[MediaSize, Encoding]:
         media, front_end = self._media, self._model.front_end
@@ -107,6 +107,7 @@ class _Inspection(Interceptor):
             feature_bytes=encoding.nbytes,
             row_bytes=text_row_bytes + more_bytes,
             text_row_bytes=text_row_bytes,
+            scattered_width=self._scattered_width,
             copied_bytes=sum(x.nbytes for x in leaves_of(list(copied)) if torch.is_tensor(x)),
             is_two_way=any(
                 not isinstance(mask, RequestMask) or mask.sees_next(media.placeholders, media).any()
@@ -125,6 +126,8 @@ class _Inspection(Interceptor):
             is_of_tokens = target.shape[:2] == (1, len(self._media.tokens))
             if is_of_tokens and not holds(room == source.numel(), target.device):
                 raise ValueError(f"they have features for {source.numel() // target.shape[-1]:,}")
+            if is_of_tokens and target.is_cuda:
+                self._scattered_width = max(self._scattered_width, target.shape[2:].numel())
         if func is torch.Tensor.__getitem__ and args[0].ndim == 3 and isinstance(args[1], tuple):
             source, room = args[0], len(self._media.placeholders)
             is_by_row = [getattr(index, "shape", None) for index in args[1][:2]] == [(room,)] * 2
