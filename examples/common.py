@@ -31,13 +31,16 @@ DEFAULT_BUDGET = "192MiB"  # small enough to force several micro-batches on the 
 PROCESS, PROCESSES = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
-def flags(description: str, data: str, per_step: int) -> argparse.ArgumentParser:
+def flags(
+    description: str, data: str | None, per_step: int, model: str = DEFAULT_MODEL
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder")
-    add("--data", type=Path, default=Path(__file__).with_name(data), help="a JSON Lines file")
+    add("--model", default=model, help="a Hugging Face name or a folder")
+    if data:
+        add("--data", type=Path, default=Path(__file__).with_name(data), help="a JSON Lines file")
     add("--budget", help=f"such as 2GiB; {DEFAULT_BUDGET}, or with --model or --data what is free")
     add("--steps", type=int, default=12)
     add("--per-step", type=int, default=per_step, help="records for each step of the optimizer")
@@ -52,7 +55,7 @@ def start(parser: argparse.ArgumentParser) -> argparse.Namespace:
     args = parser.parse_args()
     if args.per_step < 1:
         parser.error(f"--per-step must be at least 1; found {args.per_step}")
-    as_shipped = all(getattr(args, name) == parser.get_default(name) for name in ("model", "data"))
+    as_shipped = all(vars(args).get(name) == parser.get_default(name) for name in ("model", "data"))
     if args.budget is None and as_shipped:
         args.budget = DEFAULT_BUDGET
     if args.output:  # a bad folder fails now, and not after the last step
@@ -94,12 +97,15 @@ def read_records(path: Path, **fields: type) -> list[dict[str, Any]]:
     return records
 
 
-def load(name: str, device: torch.device) -> tuple[Any, Any]:
+def dtype_on(device: torch.device) -> torch.dtype:
     half = device.type == "cuda" and torch.cuda.is_bf16_supported()
+    return torch.bfloat16 if half else torch.float32
+
+
+def load(name: str, device: torch.device) -> tuple[Any, Any]:
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    dtype = torch.bfloat16 if half else torch.float32
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype_on(device)).to(device)
     # Under a checkpoint's repetition penalty or min-p, samples would not be the policy's own.
     model.generation_config = GenerationConfig()
     return model, tokenizer

@@ -21,6 +21,7 @@ import trainer_rank
 from tests.architectures import build
 from tests.distributed.world import World
 from tests.isolated import ROOT, run_python
+from tests.media import families, processors
 from tests.reference import (
     assert_matches_plain_model,
     assert_same_gradients,
@@ -36,8 +37,8 @@ from trainer_rank.integrations import from_padded
 
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(ROOT / "examples")
-    common, distill, dpo, grpo, ppo, sft = map(
-        importlib.import_module, ("common", "distill", "dpo", "grpo", "ppo", "sft")
+    common, distill, dpo, grpo, ppo, sft, sft_images = map(
+        importlib.import_module, ("common", "distill", "dpo", "grpo", "ppo", "sft", "sft_images")
     )
 
 # Sequences with 3 targets and with 100: a mean over a micro-batch would weigh them by the budget.
@@ -287,6 +288,29 @@ def test_each_recipe_learns_from_its_own_data(recipe, mode, command, teacher, ca
     command(recipe, *flags, *(["--teacher", teacher] if recipe is distill else []))
     first, second = rows(capsys.readouterr().out)
     assert second[1] < first[1]
+
+
+def test_the_image_recipe_has_the_plain_gradient_and_shares_each_picture():
+    model, processor = families.build("idefics3"), processors.processor("idefics3")
+    pictures = [
+        [sft_images.exchange(processor, picture, "7 8", answer) for answer in ("9", "10 11")]
+        for picture in map(processors.image, (0, 1))
+    ]
+    loss = -sum(scores(model, picture).sum() for picture in pictures) / 10  # with the four ends
+    loss.backward()
+    expected = take_gradients(model)
+    metric, stats = sft_images.accumulate_gradients(TrainerRank(model), pictures)
+    assert_same_gradients(take_gradients(model), expected)
+    assert metric == pytest.approx(loss.item(), rel=1e-4)
+    assert all(batch.packed_tokens < 0.6 * batch.logical_tokens for batch in stats)
+
+
+def test_the_image_recipe_learns_from_the_pictures_that_it_draws(command, capsys, tmp_path):
+    families.build("idefics3").save_pretrained(tmp_path)
+    processors.processor("idefics3").save_pretrained(tmp_path)
+    command(sft_images, "--model", tmp_path, "--steps", 2, "--learning-rate", 0.005)
+    first, second = rows(capsys.readouterr().out)
+    assert second[1] < 0.95 * first[1]
 
 
 def test_ppo_takes_two_steps_on_each_set_of_samples(command, capsys, tmp_path):
