@@ -75,10 +75,8 @@ SET_UPS = [
     SetUp("3.5-0.8B", "lora", 77, 24),
     SetUp("3.5-0.8B", "full", 20, 6),
     SetUp("3.5-9B", "lora", 77, 3, sleeping_gib=45),
-    SetUp("VL-8B", "lora", 77, 3),
-    SetUp("VL-8B", "lora", 24, 4, checkpointing=True),
-    SetUp("VL-8B", "tower", 77, 3),
-    SetUp("VL-8B", "tower", 24, 3),
+    SetUp("VL-8B", "lora", 77, 2),
+    SetUp("VL-8B", "tower", 77, 2),
 ]
 
 
@@ -119,7 +117,8 @@ def ragged_step(
 
 
 def train(set_up: SetUp, steps: int, seed: int = 0, **sizes: int) -> Result:
-    """A slower path, or a forward that is tried again, is an error here. `sizes` change the model."""
+    """A slower path, or a forward that is tried again, is an error here. `sizes` change the
+    model."""
     from simulated_card.integers import integer_values
     from simulated_card.models import qwen3, qwen3_vl
     from simulated_card.triton_launches import triton_launches

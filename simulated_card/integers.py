@@ -44,7 +44,9 @@ class _Integers(TorchDispatchMode):
         super().__init__()
         self._storages = WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
 
-    def __torch_dispatch__(self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None):
+    def __torch_dispatch__(
+        self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         with torch._C.DisableTorchFunction():  # or the self-check takes this for the user's code
             return self._run(operator, args, kwargs or {})
 
@@ -53,11 +55,15 @@ class _Integers(TorchDispatchMode):
         if operator.is_view or packet in _UNWRITTEN:
             return operator(*args, **kwargs)
         if packet in (aten.convolution, aten.convolution_backward) and args[0].is_cuda:
-            shapes = operator(*tree_map_only(Tensor, partial(torch.empty_like, device="meta"), args))
+            shapes = operator(
+                *tree_map_only(Tensor, partial(torch.empty_like, device="meta"), args)
+            )
             return tree_map_only(Tensor, partial(torch.empty_like, device=args[0].device), shapes)
-        if packet is aten.masked_scatter_backward:
+        if packet is aten.masked_scatter_backward and args[0].is_cuda:
             gradient, mask, shape = args
-            return self._run(aten.index.Tensor, (gradient, [mask.expand_as(gradient)]), {}).view(shape)
+            return self._run(aten.index.Tensor, (gradient, [mask.expand_as(gradient)]), {}).view(
+                shape
+            )
         if packet in _INDEXING:
             # To put one number at a mask, PyTorch needs no indices.
             if packet is aten.index or args[2].is_cuda or args[2].numel() > 1:
@@ -110,7 +116,9 @@ class _Integers(TorchDispatchMode):
         if storage not in self._storages:
             self._storages[storage] = torch.UntypedStorage(storage.nbytes()).fill_(0)
         copy = torch.empty(0, dtype=value.dtype)
-        return copy.set_(self._storages[storage], value.storage_offset(), value.shape, value.stride())
+        return copy.set_(
+            self._storages[storage], value.storage_offset(), value.shape, value.stride()
+        )
 
 
 def _tensors(values: Any) -> list[Tensor]:

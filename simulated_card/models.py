@@ -78,9 +78,9 @@ def qwen3(
 
 
 def qwen3_vl(*, trains_tower: bool = False, tower_layers: int = 27, **overrides: Any) -> nn.Module:
-    """Qwen3-VL-8B in bfloat16, with LoRA on its language model, and with `trains_tower` on its tower
-    too. It runs only under `simulated_card.integers.integer_values()`. The overrides are those of
-    the text's configuration."""
+    """Qwen3-VL-8B in bfloat16, with LoRA on its language model, and with `trains_tower` on its
+    tower too. It runs only under `simulated_card.integers.integer_values()`. The overrides are
+    those of the text's configuration."""
     rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]}
     text = {**_QWEN3_SHARED, **QWEN3_SIZES["8B"], "rope_parameters": rope} | overrides
     tapped = [tower_layers * layer // 27 for layer in (8, 16, 24)]
