@@ -11,10 +11,22 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, FalconConfig
 
 import simulated_card
-from benchmarks.simulated_steps import GIB, MOST_ERROR, SET_UPS, ragged_step, train
+from benchmarks.simulated_steps import (
+    GIB,
+    MOST_ERROR,
+    SET_UPS,
+    SetUp,
+    ragged_step,
+    train,
+)
 from simulated_card.models import qwen3
 from tests.isolated import exit_at_once, run_isolated
-from trainer_rank import ForwardInput, PeakTracker, TrainerRank, TrainerRankWarning
+from trainer_rank import (
+    ForwardInput,
+    PeakTracker,
+    TrainerRank,
+    TrainerRankWarning,
+)
 from trainer_rank.model.checks.packing import PackingCheck
 from trainer_rank.planning.plan import MARGIN_PERCENT
 
@@ -131,6 +143,12 @@ def replays_that_nearly_fill_the_card(_):
     assert counts.out_of_memory == 0
 
 
+def ragged_steps_with_images():
+    set_up = SetUp("VL-8B", "tower", 9, 1)
+    found = train(set_up, 2, num_hidden_layers=3, tower_layers=3)
+    assert found.out_of_memory == 0 and abs(found.error) <= set_up.most_error, found
+
+
 def smaller_cases():
     warnings.simplefilter("error", TrainerRankWarning)
     weights_that_only_a_long_forward_dequantises()
@@ -138,6 +156,8 @@ def smaller_cases():
     children_do_not_wait()
     gc.collect()
     replays_that_nearly_fill_the_card()
+    gc.collect()
+    ragged_steps_with_images()
     exit_at_once()
 
 
