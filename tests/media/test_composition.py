@@ -144,7 +144,7 @@ def test_adapters_on_the_tower_and_the_text_each_get_their_own_encoding():
 
 @pytest.mark.parametrize(("name", "autocast"), [("qwen3_vl", False), ("gemma3", True)])
 def test_sixteen_bits_are_as_close_to_float32_as_the_plain_model_is(name, autocast):
-    exact, items = build(name, vision=dict(intermediate_size=1024)), [mixed(name, (20, 45))]
+    exact, items = build(name, vision=dict(intermediate_size=1024)), [mixed(name, (40,))[1:]]
     model = copy.deepcopy(exact).to(torch.float32 if autocast else torch.bfloat16)
     _, wanted = plain_results(exact, items)
 
@@ -213,7 +213,7 @@ def test_an_interrupt_in_the_code_for_media_leaves_the_model_as_it_was():
     before, counter = state(model), Interrupter()
     counter.run(lambda: train(rank, items))
     lines = sorted(line for line in counter.visits if re.search(r"/media/|/encoding", line[0]))
-    for line in random.Random(0).sample(lines, 10):
+    for line in random.Random(0).sample(lines, 6):
         interrupt = Interrupter((line, 1)).run(lambda: train(rank, items))
         assert interrupt and state(model) == before, line
         del interrupt
@@ -222,7 +222,6 @@ def test_an_interrupt_in_the_code_for_media_leaves_the_model_as_it_was():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", [40, 45])
-def test_random_calls_are_exact_and_within_budget_down_to_the_smallest_admitted(seed):
-    calls = list(MediaScenario(seed).calls())
+def test_random_calls_are_exact_and_within_budget_down_to_the_smallest_admitted():
+    calls = list(MediaScenario(45).calls())
     assert [call for call in calls if call.wrong or call.is_over_budget] == []

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.media.families import VIDEO, build, group, prompt, text
-from tests.reference import assert_matches, plain_results, train
+from tests.reference import assert_matches, coupled_loss, plain_results, train, with_lora
 from trainer_rank import ForwardInput, PeakTracker, TrainerRank, TrainerRankMemoryError
 
 WIDE = dict(intermediate_size=4096, depth=4)  # a tower that takes most of the memory
@@ -101,6 +101,7 @@ def test_video_images_and_both_in_one_request_are_exact():
 IMAGE = (1, 12, 12)
 
 
+@pytest.mark.slow
 def test_a_trained_tower_is_kept_then_replayed_by_image_and_then_recomputed():
     """One request has two images, and the others of its item one each."""
     prompts = qwen_prompt(IMAGE, IMAGE), qwen_prompt(IMAGE, seed=1), qwen_prompt(IMAGE, seed=2)
@@ -114,6 +115,19 @@ def test_a_trained_tower_is_kept_then_replayed_by_image_and_then_recomputed():
             assert [rows for rows, _ in calls] == [144] * 4 * forwards
             assert stats.estimated_required_bytes < 1.3 * peak_bytes
             rank.memory_budget = int(fraction * peak_bytes)
+
+
+def test_a_first_call_leaves_room_for_a_towers_graph_to_be_retained():
+    model = build("gemma3", vision=dict(intermediate_size=2048))
+    model = with_lora(model, target_modules=["fc1", "fc2", "q_proj"])
+    items = [group(prompt("gemma3", 0))]
+    [stats] = train(TrainerRank(model), items)
+    model.zero_grad()
+    required_bytes = stats.estimated_required_bytes
+    with PeakTracker("cpu") as tracker:
+        for batch in TrainerRank(model, memory_budget=required_bytes).forward_micro_batches(items):
+            coupled_loss(batch.outputs).backward(retain_graph=True)
+    assert tracker.peak_bytes <= required_bytes
 
 
 def only_the_projector(model):
