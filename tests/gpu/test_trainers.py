@@ -2,6 +2,7 @@
 
 import os
 
+import datasets
 import pytest
 import torch
 import transformers
@@ -12,7 +13,9 @@ from tests.distributed.world import World
 from tests.gpu.devices import scale, wide_model
 from tests.gpu.test_models import relative_errors
 from tests.integrations import trainers as mixin
+from tests.trl import images
 from tests.trl.test_distillation import GivenCompletions, assert_distils_as_stock
+from tests.trl.test_images import SHORT
 from tests.trl.trainers import NAMES, assert_matches_stock, both, text, train
 
 pytestmark = pytest.mark.gpu
@@ -32,6 +35,13 @@ def test_in_float32_gradients_and_metrics_are_the_stock_ones(name):
     assert found.trainer.model.device.type == "cuda"
 
 
+@pytest.mark.parametrize(("name", "family"), [("DPO", "gemma3"), ("GRPO", "qwen2_5_vl")])
+def test_with_images_too(name, family):
+    settings = ON_THE_GPU | {"max_steps": 1} | (SHORT if name == "GRPO" else {})
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert_matches_stock(name, settings, **images.arguments(name, family))
+
+
 def test_distillation_is_the_stock_one():
     assert_distils_as_stock(ON_THE_GPU, extend=GivenCompletions)
 
@@ -41,8 +51,6 @@ def test_the_mixin_gives_the_stock_gradients():
 
 
 def long_rows(name):
-    import datasets
-
     def row(i):
         prompt, good, bad = (text(scale("cuda") * n, i + n) for n in (20 + i, 9 + i, 17 - i))
         rest = {"SFT": {"completion": good}, "DPO": {"chosen": good, "rejected": bad}, "GRPO": {}}
