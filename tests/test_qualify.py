@@ -76,7 +76,8 @@ def test_whatever_does_not_run_is_named():
     assert plan == [script.STEPS["head"]]
     assert {plan[0].title, *left_out} == {step.title for step in script.STEPS.values()}
     assert script.choose([], gpus=1)[1]["Two ranks on NCCL"] == "it needs 2 GPUs"
-    assert script.choose([], gpus=2)[0] == list(script.STEPS.values())
+    assert set(script.choose([], gpus=2)[1]) >= {"The trainers", "Other libraries' kernels"}
+    assert script.choose(list(script.STEPS), gpus=2)[0] == list(script.STEPS.values())
 
 
 def test_every_test_that_needs_a_gpu_is_where_the_steps_look():
