@@ -118,7 +118,7 @@ class CausalLM:
         self._mode = Mode(self.modules, self.parameters, self.config)
         self._autocast = accelerates_autocast(self.module)
         self.position_tables = discovery.find_position_tables(self.modules)
-        self._trains_its_input = False
+        self.trains_its_input = False
 
     @cached_property
     def routers(self) -> list[Router]:
@@ -153,7 +153,7 @@ class CausalLM:
         """A view in which backward goes down to the embeddings' output, as it must to reach trained
         encoders. Text then takes the same memory and the same collectives as media do."""
         view = copy.copy(self)
-        view._trains_its_input = True
+        view.trains_its_input = True
         return view
 
     def whole_encoders(self) -> AbstractContextManager[None]:
@@ -188,7 +188,7 @@ class CausalLM:
     def mode(self) -> str:
         """A digest of every setting that changes how much memory a forward and backward take."""
         mode = self._mode.digest(self.numerics())
-        if self._trains_its_input:
+        if self.trains_its_input:
             mode = digest((mode, "trained input"))
         return digest((mode, self.compiled.settings(self.modules))) if self.compiled else mode
 
@@ -281,7 +281,7 @@ class CausalLM:
             patches.append((vars(self.module), "forward", forward_before_accelerate(self.module)))
         if self._mode.input_requires_grad:
             patches.append(last_hook(self.embeddings, release_embedding_leaf))
-        if self._trains_its_input:
+        if self.trains_its_input:
             patches.append(last_hook(self.embeddings, require_a_gradient))
         layout = replace(layout, flash=chosen_flash(self.config))
         hidden, response = forward_to_head(self, layout, patches)

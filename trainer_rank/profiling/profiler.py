@@ -74,7 +74,9 @@ class Profiler:
             entries[key] = self._entry(Prober(runner, *key, names.past_window), names, limit_bytes)
             adapter, grad = key
             trains = entries[key].scaling.info.gradients or runner.traits.trains_other_tensors
-            if grad and not trains and not (media and media.gradients.get(key)):
+            # The call's items with media may all be done.
+            trains_encoders = media.gradients.get(key) if media else model.trains_its_input
+            if grad and not trains and not trains_encoders:
                 self._warn_once(
                     "Gradients were asked for, but every parameter of "
                     f"{model.adapters.describe(adapter)} is frozen. Set requires_grad on "
