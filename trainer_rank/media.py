@@ -69,6 +69,8 @@ class MediaReader:
                 "with AutoModelForImageTextToText. A model that takes media without placeholders, "
                 "such as GIT or Kosmos-2, can only be given text"
             )
+        if "position_ids" in own:
+            raise ValueError("media has position_ids, which the model computes. Leave them out")
         if not own:
             raise ValueError(f"media has {', '.join(per_token)}, and no image, video or audio")
         placeholders = np.flatnonzero(np.isin(tokens, self._placeholder_ids))
@@ -133,10 +135,11 @@ def _for_each_token(name: str, value: object, length: int) -> NDArray[Any]:
 def _check_lines_up(name: str, values: NDArray[Any], placeholders: Ints) -> None:
     """A model would take the marks of a padded prompt as they are, and compute something else."""
     marked = np.flatnonzero(values)
-    if values.ndim == 1 and len(marked) == len(placeholders) and marked[0] != placeholders[0]:
+    if values.ndim == 1 and len(marked) == len(placeholders) and (marked != placeholders).any():
+        first = (marked != placeholders).argmax()
         raise ValueError(
-            f"media[{name!r}] marks media from position {marked[0]}, but their placeholders in "
-            f"input_tokens begin at {placeholders[0]}. Pad or cut neither, or both alike"
+            f"media[{name!r}] marks media from position {marked[first]}, but their placeholders in "
+            f"input_tokens begin at {placeholders[first]}. Pad or cut neither, or both alike"
         )
 
 

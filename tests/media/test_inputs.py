@@ -85,6 +85,12 @@ BAD = {
     ),
     "no grid": ("qwen3_vl", lambda media: media | dict(image_grid_thw=None), ValueError, "cannot"),
     "padded marks": ("gemma3", padded_on_the_left, ValueError, "from position 5, but .* at 3"),
+    "positions": (
+        "qwen3_vl",
+        lambda media: media | dict(position_ids=torch.arange(13)[None]),
+        ValueError,
+        "position_ids, which the model computes",
+    ),
     "an image": ("gemma3", lambda _: IMAGE, TypeError, "output of the model's processor"),
     "images": ("gemma3", lambda _: dict(images=[IMAGE]), TypeError, "found Image.*processor"),
     "a path": ("gemma3", lambda _: dict(image="cat.png"), TypeError, "found str.*processor"),
@@ -103,6 +109,13 @@ def test_bad_media_are_refused_before_any_gradient(case):
     name, change, kind, message = BAD[case]
     [request, _] = group(prompt(name, 0))
     assert_refused(name, replace(request, media=change(request.media)), kind, message)
+
+
+def test_marks_that_miss_the_second_image_are_refused():
+    media, image = prompt("gemma3", 0, 2), [PLACEHOLDER] * 4
+    media["token_type_ids"] = torch.tensor([[5, *image, 7, *image]]).eq(PLACEHOLDER).long()
+    request = ForwardInput.from_completion([5, *image, 7, 7, *image], text(3, 1), media=media)
+    assert_refused("gemma3", request, ValueError, "from position 6, but .* at 7")
 
 
 def test_media_without_placeholders_are_refused():
