@@ -155,6 +155,15 @@ def test_a_frozen_tower_builds_no_graph_and_takes_one_images_memory(set_up):
     assert calls == [(16, False)] * 8
 
 
+@pytest.mark.filterwarnings("error:Gradients were asked for")
+def test_a_trained_projector_is_not_called_frozen_when_only_text_is_left():
+    model, words = build("llava"), ForwardInput.from_completion([199, 5, 6], text(3, 1))
+    only_the_projector(model)
+    items = [group(prompt("llava", 0)), [words], [words]]
+    *_, last = train(TrainerRank(model, max_child_tokens=1), items)
+    assert last.logical_tokens == 5
+
+
 def test_larger_and_smaller_images_than_the_first_are_predicted():
     model = build("qwen3_vl", vision=WIDE)
     rank = TrainerRank(model)
@@ -200,6 +209,39 @@ def test_a_floor_serves_other_images_of_its_size_and_no_other_size(tmp_path):
     assert floor_bytes(1)
     assert len(json.loads(path.read_text())["learned"]["floors"]) == 1
     assert not floor_bytes(0, 6)
+
+
+def mirror(keywords):
+    pixels = keywords.get("pixel_values")
+    return keywords if pixels is None else keywords | dict(pixel_values=pixels.flip(-1))
+
+
+@pytest.mark.parametrize("way", ["hook", "forward"])
+def test_the_encoder_gets_the_media_as_the_users_code_on_the_model_leaves_them(way):
+    model, items = build("llava"), [group(prompt("llava", 0))]
+    if way == "hook":
+        model.register_forward_pre_hook(lambda _, a, k: (a, mirror(k)), with_kwargs=True)
+    else:
+        usual = model.forward
+        model.forward = lambda *args, **keywords: usual(*args, **mirror(keywords))
+    [stats] = assert_matches(model, TrainerRank(model), items, *plain_results(model, items))
+    assert stats.packed_tokens < stats.logical_tokens
+
+
+def test_a_tower_that_mixes_its_frames_gets_them_together_even_if_the_first_two_are_equal():
+    model, media = build("llava"), prompt("llava", 0, 3)
+    media["pixel_values"][1] = media["pixel_values"][0]
+    mlp = model.model.vision_tower.encoder.layers[0].mlp
+    mlp.register_forward_hook(lambda _, args, rows: (rows + rows.mean(0)) / 2)
+    items = [group(media)]
+    assert_matches(model, TrainerRank(model), items, *plain_results(model, items))
+
+
+def test_the_checks_leave_no_cast_of_a_weight_in_autocasts_cache():
+    rank, item = TrainerRank(build("llava")), group(prompt("llava", 0, 2), no_grad=True)
+    with torch.autocast("cpu"), PeakTracker("cpu") as tracker:
+        rank.forward(item)
+    assert tracker.current_bytes == 0
 
 
 def test_a_call_leaves_no_tensor_and_no_trace_on_the_model():

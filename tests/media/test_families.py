@@ -3,15 +3,9 @@
 import pytest
 
 from tests.media.families import SHARING, build, group, mixed, prompt
+from tests.media.test_encoders import within_budget
 from tests.reference import assert_matches, plain_results
-from trainer_rank import PeakTracker, TrainerRank, TrainerRankRuntimeSupportError
-
-
-def within_budget(model, rank, items, expected):
-    with PeakTracker("cpu") as tracker:
-        stats = assert_matches(model, rank, items, *expected)
-    assert tracker.peak_bytes <= rank.memory_budget
-    return stats
+from trainer_rank import TrainerRank, TrainerRankRuntimeSupportError
 
 
 @pytest.mark.parametrize("name", SHARING)
@@ -24,7 +18,7 @@ def test_a_family_shares_and_is_exact_under_a_loose_budget_and_a_tight_one(name)
     assert loose.packed_tokens < loose.logical_tokens - prompts
 
     rank.memory_budget = loose.estimated_required_bytes // 2
-    [tight] = within_budget(model, rank, items, expected)
+    [tight], _ = within_budget(model, rank, items, expected)
     assert tight.replayed_count or tight.recomputed_layers
 
 

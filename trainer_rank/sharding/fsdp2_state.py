@@ -496,8 +496,8 @@ def _cast_output(dtype: torch.dtype | None, _: nn.Module, _args: object, output:
 
 def _cast(dtype: torch.dtype | None, nested: object) -> object:
     def cast(value: object) -> object:
-        if isinstance(value, torch.Tensor) and value.is_floating_point():
-            return value.to(dtype)
+        if isinstance(value, torch.Tensor) and value.dtype.is_floating_point:
+            return value if value.dtype == dtype else value.to(dtype)
         return value
 
     return nested if dtype is None else map_leaves(cast, nested)

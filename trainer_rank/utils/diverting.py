@@ -63,5 +63,11 @@ def diverting_calls(
 def answering_calls(module: nn.Module, answer: Callable[..., Any]) -> list[Patch]:
     """Patches under which every call of `module` goes to `answer`, before any of its hooks. That
     gets the function that would have made the call, and then the arguments."""
-    usual = getattr(type(module), CALL).__get__(module)
-    return [shadow(module, CALL, partial(answer, usual)), shadow(module, COMPILED_CALL, None)]
+    answering = partial(answer, usual_call(module))
+    return [shadow(module, CALL, answering), shadow(module, COMPILED_CALL, None)]
+
+
+def usual_call(module: nn.Module) -> Callable[..., Any]:
+    """What calls `module` with its hooks, even where its calls are diverted."""
+    usual: Callable[..., Any] = getattr(type(module), CALL).__get__(module)
+    return usual

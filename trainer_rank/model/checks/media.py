@@ -32,6 +32,7 @@ from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 from trainer_rank.requests import Ints, Media, OutputSpec, Request
 from trainer_rank.utils.checking import attempt, describe_error, holds
 from trainer_rank.utils.patching import Args, Function, Interceptor, Kwargs, patched, shadow
+from trainer_rank.utils.precision import gradient_mode
 from trainer_rank.utils.torch_internals import leaves_of
 
 # For each tower that has been given several images at once, whether it treats them apart.
@@ -47,7 +48,7 @@ def inspect_media(model: CausalLM, media: Media, verdicts: Verdicts) -> tuple[Me
     shapes, but not its values."""
     _check_names(model, media)
     inspection = partial(_Inspection, model, _shortened(media), verdicts)
-    with torch.no_grad(), patched(model.repeatable(packed=False)):
+    with gradient_mode(False), patched(model.repeatable(packed=False)):
         found = attempt(inspection(skips_layers=True).run)
         if isinstance(found, Exception):  # a layer may change the number of rows
             found = attempt(inspection(skips_layers=False).run)

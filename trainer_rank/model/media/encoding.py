@@ -108,9 +108,8 @@ def encode(
     tokens = token_arguments(media, device)
     content = content_arguments(media, device, media.content.values)
     with _Recorder(front_end, tokens) as recorder:
-        keywords = front_end.run(
-            tokens | content, _answering(front_end, recorder.answer, run_tower)
-        )
+        patches = _answering(front_end, recorder.answer, run_tower)
+        keywords = front_end.run(tokens | content, patches, in_a_call=False)
     recorder.note_reads(keywords)
     features = [leaf for leaf in _tensors(recorder.answers) if leaf in recorder.read]
     read = (name for name, value in content.items() if any(map(recorder.was_read, _tensors(value))))

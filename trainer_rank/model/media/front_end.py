@@ -18,9 +18,9 @@ from trainer_rank.model.discovery import is_pretrained
 from trainer_rank.model.patches import masks_from, tree_attention_for
 from trainer_rank.requests import Media
 from trainer_rank.utils.device import upload
-from trainer_rank.utils.diverting import answering_calls
+from trainer_rank.utils.diverting import answering_calls, usual_call
 from trainer_rank.utils.patching import Function, Patch, patched, preserved, shadow
-from trainer_rank.utils.torch_internals import leaves_of, map_leaves
+from trainer_rank.utils.torch_internals import forward_before_accelerate, leaves_of, map_leaves
 
 Keywords = dict[str, Any]
 
@@ -67,7 +67,7 @@ class FrontEnd:
     def __init__(
         self, modules: Sequence[nn.Module], head: nn.Module, embeddings: nn.Module, name: str
     ) -> None:
-        self._name = name
+        self._name, self._module = name, modules[0]
         top: Any = next(filter(is_pretrained, modules))
         self._top = top
         self.language_model: nn.Module = top.get_decoder()
@@ -113,9 +113,15 @@ class FrontEnd:
     def refusal(self, reason: str) -> TrainerRankRuntimeSupportError:
         return TrainerRankRuntimeSupportError(f"{self._name} cannot be given media: {reason}.")
 
-    def run(self, arguments: Keywords, patches: Sequence[Patch]) -> Keywords:
+    def run(
+        self, arguments: Keywords, patches: Sequence[Patch], *, in_a_call: bool = True
+    ) -> Keywords:
         """The keywords with which the model would call its language model. Where those would have a
-        square mask, they have its `RequestMask`."""
+        square mask, they have its `RequestMask`.
+
+        Unless it is `in_a_call` of the model already, it makes one, because the model's hooks or a
+        wrapper of its `forward` may change the media.
+        """
         calls: list[Keywords] = []
 
         def stop(_usual: Function, /, *args: Any, **kwargs: Any) -> None:
@@ -133,9 +139,14 @@ class FrontEnd:
             patches += answering_calls(self.first_layer, stop_at_layer)
             patches.append(shadow(self.first_layer, "gradient_checkpointing", False))
         patches += [*tree_attention_for(config), *tree_attention_for(config.get_text_config())]
+        forward: Function = partial(type(self._top).forward, self._top)
+        if not in_a_call:
+            forward = usual_call(self._module)
+            if own := forward_before_accelerate(self._module):  # whose autocast would cache casts
+                patches.append(shadow(self._module, "forward", own))
         try:  # Qwen's front end notes its positions on the module
             with preserved(map(vars, self.wrappers)), patched(patches), masks_from(None):
-                type(self._top).forward(self._top, **arguments, use_cache=False)
+                forward(**arguments, use_cache=False)
         except _Reached:
             return self._without_unused(calls.pop(), arguments)
         raise self.refusal("it does not call its language model")

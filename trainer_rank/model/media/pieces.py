@@ -61,22 +61,36 @@ class Pieces:
         divided: tuple[Args, Kwargs] = map_leaves(part, (self._args, self._kwargs))
         return divided
 
-    def one_by_one(self, run: Callable[[Args, Kwargs], Any], count: int | None = None) -> Any:
-        """What one call would give for all the pieces, or for the first `count`."""
-        results = [run(*self.arguments(index, index + 1)) for index in range(count or self.count)]
+    def one_by_one(self, run: Callable[[Args, Kwargs], Any]) -> Any:
+        """What one call would give for all the pieces."""
+        results = [run(*self.arguments(index, index + 1)) for index in range(self.count)]
         return map_leaves(_joined, *results)
 
     @torch.no_grad()
     def are_apart_in(self, call: Function) -> bool:
-        """Whether `call` gives the first two pieces the same results together as one by one."""
+        """Whether `call` gives the first two pieces the same results together as one by one. They
+        get some noise, since a tower that mixes its pieces may leave equal ones as they are."""
 
         def compare() -> bool:
-            args, kwargs = self.arguments(0, 2)
+            args, kwargs = _with_noise(self.arguments(0, 2))
             together = leaves_of(call(*args, **kwargs))
-            apart = leaves_of(self.one_by_one(lambda a, k: call(*a, **k), 2))
+            starts = {own[2]: own[:3] for own in self._starts.values()}
+            apart = leaves_of(Pieces(args, kwargs, starts).one_by_one(lambda a, k: call(*a, **k)))
             return all(map(_same, *zip(*zip(apart, together, strict=True), strict=True)))
 
         return attempt(compare) is True
+
+
+def _with_noise(arguments: tuple[Args, Kwargs]) -> tuple[Args, Kwargs]:
+    """The first floating-point tensor gets it. Any later one may be a mask or positions."""
+    tensors = filter(torch.is_tensor, leaves_of(arguments))
+    signal = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+    if signal is None:
+        return arguments
+    generator = torch.Generator().manual_seed(0)
+    noisy = torch.randn(signal.shape, generator=generator, device="cpu").to(signal).add_(signal)
+    changed: tuple[Args, Kwargs] = map_leaves(lambda x: noisy if x is signal else x, arguments)
+    return changed
 
 
 def _joined(*parts: Any) -> Any:
