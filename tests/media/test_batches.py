@@ -69,6 +69,13 @@ def test_videos_lists_and_entries_for_each_row_are_divided_too(counts):
     torch.testing.assert_close(split_by_rows(batch, rows, IDS), expected)
 
 
+def test_adjacent_images_of_any_size_go_by_the_processors_own_count():
+    pixels, sizes = torch.rand(3, 5, 3, 2, 2), torch.tensor([[30, 40], [20, 20], [50, 10]])
+    batch = dict(pixel_values=pixels, image_sizes=sizes, batch_num_images=torch.tensor([2, 1]))
+    found = split_by_rows(batch, [row(34), row(90)], IDS)
+    torch.testing.assert_close([own["pixel_values"] for own in found], [pixels[:2], pixels[2:]])
+
+
 @pytest.mark.parametrize("rows", [[row(), row()], [row(4), row(3)]])
 def test_placeholders_that_were_cut_off_are_named(rows):
     with pytest.raises(ValueError, match=r"pixel_values cannot be divided.*max_length"):

@@ -8,6 +8,7 @@ from tests.media.families import PLACEHOLDER, VIDEO, build, prompt, text
 from tests.reference import with_lora
 from tests.sampling.prompts import records
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
+from trainer_rank.model.media.batches import ByRow
 
 SAMPLING = dict(max_new_tokens=4, do_sample=True, top_k=0, eos_token_id=list(range(2, 50)))
 GREEDY = dict(max_new_tokens=3, min_new_tokens=3, do_sample=False)
@@ -128,6 +129,20 @@ def test_each_image_is_encoded_once_in_several_waves_and_its_encoder_is_in_the_b
     rank.memory_budget = "600KiB"
     with pytest.raises(TrainerRankMemoryError, match="media smaller"):
         rank.generate(**inputs, **options)
+
+
+def test_neither_the_masks_of_pixels_nor_the_padding_of_text_rows_is_copied():
+    model = build("idefics3", vision=dict(image_size=128, patch_size=32)).eval()
+    pixels, mask = torch.randn(1, 2, 3, 128, 128), torch.ones(1, 2, 128, 128, dtype=torch.long)
+    asked = prompt("idefics3", 0) | dict(pixel_values=pixels, pixel_attention_mask=mask)
+    inputs, rank = batch(asked, *[words(9)] * 31), TrainerRank(model, memory_budget="4MiB")
+    seeded(rank, inputs, **GREEDY)  # which also checks and measures
+    assert seeded(rank, inputs, **GREEDY)[1] <= rank.memory_budget
+
+    # TRL's trainers give a group's rows one copy of their image.
+    inputs = batch(*[asked] * 32)
+    inputs |= {name: ByRow([asked[name]] * 32, [8] * 32) for name in asked if "pixel" in name}
+    assert seeded(rank, inputs, **GREEDY)[1] <= rank.memory_budget
 
 
 def test_what_cannot_be_planned_is_the_models_own_call_and_bad_media_are_named():

@@ -229,11 +229,11 @@ def _in_a_batch(entry: Any, device: torch.device) -> Any:
 
 
 def _is_a_signal(entry: Any) -> bool:
-    """Whether it holds pixels or sound, and not a description of them such as their sizes."""
+    """Whether it holds pixels, sound or a mask of pixels, and no short table such as of sizes."""
     tensors = filter(
         torch.is_tensor, leaves_of(entry.shares if isinstance(entry, ByRow) else entry)
     )
-    return any(tensor.is_floating_point() and tensor.ndim > 1 for tensor in tensors)
+    return any(tensor.ndim > (1 if tensor.is_floating_point() else 2) for tensor in tensors)
 
 
 def _check_call(model: CausalLM, input_ids: object) -> None:

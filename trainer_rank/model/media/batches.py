@@ -1,8 +1,8 @@
 """Divides a processor's output for a batch into the media of each of its rows.
 
-The images are in the order of the rows, but nothing says how many each row has. The placeholders
-tell: every way of counting that processors are known to use is tried, until one accounts for each
-row's exactly. A wrong count cannot pass, since the model later checks each row's placeholders.
+The images are in the order of the rows, but few processors say how many each row has. The
+placeholders tell: every way of counting that processors are known to use is tried, until one
+accounts for each row's exactly. A wrong count cannot pass, since the model later checks each row's.
 """
 
 import inspect
@@ -132,10 +132,16 @@ def _possible_cuts(
     """The number of pieces before each row, and then that of all. The surest ways come first."""
     if _is_padded(entries, counts) and pieces == len(counts):
         yield range(pieces + 1)
-    runs = [np.count_nonzero(np.diff(marked, prepend=0) == 1) for marked in marks]
-    for of_rows in (counts > 0).tolist(), runs:
-        if sum(of_rows) == pieces:
+    for told in filter(_is_a_list_of_counts, entries.values()):  # such as `batch_num_images`
+        of_each = np.array(list(map(int, told)))
+        if of_each.sum() == pieces and np.count_nonzero(of_each) == np.count_nonzero(counts):
+            of_rows = np.zeros_like(counts)
+            of_rows[counts > 0] = of_each[of_each > 0]
             yield np.cumsum([0, *of_rows]).tolist()
+    runs = [np.count_nonzero(np.diff(marked, prepend=0) == 1) for marked in marks]
+    for guess in (counts > 0).tolist(), runs:
+        if sum(guess) == pieces:
+            yield np.cumsum([0, *guess]).tolist()
     ends = np.cumsum([0, *counts])
     for weights in _weights(entries, pieces):
         sums = np.cumsum([0, *weights])
@@ -160,9 +166,17 @@ def _is_padded(entries: Mapping[str, Any], counts: Ints) -> bool:
     signals = [v for v in entries.values() if torch.is_tensor(v) and v.is_floating_point()]
     without = np.flatnonzero(counts == 0).tolist()
     return bool(signals and without) and all(
-        signal.ndim > 4 and len(signal) == len(counts) and not signal[without].any()
+        signal.ndim > 4
+        and len(signal) == len(counts)
+        and not any(signal[row].count_nonzero() for row in without)  # which copies no pixels
         for signal in signals
     )
+
+
+def _is_a_list_of_counts(value: Any) -> bool:
+    if torch.is_tensor(value):
+        return value.ndim == 1 and not value.is_floating_point()
+    return all(isinstance(count, int) for count in value)
 
 
 def _is_sized(value: Any) -> bool:
