@@ -90,6 +90,16 @@ def test_predictions_that_have_the_encoders_outputs_too_are_left_to_the_stock_st
         torch.testing.assert_close(predict(BudgetedTrainer), predict(Trainer))
 
 
+def test_a_model_that_training_refuses_is_evaluated_by_its_own_forward():
+    setup = build("paligemma"), collator("paligemma")
+    data = [prompt("paligemma", seed) for seed in range(3)]
+    found, expected = (
+        make(kind, *setup, arguments=WHOLE).evaluate(data)["eval_loss"]
+        for kind in (BudgetedTrainer, Trainer)
+    )
+    assert found == pytest.approx(expected, rel=1e-4)
+
+
 def test_positions_of_the_collators_own_are_refused_with_media():
     def collate(rows):
         batch = collator("qwen2_vl")(rows)

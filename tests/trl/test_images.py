@@ -112,6 +112,8 @@ def test_evaluation_with_predictions_is_the_stock_one():
     assert evaluate(ours, memory_budget="1MiB") == pytest.approx(evaluate(stock), rel=1e-4)
 
 
-def test_an_image_that_max_length_cuts_is_named():
-    with pytest.raises(ValueError, match=r"placeholders.*(max_length|cut inside)"):
-        train(both("SFT")[1], {"max_length": 8}, **arguments("SFT", "qwen2_5_vl"))
+@pytest.mark.parametrize(("max_length", "counts"), [(8, (1, 2, 0, 1)), (16, (1,))])
+def test_an_image_that_max_length_cuts_is_named_though_its_row_has_no_label(max_length, counts):
+    given = arguments("SFT", "qwen2_5_vl", train_dataset=dataset("SFT", counts, rows=4))
+    with pytest.raises(ValueError, match=r"max_length|cut inside"):
+        train(both("SFT")[1], {"max_length": max_length}, **given)

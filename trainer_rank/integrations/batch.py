@@ -37,8 +37,8 @@ class CollatedBatch:
     `attention_mask` says which tokens are padding. `position_ids` that start again say where a row
     holds several sequences, which transformers calls a flattened batch.
 
-    Sequences without a target are left out, unless `keep_unscored` is asked for. In a flattened
-    batch, padding is such a sequence.
+    Sequences without a target or media are left out, unless `keep_unscored` is asked for. In a
+    flattened batch, padding is such a sequence.
     """
 
     keys: frozenset[str]
@@ -86,9 +86,9 @@ class CollatedBatch:
         for key in batch.keys() & TOKEN_TYPE_KEYS:
             types = reading.padded_ids(key, batch[key], ids.shape)
             _add_token_types(key, np.split(types[real], boundaries)[1:], media)
-        kept = [index for index, sequence in enumerate(targets_of) if (sequence != IGNORE).any()]
-        # Without targets, the stock backward still leaves zeros, also in the encoders' gradients.
-        if keep_unscored or not kept or (any(media) and not any(media[index] for index in kept)):
+        # Media without a target may have been cut, which only running them shows.
+        kept = [i for i, own in enumerate(targets_of) if media[i] or (own != IGNORE).any()]
+        if keep_unscored or not kept:  # without targets, the stock backward still leaves zeros
             kept = list(range(len(boundaries)))
         start_columns = starts.nonzero()[1]
         return cls(

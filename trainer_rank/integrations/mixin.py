@@ -247,7 +247,9 @@ class _EvaluationStep:
 
         # If a sequence does not fit, the rows pass the budget, and the predictor says so.
         if batch is not None:
-            with suppress(TrainerRankMemoryError):
+            # Media are tried only as they run, and the model's own forward may take refused ones.
+            has_media = role.rank.reduce(torch.tensor(int(any(batch.media))))
+            with suppress(TrainerRankMemoryError, *(REFUSALS if has_media else ())):
                 total = LossSum(stock, device)
                 if wanted is None:
                     with MeasuredLoop(role, device) as loop:
