@@ -4,9 +4,8 @@ Whether the model can use them is found later, by running it (`model/checks/medi
 """
 
 import hashlib
-import math
 import numbers
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 
 from trainer_rank import reading
 from trainer_rank.requests import Ints, Media, MediaContent
+from trainer_rank.utils.device import untracked_empty
 from trainer_rank.utils.torch_internals import leaves_of
 
 # A processor or a collator returns these beside the media. A request has its own.
@@ -170,7 +170,9 @@ def _on_the_host(name: str, value: Any, dtype: torch.dtype | None) -> Any:
         parts = [_on_the_host(name, part, dtype) for part in value]
         if not all(torch.is_tensor(part) and _are_alike(part, parts[0]) for part in parts):
             return parts
-        return torch.stack(parts, out=_empty((len(parts), *parts[0].shape), parts[0].dtype))
+        return torch.stack(
+            parts, out=untracked_empty((len(parts), *parts[0].shape), parts[0].dtype)
+        )
     tensor = value if isinstance(value, torch.Tensor) else _as_tensor(name, value)
     if tensor.requires_grad:
         raise ValueError(f"media[{name!r}] requires a gradient, and would get none. Detach it")
@@ -181,17 +183,11 @@ def _on_the_host(name: str, value: Any, dtype: torch.dtype | None) -> Any:
     if not tensor.numel():
         raise ValueError(f"media[{name!r}] is empty. Leave it out for a request without it")
     kept_as = dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
-    return _empty(tensor.shape, kept_as).copy_(tensor)
+    return untracked_empty(tensor.shape, kept_as).copy_(tensor)
 
 
 def _are_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
     return (one.shape, one.dtype) == (other.shape, other.dtype)
-
-
-def _empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    with torch.inference_mode(False):
-        memory = torch.from_numpy(np.empty(math.prod(shape) * dtype.itemsize, np.uint8))
-        return memory.view(dtype).view(shape)
 
 
 def _as_tensor(name: str, value: object) -> torch.Tensor:

@@ -29,6 +29,7 @@ from trainer_rank.model.media.encoding import Encoding
 from trainer_rank.model.media.packing import Run, patches_for_runs
 from trainer_rank.planning.plan import EncoderPlan, requests_to_encode
 from trainer_rank.requests import Ints, Request
+from trainer_rank.utils.device import untracked_empty
 from trainer_rank.utils.patching import Patch
 
 
@@ -205,6 +206,4 @@ class PromptMedia:
 
 
 def _to_the_host(feature: torch.Tensor) -> torch.Tensor:
-    """A copy in NumPy's memory, which no budget counts."""
-    memory = torch.from_numpy(np.empty(feature.nbytes, np.uint8))
-    return memory.view(feature.dtype).view(feature.shape).copy_(feature)
+    return untracked_empty(feature.shape, feature.dtype).copy_(feature)

@@ -9,7 +9,8 @@ one.
 
 import ctypes
 import functools
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,13 @@ def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     if device.type == "cpu":
         return tensor
     return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def untracked_empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A tensor on the host, in NumPy's memory, which no budget counts."""
+    with torch.inference_mode(False):
+        memory = torch.from_numpy(np.empty(math.prod(shape) * dtype.itemsize, np.uint8))
+        return memory.view(dtype).view(shape)
 
 
 class Download:
