@@ -71,7 +71,8 @@ class Steps(transformers.TrainerCallback):
     def _sample(self, generate: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         start = now()
         if self._samples:
-            transformers.set_seed(self._trainer.state.global_step)
+            # The timed step is the last, and has one seed in all the trainers.
+            transformers.set_seed(self._trainer.args.max_steps - self._trainer.state.global_step)
             self._turns.append(generate(*arguments, **keywords))
         self._sampling_seconds += now() - start
         return copy.deepcopy(self._turns[0])
@@ -141,7 +142,7 @@ def compare(work: Workload, device: str, rounds: int, folder: str) -> Iterator[s
     for name, peer in ({"TRL's defaults": defaults} | peers).items():
         step_ratio = peer.step_seconds / unlimited.step_seconds
         update_ratio = peer.update_seconds / unlimited.update_seconds
-        yield f"  Our speed beside {name}: step {step_ratio:.2f}, update {update_ratio:.2f}"
+        yield f"  Our speed over [{name}]: step {step_ratio:.2f}, update {update_ratio:.2f}"
     for part, target in work.targets.items():
         theirs, own = (getattr(run, f"{part}_seconds") for run in (best, unlimited))
         verdict = "met" if theirs / own >= target else "MISSED"

@@ -18,13 +18,16 @@ from benchmarks.simulated_steps import (
     SetUp,
     ragged_step,
     train,
+    with_images,
 )
-from simulated_card.models import qwen3
+from simulated_card.integers import integer_values
+from simulated_card.models import qwen3, qwen3_vl
 from tests.isolated import exit_at_once, run_isolated
 from trainer_rank import (
     ForwardInput,
     PeakTracker,
     TrainerRank,
+    TrainerRankMemoryError,
     TrainerRankWarning,
 )
 from trainer_rank.model.checks.packing import PackingCheck
@@ -149,6 +152,20 @@ def ragged_steps_with_images():
     assert found.out_of_memory == 0 and abs(found.error) <= set_up.most_error, found
 
 
+@integer_values()
+def a_long_request_with_an_image():
+    """Each chunk runs the front end for the whole request, and that sets the peak."""
+    media = with_images(np.random.default_rng(1))
+    asked = ForwardInput.from_completion(media["input_ids"], np.arange(30_000), media=media)
+    rank = TrainerRank(qwen3_vl(num_hidden_layers=1, tower_layers=1), memory_budget="1GiB")
+    with pytest.raises(TrainerRankMemoryError) as refusal:
+        step(rank, [[asked]], no_grad=True)
+    rank.memory_budget = round(1.02 * refusal.value.predicted_peak_bytes)
+    with PeakTracker("cuda") as tracker:
+        [stats] = step(rank, [[asked]], no_grad=True)
+    assert stats.chunk_count and 0.6 < tracker.peak_bytes / rank.memory_budget <= 1, tracker
+
+
 def smaller_cases():
     warnings.simplefilter("error", TrainerRankWarning)
     weights_that_only_a_long_forward_dequantises()
@@ -158,6 +175,8 @@ def smaller_cases():
     replays_that_nearly_fill_the_card()
     gc.collect()
     ragged_steps_with_images()
+    gc.collect()
+    a_long_request_with_an_image()
     exit_at_once()
 
 
