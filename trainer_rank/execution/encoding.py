@@ -14,14 +14,17 @@ from torch import nn
 
 from trainer_rank.execution.replay import Replays
 from trainer_rank.model.causal_lm import CausalLM
-from trainer_rank.model.checkpointing import checkpointing_layers, recomputing_under
+from trainer_rank.model.checkpointing import (
+    checkpointing_layers,
+    recomputing_under,
+    rows_to_compare,
+)
 from trainer_rank.model.media.encoding import Encoding, encode
 from trainer_rank.model.media.pieces import Pieces
 from trainer_rank.planning.plan import EncoderPlan, requests_to_encode
 from trainer_rank.requests import Request
 from trainer_rank.utils.patching import Args, Function, Kwargs, Patch, call_patched, last_hook
 from trainer_rank.utils.precision import gradient_mode
-from trainer_rank.utils.torch_internals import leaves_of
 
 
 class CutFeature(NamedTuple):
@@ -109,8 +112,7 @@ class _TowerRunner:
             output = call_patched(patches, call, *args, **kwargs)
             if first is not None:
                 first.append(output)
-            tensors = filter(torch.is_tensor, leaves_of(output))
-            return [x.flatten(0, -2) for x in tensors if x.requires_grad and x.ndim > 1]
+            return rows_to_compare(output)
 
         self._replays.run(forward, keep=False, parts=1)
         assert first is not None

@@ -47,6 +47,7 @@ from trainer_rank.utils.torch_internals import (
     inner_saved_tensor_hooks,
     leaves_of,
     saved_tensor_hooks,
+    tensors_of,
     version_counter,
 )
 
@@ -108,23 +109,21 @@ class _CheckedCall:
         results = run()
         # A parametrization assigns a weight to itself in every forward, which counts as a write.
         self._versions = [(weight, old) for weight, old in before if version_counter(weight) == old]
-        self._comparison.expect(_rows_of(results))
+        self._comparison.expect(rows_to_compare(results))
         return results
 
     def _again(self, run: Function) -> Any:
         changed = {id(weight) for weight, old in self._versions if version_counter(weight) != old}
         with _RefusingWeights(changed) if changed else nullcontext():
             results = run()
-        self._comparison.compare(_rows_of(results))
+        self._comparison.compare(rows_to_compare(results))
         return results
 
 
-def _rows_of(results: object) -> list[torch.Tensor]:
-    return [
-        leaf.detach().flatten(0, -2)
-        for leaf in leaves_of(results)
-        if isinstance(leaf, torch.Tensor) and leaf.requires_grad and leaf.ndim > 1
-    ]
+def rows_to_compare(results: object) -> list[torch.Tensor]:
+    """The part of a module's results that must repeat when it runs again, as tables of rows."""
+    trained = (leaf for leaf in tensors_of(results) if leaf.requires_grad and leaf.ndim > 1)
+    return [leaf.detach().flatten(0, -2) for leaf in trained]
 
 
 def _other_results(layer: nn.Module) -> UnrepeatableLayerError:

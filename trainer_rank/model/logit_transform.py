@@ -18,7 +18,7 @@ from trainer_rank.head.protocol import Cut, Transform
 from trainer_rank.utils.checking import Tolerances, holds
 from trainer_rank.utils.device import has_values, upload
 from trainer_rank.utils.patching import Args, Function, Interceptor, Kwargs
-from trainer_rank.utils.torch_internals import leaves_of, map_leaves
+from trainer_rank.utils.torch_internals import leaves_of, map_leaves, tensors_of
 
 # The ramp repeats these powers of two, which every floating type holds exactly. The smallest comes
 # first and shows the scale. The largest comes next and shows the softcap.
@@ -258,7 +258,7 @@ class LogitTrace(Interceptor):
 
         for function, arguments in self._with_constants:
             args, kwargs = map_leaves(resolve, arguments)
-            results += filter(torch.is_tensor, leaves_of(function(*args, **kwargs)))
+            results += tensors_of(function(*args, **kwargs))
         repeated: torch.Tensor = results[self._results[logits].number]
         return repeated
 
@@ -288,7 +288,7 @@ class LogitTrace(Interceptor):
 
     def _record(self, function: Function, arguments: Any, returned: object) -> None:
         name = getattr(function, "__name__", "")
-        tensors = list(filter(torch.is_tensor, leaves_of(returned)))
+        tensors = tensors_of(returned)
         if not tensors and name.strip("_") in _QUERIES:
             return
         operands = leaves_of(arguments)

@@ -29,6 +29,7 @@ from trainer_rank.utils.torch_internals import (
     newest_sequence_number,
     parameter_table,
     sequence_number,
+    tensors_of,
 )
 
 # To undo a write in place, tensors are copied to the host, smallest first, up to these totals.
@@ -226,7 +227,7 @@ class OwnBackward:
 
         def shield(outputs: object, inputs: object = ()) -> None:
             given = set(map(id, leaves_of(inputs)))
-            for node in _behind(filter(torch.is_tensor, leaves_of(outputs)), lambda _: True):
+            for node in _behind(tensors_of(outputs), lambda _: True):
                 leaf: Any = getattr(node, "variable", None)
                 if leaf is not None and id(leaf) not in shielded and id(leaf) not in given:
                     shielded.add(id(leaf))

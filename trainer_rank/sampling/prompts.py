@@ -14,7 +14,7 @@ from trainer_rank.model.generation import Options, final_config, positions_with,
 from trainer_rank.model.media.batches import ByRow, media_names, split_by_rows
 from trainer_rank.requests import Ints, Media, OutputSpec, Request
 from trainer_rank.utils.device import has_values, upload
-from trainer_rank.utils.torch_internals import leaves_of, map_leaves
+from trainer_rank.utils.torch_internals import map_leaves, tensors_of
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 # The inputs with a value for each token. Their last two axes are the rows and the columns.
@@ -230,9 +230,7 @@ def _in_a_batch(entry: Any, device: torch.device) -> Any:
 
 def _is_a_signal(entry: Any) -> bool:
     """Whether it holds pixels, sound or a mask of pixels, and no short table such as of sizes."""
-    tensors = filter(
-        torch.is_tensor, leaves_of(entry.shares if isinstance(entry, ByRow) else entry)
-    )
+    tensors = tensors_of(entry.shares if isinstance(entry, ByRow) else entry)
     return any(tensor.ndim > (1 if tensor.is_floating_point() else 2) for tensor in tensors)
 
 

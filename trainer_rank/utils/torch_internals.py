@@ -131,6 +131,11 @@ def leaves_of(nested: object) -> list[Any]:
     return torch.utils._pytree.tree_leaves(nested)
 
 
+def tensors_of(nested: object) -> list[torch.Tensor]:
+    """The tensors among those values."""
+    return [leaf for leaf in leaves_of(nested) if isinstance(leaf, torch.Tensor)]
+
+
 def map_leaves(function: Callable[..., object], *nested: object, is_leaf: Any = None) -> Any:
     """A copy of such a nesting, with `function` applied to each value. Given several nestings of
     one form, it gets a value from each."""

@@ -15,7 +15,7 @@ from trainer_rank.model.media.batches import ByRow
 from trainer_rank.sharding.fsdp2_state import is_unit
 from trainer_rank.sharding.wrappers import unwrap
 from trainer_rank.utils.patching import patched, shadow
-from trainer_rank.utils.torch_internals import leaves_of
+from trainer_rank.utils.torch_internals import tensors_of
 
 
 class SamplingTrainer(TrlTrainer):
@@ -89,7 +89,7 @@ class SamplingTrainer(TrlTrainer):
 
     def _kept_bytes(self) -> int:
         """TRL keeps the scored completions until it has their successors. Its batches are views."""
-        tensors = filter(torch.is_tensor, leaves_of(getattr(self, "_buffered_inputs", None)))
+        tensors = tensors_of(getattr(self, "_buffered_inputs", None))
         storages = [t.untyped_storage() for t in tensors if t.device.type == self.args.device.type]
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 

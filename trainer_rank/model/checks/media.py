@@ -33,7 +33,7 @@ from trainer_rank.requests import Ints, Media, OutputSpec, Request
 from trainer_rank.utils.checking import attempt, describe_error, holds
 from trainer_rank.utils.patching import Args, Function, Interceptor, Kwargs, patched, shadow
 from trainer_rank.utils.precision import gradient_mode
-from trainer_rank.utils.torch_internals import leaves_of
+from trainer_rank.utils.torch_internals import tensors_of
 
 # For each tower that has been given several images at once, whether it treats them apart.
 Verdicts = MutableMapping[nn.Module, bool]
@@ -109,7 +109,7 @@ class _Inspection(Interceptor):
             row_bytes=text_row_bytes + more_bytes,
             text_row_bytes=text_row_bytes,
             scattered_width=self._scattered_width,
-            copied_bytes=sum(x.nbytes for x in leaves_of(list(copied)) if torch.is_tensor(x)),
+            copied_bytes=sum(tensor.nbytes for tensor in tensors_of(list(copied))),
             is_two_way=any(
                 not isinstance(mask, RequestMask) or mask.sees_next(media.placeholders, media).any()
                 for _, mask in masks_in(keywords.get("attention_mask"))
@@ -173,7 +173,7 @@ class _Inspection(Interceptor):
         """The bytes the language model gets for any token, and besides for a placeholder."""
         media, total, more = self._media, 0, 0
         for name, value in keywords.items():
-            for tensor in filter(torch.is_tensor, leaves_of(value)):
+            for tensor in tensors_of(value):
                 if axis_of_rows(tensor, len(media.tokens)) is not None:
                     total += tensor.nbytes // len(media.tokens)
                 elif marked_positions(tensor, media, keywords) is not None:
@@ -185,7 +185,7 @@ class _Inspection(Interceptor):
 
 
 def _values_in(nested: object) -> int:
-    tensors = filter(torch.is_tensor, leaves_of(nested))
+    tensors = tensors_of(nested)
     return max(1, sum(tensor.numel() for tensor in tensors if tensor.is_floating_point()))
 
 

@@ -11,7 +11,7 @@ The front end runs once, while an `Interceptor` follows its tensors outside the 
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, wraps
 from typing import Any, NamedTuple, Self
@@ -30,7 +30,7 @@ from trainer_rank.model.media.front_end import (
 from trainer_rank.requests import Media
 from trainer_rank.utils.diverting import answering_calls
 from trainer_rank.utils.patching import Args, Function, Interceptor, Kwargs, Patch, shadow
-from trainer_rank.utils.torch_internals import leaves_of, map_leaves
+from trainer_rank.utils.torch_internals import map_leaves, tensors_of
 
 # Makes one call of a tower. It is given the tower, the function that calls it, and the arguments.
 RunTower = Callable[[nn.Module, Function, Args, Kwargs], Any]
@@ -111,8 +111,10 @@ def encode(
         patches = _answering(front_end, recorder.answer, run_tower)
         keywords = front_end.run(tokens | content, patches, in_a_call=False)
     recorder.note_reads(keywords)
-    features = [leaf for leaf in _tensors(recorder.answers) if leaf in recorder.read]
-    read = (name for name, value in content.items() if any(map(recorder.was_read, _tensors(value))))
+    features = [leaf for leaf in tensors_of(recorder.answers) if leaf in recorder.read]
+    read = (
+        name for name, value in content.items() if any(map(recorder.was_read, tensors_of(value)))
+    )
     answers = {call: map_leaves(recorder.kept, found) for call, found in recorder.answers.items()}
     return Encoding(answers, features, frozenset(read)), keywords
 
@@ -131,7 +133,7 @@ class _Recorder(Interceptor):
         if name not in _READS_ONLY_A_SIZE and not isinstance(result, torch.Size | torch.dtype):
             self.note_reads((args, kwargs))
             if self._has_tokens((args, kwargs)):
-                self._from_tokens.update(dict.fromkeys(_tensors(result)))
+                self._from_tokens.update(dict.fromkeys(tensors_of(result)))
         return result
 
     def answer(self, encoder: object, usual: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -156,7 +158,7 @@ class _Recorder(Interceptor):
         return self.answers[call].copy()
 
     def note_reads(self, nested: object) -> None:
-        self.read.update(dict.fromkeys(_tensors(nested)))
+        self.read.update(dict.fromkeys(tensors_of(nested)))
 
     def was_read(self, tensor: torch.Tensor) -> bool:
         return tensor in self.read
@@ -168,7 +170,7 @@ class _Recorder(Interceptor):
         return torch.empty_like(leaf, device="meta")
 
     def _has_tokens(self, nested: object) -> bool:
-        return any(tensor in self._from_tokens for tensor in _tensors(nested))
+        return any(tensor in self._from_tokens for tensor in tensors_of(nested))
 
 
 def _answering(front_end: FrontEnd, answer: Function, run_tower: RunTower | None) -> list[Patch]:
@@ -196,7 +198,3 @@ def _parameters_of(encoder: Any) -> Collection[str]:
 
 def _through(run: RunTower, tower: nn.Module, usual: Function, /, *args: Any, **kwargs: Any) -> Any:
     return run(tower, usual, args, kwargs)
-
-
-def _tensors(nested: object) -> Iterator[torch.Tensor]:
-    return (leaf for leaf in leaves_of(nested) if isinstance(leaf, torch.Tensor))

@@ -28,7 +28,7 @@ from trainer_rank.requests import Ints, Media, Request
 from trainer_rank.utils.diverting import answering_calls
 from trainer_rank.utils.patching import Function, Patch, patched, preserved
 from trainer_rank.utils.precision import concatenate, split
-from trainer_rank.utils.torch_internals import leaves_of, map_leaves
+from trainer_rank.utils.torch_internals import map_leaves, tensors_of
 
 if TYPE_CHECKING:
     from trainer_rank.model.causal_lm import CausalLM
@@ -162,7 +162,7 @@ def _joined(
             else:
                 keywords = {name: keywords[name] for name in keywords if name not in _OF_GENERATE}
             for name, value in keywords.items():
-                if any(map(torch.is_tensor, leaves_of(value))):
+                if tensors_of(value):
                     parts[name][index] = map_leaves(partial(_part, name, run, keywords), value)
             del keywords
         first_row += run.rows

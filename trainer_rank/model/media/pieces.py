@@ -14,7 +14,7 @@ import torch
 from trainer_rank.utils.checking import Tolerances, agree, attempt
 from trainer_rank.utils.patching import Args, Function, Kwargs
 from trainer_rank.utils.precision import concatenate, matmul_dtype
-from trainer_rank.utils.torch_internals import leaves_of, map_leaves
+from trainer_rank.utils.torch_internals import leaves_of, map_leaves, tensors_of
 
 _PLAIN = (bool, int, float, str, type(None))
 
@@ -83,7 +83,7 @@ class Pieces:
 
 def _with_noise(arguments: tuple[Args, Kwargs]) -> tuple[Args, Kwargs]:
     """The first floating-point tensor gets it. Any later one may be a mask or positions."""
-    tensors = filter(torch.is_tensor, leaves_of(arguments))
+    tensors = tensors_of(arguments)
     signal = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
     if signal is None:
         return arguments
