@@ -441,3 +441,10 @@ def test_what_only_the_first_call_leaves_alive_costs_later_calls_nothing():
             state = state or [torch.empty(MB, dtype=torch.uint8)]
     [later] = rank.forward_micro_batches(ITEMS[:1], no_grad=True)
     assert later.stats.estimated_required_bytes < 1.5 * MB
+
+
+def test_no_item_runs_alone_for_a_loss_that_is_known_to_be_light():
+    rank = TrainerRank(build("llama"))
+    rank._context = replace(rank._context, loss_is_light=True)
+    items = [request(9 + i, i) for i in range(4)]
+    assert [batch.indices for batch in rank.forward_micro_batches(items)] == [[0, 1, 2, 3]]

@@ -48,7 +48,8 @@ def plans(items, limit, cost=None, **packing):
     )
     pending, result = order_items(items, prefixes), []
     while pending:
-        result.append(plan_micro_batch(Queue(pending, items, prefixes), cost or RowCost(), limit))
+        queue = Queue(pending, items, prefixes, guess=len(result[-1].items) if result else 1)
+        result.append(plan_micro_batch(queue, cost or RowCost(), limit))
         pending = pending[len(result[-1].items) :]
     return result
 

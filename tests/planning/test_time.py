@@ -200,6 +200,32 @@ def test_items_go_together_with_recomputed_layers_if_their_prompt_is_worth_it():
     assert batches(20, 420) == [(4, 0)] * 4
 
 
+@pytest.mark.parametrize("overhead_rows", [16, 256])
+@pytest.mark.parametrize(
+    "completion", [lambda *_: 32, lambda *_: 256, lambda p, i: 32 * (p + i + 1)]
+)
+def test_a_full_micro_batch_ends_between_groups(overhead_rows, completion):
+    rollouts = [[[p] * 512 + [20 + i] * completion(p, i)] for p in range(8) for i in range(8)]
+    items = make_items(*rollouts)
+    rows = tree_of([request for [request] in items]).rows
+    cost = LayerCost(LORA._replace(overhead_rows=overhead_rows))
+    found = plans(items, 121 * rows // 5, cost)
+    assert sum(child.tree.rows for plan in found for child in plan.children) == rows
+    assert not any(plan.recomputed_layers for plan in found)
+    assert {plan.limited_by for plan in found[:-1]} == {"memory"}
+
+
+def test_a_group_that_does_not_fit_is_cut_in_the_fewest_parts():
+    items = make_items(*([[p] * 500 + [9 + i] * 500] for p in range(2) for i in range(8)))
+    found = plans(items, 121 * 3000, LayerCost(recomputable_layers=0))
+    assert [len(plan.items) for plan in found] == [5, 3, 5, 3]
+    capped = plans(items, 10**9, LayerCost(), max_child_tokens=6000)
+    assert [(len(plan.items), plan.limited_by) for plan in capped] == [
+        (8, "max_child_tokens"),
+        (8, "items"),
+    ]
+
+
 def test_tiny_micro_batches_grow_by_recomputing_where_a_forward_has_a_large_overhead():
     items = make_items(*distinct_items(20, length=20))
     on_a_gpu = LayerCost(LORA._replace(overhead_rows=256))

@@ -183,7 +183,11 @@ class PendingItems:
 
 
 def admit_next(
-    pending: PendingItems, packing: PackingOptions, memory: MemoryModel, limits: Limits
+    pending: PendingItems,
+    packing: PackingOptions,
+    memory: MemoryModel,
+    limits: Limits,
+    loss_is_light: bool = False,
 ) -> Admission:
     """The call's next micro-batch or, if its `fits` is false, the refusal."""
     queue = pending.queue(packing, memory, limits.limit_bytes)
@@ -205,7 +209,8 @@ def admit_next(
 
     # 3. While the loss is unknown for some kind of output, one small item with it runs alone.
     # 4. Otherwise the whole queue is offered.
-    offered, sample = queue, pending.item_to_measure_loss_on(memory, limits.limit_bytes)
+    offered = queue
+    sample = None if loss_is_light else pending.item_to_measure_loss_on(memory, limits.limit_bytes)
     if sample is not None:
         offered = queue.only([*_empty_items(queue), sample], because="loss_unknown")
     admission = admit(offered, memory, limits)

@@ -66,6 +66,8 @@ class Context:
     profiler: Profiler
     media: MediaProfiler
     warn_once: WarnOnce
+    # The caller knows that its loss is light, so no item runs alone to have it measured.
+    loss_is_light: bool = False
 
 
 class Scheduler:
@@ -252,7 +254,7 @@ class Scheduler:
         if self.budget.used_bytes != used_bytes:  # a probe has left a library's workspace behind
             limit_bytes = self.budget.limit_bytes()
         packing, limits = runner.packing(context.packing), self._learner.limits(limit_bytes)
-        admission = admit_next(self._pending, packing, memory, limits)
+        admission = admit_next(self._pending, packing, memory, limits, context.loss_is_light)
         learning.mark_floors_used(memory)
         return memory, admission
 

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 from trainer_rank.planning.item import Children, PlanSearch, arrange, plan_item, within_cap
 from trainer_rank.planning.plan import CostModel, Estimate, Plan, StopReason, TimeModel
@@ -64,10 +65,11 @@ def order_items(items: Items, prefixes: PrefixIndex) -> list[int]:
 def plan_micro_batch(queue: Queue, cost: CostModel, within_bytes: int) -> Plan:
     """A plan for the first items of `queue`, as many as fit.
 
-    The micro-batch ends sooner where a larger one would be no faster, and takes more, with
-    recomputed layers, where that is faster. Several items always run unsplit. If the first does not
-    fit at all, the result is its smallest plan, which requires more than the limit. Empty items go
-    with one that has requests, so that the caller has a loss to take.
+    The micro-batch ends sooner where a larger one would be no faster or would part the items of one
+    prompt, and takes more, with recomputed layers, where that is faster. Several items always run
+    unsplit. If the first does not fit at all, the result is its smallest plan, which requires more
+    than the limit. Empty items go with one that has requests, so that the caller has a loss to
+    take.
     """
     order, items = queue.order, queue.items
     empty_count = bisect_left(order, True, key=lambda index: bool(items[index]))
@@ -95,7 +97,8 @@ def plan_micro_batch(queue: Queue, cost: CostModel, within_bytes: int) -> Plan:
             plan = batches.plan_and_reason(good, alone.recomputed_layers)
             return batches.grow_by_recomputing(plan)
     most = batches.most_items(good, len(order) + 1, queue.guess)
-    return batches.grow_by_recomputing(batches.plan_and_reason(most))
+    count = batches.best_end(empty_count + 1, most)
+    return batches.grow_by_recomputing(batches.plan_and_reason(count))
 
 
 class _UnsplitBatches:
@@ -120,8 +123,15 @@ class _UnsplitBatches:
             guess,
         )
 
+    def best_end(self, fewest: int, most: int, layers: int = 0) -> int:
+        """`most`, or a smaller count that leaves less of a shared prefix to compute again."""
+        if self._queue.is_last_chance or self.obstacle(most + 1, layers) == "speed":
+            return most
+        best = self._work.best_end(fewest, most)
+        return most if best < most and self.obstacle(best, layers) else best
+
     def plan_and_reason(self, count: int, layers: int = 0) -> Plan:
-        reason = self.obstacle(count + 1, layers) or "memory"
+        reason = self.obstacle(count + 1, layers) or self._reason_to_end_early(count, layers)
         return replace(self._plan(count, layers), limited_by=reason)
 
     def obstacle(self, count: int, layers: int = 0) -> StopReason | None:
@@ -139,6 +149,12 @@ class _UnsplitBatches:
                 break
             plan = larger
         return plan
+
+    def _reason_to_end_early(self, count: int, layers: int) -> StopReason:
+        """The next item would go in, but a later one with the same prefix would not."""
+        known = self._obstacles.items()
+        later = [(n, why) for (n, of), why in known if why and n > count and of == layers]
+        return min(later)[1] if later else "memory"
 
     def _find_obstacle(self, count: int, layers: int) -> StopReason | None:
         queue = self._queue
@@ -174,7 +190,8 @@ class _UnsplitBatches:
         if not one_layer or (saved <= one_layer and not plan.split):
             return None
 
-        fitting = self.most_items(count, stop + 1, stop, most_layers)
+        most = self.most_items(count, stop + 1, stop, most_layers)
+        fitting = self.best_end(count, most, most_layers)
         if fitting == count:
             return None
         afterwards = self._fewest_layers(count, stop)
@@ -247,6 +264,29 @@ class QueueWork:
             self._work_so_far = work - shared
             self._is_ample = work >= max(ample_work, _NEGLIGIBLE * (shared + self._time.overhead))
         return self._is_ample and self._read <= count
+
+    def best_end(self, fewest: int, most: int) -> int:
+        """The count of items, between these two, at which ending a micro-batch loses the least time
+        for the work that it has done. The next one computes the shared prefix again, and pays for
+        its own passes. So this is the end of a group, unless that leaves very little."""
+        time, at_most = self._time, self.shared(most)
+        if at_most <= time.overhead:
+            return most
+
+        def lost(shared: int, work: int) -> Fraction:
+            idle = max(0, 2 * time.launches - work)  # a device waits for a short pass's launches
+            return Fraction(shared + time.overhead + idle, work)
+
+        work = self._work(0, most)
+        best, least = most, lost(at_most, work)
+        for count in range(most - 1, fewest - 1, -1):
+            shared = self.shared(count)
+            work -= self.alone(count) - shared
+            if work <= 0 or lost(0, work) >= least:
+                break
+            if at_most - shared > time.overhead and lost(shared, work) < least:
+                best, least = count, lost(shared, work)
+        return best
 
     def end_of_group(self, place: int, last: int) -> int:
         """The first place after this one where under half as much is shared, or else `last`."""
