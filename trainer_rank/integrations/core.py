@@ -6,6 +6,8 @@ step run, and answers its calls of the model (`trl/base.py`). Both read a collat
 `batch.py`, and learn from `layout.py` whether padding or packing changes the stock result.
 """
 
+import logging
+import sys
 from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import partial
@@ -25,11 +27,11 @@ from trainer_rank.integrations.settings import plain_checkpointing, read_rank_op
 from trainer_rank.integrations.step_log import LoggedRank, Step, StepLog
 from trainer_rank.model import discovery
 from trainer_rank.outputs import MicroBatch
-from trainer_rank.rank import TrainerRank
 from trainer_rank.utils import dynamo
 from trainer_rank.utils.messages import WarnOnce
 from trainer_rank.utils.patching import Patch, call_patched, shadow
 from trainer_rank.utils.sizes import format_bytes
+from trainer_rank.utils.stopwatch import logger, reporting_measurements
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
@@ -46,7 +48,7 @@ class Role(NamedTuple):
     """A model in one of its uses, such as the policy or the reference, and what is known of it."""
 
     model: nn.Module  # with any wrappers
-    rank: TrainerRank
+    rank: LoggedRank
     measured: dict[Hashable, Any]  # what its own forward did, by the kind of batch
 
 
@@ -132,6 +134,7 @@ class TrainerCore(_Base):  # type: ignore[misc]
         self._predictor: Predictor | None = None  # of the evaluation loop under way
         self.__highest_figures: dict[str, float] = {}  # since they were last logged
         self.__step: Step | None = None  # between two batches whose gradients are accumulated
+        self.__has_reported = False
         self._warn_once = WarnOnce()
         self._step_log = StepLog(reading.file("log", self.__options.get("log")), self._warn_once)
         self.__profiles = CheckpointedProfiles(self._warn_once)
@@ -159,7 +162,7 @@ class TrainerCore(_Base):  # type: ignore[misc]
         predictor = Predictor(self, self._warn_of_evaluation, owns_step=self._owns_predictions())
         outer, self._predictor = self._predictor, predictor
         try:
-            with predictor.during_loop():
+            with reporting_measurements(self.__report), predictor.during_loop():
                 return super().evaluation_loop(*args, **kwargs)
         finally:
             self._predictor = outer
@@ -211,7 +214,7 @@ class TrainerCore(_Base):  # type: ignore[misc]
         try:
             self._training_loop = loop = MeasuredLoop(role, self.args.device)
             with guarding_hooks(role.model, role.rank, self.accelerator):
-                with self._step_log.during(step), loop:
+                with reporting_measurements(self.__report), self._step_log.during(step), loop:
                     yield loop
                 peak_bytes = step.peak_bytes  # before a hook makes an optimizer's state
             if not self.accelerator.sync_gradients:
@@ -237,6 +240,18 @@ class TrainerCore(_Base):  # type: ignore[misc]
                 "earlier batches, and whatever your own functions allocate in it.",
                 subject="step over the budget",
             )
+
+    def __report(self, line: str) -> None:
+        """Logs a line. The first is also shown beside the progress bar, unless the user has chosen
+        a level of logging that either shows it already or asks for quiet."""
+        from tqdm.auto import tqdm
+
+        logger.info(line)
+        is_chosen = logger.level != logging.NOTSET or logger.isEnabledFor(logging.INFO)
+        is_quiet = self.args.log_level in ("error", "critical") or not self.is_local_process_zero()
+        if not (self.__has_reported or is_chosen or is_quiet):
+            tqdm.write(line, file=sys.stderr)
+        self.__has_reported = True
 
     def __new_step(self) -> Step:
         fields = {"step": self.state.global_step + 1}

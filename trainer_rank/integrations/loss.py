@@ -22,7 +22,6 @@ from trainer_rank.integrations.layout import (
     OFFSET,
     StockLayout,
     kind_of_batch,
-    measure_layout,
     run_sample,
     sample_row,
 )
@@ -113,7 +112,8 @@ class StockLoss:
             if kind not in role.measured:
                 model = CausalLM(module)
                 with trainer.compute_loss_context_manager(), model.precision():
-                    role.measured[kind] = _measure_loss(model, keys, passes_items, router)
+                    layout = StockLayout(model, role.rank.self_checks, keys)
+                    role.measured[kind] = _measure_loss(model, layout, keys, passes_items, router)
         measured: StockLoss = role.measured[kind]
         if trainer.label_smoother is not None:  # it replaces the model's loss, the router's too
             smoothing = trainer.label_smoother.epsilon
@@ -156,7 +156,8 @@ def read_batch(
     with raising_on_every_rank(role.rank):
         if stock.router is not None and not keep_unscored:  # its loss counts every token
             batch = CollatedBatch.read(inputs, trainer.model, keep_unscored=True)
-        stock.layout.check(batch)
+        with trainer.compute_loss_context_manager():
+            stock.layout.check(batch)
     return batch, stock
 
 
@@ -251,14 +252,17 @@ class LossSum:
 @interruptible
 @torch.no_grad()
 def _measure_loss(
-    model: CausalLM, keys: Set[str], passes_items: bool, router: RouterLoss | None
+    model: CausalLM,
+    layout: StockLayout,
+    keys: Set[str],
+    passes_items: bool,
+    router: RouterLoss | None,
 ) -> StockLoss:
     """Runs the model on a sample batch that has `keys`, and raises if its loss is not ours.
 
     `passes_items` is whether the Trainer gives the model `num_items_in_batch`. The result holds
     for the mode that the model is in: some models add a term in train mode only.
     """
-    layout = measure_layout(model, keys)
     sequence = sample_row(model)[:, OFFSET:]
     batch: dict[str, Any] = {key: torch.zeros_like(sequence) for key in keys & set(TOKEN_TYPE_KEYS)}
     batch |= {"input_ids": sequence, "labels": sequence}

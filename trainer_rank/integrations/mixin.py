@@ -27,6 +27,7 @@ from trainer_rank.integrations.core import (
     TrainerCore,
     explaining_memory_errors,
 )
+from trainer_rank.integrations.layout import StockLogits
 from trainer_rank.integrations.loss import LossSum, LossTerms, StockLoss, read_batch
 from trainer_rank.integrations.predictions import Predictor, Wanted
 from trainer_rank.integrations.rows import Rows, rows_of
@@ -245,6 +246,10 @@ class _EvaluationStep:
             with context():
                 return role.model(**rows, return_dict=True)
 
+        def logits_like() -> StockLogits:
+            with context():
+                return stock.layout.logits()
+
         # If a sequence does not fit, the rows pass the budget, and the predictor says so.
         if batch is not None:
             # Media are tried only as they run, and the model's own forward may take refused ones.
@@ -258,12 +263,12 @@ class _EvaluationStep:
                 score, routers = partial(total.add_logits, targets), stock.router is not None
                 with context():
                     predictions = predictor.by_sequences(
-                        role.rank, batch, stock.layout, wanted, score, router_logits=routers
+                        role.rank, batch, logits_like(), wanted, score, router_logits=routers
                     )
                     return total.terms(), predictions
         total = LossSum(stock, device)
         rows, score = self._rows(), partial(total.add_logits, targets)
-        predictions = predictor.by_rows(role.rank, forward, rows, stock.layout, wanted, score)
+        predictions = predictor.by_rows(role.rank, forward, rows, logits_like(), wanted, score)
         return total.terms(), predictions
 
 

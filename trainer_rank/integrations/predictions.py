@@ -20,7 +20,7 @@ from torch.nn.functional import pad
 
 from trainer_rank.inputs import ForwardInput
 from trainer_rank.integrations.batch import CollatedBatch
-from trainer_rank.integrations.layout import StockLayout
+from trainer_rank.integrations.layout import StockLogits
 from trainer_rank.integrations.rows import Rows, RowSlicer, has_rows_without_media, select
 from trainer_rank.loop.budget import Budget
 from trainer_rank.rank import TrainerRank
@@ -111,7 +111,7 @@ class Predictor:
         rank: TrainerRank,
         forward: Callable[[Rows], Any],
         rows: Rows,
-        layout: StockLayout,
+        stock: StockLogits,
         wanted: Wanted | None,
         observe: Callable[[LogitsPart], None] = lambda _: None,
     ) -> Any:
@@ -134,14 +134,14 @@ class Predictor:
                 predictions.add(span.start, 0, logits)
 
         with closing(Budget(self._device, rank.memory_budget)) as budget:
-            predictions, itemsize = None, layout.logits_dtype.itemsize
+            predictions, itemsize = None, stock.dtype.itemsize
             spare_bytes = itemsize  # for each logit, which is what `observe` may take
             if wanted is not None:
-                predictions = self._predictions([0], count, layout, wanted, budget)
+                predictions = self._predictions([0], count, stock, wanted, budget)
                 width, spare_bytes = wanted.width, max(spare_bytes, predictions.spare_bytes)
-            holds_logits = budget.used_bytes > count * width * layout.vocabulary
-            later_row_bytes = width * layout.vocabulary * (itemsize + spare_bytes)
-            fewest = _fewest_rows(rows, layout)
+            holds_logits = budget.used_bytes > count * width * stock.vocabulary
+            later_row_bytes = width * stock.vocabulary * (itemsize + spare_bytes)
+            fewest = _fewest_rows(rows, stock)
             if self._trainer.is_fsdp_enabled and has_rows_without_media(rows):
                 fewest = count  # a slice of those would not join the encoders' collectives
             for span in self._slicer.slices(forward, rows, budget, rank, fewest, later_row_bytes):
@@ -153,7 +153,7 @@ class Predictor:
         self,
         rank: TrainerRank,
         batch: CollatedBatch,
-        layout: StockLayout,
+        stock: StockLogits,
         wanted: Wanted,
         observe: Callable[[LogitsPart], None] = lambda _: None,
         *,
@@ -178,13 +178,13 @@ class Predictor:
         ]
         with closing(Budget(self._device, rank.memory_budget)) as budget:
             axes: list[_Axis] = [1] if count == 1 else [1, 0]
-            predictions = self._predictions(axes, count, layout, wanted, budget)
+            predictions = self._predictions(axes, count, stock, wanted, budget)
             groups = [[index] for index in range(len(requests))]
             if predictions.needs_whole_rows:
                 rows = groupby(range(len(requests)), key=lambda index: places[index][0])
                 groups = [list(indices) for _, indices in rows]
             items = [[requests[index] for index in group] for group in groups]
-            holds_logits = budget.used_bytes > count * wanted.width * layout.vocabulary
+            holds_logits = budget.used_bytes > count * wanted.width * stock.vocabulary
             try:  # the call reads the budget, of which the predictions may have taken some
                 rank.memory_budget = budget.left_bytes() or budget.total_bytes
                 loop = rank.forward_micro_batches(items)
@@ -198,15 +198,15 @@ class Predictor:
             return self._result(predictions, budget, holds_logits)
 
     def _predictions(
-        self, axes: list[_Axis], count: int, layout: StockLayout, wanted: Wanted, budget: Budget
+        self, axes: list[_Axis], count: int, stock: StockLogits, wanted: Wanted, budget: Budget
     ) -> "_Predictions":
         """Holds the whole logits on the device only if they fit, or if there is no choice.
 
         Otherwise they are cut along the first of `axes` that the preprocessing allows.
         """
         preprocess, labels = self._preprocess, wanted.labels
-        like = torch.empty((), dtype=layout.logits_dtype, device=self._device)
-        like = like.expand(count, wanted.width, layout.vocabulary)
+        like = torch.empty((), dtype=stock.dtype, device=self._device)
+        like = like.expand(count, wanted.width, stock.vocabulary)
         if preprocess is None:
             whole = _in_host_memory(like) if self._on_host else like.new_empty(like.shape)
             return _Assembled(whole, None, None)
@@ -246,18 +246,18 @@ class Predictor:
         return result
 
 
-def _fewest_rows(rows: Rows, layout: StockLayout) -> int:
+def _fewest_rows(rows: Rows, stock: StockLogits) -> int:
     """How many rows a slice needs, for each to get the logits that it gets in the whole batch."""
     count, width = len(rows["input_ids"]), rows["input_ids"].shape[1]
     row_starts = set(range(0, count * width, width))
     for key, value in rows.items():
         if key.startswith("cu_seq_lens") and not row_starts <= set(value.tolist()):
             return count  # a sequence runs on into the next row
-    if layout.rope_length_limit is not None and "position_ids" in rows:
-        lengths = (rows["position_ids"].amax(-1) + 1).clamp(min=layout.rope_length_limit)
+    if stock.rope_length_limit is not None and "position_ids" in rows:
+        lengths = (rows["position_ids"].amax(-1) + 1).clamp(min=stock.rope_length_limit)
         if lengths.min() != lengths.max():  # the longest row sets RoPE's frequencies for all
             return count
-    return 2 if layout.treats_one_row_otherwise else 1
+    return 2 if stock.treats_one_row_otherwise else 1
 
 
 class _Assembled:

@@ -100,3 +100,4 @@ class LoggedRank(TrainerRank):
     def __init__(self, model: nn.Module, step_log: StepLog, **options: Any) -> None:
         super().__init__(model, **options)
         self._context = replace(self._context, log=step_log)
+        self.self_checks = self._context.self_checks

@@ -22,6 +22,7 @@ from trainer_rank.sharding.base import ForwardOrder
 from trainer_rank.utils.cleanup import Undo, release_failed_backward
 from trainer_rank.utils.patching import hook_tables, last_hook, patched, restorer, silence
 from trainer_rank.utils.rng import RandomState
+from trainer_rank.utils.stopwatch import timing_a_measurement
 from trainer_rank.utils.torch_internals import (
     ACCUMULATOR,
     is_reentrant_checkpoint,
@@ -42,8 +43,9 @@ _OnGradient = Callable[[str, torch.Tensor], None]
 
 @contextmanager
 def restoring_state(model: CausalLM) -> Iterator[None]:
-    """Puts the model and the random state back as they were, when the block ends."""
-    with RandomState(model.device).restored(), Undo(_ModelState(model).restore):
+    """A block for a measurement. It ends with the model and the random state as they were."""
+    random = RandomState(model.device)
+    with timing_a_measurement(), random.restored(), Undo(_ModelState(model).restore):
         yield
 
 

@@ -17,6 +17,7 @@ from trainer_rank.model.checks.self_check import self_check
 from trainer_rank.model.checks.size import Work, check_at_size
 from trainer_rank.model.checks.traits import ModelTraits
 from trainer_rank.model.checks.users_code import fingerprint
+from trainer_rank.model.neftune import no_noise
 from trainer_rank.model.no_trace import restoring_state
 from trainer_rank.profiling.probe import SECOND_PROBE
 from trainer_rank.utils.cleanup import interruptible
@@ -48,18 +49,11 @@ class SelfChecks:
     @interruptible
     def runner(self, model: CausalLM, limit_bytes: int, work: Work | None = None) -> Runner:
         """A runner whose plans are right for `work`, on the model as it is now."""
-        if model.max_positions is not None and model.max_positions < SECOND_PROBE.length:
-            raise TrainerRankRuntimeSupportError(
-                f"{model.name} has {model.max_positions} positions, and measuring it takes "
-                f"{SECOND_PROBE.length}."
-            )
+        _check_positions(model)
         key, work = set_up_of(model), work or Work()
         checked = self._run_if_due(model, self._by_set_up.get(key), work, limit_bytes)
         checked = self._run_at_size_if_due(model, checked, work, limit_bytes)
-        self._by_set_up.pop(key, None)
-        self._by_set_up[key] = checked
-        if len(self._by_set_up) > _REMEMBERED:
-            del self._by_set_up[next(iter(self._by_set_up))]
+        self._remember(key, checked)
 
         for downgrade in checked.traits.downgrades():
             self._warn_once(f"{model.name} {downgrade}")
@@ -75,6 +69,32 @@ class SelfChecks:
                 "the lora_A and lora_B weights. Setting orth_reg_weight=0 silences this warning."
             )
         return Runner(model, checked.traits, limit_bytes)
+
+    @interruptible
+    def in_advance(self, model: CausalLM, *, grad: bool) -> ModelTraits | None:
+        """Runs the self-check that a later call would, so that its result serves that call too.
+
+        No other rank need do the same. So a refusal gives None, and is left to that call to raise.
+        """
+        key = set_up_of(model)
+        known = self._by_set_up.get(key)
+        if known is not None and (known.covered.grad or not grad):
+            return known.traits
+        try:
+            _check_positions(model)
+            with restoring_state(model):
+                traits = self_check(model, grad)
+        except TrainerRankRuntimeSupportError:
+            return None
+        if not (grad and traits.runs_users_code):  # whose backward must be checked within a budget
+            self._remember(key, _Checked(traits, Work(grad), frozenset()))
+        return traits
+
+    def _remember(self, key: Hashable, checked: _Checked) -> None:
+        self._by_set_up.pop(key, None)
+        self._by_set_up[key] = checked
+        if len(self._by_set_up) > _REMEMBERED:
+            del self._by_set_up[next(iter(self._by_set_up))]
 
     def _run_if_due(
         self, model: CausalLM, known: _Checked | None, work: Work, limit_bytes: int
@@ -115,6 +135,19 @@ class SelfChecks:
             if covered.grad and has_more_rows and known.covered.rows < MOST_BACKWARD_ROWS:
                 traits = check_gradients_by_row(model, traits, covered, limit_bytes)
         return _Checked(traits, covered, known.trained, None if is_complete else limit_bytes)
+
+
+def can_run_in_advance(model: CausalLM) -> bool:
+    """FSDP2's ranks check only together, and NEFTune's noise is set up only for a call."""
+    return not model.under_fsdp2 and not no_noise(model.embeddings)
+
+
+def _check_positions(model: CausalLM) -> None:
+    if model.max_positions is not None and model.max_positions < SECOND_PROBE.length:
+        raise TrainerRankRuntimeSupportError(
+            f"{model.name} has {model.max_positions} positions, and measuring it takes "
+            f"{SECOND_PROBE.length}."
+        )
 
 
 def set_up_of(model: CausalLM) -> Hashable:

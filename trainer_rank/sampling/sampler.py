@@ -38,6 +38,7 @@ from trainer_rank.utils.messages import first_line, warn
 from trainer_rank.utils.patching import patched, preserved, shadow
 from trainer_rank.utils.rng import watching_draws
 from trainer_rank.utils.sizes import format_bytes
+from trainer_rank.utils.stopwatch import reporting_measurements
 from trainer_rank.utils.torch_internals import buffer_table
 
 _DUMMY_TOKENS = 2
@@ -195,6 +196,7 @@ class Sampler:
             body.monitor.note_refusal()
         return error
 
+    @reporting_measurements()
     def _measure(
         self, prompts: Prompts, adapter: str, ahead: PromptMedia | None
     ) -> WavePlanner | str:

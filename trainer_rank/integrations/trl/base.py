@@ -27,13 +27,14 @@ from trainer_rank.integrations.core import (
     TrainerCore,
     explaining_memory_errors,
 )
-from trainer_rank.integrations.layout import StockLayout, kind_of_batch, measure_layout
+from trainer_rank.integrations.layout import StockLayout, kind_of_batch
 from trainer_rank.integrations.predictions import Predictor, Wanted
 from trainer_rank.integrations.rows import rows_of
 from trainer_rank.integrations.trl.calls import FusedCall, ModelCall, running_own_forward
 from trainer_rank.model.adapters import Adapters
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.neftune import noise_at_width
+from trainer_rank.profiling.self_checks import SelfChecks, can_run_in_advance
 from trainer_rank.requests import IGNORE
 from trainer_rank.sharding.fsdp2_state import is_unit
 from trainer_rank.sharding.wrappers import unwrap
@@ -125,6 +126,7 @@ class TrlTrainer(TrainerCore):
             self._training(self._role(POLICY, model)) as loop,
             patched([shadow(self.accelerator, "backward", backward)]),
         ):
+            self.__check_with_gradients(loop.role)
             loss: torch.Tensor = super().training_step(model, inputs, num_items_in_batch)
         return loss
 
@@ -235,6 +237,18 @@ class TrlTrainer(TrainerCore):
                 return True
         return method in vars(self)
 
+    def __check_with_gradients(self, role: Role) -> None:
+        """Runs the update's self-check before the first step's other passes, such as that of the
+        reference with the adapter off. It serves them too, while theirs would not serve it."""
+        if SelfChecks in role.measured:
+            return
+        role.measured[SelfChecks], model = True, unwrap(role.model).module
+        with self._running(model):
+            view = CausalLM(model)
+            if model.training and can_run_in_advance(view):
+                with view.precision():
+                    role.rank.self_checks.in_advance(view, grad=True)
+
     def __is_policy(self, called: nn.Module) -> bool:
         return unwrap(called).module is unwrap(self.model).module
 
@@ -295,12 +309,12 @@ class TrlTrainer(TrainerCore):
 
         # If a sequence does not fit, the rows pass the budget, and the predictor says so.
         with self._running(model), suppress(TrainerRankMemoryError):
-            layout = _layout_of(role, frozenset(rows))
+            stock = _layout_of(role, frozenset(rows)).logits()
             if is_flattened(rows):
                 unlabelled = {**rows, "labels": torch.full_like(ids, IGNORE)}
                 batch = CollatedBatch.read(unlabelled, model, keep_unscored=True)
-                return predictor.by_sequences(role.rank, batch, layout, wanted)
-        return predictor.by_rows(role.rank, forward, rows, layout, wanted)
+                return predictor.by_sequences(role.rank, batch, stock, wanted)
+        return predictor.by_rows(role.rank, forward, rows, stock, wanted)
 
     def _warn_of_layout(self, role: Role, batch: CollatedBatch) -> None:
         difference = _layout_of(role, batch.keys).difference(batch)
@@ -350,8 +364,7 @@ def _layout_of(role: Role, keys: frozenset[str]) -> StockLayout:
     module = unwrap(role.model).module
     keys = kind_of_batch(keys, module) - {"labels", "shift_labels"}
     if keys not in role.measured:
-        model = CausalLM(module)
-        with model.precision():
-            role.measured[keys] = measure_layout(model, keys, use_cache=False)
+        checks = role.rank.self_checks
+        role.measured[keys] = StockLayout(CausalLM(module), checks, keys, use_cache=False)
     layout: StockLayout = role.measured[keys]
     return layout
