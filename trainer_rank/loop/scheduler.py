@@ -42,6 +42,7 @@ from trainer_rank.utils.device import is_out_of_memory
 from trainer_rank.utils.messages import WarnOnce, first_line, warn
 from trainer_rank.utils.rng import watching_draws
 from trainer_rank.utils.sizes import format_bytes
+from trainer_rank.utils.stopwatch import reporting_measurements
 
 logger = logging.getLogger("trainer_rank")
 logger.addHandler(logging.NullHandler())
@@ -137,7 +138,7 @@ class Scheduler:
             self._current = MicroBatchRecord(plan, self.budget.limit_bytes())
             return self._hand_over(self._current, {})
         with self._call.model.precision():
-            with watching_draws():
+            with watching_draws(), reporting_measurements():
                 runner, memory, admission = self._measure_and_admit()
             return self._run_or_refuse(runner, memory, admission)
 

@@ -42,14 +42,17 @@ _OnGradient = Callable[[str, torch.Tensor], None]
 
 
 @contextmanager
-def restoring_state(model: CausalLM) -> Iterator[None]:
-    """A block for a measurement. It ends with the model and the random state as they were."""
+def restoring_state(model: CausalLM, state: "ModelState | None" = None) -> Iterator[None]:
+    """A block for a measurement. It ends with the model and the random state as they were.
+
+    Measurements with nothing in between may share one `state`, which takes long to copy.
+    """
     random = RandomState(model.device)
-    with timing_a_measurement(), random.restored(), Undo(_ModelState(model).restore):
+    with timing_a_measurement(), random.restored(), Undo((state or ModelState(model)).restore):
         yield
 
 
-class _ModelState:
+class ModelState:
     """A shallow copy of everything that a model's modules hold.
 
     That is each module's attributes, and the containers and configs among them at any depth. A

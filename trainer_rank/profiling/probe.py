@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ from trainer_rank.memory import ledgers
 from trainer_rank.model.checkpointing import RecomputationGuard
 from trainer_rank.model.draws import NoLayerDrop
 from trainer_rank.model.logit_transform import RecordedTransform
-from trainer_rank.model.no_trace import OwnBackward, restoring_state
+from trainer_rank.model.no_trace import ModelState, OwnBackward, restoring_state
 from trainer_rank.planning.plan import ForwardKey
 from trainer_rank.profiling.allocation_trace import (
     AllocationTrace,
@@ -87,6 +88,10 @@ class Prober:
     def key(self) -> ForwardKey:
         return self.adapter, self.grad
 
+    @cached_property
+    def _state(self) -> ModelState:
+        return ModelState(self.runner.model)
+
     def baseline(self, shape: Shape) -> Trace:
         """A probe that is only compared with, and so skips the head's tile and the replay."""
         self._warm_up(shape)
@@ -133,7 +138,7 @@ class Prober:
         sharding, own = model.sharding, OwnBackward(model, drop, self.grad)
         follows_sdpa = may_call_sdpa(model, packed=self.runner.packed)
         skips_layers = self.runner.traits.draws_for_whole_sequences
-        with gradient_mode(self.grad), restoring_state(model), own.aliased():
+        with gradient_mode(self.grad), restoring_state(model, self._state), own.aliased():
             with AllocationTrace.on(device, follows_sdpa=follows_sdpa) as whole:
                 with LayerTrace(model.layers.now(), device) as layers, sharding.forward() as order:
                     # The head gets one row. That shows when its weight's gradient comes and goes,

@@ -7,7 +7,7 @@ check also runs on one real prompt for each kind of media.
 
 import copy
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
@@ -64,8 +64,14 @@ class _ProbeSize(NamedTuple):
 # No two of the terms in `memory.py` have the same ratio between these. The last chunks have 57 and
 # 58 tokens, so a kernel that is chosen by their number is the same in both.
 _PROBES = (_ProbeSize(3, 18, 37), _ProbeSize(2, 14, 43))
-_PROBED_STEPS = 4  # the second token's step is recorded, which no longer holds any of the prefill
+# The second token's step is recorded, which holds none of the prefill. It ends where the forward of
+# the last step would begin.
+_PROBED_STEPS = 4
 _LENGTHS = {"max_length", "min_length", "max_new_tokens", "min_new_tokens", "max_time"}
+
+
+class _Recorded(Exception):
+    """Ends a probe's `generate` before its last forward."""
 
 
 class Measurements:
@@ -364,6 +370,9 @@ class Trials:
         def forward(call: Diverted) -> Any:
             nonlocal logits_bytes
             begin = trace.meter.event_count()
+            if len(forwards) == len(cuts) + _PROBED_STEPS - 2:
+                forwards.append((0, begin, begin))
+                raise _Recorded
             with padding if len(forwards) == len(cuts) - 1 else nullcontext():
                 output = self.forward(call)
             forwards.append((call.keywords["input_ids"].shape[1], begin, trace.meter.event_count()))
@@ -379,7 +388,8 @@ class Trials:
         # Inside the caller's autocast, a call also holds the casts of all the trained weights.
         torch.clear_autocast_cache()
         with AllocationTrace.on(self.model.device) as trace:
-            run_generate(self.model, options, answer, stop_only_at_the_end)
+            with suppress(_Recorded):
+                run_generate(self.model, options, answer, stop_only_at_the_end)
             events = trace.events()
         torch.clear_autocast_cache()
         length = size.width + _PROBED_STEPS
