@@ -90,6 +90,23 @@ def test_outputs_and_gradients_equal_each_sequence_alone(operators, name, rule):
         )
 
 
+@pytest.mark.parametrize("prompt", [129, 1100])
+def test_a_long_causal_run_on_the_cpu_is_exact_and_skips_most_masked_pairs(prompt):
+    layout = lay_out(groups(1, 2, prompt, 140))
+    q, k, v, sinks = leaves = tensors(layout.tokens.size)
+    mask = TreeMask(layout, RULES["causal"], CPU)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        found = tree_attention(q, k, v, mask, scale=0.4, sinks=sinks, backend=BACKENDS["cpu"])
+    expected = each_alone(*leaves, layout, RULES["causal"])
+    grad = torch.randn_like(expected)
+    torch.testing.assert_close(
+        *((out, *torch.autograd.grad(out, leaves, grad)) for out in (found, expected))
+    )
+    calls = [event.input_shapes for event in profile.events() if "flash_attention" in event.name]
+    visible = (layout.positions + 1).sum()
+    assert visible <= sum(queries[2] * keys[2] for queries, keys, *_ in calls) < 1.5 * visible
+
+
 @pytest.mark.parametrize("name", VARLEN)
 def test_each_layers_backward_draws_its_own_forwards_dropout(operators, name):
     layout = lay_out(groups(1, 6, 4, 1))  # two calls

@@ -5,6 +5,7 @@ A fused back end is compared with plain tiles before its first use, once for eac
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -116,6 +117,8 @@ def _candidates(case: Case) -> list[KernelName]:
 def problem_with(backend: Backend, case: Case) -> str | None:
     """What is wrong with `backend` for this case, or None."""
     tolerance = Tolerances.ATTENTION.of(case.dtype)
+    if isinstance(backend, TiledBackend):  # so that the check's short runs are cut as long ones are
+        backend = replace(backend, fewest_band_keys=_RUN_ROWS["cpu"])
 
     def first_difference() -> str | None:
         for layout in _trees(_RUN_ROWS[case.device.type]):

@@ -1,9 +1,10 @@
 """The CPU's back end: attention in steps, each a slice of queries and a slice of keys.
 
-A block that the mask rule leaves whole is one step of PyTorch's fused CPU kernel. One that a window
-crosses is cut into tiles of plain PyTorch, and tiles with no visible pair are skipped. Without the
-fused kernel every block is cut into tiles, which serves any attention on any device. The steps'
-results are merged by log-sum-exp. The end of the file counts the memory of the largest step.
+A block that the mask rule leaves whole is one step of PyTorch's fused CPU kernel, or a few if it is
+causal. One that a window crosses is cut into tiles of plain PyTorch, and tiles with no visible pair
+are skipped. Without the fused kernel every block is cut into tiles, which serves any attention on
+any device. The steps' results are merged by log-sum-exp. The end of the file counts the memory of
+the largest step.
 """
 
 from collections.abc import Iterator, Sequence
@@ -34,7 +35,10 @@ from trainer_rank.utils.torch_internals import onednn_has_bfloat16
 
 _TILE_QUERIES = 256
 _TILE_KEYS = 512
-
+# The fused kernel computes scores for 512 keys at a time and masks them afterwards, which doubles
+# the work for a causal run of that length. So a run's keys are cut into bands, and each band is
+# given only the queries from its first row on. Every band adds a merge, so there are few.
+_MOST_BANDS = 8
 
 aten = torch.ops.aten
 
@@ -42,6 +46,7 @@ aten = torch.ops.aten
 @dataclass(frozen=True)
 class TiledBackend:
     fused: bool  # whether to use the CPU's kernel, which has no softcap, dropout or unequal widths
+    fewest_band_keys: int = 128
 
     @property
     def name(self) -> KernelName:
@@ -54,7 +59,7 @@ class TiledBackend:
 
     def plan(self, mask: TreeMask) -> AttentionPlan:
         ranges = _Ranges(mask.first_keys, mask.positions, mask.positions)
-        return _TiledPlan(ranges, mask.layout.blocks, mask.device, self.fused)
+        return _TiledPlan(ranges, mask.layout.blocks, mask.device, self)
 
     def plan_carried(self, visible: VisibleKeys, device: torch.device) -> AttentionPlan:
         if self.fused and visible.is_whole:
@@ -63,7 +68,10 @@ class TiledBackend:
         first = np.where(sees_none, keys, visible.first)
         last = np.where(sees_none, 0, visible.stop) - 1
         block = Block(slice(0, len(first)), slice(0, keys))
-        return _TiledPlan(_Ranges(first, last, np.arange(keys)), [block], device, self.fused)
+        return _TiledPlan(_Ranges(first, last, np.arange(keys)), [block], device, self)
+
+    def band_keys(self, rows: int) -> int:
+        return min(rows, max(self.fewest_band_keys, -(-rows // _MOST_BANDS)))
 
     def carried_bytes(self, call: AttentionCall, queries: int, keys: int, whole: bool) -> int:
         if whole and self.fused:
@@ -83,7 +91,8 @@ class TiledBackend:
         blocks = [(rows, min(depth, visible)) for depth, rows in tree.branching.forks]
         most = 0
         if self.fused:
-            most = max(_fused_step_bytes(call, *block) for block in [(visible, visible), *blocks])
+            first_band = visible, self.band_keys(visible)
+            most = max(_fused_step_bytes(call, *block) for block in [first_band, *blocks])
         if not self.fused or visible < longest:
             # The first tile of a run of rows is square, and later ones look back.
             first = min(longest, _TILE_QUERIES)
@@ -101,7 +110,8 @@ class _AttentionStep:
     keys: slice
     fused: bool
     masked: bool = False  # whether some of its pairs are not visible. Then it is not fused
-    causal: bool = False  # for a fused step whose queries are its keys
+    causal: bool = False  # for a fused step whose first queries are its keys
+    is_first: bool = False  # for all of its queries, so that there is nothing to merge with
 
 
 class _Ranges(NamedTuple):
@@ -128,10 +138,10 @@ class _TiledPlan:
     """Steps that cover each visible pair once. A row's own run comes before its ancestors'."""
 
     def __init__(
-        self, ranges: _Ranges, blocks: Sequence[Block], device: torch.device, fusable: bool
+        self, ranges: _Ranges, blocks: Sequence[Block], device: torch.device, backend: TiledBackend
     ) -> None:
         self._ranges, self._device = ranges, device
-        self._steps = [step for block in blocks for step in self._cut(block, fusable)]
+        self._steps = [step for block in blocks for step in self._cut(block, backend)]
 
     def forward(self, qkv: QKV, scoring: Scoring) -> Attended:
         q, k, v = map(_heads_first, qkv)
@@ -146,7 +156,7 @@ class _TiledPlan:
                 part = _attended(*_fused_forward(*operands, 0.0, step.causal, scale=scoring.scale))
             else:
                 part = _attended(*plain.forward(*operands, self._masked_pairs(step)))
-            if step.causal:  # the first step for these rows
+            if step.is_first:
                 out[rows], log_sum[:, rows] = part
             else:
                 log_sum[:, rows] = merge_into(out[rows], log_sum[:, rows], part)
@@ -188,13 +198,17 @@ class _TiledPlan:
         keys = of_keys[step.keys]
         return torch.logical_or(keys < first[step.queries, None], keys > last[step.queries, None])
 
-    def _cut(self, block: Block, fusable: bool) -> Iterator[_AttentionStep]:
+    def _cut(self, block: Block, backend: TiledBackend) -> Iterator[_AttentionStep]:
         firsts, lasts, of_keys = self._ranges
+        fusable = backend.fused
         start, end = of_keys[[block.keys.start, block.keys.stop - 1]].tolist()
         causal = lasts is of_keys and block.queries == block.keys
         sees_the_end = causal or lasts[block.queries].min() >= end
         if fusable and sees_the_end and firsts[block.queries].max() <= start:
-            yield _AttentionStep(block.queries, block.keys, fused=True, causal=causal)
+            if causal:
+                yield from _bands(block.keys, backend)
+            else:
+                yield _AttentionStep(block.queries, block.keys, fused=True)
             return
         to_row = block.keys.start - start
         for part in spans(block.queries.stop - block.queries.start, _TILE_QUERIES):
@@ -206,6 +220,15 @@ class _TiledPlan:
                 keys = _shifted(span, low)
                 masked = bool(first.max() > keys.start or last.min() < keys.stop - 1)
                 yield _AttentionStep(queries, keys, fused=fusable and not masked, masked=masked)
+
+
+def _bands(run: slice, backend: TiledBackend) -> Iterator[_AttentionStep]:
+    """The fused steps for a run of rows that attends causally to itself."""
+    rows = run.stop - run.start
+    for band in spans(rows, backend.band_keys(rows)):
+        keys = _shifted(band, run.start)
+        queries = slice(keys.start, run.stop)
+        yield _AttentionStep(queries, keys, fused=True, causal=True, is_first=band.start == 0)
 
 
 def _shifted(span: slice, offset: int) -> slice:
