@@ -146,8 +146,9 @@ def compare_hybrid(model: Any, rounds: int) -> None:
 
     print("shared")
     requests = Workload(shared_prompt).requests()
-    times = median_seconds({"trainer_rank": partial(ours, rank, requests)}, rounds)
+    # The first step of this size pages the heap in, which the peers after it would not have to.
     found = gradient(model, partial(ours, rank, requests))
+    times = median_seconds({"trainer_rank": partial(ours, rank, requests)}, rounds)
     for name, budget in {"one sequence at a time": 1, "sorted, 2048-token budget": 2048}.items():
         model.zero_grad()
         times[name] = seconds(partial(padded, model, by_token_budget(requests, budget)))
