@@ -1,12 +1,17 @@
-"""Counts a child's operator calls, launches and waits on the simulated card.
+"""Counts operator calls, launches, waits and the host's time on the simulated card.
 
     scripts/simulate-gpu benchmarks/operators.py
 
 The peer is the plain model on one sequence with as many rows. A layer's counts are the difference
 between a model of four layers and one of two, halved, for one forward and backward. The models have
 Qwen3-0.6B's widths, and every weight is trained: LoRA would add the same calls to both sides.
+
+The second table has whole GRPO steps of Qwen3-8B with LoRA, beside the plain model on the rows of
+each micro-batch, with no head and nothing recomputed. No kernel runs, so the time is all the
+host's. It is a mean, which includes Python's garbage collection.
 """
 
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,6 +25,7 @@ from trainer_rank import ForwardInput, TrainerRank
 
 TARGET = 1.15  # a layer's operator calls over the plain model's, for the first three workloads
 FEW_LAYERS, MORE_LAYERS = 2, 4
+TIMED_STEPS = 10
 
 
 class Workload(NamedTuple):
@@ -46,6 +52,10 @@ WORKLOADS = {
     "16 groups of 8, 512 + 64": Workload(16, 8, 512, 64),
     "1 group of 16, 8,192 + 64": Workload(1, 16, 8192, 64),
     "the same, window of 4,096": Workload(1, 16, 8192, 64, window=4096),
+}
+STEPS = {
+    "6 groups of 8, 512 + 256": Workload(6, 8, 512, 256),
+    "1 group of 8, 512 + 256": Workload(1, 8, 512, 256),
 }
 
 
@@ -83,11 +93,40 @@ def ours_and_plain(workload: Workload, layers: int) -> np.ndarray:
             rows = batch.stats.packed_tokens
             torch.cat([output.target_logprobs for output in batch.outputs[0]]).sum().backward()
 
-    def plain() -> None:
+    return np.stack([count(ours), count(lambda: plain(model, [rows]))])
+
+
+def plain(model: Any, batches: list[int]) -> None:
+    for rows in batches:
         tokens = torch.zeros(1, rows, dtype=torch.int64, device="cuda")
         model(tokens, use_cache=False, logits_to_keep=1).logits.sum().backward()
 
-    return np.stack([count(ours), count(plain)])
+
+def host_cost(step: Callable[[], None]) -> np.ndarray:
+    """The launches, waits and milliseconds of a step that has run before."""
+    step()
+    with simulated_card.counting() as counts:
+        start = time.process_time()
+        for _ in range(TIMED_STEPS):
+            step()
+        took = time.process_time() - start
+    return np.array([counts.launches, counts.synchronizations, 1000 * took]) / TIMED_STEPS
+
+
+def step_cells(model: Any, rank: TrainerRank, workload: Workload) -> list[str]:
+    requests, size = workload.requests(), workload.size
+    groups = [requests[start : start + size] for start in range(0, len(requests), size)]
+    batches: list[int] = []
+
+    def ours() -> None:
+        batches.clear()
+        for batch in rank.forward_micro_batches(groups):
+            batches.append(batch.stats.packed_tokens)
+            outputs = [output for group in batch.outputs for output in group]
+            torch.cat([output.target_logprobs for output in outputs]).sum().backward()
+
+    pairs = zip(host_cost(ours), host_cost(lambda: plain(model, batches)), strict=True)
+    return [str(len(batches)), *(f"{found:.0f} / {limit:.0f}" for found, limit in pairs)]
 
 
 def main() -> None:
@@ -97,10 +136,17 @@ def main() -> None:
     print("|---|---|---|---|---|")
     for name, workload in WORKLOADS.items():
         few, more = (ours_and_plain(workload, layers) for layers in (FEW_LAYERS, MORE_LAYERS))
-        ours, plain = (more - few) / (MORE_LAYERS - FEW_LAYERS)
-        ratios = [f"{ours[i]:.0f} / {plain[i]:.0f} = {ours[i] / plain[i]:.2f}" for i in range(2)]
+        ours, peer = (more - few) / (MORE_LAYERS - FEW_LAYERS)
+        ratios = [f"{ours[i]:.0f} / {peer[i]:.0f} = {ours[i] / peer[i]:.2f}" for i in range(2)]
         others = few[0, 0] - FEW_LAYERS * ours[0]
         print(f"| {name} | {' | '.join(ratios)} | {others:.0f} | {more[0, 2]} |", flush=True)
+
+    print("\n| Step, ours / plain | Micro-batches | Launches | Waits | The host's milliseconds |")
+    print("|---|---|---|---|---|")
+    model = qwen3("8B", lora=True)
+    rank = TrainerRank(model)
+    for name, workload in STEPS.items():
+        print(f"| {name} | {' | '.join(step_cells(model, rank, workload))} |", flush=True)
 
 
 if __name__ == "__main__":
