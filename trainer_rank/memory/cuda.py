@@ -8,6 +8,7 @@ They read the allocator's settings and never change them, because a colocated vL
 All that they do is empty its cache, which PyTorch does for all the process's devices together.
 """
 
+import gc
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from trainer_rank.planning.plan import Plan
+from trainer_rank.utils.cleanup import Undo
 
 _DEFAULT_POOL = (0, 0)
 # An expandable segment is mapped and unmapped in pages of these sizes.
@@ -180,7 +182,11 @@ class CudaFreeMemory:
         # The statistics count every allocation and free: while they stand still, so does the cache.
         stream, stats = torch.cuda.current_stream(self._device).cuda_stream, self.stats()
         if self._last_read is None or self._last_read[0] != (stream, stats):
-            self._last_read = (stream, stats), _read_cache(self._device, stream)
+            # A snapshot is thousands of short-lived objects. If a collection saw them, they would
+            # count as old, and soon bring on a full one, which takes as long as a step's launches.
+            with Undo(gc.enable if gc.isenabled() else lambda: None):
+                gc.disable()
+                self._last_read = (stream, stats), _read_cache(self._device, stream)
         return self._last_read[1]
 
     def _release(self) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.inputs import UnsetType
 from trainer_rank.model import hf_internals
+from trainer_rank.utils.modules import instances
 from trainer_rank.utils.patching import Patch
 
 # The three forms of a label. Profiles store digests of them, so they must never be reworded.
@@ -39,8 +40,8 @@ class Adapters:
             from peft.tuners.tuners_utils import BaseTunerLayer
             from peft.utils.other import AuxiliaryTrainingWrapper
 
-            self._layers = [m for m in modules if isinstance(m, BaseTunerLayer)]
-            self._wrappers = [m for m in modules if isinstance(m, AuxiliaryTrainingWrapper)]
+            self._layers = instances(modules, BaseTunerLayer)
+            self._wrappers = instances(modules, AuxiliaryTrainingWrapper)
             configs = getattr(modules[0], "peft_config", {})
         self._holders = self._layers + self._wrappers
         if not self._holders:

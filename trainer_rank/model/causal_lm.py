@@ -27,11 +27,13 @@ from trainer_rank.model.draws import dropout_off
 from trainer_rank.model.forward import forward_to_head
 from trainer_rank.model.fused_kernels import chosen_flash, fused_kernels
 from trainer_rank.model.layers import (
+    WRAPPERS_CHECKPOINT,
     Checkpointing,
     Recompute,
     SwitchableLayers,
+    checkpoint_wrappers,
     checkpointing_of,
-    is_checkpoint_wrapper,
+    flagged_modules,
     may_be_reentrant,
 )
 from trainer_rank.model.logit_transform import LogitTransforms, Pooling, RampResponse
@@ -49,6 +51,7 @@ from trainer_rank.sharding.fsdp2 import FSDP2Sharding
 from trainer_rank.sharding.fsdp2_state import is_unit
 from trainer_rank.sharding.wrappers import accelerates_autocast, check_wrappers, unsupported, unwrap
 from trainer_rank.utils.keys import digest
+from trainer_rank.utils.modules import by_class, having, parts_of
 from trainer_rank.utils.patching import Patch, last_hook
 from trainer_rank.utils.precision import autocast_dtype
 from trainer_rank.utils.torch_internals import forward_before_accelerate
@@ -78,8 +81,7 @@ class CausalLM:
                 f"model must be a Hugging Face causal LM; found {type(module).__name__}"
             )
         self.module, ddp = unwrap(module)
-        self.modules: list[nn.Module] = list(self.module.modules())
-        self._namespaces: list[dict[str, Any]] = list(map(vars, self.modules))
+        self.modules, self.parameters = parts_of(self.module)
         self.name = discovery.name_of(self.module)
         check_wrappers(self.modules)
         discovery.check_modules(self.module, self.modules)
@@ -93,13 +95,13 @@ class CausalLM:
         self._compiled_if_packed = self.compiled
         if self.compiled and self.mixers:  # a mixer follows a tree only uncompiled
             self._compiled_if_packed = compiled_in(self.mixers.modules)
-        self.under_fsdp2 = any(map(is_unit, self.modules))
+        self.under_fsdp2 = bool(by_class(self.modules, is_unit))
         self.sharding = Sharding()
         if self.under_fsdp2:
             if ddp is not None:
                 raise unsupported("both DDP and FSDP2")
             self.sharding = FSDP2Sharding(self.modules, self.head, self.embeddings)
-        self.parameters: dict[str, nn.Parameter] = dict(self.module.named_parameters())
+            self.parameters = parts_of(self.module)[1]  # which that may have resharded
         self.config = self.module.config.get_text_config()
         self.device = discovery.find_device(
             self.module, self.parameters, under_fsdp2=self.under_fsdp2
@@ -204,13 +206,19 @@ class CausalLM:
 
     @property
     def may_checkpoint_reentrantly(self) -> bool:
-        return not self.layers.now() and may_be_reentrant(self._namespaces)
+        return not self.layers.now() and may_be_reentrant(self._with_checkpoints())
 
     def checkpointed_modules(self) -> list[nn.Module]:
         """Those that the model's own checkpointing may run again in backward."""
-        wrappers = (module for module in self.modules if is_checkpoint_wrapper(vars(module)))
+        wrappers = checkpoint_wrappers(self.modules)
         wrapped = [part for wrapper in wrappers for part in wrapper.children()]
-        return wrapped + [module for module in self.modules if vars(module).get(_CHECKPOINTS)]
+        return wrapped + flagged_modules(self.modules)
+
+    def _with_checkpoints(self) -> list[dict[str, Any]]:
+        """The namespaces of the modules that have a checkpoint's function or flag."""
+        names = hf_internals.CHECKPOINT_FUNCTION, WRAPPERS_CHECKPOINT, _CHECKPOINTS
+        found = dict.fromkeys(module for name in names for module in having(self.modules, name))
+        return list(map(vars, found))
 
     @property
     def window(self) -> int | None:
@@ -250,8 +258,7 @@ class CausalLM:
         return patches + self.without_checkpointing() + dropout_off(self.modules)
 
     def without_checkpointing(self) -> list[Patch]:
-        flagged = (namespace for namespace in self._namespaces if namespace.get(_CHECKPOINTS))
-        return [(namespace, _CHECKPOINTS, False) for namespace in flagged]
+        return [(vars(module), _CHECKPOINTS, False) for module in flagged_modules(self.modules)]
 
     def forward(
         self,
@@ -269,7 +276,8 @@ class CausalLM:
         if recorder:
             patches += recorder.hooks
         checkpoints: list[Patch] = []
-        for space, name, checkpoint in recomputing_under(patches, self._namespaces, self.device):
+        namespaces = self._with_checkpoints()
+        for space, name, checkpoint in recomputing_under(patches, namespaces, self.device):
             if tallies:
                 checkpoint = partial(tallies.checkpoint, checkpoint)
             if recorder:

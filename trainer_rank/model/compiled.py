@@ -49,14 +49,11 @@ class CompiledLayers:
 
     def __init__(
         self,
-        modules: Iterable[nn.Module],
+        modules: Sequence[nn.Module],
         ends: Iterable[nn.Module],
         mixers: Collection[nn.Module] = (),
     ) -> None:
-        found: dict[nn.Module, dynamo.Compilation] = {}
-        for module in modules:
-            if (how := dynamo.compilation_of(module)) is not None:
-                found[module] = how
+        found = dynamo.compilations(modules)
         self.uncompiled: list[Patch] = [
             shadow(module, name, value)
             for module, how in found.items()

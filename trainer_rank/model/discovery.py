@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import nn
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.model import hf_internals
 from trainer_rank.sharding.wrappers import unsupported
+from trainer_rank.utils.modules import having, instances
 from trainer_rank.utils.torch_internals import buffer_table
 
 _FORWARD_KEYWORDS = ("input_ids", "attention_mask", "position_ids", "use_cache", "return_dict")
@@ -163,9 +164,9 @@ def find_max_positions(
     if not limit:
         return None
     token_tables = set(embeddings.modules())
-    tables = [m for m in modules if isinstance(m, nn.Embedding) and m not in token_tables]
+    tables = [m for m in instances(modules, nn.Embedding) if m not in token_tables]
     learned = any(0 <= table.num_embeddings - limit <= _RESERVED_POSITION_ROWS for table in tables)
-    buffers = (buffer for module in modules for buffer in buffer_table(module).values())
+    buffers = (b for table in filter(None, map(buffer_table, modules)) for b in table.values())
     fixed = any(b is not None and b.ndim == 2 and len(b) == limit for b in buffers)
     return limit if learned or fixed else None
 
@@ -181,7 +182,7 @@ def configured_size(config: Any, name: str) -> int | None:
 
 def find_position_tables(modules: Sequence[nn.Module]) -> list[nn.Module]:
     """The tables of position embeddings that can be told which positions to look up."""
-    tables = (module for module in modules if isinstance(module, nn.Embedding))
+    tables = instances(modules, nn.Embedding)
     return [m for m in tables if "position_ids" in inspect.signature(m.forward).parameters]
 
 
@@ -196,7 +197,7 @@ def _declared_head(module: nn.Module) -> nn.Module | None:
     return head if isinstance(head, nn.Module) else None
 
 
-def find_length_dependence(modules: Iterable[nn.Module]) -> tuple[int | None, list[nn.Module]]:
+def find_length_dependence(modules: Sequence[nn.Module]) -> tuple[int | None, list[nn.Module]]:
     """The length up to which every forward uses the same rotary frequencies, and the modules that
     also remember the longest sequence that they have seen.
 
@@ -204,10 +205,10 @@ def find_length_dependence(modules: Iterable[nn.Module]) -> tuple[int | None, li
     A request's result then depends on its neighbours' lengths, so plans keep such requests apart.
     """
     limits, dynamic_ropes = [], []
-    for module in modules:
+    for module in having(modules, "rope_type"):
         attributes = vars(module)
         # A model with several types of layer has a dict of RoPE types, one for each.
-        declared = attributes.get("rope_type", {})
+        declared = attributes["rope_type"]
         rope_types = declared if isinstance(declared, dict) else {None: declared}
         for layer_type, rope_type in rope_types.items():
             if rope_type == "longrope":

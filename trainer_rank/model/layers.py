@@ -14,6 +14,7 @@ from torch import nn
 from trainer_rank.model.discovery import is_pretrained
 from trainer_rank.model.hf_internals import CHECKPOINT_FUNCTION
 from trainer_rank.sharding.fsdp2_state import is_unit
+from trainer_rank.utils.modules import by_class, having
 
 Recompute = Literal["auto", "model"]
 
@@ -35,9 +36,9 @@ class Checkpointing(enum.Enum):
 
 def checkpointing_of(modules: Sequence[nn.Module]) -> Checkpointing:
     """`modules` are all of a model's, the outermost first."""
-    if any(is_checkpoint_wrapper(vars(module)) for module in modules):
+    if checkpoint_wrappers(modules):
         return Checkpointing.ON
-    flagged = {module for module in modules if vars(module).get(_FLAG)}
+    flagged = set(flagged_modules(modules))
     # transformers also flags the backbone around the layers, whose own mode does not matter.
     layers = [module for module in flagged if flagged.intersection(module.modules()) == {module}]
     if layers:
@@ -56,6 +57,15 @@ def _supports_checkpointing(modules: Sequence[nn.Module]) -> bool:
 
 def is_checkpoint_wrapper(namespace: dict[str, Any]) -> bool:
     return WRAPPERS_CHECKPOINT in namespace and "checkpoint_impl" in namespace
+
+
+def checkpoint_wrappers(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    return [m for m in having(modules, WRAPPERS_CHECKPOINT) if is_checkpoint_wrapper(vars(m))]
+
+
+def flagged_modules(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    """Those for which transformers' checkpointing is switched on."""
+    return [module for module in having(modules, _FLAG) if vars(module)[_FLAG]]
 
 
 def checkpoint_options(checkpoint: object) -> dict[str, Any] | None:
@@ -93,17 +103,14 @@ class SwitchableLayers:
     """
 
     def __init__(self, modules: Sequence[nn.Module], text_config: Any) -> None:
-        namespaces = [vars(module) for module in modules]
-        self._with_a_flag = [
-            vars(module)
-            for module in modules
-            if hasattr(type(module), _FLAG) or _FLAG in vars(module)
-        ]
+        with_a_default = by_class(modules, lambda module: hasattr(type(module), _FLAG))
+        with_a_flag = dict.fromkeys(with_a_default + having(modules, _FLAG))
+        self._with_a_flag: list[dict[str, Any]] = list(map(vars, with_a_flag))
         self._layers: list[nn.Module] = []
-        if _supports_checkpointing(modules) and not any(map(is_checkpoint_wrapper, namespaces)):
+        if _supports_checkpointing(modules) and not checkpoint_wrappers(modules):
             layers = list(dict.fromkeys(_layers_in(modules[0], text_config, in_text_model=True)))
             parts = (part for layer in layers for part in layer.modules() if part is not layer)
-            self._layers = [] if any(map(is_unit, parts)) else layers
+            self._layers = [] if by_class(modules, is_unit) and any(map(is_unit, parts)) else layers
 
     def now(self) -> list[nn.Module]:
         """The layers. Ask for each child, as a loop body may switch the model's checkpointing."""

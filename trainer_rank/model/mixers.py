@@ -31,6 +31,7 @@ from trainer_rank.model.checks.scan import forms_of, problem_as_varlen
 from trainer_rank.model.recurrence import Operand, Scan, Walk, convolve, scan_along
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.messages import warn
+from trainer_rank.utils.modules import by_class
 from trainer_rank.utils.patching import Function, Patch, on_this_thread, patched, shadow
 
 Namespace = dict[str, Any]
@@ -65,7 +66,7 @@ class Mixers:
 
     def __init__(self, modules: Sequence[nn.Module], uncompiled: Sequence[Patch]) -> None:
         self._found: dict[nn.Module, Namespace] = {}  # each with its Python module's functions
-        for module in modules:
+        for module in by_class(modules, _functions_beside):
             if space := _functions_of_mixer(module):
                 self._found[module] = space
         self.modules, self._uncompiled = self._found.keys(), uncompiled
@@ -101,16 +102,15 @@ class Mixers:
 
 def _functions_of_mixer(module: nn.Module) -> Namespace | None:
     """Every mixer has a convolution of its own, which PEFT may have wrapped."""
-    kind: type = type(module)
-    if (space := _functions_near(kind)) is None:
+    if (space := _functions_beside(module)) is None:
         return None
     parts = (getattr(part, "base_layer", part) for part in module.children())
     return space if any(isinstance(part, nn.Conv1d) for part in parts) else None
 
 
-@functools.cache
-def _functions_near(kind: type) -> Namespace | None:
-    spaces = (getattr(sys.modules.get(base.__module__), "__dict__", {}) for base in kind.__mro__)
+def _functions_beside(module: nn.Module) -> Namespace | None:
+    bases = type(module).__mro__
+    spaces = (getattr(sys.modules.get(base.__module__), "__dict__", {}) for base in bases)
     return next((space for space in spaces if _CONVOLUTION in space), None)
 
 

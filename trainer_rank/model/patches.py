@@ -5,7 +5,7 @@ implementation of attention and of its masks.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -17,7 +17,8 @@ from trainer_rank.attention.function import MaskHandle, traceable_tree_attention
 from trainer_rank.attention.layout import Layout, MaskRule, NotPackableError, RequestMask, TreeMask
 from trainer_rank.model import hf_internals
 from trainer_rank.model.discovery import configured_size
-from trainer_rank.utils.patching import Patch, on_this_thread, patched, shadow
+from trainer_rank.utils.modules import having
+from trainer_rank.utils.patching import Patch, holding, on_this_thread, patched, shadow
 
 _WINDOW_OPTIONS = ("sliding_window", "attention_chunk_size")
 # Some models call this when they get no mask. It reads the tokens from the device, to warn of
@@ -27,18 +28,15 @@ _PADDING_WARNING = "warn_if_padding_and_no_attention_mask"
 _layout: ContextVar[Layout | None] = ContextVar("layout")
 
 
-def child_patches(modules: Iterable[nn.Module], *, packed: bool) -> list[Patch]:
+def child_patches(modules: Sequence[nn.Module], *, packed: bool) -> list[Patch]:
     """Most of these patches hold the values of this moment, and change nothing in a forward.
 
     They matter in the backward, which may recompute layers after the caller has called `eval()`.
     """
-    patches: list[Patch] = []
-    for module in modules:
-        namespace = vars(module)
-        for name in ("training", "gradient_checkpointing"):
-            if name in namespace:
-                patches.append((namespace, name, namespace[name]))
-        if (config := namespace.get("config")) is not None:
+    flags = "training", "gradient_checkpointing"
+    patches = [holding(having(modules, name), name) for name in flags]
+    for module in having(modules, "config"):
+        if (config := vars(module)["config"]) is not None:
             if packed:
                 patches += tree_attention_for(config)
             elif _has_flex_attention_on_a_cpu(module, config):  # where it has no backward

@@ -6,6 +6,7 @@ from torch import nn
 
 from trainer_rank.model.discovery import configured_size
 from trainer_rank.planning.plan import TimeModel
+from trainer_rank.utils.modules import instances
 
 if TYPE_CHECKING:
     from trainer_rank.model.causal_lm import CausalLM
@@ -40,7 +41,7 @@ def time_model_of(model: "CausalLM") -> TimeModel:
     head_size = _size(config, "head_dim", max(1, width // heads))
     key_bytes = _size(config, "num_key_value_heads", heads) * head_size * _value_bytes(model)
 
-    tables = (module for module in model.modules if isinstance(module, nn.Embedding))
+    tables = instances(model.modules, nn.Embedding)
     outside = {id(weight) for module in (model.head, *tables) for weight in module.parameters()}
     weights = [weight for weight in model.parameters.values() if id(weight) not in outside]
     row = trained_row = 0

@@ -1,7 +1,7 @@
 """The private names of `torch.compile` that this library relies on."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from trainer_rank.utils.keys import stable_str
+from trainer_rank.utils.modules import having
 from trainer_rank.utils.private_names import Feature, require, require_names
 from trainer_rank.utils.torch_internals import compiled_original
 
@@ -23,6 +24,13 @@ _RECOMPILE_LIMIT = 32
 class Compilation(NamedTuple):
     compiler: Compiler
     without: dict[str, Any]  # the values for the module's attributes with which it runs eagerly
+
+
+def compilations(modules: Sequence[nn.Module]) -> dict[nn.Module, Compilation]:
+    """How each of these was compiled, for those that were, in order."""
+    candidates = {*having(modules, "forward"), *having(modules, "_compiled_call_impl")}
+    found = {module: compilation_of(module) for module in filter(candidates.__contains__, modules)}
+    return {module: how for module, how in found.items() if how is not None}
 
 
 def compilation_of(module: nn.Module) -> Compilation | None:

@@ -9,6 +9,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +41,23 @@ class _Shadowing(NamedTuple):
 
 class _StandIn(NamedTuple):
     stand_in: Callable[..., Any]
+
+
+class _Held(NamedTuple):
+    namespaces: list[dict[str, Any]]
+    values: list[Any]
+
+    def changed(self, name: str) -> Iterable[tuple[dict[str, Any], Any]]:
+        """Each namespace with its value, or nothing if they all still have theirs."""
+        is_same = list(map(itemgetter(name), self.namespaces)) == self.values
+        return () if is_same else zip(self.namespaces, self.values, strict=True)
+
+
+def holding(owners: Iterable[object], name: str) -> Patch:
+    """A patch that gives each of `owners` the value that this attribute has now. It is for flags
+    that thousands of modules have and that seldom change, and then costs one comparison."""
+    namespaces = list(map(vars, owners))
+    return {}, name, _Held(namespaces, list(map(itemgetter(name), namespaces)))
 
 
 def shadow(owner: object, name: str, value: Any) -> Patch:
@@ -91,6 +109,11 @@ def patched(patches: Iterable[Patch]) -> Iterator[None]:
 
     with Undo(undo):
         for namespace, name, value in patches:
+            if type(value) is _Held:
+                for space, held in value.changed(name):
+                    replaced.append((space, name, space[name]))
+                    space[name] = held
+                continue
             before = namespace.get(name, _ABSENT)
             if type(value) is _Shadowing:
                 value = value.value

@@ -5,6 +5,7 @@ that is added here also goes into `private_names.py`, under the feature that nee
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
@@ -39,6 +40,11 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def module_table(module: nn.Module) -> dict[str, Any]:
+    """The dict that holds the module's children."""
+    return module._modules
+
+
 def buffer_table(module: nn.Module) -> dict[str, Any]:
     """The dict that holds the module's own buffers. Writing to it bypasses `__setattr__`."""
     return module._buffers
@@ -54,13 +60,10 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
-def forward_hook_tables(modules: Iterable[nn.Module]) -> Iterator[dict[Any, Any]]:
+def forward_hook_tables(modules: Iterable[nn.Module]) -> list[dict[Any, Any]]:
     """Every dict of forward hooks or pre-hooks that applies to these modules, global ones too."""
-    yield nn.modules.module._global_forward_pre_hooks
-    yield nn.modules.module._global_forward_hooks
-    for module in modules:
-        yield module._forward_pre_hooks
-        yield module._forward_hooks
+    shared = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+    return [*shared, *_tables(modules, FORWARD_PRE_HOOKS, FORWARD_HOOKS)]
 
 
 def backward_hook_tables(module: nn.Module) -> tuple[HookTable, HookTable]:
@@ -68,9 +71,14 @@ def backward_hook_tables(module: nn.Module) -> tuple[HookTable, HookTable]:
     return module._backward_pre_hooks, module._backward_hooks
 
 
-def global_backward_hook_tables() -> tuple[HookTable, HookTable]:
-    """The same for the hooks that apply to every module."""
-    return nn.modules.module._global_backward_pre_hooks, nn.modules.module._global_backward_hooks
+def all_backward_hook_tables(modules: Iterable[nn.Module]) -> list[HookTable]:
+    """The same for all these modules, after the two for the hooks that apply to every module."""
+    shared = nn.modules.module._global_backward_pre_hooks, nn.modules.module._global_backward_hooks
+    return [*shared, *_tables(modules, "_backward_pre_hooks", "_backward_hooks")]
+
+
+def _tables(modules: Iterable[nn.Module], *names: str) -> Iterator[HookTable]:
+    return itertools.chain.from_iterable(map(operator.itemgetter(*names), map(vars, modules)))
 
 
 def gradient_hooks(tensor: torch.Tensor) -> HookTable:

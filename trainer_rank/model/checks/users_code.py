@@ -9,6 +9,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import compress
 from types import FrameType
 from typing import Any
 
@@ -18,10 +19,9 @@ from torch import nn
 from trainer_rank.utils.dynamo import COMPILING_MODULE
 from trainer_rank.utils.patching import Args, Function, Interceptor, Kwargs
 from trainer_rank.utils.torch_internals import (
-    backward_hook_tables,
+    all_backward_hook_tables,
     forward_before_accelerate,
     forward_hook_tables,
-    global_backward_hook_tables,
 )
 
 _LIBRARIES = frozenset(
@@ -60,7 +60,7 @@ def _is_called_by_the_user(frame: FrameType | None) -> bool:
 
 
 def has_backward_hooks(modules: Iterable[nn.Module]) -> bool:
-    return any(_backward_tables(modules))
+    return any(all_backward_hook_tables(modules))
 
 
 def has_users_forward(modules: Sequence[nn.Module]) -> bool:
@@ -77,21 +77,15 @@ def fingerprint(modules: Sequence[nn.Module]) -> Hashable:
 
     It keeps none of them alive. A hook that is removed and registered again counts as the same.
     """
-    kinds = [type(module) for module in modules]
-    tables = [*forward_hook_tables(modules), *_backward_tables(modules)]
+    kinds: tuple[Any, ...] = tuple(map(type, modules))
+    tables = forward_hook_tables(modules) + all_backward_hook_tables(modules)
     functions: list[object] = [kind.forward for kind in dict.fromkeys(kinds)]
-    functions += [vars(module).get("forward") for module in modules]
-    places: list[tuple[int, Any]] = list(enumerate(functions))
-    for place, table in enumerate(tables, len(functions)):
-        if table:
-            places += [(place, hook) for hook in table.values()]
+    functions += [namespace.get("forward") for namespace in map(vars, modules)]
+    places: list[tuple[int, Any]] = list(compress(enumerate(functions), functions))
+    for place, table in compress(enumerate(tables, len(functions)), tables):
+        places += [(place, hook) for hook in table.values()]
     users = [(place, _identity(code)) for place, code in places if code and _is_the_users(code)]
-    return hash(tuple(kinds)), *users
-
-
-def _backward_tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
-    own = (table for module in modules for table in backward_hook_tables(module))
-    return [*global_backward_hook_tables(), *own]
+    return hash(kinds), *users
 
 
 def _is_tritons_binder(frame: FrameType) -> bool:
