@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,14 @@ IGNORE = -100  # a target that is not scored, as in PyTorch's cross-entropy
 STATISTICS = ("is_top1", "mean_logits", "log_sum_sq_probs")  # see `DetailedOutput`
 
 Ints = NDArray[np.int64]
+T = TypeVar("T")
+
+
+def _made_of(kind: type[T], values: Mapping[str, object], **changes: object) -> T:
+    """As `dataclasses.replace`, in a quarter of its time. Planning makes many thousands."""
+    made = object.__new__(kind)
+    vars(made).update(values, **changes)
+    return made
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,12 +49,19 @@ class OutputSpec:
 
     def between(self, start: int, stop: int) -> Self:
         """The same outputs, for only the positions from `start` up to `stop`."""
-        return replace(
-            self,
+        known, rows, inside = vars(self), slice(start, stop), (1 << stop - start) - 1
+        return _made_of(
+            type(self),
+            {name: known[name] for name in self.__dataclass_fields__},
             length=stop - start,
-            targets=None if self.targets is None else self.targets[start:stop],
-            output_mask=None if self.output_mask is None else self.output_mask[start:stop],
-            support=None if self.support is None else self.support[start:stop],
+            targets=None if self.targets is None else self.targets[rows],
+            output_mask=None if self.output_mask is None else self.output_mask[rows],
+            support=None if self.support is None else self.support[rows],
+            # These properties follow from the whole's far sooner than from the arrays.
+            kinds=self.kinds,
+            pool=self.pool,
+            pooled_bits=self.pooled_bits >> start & inside,
+            projected_bits=self.projected_bits >> start & inside,
         )
 
     @cached_property
@@ -260,6 +275,10 @@ class Request:
     adapter: str
     grad: bool
     media: Media | None = None
+
+    def with_part(self, tokens: Ints, spec: OutputSpec) -> Self:
+        """A request like this one, for some of its tokens."""
+        return _made_of(type(self), vars(self), tokens=tokens, spec=spec)
 
     @property
     def keys(self) -> Ints:

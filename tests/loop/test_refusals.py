@@ -4,6 +4,7 @@ import json
 import pickle
 import re
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from tests.reference import (
     with_lora,
 )
 from trainer_rank import ForwardInput, TrainerRank, TrainerRankMemoryError
+from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.testing import cpu_memory_limit
 
 MB = 10**6
@@ -191,3 +193,21 @@ def test_the_optimizers_state_is_named_when_it_took_the_room():
         assert "The optimizer's state has taken 9.9 MiB" in str(error)
         assert "optimizer with less state" in error.suggestion
         assert "optimizer" not in str(refusal(rank, [request(9000, 0)]))
+
+
+def children_estimated(rank, items):
+    """The refusal of these items, and how many children were estimated on the way."""
+    estimate = MemoryModel.estimate
+    with mock.patch.object(MemoryModel, "estimate", autospec=True, side_effect=estimate) as spy:
+        error = refusal(rank, items)
+    return error, sum(len(call.args[1]) for call in spy.call_args_list)
+
+
+def test_refusing_twenty_items_takes_little_more_than_refusing_the_worst():
+    rank = TrainerRank(build("llama"), memory_budget=MB // 2)
+    items = [request(4000 - 20 * (i * 7 % 20), i) for i in range(20)][::-1]
+    worst, for_one = children_estimated(rank, items[-1:])
+    error, for_all = children_estimated(rank, items)
+    assert error.refused_indices == tuple(range(20)) and "Item 19 does not" in str(error)
+    assert error.predicted_peak_bytes == worst.predicted_peak_bytes
+    assert for_all < 1.5 * for_one

@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from trainer_rank.planning.chunks import cut_into_chunks
+from trainer_rank.planning.chunks import Cutter, cut_into_chunks
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 from trainer_rank.requests import IGNORE, OutputSpec, Request
 
@@ -61,3 +63,19 @@ def test_a_windowed_layer_keeps_only_what_the_next_chunk_sees():
     chunks = cut_into_chunks(tree, 10)
     assert [chunk.kept() for chunk in chunks] == [range(10), range(10, 20), range(0)]
     assert [chunk.kept(4) for chunk in chunks] == [range(7, 10), range(17, 20), range(0)]
+
+
+def test_the_last_chunk_alone_is_that_of_the_whole_cut():
+    for tree in map(random_tree, range(50)):
+        cutter = Cutter(tree, keeps_media_whole=False)
+        alone, last = cutter.last_chunk(3), cutter.chunks(3)[-1]
+        assert (alone.pieces.requests, alone.owners) == (last.pieces.requests, last.owners)
+
+
+def test_a_part_of_a_spec_has_the_properties_that_its_own_arrays_give():
+    rng = np.random.default_rng(0)
+    targets, mask = np.where(rng.random(40) < 0.5, IGNORE, 1), rng.random(40) < 0.3
+    for outputs in {}, {"top_k": 2}, {"logits": True}, {"logits": True, "output_mask": mask}:
+        part = OutputSpec(40, targets, **outputs).between(7, 29)
+        for name in "kinds", "pool", "pooled_bits", "projected_bits", "sizes":
+            assert getattr(part, name) == getattr(replace(part), name)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.planning.test_planning import distinct, distinct_items, make_items, plans
 from trainer_rank.planning.chunks import cut_into_chunks
-from trainer_rank.planning.item import plan_item
+from trainer_rank.planning.item import Cuts, plan_item
 from trainer_rank.planning.plan import Child, Estimate, TimeModel
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
 
@@ -27,9 +27,12 @@ class LayerCost:
     state: int = 5
     floors: set = field(default_factory=set)  # plans that were seen to take far more
     estimates: int = 0
+    trees: set = field(default_factory=set)  # the real model works out each of these once
+    loss: int = 0
 
     def estimate(self, children):
         self.estimates += 1
+        self.trees.update(child.tree for child in children)
         level = peak = offloaded = 0
         for child in children:
             rows, layers = child.tree.rows, child.recomputed_layers
@@ -41,7 +44,17 @@ class LayerCost:
             peak = max(peak, level + saved + 10 * rows)
             level += 0 if child.replayed else saved
         floor = 10**12 if outline(children) in self.floors else 0
-        return Estimate(peak, floor, offloaded_bytes=offloaded)
+        return Estimate(
+            peak + self.loss,
+            floor,
+            loss_bytes=self.loss,
+            offloaded_bytes=offloaded,
+            lasting_bytes=self.loss,
+        )
+
+    @property
+    def requests_walked(self):
+        return sum(len(tree.requests) for tree in self.trees)
 
 
 def outline(children):
@@ -174,6 +187,31 @@ def test_the_search_takes_few_estimates_and_fewer_if_any_fit_will_do(can_chunk, 
     fastest, first = plan_of(requests, limit, full), plan_of(requests, limit, quick, True)
     assert (fastest.required_bytes <= limit) == (first.required_bytes <= limit) == (limit > 1000)
     assert quick.estimates <= full.estimates < 200
+
+
+def test_later_searches_for_an_item_cut_nothing_again():
+    requests, cost, cuts = conversation(100), LayerCost(), Cuts()
+    prefixes, made = PrefixIndex(requests, PackingOptions(True)), []
+    for _ in range(2):
+        for limit in 0, 20_000, 100_000:
+            plan_item(0, requests, prefixes, cost, limit, cuts=cuts)
+        made.append(sum(len(tree.requests) > 1 for tree in cost.trees))
+    assert made[0] == made[1]
+
+
+@pytest.mark.parametrize("loss", [0, 10**9])
+def test_the_search_for_the_smallest_plan_walks_each_turn_a_few_times(loss):
+    for turns in 100, 400:
+        cost = LayerCost(loss=loss)
+        plan_of(conversation(turns), 0, cost)
+        assert cost.requests_walked < 16 * turns
+        assert cost.estimates < 80
+
+
+def test_an_item_is_found_not_to_fit_without_cutting_it_finely():
+    cost = LayerCost(offload_limit_bytes=10**9)
+    assert plan_of(one_request(50_000), 500, cost, first_fit_wins=True).required_bytes > 500
+    assert len(cost.trees) < 10
 
 
 def test_a_micro_batch_ends_where_a_larger_one_is_no_faster():

@@ -47,8 +47,9 @@ class OutputCost:
     def output_gradient_bytes(self, spec: OutputSpec) -> int:
         return self.head.output_gradient_bytes(spec) + self._copied_bytes(spec, spec.kinds)
 
-    def router_table_bytes(self, specs: Sequence[OutputSpec], rows: int) -> int:
-        return rows * self.router_row_bytes if any(spec.router_logits for spec in specs) else 0
+    def router_table_bytes(self, specs: Iterable[OutputSpec], rows: int) -> int:
+        is_wanted = self.router_row_bytes and any(spec.router_logits for spec in specs)
+        return rows * self.router_row_bytes if is_wanted else 0
 
     def of(
         self, specs: Sequence[OutputSpec], shared: Sequence[int], rows: int, grad: bool
@@ -99,8 +100,7 @@ class OutputCost:
         return len(spec.returned) * sum(by_kind.get(kind, 0) for kind in kinds.split("+"))
 
 
-@dataclass(frozen=True)
-class ChildBytes:
+class ChildBytes(NamedTuple):
     """One child's memory, above the level at which its forward begins."""
 
     outputs: int
@@ -130,18 +130,17 @@ def child_bytes(
     child: Child,
     peaks: Peaks,
     head_cost: OutputCost,
+    head: HeadBytes,
     unsharded: UnshardedBytes | None,
     *,
     trains: bool,
 ) -> ChildBytes:
-    """`peaks` are the model's at this child's size. `trains` is whether it has a backward."""
+    """`peaks` and `head` are at this child's size. `trains` is whether it has a backward."""
     tree = child.tree
-    specs = [request.spec for request in tree.requests]
-    head = head_cost.of(specs, tree.shared.tolist(), tree.rows, trains)
     if unsharded:
         head = _with_unsharded_weights(head, unsharded)
     hidden = tree.rows * head_cost.hidden_row_bytes
-    routers = head_cost.router_table_bytes(specs, tree.rows)
+    routers = head_cost.router_table_bytes((r.spec for r in tree.requests), tree.rows)
     if routers:
         peaks = _with_router_logits(peaks, routers, hidden)
     forward = max(peaks.forward, peaks.retained + hidden + head.forward)
@@ -222,6 +221,11 @@ def _with_backward(
     )
 
 
+class _StateBytes(NamedTuple):
+    state: defaultdict[Chunk, int]
+    gradients: defaultdict[Chunk, int]
+
+
 class ChunkMemory:
     """Adds the carried state to the bytes of the children that are chunks.
 
@@ -242,8 +246,7 @@ class ChunkMemory:
             kept, (in_forward, in_backward) = 0, self._passing_bytes(child)
         # Its outputs' gradients are views of the whole requests', so its backward frees none.
         backward = in_backward + cost.output_gradients
-        return replace(
-            cost,
+        return cost._replace(
             forward=cost.forward + kept + in_forward,
             retained=cost.retained + kept,
             released=cost.released - cost.output_gradients,
@@ -257,39 +260,38 @@ class ChunkMemory:
     ) -> tuple[list[ChildBytes], int]:
         """The `costs` from `alone` with the rest, and the most bytes that are offloaded at once."""
         chunks = [child.chunk for child in children if child.chunk is not None]
-        # What each chunk is the last to read: the state's bytes, and those of its gradients.
-        spent: defaultdict[Chunk, int] = defaultdict(int)
-        summed: defaultdict[Chunk, int] = defaultdict(int)
+        # The state that each chunk hands on, and that which it is the last to read.
+        handed_on, spent = (_StateBytes(defaultdict(int), defaultdict(int)) for _ in range(2))
         for size, layers in self._layers.items():
             for read, reader in last_readers(chunks, size.window).items():
                 count = layers * size.count(read)
-                spent[reader] += count * size.nbytes
-                summed[reader] += count * size.gradient_bytes
+                for chunk, (state, gradients) in (read, handed_on), (reader, spent):
+                    state[chunk] += count * size.nbytes
+                    gradients[chunk] += count * size.gradient_bytes
 
         result, outside, most_outside = list(costs), 0, 0
         for index, child in enumerate(children):
             if child.chunk is None:
                 continue
-            dropped = 0 if child.grad else spent[child.chunk]
+            dropped = 0 if child.grad else spent.state[child.chunk]
             if child.offloaded:
-                outside += self._state_bytes(child.chunk)
+                outside += handed_on.state[child.chunk]
                 most_outside = max(most_outside, outside)
                 outside -= dropped
-            else:
-                result[index] = replace(costs[index], retained=costs[index].retained - dropped)
+            elif dropped:
+                result[index] = costs[index]._replace(retained=costs[index].retained - dropped)
 
         sums = 0  # the state's gradients that are on the device
         for index, child in reversed(list(enumerate(children))):
             if child.chunk is None or not child.grad:
                 continue
-            added, own_sums = summed[child.chunk], self._gradient_bytes(child.chunk)
+            added, own_sums = spent.gradients[child.chunk], handed_on.gradients[child.chunk]
             if child.offloaded:
                 most_outside = max(most_outside, outside + added)
                 outside += added - own_sums
                 continue
             cost = result[index]
-            result[index] = replace(
-                cost,
+            result[index] = cost._replace(
                 backward=cost.backward + added,
                 first_backward=cost.first_backward + added,
                 backward_alone=cost.backward_alone + sums + added,
@@ -300,9 +302,6 @@ class ChunkMemory:
 
     def _state_bytes(self, chunk: Chunk) -> int:
         return sum(n * size.count(chunk) * size.nbytes for size, n in self._layers.items())
-
-    def _gradient_bytes(self, chunk: Chunk) -> int:
-        return sum(n * size.count(chunk) * size.gradient_bytes for size, n in self._layers.items())
 
     def _passing_bytes(self, child: Child) -> tuple[int, int]:
         """The offloaded state that the device may hold at any moment of a forward, and of a

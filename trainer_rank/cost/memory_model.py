@@ -8,7 +8,7 @@ from trainer_rank.cost.bounds import Bound
 from trainer_rank.cost.loss_profile import LossEstimate, LossMemory, LossModel, signature_of
 from trainer_rank.cost.plan_memory import PlanMemory
 from trainer_rank.cost.profile import Profile
-from trainer_rank.cost.profile_keys import ProfileKeys
+from trainer_rank.cost.profile_keys import ProfileKeys, item_key
 from trainer_rank.cost.retained_graph import RetainedGraph
 from trainer_rank.planning.balance import AlignedForward
 from trainer_rank.planning.plan import (
@@ -53,6 +53,8 @@ class MemoryModel:
     matched_floors: list[str] = field(default_factory=list)
     offload_limit_bytes: int = 0
     time: TimeModel = field(default_factory=TimeModel)
+    # The key of each set of requests that is one item. Copies of the model share these.
+    _item_keys: dict[frozenset[Request], str | None] = field(default_factory=dict)
 
     @property
     def mode(self) -> str:
@@ -90,7 +92,7 @@ class MemoryModel:
         retained_graph = RetainedGraph(children, self.plan_memory, plan_bytes, loss)
         return Estimate(
             peak_bytes=max(plan_bytes.forward, model_bytes + body_bytes),
-            floor_bytes=self._floor_bytes(children) if _is_one_item(requests) else 0,
+            floor_bytes=0 if self.loss_in_floors(requests) is None else self._floor_bytes(children),
             output_bytes=plan_bytes.outputs,
             output_gradient_bytes=plan_bytes.output_gradients,
             gradient_bytes=plan_bytes.gradients,
@@ -110,9 +112,7 @@ class MemoryModel:
             loss = LossMemory(*(max(0, nbytes - self.largest_leftover_bytes) for nbytes in loss))
         elif estimate.cached_bytes > self.largest_leftover_bytes:  # this call has yet to fill it
             loss = LossMemory(*(nbytes + estimate.cached_bytes for nbytes in loss))
-        if _is_one_item(requests):
-            loss = loss.union(self.profile.floors.loss_memory(requests) or loss)
-        return estimate._replace(memory=loss)
+        return estimate._replace(memory=loss.union(self.loss_in_floors(requests) or loss))
 
     def is_cold(self, children: Sequence[Child]) -> bool:
         """Whether no loop body has finished yet for these outputs, in this mode of the model."""
@@ -133,17 +133,23 @@ class MemoryModel:
         loss_model = LossModel({}, plan_memory.head, 0)
         return replace(self, profile=Profile(), plan_memory=plan_memory, loss_model=loss_model)
 
+    def loss_in_floors(self, requests: Sequence[Request]) -> LossMemory | None:
+        """The most that the loss took, if these requests are one item and it has any floors."""
+        if not self.profile.floors:
+            return None
+        together = frozenset(requests)
+        if together not in self._item_keys:
+            is_one_item = len({request.item for request in requests}) == 1
+            self._item_keys[together] = item_key(requests) if is_one_item else None
+        key = self._item_keys[together]
+        return None if key is None else self.profile.floors.loss_memory(key)
+
     def _floor_bytes(self, children: Sequence[Child]) -> int:
-        floors = self.profile.floors
-        floor = floors.find(self.floor_key(children)) if floors else None
+        floor = self.profile.floors.find(self.floor_key(children))
         if floor is None:
             return 0
         self.matched_floors.append(floor.key)
         return floor.peak_bytes
-
-
-def _is_one_item(requests: Sequence[Request]) -> bool:
-    return all(request.item == requests[0].item for request in requests)
 
 
 def ready_for_a_retained_graph(plan: Plan, memory_model: MemoryModel, available_bytes: int) -> Plan:

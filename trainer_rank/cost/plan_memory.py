@@ -1,6 +1,5 @@
 """The model's part of a micro-batch's memory: children in order, then their backward in reverse."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
@@ -16,7 +15,9 @@ from trainer_rank.cost.child_memory import (
 from trainer_rank.cost.media_memory import EncoderBytes, MediaMemory
 from trainer_rank.cost.profile import ModelProfile
 from trainer_rank.cost.scaling import AttentionCallFields, Peaks, Scaling, Terms
+from trainer_rank.head.cost import HeadBytes
 from trainer_rank.planning.plan import Child, ForwardKey, requests_of
+from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Request
 
 _Keys = frozenset[ForwardKey]
@@ -63,6 +64,19 @@ class _JoiningBytes(NamedTuple):
 
 
 @dataclass(eq=False)
+class _Known:
+    """What has been worked out for the trees of earlier plans, since a search tries each tree in
+    many. None of it depends on the corrections, or on which gradients exist."""
+
+    children: dict[object, ChildBytes] = field(default_factory=dict)
+    heads: dict[PrefixTree, HeadBytes] = field(default_factory=dict)
+    joining: dict[PrefixTree, _JoiningBytes] = field(default_factory=dict)
+    attention: dict[object, list[int]] = field(default_factory=dict)
+    sized: dict[object, tuple[Terms, Peaks]] = field(default_factory=dict)
+    peaks: dict[object, Peaks] = field(default_factory=dict)  # most chunks have the same
+
+
+@dataclass(eq=False)
 class PlanMemory:
     """Adds up the memory of a plan's children, for the model as it is at one micro-batch.
 
@@ -85,8 +99,7 @@ class PlanMemory:
     checkpointed: dict[ForwardKey, ModelProfile | None] = field(default_factory=dict)  # its results
     media: MediaMemory | None = None  # if the call has any
     is_corrected: bool = True  # whether to add by how much real forwards exceeded the probes
-    _children: dict[object, ChildBytes] = field(default_factory=dict, init=False)
-    _sized: dict[object, tuple[Terms, Peaks]] = field(default_factory=dict, init=False)
+    _known: _Known = field(default_factory=_Known)  # which copies of this model share
     _gradient_bytes: dict[tuple[_Keys, _Keys], int] = field(default_factory=dict, init=False)
 
     def plan(self, children: Sequence[Child], bound: Bound) -> PlanBytes:
@@ -102,11 +115,12 @@ class PlanMemory:
         forward = between_forwards = encoders.forward
         level, outputs = encoders.retained, 0
         trained, any_is_kept = [], False
+        corrections: dict[tuple[ForwardKey, int, int], tuple[int, int]] = {}
         for child, cost in zip(children, costs, strict=True):
-            excess = in_forward = 0
-            for model in self.profiles(child) if self.is_corrected else ():
-                excess = max(excess, model.retained_excess.read(bound, [cost.forward]))
-                in_forward = max(in_forward, model.forward_excess.read(bound, [cost.forward]))
+            alike = child.key, child.recomputed_layers, cost.forward
+            if alike not in corrections:
+                corrections[alike] = self._corrections(child, cost, bound)
+            excess, in_forward = corrections[alike]
             forward = max(forward, level + cost.forward + max(excess, in_forward))
             level += cost.retained
             outputs += cost.outputs
@@ -116,7 +130,7 @@ class PlanMemory:
                     level, any_is_kept = level + excess, True
             if not any_is_kept:
                 between_forwards = max(between_forwards, level)
-        joined = self._joining(children)
+        joined = self._joining(children, costs)
         forward = max(forward, level + joined.zeros + joined.largest)
         level, outputs = level + joined.zeros, outputs + joined.zeros
 
@@ -142,14 +156,18 @@ class PlanMemory:
         """One child's memory, without the corrections and without what other chunks add."""
         layers = child.recomputed_layers
         key = child.tree, child.replayed, child.head_replayed, child.offloaded, layers
-        if key not in self._children:
+        if key not in self._known.children:
+            tree, head_cost, heads = child.tree, self.heads[child.key], self._known.heads
             trains = child.grad and self.models[child.key].scaling.has_backward
-            peaks, head = self._peaks(child), self.heads[child.key]
-            cost = child_bytes(child, peaks, head, self.unsharded, trains=trains)
+            if tree not in heads:
+                specs = [request.spec for request in tree.requests]
+                heads[tree] = head_cost.of(specs, tree.shared.tolist(), tree.rows, trains)
+            peaks = self._peaks(child)
+            cost = child_bytes(child, peaks, head_cost, heads[tree], self.unsharded, trains=trains)
             if self.chunks and child.chunk:
                 cost = self.chunks.alone(child, cost)
-            self._children[key] = cost
-        return self._children[key]
+            self._known.children[key] = cost
+        return self._known.children[key]
 
     def activation_bytes(self, child: Child) -> int:
         """What the model saves for this child's backward, in its forward or in its replay."""
@@ -189,19 +207,33 @@ class PlanMemory:
         absent = self.without_gradient - self._gradients(frozenset(keys)).keys()
         return replace(self, without_gradient=absent)
 
-    def _joining(self, children: Sequence[Child]) -> _JoiningBytes:
-        chunks = [child for child in children if child.chunk]
+    def _corrections(self, child: Child, cost: ChildBytes, bound: Bound) -> tuple[int, int]:
+        """By how much the child may exceed the probes: in what it retains, and in its forward."""
+        retained = forward = 0
+        for model in self.profiles(child) if self.is_corrected else ():
+            retained = max(retained, model.retained_excess.read(bound, [cost.forward]))
+            forward = max(forward, model.forward_excess.read(bound, [cost.forward]))
+        return retained, forward
+
+    def _joining(self, children: Sequence[Child], costs: Sequence[ChildBytes]) -> _JoiningBytes:
         largest = zeros = gradients = 0
-        for request in requests_of(chunks):
-            output_bytes = self.head(request).output_bytes(request.spec)
-            largest = max(largest, output_bytes)
-            zeros += output_bytes
-            if request.grad:
-                gradients += self.head(request).output_gradient_bytes(request.spec)
-        for cost in map(self.child, chunks):
-            zeros -= cost.outputs
-            gradients -= cost.output_gradients
+        for child, cost in zip(children, costs, strict=True):
+            if child.chunk is None:
+                continue
+            zeros, gradients = zeros - cost.outputs, gradients - cost.output_gradients
+            if child.chunk.is_last:
+                whole = self._joining_of_no_pieces(child.chunk.whole)
+                largest = max(largest, whole.largest)
+                zeros, gradients = zeros + whole.zeros, gradients + whole.gradients
         return _JoiningBytes(largest, zeros, gradients)
+
+    def _joining_of_no_pieces(self, tree: PrefixTree) -> _JoiningBytes:
+        if tree not in self._known.joining:
+            head, specs = self.head(tree.requests[0]), [request.spec for request in tree.requests]
+            outputs = list(map(head.output_bytes, specs))
+            gradients = sum(map(head.output_gradient_bytes, specs)) if tree.grad else 0
+            self._known.joining[tree] = _JoiningBytes(max(outputs), sum(outputs), gradients)
+        return self._known.joining[tree]
 
     def _peaks(self, child: Child) -> Peaks:
         peaks = self._peaks_for_text(child)
@@ -237,25 +269,33 @@ class PlanMemory:
         return Peaks(*map(max, in_later_layers, peaks))
 
     def _at_the_size_of(self, child: Child, scaling: Scaling) -> tuple[Terms, Peaks]:
-        key = scaling, child.tree, child.offloaded
-        if key not in self._sized:
+        key, known = (scaling, child.tree, child.offloaded), self._known
+        if key not in known.sized:
             terms = scaling.terms_of(child)
-            attention = [self.attention_bytes(call, child) for call in scaling.attention_calls]
-            self._sized[key] = terms, scaling.peaks(terms, attention)
-        return self._sized[key]
+            calls = scaling.attention_calls, child.tree, child.offloaded  # probes share them
+            if calls not in known.attention:
+                known.attention[calls] = [self.attention_bytes(call, child) for call in calls[0]]
+            attention = known.attention[calls]
+            size = scaling, *terms.values(), *attention
+            if size not in known.peaks:
+                known.peaks[size] = scaling.peaks(terms, attention)
+            known.sized[key] = terms, known.peaks[size]
+        return known.sized[key]
 
     def _backward(self, trained: Sequence[TrainedChild], encoders: EncoderBytes) -> _BackwardBytes:
         """Follows backward through the children, last to first, and then through the encoders. At
         each child, `gradients` are the parameter gradients alive so far, and `freed` is what the
         later children have freed."""
-        waiting = Counter(child.key for child, _, _ in trained)
-        done: _Keys = frozenset()
+        firsts = {child.key: place for place, (child, _, _) in reversed(list(enumerate(trained)))}
+        waiting, done = frozenset(firsts), frozenset[ForwardKey]()
         peak = alone = most_gradients = gradients = freed = 0
         before_replays = []
-        for child, cost, excess in reversed(trained):
-            waiting -= Counter([child.key])
-            done |= {child.key}
-            gradients_after = self._live_gradients(done, frozenset(waiting))
+        for place, (child, cost, excess) in reversed(list(enumerate(trained))):
+            key, gradients_after = child.key, gradients
+            if key not in done or place == firsts[key]:
+                done |= {key}
+                waiting -= {key} if place == firsts[key] else set()
+                gradients_after = self._live_gradients(done, waiting)
             own = min(cost.backward + max(0, gradients_after - gradients), cost.first_backward)
             most_gradients = max(most_gradients, gradients_after)
             if child.replayed:

@@ -9,9 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from trainer_rank.cost.bounds import Corrections
 from trainer_rank.cost.loss_profile import LossMemory, LossProfile, OutputSignature
-from trainer_rank.cost.profile_keys import item_key
 from trainer_rank.cost.scaling import Scaling
-from trainer_rank.requests import Request
 
 MAX_FLOORS = 1024
 _MAX_MODES = 64
@@ -53,9 +51,9 @@ class Floors:
     def find(self, key: str) -> Floor | None:
         return self._floors.get(key)
 
-    def loss_memory(self, requests: Iterable[Request]) -> LossMemory | None:
-        """The most that the loss took for this item, on any plan that has a floor."""
-        return self._losses.get(item_key(requests)) if self._losses else None
+    def loss_memory(self, item: str) -> LossMemory | None:
+        """The most that the loss took for the item with this key, on any plan that has a floor."""
+        return self._losses.get(item)
 
     def record(self, floor: Floor) -> bool:
         """Returns False if the table is full and this plan is not in it."""

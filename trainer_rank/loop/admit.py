@@ -19,10 +19,12 @@ that the measurements allow (`Bound.UPPER`), but refused only by what they prove
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import NamedTuple
 
-from trainer_rank.cost.bounds import Bound
+from trainer_rank.cost.bounds import Bound, is_at_least
 from trainer_rank.cost.loss_profile import signature_entry, signature_of
 from trainer_rank.cost.memory_model import MemoryModel, ready_for_a_retained_graph
 from trainer_rank.memory.cuda import Fragmentation
@@ -38,6 +40,8 @@ _BULKY_FRACTION = 1 / 8
 _NEGLIGIBLE_LEFTOVERS = 0.02
 # How much of the spare memory a plan in the smallest chunks may take for larger ones.
 _SHARE_FOR_SPEED = 1 / 8
+# A refusal is for the item that lacks most memory, to within this fraction of what that one needs.
+_NEARLY_THE_WORST = 1 / 32
 
 
 @dataclass(frozen=True)
@@ -197,8 +201,7 @@ def admit_next(
     if pending.is_untouched and len(queue.order) > 1:
         refused, before_gradients = _check_all(queue, memory, limits.limit_bytes)
         if refused:
-            worst = max(refused.values(), key=lambda admission: admission.missing_bytes)
-            return replace(worst, also_refused=frozenset(refused))
+            return replace(_worst_of(refused, queue, memory), also_refused=frozenset(refused))
         # 2. Items that fit only while no gradients exist run first, and together. They are planned
         # again, with the aims and the loss's upper bound. If that leaves one out, the check's own
         # plan runs, since that item could never run later.
@@ -219,6 +222,8 @@ def admit_next(
 
     # 5. A refusal also names the other items that would not fit even if the loop held nothing.
     emptied_bytes = limits.limit_bytes + limits.held_output_bytes + limits.leftover_bytes
+    if len(queue.order) == 1:
+        return admission
     refused, _ = _check_all(queue, memory, emptied_bytes)
     return replace(admission, also_refused=frozenset(refused))
 
@@ -295,10 +300,15 @@ def _plan(queue: Queue, memory: MemoryModel, limits: Limits) -> Admission:
     return admission
 
 
-def _search(queue: Queue, memory: MemoryModel, limits: Limits, aim_bytes: int) -> Admission:
+def _search(
+    queue: Queue, memory: MemoryModel, limits: Limits, aim_bytes: int = UNLIMITED_BYTES
+) -> Admission:
     """Asks the planner for a plan within both the limit and this aim, or else for its smallest."""
-    within_bytes = min(aim_bytes, limits.limit_bytes + memory.freed_output_bytes)
-    return Admission(plan_micro_batch(queue, memory, within_bytes), queue, memory, limits)
+    available_bytes = limits.limit_bytes + memory.freed_output_bytes
+    # A refusal quotes the smallest plan by the lower bound. By the upper, it only has to run.
+    asked = replace(queue, most_bytes=available_bytes) if memory.bound is Bound.UPPER else queue
+    plan = plan_micro_batch(asked, memory, min(aim_bytes, available_bytes))
+    return Admission(plan, queue, memory, limits)
 
 
 def _with_larger_chunks(smallest: Admission, most_spare_bytes: int) -> Admission:
@@ -331,7 +341,9 @@ def _with_the_measured_loss(too_large: Admission) -> Admission:
     smallest = _search(queue, memory, limits, aim_bytes=0)  # no plan is within that aim
     if not smallest.fits:
         # That search stops within 1/64 of the smallest plan, so it may miss one that just fits.
-        return _search(queue, memory, limits, aim_bytes=UNLIMITED_BYTES)
+        if not _search(replace(queue, first_fit_wins=True), memory, limits).fits:
+            return smallest
+        return _search(queue, memory, limits)
     # No more can be spare than a plan may aim for.
     gradient_bytes = smallest.plan.estimate.gradient_bytes
     return _with_larger_chunks(smallest, limits.lowest_aim_bytes(gradient_bytes, split=False))
@@ -357,64 +369,126 @@ def _a_smaller_item(
             return
 
 
+class _Check(NamedTuple):
+    """The memory that an item is checked against."""
+
+    memory: MemoryModel
+    limits: Limits
+
+    def passes(self, queue: Queue, index: int) -> bool:
+        return admit(queue.to_check(index), *self).fits
+
+
 def _check_all(
     queue: Queue, memory: MemoryModel, limit_bytes: int
-) -> tuple[dict[int, Admission], Admission | None]:
+) -> tuple[dict[int, _Check], Admission | None]:
     """Checks every item against the memory that it will have when its turn comes.
 
     That is less than there is now: the first backward makes the parameter gradients, and they stay.
-    Returns the refusal of each item that cannot fit, and one micro-batch of those that fit only
-    before the gradients exist, if there are any.
+    Returns the check that each item fails which cannot fit, and one micro-batch of those that fit
+    only before the gradients exist, if there are any.
     """
-    memory, limits = replace(memory, bound=Bound.LOWER), Limits(limit_bytes)
-    too_large = _too_large_beside_gradients(queue, memory, limit_bytes)
-    refused, only_first = {}, []
-    for index in queue.order:
-        if index in too_large:
-            alone = admit(queue.to_check(index), memory, limits)
-            if alone.fits:
-                only_first.append(index)
-            else:
-                refused[index] = alone
+    memory = replace(memory, bound=Bound.LOWER)
+    keys = {
+        index: {(request.adapter, request.grad) for request in queue.items[index]}
+        for index in queue.order
+        if queue.items[index]
+    }
+    users = Counter(key for own in keys.values() for key in own)
+
+    def later(index: int) -> _Check:
+        """Once the other items have made their gradients."""
+        keys_of_others = users - Counter(keys[index])
+        reserved_bytes = memory.plan_memory.new_gradients(keys_of_others)
+        limits = Limits(
+            max(0, limit_bytes - reserved_bytes), reserved_gradient_bytes=reserved_bytes
+        )
+        return _Check(memory.after_backward(keys_of_others), limits)
+
+    now = _Check(memory, Limits(limit_bytes))
+    too_large = _failing(keys, queue, memory, lambda index: later(index).passes(queue, index))
+    failing_now = _failing(too_large, queue, memory, lambda index: now.passes(queue, index))
+    refused = dict.fromkeys(failing_now, now)
+    only_first = [index for index in too_large if index not in refused]
     if not only_first:
         return refused, None
     together = replace(queue.only([*_empty_items(queue), *only_first]), is_last_chance=True)
-    first = admit(together, memory, limits)
-    refused |= {index: too_large[index] for index in only_first if index not in first.plan.items}
+    first = admit(together, *now)
+    refused |= {index: later(index) for index in only_first if index not in first.plan.items}
     return refused, first
 
 
-def _too_large_beside_gradients(
-    queue: Queue, memory: MemoryModel, limit_bytes: int
-) -> dict[int, Admission]:
-    """The items that do not fit once the other items have made their gradients.
+def _worst_of(checks: Mapping[int, _Check], queue: Queue, memory: MemoryModel) -> Admission:
+    """The refusal of the item that lacks most, with its smallest plan. That plan takes a long
+    search, so the others are only asked whether the memory that this one lacks would do."""
+    worst: Admission | None = None
 
-    Planning every item of a large call would take too long. Memory does not fall as an item grows,
-    so one that is smaller in every respect than another that fits is not planned.
+    def make_room_for(index: int) -> bool:
+        nonlocal worst
+        check = checks[index]
+        if worst is not None:
+            more_bytes = worst.missing_bytes + int(_NEARLY_THE_WORST * worst.plan.required_bytes)
+            roomier = _Check(check.memory, Limits(check.limits.limit_bytes + more_bytes))
+        if worst is None or not roomier.passes(queue, index):
+            worst = admit(queue.only([index]), *check)
+        return True
+
+    _failing(checks, queue, memory, make_room_for)  # so none fails, and smaller ones are skipped
+    assert worst is not None
+    return worst
+
+
+def _failing(
+    indices: Collection[int], queue: Queue, memory: MemoryModel, passes: Callable[[int], bool]
+) -> list[int]:
+    """The items that do not pass a check of their memory, in the order given.
+
+    Planning every item of a large call would take too long. Memory does not fall as an item grows.
+    So one that is smaller in every respect than another that passes is not planned. Nor is one that
+    is larger than another that fails, branch for branch. The largest are asked first, and once one
+    has failed the rest are bisected.
     """
-    sizes = {index: _sizes(index, queue, memory) for index in queue.order if queue.items[index]}
-    keys = {
-        index: {(request.adapter, request.grad) for request in queue.items[index]}
-        for index in sizes
-    }
-    users = Counter(key for own in keys.values() for key in own)
-    fitting: defaultdict[Hashable, list[tuple[int, ...]]] = defaultdict(list)
-    too_large = {}
-    for index in sorted(sizes, key=sizes.__getitem__, reverse=True):
+    sizes = {index: _sizes(index, queue, memory) for index in indices}
+    order = sorted(sizes, key=sizes.__getitem__, reverse=True)
+    passed: defaultdict[Hashable, list[int]] = defaultdict(list)
+    failed: defaultdict[Hashable, list[int]] = defaultdict(list)
+    failing: set[int] = set()
+
+    @cache
+    def branches(index: int) -> list[int]:
+        trees = queue.cuts.trees(queue.prefixes, tuple(queue.items[index]))
+        return sorted((rows for tree in trees for rows in tree.branch_rows()), reverse=True)
+
+    def covers(index: int, other: int) -> bool:
+        is_larger = is_at_least(sizes[index], sizes[other])
+        return is_larger and all(map(int.__ge__, branches(index), branches(other)))
+
+    def fails(index: int) -> bool:
         item = queue.items[index]
-        alike = fitting[frozenset((request.adapter, signature_entry(request)) for request in item)]
-        is_smaller = any(all(map(int.__le__, sizes[index], other)) for other in alike)
-        if is_smaller and memory.profile.floors.loss_memory(item) is None:
-            continue
-        keys_of_others = users - Counter(keys[index])
-        reserved_bytes = memory.plan_memory.new_gradients(keys_of_others)
-        later = Limits(max(0, limit_bytes - reserved_bytes), reserved_gradient_bytes=reserved_bytes)
-        admission = admit(queue.to_check(index), memory.after_backward(keys_of_others), later)
-        if admission.fits:
-            alike.append(sizes[index])
-        else:
-            too_large[index] = admission
-    return too_large
+        kind = frozenset((request.adapter, signature_entry(request)) for request in item)
+        has_floors = memory.loss_in_floors(item) is not None
+        if not has_floors and any(is_at_least(sizes[o], sizes[index]) for o in passed[kind]):
+            return False
+        if any(covers(index, other) for other in failed[kind]):
+            return True
+        if passes(index):
+            passed[kind].append(index)
+            return False
+        if len(kind) == 1 and not has_floors and all(request.media is None for request in item):
+            failed[kind].append(index)  # nothing but its sizes can have made it fail
+        return True
+
+    spans = [range(len(order))]
+    while spans:
+        if span := spans.pop():
+            place = span[len(span) // 2 if failing else 0]
+            larger, smaller = range(span.start, place), range(place + 1, span.stop)
+            if fails(order[place]):
+                failing.add(order[place])
+                spans += larger, smaller
+            else:
+                spans += smaller, larger
+    return [index for index in indices if index in failing]
 
 
 def _sizes(index: int, queue: Queue, memory: MemoryModel) -> tuple[int, ...]:

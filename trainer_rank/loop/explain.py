@@ -5,19 +5,20 @@ that this change alone would be enough. The other errors are for memory that rea
 """
 
 import gc
-from bisect import bisect_left
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import groupby
 
+import numpy as np
 import torch
 
 from trainer_rank.carry import offload
 from trainer_rank.carry.offload import Offload
 from trainer_rank.carry.stores import whole_slabs
-from trainer_rank.cost.bounds import Bound
+from trainer_rank.cost.bounds import Bound, is_at_least
 from trainer_rank.cost.loss_profile import signature_of
-from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.errors import TrainerRankMemoryError, TrainerRankPartialExecutionError
 from trainer_rank.loop.admit import UNLIMITED_BYTES, Admission, Limits, admit
 from trainer_rank.loop.budget import Budget
@@ -25,9 +26,10 @@ from trainer_rank.loop.learn import HeldMemory
 from trainer_rank.memory.free import free_bytes
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.layers import Checkpointing
+from trainer_rank.planning.batching import largest_count
 from trainer_rank.planning.chunks import cut_into_chunks
 from trainer_rank.planning.plan import MARGIN_PERCENT, Child, Estimate, Plan, requests_of
-from trainer_rank.planning.tree import PrefixIndex
+from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Request
 from trainer_rank.utils.sizes import format_at_least, format_bytes
 
@@ -37,6 +39,9 @@ _STEP_IN_BODY = 0.9, 2
 _SLACK = 0.05  # with more memory the model gets a larger probe, which moves the estimate a little
 # Where more than this fraction of the weights is trained, an adapter would save most gradients.
 _FULL_TRAINING = 0.5
+# A plan of many children or requests is dear to estimate, so its lengths are tried in steps of 1%.
+_FEW_PARTS, _LENGTH_STEP = 128, 1.01
+_LOG_SCALE = 2**20  # makes a logarithm a whole number
 _TURN_CHECKPOINTING_ON = {
     Checkpointing.OFF: "Use activation checkpointing, with the model in train mode.",
     Checkpointing.IDLE_IN_EVAL_MODE: (
@@ -183,7 +188,8 @@ class Refusal:
             largest_leftover_bytes=memory.largest_leftover_bytes,
         )
         roomy = replace(memory, offload_limit_bytes=UNLIMITED_BYTES)
-        admission = admit(refused.queue.only(refused.plan.items), roomy, without_aims)
+        queue = replace(refused.queue.only(refused.plan.items), first_fit_wins=True)
+        admission = admit(queue, roomy, without_aims)
         nbytes = admission.plan.estimate.offloaded_bytes
         return nbytes if admission.fits and nbytes > memory.offload_limit_bytes else 0
 
@@ -232,7 +238,7 @@ class _Remedies:
         by_tree = groupby(
             self._children, lambda child: child.chunk.whole if child.chunk else child.tree
         )
-        self._runs = [list(run) for _, run in by_tree]
+        self._runs = {tree: list(run) for tree, run in by_tree}
 
     def that_help(self) -> Iterator[str]:
         unlearned = self._memory.unlearned()
@@ -242,7 +248,7 @@ class _Remedies:
                 "What was measured in earlier micro-batches is in the way. If the loop body has "
                 "become lighter since, or that was a one-off, call reset_profile()."
             )
-        if has_logits and self._fits_with(_without_logits, unlearned):
+        if has_logits and self._fits(unlearned.estimate(self._with(_without_logits))):
             yield "Ask for hidden_states in place of logits and use map_logits(), or ask for top_k."
         if len(self._requests) > 1 and self._each_request_fits():
             yield "If the loss does not couple this item's requests, pass each as an item."
@@ -260,39 +266,46 @@ class _Remedies:
     def _fits(self, estimate: Estimate) -> bool:
         return estimate.required_bytes <= self._admission.available_bytes
 
-    def _fits_with(self, change: Callable[[Request], Request], memory: MemoryModel) -> bool:
-        """Whether the same plan fits when `change` is made to every request."""
-        children = [
-            child
-            for run in self._runs
-            for child in self._run_like(run, [change(request) for request in requests_of(run)])
-        ]
-        return self._fits(memory.estimate(children))
+    def _with(self, change: Callable[[Request], Request]) -> list[Child]:
+        """The same plan for changed requests. `change` may take tokens off their ends."""
+        children: list[Child] = []
+        for tree, run in self._runs.items():
+            requests = tuple(map(change, tree.requests))
+            lengths = np.array([len(request.tokens) for request in requests])
+            changed = PrefixTree(requests, np.minimum(tree.shared, lengths), tree.packed)
+            children += self._run_like(run, changed)
+        return children
 
-    def _run_like(self, run: Sequence[Child], requests: Sequence[Request]) -> Iterator[Child]:
-        """Children for other requests, which save memory in the ways that those of `run` do."""
+    def _run_like(self, run: Sequence[Child], tree: PrefixTree) -> list[Child]:
+        """Children for another tree, which save memory in the ways that those of `run` do."""
         first, last, rows = run[0], run[-1], max(child.tree.rows for child in run)
-        packing = self._admission.queue.prefixes.packing
-        for tree in PrefixIndex(requests, packing).trees(requests):
-            if first.chunk is None or tree.rows <= rows:
-                yield replace(last, tree=tree, chunk=None, offloaded=False)
-                continue
-            for chunk in cut_into_chunks(tree, rows, keeps_media_whole=packing.keeps_media_whole):
-                yield replace(last if chunk.is_last else first, tree=chunk.pieces, chunk=chunk)
+        if first.chunk is None or tree.rows <= rows:
+            return [replace(last, tree=tree, chunk=None, offloaded=False)]
+        keeps_media_whole = self._admission.queue.prefixes.packing.keeps_media_whole
+        return [
+            replace(last if chunk.is_last else first, tree=chunk.pieces, chunk=chunk)
+            for chunk in cut_into_chunks(tree, rows, keeps_media_whole=keeps_media_whole)
+        ]
 
     def _each_request_fits(self) -> bool:
-        """Whether each request fits as an item of its own, beside the others' gradients."""
+        """Whether each request fits as an item of its own, beside the others' gradients. One that
+        is no larger than a request that fits is not estimated."""
         keys = {child.key for child in self._children}
         later = self._memory.after_backward(keys)
         limit = self._admission.available_bytes - self._memory.plan_memory.new_gradients(keys)
-
-        def fits_alone(run: Sequence[Child], request: Request) -> bool:
-            children = list(self._run_like(run, [request]))
-            if len(children) == 1:  # which has no other child to make room for
-                children = [replace(children[0], replayed=False, head_replayed=False)]
-            return later.estimate(children).required_bytes <= limit
-
-        return all(fits_alone(run, request) for run in self._runs for request in requests_of(run))
+        for tree, run in self._runs.items():
+            fitting: list[Request] = []
+            for request in sorted(tree.requests, key=lambda r: r.spec.sizes, reverse=True):
+                if any(_is_no_larger(request, other) for other in fitting):
+                    continue
+                [alone] = self._admission.queue.prefixes.trees([request])
+                children = self._run_like(run, alone)
+                if len(children) == 1:  # which has no other child to make room for
+                    children = [replace(children[0], replayed=False, head_replayed=False)]
+                if later.estimate(children).required_bytes > limit:
+                    return False
+                fitting.append(request)
+        return True
 
     def _fits_with_an_adapter(self) -> bool:
         parameters = self._model.parameters.values()
@@ -335,14 +348,30 @@ class _Remedies:
             return 0  # the loss has only been seen to fail, and may do so at any length
         cautious = replace(self._memory, bound=Bound.UPPER)
 
-        def too_long(length: int) -> bool:
-            return not self._fits_with(lambda request: _cut(request, length), cautious)
-
         longest = max(len(request.tokens) for request in self._requests)
         ends = (request.media.blocks[-1].stop for request in self._requests if request.media)
-        lengths = range(max(ends, default=1), longest)  # no cut may take a placeholder
-        fitting = bisect_left(lengths, True, key=too_long)
-        return lengths[fitting - 1] if fitting else 0
+        shortest = max(ends, default=1)  # no cut may take a placeholder
+        lengths: Sequence[int] = range(shortest, longest)
+        if len(self._children) + len(self._requests) > _FEW_PARTS:
+            steps = range(math.ceil(math.log(longest / shortest, _LENGTH_STEP)))
+            lengths = sorted({int(shortest * _LENGTH_STEP**step) for step in steps})
+
+        @cache
+        def required_bytes(place: int) -> int:
+            children = self._with(lambda request: _cut(request, lengths[place]))
+            return cautious.estimate(children).required_bytes
+
+        def fits(place: int) -> bool:
+            return required_bytes(place) <= self._admission.available_bytes
+
+        def spare(place: int) -> int:
+            """Memory goes as some power of the length, so its logarithm is the better guide."""
+            ratio = self._admission.available_bytes / required_bytes(place)
+            return math.floor(_LOG_SCALE * math.log(ratio))
+
+        if not lengths or not fits(0):
+            return 0
+        return lengths[largest_count(fits, spare, 0, len(lengths), guess=len(lengths) * 2 // 3)]
 
 
 def _list_of(refused: Sequence[int]) -> Iterator[str]:
@@ -362,13 +391,19 @@ def _without_logits(request: Request) -> Request:
     return replace(request, spec=replace(spec, logits=False, hidden_states=hidden_states))
 
 
+def _is_no_larger(request: Request, other: Request) -> bool:
+    spec, larger = request.spec, other.spec
+    is_alike = spec.kinds == larger.kinds and len(spec.sizes) == len(larger.sizes)
+    return is_alike and request.media is None and is_at_least(larger.sizes, spec.sizes)
+
+
 def _cut(request: Request, length: int) -> Request:
     """`request` with at most `length` tokens, and the outputs of its last positions."""
     spec = request.spec
     if spec.length <= length:
         return request
     last = spec.between(spec.length - length, spec.length)
-    return replace(request, tokens=request.tokens[:length], spec=last)
+    return request.with_part(request.tokens[:length], last)
 
 
 def _optimizer_state_bytes(model: CausalLM, device: torch.device) -> int:

@@ -2,10 +2,10 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
-from trainer_rank.planning.item import Children, PlanSearch, arrange, plan_item, within_cap
+from trainer_rank.planning.item import Children, Cuts, PlanSearch, arrange, plan_item, within_cap
 from trainer_rank.planning.plan import CostModel, Estimate, Plan, StopReason, TimeModel
 from trainer_rank.planning.tree import PrefixIndex, PrefixTree
 from trainer_rank.requests import Request
@@ -34,21 +34,37 @@ class Queue:
     first_fit_wins: bool = False
     # An item that is left out cannot run later, so speed and padding are no reasons to stop.
     is_last_chance: bool = False
+    most_bytes: int | None = None  # see `plan_item`
+    cuts: Cuts = field(default_factory=Cuts)
 
     def only(self, order: Sequence[int], because: StopReason = "memory") -> "Queue":
         """A queue of just these items. `because` is why the others are held back. The other
         settings go back to their defaults."""
         ends_for = because if len(order) < len(self.order) else self.ends_for
-        return Queue(order, self.items, self.prefixes, ends_for=ends_for)
+        return Queue(order, self.items, self.prefixes, ends_for=ends_for, cuts=self.cuts)
 
     def to_check(self, index: int) -> "Queue":
         """A queue for asking whether this item fits at all."""
-        return Queue([index], self.items, self.prefixes, first_fit_wins=True)
+        return Queue([index], self.items, self.prefixes, first_fit_wins=True, cuts=self.cuts)
+
+    def plan_alone(self, index: int, cost: CostModel, within_bytes: int) -> Plan:
+        """The plan for this item in a micro-batch of its own."""
+        return plan_item(
+            index,
+            self.items[index],
+            self.prefixes,
+            cost,
+            within_bytes,
+            first_fit_wins=self.first_fit_wins,
+            most_bytes=self.most_bytes,
+            cuts=self.cuts,
+        )
 
     def trees(self, start: int, stop: int) -> list[PrefixTree]:
         """The fewest trees for the items from one place in the queue to another."""
         indices = self.order[start:stop]
-        return self.prefixes.trees(request for index in indices for request in self.items[index])
+        requests = tuple(request for index in indices for request in self.items[index])
+        return self.cuts.trees(self.prefixes, requests)
 
 
 def order_items(items: Items, prefixes: PrefixIndex) -> list[int]:
@@ -80,14 +96,7 @@ def plan_micro_batch(queue: Queue, cost: CostModel, within_bytes: int) -> Plan:
     good = min(queue.guess, len(order))  # a count of items that is known to work
     if good <= empty_count + 1 or batches.obstacle(good):
         first, good = order[empty_count], empty_count + 1
-        alone = plan_item(
-            first,
-            items[first],
-            queue.prefixes,
-            cost,
-            within_bytes,
-            first_fit_wins=queue.first_fit_wins,
-        )
+        alone = queue.plan_alone(first, cost, within_bytes)
         alone = replace(alone, items=tuple(order[:good]))
         if alone.required_bytes > within_bytes or queue.first_fit_wins:
             return alone
@@ -173,9 +182,7 @@ class _UnsplitBatches:
             return None
         # A `for` loop still holds these outputs while the next item runs, so that must fit too.
         index, left_bytes = queue.order[count], self._within_bytes - plan.estimate.held_after_bytes
-        beside = plan_item(
-            index, queue.items[index], queue.prefixes, self._cost, left_bytes, first_fit_wins=True
-        )
+        beside = queue.to_check(index).plan_alone(index, self._cost, left_bytes)
         return None if beside.required_bytes <= left_bytes else "memory"
 
     def _faster_and_larger(self, plan: Plan) -> Plan | None:
@@ -308,11 +315,11 @@ def largest_count(
     """A count that works, while the next does not. `good` is known to work, and `bad` not to.
 
     Each try costs an estimate of a whole plan, and memory is nearly linear in the count. So after
-    the `guess`, each try aims at where a straight line would have no `spare_bytes` left. If a few
-    of those do not settle it, or something other than memory is in the way, a plain search takes
-    over.
+    the `guess`, each try aims at where a straight line through the last two would have no
+    `spare_bytes` left. If a few of those do not settle it, or something other than memory is in the
+    way, a plain search takes over.
     """
-    first, count = good, guess
+    before, count, untried_bad = good, guess, bad
     for _ in range(_AIMED_TRIES):
         if bad - good == 1:
             return good
@@ -323,8 +330,11 @@ def largest_count(
             bad = count
             if spare_bytes(count) >= 0:
                 break
-        each_bytes = max(1, (spare_bytes(first) - spare_bytes(count)) / (count - first))
-        count = min(count + int(spare_bytes(count) // each_bytes), _MOST_GROWTH * count)
+        each_bytes = max(1, (spare_bytes(before) - spare_bytes(count)) / (count - before))
+        aim = min(count + int(spare_bytes(count) // each_bytes), _MOST_GROWTH * count)
+        if aim < good or bad < min(aim, untried_bad):  # memory is far from linear here
+            aim = (good + bad) // 2
+        before, count = count, aim
 
     step = 1
     while good + step < bad and works(good + step):

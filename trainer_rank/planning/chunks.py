@@ -18,9 +18,11 @@ at position 3, and `f`, which starts at 2. The depth-first order makes the rest 
   on*. Its *exits* are the positions at which later pieces start from that run: here 2 and 3.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -70,30 +72,7 @@ class Chunk:
 def cut_into_chunks(
     tree: PrefixTree, max_rows: int, *, keeps_media_whole: bool = False
 ) -> list[Chunk]:
-    """Chunks of `max_rows`. The first has what is left over, because the last is the one that may
-    keep its activations. To keep an image whole, a chunk is shorter, or else is that image."""
-    rows, cuts = _Rows(tree), [tree.rows]
-    while cuts[-1]:
-        first = max(0, cuts[-1] - max_rows)
-        if keeps_media_whole and (block := rows.block_around(first)):
-            first = block.stop if block.stop < cuts[-1] else block.start
-        cuts.append(first)
-    chunks: list[Chunk] = []
-    path: list[Chunk] = []  # of the chunk that is made next
-    for first, stop in pairwise(reversed(cuts)):
-        chunk = rows.chunk(len(chunks), first, stop, path[-1] if path else None)
-        if chunks:
-            chunk.most_rows_before = max(chunks[-1].most_rows_before, chunks[-1].pieces.rows)
-        _add_exits(path, chunk.starts)
-        chunks.append(chunk)
-        if stop < tree.rows:
-            entry = rows.position(stop)
-            while path and path[-1].kept().start >= entry:
-                path.pop()
-            if (piece := _piece_before(chunk, entry)) is not None:
-                chunk.handed_on, chunk.exits = piece, [entry]
-                path.append(chunk)
-    return chunks
+    return Cutter(tree, keeps_media_whole).chunks(max_rows)
 
 
 def last_readers(chunks: Sequence[Chunk], window: int | None) -> dict[Chunk, Chunk]:
@@ -109,87 +88,142 @@ def last_readers(chunks: Sequence[Chunk], window: int | None) -> dict[Chunk, Chu
     return readers
 
 
-def _piece_before(chunk: Chunk, position: int) -> int | None:
-    """The piece that has the parent of the row after `chunk`, which is at this position.
+class _Span(NamedTuple):
+    """The positions that one request has in a chunk."""
 
-    In depth-first order, a row's parent is an ancestor of the row before it, or that row itself.
+    place: int  # of the request, in the order of the layout
+    start: int
+    stop: int
+    shared: int  # how many of them the span before it has too
+
+
+class Cutter:
+    """Cuts one tree, to as many sizes as a search tries. It makes each cut and each piece once.
+
+    It keeps the tree's requests in the order of its layout, and the rows that each of them adds.
     """
-    ends = np.cumsum(chunk.pieces.lengths - chunk.pieces.shared)
-    last = int(np.searchsorted(ends, chunk.pieces.rows))
-    return last if chunk.starts[last] < position else None
+
+    def __init__(self, tree: PrefixTree, keeps_media_whole: bool) -> None:
+        order, self._shared, _ = tree.branching
+        self._tree, self._requests = tree, [tree.requests[index] for index in order]
+        self._keeps_media_whole = keeps_media_whole
+        self._lengths: list[int] = tree.lengths[order].tolist()
+        self._stops = list(accumulate(tree.branch_rows()))
+        self._first_needed = [request.spec.first_needed for request in self._requests]
+        self._arrays = np.array([self._shared, self._first_needed])
+        self._cuts: dict[int, list[Chunk]] = {}
+        self._pieces: dict[tuple[int, ...], Request] = {}
+
+    def chunks(self, max_rows: int) -> list[Chunk]:
+        """Chunks of `max_rows`. The first has what is left over, because the last is the one that
+        may keep its activations. To keep an image whole, a chunk is shorter, or is that image."""
+        if max_rows not in self._cuts:
+            self._cuts[max_rows] = self._cut(max_rows)
+        return self._cuts[max_rows]
+
+    def last_chunk(self, max_rows: int) -> Chunk:
+        """The last of `chunks`, without the others. It can be estimated, but cannot run."""
+        stop = self._tree.rows
+        return self._chunk(1, self._first_row(stop, max_rows), stop, None)[0]
+
+    def _cut(self, max_rows: int) -> list[Chunk]:
+        cuts = [self._tree.rows]
+        while cuts[-1]:
+            cuts.append(self._first_row(cuts[-1], max_rows))
+        chunks: list[Chunk] = []
+        path: list[Chunk] = []  # of the chunk that is made next
+        for first, stop in pairwise(reversed(cuts)):
+            chunk, last_piece = self._chunk(len(chunks), first, stop, path[-1] if path else None)
+            if chunks:
+                chunk.most_rows_before = max(chunks[-1].most_rows_before, chunks[-1].pieces.rows)
+            _add_exits(path, chunk.starts)
+            chunks.append(chunk)
+            if not chunk.is_last:
+                entry = self._position(stop)
+                while path and path[-1].kept().start >= entry:
+                    path.pop()
+                # In depth-first order, a row's parent is the row before it, or an ancestor of that.
+                if chunk.starts[last_piece] < entry:
+                    chunk.handed_on, chunk.exits = last_piece, [entry]
+                    path.append(chunk)
+        return chunks
+
+    def _first_row(self, stop: int, max_rows: int) -> int:
+        """Where the chunk begins that ends before the row `stop`."""
+        row = max(0, stop - max_rows)
+        media = self._requests[self._adder(row)].media if self._keeps_media_whole else None
+        for block in media.blocks if media else ():
+            if block.start < (position := self._position(row)) < block.stop:
+                after = row + block.stop - position
+                return after if after < stop else row + block.start - position
+        return row
+
+    def _chunk(self, index: int, first: int, stop: int, parent: Chunk | None) -> tuple[Chunk, int]:
+        """The chunk of these rows, and the piece that adds the last of them."""
+        spans = list(self._adding_spans(first, stop))
+        last_piece = len(spans) - 1
+        spans += self._following_spans(spans[-1])
+        pieces, owners = zip(*map(self._piece, spans), strict=True)
+        chunk = Chunk(
+            whole=self._tree,
+            index=index,
+            is_last=stop == self._tree.rows,
+            pieces=PrefixTree(pieces, np.array([span.shared for span in spans]), packed=True),
+            starts=np.array([span.start for span in spans]),
+            owners=owners,
+            parent=parent,
+        )
+        return chunk, last_piece
+
+    def _adding_spans(self, first: int, stop: int) -> Iterator[_Span]:
+        """The spans from the request that adds the first row to the one that adds the last. Two
+        requests share the least of what each neighbouring pair between them shares."""
+        low, high = self._adder(first), self._adder(stop - 1)
+        start, common = self._position(first), 0
+        for place in range(low, high + 1):
+            length, shared = self._lengths[place], self._shared[place]
+            start, common = min(start, shared) if place > low else start, min(common, shared)
+            end = length if place < high else self._position(stop - 1) + 1
+            if length > shared or end > max(start, self._first_needed[place]):
+                yield _Span(place, start, end, max(0, min(common, end) - start))
+                common = end
+
+    def _following_spans(self, last: _Span) -> Iterator[_Span]:
+        """The spans of the later requests that have outputs among the rows of this one."""
+        after, start = last.place + 1, last.start
+        if after == len(self._shared) or self._shared[after] <= start:
+            return
+        shared, first_needed = self._arrays[:, after:]
+        stops = np.minimum(np.minimum.accumulate(shared), last.stop)
+        chosen = np.flatnonzero(stops > np.maximum(start, first_needed))
+        for place, stop in zip(chosen.tolist(), stops[chosen].tolist(), strict=True):
+            yield _Span(after + place, start, stop, stop - start)
+
+    def _piece(self, span: _Span) -> tuple[Request, Request | None]:
+        """The span as a request of its own, and its owner."""
+        place, start, stop = key = span[:3]
+        request, has_outputs = self._requests[place], stop > max(start, self._first_needed[place])
+        if key not in self._pieces:
+            spec = request.spec.between(start, stop) if has_outputs else OutputSpec(stop - start)
+            self._pieces[key] = request.with_part(request.tokens[start:stop], spec)
+        return self._pieces[key], request if has_outputs else None
+
+    def _position(self, row: int) -> int:
+        adder = self._adder(row)
+        return self._lengths[adder] - (self._stops[adder] - row)
+
+    def _adder(self, row: int) -> int:
+        """The request that adds this row to the tree."""
+        return bisect_right(self._stops, row)
 
 
 def _add_exits(path: list[Chunk], starts: Ints) -> None:
     ancestors = reversed(path)
     ancestor = next(ancestors, None)
-    for start in np.unique(starts[starts > 0])[::-1].tolist():
+    for start in sorted(set(starts.tolist()) - {0}, reverse=True):
         while ancestor is not None and ancestor.kept().start >= start:
             ancestor = next(ancestors, None)
         assert ancestor is not None
-        ancestor.exits = sorted({*ancestor.exits, start})
-
-
-class _Rows:
-    """A tree's requests in the order of its layout, and the rows that each of them adds."""
-
-    def __init__(self, tree: PrefixTree) -> None:
-        order, shared, _ = tree.branching
-        self._tree, self._requests = tree, [tree.requests[index] for index in order]
-        self._shared, self._lengths = np.array(shared), tree.lengths[order]
-        self._stops = np.cumsum(self._lengths - self._shared)
-        self._first_needed = np.array([request.spec.first_needed for request in self._requests])
-
-    def position(self, row: int) -> int:
-        adder = self._adder(row)
-        return int(self._lengths[adder] - (self._stops[adder] - row))
-
-    def block_around(self, row: int) -> range | None:
-        """The rows of the placeholders that a cut before this row would part, if it would."""
-        media, position = self._requests[self._adder(row)].media, self.position(row)
-        for block in media.blocks if media else ():
-            if block.start < position < block.stop:
-                return range(row + block.start - position, row + block.stop - position)
-        return None
-
-    def chunk(self, index: int, first: int, stop: int, parent: Chunk | None) -> Chunk:
-        low, high = self._adder(first), self._adder(stop - 1)
-        # From the request that adds a row onwards, each has as much of that row's path as all of
-        # the requests in between do.
-        starts = np.minimum.accumulate([self.position(first), *self._shared[low + 1 :]])
-        beyond = np.minimum.accumulate([self.position(stop - 1) + 1, *self._shared[high + 1 :]])
-        stops = np.concatenate([self._lengths[low:high], beyond])
-        has_outputs = stops > np.maximum(starts, self._first_needed[low:])
-        adds_rows = np.zeros_like(has_outputs)
-        adds_rows[: high + 1 - low] = (self._lengths > self._shared)[low : high + 1]
-        chosen = np.flatnonzero(has_outputs | adds_rows)
-
-        # Two pieces share the least of what each neighbouring pair between them shares.
-        with_next = np.append(self._shared[low + 1 :], 0)
-        common = np.minimum.reduceat(with_next[: chosen[-1] + 1], chosen)[:-1]
-        starts, stops, has_outputs = starts[chosen], stops[chosen], has_outputs[chosen]
-        common = np.minimum(common, np.minimum(stops[1:], stops[:-1]))
-        shared = np.concatenate([[0], np.maximum(0, common - starts[1:])])
-
-        requests = [self._requests[low + place] for place in chosen.tolist()]
-        pieces = map(_piece, requests, starts.tolist(), stops.tolist(), has_outputs.tolist())
-        owners = (
-            request if has else None for request, has in zip(requests, has_outputs, strict=True)
-        )
-        return Chunk(
-            whole=self._tree,
-            index=index,
-            is_last=stop == self._tree.rows,
-            pieces=PrefixTree(tuple(pieces), shared, packed=True),
-            starts=starts,
-            owners=tuple(owners),
-            parent=parent,
-        )
-
-    def _adder(self, row: int) -> int:
-        """The request that adds this row to the tree."""
-        return int(np.searchsorted(self._stops, row, side="right"))
-
-
-def _piece(request: Request, start: int, stop: int, has_outputs: bool) -> Request:
-    spec = request.spec.between(start, stop) if has_outputs else OutputSpec(stop - start)
-    return replace(request, tokens=request.tokens[start:stop], spec=spec)
+        place = bisect_left(ancestor.exits, start)
+        if start not in ancestor.exits[place : place + 1]:
+            ancestor.exits.insert(place, start)

@@ -9,9 +9,10 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import groupby, product
+from itertools import chain, groupby, product, takewhile
+from typing import NamedTuple
 
-from trainer_rank.planning.chunks import Chunk, cut_into_chunks
+from trainer_rank.planning.chunks import Chunk, Cutter
 from trainer_rank.planning.plan import Child, CostModel, EncoderPlan, Estimate, Plan, with_margin
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex, PrefixTree
 from trainer_rank.requests import Request
@@ -28,6 +29,19 @@ _MOST_CHUNKS = 1024  # of one tree
 # plan that its floor has ruled out does not come back with one row less.
 _SIZES_PER_DOUBLING = 8
 _NEGLIGIBLE = 64  # smaller chunks are not worth their time if they can save less than 1/64
+# If the leanest chunks miss a limit by more than 1/32 of it, no others are taken to fit.
+_NEAR_MISS = 32
+
+
+class Cuts:
+    """Makes the trees of items, and their parts, once for all the searches of one admission. A cost
+    model knows a child by its tree, so it works out each of these once too."""
+
+    def __init__(self) -> None:
+        self.trees = cache(PrefixIndex.trees)
+        self.halves = cache(PrefixTree.halves)
+        self.pieces = cache(PrefixTree.pieces)
+        self.cutter = cache(Cutter)
 
 
 def plan_item(
@@ -38,9 +52,13 @@ def plan_item(
     within_bytes: int,
     *,
     first_fit_wins: bool = False,
+    most_bytes: int | None = None,
+    cuts: Cuts | None = None,
 ) -> Plan:
     """The fastest plan that fits or, if none does, the smallest. A caller that only asks whether
-    the item fits saves most of the search with `first_fit_wins`.
+    the item fits saves most of the search with `first_fit_wins`. It gets any plan that fits or, if
+    none does, any other. `most_bytes` is for a caller that has no use for a smallest plan which
+    takes more than that even without its loss.
 
     The candidates are:
 
@@ -52,20 +70,22 @@ def plan_item(
     Splits come last because they are the dearest to search, and the others rule most of them out.
     If a trained encoder has to save memory too, all this is repeated for each way that it can.
     """
-    whole = prefixes.trees(requests)
-    coarsest = _split_to_cap(whole, prefixes.packing.max_child_tokens)
+    cuts = cuts or Cuts()
+    whole = cuts.trees(prefixes, tuple(requests))
+    coarsest = _split_to_cap(whole, prefixes.packing.max_child_tokens, cuts)
     is_capped = len(coarsest) > len(whole)
     search = PlanSearch((item,), cost, within_bytes, first_fit_wins=first_fit_wins)
     has_media = any(tree.has_media for tree in whole)
     for encoder in cost.encoder_plans(requests) if has_media else [(EncoderPlan.KEPT, 0)]:
         search.encoder = encoder
         has_room = search.try_plan(arrange(coarsest))
+        lasting_bytes = search.latest.lasting_bytes
         if is_capped or not has_room:
             search.try_recomputing(coarsest)
             if not search.is_over and cost.can_chunk:
-                _try_chunks(search, whole, prefixes.packing)
+                _try_chunks(search, _Chunked(whole, prefixes.packing, cost, cuts))
         if not has_room and not search.is_over:
-            _try_splits(search, coarsest)
+            _try_splits(search, coarsest, lasting_bytes, most_bytes, cuts)
         if has_room or search.is_over:
             break
 
@@ -83,7 +103,8 @@ def plan_leanest(
     shorter search than `plan_item`, for a caller that asks about many lengths."""
     search = PlanSearch((0,), cost, within_bytes, first_fit_wins=True)
     search.try_plan(arrange(trees, layers=cost.recomputable_layers))
-    _try_chunks(search, trees, packing, only_leanest=True)
+    chunked = _Chunked(trees, packing, cost, Cuts())
+    _try_largest_chunks(search, chunked.sizes, partial(chunked.children, chunked.ways[-1]), True)
     return search.result
 
 
@@ -114,7 +135,7 @@ class PlanSearch:
         self.latest = Estimate(0)
         self.encoder = EncoderPlan.KEPT, 0
         self._items, self.cost, self.within_bytes = items, cost, within_bytes
-        self._time_to_beat, self._first_fit_wins = time_to_beat, first_fit_wins
+        self._time_to_beat, self.first_fit_wins = time_to_beat, first_fit_wins
 
     @property
     def result(self) -> Plan:
@@ -129,6 +150,11 @@ class PlanSearch:
 
     def too_slow(self, children: Children) -> bool:
         return self._time_to_beat is not None and self._time(children) >= self._time_to_beat
+
+    def least_bytes(self, children: Children) -> int:
+        """The least that a candidate requires if it has these children, or larger ones."""
+        estimate = self.cost.estimate(self._with_encoder(children))
+        return with_margin(estimate.peak_bytes - estimate.loss_bytes)
 
     def try_plan(self, children: Children) -> bool:
         """Returns whether this candidate fits."""
@@ -172,15 +198,19 @@ class PlanSearch:
     def _time(self, children: Children) -> int:
         return self.cost.time.of(children) + self.encoder[1]
 
-    def _estimate(self, children: Children) -> Plan:
+    def _with_encoder(self, children: Children) -> Children:
         if encoder := self.encoder[0]:
-            children = tuple(replace(child, encoder=encoder) for child in children)
+            return tuple(replace(child, encoder=encoder) for child in children)
+        return children
+
+    def _estimate(self, children: Children) -> Plan:
+        children = self._with_encoder(children)
         plan = Plan(self._items, children, self.cost.estimate(children))
         self.latest = plan.estimate
         if self._fits(plan):
             if not self.too_slow(children):
                 self.fastest = plan
-                self._time_to_beat = 0 if self._first_fit_wins else self._time(children)
+                self._time_to_beat = 0 if self.first_fit_wins else self._time(children)
         # Plans tie when the loss sets their peak. A later one has more room in the other phases.
         elif self._can_offload(plan) and (
             self.smallest is None or plan.required_bytes <= self.smallest.required_bytes
@@ -246,21 +276,42 @@ def within_cap(tree: PrefixTree, max_child_tokens: int | None) -> bool:
     return max_child_tokens is None or tree.rows <= max_child_tokens or len(tree.requests) == 1
 
 
-def _split_to_cap(trees: _Split, max_child_tokens: int | None) -> _Split:
+def _split_to_cap(trees: _Split, max_child_tokens: int | None, cuts: Cuts) -> _Split:
     """The coarsest split that the cap allows."""
     while not all(within_cap(tree, max_child_tokens) for tree in trees):
         trees = [
             part
             for tree in trees
-            for part in ((tree,) if within_cap(tree, max_child_tokens) else tree.halves())
+            for part in ((tree,) if within_cap(tree, max_child_tokens) else cuts.halves(tree))
         ]
     return trees
 
 
-def _try_splits(search: PlanSearch, coarsest: _Split) -> None:
-    """Tries the halves of `coarsest`, their halves and so on, without replays and then with."""
+def _try_splits(
+    search: PlanSearch, coarsest: _Split, lasting_bytes: int, most_bytes: int | None, cuts: Cuts
+) -> None:
+    """Tries the halves of `coarsest`, their halves and so on, without replays and then with.
+
+    Each split takes the `lasting_bytes` of the whole, and what its longest request does alone. If
+    that is too much, only those are tried that may be the item's smallest plan.
+    """
+    if len(coarsest) == len(coarsest[0].requests) == 1:
+        return
+    most_layers = search.cost.recomputable_layers
+    longest = [max(coarsest, key=lambda tree: tree.longest).longest_alone()]
+    ways = (0, _no_head), (1, _no_head), (1, _every_head)
+    alone = (arrange(longest, replayed, most_layers, head) for replayed, head in ways)
+    alone_bytes = min(map(search.least_bytes, alone))
+    if most_bytes is not None and alone_bytes > most_bytes:
+        return
+    least_bytes = max(with_margin(lasting_bytes), alone_bytes)
+    if least_bytes > search.within_bytes:
+        if not search.first_fit_wins and least_bytes <= search.result.required_bytes:
+            _try_smallest_splits(search, [coarsest, *_ever_finer(coarsest, cuts)])
+        return
+
     splits = [coarsest]
-    for split in _ever_finer(coarsest):
+    for split in _ever_finer(coarsest, cuts):
         splits.append(split)
         children = arrange(split)
         if not search.too_slow(children):
@@ -270,22 +321,48 @@ def _try_splits(search: PlanSearch, coarsest: _Split) -> None:
             break
     if not any(tree.grad for tree in coarsest):
         return
-    for layers in sorted({0, search.cost.recomputable_layers}):
+    for layers in sorted({0, most_layers}):
         for replays_head in _heads_to_replay(coarsest):
             before = search.fastest
-            _try_replays(search, splits, layers, replays_head)
+            _try_replays(search, splits, layers, replays_head, cuts)
             if search.fastest is not before:  # replaying more heads would only be slower
                 break
 
 
-def _ever_finer(trees: _Split) -> Iterator[_Split]:
+def _try_smallest_splits(search: PlanSearch, splits: Sequence[_Split]) -> None:
+    """Replays every child. Finer children take less at a time, but each leaves its graph, so the
+    smallest split is the last before memory rises again. That is mostly the finest."""
+    splits = [split for split in splits if len(split) > 1]
+
+    @cache
+    def required_bytes(replays_head: _ReplaysHead, place: int) -> int:
+        split = splits[place]
+        search.try_plan(arrange(split, len(split), search.cost.recomputable_layers, replays_head))
+        return search.latest.required_bytes
+
+    def rises_after(replays_head: _ReplaysHead, place: int) -> bool:
+        return required_bytes(replays_head, place) < required_bytes(replays_head, place + 1)
+
+    for replays_head in _heads_to_replay(splits[0]):
+        rises, last = partial(rises_after, replays_head), len(splits) - 1
+        if not last:
+            required_bytes(replays_head, last)
+        elif rises(last - 1):
+            bisect_left(range(last), True, key=rises)
+
+
+def _ever_finer(trees: _Split, cuts: Cuts) -> Iterator[_Split]:
     while any(len(tree.requests) > 1 for tree in trees):
-        trees = [half for tree in trees for half in tree.halves()]
+        trees = [half for tree in trees for half in cuts.halves(tree)]
         yield trees
 
 
 def _try_replays(
-    search: PlanSearch, splits: Sequence[_Split], layers: int, replays_head: _ReplaysHead
+    search: PlanSearch,
+    splits: Sequence[_Split],
+    layers: int,
+    replays_head: _ReplaysHead,
+    cuts: Cuts,
 ) -> None:
     """Tries each split that can be made to fit, with the fewest replays."""
     coarsest = splits[0]
@@ -299,7 +376,7 @@ def _try_replays(
         return not search.try_plan(arrange(split, len(split), layers, replays_head))
 
     def cut(max_rows: int) -> _Split:
-        return [piece for tree in coarsest for piece in tree.pieces(max_rows)]
+        return [piece for tree in coarsest for piece in cuts.pieces(tree, max_rows)]
 
     usable = [split for split in splits if not is_too_coarse(split)]
     if not usable or search.is_over:
@@ -320,53 +397,104 @@ def _try_replays(
             search.try_until_settled(range(1, layers), partial(make, replayed))
 
 
-def _try_chunks(
-    search: PlanSearch,
-    trees: Sequence[PrefixTree],
-    packing: PackingOptions,
-    *,
-    only_leanest: bool = False,
-) -> None:
-    """Tries the largest chunks that fit, for each way of running them or only for the last."""
-    largest = max((tree.rows for tree in trees if _can_chunk(tree, packing)), default=0)
-    is_capped = any(len(tree.requests) > 1 for tree in trees)  # a lone request has no cap
-    sizes = _sizes(largest, packing.max_child_tokens if is_capped else None)
-    in_order = sorted(trees, key=lambda tree: (tree.grad, tree.rows))
+class _Way(NamedTuple):
+    """How chunks run."""
 
-    @cache
-    def parts(rows: int) -> list[_Part]:
-        return [part for tree in in_order for part in _cut(tree, rows, packing)]
+    layers: int
+    offloaded: bool
+    replays_head: _ReplaysHead
+    keeps_last: bool  # the last child is not replayed
 
-    def children(
-        offloaded: bool, layers: int, replays_head: _ReplaysHead, keeps_last: bool, rows: int
-    ) -> Children:
-        made = []
-        for place, (tree, chunk) in enumerate(parts(rows), 1):
-            replayed = tree.grad and not (keeps_last and place == len(parts(rows)))
-            child = Child(
-                tree,
-                replayed=replayed,
-                head_replayed=replayed and replays_head(tree),
-                recomputed_layers=layers if tree.grad else 0,
-                chunk=chunk,
-                offloaded=offloaded and chunk is not None,
-            )
-            made.append(child)
-        return tuple(made)
 
-    trains, heads = any(tree.grad for tree in trees), _heads_to_replay(trees)
-    offloading = (False, True) if search.cost.offload_limit_bytes else (False,)
-    layer_counts = sorted({0, search.cost.recomputable_layers})
-    if trains:
-        ways = list(product(layer_counts, offloading, heads, (True, False)))
-    else:
-        ways = list(product([0], offloading, heads[:1], (False,)))
-    if only_leanest:
-        ways = ways[-1:]
-    for layers, offloaded, replays_head, keeps_last in ways:
-        make = partial(children, offloaded, layers, replays_head, keeps_last)
-        is_lean = layers == layer_counts[-1] and replays_head is not heads[0] and not keeps_last
-        _try_largest_chunks(search, sizes, make, may_be_smallest=is_lean or not trains)
+class _Chunked:
+    """The candidates that run some trees in chunks: one for each of the `ways` and `sizes`. Both
+    are in order, from the fastest to the leanest."""
+
+    def __init__(
+        self, trees: Sequence[PrefixTree], packing: PackingOptions, cost: CostModel, cuts: Cuts
+    ) -> None:
+        self._trees = sorted(trees, key=lambda tree: (tree.grad, tree.rows))
+        self._packing, self._cuts = packing, cuts
+        self._cuttable = [tree for tree in trees if _can_chunk(tree, packing)]
+        largest = max((tree.rows for tree in self._cuttable), default=0)
+        is_capped = any(len(tree.requests) > 1 for tree in trees)  # a lone request has no cap
+        self.sizes = _sizes(largest, packing.max_child_tokens if is_capped else None)
+
+        self.trains, heads = any(tree.grad for tree in trees), _heads_to_replay(trees)
+        offloading = (False, True) if cost.offload_limit_bytes else (False,)
+        layer_counts = sorted({0, cost.recomputable_layers})
+        if self.trains:
+            ways = product(layer_counts, offloading, heads, (True, False))
+        else:
+            ways = product([0], offloading, heads[:1], (False,))
+        self.ways = list(map(_Way._make, ways))
+
+    def is_lean(self, way: _Way) -> bool:
+        """Whether it replays every child, with every layer recomputed."""
+        return way.layers == self.ways[-1].layers and not way.keeps_last
+
+    def children(self, way: _Way, rows: int) -> Children:
+        *others, last = (part for tree in self._trees for part in self._cut(tree, rows))
+        replayed = (_child(part, way, replayed=True) for part in others)
+        return *replayed, _child(last, way, replayed=not way.keeps_last)
+
+    def last_chunk(self, way: _Way, rows: int) -> Children:
+        """One of the `children` of a lean way, which is cut without cutting the rest."""
+        tree = max(self._cuttable, key=lambda tree: tree.rows)
+        chunk = self._cutter(tree).last_chunk(rows)
+        return (_child((chunk.pieces, chunk), way, replayed=True),)
+
+    def _cut(self, tree: PrefixTree, rows: int) -> list[_Part]:
+        if tree.rows > rows and tree in self._cuttable:
+            return [(chunk.pieces, chunk) for chunk in self._cutter(tree).chunks(rows)]
+        return [(piece, None) for piece in self._cuts.pieces(tree, rows)]
+
+    def _cutter(self, tree: PrefixTree) -> Cutter:
+        return self._cuts.cutter(tree, self._packing.keeps_media_whole)
+
+
+def _child(part: _Part, way: _Way, *, replayed: bool) -> Child:
+    tree, chunk = part
+    offloaded = way.offloaded and chunk is not None
+    if not tree.grad:
+        return Child(tree, chunk=chunk, offloaded=offloaded)
+    return Child(tree, replayed, replayed and way.replays_head(tree), way.layers, chunk, offloaded)
+
+
+def _try_chunks(search: PlanSearch, chunked: _Chunked) -> None:
+    """Tries the largest chunks that fit, for each way of running them."""
+    if search.first_fit_wins:
+        nearly = _nearly_fitting_chunks(search, chunked)
+        if nearly is None or search.try_plan(nearly.children):
+            return
+    for way in chunked.ways:
+        is_leanest = chunked.is_lean(way) and way.replays_head is not _no_head
+        may_be_smallest = not search.first_fit_wins and (is_leanest or not chunked.trains)
+        _try_largest_chunks(search, chunked.sizes, partial(chunked.children, way), may_be_smallest)
+
+
+def _nearly_fitting_chunks(search: PlanSearch, chunked: _Chunked) -> Plan | None:
+    """A plan that fits or nearly does, if there is one. The search is short: it tries only the lean
+    ways, and no size whose last chunk is too large even alone."""
+    within_bytes = search.within_bytes + search.within_bytes // _NEAR_MISS
+    near = PlanSearch((), search.cost, within_bytes, first_fit_wins=True)
+    near.encoder = search.encoder
+
+    def may_fit(way: _Way, doubling: list[int]) -> bool:
+        return near.least_bytes(chunked.last_chunk(way, doubling[-1])) <= within_bytes
+
+    for way in filter(chunked.is_lean, reversed(chunked.ways)):
+        # The smallest sizes come first, because their last chunks are the quickest to estimate.
+        doublings = takewhile(partial(may_fit, way), reversed(_doublings(chunked.sizes)))
+        sizes = sorted(chain.from_iterable(doublings), reverse=True)
+        _try_largest_chunks(near, sizes, partial(chunked.children, way), False)
+        if near.fastest:
+            break
+    return near.fastest
+
+
+def _doublings(sizes: Sequence[int]) -> list[list[int]]:
+    return [list(doubling) for _, doubling in groupby(sizes, key=int.bit_length)]
 
 
 def _try_largest_chunks(
@@ -378,8 +506,8 @@ def _try_largest_chunks(
     What one halving has gained says nothing of the next, so it goes by what no halving can save.
     An item's "smallest plan" is therefore the smallest that was tried, within about 1/64.
     """
-    for _, doubling in groupby(sizes, key=int.bit_length):
-        if search.try_until_settled(list(doubling), make):
+    for doubling in _doublings(sizes):
+        if search.try_until_settled(doubling, make):
             return
         least_bytes = with_margin(search.latest.lasting_bytes)
         if least_bytes > search.within_bytes:
@@ -403,10 +531,3 @@ def _sizes(tree_rows: int, max_child_tokens: int | None) -> list[int]:
     steps = range(_SIZES_PER_DOUBLING, 2 * _SIZES_PER_DOUBLING)
     round_sizes = (step << shift for shift in range(most.bit_length()) for step in steps)
     return [rows for rows in round_sizes if fewest <= rows <= most][::-1]
-
-
-def _cut(tree: PrefixTree, rows: int, packing: PackingOptions) -> list[_Part]:
-    if tree.rows > rows and _can_chunk(tree, packing):
-        chunks = cut_into_chunks(tree, rows, keeps_media_whole=packing.keeps_media_whole)
-        return [(chunk.pieces, chunk) for chunk in chunks]
-    return [(piece, None) for piece in tree.pieces(rows)]

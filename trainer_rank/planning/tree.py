@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -83,6 +84,8 @@ class PrefixTree:
     def branching(self) -> "Branching":
         """The order in which the tree is laid out. It is found by walking up from the leaves, and
         joining the subtrees that part at one depth."""
+        if len(self.requests) == 1:
+            return Branching([0], [0], [])
         forks = []
         open_forks: list[tuple[int, list[_Subtree]]] = []
         following = [*self.shared[1:].tolist(), -1]
@@ -131,6 +134,15 @@ class PrefixTree:
                 rows = length
         return [self._part(slice(*span)) for span in pairwise([*starts, len(self.requests)])]
 
+    def branch_rows(self) -> list[int]:
+        """The rows that each request adds to those before it in the layout."""
+        order, shared, _ = self.branching
+        return list(map(int.__sub__, self.lengths[order].tolist(), shared))
+
+    def longest_alone(self) -> "PrefixTree":
+        place = int(self.lengths.argmax())
+        return self._part(slice(place, place + 1))
+
     def _part(self, span: slice) -> "PrefixTree":
         shared = self.shared[span].copy()
         shared[0] = 0
@@ -149,7 +161,8 @@ class Branching(NamedTuple):
     forks: list[tuple[int, int]]  # the depth of each, and its rows off the longest branch
 
 
-class _Subtree(NamedTuple):
+@dataclass(slots=True)
+class _Subtree:
     longest: int
     rows: int  # from the root
     order: list[int]
@@ -157,11 +170,12 @@ class _Subtree(NamedTuple):
 
 
 def _join(parts: list[_Subtree], depth: int) -> _Subtree:
-    first, *others = sorted(parts, key=lambda part: -part.longest)
+    first, *others = sorted(parts, key=attrgetter("longest"), reverse=True)
     for part in others:
         first.order.extend(part.order)
         first.shared.extend((depth, *part.shared))
-    return first._replace(rows=first.rows + sum(part.rows - depth for part in others))
+        first.rows += part.rows - depth
+    return first
 
 
 class PrefixIndex:
