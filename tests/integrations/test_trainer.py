@@ -372,6 +372,17 @@ def test_a_model_that_would_differ_is_refused_by_name(model, collator, message):
         make(BudgetedTrainer, model(), collator).train()
 
 
+def test_left_padding_that_first_comes_in_a_later_step_is_refused_there():
+    def collate(rows):
+        return padding("left" if trainer.state.global_step else "right")(rows)
+
+    arguments = {"gradient_accumulation_steps": 1}
+    trainer = make(BudgetedTrainer, build("gpt2"), collate, arguments=arguments)
+    with pytest.raises(TrainerRankRuntimeSupportError, match="left padding changes what GPT2"):
+        trainer.train()
+    assert trainer.state.global_step > 0
+
+
 # With this function, newer releases of transformers begin the chunks again at each sequence.
 RESTART_CHUNKS = "remap_positions_for_packed_sequence"
 CHUNKS_CAN_RESTART = hasattr(masking_utils, RESTART_CHUNKS)

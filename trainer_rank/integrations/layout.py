@@ -165,7 +165,10 @@ class StockLayout:
                 return self._run(model, batch)
 
         found = attempt(trial)
-        return None if isinstance(found, Exception) else found
+        if isinstance(found, Exception):
+            return None
+        # No other rank took part in that trial, so under FSDP2 it was not on the real weights.
+        return self._run(model, batch) if model.under_fsdp2 else found
 
     @torch.no_grad()
     def _run(self, model: CausalLM, batch: dict[str, Any]) -> _Sample:
