@@ -90,7 +90,8 @@ class PlanMemory:
     attention_bytes: Callable[[AttentionCallFields, Child], int]
     unsharded: UnshardedBytes | None  # under FSDP2, where each child has its own backward
     hooked: Set[str]  # the parameters with a hook that sees their whole gradient
-    chunks: ChunkMemory | None  # if the model can run in chunks
+    # Tries chunks on the model, when a plan first needs them. It gives None if they do not work.
+    find_chunks: Callable[[], ChunkMemory | None]
     recomputable_layers: int  # the most that a child may checkpoint
     checkpoints_itself: bool  # whether the model's own checkpointing is in force
     # Probes the model with all those layers checkpointed, when a plan first needs it. It gives None
@@ -102,10 +103,14 @@ class PlanMemory:
     _known: _Known = field(default_factory=_Known)  # which copies of this model share
     _gradient_bytes: dict[tuple[_Keys, _Keys], int] = field(default_factory=dict, init=False)
 
+    @property
+    def chunks(self) -> ChunkMemory | None:
+        return self.find_chunks()
+
     def plan(self, children: Sequence[Child], bound: Bound) -> PlanBytes:
         """`bound` says how to read the corrections, by which real forwards exceeded the probes."""
         costs, offloaded = list(map(self.child, children)), 0
-        if self.chunks and any(child.chunk for child in children):
+        if any(child.chunk for child in children) and self.chunks:
             costs, offloaded = self.chunks.together(children, costs)
 
         encoders = EncoderBytes()
@@ -164,7 +169,7 @@ class PlanMemory:
                 heads[tree] = head_cost.of(specs, tree.shared.tolist(), tree.rows, trains)
             peaks = self._peaks(child)
             cost = child_bytes(child, peaks, head_cost, heads[tree], self.unsharded, trains=trains)
-            if self.chunks and child.chunk:
+            if child.chunk and self.chunks:
                 cost = self.chunks.alone(child, cost)
             self._known.children[key] = cost
         return self._known.children[key]

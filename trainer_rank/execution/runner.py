@@ -1,7 +1,7 @@
 """Runs children: the model's forward, kept or replayed, and then the head."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -57,6 +57,8 @@ class Runner:
     model: CausalLM
     traits: ModelTraits
     limit_bytes: int = 0  # the micro-batch's. On a GPU, a module head's tile takes a share of it
+    # Gives `carried_sizes` for a model whose chunks the self-check has left until they are needed.
+    try_chunks: Callable[[], tuple[StateSize, ...] | None] = lambda: None
     offload: Offload = field(default_factory=Offload)
     media_sizes: Mapping[bytes, MediaSize] = field(default_factory=dict)  # by their signature
     divisible_towers: Set[nn.Module] = frozenset()  # which may be given one image at a time
@@ -82,10 +84,12 @@ class Runner:
 
     @property
     def carried_sizes(self) -> tuple[StateSize, ...] | None:
-        """What each layer hands on from chunk to chunk, or None if the model cannot be chunked."""
-        if self.model.compiled or self.model.may_checkpoint_reentrantly:
+        """What each layer hands on from chunk to chunk, or None if the model cannot be chunked.
+        Finding out may run the model, so only a plan that needs chunks should ask."""
+        model, traits = self.model, self.traits
+        if model.compiled or model.may_checkpoint_reentrantly or not traits.can_chunk:
             return None
-        return self.traits.carried_sizes if self.traits.can_chunk else None
+        return self.try_chunks() if traits.carried_sizes is None else traits.carried_sizes
 
     def leaner(self) -> "Runner | None":
         """A slower runner that may fit what this one does not, if there is one. The carried state

@@ -260,5 +260,5 @@ def _counts_columns(model: CausalLM, checks: SelfChecks) -> bool:
             traits = checks.in_advance(model, grad=grad)
         else:
             with torch.no_grad(), restoring_state(model), patched(no_noise(model.embeddings)):
-                traits = self_check(model, _has_gradients(model))
+                traits = self_check(model, _has_gradients(model), chunks=False)
     return traits is not None and traits.why_not_packed == DEPENDS_ON_ROW

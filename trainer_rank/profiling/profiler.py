@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Set
 from dataclasses import replace
+from functools import cache
 from weakref import WeakSet
 
 import torch
@@ -91,6 +92,11 @@ class Profiler:
             prober = Prober(runner, *key, names.past_window, layers)
             return self._checkpointed_entry(prober, entries[key], names, limit_bytes)
 
+        @cache
+        def find_chunks() -> ChunkMemory | None:
+            sizes = runner.carried_sizes
+            return None if sizes is None else ChunkMemory(sizes)
+
         plan_memory = PlanMemory(
             models=entries,
             without_gradient={name for name, p in trained.items() if p.grad is None},
@@ -98,7 +104,7 @@ class Profiler:
             heads={key: runner.head_cost(entries[key].scaling.info) for key in keys},
             attention_bytes=runner.attention_bytes,
             unsharded=model.sharding.gathered,
-            chunks=None if runner.carried_sizes is None else ChunkMemory(runner.carried_sizes),
+            find_chunks=find_chunks,
             recomputable_layers=0 if names.mode in self._unrepeatable else layers,
             checkpoints_itself=model.checkpointing is Checkpointing.ON,
             probe_checkpointed=probe_checkpointed,

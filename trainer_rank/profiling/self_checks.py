@@ -2,10 +2,15 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
+import torch
+
+from trainer_rank.carry.carry import StateSize
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.execution.runner import Runner
+from trainer_rank.inputs import Unset
 from trainer_rank.memory import ledgers
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.checks.backward import (
@@ -13,7 +18,7 @@ from trainer_rank.model.checks.backward import (
     check_gradients_by_row,
     check_linearity,
 )
-from trainer_rank.model.checks.self_check import self_check
+from trainer_rank.model.checks.self_check import check_chunks, self_check
 from trainer_rank.model.checks.size import Work, check_at_size
 from trainer_rank.model.checks.traits import ModelTraits
 from trainer_rank.model.checks.users_code import fingerprint
@@ -34,6 +39,8 @@ class _Checked:
     trained: frozenset[str]  # the parameters that were, for the check of the backward
     # If some size could not be tried for lack of memory, how much there was.
     too_few_bytes: int | None = None
+    # What `check_chunks` has found, by the adapter that was active.
+    carried_sizes: dict[str, tuple[StateSize, ...] | None] = field(default_factory=dict)
 
 
 class SelfChecks:
@@ -55,8 +62,7 @@ class SelfChecks:
         checked = self._run_at_size_if_due(model, checked, work, limit_bytes)
         self._remember(key, checked)
 
-        for downgrade in checked.traits.downgrades():
-            self._warn_once(f"{model.name} {downgrade}")
+        self._warn_of_downgrades(model, checked.traits)
         if model.compiled.is_ignored:
             self._warn_once(
                 f"{model.name} runs uncompiled, because it was compiled as a whole. Call "
@@ -68,7 +74,8 @@ class SelfChecks:
                 "so the adapter trains without it. Add it to your loss once for each step, from "
                 "the lora_A and lora_B weights. Setting orth_reg_weight=0 silences this warning."
             )
-        return Runner(model, checked.traits, limit_bytes)
+        try_chunks = partial(self._try_chunks, model, checked, limit_bytes)
+        return Runner(model, checked.traits, limit_bytes, try_chunks)
 
     @interruptible
     def in_advance(self, model: CausalLM, *, grad: bool) -> ModelTraits | None:
@@ -83,12 +90,31 @@ class SelfChecks:
         try:
             _check_positions(model)
             with restoring_state(model):
-                traits = self_check(model, grad)
+                traits = self_check(model, grad, chunks=False)
         except TrainerRankRuntimeSupportError:
             return None
         if not (grad and traits.runs_users_code):  # whose backward must be checked within a budget
             self._remember(key, _Checked(traits, Work(grad), frozenset()))
         return traits
+
+    @interruptible
+    def _try_chunks(
+        self, model: CausalLM, checked: _Checked, limit_bytes: int
+    ) -> tuple[StateSize, ...] | None:
+        adapter = model.adapters.label(Unset)
+        if adapter not in checked.carried_sizes:
+            try:
+                with leaving_no_trace(model, limit_bytes):
+                    traits = check_chunks(model, checked.traits, checked.covered.grad)
+            except torch.OutOfMemoryError:  # no real chunk would fit either
+                return None
+            self._warn_of_downgrades(model, traits)
+            checked.carried_sizes[adapter] = traits.carried_sizes
+        return checked.carried_sizes[adapter]
+
+    def _warn_of_downgrades(self, model: CausalLM, traits: ModelTraits) -> None:
+        for downgrade in traits.downgrades():
+            self._warn_once(f"{model.name} {downgrade}")
 
     def _remember(self, key: Hashable, checked: _Checked) -> None:
         self._by_set_up.pop(key, None)
@@ -112,7 +138,8 @@ class SelfChecks:
         grad = work.grad or (known is not None and known.covered.grad)
         grad = model.sharding.on_any_rank(grad)
         with leaving_no_trace(model, limit_bytes):
-            traits = self_check(model, grad)
+            # One of FSDP2's ranks could not try chunks later, without the others.
+            traits = self_check(model, grad, chunks=model.under_fsdp2)
             if grad and traits.runs_users_code:
                 traits = check_linearity(model, traits)
         return _Checked(traits, Work(grad), trained)
@@ -134,7 +161,8 @@ class SelfChecks:
             traits, is_complete = check_at_size(model, known.traits, due, limit_bytes)
             if covered.grad and has_more_rows and known.covered.rows < MOST_BACKWARD_ROWS:
                 traits = check_gradients_by_row(model, traits, covered, limit_bytes)
-        return _Checked(traits, covered, known.trained, None if is_complete else limit_bytes)
+        too_few_bytes = None if is_complete else limit_bytes
+        return replace(known, traits=traits, covered=covered, too_few_bytes=too_few_bytes)
 
 
 def can_run_in_advance(model: CausalLM) -> bool:

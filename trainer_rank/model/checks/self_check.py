@@ -42,8 +42,9 @@ _REPEATS = 3  # that must agree, before a difference is put down to the tokens a
 _MOST_VALUES = 2**16  # in a larger tensor, only a write that autograd counts is seen
 
 
-def self_check(model: CausalLM, grad: bool = False) -> ModelTraits:
-    """`grad` is whether the model is going to run with gradients."""
+def self_check(model: CausalLM, grad: bool = False, *, chunks: bool = True) -> ModelTraits:
+    """`grad` is whether the model is going to run with gradients. Without `chunks`, those are left
+    to `check_chunks`."""
     trials, tokens = Trials(model, grad), sample_tokens(model, _PREFIX + 2 * _BRANCH)
     sequence, sibling = tokens[:-_BRANCH], np.delete(tokens, np.s_[_PREFIX:-_BRANCH])
     rows = np.arange(len(sequence))
@@ -94,14 +95,26 @@ def self_check(model: CausalLM, grad: bool = False) -> ModelTraits:
     if _draws_for_whole_sequences(trials, sequence, expected, draws):
         why = "it draws random numbers for a sequence as a whole, as LayerDrop does"
         traits = replace(traits, draws_for_whole_sequences=True, why_not_chunked=why)
-    elif traits.packed:
-        found = carried_sizes(trials, sequence, expected)
-        if isinstance(found, str):
-            traits = replace(traits, why_not_chunked=found)
-        else:
-            traits = replace(traits, carried_sizes=found)
+    elif traits.packed and chunks:
+        traits = _with_chunks(trials, traits, sequence, expected)
 
     return _with_tallies(trials, traits, written, sequence) if written else traits
+
+
+def check_chunks(model: CausalLM, traits: ModelTraits, grad: bool) -> ModelTraits:
+    """Adds what `self_check` has left out, for a model that can be packed."""
+    trials, sequence = Trials(model, grad), sample_tokens(model, _PREFIX + _BRANCH)
+    expected = trials.run(pad([sequence]), np.arange(len(sequence)))
+    return _with_chunks(trials, traits, sequence, expected)
+
+
+def _with_chunks(
+    trials: Trials, traits: ModelTraits, sequence: Ints, expected: TrialResult
+) -> ModelTraits:
+    found = carried_sizes(trials, sequence, expected)
+    if isinstance(found, str):
+        return replace(traits, why_not_chunked=found)
+    return replace(traits, carried_sizes=found)
 
 
 def _check_the_heads_width(trials: Trials) -> None:

@@ -25,7 +25,7 @@ class ModelTraits:
     why_alone: str | None = None  # not even padded rows are right
     why_not_chunked: str | None = None
     why_unchecked: str | None = None  # a long request in chunks, for now
-    carried_sizes: tuple[StateSize, ...] = ()
+    carried_sizes: tuple[StateSize, ...] | None = None  # until chunks have been tried
     # Past this length, a sequence's results depend on the longest one in its forward.
     length_limit: int | None = None
     tallies: tuple[TallyPlace, ...] = ()
