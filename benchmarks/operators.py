@@ -25,7 +25,7 @@ from trainer_rank import ForwardInput, TrainerRank
 
 TARGET = 1.15  # a layer's operator calls over the plain model's, for the first three workloads
 FEW_LAYERS, MORE_LAYERS = 2, 4
-TIMED_STEPS = 10
+TIMED_STEPS = 15
 
 
 class Workload(NamedTuple):
@@ -103,14 +103,12 @@ def plain(model: Any, batches: list[int]) -> None:
 
 
 def host_cost(step: Callable[[], None]) -> np.ndarray:
-    """The launches, waits and milliseconds of a step that has run before."""
-    step()
+    """A step's launches, waits and milliseconds."""
     with simulated_card.counting() as counts:
         start = time.process_time()
-        for _ in range(TIMED_STEPS):
-            step()
+        step()
         took = time.process_time() - start
-    return np.array([counts.launches, counts.synchronizations, 1000 * took]) / TIMED_STEPS
+    return np.array([counts.launches, counts.synchronizations, 1000 * took])
 
 
 def step_cells(model: Any, rank: TrainerRank, workload: Workload) -> list[str]:
@@ -125,7 +123,10 @@ def step_cells(model: Any, rank: TrainerRank, workload: Workload) -> list[str]:
             outputs = [output for group in batch.outputs for output in group]
             torch.cat([output.target_logprobs for output in outputs]).sum().backward()
 
-    pairs = zip(host_cost(ours), host_cost(lambda: plain(model, batches)), strict=True)
+    # They take turns, so that a slow spell of the machine falls on both. The first is not counted.
+    steps = ours, lambda: plain(model, batches)
+    turns = [[host_cost(step) for step in steps] for _ in range(1 + TIMED_STEPS)]
+    pairs = np.mean(turns[1:], axis=0).T
     return [str(len(batches)), *(f"{found:.0f} / {limit:.0f}" for found, limit in pairs)]
 
 
