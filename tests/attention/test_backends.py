@@ -6,9 +6,11 @@ import torch
 
 from tests.attention import varlen_operators
 from tests.planning.test_chunks import path_tokens
+from trainer_rank import PeakTracker
+from trainer_rank.attention.backend import Attended, Scoring
 from trainer_rank.attention.choice import BACKENDS, Case, problem_with
 from trainer_rank.attention.function import tree_attention
-from trainer_rank.attention.layout import TreeMask, lay_out
+from trainer_rank.attention.layout import AttentionCall, TreeMask, lay_out
 from trainer_rank.attention.varlen_calls import plan_calls, spans_of_rows, spans_of_tree
 from trainer_rank.carry.carry import CarriedState, ChunkCarry
 from trainer_rank.carry.stores import DeviceStore
@@ -105,6 +107,19 @@ def test_a_long_causal_run_on_the_cpu_is_exact_and_skips_most_masked_pairs(promp
     calls = [event.input_shapes for event in profile.events() if "flash_attention" in event.name]
     visible = (layout.positions + 1).sum()
     assert visible <= sum(queries[2] * keys[2] for queries, keys, *_ in calls) < 1.5 * visible
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_memory_of_a_long_runs_backward_on_the_cpu_is_counted(dtype):
+    tree, backend, scoring = groups(1, 1, 2000, 1), BACKENDS["cpu"], Scoring(0.3)
+    qkv = tuple(torch.randn(tree.rows, heads, 32, dtype=dtype) for heads in (8, 1, 1))
+    plan = backend.plan(TreeMask(lay_out(tree), RULES["causal"], CPU))
+    merged = Attended(qkv[0], plan.forward(qkv, scoring).log_sum)
+    with PeakTracker(CPU) as tracker:
+        gradients = plan.backward(qkv[0], qkv, merged, scoring)
+    measured = tracker.peak_bytes - sum(gradient.nbytes for gradient in gradients)
+    counted = backend.workspace_bytes(AttentionCall.of(*qkv, "cpu")._replace(backward=True), tree)
+    assert counted == pytest.approx(measured, rel=0.05)
 
 
 @pytest.mark.parametrize("name", VARLEN)

@@ -68,6 +68,18 @@ def a_large_fragment_is_free_for_its_own_stream():
     block(14 * GIB)
 
 
+def reading_many_blocks_ages_no_objects_and_leaves_the_collector_as_it_was():
+    held = blocks(5000, 512)
+    for size, is_enabled in ((14 * GIB, False), (15 * GIB, True)):
+        block(size)
+        (gc.enable if is_enabled else gc.disable)()
+        gc.collect()
+        before = gc.get_stats()[1]["collections"]
+        assert free_bytes(DEVICE) > FREE - 2 * len(held) * 512
+        assert (gc.get_stats()[1]["collections"], gc.isenabled()) == (before, is_enabled)
+        torch.cuda.empty_cache()
+
+
 def small_fragments_are_not_free():
     block(15 * GIB)
     pins = blocks(3840, 4 * MIB)[::2]
@@ -102,6 +114,7 @@ def test_free_memory_is_what_can_be_allocated(simulated_runtime):
         simulated_runtime,
         the_reserve_other_users_and_the_fraction_count,
         a_large_fragment_is_free_for_its_own_stream,
+        reading_many_blocks_ages_no_objects_and_leaves_the_collector_as_it_was,
         small_fragments_are_not_free,
         a_private_pool_is_not_free,
         a_block_that_waits_for_another_stream_is_free,
