@@ -368,7 +368,11 @@ def _fused_step_bytes(call: AttentionCall, queries: int, keys: int) -> int:
     query_heads = queries * call.heads
     workspace = cpu_workspace_bytes(call, queries, keys)
     if call.backward:
-        return query_heads * row + 2 * keys * call.key_heads * row + workspace
+        key_heads = keys * call.key_heads
+        widened = 0
+        if call.is_16_bit:  # each gradient in turn, when it is added to its total
+            widened = max(query_heads, key_heads) * call.width * FLOAT32_BYTES
+        return (query_heads + 2 * key_heads) * row + max(workspace, widened)
 
     results = query_heads * (row + FLOAT32_BYTES)  # the output and its log-sum-exp
     merging = query_heads * MERGE_SCALARS * FLOAT32_BYTES
