@@ -16,7 +16,7 @@ import argparse
 import random
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from itertools import product
 from typing import Any
@@ -34,7 +34,7 @@ from trainer_rank.planning.plan import Child, requests_of
 
 AMPLE_BYTES = 2**50
 LIGHT_LOSS_BYTES, HEAVY_LOSS_BYTES = 2**12, 2**26
-PATIENCE = 6
+PATIENCE = 5
 Item = list[ForwardInput]
 
 
@@ -182,6 +182,7 @@ def report_rows(rank: TrainerRank, turns: int) -> None:
 def report_refusals(rank: TrainerRank) -> None:
     """Each budget is a little less than the least that the first item needs, and then far less.
     The 20 items all differ, and the first has the shortest prompt."""
+    rank._context.store.profile.losses.clear()  # unlike `reset_profile`, this keeps the probes
     learn_from_small_items(rank, LIGHT_LOSS_BYTES)
     kinds: dict[str, Callable[[int], Item]] = {
         "a request of 32,000 tokens": lambda index: group(1, 31_000 + 50 * index, 200),
@@ -206,36 +207,49 @@ def needed_bytes(rank: TrainerRank, item: Item) -> int:
     raise AssertionError("the item was not refused")
 
 
-def report_many(rank: TrainerRank, budget: str, *, on_a_cpu: bool) -> None:
-    rank.memory_budget = budget
-    plan(rank, rollouts(8, 1), LIGHT_LOSS_BYTES)
+def many_items() -> dict[str, tuple[list[Any], int]]:
+    """Calls by name, each with its target in seconds."""
     short = [request for _ in range(10_000) for request in group(1, 1, 64)]
     groups = [group(8, 512, 256) for _ in range(128)]
     rows = [request for item in groups for request in item]
-    calls: dict[str, tuple[list[Any], int]] = {
+    return {
         "10,000 unrelated requests of 2,000 tokens": (rollouts(10_000, 1), 5),
+        "10,000 requests of 2,000 tokens that share 1,500": (rollouts(10_000, 1_500), 5),
         "10,000 unrelated requests of 50 tokens": (short, 5),
         "128 groups of 8, each group an item": (groups, 2),
         "128 groups of 8, each request an item": (random.sample(rows, len(rows)), 2),
         "32 groups of 8 in one item": ([groups[:32]], 2),
     }
-    as_on_a_gpu = mock.patch.object(QueueWork, "is_ample", lambda *_: False)  # noqa: PT008
-    size = "as on a CPU" if on_a_cpu else "as many as fit"
-    with nullcontext() if on_a_cpu else as_on_a_gpu:
+
+
+def report_many(model: Any, budget: str) -> None:
+    calls = many_items()
+
+    def report_all(title: str, rank: TrainerRank) -> None:
+        print(title)
+        plan(rank, rollouts(8, 1), LIGHT_LOSS_BYTES)
         for name, (items, target) in calls.items():
             took, count = time_call(rank, items)
-            report(f"{name}, {size}: {count}", took, target)
+            report(f"{name}: {count}", took, target)
+
+    report_all("Micro-batches of the size for a CPU", TrainerRank(model, memory_budget=budget))
+    model.gradient_checkpointing_enable()
+    with mock.patch.object(QueueWork, "is_ample", lambda *_: False):  # noqa: PT008
+        for recompute in ("auto", "model"):
+            rank = TrainerRank(model, memory_budget=budget, recompute=recompute)
+            report_all(f"As many as fit, as on a GPU; checkpointing is on, and {recompute=}", rank)
+    model.gradient_checkpointing_disable()
 
 
 def time_call(rank: TrainerRank, items: list[Any]) -> tuple[float, str]:
-    """The seconds of a whole call, and its micro-batches in words. If it has run for `PATIENCE`
-    seconds, the remaining items are taken to go at the same rate."""
+    """The seconds of a whole call, and its micro-batches in words. If it runs for `PATIENCE`
+    seconds after the first, the remaining items are taken to go at the same rate."""
     start, first, count, done = now(), None, 0, 0
     with mock.patch.object(Runner, "run", run_nothing):
         for count, batch in enumerate(rank.forward_micro_batches(items), 1):
             torch.empty(LIGHT_LOSS_BYTES, dtype=torch.uint8)
             first, done = first or now(), done + len(batch.indices)
-            if now() - start > PATIENCE and done < len(items):
+            if now() - first > PATIENCE and done < len(items):
                 took = first - start + (now() - first) * len(items) / done
                 return took, f"about {count * len(items) // done:,} micro-batches, from {count:,}"
     return now() - start, f"{count:,} micro-batches"
@@ -266,14 +280,14 @@ def main() -> None:
     if "step" in args.only:
         report_step(TrainerRank(model))
     with mock.patch("trainer_rank.loop.budget.free_bytes", return_value=AMPLE_BYTES):
-        for place, rank in enumerate(ranks(model)):
+        for rank in ranks(model) if {"trees", "refusals"} & set(args.only) else ():
             if "trees" in args.only:
                 report_rows(rank, 100)
                 report_trees(rank, args.turns)
             if "refusals" in args.only:
                 report_refusals(rank)
-            if "many" in args.only:
-                report_many(rank, args.budget, on_a_cpu=not place)
+        if "many" in args.only:
+            report_many(model, args.budget)
 
 
 if __name__ == "__main__":

@@ -247,7 +247,8 @@ class Scheduler:
         limit_bytes, used_bytes = self.budget.limit_bytes(), self.budget.used_bytes
         with self._profiling():
             within_bytes, pending = probe_bytes or limit_bytes, self._pending
-            waiting = (request for index in pending.indices for request in pending.items[index])
+            indices = pending.indices if self._with_media else ()  # there may be many thousands
+            waiting = (request for index in indices for request in pending.items[index])
             media = context.media.memory(runner, waiting, within_bytes, self._forward_keys)
             memory = context.profiler.memory_model(
                 runner, self._forward_keys, pending.longest, within_bytes, media
