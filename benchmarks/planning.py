@@ -280,9 +280,10 @@ def main() -> None:
     if "step" in args.only:
         report_step(TrainerRank(model))
     with mock.patch("trainer_rank.loop.budget.free_bytes", return_value=AMPLE_BYTES):
+        if "trees" in args.only:
+            report_rows(TrainerRank(model), 100)
         for rank in ranks(model) if {"trees", "refusals"} & set(args.only) else ():
             if "trees" in args.only:
-                report_rows(rank, 100)
                 report_trees(rank, args.turns)
             if "refusals" in args.only:
                 report_refusals(rank)
