@@ -117,7 +117,7 @@ def ranks(model: Any) -> Iterator[TrainerRank]:
 def probed(rank: TrainerRank) -> TrainerRank:
     """Takes the self-checks and the probes, which a process pays for once."""
     items = [conversation(100)]
-    plan_first(rank, items, plan_first(rank, items, AMPLE_BYTES)[0] // 2)
+    time_first(rank, items, plan_first(rank, items, AMPLE_BYTES)[0] // 2)
     return rank
 
 
@@ -227,16 +227,17 @@ def report_many(model: Any, budget: str) -> None:
 
     def report_all(title: str, rank: TrainerRank) -> None:
         print(title)
+        probed(rank).memory_budget = budget
         plan(rank, rollouts(8, 1), LIGHT_LOSS_BYTES)
         for name, (items, target) in calls.items():
             took, count = time_call(rank, items)
             report(f"{name}: {count}", took, target)
 
-    report_all("Micro-batches of the size for a CPU", TrainerRank(model, memory_budget=budget))
+    report_all("Micro-batches of the size for a CPU", TrainerRank(model))
     model.gradient_checkpointing_enable()
     with mock.patch.object(QueueWork, "is_ample", lambda *_: False):  # noqa: PT008
         for recompute in ("auto", "model"):
-            rank = TrainerRank(model, memory_budget=budget, recompute=recompute)
+            rank = TrainerRank(model, recompute=recompute)
             report_all(f"As many as fit, as on a GPU; checkpointing is on, and {recompute=}", rank)
     model.gradient_checkpointing_disable()
 

@@ -188,8 +188,10 @@ class Refusal:
             largest_leftover_bytes=memory.largest_leftover_bytes,
         )
         roomy = replace(memory, offload_limit_bytes=UNLIMITED_BYTES)
-        queue = replace(refused.queue.only(refused.plan.items), first_fit_wins=True)
-        admission = admit(queue, roomy, without_aims)
+        queue = refused.queue.only(refused.plan.items)
+        if not admit(replace(queue, first_fit_wins=True), roomy, without_aims).fits:
+            return 0
+        admission = admit(queue, roomy, without_aims)  # which may offload less than the first fit
         nbytes = admission.plan.estimate.offloaded_bytes
         return nbytes if admission.fits and nbytes > memory.offload_limit_bytes else 0
 
