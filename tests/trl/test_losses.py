@@ -7,8 +7,8 @@ from tests.trl.trainers import (
     NAMES,
     ONLINE,
     OwnLoss,
-    assert_matches_stock,
     assert_replays_as_stock,
+    assert_runs_once_as_stock,
     assert_same_logs,
     both,
     dataset,
@@ -32,10 +32,7 @@ OTHER_LOSSES = [
 @pytest.mark.parametrize("name", NAMES)
 def test_each_trainers_default_loss(name):
     """SFT's is nll, DPO's sigmoid, KTO's kto and GRPO's dapo."""
-    if name == "SFT":  # whose sum is cut up, and never replayed
-        assert_matches_stock(name)
-    else:
-        assert_replays_as_stock(name, fraction=0.5 if name in ONLINE else 0.6)
+    assert_runs_once_as_stock(name)
 
 
 @pytest.mark.parametrize(("name", "loss_type"), OTHER_LOSSES)
@@ -45,7 +42,8 @@ def test_each_other_loss(name, loss_type):
         # The second step is off policy, by enough for some ratios to be clipped.
         "GRPO": {"num_iterations": 2, "epsilon": 0.01, "loss_type": loss_type},
     }
-    assert_matches_stock(name, settings.get(name, {"loss_type": loss_type}), peft=name != "GRPO")
+    check = assert_replays_as_stock if "aot" in loss_type else assert_runs_once_as_stock
+    check(name, settings.get(name, {"loss_type": loss_type}), peft=name != "GRPO")
 
 
 @pytest.mark.parametrize("loss_type", ["nll", "dft"])

@@ -64,7 +64,6 @@ class Sharded:
 
 
 def matches_stock(name, settings, peft, sharded):
-    warnings.filterwarnings("ignore", "TRL shuffles completions", TrainerRankWarning)
     found = assert_matches_stock(
         name,
         settings,

@@ -21,7 +21,6 @@ from tests.trl.trainers import (
     both,
     dataset,
     load,
-    make,
     text,
     train,
     words,
@@ -30,7 +29,6 @@ from trainer_rank import TrainerRankWarning
 from trainer_rank.integrations import trl as ours
 
 ACCUMULATING = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
-SCATTERED = "per_device_train_batch_size=8 and gradient_accumulation_steps=1 to share"
 
 
 @pytest.mark.parametrize(
@@ -87,19 +85,6 @@ def test_accumulation_with_lora_and_trls_default_checkpointing(name):
     settings = ACCUMULATING | {"gradient_checkpointing": True}
     data = dataset(name, 12)  # the second step has one batch
     assert_matches_stock(name, settings, peft=True, fraction=None, train_dataset=data)
-
-
-@pytest.mark.parametrize("name", ["GRPO", "RLOO"])
-def test_accumulation_that_scatters_groups_says_once_what_would_keep_them(name):
-    settings = ACCUMULATING | {"gradient_checkpointing": True}
-    with pytest.warns(TrainerRankWarning, match=SCATTERED) as said:
-        scattered = assert_matches_stock(name, settings, peft=True, fraction=None)
-    files = [warning.filename for warning in said if warning.category is TrainerRankWarning]
-    assert files == [make.__code__.co_filename]
-    advised = train(both(name)[1], peft=True)
-    assert_same_gradients(advised.gradients[0], scattered.gradients[0])
-    rows = [run.total("packed_tokens") for run in (advised, scattered)]
-    assert rows[0] < 0.9 * rows[1]
 
 
 def test_the_reference_scores_a_whole_generation_batch_at_once():

@@ -65,7 +65,7 @@ def test_a_class_that_comes_between_ours_and_trls():
 
 @pytest.mark.parametrize(
     ("name", "passes"),
-    [("DPO", ["reference", "update"]), ("KTO", ["reference", "reference", "policy", "update"])],
+    [("DPO", ["reference", "update"]), ("KTO", ["policy", "reference", "reference", "update"])],
 )
 def test_the_reference_scores_each_batch_once_and_has_the_whole_budget(name, passes):
     budget = 4 * 2**20

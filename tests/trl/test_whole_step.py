@@ -71,7 +71,6 @@ def peak_of_training(trainer):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:TRL shuffles completions")
 @pytest.mark.parametrize(
     ("name", "settings"),
     [

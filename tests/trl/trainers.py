@@ -255,8 +255,7 @@ def assert_same_training(found, expected, tolerance=1e-4):
 def assert_matches_stock(name, *setup, extend=None, tolerance=1e-4, fraction=0.6, **options):
     """Trains with no budget, and with a `fraction` of what that needed. Returns the last run.
 
-    The second has to replay or to recompute layers, unless its loss is SFT's plain sum, which must
-    be cut up instead.
+    The second has to cut the batch up, or to compute some of it twice.
     """
     stock, budgeted = both(name, extend)
     expected, found = train(stock, *setup, **options), train(budgeted, *setup, **options)
@@ -271,11 +270,17 @@ def assert_matches_stock(name, *setup, extend=None, tolerance=1e-4, fraction=0.6
     found = train(budgeted, *setup, **options)
     assert_same_training(found, expected, tolerance)
     assert found.highest("memory_peak_mib") <= budget_mib
-    if name == "SFT" and not hasattr(extend, "compute_loss") and "aux_loss" not in found.logs[0]:
-        assert found.highest("micro_batches") > 2
-        assert not found.total("replayed_count")
-    else:
-        assert found.computed_twice
+    assert found.highest("micro_batches") > 1 or found.computed_twice
+    return found
+
+
+def assert_runs_once_as_stock(name, *setup, **options):
+    """As `assert_matches_stock`, for a loss that treats rows apart."""
+    found = assert_matches_stock(name, *setup, **options)
+    assert not found.total("replayed_count")
+    assert found.total("items") == len(found.gradients) * found.trainer.args.train_batch_size * (
+        found.trainer.args.gradient_accumulation_steps
+    )
     return found
 
 

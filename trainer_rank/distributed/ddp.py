@@ -86,7 +86,7 @@ class DDPCoordinator(DataParallelCoordinator):
         # After a forward of the caller's that had no backward, the reducer would average ours.
         torch_internals.reset_ddp_reducer(self._ddp)
         earlier = {name: p.grad for name, p in self._trained.items() if p.grad is not None}
-        are_equal = len(set(self._exchange(Step.EARLIER_GRADIENTS, _checksum(earlier)))) == 1
+        are_equal = len(set(self._exchange(Step.EARLIER_GRADIENTS, checksum(earlier)))) == 1
         for gradient in earlier.values():
             if are_equal and not self.is_first:
                 gradient.zero_()
@@ -134,7 +134,7 @@ class DDPCoordinator(DataParallelCoordinator):
         """Compares the ranks' weights, if any rank has a reason to doubt them."""
         if not any(self._exchange(Step.WEIGHTS_IN_DOUBT, in_doubt)):
             return
-        if len(set(self._exchange(Step.WEIGHTS, _checksum(self._trained)))) > 1:
+        if len(set(self._exchange(Step.WEIGHTS, checksum(self._trained)))) > 1:
             raise RuntimeError(
                 "The ranks' weights differ. Under DDP, gradients are summed when the loop ends, so "
                 "the optimizer must not step inside it, or after a loop that was left early."
@@ -304,19 +304,19 @@ class DDPForward(DDPCoordinator):
         sum has to begin there. Inputs that all the ranks repeat must also count only once in the
         head's gradient, as they do in the rest of the model's.
         """
-        scale, checksum = 1.0, None
+        scale, summed = 1.0, None
         if self._replicated and not self._open_loops():
             if forward_scale is not None:
                 scale = forward_scale
             else:  # the ranks have not compared their inputs, so they compare the hidden states
-                checksum = _checksum({"hidden_states": hidden.contiguous()})
+                summed = checksum({"hidden_states": hidden.contiguous()})
 
         def on_backward() -> float:
             self._ensure_a_sum()
-            if checksum is None:
+            if summed is None:
                 return scale
             with self.propagating_errors():
-                return self._gradient_scale(self._exchange(Step.MAP_LOGITS, checksum))
+                return self._gradient_scale(self._exchange(Step.MAP_LOGITS, summed))
 
         return on_backward
 
@@ -401,7 +401,7 @@ def _has_gradients(items: Items) -> bool:
     return any(request.grad for item in items for request in item)
 
 
-def _checksum(tensors: Mapping[str, Tensor]) -> str:
+def checksum(tensors: Mapping[str, Tensor]) -> str:
     """Sums each tensor's bits as integers, so the order of the additions does not matter."""
     sums = []
     for tensor in tensors.values():

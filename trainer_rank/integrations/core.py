@@ -21,12 +21,13 @@ from trainer_rank import reading
 from trainer_rank.errors import TrainerRankMemoryError
 from trainer_rank.integrations.batch import without_first_labels
 from trainer_rank.integrations.checkpoints import CheckpointedProfiles
-from trainer_rank.integrations.hooks import guarding_hooks
+from trainer_rank.integrations.hooks import guarding_hooks, left_out_of_sums
 from trainer_rank.integrations.predictions import Predictor
 from trainer_rank.integrations.settings import plain_checkpointing, read_rank_options
 from trainer_rank.integrations.step_log import LoggedRank, Step, StepLog
 from trainer_rank.model import discovery
 from trainer_rank.outputs import MicroBatch
+from trainer_rank.sharding.wrappers import unwrap
 from trainer_rank.utils import dynamo
 from trainer_rank.utils.messages import WarnOnce
 from trainer_rank.utils.patching import Patch, call_patched, shadow
@@ -57,10 +58,16 @@ class MeasuredLoop:
 
     It is a context manager, and a loop that is still suspended at the end of the block is resumed
     there. So the loop's body can be code that we do not call, such as TRL's loss and backward.
+
+    Attributes:
+        sums_gradients: Whether it does so under DDP. If not, each process keeps its own gradient,
+            as under `no_sync()`, and the next loop that sums takes their mean.
+        has_hooks: Whether any trained parameter has a gradient hook.
     """
 
-    def __init__(self, role: Role, device: torch.device) -> None:
-        self.role, self.device = role, device
+    def __init__(self, role: Role, device: torch.device, processes: int = 1) -> None:
+        self.role, self.device, self._processes = role, device, processes
+        self.sums_gradients, self.has_hooks = True, False
         self._open = ExitStack()
         self._batches: Iterator[MicroBatch] | None = None
         self.count = 0
@@ -78,25 +85,33 @@ class MeasuredLoop:
     def has_begun(self) -> bool:
         return self._batches is not None
 
+    @property
+    def divisor(self) -> int:
+        """What to divide a loss by. The stock gradient is the mean over the processes."""
+        return self._processes if self.sums_gradients or not unwrap(self.role.model).ddp else 1
+
     def begin(
         self,
         items: Sequence[object],
         *,
-        no_grad: bool | None = None,
         forward_context: Callable[[], AbstractContextManager[object]] = nullcontext,
+        **options: Any,
     ) -> Iterator[MicroBatch]:
         """Returns the micro-batches of `items`. Only the forwards run in `forward_context`."""
-        batches = self._counted(items, no_grad, forward_context)
+        ddp = unwrap(self.role.model).ddp
+        if ddp is not None and not self.sums_gradients:
+            self._open.enter_context(left_out_of_sums(ddp, ddp.module.parameters()))
+        batches = self._counted(items, forward_context, options)
         self._batches = self._open.enter_context(closing(batches))
         return self._batches
 
     def _counted(
         self,
         items: Sequence[object],
-        no_grad: bool | None,
         forward_context: Callable[[], AbstractContextManager[object]],
+        options: Mapping[str, Any],
     ) -> Generator[MicroBatch, None, None]:
-        with closing(self.role.rank.forward_micro_batches(items, no_grad=no_grad)) as loop:
+        with closing(self.role.rank.forward_micro_batches(items, **options)) as loop:
             while True:
                 with forward_context():
                     batch = next(loop, None)
@@ -120,6 +135,9 @@ class TrainerCore(_Base):  # type: ignore[misc]
     - `_compiled_layers(model)` applies `torch_compile`.
     - `_planned_layers(model)` leaves it to the planner which layers are recomputed.
     """
+
+    # Whether the loss has only a few values for each token, so that it needs no trial on one item.
+    _LOSS_IS_LIGHT = False
 
     def __init__(
         self,
@@ -189,7 +207,8 @@ class TrainerCore(_Base):  # type: ignore[misc]
     def _role(self, name: str, model: nn.Module) -> Role:
         """The role of this name. It is made at its first use, and again if its model changes."""
         if name not in self._roles or self._roles[name].model is not model:
-            rank = LoggedRank(model, self._step_log, data="local", **self._rank_options(name))
+            options, is_light = self._rank_options(name), self._LOSS_IS_LIGHT and name == POLICY
+            rank = LoggedRank(model, self._step_log, is_light, data="local", **options)
             self._roles[name] = Role(model, rank, {})
         self.__profiles.restore(name, self._roles[name].rank)
         return self._roles[name]
@@ -207,13 +226,16 @@ class TrainerCore(_Base):  # type: ignore[misc]
     def _training(self, role: Role) -> Iterator[MeasuredLoop]:
         """Gives one batch its loop, defers its gradient hooks, and measures it with its step.
 
-        The stock gradient is the mean over the processes, and the loop gives their sum. So the
-        block has to divide its loss by their number.
+        The block has to divide its loss by the loop's `divisor`.
         """
         step, self.__step = self.__step or self.__new_step(), None
         try:
-            self._training_loop = loop = MeasuredLoop(role, self.args.device)
-            with guarding_hooks(role.model, role.rank, self.accelerator):
+            loop = MeasuredLoop(role, self.args.device, self.accelerator.num_processes)
+            self._training_loop, state = loop, self.accelerator.gradient_state
+            # This is whether the stock backward would reduce the gradient over the processes.
+            syncs = state.sync_gradients or state.plugin_kwargs.get("sync_each_batch", False)
+            loop.sums_gradients = syncs
+            with guarding_hooks(role.model, role.rank, syncs) as loop.has_hooks:
                 with reporting_measurements(self.__report), self._step_log.during(step), loop:
                     yield loop
                 peak_bytes = step.peak_bytes  # before a hook makes an optimizer's state

@@ -10,8 +10,8 @@ backward. They run for each micro-batch, which gives the stock result only if th
 the self-check makes sure, and if they do not step.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -38,14 +38,12 @@ _Gradients = dict[nn.Parameter, torch.Tensor]
 
 
 @contextmanager
-def guarding_hooks(model: nn.Module, rank: TrainerRank, accelerator: Any) -> Iterator[None]:
-    """Runs the parameters' hooks once, after the block, and refuses a step inside it.
+def guarding_hooks(model: nn.Module, rank: TrainerRank, syncs: bool) -> Iterator[bool]:
+    """Runs the parameters' hooks once, after the block, and refuses a step inside it. The block
+    runs one loop of `rank`, and is told whether there are any such hooks.
 
-    The block runs one loop of `rank`, with its loss divided by the number of processes.
+    `syncs` is whether the stock backward would reduce the gradient over the processes.
     """
-    state = accelerator.gradient_state
-    # This is whether the stock backward would reduce this batch's gradient over the processes.
-    syncs = state.sync_gradients or state.plugin_kwargs.get("sync_each_batch", False)
     causal_lm, ddp = CausalLM(model), unwrap(model).ddp
     parameters = [p for p in causal_lm.parameters.values() if p.requires_grad]
     if is_unit(causal_lm.module):
@@ -54,8 +52,17 @@ def guarding_hooks(model: nn.Module, rank: TrainerRank, accelerator: Any) -> Ite
         deferred = _deferred_under_ddp(parameters, ddp, rank, syncs)
     else:
         deferred = _deferred([p for p in parameters if _hook_tables(p)])
-    with deferred, _refusing_steps(causal_lm, rank):
-        yield
+    with deferred as has_hooks, _refusing_steps(causal_lm, rank):
+        yield has_hooks
+
+
+def left_out_of_sums(
+    ddp: DistributedDataParallel, parameters: Iterable[nn.Parameter]
+) -> AbstractContextManager[None]:
+    """A loop that begins inside the block does not sum these parameters' gradients."""
+    chosen = set(parameters)
+    names = {name for name, p in ddp.module.named_parameters() if p in chosen}
+    return patched([(vars(ddp), "parameters_to_ignore", {*ddp.parameters_to_ignore, *names})])
 
 
 @contextmanager
@@ -91,14 +98,14 @@ def _stepped(found: str) -> TrainerRankRuntimeSupportError:
 
 
 @contextmanager
-def _deferred(hooked: Sequence[nn.Parameter], scale: int = 1) -> Iterator[None]:
+def _deferred(hooked: Sequence[nn.Parameter], scale: int = 1) -> Iterator[bool]:
     """Keeps the block's gradient apart from earlier ones, and gives the hooks `scale` times it."""
     # Earlier gradients wait on the host, so that a GPU never holds two for each parameter.
     earlier = {p: gradient.cpu() for p, gradient in _taken(hooked)}
     try:
         try:
             with silenced([table for p in hooked for table in _hook_tables(p)]):
-                yield
+                yield bool(hooked)
         finally:
             added = dict(_taken(hooked))
         _send_through_hooks(added, earlier, scale)
@@ -110,7 +117,7 @@ def _deferred(hooked: Sequence[nn.Parameter], scale: int = 1) -> Iterator[None]:
 @contextmanager
 def _deferred_under_ddp(
     parameters: Sequence[nn.Parameter], ddp: DistributedDataParallel, rank: TrainerRank, syncs: bool
-) -> Iterator[None]:
+) -> Iterator[bool]:
     """Under DDP, a hook sees its own rank's gradient, before the ranks' are averaged.
 
     So hooked parameters are kept out of the loop's sum, and averaged here. A hook may exist on one
@@ -119,28 +126,25 @@ def _deferred_under_ddp(
     hooked = _on_any_rank(rank, parameters, lambda p: bool(_hook_tables(p)))
     ignored, hooked_set = ddp.parameters_to_ignore, set(hooked)
     named = ddp.module.named_parameters()
-    averaged = {name: p for name, p in named if p in hooked_set and name not in ignored}
+    averaged = [p for name, p in named if p in hooked_set and name not in ignored]
     world_size = dist.get_world_size(ddp.process_group)
-    with (
-        _deferred(hooked, scale=world_size),
-        patched([(vars(ddp), "parameters_to_ignore", {*ignored, *averaged})]),
-    ):
-        yield
+    with _deferred(hooked, scale=world_size if syncs else 1), left_out_of_sums(ddp, hooked):
+        yield bool(hooked)
     if syncs and averaged:
-        for p in _on_any_rank(rank, list(averaged.values()), lambda p: p.grad is not None):
+        for p in _on_any_rank(rank, averaged, lambda p: p.grad is not None):
             p.grad = torch.zeros_like(p) if p.grad is None else p.grad.to_dense()
             dist.all_reduce(p.grad.div_(world_size), group=ddp.process_group)
 
 
 @contextmanager
-def _deferred_under_fsdp2(parameters: Sequence[nn.Parameter], syncs: bool) -> Iterator[None]:
+def _deferred_under_fsdp2(parameters: Sequence[nn.Parameter], syncs: bool) -> Iterator[bool]:
     """Under FSDP2, only post-accumulate hooks run, and only when a gradient has been reduced.
 
     Autograd never sees a sharded parameter, so FSDP2 calls those hooks itself, and so does this.
     """
     tables = {p: torch_internals.post_accumulate_hooks(p) for p in parameters}
     with silenced(list(tables.values())):
-        yield
+        yield any(tables.values())
     if syncs:
         with torch.no_grad():
             for parameter in [p for p in reversed(parameters) if p.grad is not None]:

@@ -104,8 +104,7 @@ class TrainerRankMixin(TrainerCore):
         weight /= self._accumulation_divisor(num_items_in_batch)
 
         def backward(part: LossTerms) -> None:
-            scale = weight / self.accelerator.num_processes
-            self.accelerator.backward(scale * part.loss(count or 1))
+            self.accelerator.backward(weight / loop.divisor * part.loss(count or 1))
 
         with (
             explaining_memory_errors(),

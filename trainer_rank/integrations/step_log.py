@@ -97,7 +97,9 @@ class StepLog(Log):
 class LoggedRank(TrainerRank):
     """A `TrainerRank` that writes to a trainer's log."""
 
-    def __init__(self, model: nn.Module, step_log: StepLog, **options: Any) -> None:
+    def __init__(
+        self, model: nn.Module, step_log: StepLog, loss_is_light: bool, **options: Any
+    ) -> None:
         super().__init__(model, **options)
-        self._context = replace(self._context, log=step_log)
+        self._context = replace(self._context, log=step_log, loss_is_light=loss_is_light)
         self.self_checks = self._context.self_checks

@@ -5,19 +5,19 @@ tiled head has to do the same. So in place of real logits, each forward hands th
 known row, the *ramp*. What comes out shows the transform, even if it has changed since the last.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.head.protocol import Cut, Transform
 from trainer_rank.utils.checking import Tolerances, holds
 from trainer_rank.utils.device import has_values, upload
-from trainer_rank.utils.patching import Args, Function, Interceptor, Kwargs
+from trainer_rank.utils.patching import Function
+from trainer_rank.utils.tape import Operation, Tape, Traced, leading_to, repeat, traced_among
 from trainer_rank.utils.torch_internals import leaves_of, map_leaves, tensors_of
 
 # The ramp repeats these powers of two, which every floating type holds exactly. The smallest comes
@@ -38,6 +38,7 @@ _QUERIES = frozenset(
     {"get", "size", "dim", "len", "numel", "is_floating_point", "register_hook"}
     | {"item", "tolist", "bool", "int", "float", "repr", "format"}
 )
+_HEAD_OUTPUT = Traced(0)
 _CONSTANTS = (int, float, str, type(None), type(...), slice, np.generic, torch.dtype, torch.device)
 
 
@@ -176,19 +177,6 @@ def _marks(length: int, labels: int) -> np.ndarray:
     return (-3 - counts).reshape(length, labels)
 
 
-@dataclass(frozen=True)
-class _Traced:
-    """Stands for the result of an earlier operation. Number 0 is the head's output itself."""
-
-    number: int
-
-
-class _Operation(NamedTuple):
-    function: Callable[..., torch.Tensor]
-    arguments: Any  # (args, kwargs), with a `_Traced` for each tensor made from the head's output
-    result: _Traced
-
-
 @dataclass(frozen=True, eq=False)
 class RecordedTransform(Transform):
     """Repeats the model's own operations, with the tensors that they used in one forward.
@@ -197,18 +185,12 @@ class RecordedTransform(Transform):
     head that goes through `apply` can use this. The fused head needs a plain scale and softcap.
     """
 
-    steps: Sequence[_Operation] = ()
-    result: _Traced = _Traced(0)
+    steps: Sequence[Operation] = ()
+    result: Traced = _HEAD_OUTPUT
 
     def apply(self, products: torch.Tensor) -> torch.Tensor:
-        results = {_Traced(0): products[None].clone()}  # the model may work in place
-
-        def resolve(argument: object) -> object:
-            return results[argument] if isinstance(argument, _Traced) else argument
-
-        for step in self.steps:
-            args, kwargs = map_leaves(resolve, step.arguments)
-            results[step.result] = step.function(*args, **kwargs)
+        results = {_HEAD_OUTPUT: products[None].clone()}  # the model may work in place
+        repeat(self.steps, results)
         return results[self.result][0].float()
 
     def detached(self) -> Self:
@@ -223,7 +205,7 @@ class RecordedTransform(Transform):
         return replace(self, steps=steps)
 
 
-class LogitTrace(Interceptor):
+class LogitTrace(Tape):
     """Watches the operations on `head_output`, and on all that is made from it, inside its block.
 
     Two things can be asked afterwards. If the operations took only Python constants, `signature`
@@ -235,86 +217,60 @@ class LogitTrace(Interceptor):
     def __init__(self, head_output: torch.Tensor) -> None:
         super().__init__()
         self._shape, self._grad = head_output.shape, torch.is_grad_enabled()
-        self._results: Any = WeakIdKeyDictionary({head_output: _Traced(0)})
-        self._count = 1
-        self._with_constants: list[tuple[Function, Any]] = []
         self._only_constants = True
-        self._steps: list[_Operation] = []
-        self._repeatable = {_Traced(0)}
+        self._steps: list[Operation] = []
+        self._repeatable = set(self.follow([head_output]))
 
     def signature(self, logits: torch.Tensor) -> str | None:
-        if not self._only_constants or logits not in self._results:
+        if not self._only_constants or self.name(logits) is logits:
             return None
-        return repr((self._with_constants, self._results[logits]))
+        calls = [(step.function, step.arguments) for step in self.operations]
+        return repr((calls, self.name(logits)))
 
     def repeat_on_host(self, head_output: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         """What `logits`, which have a signature, would be for this `head_output` on the CPU."""
-        results = [head_output]
 
-        def resolve(argument: object) -> object:
-            if isinstance(argument, _Traced):
-                return results[argument.number]
+        def on_host(argument: object) -> object:
             return head_output.device if isinstance(argument, torch.device) else argument
 
-        for function, arguments in self._with_constants:
-            args, kwargs = map_leaves(resolve, arguments)
-            results += tensors_of(function(*args, **kwargs))
-        repeated: torch.Tensor = results[self._results[logits].number]
-        return repeated
+        steps = [s._replace(arguments=map_leaves(on_host, s.arguments)) for s in self.operations]
+        results = {_HEAD_OUTPUT: head_output}
+        repeat(steps, results)
+        return results[self.name(logits)]
 
     def recording(self, logits: torch.Tensor) -> RecordedTransform | None:
         """None unless `logits` came from elementwise operations that took another tensor."""
-        result = self._results.get(logits)
-        steps, needed = [], {result}
-        for step in reversed(self._steps):  # the others fed a metric or a check, not the logits
-            if step.result in needed:
-                steps.append(step)
-                needed |= _results_among(step.arguments)
+        result = self.name(logits)
+        if result is logits:
+            return None
+        steps, needed = leading_to(result, self._steps)
         operands = leaves_of([step.arguments for step in steps])
         if needed <= self._repeatable and any(map(torch.is_tensor, operands)):
-            return RecordedTransform(steps=steps[::-1], result=result)
+            return RecordedTransform(steps=steps, result=result)
         return None
 
-    def call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
-        arguments = map_leaves(self._name, (args, kwargs))
-        returned = func(*args, **kwargs)
-        if _results_among(arguments):
-            self._record(func, arguments, returned)
-        return returned
-
-    def _name(self, argument: object) -> object:
-        is_tensor = isinstance(argument, torch.Tensor)
-        return self._results.get(argument, argument) if is_tensor else argument
-
-    def _record(self, function: Function, arguments: Any, returned: object) -> None:
+    def record(self, function: Function, arguments: Any, returned: object) -> None:
         name = getattr(function, "__name__", "")
         tensors = tensors_of(returned)
         if not tensors and name.strip("_") in _QUERIES:
             return
-        operands = leaves_of(arguments)
-        if tensors and all(isinstance(operand, (_Traced, *_CONSTANTS)) for operand in operands):
-            self._with_constants.append((function, arguments))
+        in_place = not tensors or any(self.name(tensor) is not tensor for tensor in tensors)
+        results, operands = self.follow(tensors), leaves_of(arguments)
+        if tensors and all(isinstance(operand, (Traced, *_CONSTANTS)) for operand in operands):
+            self.operations.append(Operation(function, arguments, results, grad=True))
         else:
             self._only_constants = False
-        in_place = not tensors or any(tensor in self._results for tensor in tensors)
-        for tensor in tensors:
-            self._results[tensor] = _Traced(self._count)
-            self._count += 1
         if (
             name.strip("_") in _ELEMENTWISE
-            and _results_among(arguments) <= self._repeatable
+            and traced_among(arguments) <= self._repeatable
             and [tensor.shape for tensor in tensors] == [self._shape]
             and torch.is_grad_enabled() == self._grad  # or it is inside a custom autograd function
         ):
-            result = self._results[returned]
-            self._steps.append(_Operation(function, map_leaves(_copied, arguments), result))
-            self._repeatable.add(result)
+            copied = map_leaves(_copied, arguments)
+            self._steps.append(Operation(function, copied, results, grad=True))
+            self._repeatable.update(results)
         elif in_place:  # it may have written through a view, which no step would repeat
             self._repeatable.clear()
-
-
-def _results_among(arguments: object) -> set[_Traced]:
-    return {leaf for leaf in leaves_of(arguments) if isinstance(leaf, _Traced)}
 
 
 def _copied(argument: object) -> object:

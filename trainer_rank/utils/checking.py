@@ -69,6 +69,7 @@ class Tolerances:
     # their threads finish. In a model that can change an expert's choice, so only a gross
     # difference is an error there.
     REPLAY_ON_CPU, REPLAY_ON_CUDA = 1e-5, 0.1
+    REPLAY_IN_ANOTHER_PLAN = 0.02  # of log-probs, which 16 bits then round otherwise
     REPEATED_ROWS = Tolerance(1e-4, roundings=4)  # `map_logits` in backward, or a head's replicas
 
     # The function of `map_logits`, when the rows beside a row change. Another number of rows may be
@@ -81,6 +82,7 @@ class Tolerances:
     LOSS = 2e-6  # two losses from the same logits
     FUSED_LOSS = Tolerance(1e-4, roundings=1)  # one of which computed its own logits
     ROUTER_LOSS = Tolerance(1e-4, roundings=2)
+    LOSS_GRADIENT = Tolerance(1e-5, roundings=2)  # for each element, from the same operations
     SUMMED_LOSS = 1e-3  # the same values, added in another order
 
     DOCTOR = 1e-4

@@ -1,17 +1,17 @@
 """What all of TRL's trainers share here: answering their calls of a model from a `TrainerRank`."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from enum import Enum, auto
 from functools import partial
-from typing import Any, ClassVar
+from itertools import dropwhile
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import nn
 
 from trainer_rank.errors import TrainerRankMemoryError, TrainerRankRuntimeSupportError
-from trainer_rank.inputs import Unset
 from trainer_rank.integrations import settings
 from trainer_rank.integrations.batch import (
     CollatedBatch,
@@ -22,7 +22,6 @@ from trainer_rank.integrations.batch import (
 from trainer_rank.integrations.core import (
     EVALUATED_POLICY,
     POLICY,
-    MeasuredLoop,
     Role,
     TrainerCore,
     explaining_memory_errors,
@@ -30,8 +29,14 @@ from trainer_rank.integrations.core import (
 from trainer_rank.integrations.layout import StockLayout, kind_of_batch
 from trainer_rank.integrations.predictions import Predictor, Wanted
 from trainer_rank.integrations.rows import rows_of
-from trainer_rank.integrations.trl.calls import FusedCall, ModelCall, running_own_forward
-from trainer_rank.model.adapters import Adapters
+from trainer_rank.integrations.trl.calls import (
+    FusedCall,
+    ModelCall,
+    active_adapter,
+    running_own_forward,
+)
+from trainer_rank.integrations.trl.lookahead import Lookahead
+from trainer_rank.integrations.trl.update import Update
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.neftune import noise_at_width
 from trainer_rank.profiling.self_checks import SelfChecks, can_run_in_advance
@@ -64,9 +69,9 @@ class TrlTrainer(TrainerCore):
        DDP's and FSDP2's hooks (`diverting.py`). At any other time the models are as TRL left them.
     2. A call's tensors are read as requests without padding, each with its share of any images
        (`calls.py`).
-    3. The requests run within the budget, as one item, and their outputs are padded again. One
-       item is recomputed or split as far as need be, and is exact for a loss that couples its rows.
-    4. The loop of a pass with gradients stays open until the training step ends. So it measures
+    3. The requests run within the budget, and their outputs are padded again.
+    4. A call with gradients goes to the `Update`, which may run the rows of later batches with it
+       (`lookahead.py`). Its loop stays open until those batches' steps have ended. So it measures
        TRL's loss and backward, learns from them, and then sums the ranks' gradients.
 
     A trainer overrides only what is different for it:
@@ -75,7 +80,7 @@ class TrlTrainer(TrainerCore):
     - It names any further model, such as a teacher, in `_other_models`.
     - If a method besides `compute_loss` calls a model, it runs that inside `_diverting_calls`.
     - If it makes another call than the fused one, it overrides `_is_for_requests` and `_read`.
-    - If its loss allows a backward for each micro-batch, it overrides `_train_on`.
+    - If its loss gets other batches than the data loader's, it overrides `_prepared_batches`.
     - If it gives logits to `compute_metrics`, it sets `_LABELS_KEY`.
 
     Args:
@@ -86,6 +91,7 @@ class TrlTrainer(TrainerCore):
 
     # The key of the batch that TRL's `prediction_step` returns as the labels, beside the logits.
     _LABELS_KEY: ClassVar[str | None] = None
+    _LOSS_IS_LIGHT = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._check_arguments(settings.by_name(super(TrainerCore, self).__init__, args, kwargs))
@@ -93,6 +99,10 @@ class TrlTrainer(TrainerCore):
         self.__evaluated: nn.Module | None = None
         self.__labels: torch.Tensor | None = None
         self.__trained_adapter: str | None = None  # of the latest training step
+        self.__lookahead = Lookahead()
+        self._update: Update | None = None  # that is under way
+        self.__batches: list[Any] = []  # of the optimizer's step
+        self.__losses: list[torch.Tensor] = []  # of those that have run before their turn
         with patched(_without_offloading(type(self))):
             super().__init__(*args, **kwargs)
         self._roles.clear()  # TRL may have dropped a reference whose log-probs it precomputed
@@ -101,34 +111,39 @@ class TrlTrainer(TrainerCore):
         if _calls_reference(self.args, getattr(self, "ref_model", None)):
             settings.check_model(self.ref_model, is_placed=not self.is_fsdp_enabled)
 
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """The `Trainer` calls this for all the batches of one step of the optimizer."""
+        self.__batches, self.__losses = [], []
+        self.__batches, num_items_in_batch = super().get_batch_samples(*args, **kwargs)
+        return self.__batches, num_items_in_batch
+
     @interruptible
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: torch.Tensor | int | None = None
     ) -> torch.Tensor:
-        """Runs TRL's step, and adds the gradient that the stock trainer would."""
+        """Runs TRL's step, and adds the gradient that the stock trainer would.
+
+        If later batches run together with this one, so do their steps, whose losses then wait.
+        """
+        if self.__losses:
+            return self.__losses.pop(0)
         settings.check_engine(self)
         self.__trained_adapter = active_adapter(self.model)
-        stock_backward = self.accelerator.backward
-
-        def backward(loss: torch.Tensor, **options: Any) -> None:
-            if loop.has_begun:
-                with self._running(unwrap(model).module):
-                    stock_backward(loss / self.accelerator.num_processes, **options)
-            else:
-                self._warn_once(
-                    "The loss was computed without a call of the policy that has gradients. The "
-                    "step is the stock one: the batch size sets its memory, and memory_budget "
-                    "does not."
-                )
-                stock_backward(loss, **options)
-
-        with (
-            self._training(self._role(POLICY, model)) as loop,
-            patched([shadow(self.accelerator, "backward", backward)]),
-        ):
+        batches = list(dropwhile(lambda batch: batch is not inputs, self.__batches)) or [inputs]
+        losses = []
+        with self._training(self._role(POLICY, model)) as loop:
             self.__check_with_gradients(loop.role)
-            loss: torch.Tensor = super().training_step(model, inputs, num_items_in_batch)
-        return loss
+            update = Update(self, self.__lookahead, loop, batches, num_items_in_batch)
+            backward = shadow(self.accelerator, "backward", update.backward)
+            with patched([backward, shadow(self, "_update", update)]):
+                while inputs is not None:
+                    losses.append(super().training_step(model, inputs, num_items_in_batch))
+                    inputs = update.next_batch()
+                update.finish()
+        if self.accelerator.sync_gradients:
+            self.__batches = []
+        loss, *self.__losses = losses
+        return cast(torch.Tensor, loss)
 
     @interruptible
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -172,11 +187,10 @@ class TrlTrainer(TrainerCore):
         """Reads a call of an unwrapped model as requests."""
         return FusedCall(model, self._without_first_labels(keywords), only_log_probs)
 
-    def _train_on(self, call: ModelCall, loop: MeasuredLoop) -> Any:
-        """Answers a call that needs gradients. The loop then waits for TRL's backward."""
-        if loop.has_begun:  # a subclass's loss makes a second call, in the loop's body
-            return call.answer(loop.role.rank.forward(call.requests))
-        return call.answer(next(loop.begin([call.requests])).outputs[0])
+    def _prepared_batches(self, batches: Sequence[Any]) -> Sequence[Mapping[str, Any]]:
+        """What the loss is expected to get for the first of these batches, whose step is under
+        way, and for as many of the others as is known. With none, the loss is not rehearsed."""
+        return batches
 
     @contextmanager
     def _diverting_calls(self, caller: Caller) -> Iterator[None]:
@@ -188,14 +202,16 @@ class TrlTrainer(TrainerCore):
 
     def _answer_call(self, diverted: Diverted, caller: Caller) -> Any:
         """Returns what the model would have returned for this call."""
-        model, loop = unwrap(diverted.called).module, self._training_loop
+        model, loop, update = unwrap(diverted.called).module, self._training_loop, self._update
         trains = self.__is_policy(model) and torch.is_grad_enabled()
         if not trains and not self._is_for_requests(diverted):
             return self.__logits(diverted)
-        role = self._role_of(diverted.called)
+        if trains and update is not None:
+            update.look_ahead()
         # The ranks may wait for each other only in a call that all of them are sure to make.
         on_every_rank = trains or caller is not Caller.ANY or is_unit(model)
-        peers = role.rank if loop is None else loop.role.rank
+        peers = (self._role_of(diverted.called) if loop is None else loop.role).rank
+        only_log_probs = caller is Caller.TRL_FOR_LOG_PROBS
         with raising_on_every_rank(peers) if on_every_rank else nullcontext():
             if not self._is_for_requests(diverted):
                 raise TrainerRankRuntimeSupportError(
@@ -203,21 +219,44 @@ class TrlTrainer(TrainerCore):
                     "batch's logits, and no budget can hold those. Compute it from the fused "
                     "call's outputs, or use the stock trainer."
                 )
-            call = self._read(model, diverted.keywords, caller is Caller.TRL_FOR_LOG_PROBS)
-        with explaining_memory_errors(), self._running(model), ExitStack() as stack:
-            if isinstance(call, FusedCall):
-                self._warn_of_layout(role, call.batch)
-                stack.enter_context(call.precision())
-            stack.enter_context(patched(noise_at_width(model.get_input_embeddings(), call.width)))
-            if not trains:
-                with self._step_log.naming(self.__name_of_pass(diverted.called, caller)):
-                    return call.answer(role.rank.forward(call.requests, no_grad=True))
-            if loop is not None:
-                return self._train_on(call, loop)
+            known = update and update.foreseen(diverted, by_trl=caller is not Caller.ANY)
+            call = known.call if known else self._read(model, diverted.keywords, only_log_probs)
+        if known and not trains:
+            return known.answer
+        if not trains:
+            return self._without_gradients(diverted.called, [call], is_old=only_log_probs)[0]
+        if update is not None:
+            return update.answer(call)
         raise TrainerRankRuntimeSupportError(
             "The policy was called with gradients outside trainer_rank's training_step, which "
             "reduces them. If you override that method, call it through super()."
         )
+
+    def _without_gradients(
+        self, called: nn.Module, calls: Sequence[ModelCall], *, is_old: bool = False
+    ) -> list[Any]:
+        """Runs these calls of one model together. The log calls the policy old if `is_old`."""
+        role, name = self._role_of(called), "old policy" if is_old else "policy"
+        if not self.__is_policy(called):
+            name = self._name_of_other(called)
+        elif active_adapter(called) != self.__trained_adapter:
+            name = "reference"
+        with self._running_calls(role, calls), self._step_log.naming(name):
+            outputs = role.rank.forward([call.requests for call in calls], no_grad=True)
+            return [call.answer(own) for call, own in zip(calls, outputs, strict=True)]
+
+    @contextmanager
+    def _running_calls(self, role: Role, calls: Sequence[ModelCall]) -> Iterator[None]:
+        """The requests of these calls run inside the block."""
+        model = unwrap(role.model).module
+        with explaining_memory_errors(), self._running(model), ExitStack() as stack:
+            fused = [call for call in calls if isinstance(call, FusedCall)]
+            for call in fused:
+                self._warn_of_layout(role, call.batch)
+            if fused:
+                stack.enter_context(fused[0].precision())
+            with patched(noise_at_width(model.get_input_embeddings(), calls[0].width)):
+                yield
 
     @contextmanager
     def _running(self, model: nn.Module) -> Iterator[None]:
@@ -256,14 +295,6 @@ class TrlTrainer(TrainerCore):
         """A model without a name is one that the user has passed to `prediction_step`."""
         names = {model: name for name, model in self._other_models().items()}
         return names.get(called, "evaluated model")
-
-    def __name_of_pass(self, called: nn.Module, caller: Caller) -> str:
-        """What the log calls a pass without gradients."""
-        if not self.__is_policy(called):
-            return self._name_of_other(called)
-        if active_adapter(called) != self.__trained_adapter:
-            return "reference"
-        return "old policy" if caller is Caller.TRL_FOR_LOG_PROBS else "policy"
 
     def _role_of(self, called: nn.Module) -> Role:
         if self.__is_policy(called):
@@ -331,11 +362,6 @@ def stock_trainer(name: str) -> Any:
     import trl
 
     return getattr(trl, name, object)
-
-
-def active_adapter(model: nn.Module) -> str:
-    """Names the adapter that a call of the model would run with, or the absence of one."""
-    return Adapters(list(model.modules())).label(Unset)
 
 
 def _calls_reference(args: Any, reference: object) -> bool:

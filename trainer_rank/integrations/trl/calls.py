@@ -13,6 +13,7 @@ module that looks into it.
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
+from functools import partial
 from types import CellType, MethodType
 from typing import Any, NamedTuple, Protocol
 
@@ -22,14 +23,15 @@ import torch
 from trainer_rank import reading
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.head.module import project_in_float32
-from trainer_rank.inputs import DetailedInput, ForwardInput
+from trainer_rank.inputs import DetailedInput, ForwardInput, Unset
 from trainer_rank.integrations.batch import KEYS, CollatedBatch
 from trainer_rank.integrations.loss import RouterLoss
 from trainer_rank.integrations.padded import read_padded
+from trainer_rank.model.adapters import Adapters
 from trainer_rank.model.discovery import without_peft
 from trainer_rank.model.media.batches import media_names
 from trainer_rank.model.routers import has_routers
-from trainer_rank.outputs import ForwardOutput
+from trainer_rank.outputs import DetailedOutput, ForwardOutput
 from trainer_rank.requests import IGNORE, STATISTICS, Ints
 from trainer_rank.sharding.wrappers import accelerates_autocast
 from trainer_rank.utils.cleanup import Undo
@@ -49,17 +51,38 @@ _FUSED_KEYS = KEYS | {
 # TRL passes the whole batch to a classifier, and reads `margin` itself.
 _CLASSIFIER_KEYS = {"input_ids", "attention_mask", "margin", "use_cache"}
 
+Fields = dict[str, torch.Tensor]  # the outputs of several requests, joined along their positions
+
 
 class ModelCall(Protocol):
     """One of TRL's calls of the model, read as requests."""
 
-    width: int  # the columns of its tensors
+    height: int  # the rows of its tensors
+    width: int  # and their columns
+    rows: Ints  # for each request, the row that it comes from
+    lengths: list[int]  # of each request's outputs
+    has_router_loss: bool
+    device: torch.device
 
     @property
     def requests(self) -> Sequence[ForwardInput]: ...
 
+    def blank(self) -> Fields:
+        """Zeros in place of all the requests' outputs."""
+
     def answer(self, outputs: Sequence[ForwardOutput]) -> Any:
-        """What the model would have returned, given the outputs of `requests` in their order."""
+        """What the model would have returned, given the outputs of `requests` in their order, or
+        one output that joins them."""
+
+
+def answer_from(call: ModelCall, fields: Fields) -> Any:
+    return call.answer([DetailedOutput(**fields)])  # type: ignore[arg-type]
+
+
+def fields_of(outputs: Sequence[ForwardOutput]) -> Fields:
+    """Joins outputs of one kind, of which there may be none."""
+    names = [name for name, v in vars(outputs[0]).items() if v is not None] if outputs else []
+    return {name: concatenate(_field_of(outputs, name)) for name in names}
 
 
 class FusedCall:
@@ -89,8 +112,9 @@ class FusedCall:
         if "shift_labels" in tensors:
             tensors.setdefault("labels", tensors["shift_labels"])
         self.batch = CollatedBatch.read(tensors, model, keep_unscored=self.has_router_loss)
-        self._rows, self.width = given["input_ids"].shape
-        self._is_shifted = "shift_labels" in given
+        self.height, self.width = given["input_ids"].shape
+        self.rows, self.lengths = self.batch.starts // self.width, [*map(len, self.batch.tokens)]
+        self.device, self._is_shifted = given["input_ids"].device, "shift_labels" in given
         support, scored = self._per_sequence("support_ids"), self._per_sequence("score_ids")
         parts = self.batch.tokens, self.batch.targets, self.batch.media, support, scored
         self.requests = [self._request(*own) for own in zip(*parts, strict=True)]
@@ -105,8 +129,19 @@ class FusedCall:
             project_in_float32(self._float32_head)
             yield
 
+    def blank(self) -> Fields:
+        count, scored = sum(self.lengths), self._given.get("score_ids")
+        zeros = partial(torch.zeros, dtype=torch.float32, device=self.device)
+        fields = {name: zeros(count) for name in self._extras}
+        if "is_top1" in fields:
+            fields["is_top1"] = zeros(count, dtype=torch.bool)
+        if self.has_router_loss:  # whose sums take logits of any shape
+            fields["router_logits"] = zeros(1, 1, self._config.num_experts_per_tok)
+        shape = (count,) if scored is None else (count, 1 + scored.shape[-1])
+        return {"target_logprobs": zeros(shape), **fields}
+
     def answer(self, outputs: Sequence[ForwardOutput]) -> Any:
-        """Equals what TRL's own head returns, given the outputs of `requests` in their order."""
+        """Equals what TRL's own head returns."""
         from transformers.utils import ModelOutput
         from trl.trainer import utils
 
@@ -151,9 +186,9 @@ class FusedCall:
         if key not in self._given:
             return [None] * len(self.batch.tokens)
         given = self._given[key]
-        if given.ndim != 3 or given.shape[:2] != (self._rows, self.width):
+        if given.ndim != 3 or given.shape[:2] != (self.height, self.width):
             raise ValueError(
-                f"{key} must have shape [{self._rows}, {self.width}, K], as input_ids has; found "
+                f"{key} must have shape [{self.height}, {self.width}, K], as input_ids has; found "
                 f"{list(given.shape)}"
             )
         ids = reading.padded_ids(key, given.flatten(0, 1))
@@ -182,8 +217,8 @@ class FusedCall:
         columns = self.width if self._is_shifted else self.width - 1
 
         def padded(values: torch.Tensor) -> torch.Tensor:
-            zeros = values.new_zeros(self._rows * self.width, *values.shape[1:])
-            filled = torch.unflatten(zeros.index_put_((places,), values), 0, (self._rows, -1))
+            zeros = values.new_zeros(self.height * self.width, *values.shape[1:])
+            filled = torch.unflatten(zeros.index_put_((places,), values), 0, (self.height, -1))
             return filled[:, :columns].contiguous()
 
         return {name: padded(values) for name, values in flat.items()}
@@ -196,11 +231,15 @@ class ClassifierCall:
     So if padding and EOS are one token, that is the token before a final EOS.
     """
 
+    has_router_loss = False
+
     def __init__(self, model: Any, given: Mapping[str, Any]) -> None:
         check_keywords(given, _CLASSIFIER_KEYS)
         ids, real = read_padded(given["input_ids"], given.get("attention_mask"))
-        self.width = ids.shape[1]
+        self.height, self.width = ids.shape
+        self.rows, self.lengths = np.arange(self.height), [1] * self.height
         self._returns_float32 = accelerates_autocast(model) is not None
+        self.device, self._labels = given["input_ids"].device, model.config.num_labels
 
         columns = np.arange(self.width)
         pad_id = model.config.get_text_config().pad_token_id
@@ -218,6 +257,9 @@ class ClassifierCall:
                 ForwardInput(input_tokens=tokens, scores=True, output_mask=is_scored)
             )
 
+    def blank(self) -> Fields:
+        return {"scores": torch.zeros(self.height, self._labels, device=self.device)}
+
     def answer(self, outputs: Sequence[ForwardOutput]) -> Any:
         from transformers.modeling_outputs import SequenceClassifierOutputWithPast
 
@@ -230,6 +272,11 @@ class ClassifierCall:
 def _field_of(outputs: Sequence[ForwardOutput], name: str) -> list[torch.Tensor]:
     """Each output's value of a field that all the requests asked for."""
     return [getattr(output, name) for output in outputs]
+
+
+def active_adapter(model: torch.nn.Module) -> str:
+    """Names the adapter that a call of the model would run with, or the absence of one."""
+    return Adapters(list(model.modules())).label(Unset)
 
 
 def check_keywords(given: Iterable[str], known: Set[str]) -> None:

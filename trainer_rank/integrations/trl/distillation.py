@@ -111,6 +111,8 @@ class DistillationTrainer(SamplingTrainer, stock_trainer("DistillationTrainer"))
     4. In the second run, the divergence answers with the sums, and TRL makes its metrics from them.
     """
 
+    _LOSS_IS_LIGHT = False
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         check_divergence()
         if self._is_overridden("_get_last_hidden_state"):
@@ -147,6 +149,9 @@ class DistillationTrainer(SamplingTrainer, stock_trainer("DistillationTrainer"))
         for teacher in teachers.values() if isinstance(teachers, Mapping) else [teachers]:
             if isinstance(teacher, nn.Module):
                 check_model(teacher)
+
+    def _prepared_batches(self, batches: Sequence[Any]) -> Sequence[Mapping[str, Any]]:
+        return []  # its loss makes no call that a rehearsal could answer
 
     def _other_models(self) -> dict[str, nn.Module | None]:
         teachers = getattr(self, "teacher_models", None)

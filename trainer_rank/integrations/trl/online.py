@@ -5,12 +5,12 @@ these have a module of their own, and the other trainers do not wait for it.
 """
 
 import inspect
-import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
-from trainer_rank.integrations.core import POLICY
 from trainer_rank.integrations.trl.base import Caller, stock_trainer
 from trainer_rank.integrations.trl.reward_models import RewardModel
 from trainer_rank.integrations.trl.sampling import SamplingTrainer
@@ -26,13 +26,11 @@ class _OnlineTrainer(SamplingTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.__reward_models: dict[nn.Module, RewardModel] = {}
         super().__init__(*args, **kwargs)
-        advice = _settings_that_keep_groups(self.args)
-        if advice is not None and self._rank_options(POLICY)["share_prefixes"]:
-            self._warn_once(
-                "TRL shuffles completions before it cuts them into accumulation steps, so a "
-                "prompt is computed again in each step that has a part of its group. Set "
-                f"{advice} to share more. The batch size no longer sets the update's memory."
-            )
+
+    def _prepared_batches(self, batches: Sequence[Any]) -> Sequence[Mapping[str, Any]]:
+        """TRL has cut the scored completions into batches, and takes those in turn."""
+        first = self._step % self.args.steps_per_generation
+        return list(self._buffered_inputs[first : first + len(batches)])
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
         models = [function for function in self.reward_funcs if isinstance(function, nn.Module)]
@@ -63,6 +61,8 @@ class _OnlineTrainer(SamplingTrainer):
         if not wants_router_loss:  # which TRL averages over its slices of `batch_size` rows
             call.arguments.pop("batch_size", None)
         caller = Caller.TRL if wants_more else Caller.TRL_FOR_LOG_PROBS
+        if self._update is not None and torch.is_grad_enabled():
+            self._update.look_ahead()
         with self._diverting_calls(caller), self._sharing_images():
             return method(*call.args, **call.kwargs)
 
@@ -73,17 +73,3 @@ class GRPOTrainer(_OnlineTrainer, stock_trainer("GRPOTrainer")):  # type: ignore
 
 class RLOOTrainer(_OnlineTrainer, stock_trainer("RLOOTrainer")):  # type: ignore[misc]
     """TRL's `RLOOTrainer`, which also takes `memory_budget` and `rank_options`."""
-
-
-def _settings_that_keep_groups(args: Any) -> str | None:
-    """Settings with the same rows in each optimizer step, and fewer cuts through the groups."""
-    merged = math.gcd(args.gradient_accumulation_steps, args.steps_per_generation)
-    if merged == 1:
-        return None
-    advice = (
-        f"per_device_train_batch_size={args.per_device_train_batch_size * merged} and "
-        f"gradient_accumulation_steps={args.gradient_accumulation_steps // merged}"
-    )
-    if args.steps_per_generation != args.gradient_accumulation_steps:
-        advice += f", with steps_per_generation={args.steps_per_generation // merged},"
-    return advice

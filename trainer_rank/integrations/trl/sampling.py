@@ -14,8 +14,20 @@ from trainer_rank.integrations.trl.base import TrlTrainer
 from trainer_rank.model.media.batches import ByRow
 from trainer_rank.sharding.fsdp2_state import is_unit
 from trainer_rank.sharding.wrappers import unwrap
+from trainer_rank.utils.cleanup import Undo
 from trainer_rank.utils.patching import patched, shadow
 from trainer_rank.utils.torch_internals import tensors_of
+
+
+class _Processed:
+    """The images of an update, which its rehearsal and its loss both ask for."""
+
+    def __init__(self) -> None:
+        self.batches: dict[Hashable, dict[str, Any]] = {}
+        self.shares: dict[Hashable, Any] = {}  # one for all the rows that have the same images
+
+    def clear(self) -> None:
+        self.batches, self.shares = {}, {}
 
 
 class SamplingTrainer(TrlTrainer):
@@ -27,6 +39,7 @@ class SamplingTrainer(TrlTrainer):
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.__processed = _Processed()
         super().__init__(*args, **kwargs)
         if getattr(self, "use_transformers_continuous_batching", False) and not self.use_vllm:
             self.use_transformers_continuous_batching = False
@@ -35,6 +48,10 @@ class SamplingTrainer(TrlTrainer):
                 "outside the memory budget. trainer_rank samples from the same distribution, "
                 "computes each prompt once, and drops the rows that have finished."
             )
+
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with Undo(self.__processed.clear):
+            return super().training_step(*args, **kwargs)
 
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
         model = unwrap(self.model).module
@@ -70,7 +87,12 @@ class SamplingTrainer(TrlTrainer):
     def __image_inputs(
         self, process: Callable[..., Any], images: Sequence[Any], input_ids: torch.Tensor
     ) -> dict[str, Any]:
-        firsts = _first_equal_rows(images)
+        contents = [tuple(map(_content_of, of_row or ())) for of_row in images]
+        firsts = list(map(contents.index, contents))  # a data set decodes them for each row
+        known = self.__processed if torch.is_grad_enabled() else _Processed()
+        batch = (*contents, input_ids.cpu().numpy().tobytes())
+        if batch in known.batches:
+            return dict(known.batches[batch])
 
         def move_tokens(inputs: Mapping[str, Any]) -> dict[str, Any]:
             return {
@@ -82,10 +104,14 @@ class SamplingTrainer(TrlTrainer):
         with patched([shadow(self, "_prepare_input", move_tokens)]):
             inputs: dict[str, Any] = process([images[row] for row in distinct], input_ids)
         divided = with_media_divided(inputs | {"input_ids": input_ids[distinct]}, self.model)
-        places = list(map(distinct.index, firsts))
-        return inputs | {
-            key: value.of_rows(places) for key, value in divided.items() if isinstance(value, ByRow)
-        }
+        for key, value in divided.items():
+            if isinstance(value, ByRow):
+                value = value.of_rows(map(distinct.index, firsts))
+                pairs = zip(contents, value.shares, strict=True)
+                shares = [known.shares.setdefault((key, own), share) for own, share in pairs]
+                inputs[key] = ByRow(shares, value.placeholders)
+        known.batches[batch] = inputs
+        return dict(inputs)
 
     def _kept_bytes(self) -> int:
         """TRL keeps the scored completions until it has their successors. Its batches are views."""
@@ -102,13 +128,6 @@ class SamplingTrainer(TrlTrainer):
         if not is_unit(unwrap(self.model).module):
             return has_rows
         return bool(self._policy_role().rank.reduce(torch.tensor(int(has_rows))))
-
-
-def _first_equal_rows(images: Sequence[Any]) -> list[int]:
-    """For each row, the first that has the same images. A data set decodes them for each row."""
-    firsts: dict[Hashable, int] = {}
-    keys = (tuple(map(_content_of, of_row or ())) for of_row in images)
-    return [firsts.setdefault(key, row) for row, key in enumerate(keys)]
 
 
 def _content_of(image: Any) -> Hashable:
