@@ -13,7 +13,6 @@ So on the CPU the fastest also runs with the head of a GPU.
 
 import argparse
 import copy
-import os
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
@@ -22,13 +21,10 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # it is read on import
-
-import datasets
 import transformers
 import trl
 from common import ProcessGrowth, describe_machine, now
-from trl_workloads import SIZES, Settings, Workload, batches_of, make_trainer, workloads
+from trl_workloads import SIZES, Settings, Workload, batches_of, make_trainer, quieten, workloads
 
 from trainer_rank import PeakTracker
 from trainer_rank.integrations import trl as ours
@@ -49,6 +45,7 @@ class Steps(transformers.TrainerCallback):
         self._device = trainer.args.device
         self._step_times: list[float] = []
         self._update_times: list[float] = []
+        self._first_times: tuple[float, ...] = ()  # of its very first step, and that one's update
         self.head: AbstractContextManager[object] = nullcontext()
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.add_callback(self)
@@ -79,11 +76,12 @@ class Steps(transformers.TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, *_: object, **__: object) -> None:
         step_seconds = now() - self._start
+        update_seconds = step_seconds - self._sampling_seconds
         if state.global_step == 1:
-            self._first_seconds = step_seconds
+            self._first_times = self._first_times or (step_seconds, update_seconds)
         if state.global_step == args.max_steps:
             self._step_times.append(step_seconds)
-            self._update_times.append(step_seconds - self._sampling_seconds)
+            self._update_times.append(update_seconds)
         self._process_bytes = self._process.peak_bytes
         with self._tracker:
             self._tensor_bytes = self._tracker.peak_bytes
@@ -96,8 +94,12 @@ class Steps(transformers.TrainerCallback):
     def update_seconds(self) -> float:
         return statistics.median(self._update_times)
 
+    @property
+    def first_update_seconds(self) -> float:
+        return self._first_times[1]
+
     def line(self, label: str) -> str:
-        times = f"{self._first_seconds:6.2f} s{self.step_seconds:7.2f} s" if self._samples else ""
+        times = f"{self._first_times[0]:6.2f} s{self.step_seconds:7.2f} s" if self._samples else ""
         return (
             f"  {label:<50}{times:17}{self.update_seconds:7.2f} s"
             f"{self._tensor_bytes / 2**20:7.0f} MiB{self._process_bytes / 2**20:6.0f} MiB"
@@ -146,7 +148,7 @@ def compare(work: Workload, device: str, rounds: int, folder: str) -> Iterator[s
     for part, target in work.targets.items():
         theirs, own = (getattr(run, f"{part}_seconds") for run in (best, unlimited))
         verdict = "met" if theirs / own >= target else "MISSED"
-        yield f"  Target for the {part}: {target} times its best, {verdict}"
+        yield f"  {part}: {own:.2f} s, {theirs / own:.2f} times its best; {target} is {verdict}"
     # On random text, rounding alone moves this norm by up to 1%, between TRL's own settings too.
     for run in (unlimited, limited):
         if abs(run.gradient_norm / defaults.gradient_norm - 1) > 0.03:
@@ -162,9 +164,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2, help="turns that the fastest take")
     parser.add_argument("--shrink", type=int, default=1, help="divides every length, for a trial")
     args = parser.parse_args()
-    datasets.disable_progress_bars()
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
+    quieten()
     known = workloads(args.device, args.shrink)
     if unknown := set(args.workloads) - known.keys():
         parser.error(f"expected workloads among {list(known)}; found {sorted(unknown)}")

@@ -1,5 +1,6 @@
-"""The model, data and settings with which `trl_trainers.py` builds each trainer."""
+"""The model, data and settings with which the benchmarks of TRL build each trainer."""
 
+import os
 import random
 from collections.abc import Iterable
 from functools import cache
@@ -113,7 +114,12 @@ def workloads(device: str, shrink: int) -> dict[str, Workload]:
         "grpo": Workload(
             f"GRPO: {sizes.groups} x 8 completions of {completion // 2} tokens, for prompts of "
             f"{prompt}",
-            *("GRPO", {"step": 4.0, "update": 4.0}, prompts(sizes.groups, prompt), rows),
+            *(
+                "GRPO",
+                {"step": 4.0, "update": 4.0, "first_update": 4.0},
+                prompts(sizes.groups, prompt),
+                rows,
+            ),
             by_size(rows, sizes.grpo_batches),
             sampled_tokens=completion // 2,
         ),
@@ -160,8 +166,25 @@ def end_at_ragged_lengths(model: Any, longest: int) -> None:
     model._get_logits_processor = with_ends
 
 
+def give_completions(trainer: Any, length: int) -> None:
+    """The trainer gets random completions, and samples nothing."""
+    draws = random.Random(0)
+
+    def sample(prompts: Any, *_: object, **__: object) -> tuple[list[list[int]], None, None]:
+        return [draws.choices(range(100, 40_000), k=length) for _ in prompts], None, None
+
+    trainer._generate_single_turn = sample
+
+
+def quieten() -> None:
+    os.environ["CI"] = "true"  # or TRL would report the run to its makers
+    datasets.disable_progress_bars()
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+
+
 def make_trainer(
-    library: Any, work: Workload, device: str, settings: Settings, **options: Any
+    library: Any, work: Workload, device: str, settings: Settings, model: Any = None, **options: Any
 ) -> Any:
     """The learning rate is 0, so that every step of every trainer has the same gradient."""
     if work.sampled_tokens:
@@ -183,9 +206,9 @@ def make_trainer(
         report_to=[],
         **settings,
     )
-    if device == "cpu":
+    if model is None and device == "cpu":
         model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    else:
+    elif model is None:
         model = random_model(device)
     if work.is_ragged:
         end_at_ragged_lengths(model, work.sampled_tokens)
