@@ -350,8 +350,8 @@ def explaining_memory_errors() -> Iterator[None]:
         yield
     except TrainerRankMemoryError as error:
         error.add_note(
-            "In a trainer, a request is one sequence, and an item is one sequence or the whole "
-            "batch. To cut or drop them, shorten the longest examples, as max_length and "
+            "In a trainer, a request is one sequence, and an item is one sequence, a pair or a "
+            "whole batch. To cut or drop them, shorten the longest examples, as max_length and "
             "max_completion_length do in TRL, or take them out of the data set."
         )
         raise
