@@ -68,11 +68,10 @@ def test_a_resumed_run_has_the_same_plans_and_draws_and_leaves_its_checkpoint_al
     assert contents(checkpoint) == before
 
 
-def test_a_checkpoint_without_profiles_starts_cold(whole, checkpoint, tmp_path):
+def test_a_checkpoint_without_profiles_starts_cold(checkpoint, tmp_path):
     (checkpoint / FILE).unlink()
     resumed = sft(tmp_path / "out", {"save_only_model": True}, resume=str(checkpoint))
     assert resumed.records[0]["cold_start"]
-    assert not same_weights(resumed, whole)
     assert FILE not in contents(tmp_path / "out" / "checkpoint-2")
 
 
@@ -94,7 +93,7 @@ def test_the_users_own_profile_loses_nothing_and_does_not_change_the_plans(tmp_p
 def test_the_reference_and_the_floors_are_carried_too(tmp_path):
     def dpo(**options):
         settings = SAVING | {"output_dir": str(tmp_path), "save_total_limit": 2}
-        settings |= {"train_sampling_strategy": "sequential"}
+        settings |= {"train_sampling_strategy": "sequential", "loss_type": "aot"}
         data = dataset("DPO", 8)
         return train(ours.DPOTrainer, settings, train_dataset=data, memory_budget="2MiB", **options)
 

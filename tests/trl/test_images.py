@@ -32,9 +32,8 @@ def test_training_is_the_stock_one_under_a_loose_budget_and_a_tight_one(
 ):
     found = assert_matches_stock(name, ONE_STEP | settings, **arguments(name, family, peft))
     if name == "KTO":  # the batch and its mismatched pairs, each scored once and ahead of the rest
-        assert [record["pass"] for record in found.all_records[:3]] == 2 * ["reference"] + [
-            "policy"
-        ]
+        passes = [record["pass"] for record in found.all_records]
+        assert passes[:3] == ["policy", "reference", "reference"]
         assert len(found.passes("reference")) == 2
 
 

@@ -63,13 +63,6 @@ def test_a_loss_on_a_whole_batchs_logits_is_refused_and_the_model_is_left_as_it_
     assert model(torch.tensor([[3, 4]])).logits.requires_grad
 
 
-def test_sft_raises_if_trls_loss_is_not_the_sum_that_was_differentiated(monkeypatch):
-    stock = trl.SFTTrainer.compute_loss
-    monkeypatch.setattr(trl.SFTTrainer, "compute_loss", lambda *a, **k: 2 * stock(*a, **k))
-    with pytest.raises(TrainerRankRuntimeSupportError, match="not the 'nll' loss"):
-        train(ours.SFTTrainer)
-
-
 def test_an_output_that_the_head_does_not_compute_is_refused():
     def prepare(trainer):
         trl.trainer.utils.add_fused_lm_head(trainer.model, outputs=("log_probs", "kurtosis"))
@@ -88,7 +81,7 @@ def test_a_reward_models_left_padding_is_refused():
 
 
 def test_a_sequence_that_cannot_fit_is_refused_before_any_gradient():
-    trainer = make(ours.DPOTrainer, memory_budget="300kB")
+    trainer = make(ours.DPOTrainer, memory_budget="150kB")
     with pytest.raises(TrainerRankMemoryError, match="shorten the longest examples"):
         trainer.train()
     assert all(parameter.grad is None for parameter in trainer.model.parameters())

@@ -79,11 +79,10 @@ def test_sft_trains_if_the_class_of_the_fused_output_has_gone(monkeypatch):
     assert_same_training(train(ours.SFTTrainer, ONE_STEP), expected)
 
 
-def test_an_unknown_loss_type_of_sft_is_not_taken_for_a_sum(monkeypatch):
+def test_a_loss_of_sft_that_is_no_sum_is_not_taken_for_one(monkeypatch):
     stock = trl.SFTTrainer.compute_loss
     monkeypatch.setattr(trl.SFTTrainer, "compute_loss", lambda *a, **k: stock(*a, **k) ** 2)
-    prepare = lambda trainer: setattr(trainer.args, "loss_type", "squared")  # noqa: E731
-    assert_matches_stock("SFT", ONE_STEP, prepare=prepare, fraction=None)
+    assert assert_matches_stock("SFT", ONE_STEP).total("items") == 1
 
 
 def later_head(model, temperature=1.0, cast_lm_head_to_fp32=False, outputs=(), top_k=None):

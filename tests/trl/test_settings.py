@@ -268,7 +268,7 @@ def test_resuming_from_a_checkpoint(name, tmp_path):
 @pytest.mark.slow
 def test_a_large_batch_with_checkpointing_fits_and_each_step_learns_from_the_last():
     settings = {"per_device_train_batch_size": 64, "gradient_checkpointing": True, "max_steps": 2}
-    settings["train_sampling_strategy"] = "sequential"
+    settings |= {"train_sampling_strategy": "sequential", "loss_type": "aot"}
     stock, budgeted = both("DPO")
     expected = train(stock, settings, train_dataset=dataset("DPO", 64))
     found = train(budgeted, settings, train_dataset=dataset("DPO", 64), memory_budget="2.125MiB")

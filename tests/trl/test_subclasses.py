@@ -145,7 +145,7 @@ def test_a_deep_copy_of_a_model_that_a_trainer_has_patched_runs_its_own_weights(
         # With equal weights, rounding would decide which completion has the higher reward.
         duplicate.model.norm.weight.data *= 1.5
         models = {"model": original, "ref_model": original, copied: duplicate}
-        return train(kind, **models, **options)
+        return train(kind, {"loss_type": "aot"}, **models, **options)
 
     found = run(ours.DPOTrainer, memory_budget="2MB")
     assert found.total("replayed_count")

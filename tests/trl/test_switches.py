@@ -13,7 +13,7 @@ from tests.architectures import VOCAB, build
 from tests.integrations import trainers as mixin
 from tests.kernels.interpreter import run_interpreted
 from tests.model.test_compiled import Backend
-from tests.trl.trainers import assert_same_training, both, text, train
+from tests.trl.trainers import OwnLoss, assert_same_training, both, text, train
 from trainer_rank import TrainerRankWarning
 
 COMPILED = {"torch_compile": True, "torch_compile_backend": "eager"}
@@ -45,7 +45,7 @@ def assert_layers_are_uncompiled(model):
     [("DPO", "1.2MB", "replayed_count"), ("GRPO", "700kB", "recomputed_layers")],
 )
 def test_torch_compile_compiles_the_layers_in_trls_trainers(backend, name, budget, twice):
-    stock, budgeted = both(name)
+    stock, budgeted = both(name, OwnLoss)
     expected = train(stock, ONE_STEP)
     AcceleratorState._reset_state(reset_partial_state=True)
     found = train(budgeted, ONE_STEP | COMPILED, memory_budget=budget)

@@ -282,9 +282,10 @@ class TrlTrainer(TrainerCore):
         if SelfChecks in role.measured:
             return
         role.measured[SelfChecks], model = True, unwrap(role.model).module
+        role.model.train()  # as the stock step is about to
         with self._running(model):
             view = CausalLM(model)
-            if model.training and can_run_in_advance(view):
+            if can_run_in_advance(view):
                 with view.precision():
                     role.rank.self_checks.in_advance(view, grad=True)
 

@@ -54,6 +54,7 @@ class SharedForward:
         units: For each rehearsal, the number of each request's item within that batch. With None,
             all the batches are one item.
         backward: Scales a loss as the trainer does, and runs its backward.
+        is_watched: Whether the real gradients are wanted even if no backward is early.
     """
 
     def __init__(
@@ -62,6 +63,8 @@ class SharedForward:
         units: Sequence[Ints] | None,
         loop: MeasuredLoop,
         backward: Callable[[Tensor], None],
+        *,
+        is_watched: bool,
     ) -> None:
         self._rehearsals, self._loop, self._backward = rehearsals, loop, backward
         calls = [rehearsal.update.call for rehearsal in rehearsals]
@@ -79,7 +82,8 @@ class SharedForward:
         self._outputs = dict(zip(indices, outputs, strict=True))
         self._firsts = [0, *accumulate(len(call.requests) for call in calls)]
         self._fields: list[Fields] = []
-        if not calls[0].has_router_loss:  # whose logits are too large to copy
+        # A router's logits are too large to copy, and a loss with them has nothing to compare.
+        if self._early or (is_watched and not calls[0].has_router_loss):
             self._join(fields_of(outputs), part)
 
     @property

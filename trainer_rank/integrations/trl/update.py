@@ -188,7 +188,8 @@ class Update:
         loop.sums_gradients = sums or self._count == len(self._batches) > 1
         try:
             with self._trainer._running_calls(loop.role, [own.update.call for own in rehearsals]):
-                return SharedForward(rehearsals, units, loop, self._scaled_backward)
+                backward, is_watched = self._scaled_backward, self._lookahead.is_watching
+                return SharedForward(rehearsals, units, loop, backward, is_watched=is_watched)
         except TrainerRankMemoryError:  # which every rank gets
             if units is not None or self._count == 1:
                 raise
