@@ -14,14 +14,22 @@ from tests.architectures import build
 from tests.losses import LOSSES, WIDE_VOCABULARY, Body, teacher_model
 from tests.reference import (
     allocate,
+    group,
     in_children,
     request,
     take_gradients,
+    tokens,
     train,
     unchunkable,
     with_lora,
 )
-from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
+from trainer_rank import (
+    ForwardInput,
+    PeakTracker,
+    TrainerRank,
+    TrainerRankMemoryError,
+    TrainerRankWarning,
+)
 from trainer_rank.testing import cpu_memory_limit
 
 MB = 10**6
@@ -69,6 +77,16 @@ def test_an_item_whose_loss_may_not_fit_leaves_it_all_the_room_that_it_can():
         for batch in rank.forward_micro_batches(items):
             LOSSES["Jensen-Shannon"].function(None, batch.inputs, batch.outputs).backward()
     assert batch.stats.replayed_count == batch.stats.subforward_count > 1
+
+
+def test_a_conversation_whose_loss_may_not_fit_does_not_compute_its_history_for_each_turn():
+    rank, history = TrainerRank(build("llama", max_position_embeddings=1024)), tokens(600, 0)
+    turns = [ForwardInput.from_completion(history[:n], tokens(8, n)) for n in range(10, 601, 10)]
+    train(rank, [group(10, [8, 8], 1)], lambda _: allocate(MB / 4))
+    rank.memory_budget = 8 * MB
+    [stats] = train(rank, [turns])
+    assert stats.packed_tokens < 2 * (600 + 60 * 8)
+    assert stats.estimated_required_bytes < rank.memory_budget / 2
 
 
 def test_a_loss_in_tiles_lets_micro_batches_grow_on_a_small_device():

@@ -38,8 +38,10 @@ UNLIMITED_BYTES = 2**62
 _BULKY_FRACTION = 1 / 8
 # Leftovers below this fraction of the limit are no reason to change the order of items.
 _NEGLIGIBLE_LEFTOVERS = 0.02
-# How much of the spare memory a plan in the smallest chunks may take for larger ones.
+# How much of the spare memory a plan in the smallest children may take for larger ones.
 _SHARE_FOR_SPEED = 1 / 8
+# A split gets that share too if it computes more than this many times its item's rows.
+_WASTEFUL = 8
 # A refusal is for the item that lacks most memory, to within this fraction of what that one needs.
 _NEARLY_THE_WORST = 1 / 32
 
@@ -296,7 +298,7 @@ def _plan(queue: Queue, memory: MemoryModel, limits: Limits) -> Admission:
     # Past the aim, memory may be scarcer than the limit says. So the plan's own size stands in for
     # what is spare.
     if admission.plan.required_bytes > aim_bytes:
-        return _with_larger_chunks(admission, most_spare_bytes=admission.plan.required_bytes)
+        return _with_larger_children(admission, most_spare_bytes=admission.plan.required_bytes)
     return admission
 
 
@@ -311,11 +313,11 @@ def _search(
     return Admission(plan, queue, memory, limits)
 
 
-def _with_larger_chunks(smallest: Admission, most_spare_bytes: int) -> Admission:
-    """The smallest chunks are far slower than ones that take a little more. So chunks may use a
-    small share of the memory that their smallest plan leaves spare, or of `most_spare_bytes` if
-    that is less."""
-    if not (smallest.fits and _has_chunks(smallest.plan)):
+def _with_larger_children(smallest: Admission, most_spare_bytes: int) -> Admission:
+    """The smallest chunks are far slower than ones that take a little more, and so is the finest
+    split of a conversation. So such a plan may use a small share of the memory that it leaves
+    spare, or of `most_spare_bytes` if that is less."""
+    if not (smallest.fits and (_has_chunks(smallest.plan) or _is_wasteful(smallest))):
         return smallest
     plan, spare_bytes = smallest.plan, min(-smallest.missing_bytes, most_spare_bytes)
     aim_bytes = plan.required_bytes + int(_SHARE_FOR_SPEED * spare_bytes)
@@ -327,18 +329,17 @@ def _with_larger_chunks(smallest: Admission, most_spare_bytes: int) -> Admission
 def _with_the_measured_loss(too_large: Admission) -> Admission:
     """Estimates an item by the lower bound of its loss.
 
-    The loss may well be heavier than that, so the item never gets a faster plan for it. It keeps
-    the plan that is smallest by the upper bound or, if that does not fit, takes the one that is
-    smallest by the lower bound.
+    The loss may well be heavier than that, so nearly all the spare memory is left to it. The item
+    starts from the plan that is smallest by the upper bound or, if that does not fit, from the one
+    that is smallest by the lower bound.
     """
     plan, limits = too_large.plan, too_large.limits
     queue = too_large.queue.only(plan.items)
     memory = replace(too_large.memory_model, bound=Bound.LOWER)
     plan = replace(plan, estimate=memory.estimate(plan.children))
-    unchanged = Admission(plan, queue, memory, limits)
-    if unchanged.fits and not _has_chunks(plan):
-        return unchanged
-    smallest = _search(queue, memory, limits, aim_bytes=0)  # no plan is within that aim
+    smallest = Admission(plan, queue, memory, limits)
+    if not smallest.fits or _has_chunks(plan):
+        smallest = _search(queue, memory, limits, aim_bytes=0)  # no plan is within that aim
     if not smallest.fits:
         # That search stops within 1/64 of the smallest plan, so it may miss one that just fits.
         if not _search(replace(queue, first_fit_wins=True), memory, limits).fits:
@@ -346,7 +347,7 @@ def _with_the_measured_loss(too_large: Admission) -> Admission:
         return _search(queue, memory, limits)
     # No more can be spare than a plan may aim for.
     gradient_bytes = smallest.plan.estimate.gradient_bytes
-    return _with_larger_chunks(smallest, limits.lowest_aim_bytes(gradient_bytes, split=False))
+    return _with_larger_children(smallest, limits.lowest_aim_bytes(gradient_bytes, split=False))
 
 
 def _a_smaller_item(
@@ -504,6 +505,13 @@ def _sizes(index: int, queue: Queue, memory: MemoryModel) -> tuple[int, ...]:
 def _empty_items(queue: Queue) -> list[int]:
     """Empty items go with the first micro-batch, whichever items that has."""
     return [index for index in queue.order if not queue.items[index]]
+
+
+def _is_wasteful(admission: Admission) -> bool:
+    """Whether its children compute their shared prefixes many times over."""
+    children = admission.plan.children
+    whole = admission.queue.prefixes.trees(requests_of(children))
+    return sum(child.tree.rows for child in children) > _WASTEFUL * sum(tree.rows for tree in whole)
 
 
 def _has_chunks(plan: Plan) -> bool:
