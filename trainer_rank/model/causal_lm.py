@@ -187,6 +187,10 @@ class CausalLM:
             *self.sharding.signature,
         )
 
+    def train_modes(self) -> bytes:
+        """Whether each module is in train mode."""
+        return bytes(map(bool, self._mode.train_modes()))
+
     def mode(self) -> str:
         """A digest of every setting that changes how much memory a forward and backward take."""
         mode = self._mode.digest(self.numerics())

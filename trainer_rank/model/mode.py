@@ -56,7 +56,7 @@ class Mode:
             self._structure,
             numerics,
             self._options(),
-            list(map(itemgetter("training"), self._with_train_mode)),
+            self.train_modes(),
             [stable_str(space[name]) if space[name] else "" for space, name in self._switches],
             self._checkpoint_options(),
             list(map(attrgetter("dtype", "requires_grad"), self._parameters)),
@@ -64,6 +64,9 @@ class Mode:
         if self._last is None or self._last[0] != state:
             self._last = state, digest(state)
         return self._last[1]
+
+    def train_modes(self) -> list[bool]:
+        return list(map(itemgetter("training"), self._with_train_mode))
 
     @property
     def dtypes(self) -> list[str]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Set
 from dataclasses import replace
 from functools import cache
+from itertools import compress
 from weakref import WeakSet
 
 import torch
@@ -27,6 +28,7 @@ from trainer_rank.planning.plan import ForwardKey
 from trainer_rank.profiling.probe import SECOND_PROBE, Prober, best_scaling
 from trainer_rank.utils.cleanup import interruptible
 from trainer_rank.utils.patching import any_listens, hook_tables
+from trainer_rank.utils.torch_internals import have_hooks
 
 # By what fraction a repeated probe may differ from the earlier one, and still confirm it.
 _TOLERANCE = 0.05
@@ -86,6 +88,7 @@ class Profiler:
         if runner.plain_head != names.plain_head:  # a probe met a transform that needs the other
             return self.memory_model(runner, keys, longest, limit_bytes, media)
         trained = {name: p for name, p in model.parameters.items() if p.requires_grad}
+        with_hooks = compress(trained.items(), have_hooks(trained.values()))
         layers = len(model.layers.now())
 
         def probe_checkpointed(key: ForwardKey) -> ModelProfile | None:
@@ -100,7 +103,7 @@ class Profiler:
         plan_memory = PlanMemory(
             models=entries,
             without_gradient={name for name, p in trained.items() if p.grad is None},
-            hooked={name for name, p in trained.items() if any_listens(hook_tables(p))},
+            hooked={name for name, p in with_hooks if any_listens(hook_tables(p))},
             heads={key: runner.head_cost(entries[key].scaling.info) for key in keys},
             attention_bytes=runner.attention_bytes,
             unsharded=model.sharding.gathered,

@@ -180,8 +180,7 @@ def _check_positions(model: CausalLM) -> None:
 
 def set_up_of(model: CausalLM) -> Hashable:
     """Everything that a self-check's result is taken to depend on."""
-    in_train_mode = bytes(bool(vars(module).get("training")) for module in model.modules)
-    return repr(model.numerics()), in_train_mode, fingerprint(model.modules)
+    return repr(model.numerics()), model.train_modes(), fingerprint(model.modules)
 
 
 @contextmanager

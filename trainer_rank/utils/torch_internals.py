@@ -20,6 +20,7 @@ from trainer_rank.utils.private_names import Feature, require, require_names
 
 # The attributes of a module that hold its hooks: dicts by the hooks' ids, in the order of calling.
 FORWARD_PRE_HOOKS, FORWARD_HOOKS = "_forward_pre_hooks", "_forward_hooks"
+_BACKWARD_HOOKS = "_backward_pre_hooks", "_backward_hooks"
 
 # What calling a module runs, hooks included: the second if `module.compile()` has set it.
 CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"
@@ -63,7 +64,7 @@ def has_hooks(module: nn.Module) -> bool:
 def forward_hook_tables(modules: Iterable[nn.Module]) -> list[dict[Any, Any]]:
     """Every dict of forward hooks or pre-hooks that applies to these modules, global ones too."""
     shared = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
-    return [*shared, *_tables(modules, FORWARD_PRE_HOOKS, FORWARD_HOOKS)]
+    return [*shared, *_tables(map(vars, modules), FORWARD_PRE_HOOKS, FORWARD_HOOKS)]
 
 
 def backward_hook_tables(module: nn.Module) -> tuple[HookTable, HookTable]:
@@ -74,11 +75,17 @@ def backward_hook_tables(module: nn.Module) -> tuple[HookTable, HookTable]:
 def all_backward_hook_tables(modules: Iterable[nn.Module]) -> list[HookTable]:
     """The same for all these modules, after the two for the hooks that apply to every module."""
     shared = nn.modules.module._global_backward_pre_hooks, nn.modules.module._global_backward_hooks
-    return [*shared, *_tables(modules, "_backward_pre_hooks", "_backward_hooks")]
+    return [*shared, *_tables(map(vars, modules), *_BACKWARD_HOOKS)]
 
 
-def _tables(modules: Iterable[nn.Module], *names: str) -> Iterator[HookTable]:
-    return itertools.chain.from_iterable(map(operator.itemgetter(*names), map(vars, modules)))
+def module_hook_tables(namespaces: Iterable[dict[str, Any]]) -> list[HookTable]:
+    """All four kinds, global ones too, in one pass over the modules' namespaces."""
+    own = _tables(namespaces, FORWARD_PRE_HOOKS, FORWARD_HOOKS, *_BACKWARD_HOOKS)
+    return [*forward_hook_tables(()), *all_backward_hook_tables(()), *own]
+
+
+def _tables(namespaces: Iterable[dict[str, Any]], *names: str) -> Iterator[HookTable]:
+    return itertools.chain.from_iterable(map(operator.itemgetter(*names), namespaces))
 
 
 def gradient_hooks(tensor: torch.Tensor) -> HookTable:
@@ -89,6 +96,13 @@ def gradient_hooks(tensor: torch.Tensor) -> HookTable:
 def post_accumulate_hooks(tensor: torch.Tensor) -> HookTable:
     """The dict that holds the hooks from `register_post_accumulate_grad_hook`, or an empty one."""
     return tensor._post_accumulate_grad_hooks or {}
+
+
+def have_hooks(tensors: Iterable[torch.Tensor]) -> Iterator[bool]:
+    """Whether each has a hook of either of those two kinds."""
+    return map(
+        any, map(operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks"), tensors)
+    )
 
 
 def compiled_original(module: nn.Module) -> nn.Module | None:

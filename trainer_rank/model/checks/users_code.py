@@ -9,7 +9,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import compress
+from itertools import compress, count, repeat
 from types import FrameType
 from typing import Any
 
@@ -22,6 +22,7 @@ from trainer_rank.utils.torch_internals import (
     all_backward_hook_tables,
     forward_before_accelerate,
     forward_hook_tables,
+    module_hook_tables,
 )
 
 _LIBRARIES = frozenset(
@@ -30,6 +31,7 @@ _LIBRARIES = frozenset(
 )
 # These only pass a call on, so whoever called them is asked.
 _MIDDLEMEN = frozenset({"torch", "einops", "triton", *sys.stdlib_module_names}) - {"__main__"}
+_NOT_THE_USERS = _LIBRARIES | _MIDDLEMEN
 
 
 class UsersCalls(Interceptor):
@@ -78,12 +80,13 @@ def fingerprint(modules: Sequence[nn.Module]) -> Hashable:
     It keeps none of them alive. A hook that is removed and registered again counts as the same.
     """
     kinds: tuple[Any, ...] = tuple(map(type, modules))
-    tables = forward_hook_tables(modules) + all_backward_hook_tables(modules)
+    namespaces = list(map(vars, modules))
+    tables = module_hook_tables(namespaces)
     functions: list[object] = [kind.forward for kind in dict.fromkeys(kinds)]
-    functions += [namespace.get("forward") for namespace in map(vars, modules)]
-    places: list[tuple[int, Any]] = list(compress(enumerate(functions), functions))
-    for place, table in compress(enumerate(tables, len(functions)), tables):
-        places += [(place, hook) for hook in table.values()]
+    functions += map(dict.get, namespaces, repeat("forward"))
+    places = [(place, functions[place]) for place in compress(count(), functions)]
+    for place in compress(count(), tables):
+        places += [(len(functions) + place, hook) for hook in tables[place].values()]
     users = [(place, _identity(code)) for place, code in places if code and _is_the_users(code)]
     return hash(kinds), *users
 
@@ -100,7 +103,7 @@ def _is_the_users(function: object) -> bool:
         function = function.func
     # `functools.wraps` copies `__module__`, and cannot copy the globals.
     name = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
-    return _package(name) not in _LIBRARIES | _MIDDLEMEN
+    return _package(name) not in _NOT_THE_USERS
 
 
 def _identity(function: object) -> Hashable:
