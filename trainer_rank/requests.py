@@ -1,7 +1,7 @@
 """Requests as the rest of the library sees them: checked, copied, and free of torch."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -49,19 +49,30 @@ class OutputSpec:
 
     def between(self, start: int, stop: int) -> Self:
         """The same outputs, for only the positions from `start` up to `stop`."""
-        known, rows, inside = vars(self), slice(start, stop), (1 << stop - start) - 1
+        rows, inside = slice(start, stop), (1 << stop - start) - 1
         return _made_of(
             type(self),
-            {name: known[name] for name in self.__dataclass_fields__},
+            self._same_in_every_part,
             length=stop - start,
             targets=None if self.targets is None else self.targets[rows],
             output_mask=None if self.output_mask is None else self.output_mask[rows],
             support=None if self.support is None else self.support[rows],
             # These properties follow from the whole's far sooner than from the arrays.
-            kinds=self.kinds,
-            pool=self.pool,
             pooled_bits=self.pooled_bits >> start & inside,
             projected_bits=self.projected_bits >> start & inside,
+        )
+
+    def form_between(self, start: int, stop: int) -> Hashable:
+        """All of that part but the ids. Parts of one form take the same time and memory."""
+        targets, support, mask = self.targets, self.support, self.output_mask
+        return (
+            stop - start,
+            self.kinds,
+            self.temperature,
+            self.top_k,
+            None if targets is None else (targets[start:stop] != IGNORE).tobytes(),
+            None if support is None else (support[start:stop] != IGNORE).tobytes(),
+            None if mask is None else mask[start:stop].tobytes(),
         )
 
     @cached_property
@@ -158,6 +169,10 @@ class OutputSpec:
         target_count = 0 if self.targets is None else self.targets.size
         sizes = self.length, target_count, len(self.scored), len(self.returned), self.top_k
         return sizes if self.support is None else (*sizes, self.support_count)
+
+    @cached_property
+    def _same_in_every_part(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in (*self.__dataclass_fields__, "kinds", "pool")}
 
     def _bits(self, positions: Ints) -> int:
         mask = np.zeros(self.length, bool)

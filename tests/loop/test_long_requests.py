@@ -148,6 +148,22 @@ def test_max_child_tokens_does_not_cap_the_chunks_of_a_lone_request():
     assert 1 < stats.chunk_count < 800 / 16
 
 
+@pytest.mark.parametrize(
+    ("name", "options"), [("llama", {}), ("mistral", {"sliding_window": 40}), ("qwen3_next", {})]
+)
+def test_chunks_that_are_alike_are_counted_once_and_as_each_would_be(name, options):
+    item = group(150, [70, 33, 20, 20, 5], 1) + group(61, [50], 1, top_k=3)
+    item.append(request(90, 2, logits=True, output_mask=torch.arange(90) % 11 < 3))
+    child = OneChild(build(name, **options), item)
+    memory = child.memory_model().plan_memory
+    for offloaded in False, True:
+        chunks = [chunk for rows in (7, 16) for chunk in cut_into_chunks(child.tree, rows)]
+        children = [Child(c.pieces, True, chunk=c, offloaded=offloaded) for c in chunks]
+        costs = list(map(memory.child, children))
+        assert costs == [child.memory_model().plan_memory.child(each) for each in children]
+        assert len(set(map(id, costs))) < 0.8 * len(costs)
+
+
 HALVINGS = [1024, 512, 256, 128, 64, 32]
 
 

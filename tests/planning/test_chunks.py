@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from trainer_rank.planning.chunks import Cutter, cut_into_chunks
-from trainer_rank.planning.tree import PackingOptions, PrefixIndex
+from trainer_rank.planning.tree import PackingOptions, PrefixIndex, PrefixTree
 from trainer_rank.requests import IGNORE, OutputSpec, Request
 
 
@@ -70,6 +70,14 @@ def test_the_last_chunk_alone_is_that_of_the_whole_cut():
         cutter = Cutter(tree, keeps_media_whole=False)
         alone, last = cutter.last_chunk(3), cutter.chunks(3)[-1]
         assert (alone.pieces.requests, alone.owners) == (last.pieces.requests, last.owners)
+
+
+def test_a_chunk_like_an_earlier_one_has_the_figures_of_its_own_pieces():
+    for tree in map(random_tree, range(50)):
+        for chunk in cut_into_chunks(tree, 2):
+            own = PrefixTree(chunk.pieces.requests, chunk.pieces.shared, packed=True)
+            for name in "key", "lengths", "rows", "pairs", "projected_rows":
+                assert np.array_equal(getattr(chunk.pieces, name), getattr(own, name))
 
 
 def test_a_part_of_a_spec_has_the_properties_that_its_own_arrays_give():

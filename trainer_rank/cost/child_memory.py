@@ -237,6 +237,8 @@ class ChunkMemory:
 
     def __init__(self, sizes: Iterable[StateSize]) -> None:
         self._layers = Counter(sizes)
+        self.widest_window = max((size.window or 0 for size in self._layers), default=0)
+        self._states: dict[tuple[Chunk, ...], tuple[_StateBytes, _StateBytes]] = {}
 
     def alone(self, child: Child, cost: ChildBytes) -> ChildBytes:
         """`cost` with the part that does not depend on the other chunks."""
@@ -259,16 +261,10 @@ class ChunkMemory:
         self, children: Sequence[Child], costs: Sequence[ChildBytes]
     ) -> tuple[list[ChildBytes], int]:
         """The `costs` from `alone` with the rest, and the most bytes that are offloaded at once."""
-        chunks = [child.chunk for child in children if child.chunk is not None]
-        # The state that each chunk hands on, and that which it is the last to read.
-        handed_on, spent = (_StateBytes(defaultdict(int), defaultdict(int)) for _ in range(2))
-        for size, layers in self._layers.items():
-            for read, reader in last_readers(chunks, size.window).items():
-                count = layers * size.count(read)
-                for chunk, (state, gradients) in (read, handed_on), (reader, spent):
-                    state[chunk] += count * size.nbytes
-                    gradients[chunk] += count * size.gradient_bytes
-
+        chunks = tuple(child.chunk for child in children if child.chunk is not None)
+        if chunks not in self._states:
+            self._states[chunks] = self._handed_on_and_spent(chunks)
+        handed_on, spent = self._states[chunks]
         result, outside, most_outside = list(costs), 0, 0
         for index, child in enumerate(children):
             if child.chunk is None:
@@ -282,7 +278,8 @@ class ChunkMemory:
                 result[index] = costs[index]._replace(retained=costs[index].retained - dropped)
 
         sums = 0  # the state's gradients that are on the device
-        for index, child in reversed(list(enumerate(children))):
+        for index in reversed(range(len(children))):
+            child = children[index]
             if child.chunk is None or not child.grad:
                 continue
             added, own_sums = spent.gradients[child.chunk], handed_on.gradients[child.chunk]
@@ -299,6 +296,17 @@ class ChunkMemory:
             )
             sums += added - own_sums
         return result, most_outside
+
+    def _handed_on_and_spent(self, chunks: Sequence[Chunk]) -> tuple[_StateBytes, _StateBytes]:
+        """The state that each chunk hands on, and that which it is the last to read."""
+        handed_on, spent = (_StateBytes(defaultdict(int), defaultdict(int)) for _ in range(2))
+        for size, layers in self._layers.items():
+            for read, reader in last_readers(chunks, size.window).items():
+                count = layers * size.count(read)
+                for chunk, (state, gradients) in (read, handed_on), (reader, spent):
+                    state[chunk] += count * size.nbytes
+                    gradients[chunk] += count * size.gradient_bytes
+        return handed_on, spent
 
     def _state_bytes(self, chunk: Chunk) -> int:
         return sum(n * size.count(chunk) * size.nbytes for size, n in self._layers.items())

@@ -16,6 +16,7 @@ from trainer_rank.cost.media_memory import EncoderBytes, MediaMemory
 from trainer_rank.cost.profile import ModelProfile
 from trainer_rank.cost.scaling import AttentionCallFields, Peaks, Scaling, Terms
 from trainer_rank.head.cost import HeadBytes
+from trainer_rank.planning.chunks import Chunk
 from trainer_rank.planning.plan import Child, ForwardKey, requests_of
 from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Request
@@ -23,10 +24,8 @@ from trainer_rank.requests import Request
 _Keys = frozenset[ForwardKey]
 
 
-class TrainedChild(NamedTuple):
-    child: Child
-    cost: ChildBytes
-    excess: int  # by how much real forwards retained more than the probes predict
+# A child, its memory, and by how much real forwards retained more than the probes predict.
+TrainedChild = tuple[Child, ChildBytes, int]
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,9 @@ class _Known:
     many. None of it depends on the corrections, or on which gradients exist."""
 
     children: dict[object, ChildBytes] = field(default_factory=dict)
-    heads: dict[PrefixTree, HeadBytes] = field(default_factory=dict)
+    alike: dict[Chunk, Chunk] = field(default_factory=dict)  # the first with the same memory
+    by_form: dict[object, Chunk] = field(default_factory=dict)
+    heads: dict[object, HeadBytes] = field(default_factory=dict)
     joining: dict[PrefixTree, _JoiningBytes] = field(default_factory=dict)
     attention: dict[object, list[int]] = field(default_factory=dict)
     sized: dict[object, tuple[Terms, Peaks]] = field(default_factory=dict)
@@ -120,27 +121,30 @@ class PlanMemory:
         forward = between_forwards = encoders.forward
         level, outputs = encoders.retained, 0
         trained, any_is_kept = [], False
+        firsts: dict[ForwardKey, int] = {}
         corrections: dict[tuple[ForwardKey, int, int], tuple[int, int]] = {}
         for child, cost in zip(children, costs, strict=True):
-            alike = child.key, child.recomputed_layers, cost.forward
+            _, grad = key = child.key
+            alike = key, child.recomputed_layers, cost.forward
             if alike not in corrections:
                 corrections[alike] = self._corrections(child, cost, bound)
             excess, in_forward = corrections[alike]
             forward = max(forward, level + cost.forward + max(excess, in_forward))
             level += cost.retained
             outputs += cost.outputs
-            if child.grad:
-                trained.append(TrainedChild(child, cost, excess))
+            if grad:
+                trained.append((child, cost, excess))
+                firsts.setdefault(key, len(trained) - 1)
                 if not child.replayed:
                     level, any_is_kept = level + excess, True
-            if not any_is_kept:
-                between_forwards = max(between_forwards, level)
+            if not any_is_kept and level > between_forwards:
+                between_forwards = level
         joined = self._joining(children, costs)
         forward = max(forward, level + joined.zeros + joined.largest)
         level, outputs = level + joined.zeros, outputs + joined.zeros
 
         output_gradients = joined.gradients + sum(cost.output_gradients for _, cost, _ in trained)
-        backward, alone, gradients, before_a_replay = self._backward(trained, encoders)
+        backward, alone, gradients, before_a_replay = self._backward(trained, firsts, encoders)
         at_backward = level + output_gradients
         return PlanBytes(
             outputs=outputs,
@@ -159,23 +163,21 @@ class PlanMemory:
 
     def child(self, child: Child) -> ChildBytes:
         """One child's memory, without the corrections and without what other chunks add."""
-        layers = child.recomputed_layers
-        key = child.tree, child.replayed, child.head_replayed, child.offloaded, layers
-        if key not in self._known.children:
-            tree, head_cost, heads = child.tree, self.heads[child.key], self._known.heads
-            trains = child.grad and self.models[child.key].scaling.has_backward
-            if tree not in heads:
-                specs = [request.spec for request in tree.requests]
-                heads[tree] = head_cost.of(specs, tree.shared.tolist(), tree.rows, trains)
-            peaks = self._peaks(child)
-            cost = child_bytes(child, peaks, head_cost, heads[tree], self.unsharded, trains=trains)
-            if child.chunk and self.chunks:
-                cost = self.chunks.alone(child, cost)
-            self._known.children[key] = cost
-        return self._known.children[key]
+        known, tree, chunk = self._known, child.tree, child.chunk
+        if chunk is not None:
+            chunk = known.alike.get(chunk) or self._first_alike(chunk)
+            tree = chunk.pieces
+        key = tree, child.replayed, child.head_replayed, child.offloaded, child.recomputed_layers
+        if (cost := known.children.get(key)) is None:
+            alike = child if chunk is child.chunk else replace(child, tree=tree, chunk=chunk)
+            cost = known.children[key] = self._new_child(alike)
+        return cost
 
     def activation_bytes(self, child: Child) -> int:
         """What the model saves for this child's backward, in its forward or in its replay."""
+        if child.chunk is not None:
+            alike = self._first_alike(child.chunk)
+            child = replace(child, tree=alike.pieces, chunk=alike)
         return self._peaks(child).retained
 
     def recomputes(self, child: Child) -> bool:
@@ -211,6 +213,23 @@ class PlanMemory:
         """The same model once those gradients exist."""
         absent = self.without_gradient - self._gradients(frozenset(keys)).keys()
         return replace(self, without_gradient=absent)
+
+    def _first_alike(self, chunk: Chunk) -> Chunk:
+        known, chunks = self._known, self.chunks
+        form = chunk.form_in_place(chunks.widest_window) if chunks else chunk
+        known.alike[chunk] = alike = known.by_form.setdefault(form, chunk)
+        return alike
+
+    def _new_child(self, child: Child) -> ChildBytes:
+        tree, head_cost, heads = child.tree, self.heads[child.key], self._known.heads
+        trains = child.grad and self.models[child.key].scaling.has_backward
+        form = tree if child.chunk is None else child.chunk.form
+        if form not in heads:
+            specs = [request.spec for request in tree.requests]
+            heads[form] = head_cost.of(specs, tree.shared.tolist(), tree.rows, trains)
+        peaks = self._peaks(child)
+        cost = child_bytes(child, peaks, head_cost, heads[form], self.unsharded, trains=trains)
+        return self.chunks.alone(child, cost) if child.chunk and self.chunks else cost
 
     def _corrections(self, child: Child, cost: ChildBytes, bound: Bound) -> tuple[int, int]:
         """By how much the child may exceed the probes: in what it retains, and in its forward."""
@@ -287,22 +306,28 @@ class PlanMemory:
             known.sized[key] = terms, known.peaks[size]
         return known.sized[key]
 
-    def _backward(self, trained: Sequence[TrainedChild], encoders: EncoderBytes) -> _BackwardBytes:
+    def _backward(
+        self,
+        trained: Sequence[TrainedChild],
+        firsts: Mapping[ForwardKey, int],
+        encoders: EncoderBytes,
+    ) -> _BackwardBytes:
         """Follows backward through the children, last to first, and then through the encoders. At
         each child, `gradients` are the parameter gradients alive so far, and `freed` is what the
-        later children have freed."""
-        firsts = {child.key: place for place, (child, _, _) in reversed(list(enumerate(trained)))}
+        later children have freed. `firsts` has the place of each key's first child."""
         waiting, done = frozenset(firsts), frozenset[ForwardKey]()
         peak = alone = most_gradients = gradients = freed = 0
         before_replays = []
-        for place, (child, cost, excess) in reversed(list(enumerate(trained))):
-            key, gradients_after = child.key, gradients
+        for place in reversed(range(len(trained))):
+            child, cost, excess = trained[place]
+            key, own, gradients_after = child.key, cost.backward, gradients
             if key not in done or place == firsts[key]:
                 done |= {key}
                 waiting -= {key} if place == firsts[key] else set()
                 gradients_after = self._live_gradients(done, waiting)
-            own = min(cost.backward + max(0, gradients_after - gradients), cost.first_backward)
-            most_gradients = max(most_gradients, gradients_after)
+                own += max(0, gradients_after - gradients)
+                most_gradients = max(most_gradients, gradients_after)
+            own = min(own, cost.first_backward)
             if child.replayed:
                 # A replay first makes the other children free their activations.
                 before_replays.append(gradients - freed)

@@ -19,9 +19,11 @@ at position 3, and `f`, which starts at 2. The depth-first order makes the rest 
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate, pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +40,7 @@ class Chunk:
     index: int
     is_last: bool
     pieces: PrefixTree  # as requests of their own, with the outputs of their positions
+    form: Hashable  # equal for chunks whose pieces differ only in their ids and their `starts`
     starts: Ints  # the position at which each piece starts in its request
     # For each piece, the request that gets its outputs. None for a piece that has none to give.
     owners: tuple[Request | None, ...]
@@ -48,7 +51,26 @@ class Chunk:
 
     @property
     def path_length(self) -> int:
-        return int(self.starts[0])
+        return self.starts.item(0)
+
+    @property
+    def first_handed_on(self) -> int:
+        return self.starts.item(self.handed_on)
+
+    def form_in_place(self, widest_window: int) -> Hashable:
+        """Its `form`, and all about its place that the memory of its own passes depends on. It
+        reads its path one chunk at a time, so a path that is longer than any chunk or window is
+        like any other. Most of a long request's chunks are thus alike."""
+        starts, most_rows = self.starts.tolist(), max(self.pieces.rows, self.most_rows_before)
+        return (
+            self.form,
+            most_rows,
+            min(starts[0], max(most_rows, widest_window)),
+            len(set(starts)),
+            0 in starts,
+            self.handed_on,
+            *[position - starts[self.handed_on] for position in self.exits],
+        )
 
     def path(self, window: int | None = None) -> Iterator[tuple["Chunk", int]]:
         """The chunks that its path runs through, and the position before which it leaves each. They
@@ -65,7 +87,7 @@ class Chunk:
         """The positions whose keys later chunks read, in a layer with this window."""
         if not self.exits:
             return range(0)
-        start = int(self.starts[self.handed_on])
+        start = self.first_handed_on
         return range(max(start, self.exits[0] + 1 - window) if window else start, self.exits[-1])
 
 
@@ -97,8 +119,58 @@ class _Span(NamedTuple):
     shared: int  # how many of them the span before it has too
 
 
+class _Pieces:
+    """Makes the pieces of one tree's requests, each once."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self._wholes = requests
+        self._made: dict[tuple[int, ...], Request] = {}
+        self._forms: dict[tuple[int, ...], Hashable] = {}
+
+    def owner(self, span: _Span) -> Request | None:
+        whole = self._wholes[span.place]
+        return whole if span.stop > max(span.start, whole.spec.first_needed) else None
+
+    def form(self, span: _Span) -> Hashable:
+        place, start, stop = key = span[:3]
+        if key not in self._forms:
+            whole = self._wholes[place]
+            if whole.media is not None:  # what those take depends on where they are
+                self._forms[key] = whole, start, stop
+            elif self.owner(span):
+                self._forms[key] = whole.spec.form_between(start, stop)
+            else:
+                self._forms[key] = stop - start
+        return self._forms[key]
+
+    def request(self, span: _Span) -> Request:
+        place, start, stop = key = span[:3]
+        if key not in self._made:
+            whole, has_outputs = self._wholes[place], self.owner(span)
+            spec = whole.spec.between(start, stop) if has_outputs else OutputSpec(stop - start)
+            self._made[key] = whole.with_part(whole.tokens[start:stop], spec)
+        return self._made[key]
+
+
+class _TreeLike(PrefixTree):
+    """A chunk's tree that has the form of an earlier one, and takes its figures from that. A search
+    throws most chunks away, so the requests are made only if they are asked for."""
+
+    _FIGURES = "shared", "packed", "key", "lengths", "rows", "pairs", "projected_rows"
+    _pieces: _Pieces
+    _spans: Sequence[_Span]
+
+    def __init__(self, like: PrefixTree, pieces: _Pieces, spans: Sequence[_Span]) -> None:
+        figures = zip(self._FIGURES, attrgetter(*self._FIGURES)(like), strict=True)
+        vars(self).update(figures, _pieces=pieces, _spans=spans)
+
+    @cached_property
+    def requests(self) -> tuple[Request, ...]:
+        return tuple(map(self._pieces.request, self._spans))
+
+
 class Cutter:
-    """Cuts one tree, to as many sizes as a search tries. It makes each cut and each piece once.
+    """Cuts one tree, to as many sizes as a search tries. It makes each cut once.
 
     It keeps the tree's requests in the order of its layout, and the rows that each of them adds.
     """
@@ -112,7 +184,8 @@ class Cutter:
         self._first_needed = [request.spec.first_needed for request in self._requests]
         self._arrays = np.array([self._shared, self._first_needed])
         self._cuts: dict[int, list[Chunk]] = {}
-        self._pieces: dict[tuple[int, ...], Request] = {}
+        self._pieces = _Pieces(self._requests)
+        self._first_of_form: dict[Hashable, PrefixTree] = {}
 
     def chunks(self, max_rows: int) -> list[Chunk]:
         """Chunks of `max_rows`. The first has what is left over, because the last is the one that
@@ -140,10 +213,10 @@ class Cutter:
             chunks.append(chunk)
             if not chunk.is_last:
                 entry = self._position(stop)
-                while path and path[-1].kept().start >= entry:
+                while path and path[-1].first_handed_on >= entry:
                     path.pop()
                 # In depth-first order, a row's parent is the row before it, or an ancestor of that.
-                if chunk.starts[last_piece] < entry:
+                if chunk.starts.item(last_piece) < entry:
                     chunk.handed_on, chunk.exits = last_piece, [entry]
                     path.append(chunk)
         return chunks
@@ -163,14 +236,22 @@ class Cutter:
         spans = list(self._adding_spans(first, stop))
         last_piece = len(spans) - 1
         spans += self._following_spans(spans[-1])
-        pieces, owners = zip(*map(self._piece, spans), strict=True)
+        _, starts, _, shared = zip(*spans, strict=True)
+        form = self._tree.key, shared, *map(self._pieces.form, spans)
+        pieces: PrefixTree
+        if like := self._first_of_form.get(form):
+            pieces = _TreeLike(like, self._pieces, spans)
+        else:
+            requests = tuple(map(self._pieces.request, spans))
+            pieces = self._first_of_form[form] = PrefixTree(requests, np.array(shared), packed=True)
         chunk = Chunk(
             whole=self._tree,
             index=index,
             is_last=stop == self._tree.rows,
-            pieces=PrefixTree(pieces, np.array([span.shared for span in spans]), packed=True),
-            starts=np.array([span.start for span in spans]),
-            owners=owners,
+            pieces=pieces,
+            form=form,
+            starts=np.array(starts),
+            owners=tuple(map(self._pieces.owner, spans)),
             parent=parent,
         )
         return chunk, last_piece
@@ -199,15 +280,6 @@ class Cutter:
         for place, stop in zip(chosen.tolist(), stops[chosen].tolist(), strict=True):
             yield _Span(after + place, start, stop, stop - start)
 
-    def _piece(self, span: _Span) -> tuple[Request, Request | None]:
-        """The span as a request of its own, and its owner."""
-        place, start, stop = key = span[:3]
-        request, has_outputs = self._requests[place], stop > max(start, self._first_needed[place])
-        if key not in self._pieces:
-            spec = request.spec.between(start, stop) if has_outputs else OutputSpec(stop - start)
-            self._pieces[key] = request.with_part(request.tokens[start:stop], spec)
-        return self._pieces[key], request if has_outputs else None
-
     def _position(self, row: int) -> int:
         adder = self._adder(row)
         return self._lengths[adder] - (self._stops[adder] - row)
@@ -221,7 +293,7 @@ def _add_exits(path: list[Chunk], starts: Ints) -> None:
     ancestors = reversed(path)
     ancestor = next(ancestors, None)
     for start in sorted(set(starts.tolist()) - {0}, reverse=True):
-        while ancestor is not None and ancestor.kept().start >= start:
+        while ancestor is not None and ancestor.first_handed_on >= start:
             ancestor = next(ancestors, None)
         assert ancestor is not None
         place = bisect_left(ancestor.exits, start)

@@ -42,6 +42,7 @@ class Cuts:
         self.halves = cache(PrefixTree.halves)
         self.pieces = cache(PrefixTree.pieces)
         self.cutter = cache(Cutter)
+        self.children: dict[tuple[PrefixTree, int, _Way], Children] = {}  # all replayed
 
 
 def plan_item(
@@ -230,7 +231,7 @@ def _heads_to_replay(trees: Sequence[PrefixTree]) -> list[_ReplaysHead]:
     """The choices, from the fastest. A replayed head makes its outputs twice, which for logits can
     take more memory than it saves, so one choice leaves those heads out."""
     if any(map(_has_logits, trees)):
-        return [_no_head, lambda tree: not _has_logits(tree), _every_head]
+        return [_no_head, _heads_without_logits, _every_head]
     return [_no_head, _every_head]
 
 
@@ -240,6 +241,10 @@ def _no_head(_: PrefixTree) -> bool:
 
 def _every_head(_: PrefixTree) -> bool:
     return True
+
+
+def _heads_without_logits(tree: PrefixTree) -> bool:
+    return not _has_logits(tree)
 
 
 def _has_logits(tree: PrefixTree) -> bool:
@@ -434,15 +439,21 @@ class _Chunked:
         return way.layers == self.ways[-1].layers and not way.keeps_last
 
     def children(self, way: _Way, rows: int) -> Children:
-        *others, last = (part for tree in self._trees for part in self._cut(tree, rows))
-        replayed = (_child(part, way, replayed=True) for part in others)
-        return *replayed, _child(last, way, replayed=not way.keeps_last)
+        known, replaying = self._cuts.children, way._replace(keeps_last=False)
+        children: Children = ()
+        for tree in self._trees:
+            if (key := (tree, rows, replaying)) not in known:
+                known[key] = tuple(_child(part, way) for part in self._cut(tree, rows))
+            children += known[key]
+        if not way.keeps_last:
+            return children
+        return *children[:-1], replace(children[-1], replayed=False, head_replayed=False)
 
     def last_chunk(self, way: _Way, rows: int) -> Children:
         """One of the `children` of a lean way, which is cut without cutting the rest."""
         tree = max(self._cuttable, key=lambda tree: tree.rows)
         chunk = self._cutter(tree).last_chunk(rows)
-        return (_child((chunk.pieces, chunk), way, replayed=True),)
+        return (_child((chunk.pieces, chunk), way),)
 
     def _cut(self, tree: PrefixTree, rows: int) -> list[_Part]:
         if tree.rows > rows and tree in self._cuttable:
@@ -453,12 +464,12 @@ class _Chunked:
         return self._cuts.cutter(tree, self._packing.keeps_media_whole)
 
 
-def _child(part: _Part, way: _Way, *, replayed: bool) -> Child:
+def _child(part: _Part, way: _Way) -> Child:
     tree, chunk = part
     offloaded = way.offloaded and chunk is not None
     if not tree.grad:
         return Child(tree, chunk=chunk, offloaded=offloaded)
-    return Child(tree, replayed, replayed and way.replays_head(tree), way.layers, chunk, offloaded)
+    return Child(tree, True, way.replays_head(tree), way.layers, chunk, offloaded)
 
 
 def _try_chunks(search: PlanSearch, chunked: _Chunked) -> None:
@@ -475,7 +486,8 @@ def _try_chunks(search: PlanSearch, chunked: _Chunked) -> None:
 
 def _nearly_fitting_chunks(search: PlanSearch, chunked: _Chunked) -> Plan | None:
     """A plan that fits or nearly does, if there is one. The search is short: it tries only the lean
-    ways, and no size whose last chunk is too large even alone."""
+    ways, no way that leaves too much between its largest chunks, and no size whose last chunk is
+    too large even alone."""
     within_bytes = search.within_bytes + search.within_bytes // _NEAR_MISS
     near = PlanSearch((), search.cost, within_bytes, first_fit_wins=True)
     near.encoder = search.encoder
@@ -483,7 +495,11 @@ def _nearly_fitting_chunks(search: PlanSearch, chunked: _Chunked) -> Plan | None
     def may_fit(way: _Way, doubling: list[int]) -> bool:
         return near.least_bytes(chunked.last_chunk(way, doubling[-1])) <= within_bytes
 
-    for way in filter(chunked.is_lean, reversed(chunked.ways)):
+    for way in filter(chunked.is_lean, reversed(chunked.ways)) if chunked.sizes else ():
+        if near.try_plan(chunked.children(way, _doublings(chunked.sizes)[0][-1])):
+            break
+        if with_margin(near.latest.lasting_bytes) > within_bytes:
+            continue
         # The smallest sizes come first, because their last chunks are the quickest to estimate.
         doublings = takewhile(partial(may_fit, way), reversed(_doublings(chunked.sizes)))
         sizes = sorted(chain.from_iterable(doublings), reverse=True)

@@ -53,16 +53,15 @@ class Child:
 
     @property
     def adapter(self) -> str:
-        return self.tree.requests[0].adapter
+        return self.tree.key[0]
 
     @property
     def grad(self) -> bool:
-        return self.tree.requests[0].grad
+        return self.tree.key[1]
 
     @property
     def key(self) -> ForwardKey:
-        first = self.tree.requests[0]
-        return first.adapter, first.grad
+        return self.tree.key
 
 
 def requests_of(children: Sequence[Child]) -> list[Request]:

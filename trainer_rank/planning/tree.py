@@ -76,9 +76,14 @@ class PrefixTree:
     def has_media(self) -> bool:
         return any(request.media is not None for request in self.requests)
 
+    @cached_property
+    def key(self) -> tuple[str, bool]:
+        """The adapter that its requests all run with, and whether they have gradients."""
+        return self.requests[0].adapter, self.requests[0].grad
+
     @property
     def grad(self) -> bool:
-        return self.requests[0].grad
+        return self.key[1]
 
     @cached_property
     def branching(self) -> "Branching":
