@@ -1,6 +1,7 @@
 """A step's batches share their prompts, and rows that the loss treats apart are computed once."""
 
 import datasets
+import peft
 import pytest
 import torch
 import transformers
@@ -18,8 +19,9 @@ from tests.trl.trainers import (
     text,
     train,
 )
-from trainer_rank import TrainerRankRuntimeSupportError, TrainerRankWarning
+from trainer_rank import TrainerRankMemoryError, TrainerRankRuntimeSupportError, TrainerRankWarning
 from trainer_rank.integrations import trl as ours
+from trainer_rank.integrations.step_log import LoggedRank
 
 
 def batches(size, count, **settings):
@@ -78,9 +80,36 @@ def test_a_loss_that_couples_rows_shares_prompts_too(name, settings, architectur
     assert of_step(found, 1, "packed_tokens") < 0.7 * of_step(found, 1, "logical_tokens")
 
 
+def test_only_the_first_batchs_rehearsal_switches_the_adapter(monkeypatch):
+    switches, switch = [], peft.PeftModel.disable_adapter
+    monkeypatch.setattr(
+        peft.PeftModel, "disable_adapter", lambda m: switches.append(m) or switch(m)
+    )
+    train(ours.DPOTrainer, batches(1, 6, max_steps=1), peft=True)
+    assert len(switches) == 6 + 2  # the losses, the rehearsal, and the reference's pass
+
+
 def test_coupled_batches_without_a_prompt_in_common_run_one_by_one():
     found = assert_matches_stock("DPO", batches(4, 2, loss_type="aot"), fraction=None)
     assert of_step(found, 1, "items") == 2
+
+
+def test_coupled_batches_whose_outputs_do_not_fit_together_run_one_by_one(monkeypatch):
+    loop = LoggedRank.forward_micro_batches
+
+    def refusing(rank, items, **options):
+        if len(items[0]) > 8:
+            raise TrainerRankMemoryError(
+                "", predicted_peak_bytes=2, usable_limit_bytes=1, suggestion=""
+            )
+        yield from loop(rank, items, **options)
+
+    monkeypatch.setattr(LoggedRank, "forward_micro_batches", refusing)
+    settings = batches(4, 2, loss_type="aot")
+    found = assert_matches_stock("DPO", settings, fraction=None, **prompts("DPO"))
+    assert [of_step(found, step, "items") for step in (1, 2)] == [2, 2]
+    first, second = (of_step(found, step, "logical_tokens", "reference") for step in (1, 2))
+    assert first > second  # only the first step tries, and scores its second batch again
 
 
 def test_a_subclass_runs_once_for_each_batch_and_is_trusted_after_a_step():
@@ -102,6 +131,21 @@ def test_a_subclass_runs_once_for_each_batch_and_is_trusted_after_a_step():
 def test_a_subclass_with_another_gradient_shares_prompts_as_one_item():
     found = assert_matches_stock("GRPO", batches(2, 4), extend=OwnLoss, **prompts("GRPO"))
     assert [of_step(found, step, "items") for step in (1, 2)] == [4, 1]
+
+
+class MasksInPlace:
+    def compute_loss(self, model, inputs, **options):
+        key, ignored = ("labels", -100) if "labels" in inputs else ("completion_mask", 0)
+        inputs[key].data[:, ::2] = ignored
+        return super().compute_loss(model, inputs, **options)
+
+
+@pytest.mark.parametrize("name", ["SFT", "DPO"])
+def test_a_subclass_may_edit_its_batch_in_place(name):
+    """The first batch is rehearsed after its edit, and the later ones before theirs."""
+    stock, budgeted = both(name, MasksInPlace)
+    found = train(budgeted, batches(2, 2), rank_options={"max_child_tokens": 100})
+    assert_same_training(found, train(stock, batches(2, 2)))
 
 
 class ChangesLater:

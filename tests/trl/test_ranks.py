@@ -9,15 +9,18 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from accelerate.state import AcceleratorState
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.distributed.world import World
+from tests.integrations import trainers as plain
 from tests.integrations.test_trainer_ranks import use_fsdp
 from tests.model.test_compiled import Backend
 from tests.reference import assert_same_gradients
 from tests.trl.test_distillation import GivenCompletions, assert_distils_as_stock
+from tests.trl.test_lookahead import batches, clamp_between_batches
 from tests.trl.test_refusals import adding
 from tests.trl.test_tools import ScriptedTurns, train_with_tools
 from tests.trl.trainers import (
@@ -28,6 +31,7 @@ from tests.trl.trainers import (
     both,
     dataset,
     load,
+    make,
     saved,
     scratch,
     train,
@@ -113,6 +117,85 @@ def test_ddp_gives_the_stock_gradients_and_metrics(on_two_ranks, name, settings,
 def test_fsdp2_gives_the_stock_gradients_and_metrics(on_two_ranks, name, settings, peft):
     first, second = on_two_ranks(matches_stock, name, settings, peft, sharded=True)
     assert first == second
+
+
+class ChangesLaterOnOneRank:
+    def compute_loss(self, *args, **kwargs):
+        loss = super().compute_loss(*args, **kwargs)
+        return loss.square() if self.state.global_step and dist.get_rank() else loss
+
+
+def trains_unevenly(*bases):
+    """The second rank cuts its rows into more micro-batches than the first."""
+    stock, budgeted = both("SFT", type("Uneven", (*bases, ChangesLaterOnOneRank), {}))
+    settings, data = batches(4, 2, learning_rate=0.001), dataset("SFT", 32)
+    options = {"max_child_tokens": 100 if dist.get_rank() else 250}
+    found = train(budgeted, settings, train_dataset=data, rank_options=options)
+    assert_same_training(found, train(stock, settings, train_dataset=data))
+    return [
+        record["outcome"] for record in found.records if record["step"] == 2 and record["items"]
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bases", [(), (Sharded,)], ids=["DDP", "FSDP2"])
+def test_one_rank_has_more_micro_batches_and_mends_its_gradient(on_two_ranks, bases):
+    first, second = on_two_ranks(trains_unevenly, *bases)
+    assert "returned" in second
+    if not bases:  # under FSDP2 each batch of a subclass runs alone, and all ranks join a forward
+        assert set(first) == {"completed"}
+        assert len(first) < second.count("completed")
+
+
+def summed_copies(kind, prepare):
+    """For each step, how many times the gradients' size is all-reduced. The steps have three
+    batches, three and two."""
+    summed, all_reduce = [], dist.all_reduce
+
+    def counting(tensor, *args, **kwargs):
+        if tensor.is_floating_point() and tensor.numel() > 8:  # the rest are counts and metrics
+            summed[-1] += tensor.numel()
+        return all_reduce(tensor, *args, **kwargs)
+
+    class NextStep(transformers.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            summed.append(0)
+
+    def run(kind):
+        settings = batches(1, 3, max_steps=3)
+        if hasattr(kind, "_name"):
+            trainer = make(kind, settings)
+        else:
+            trainer = plain.make(
+                kind, load(), data=plain.examples(range(9, 25)), arguments=settings
+            )
+        if prepare is not None:
+            prepare(trainer)
+        trainer.add_callback(NextStep())
+        return plain.train(trainer)
+
+    stock, ours = both(kind) if kind != "mixin" else (transformers.Trainer, plain.BudgetedTrainer)
+    with mock.patch.object(dist, "all_reduce", counting):
+        summed.append(0)
+        found = run(ours)
+    plain.assert_same_training(found, run(stock))
+    size = sum(gradient.numel() for gradient in found.gradients[0].values())
+    return [count / size for count in summed[2:4]]  # the first step also warms the group up
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "prepare"),
+    [
+        ("SFT", None),
+        ("SFT", clamp_between_batches),
+        ("SFT", plain.clamp_gradients),
+        ("mixin", None),
+    ],
+    ids=["together", "one by one", "hooks", "mixin"],
+)
+def test_ddp_sums_the_gradients_once_a_step(on_two_ranks, kind, prepare):
+    assert list(on_two_ranks(summed_copies, kind, prepare)) == [[1, 1], [1, 1]]
 
 
 def distils_as_stock(sharded):

@@ -44,6 +44,14 @@ class ShorterKL:
         return super()._compute_kl_logps(model, {**batch, **narrowed})
 
 
+class HooksTheKL:
+    """Makes TRL's own call, of a policy that it has changed."""
+
+    def _compute_kl_logps(self, model, batch):
+        with self.model.model.norm.register_forward_hook(lambda _, args, output: output / 4):
+            return super()._compute_kl_logps(model, batch)
+
+
 @pytest.mark.parametrize(
     ("name", "extend", "peft"),
     [
@@ -51,6 +59,7 @@ class ShorterKL:
         ("KTO", FirstTokens, True),
         ("DPO", OwnPrecomputation, True),
         ("KTO", ShorterKL, False),
+        ("KTO", HooksTheKL, False),
     ],
 )
 def test_the_reference_sees_what_a_subclass_gives_it(name, extend, peft):

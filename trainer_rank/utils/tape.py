@@ -10,6 +10,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from trainer_rank.utils.patching import Args, Function, Interceptor, Kwargs
 from trainer_rank.utils.torch_internals import leaves_of, map_leaves, tensors_of
 
+_FLAT = (torch.Tensor, int, float, str, type(None), torch.dtype, torch.device)
+
 
 @dataclass(frozen=True)
 class Traced:
@@ -51,6 +53,9 @@ class Tape(Interceptor):
         return self._names.get(value, value) if isinstance(value, torch.Tensor) else value
 
     def call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        # Switching an adapter makes thousands of calls, which have to pass quickly.
+        if all(isinstance(v, _FLAT) and self.name(v) is v for v in (*args, *kwargs.values())):
+            return func(*args, **kwargs)
         arguments = map_leaves(self.name, (args, kwargs))
         returned = func(*args, **kwargs)
         if traced_among(arguments):

@@ -10,8 +10,8 @@ Only TRL's own loss is rehearsed. So if a subclass has a part in the loss, its f
 in the last line, and is watched. Later steps go as far ahead as that one would have allowed.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,9 @@ from trainer_rank.integrations.trl.rehearsal import Rehearsal, StandIn
 from trainer_rank.model.checks.users_code import fingerprint, has_users_forward
 from trainer_rank.requests import IGNORE, Ints
 from trainer_rank.utils.checking import attempt, describe_error
+
+if TYPE_CHECKING:
+    from trainer_rank.integrations.trl.base import TrlTrainer
 
 # One item that does not fit has a second forward. So batches are joined into one only if that
 # saves this share of their rows.
@@ -67,15 +70,15 @@ class Lookahead:
         return self.has_users_code and not self.was_watched
 
     def plan(
-        self, trainer: Any, loop: MeasuredLoop, batches: Callable[[], Batches], stand_in: StandIn
+        self, trainer: "TrlTrainer", loop: MeasuredLoop, batches: Batches, stand_in: StandIn
     ) -> Outlook:
         """The outlook for the first of the `batches`, and for those after it that can join it.
 
         Every rank must call this. They agree on how many batches that is.
         """
         found: Outlook | Exception = Outlook([], None)
-        if self.calls_are_known:
-            found = attempt(lambda: self._rehearse(trainer, loop, batches(), stand_in))
+        if self.calls_are_known and batches:
+            found = attempt(lambda: self._rehearse(trainer, loop, batches, stand_in))
         if isinstance(found, Exception):
             if not stand_in.skipped_users_code:  # which may prepare the batch for TRL's loss
                 self.failure = describe_error(found)
@@ -93,10 +96,8 @@ class Lookahead:
         return Outlook(rehearsals[:as_one_item], None)
 
     def _rehearse(
-        self, trainer: Any, loop: MeasuredLoop, batches: Batches, stand_in: StandIn
+        self, trainer: "TrlTrainer", loop: MeasuredLoop, batches: Batches, stand_in: StandIn
     ) -> Outlook:
-        if not batches:
-            return Outlook([], None)
         rehearsals = [stand_in.rehearse(batches[0])]
         if stand_in.skipped_users_code or trainer._is_overridden("_prepare_inputs"):
             self.has_users_code = True
@@ -104,12 +105,12 @@ class Lookahead:
         if self.is_watching or (self.has_users_code and has_own_step):
             return Outlook(rehearsals, None)
         if len(batches) > 1 and not has_own_step and self._can_join(trainer, loop):
-            later = [stand_in.rehearse(batch) for batch in batches[1:]]
+            later = [stand_in.rehearse(batch, like=rehearsals[0]) for batch in batches[1:]]
             if all(_other_calls(other) == _other_calls(rehearsals[0]) for other in later):
                 rehearsals += later
         return Outlook(rehearsals, self._units(rehearsals))
 
-    def _can_join(self, trainer: Any, loop: MeasuredLoop) -> bool:
+    def _can_join(self, trainer: "TrlTrainer", loop: MeasuredLoop) -> bool:
         """Batches cannot be joined if anyone may look at the gradient between them, or if each has
         noise of its own scale. Nor can they if a subclass might change what `state_of` cannot see.
         """
@@ -138,7 +139,7 @@ class Lookahead:
         return None
 
 
-def state_of(trainer: Any) -> Hashable:
+def state_of(trainer: "TrlTrainer") -> Hashable:
     """Changes with the weights, the hooks or any plain setting of a trainer's models."""
     modules = _modules_of(trainer)
     configs = {id(config): config for m in modules if (config := vars(m).get("config"))}
@@ -156,7 +157,7 @@ def state_of(trainer: Any) -> Hashable:
     return tuple(settings), trained, values, fingerprint(modules)
 
 
-def _modules_of(trainer: Any) -> list[nn.Module]:
+def _modules_of(trainer: "TrlTrainer") -> list[nn.Module]:
     models = trainer.model, *trainer._other_models().values()
     return [module for model in models if model is not None for module in model.modules()]
 
@@ -173,7 +174,7 @@ def _other_calls(rehearsal: Rehearsal) -> list[tuple[nn.Module, str | None]]:
     return [(other.model, other.adapter) for other in rehearsal.others]
 
 
-def _are_worth_joining(trainer: Any, rehearsals: Sequence[Rehearsal]) -> bool:
+def _are_worth_joining(trainer: "TrlTrainer", rehearsals: Sequence[Rehearsal]) -> bool:
     calls = [own.update.call for own in rehearsals if isinstance(own.update.call, FusedCall)]
     apart = sum(_distinct_rows([call]) for call in calls)
     saves_rows = _distinct_rows(calls) < (1 - _WORTH_JOINING) * apart

@@ -47,8 +47,8 @@ class _PreferenceTrainer(TrlTrainer):
     """Has the reference's log-probs ready before the policy runs, so each has the whole budget.
 
     TRL's loss calls the reference while the policy's activations are alive. So the `Update` looks
-    ahead just before that loss begins. The calls of a loss that a subclass has written run when
-    they are made, since it may change the models between them.
+    ahead just before that loss begins. If a subclass has written that loss or a part of it, the
+    calls run when they are made, since it may change the models between them.
     """
 
     _LABELS_KEY = "input_ids"
@@ -61,7 +61,8 @@ class _PreferenceTrainer(TrlTrainer):
     def _compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Runs the reference and then TRL's loss. A subclass has edited the batch by this time."""
         loss = super()._compute_loss
-        if self._update is None or not loss.__module__.startswith("trl."):
+        is_trls = loss.__module__.startswith("trl.")
+        if self._update is None or not is_trls or self._is_overridden("_compute_kl_logps"):
             return loss(model, inputs, *args, **kwargs)
         self._update.look_ahead(inputs)
         with self._diverting_calls(Caller.TRL):

@@ -30,7 +30,8 @@ class _OnlineTrainer(SamplingTrainer):
     def _prepared_batches(self, batches: Sequence[Any]) -> Sequence[Mapping[str, Any]]:
         """TRL has cut the scored completions into batches, and takes those in turn."""
         first = self._step % self.args.steps_per_generation
-        return list(self._buffered_inputs[first : first + len(batches)])
+        buffered = self._buffered_inputs or []  # a subclass may prepare its batches in another way
+        return buffered[first : first + len(batches)]
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
         models = [function for function in self.reward_funcs if isinstance(function, nn.Module)]

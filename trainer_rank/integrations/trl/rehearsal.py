@@ -11,10 +11,11 @@ A rehearsal runs none of a subclass's code, and changes nothing. It proves nothi
 import copy
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -27,11 +28,16 @@ from trainer_rank.utils.checking import Tolerances, holds
 from trainer_rank.utils.cleanup import Undo
 from trainer_rank.utils.device import upload
 from trainer_rank.utils.diverting import Diverted
+from trainer_rank.utils.patching import patched, shadow
 from trainer_rank.utils.rng import RandomState, watching_draws
 from trainer_rank.utils.tape import Operation, Tape, Traced, leading_to, repeat
-from trainer_rank.utils.torch_internals import map_leaves, tensors_of
+from trainer_rank.utils.torch_internals import map_leaves, tensors_of, version_counter
+
+if TYPE_CHECKING:
+    from trainer_rank.integrations.trl.base import TrlTrainer
 
 _COLLECTIVES = ("gather", "reduce", "pad_across_processes")  # of the accelerator
+_SWITCHES = ("disable_adapter", "set_adapter")  # of a PEFT model
 _NOISE = 0.01  # made-up values stay this near to zero, where few losses clip or saturate
 
 
@@ -41,16 +47,18 @@ class Foreseen:
 
     model: nn.Module
     adapter: str | None  # None if the call has gradients
-    keywords: dict[str, Any]
+    keywords: dict[str, Any]  # as a `_snapshot`
     call: ModelCall
+    names: Sequence[Traced]  # of the answer's tensors, on the tape
     answer: Any = None  # of a call without gradients, once it has run
-    names: Sequence[Traced] = ()  # of the answer's tensors, on the tape
 
     def is_made_by(self, diverted: Diverted) -> bool:
         """Whether this call gives the same answer, while the models stay as they are."""
-        model, adapter, keywords = _key_of(diverted)
-        is_alike = model is self.model and adapter == self.adapter
-        return is_alike and are_equal(keywords, self.keywords)
+        is_update = self.adapter is None
+        if unwrap(diverted.called).module is not self.model or torch.is_grad_enabled() != is_update:
+            return False
+        is_alike = are_equal(_snapshot(diverted), self.keywords)
+        return is_alike and (is_update or active_adapter(self.model) == self.adapter)
 
 
 @dataclass(eq=False)
@@ -117,7 +125,7 @@ class StandIn:
         skipped_users_code: Whether the loss has called a method that the real trainer overrides.
     """
 
-    def __init__(self, trainer: Any, model: nn.Module, num_items_in_batch: object) -> None:
+    def __init__(self, trainer: "TrlTrainer", model: nn.Module, num_items_in_batch: object) -> None:
         self._model, self._num_items = model, num_items_in_batch
         ours = next(k for k in type(trainer).__mro__ if k.__module__.startswith("trainer_rank."))
         twin: Any = object.__new__(ours)
@@ -152,28 +160,41 @@ class StandIn:
             divided: Tensor = loss / twin._accumulation_divisor(self._num_items)
         return divided
 
-    def rehearse(self, inputs: Mapping[str, Any]) -> Rehearsal:
-        """Raises unless the loss makes only calls that we can answer, and trains on one."""
+    def rehearse(self, inputs: Mapping[str, Any], like: Rehearsal | None = None) -> Rehearsal:
+        """Raises unless the loss makes only calls that we can answer, and trains on one.
+
+        Switching an adapter takes longer than all the rest. So a batch that is `like` an earlier
+        one switches none, and its calls are expected to have that one's.
+        """
         self._tape = tape = Tape()
         calls: list[Foreseen] = []
+        policy = unwrap(self._model).module
+        adapters = iter([other.adapter for other in like.others] if like else [])
+        switches = [name for name in _SWITCHES if like and hasattr(policy, name)]
 
         def answer(diverted: Diverted) -> Any:
             if not self._trainer._is_for_requests(diverted):
                 raise ValueError("A call is for a whole batch's logits")
-            called, adapter, keywords = _key_of(diverted)
+            called = unwrap(diverted.called).module
+            adapter = (
+                None if torch.is_grad_enabled() else next(adapters, None) or active_adapter(called)
+            )
             call = self._trainer._read(called, diverted.keywords, adapter is not None)
             blank = answer_from(call, call.blank())
-            calls.append(Foreseen(called, adapter, keywords, call))
-            calls[-1].names = tape.follow(tensors_of(blank))
+            names = tape.follow(tensors_of(blank))
+            calls.append(Foreseen(called, adapter, _snapshot(diverted), call, names))
             return blank
 
-        with tape:
+        with (
+            patched([shadow(policy, name, lambda *_, **__: nullcontext()) for name in switches]),
+            tape,
+        ):
             loss = tape.name(self.run(inputs, answer))
         updates = [call for call in calls if call.adapter is None]
         if len(updates) != 1:
             raise ValueError(f"It makes {len(updates)} calls with gradients")
         [update] = updates
-        if update.model is not unwrap(self._model).module or not isinstance(loss, Traced):
+        if update.model is not policy or not isinstance(loss, Traced):
             raise ValueError("It does not come from the policy's answer")
         operations, needed = leading_to(loss, tape.operations)
         needed.difference_update(*(call.names for call in calls), *(o.results for o in operations))
@@ -194,15 +215,17 @@ class StandIn:
         return method(*args, **kwargs)
 
 
-def are_equal(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-    """Whether two batches, or the keywords of two calls, have the same values."""
-
-    def equal(one: object, other: object) -> bool:
-        if isinstance(one, Tensor) and isinstance(other, Tensor):
-            return one is other or holds(torch.equal(one, other), one.device)
-        return one is other or (isinstance(one, int | float | str) and one == other)
-
-    return first.keys() == second.keys() and all(equal(first[key], second[key]) for key in first)
+def are_equal(one: Any, other: Any) -> bool:
+    """Whether two batches, or the keywords of two calls, are known to have the same values."""
+    if one is other:
+        return True
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return one.device == other.device and holds(torch.equal(one, other), one.device)
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return one.keys() == other.keys() and all(are_equal(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(are_equal, one, other))
+    return type(one) is type(other) and isinstance(one, int | float | str) and one == other
 
 
 def places_that_differ(found: Tensor, expected: Tensor) -> Tensor:
@@ -212,10 +235,16 @@ def places_that_differ(found: Tensor, expected: Tensor) -> Tensor:
     return ~are_close.view(len(are_close), -1).all(1)
 
 
-def _key_of(diverted: Diverted) -> tuple[nn.Module, str | None, dict[str, Any]]:
-    model, keywords = unwrap(diverted.called).module, diverted.keywords
-    keywords.pop("use_cache", None)
-    return model, None if torch.is_grad_enabled() else active_adapter(model), keywords
+def _snapshot(diverted: Diverted) -> dict[str, Any]:
+    """A call's keywords, such that a later edit in place shows. Ids and masks are copied. Pixels
+    are too large for that, so the count of their edits is noted."""
+
+    def of(value: object) -> object:
+        if not isinstance(value, Tensor):
+            return value
+        return (value, version_counter(value)) if value.is_floating_point() else value.clone()
+
+    return {name: of(value) for name, value in diverted.keywords.items() if name != "use_cache"}
 
 
 def _copied(value: Any) -> Any:

@@ -110,8 +110,6 @@ class SharedForward:
 
     def correct(self) -> bool:
         """After TRL's backward, mends the early ones. Returns whether any was wrong."""
-        if not self._early:
-            return False
         wrong, real = self._wrong_places(self._given), _gradients(self._joined)
         parts = [part for part in self._early if wrong[part.places].any()]
         tolerance = Tolerances.REPLAY_IN_ANOTHER_PLAN

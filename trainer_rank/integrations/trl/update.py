@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,12 +11,15 @@ from torch import Tensor
 from trainer_rank.errors import TrainerRankMemoryError
 from trainer_rank.integrations.core import MeasuredLoop
 from trainer_rank.integrations.trl.calls import ModelCall, answer_from
-from trainer_rank.integrations.trl.lookahead import Batches, Lookahead, Outlook, state_of
+from trainer_rank.integrations.trl.lookahead import Lookahead, Outlook, state_of
 from trainer_rank.integrations.trl.rehearsal import Foreseen, Rehearsal, StandIn, are_equal
 from trainer_rank.integrations.trl.shared_forward import SharedForward, changed_its_ways
 from trainer_rank.sharding.wrappers import unwrap
 from trainer_rank.utils.diverting import Diverted
 from trainer_rank.utils.precision import no_autocast
+
+if TYPE_CHECKING:
+    from trainer_rank.integrations.trl.base import TrlTrainer
 
 
 class Update:
@@ -35,7 +38,7 @@ class Update:
 
     def __init__(
         self,
-        trainer: Any,
+        trainer: "TrlTrainer",
         lookahead: Lookahead,
         loop: MeasuredLoop,
         batches: Sequence[Any],
@@ -45,7 +48,7 @@ class Update:
         self._batches, self._num_items_in_batch = batches, num_items_in_batch
         self._stock_backward = stock = trainer.accelerator.backward
         self._scaled_backward = lambda loss, **options: stock(loss / loop.divisor, **options)
-        self._outlook: Outlook | None = None
+        self._outlook, self._has_looked = Outlook([], None), False
         self._shared: SharedForward | None = None
         self._index = 0  # of the batch whose loss is under way
         self._awaited: list[Foreseen] = []  # the calls that it has not yet made
@@ -54,17 +57,12 @@ class Update:
     def look_ahead(self, inputs: Mapping[str, Any] | None = None) -> None:
         """Every rank must call this, and only the first call counts. `inputs` are the first batch
         as TRL's loss gets it, which a subclass may have edited."""
-        if self._outlook is not None:
+        if self._has_looked:
             return
-        trainer, lookahead, first = self._trainer, self._lookahead, []
-
-        def batches() -> Batches:
-            coming = list(trainer._prepared_batches(self._batches))
-            if inputs is not None and not are_equal(inputs, coming[0]):
-                lookahead.may_join, coming = False, [inputs]
-            first.extend(coming[:1])
-            return coming
-
+        trainer, lookahead, self._has_looked = self._trainer, self._lookahead, True
+        batches = trainer._prepared_batches(self._batches)
+        if inputs is not None and not are_equal(inputs, batches[0]):
+            lookahead.may_join, batches = False, [inputs]
         stand_in = StandIn(trainer, self._loop.role.model, self._num_items_in_batch)
         with closing(stand_in), no_autocast(self._loop.device):
             self._outlook = lookahead.plan(trainer, self._loop, batches, stand_in)
@@ -72,7 +70,7 @@ class Update:
             if rehearsals:
                 self._awaited = [rehearsals[0].update]
                 if rehearsals[0].others and (inputs is not None or not lookahead.has_users_code):
-                    self._run_other_calls(rehearsals, partial(stand_in.run, first[0]))
+                    self._run_other_calls(rehearsals, partial(stand_in.run, batches[0]))
                     self._awaited += rehearsals[0].others
 
     def foreseen(self, diverted: Diverted, *, by_trl: bool) -> Foreseen | None:
@@ -87,7 +85,6 @@ class Update:
 
     def answer(self, call: ModelCall) -> Any:
         """Answers a call with gradients. The loop then waits for TRL's backward."""
-        assert self._outlook is not None
         loop, rehearsals = self._loop, self._outlook.rehearsals
         is_foreseen = bool(rehearsals) and call is rehearsals[self._index].update.call
         is_foreseen &= self._shared is not None or not loop.has_begun
@@ -131,7 +128,7 @@ class Update:
         """After a batch's step, the next one whose rows have run, if there is one."""
         if any(awaited.adapter is None for awaited in self._awaited):
             self._lookahead.calls_are_known = False
-        if self._outlook is None or self._index + 1 == self._count:
+        if self._index + 1 == self._count:
             return None
         self._index += 1
         own = self._outlook.rehearsals[self._index]
@@ -141,9 +138,9 @@ class Update:
 
     def finish(self) -> None:
         lookahead, shared = self._lookahead, self._shared
-        if self._outlook is not None and shared is not None:
-            call = self._outlook.rehearsals[0].update.call
+        if shared is not None:
             if shared.has_early_backwards:
+                call = self._outlook.rehearsals[0].update.call
                 with self._trainer._running_calls(self._loop.role, [call]):
                     lookahead.gradients_are_known &= not shared.correct()
             if lookahead.is_watching:
@@ -158,11 +155,10 @@ class Update:
 
     @property
     def _count(self) -> int:
-        return max(1, len(self._outlook.rehearsals)) if self._outlook else 1
+        return max(1, len(self._outlook.rehearsals))
 
     def _leave_later_batches(self) -> None:
-        if self._outlook is not None:
-            self._outlook = Outlook(self._outlook.rehearsals[:1], None)
+        self._outlook = Outlook(self._outlook.rehearsals[:1], None)
 
     def _run_other_calls(self, rehearsals: Sequence[Rehearsal], run: Callable[..., object]) -> None:
         """Goes through the first batch's loss again, so that TRL sets each call's adapter. The
@@ -182,7 +178,6 @@ class Update:
         run(answer)
 
     def _run_policy(self) -> SharedForward:
-        assert self._outlook is not None
         rehearsals, units = self._outlook
         loop, sums = self._loop, self._loop.sums_gradients
         loop.sums_gradients = sums or self._count == len(self._batches) > 1
