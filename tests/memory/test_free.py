@@ -1,9 +1,11 @@
 """What the host has free, and when malloc's unused heap is given back to it."""
 
+import gc
 import random
 import re
 import resource
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from tests.architectures import build
 from tests.isolated import run_isolated
 from tests.reference import allocate, request, train
 from trainer_rank import TrainerRank, TrainerRankRuntimeSupportError, native
+from trainer_rank.memory.cuda import _without_collections
 from trainer_rank.memory.free import (
     RESERVE_BYTES,
     CpuFreeMemory,
@@ -203,3 +206,16 @@ def heap_under_a_budget():
 @pytest.mark.slow
 def test_the_process_keeps_to_twice_its_budget_for_as_long_as_the_call_lasts():
     run_isolated(heap_under_a_budget)
+
+
+def test_the_collector_stays_on_if_another_thread_ends_its_pause_just_as_ours_begins():
+    def ends_its_pause():
+        gc.enable()
+        return False
+
+    try:
+        with mock.patch("gc.isenabled", ends_its_pause), _without_collections():
+            pass
+        assert gc.isenabled()
+    finally:
+        gc.enable()
