@@ -5,8 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-import torch
-
 from trainer_rank.carry.carry import StateSize
 from trainer_rank.errors import TrainerRankRuntimeSupportError
 from trainer_rank.execution.runner import Runner
@@ -26,6 +24,7 @@ from trainer_rank.model.neftune import no_noise
 from trainer_rank.model.no_trace import restoring_state
 from trainer_rank.profiling.probe import SECOND_PROBE
 from trainer_rank.utils.cleanup import interruptible
+from trainer_rank.utils.device import is_out_of_memory
 
 _REMEMBERED = 16  # set-ups. A user may register new hooks in every step
 
@@ -106,8 +105,10 @@ class SelfChecks:
             try:
                 with leaving_no_trace(model, limit_bytes):
                     traits = check_chunks(model, checked.traits, checked.covered.grad)
-            except torch.OutOfMemoryError:  # no real chunk would fit either
-                return None
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                return None  # no real chunk would fit either
             self._warn_of_downgrades(model, traits)
             checked.carried_sizes[adapter] = traits.carried_sizes
         return checked.carried_sizes[adapter]

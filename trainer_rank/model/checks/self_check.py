@@ -55,8 +55,7 @@ def self_check(model: CausalLM, grad: bool = False, *, chunks: bool = True) -> M
         routers = model.router_recorder()
     expected = trials.run(pad([sequence]), rows, draws=draws, observer=users_code, recorder=routers)
     routers.hooks.clear()  # they refer to the recorder, which would wait for the garbage collector
-    if not expected.is_finite:
-        raise TrainerRankRuntimeSupportError(f"{model.name} computes NaN.")
+    _check_finite(model, expected)
     _check_the_heads_width(trials)
     response, transforms = trials.response, model.logit_transforms()
     transform = transforms.of(response)
@@ -105,7 +104,14 @@ def check_chunks(model: CausalLM, traits: ModelTraits, grad: bool) -> ModelTrait
     """Adds what `self_check` has left out, for a model that can be packed."""
     trials, sequence = Trials(model, grad), sample_tokens(model, _PREFIX + _BRANCH)
     expected = trials.run(pad([sequence]), np.arange(len(sequence)))
+    _check_finite(model, expected)
     return _with_chunks(trials, traits, sequence, expected)
+
+
+def _check_finite(model: CausalLM, expected: TrialResult) -> None:
+    """Two trials that are both NaN agree, so a comparison with such a one could not fail."""
+    if not expected.is_finite:
+        raise TrainerRankRuntimeSupportError(f"{model.name} computes NaN.")
 
 
 def _with_chunks(
