@@ -34,7 +34,7 @@ from trainer_rank.planning.plan import Child, requests_of
 
 AMPLE_BYTES = 2**50
 LIGHT_LOSS_BYTES, HEAVY_LOSS_BYTES = 2**12, 2**26
-PATIENCE = 5
+PATIENCE = 3
 Item = list[ForwardInput]
 
 

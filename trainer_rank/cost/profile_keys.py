@@ -8,13 +8,14 @@ adds to a key only where it is in use, which is the reason for every condition i
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
 from trainer_rank.planning.plan import Child, ForwardKey
+from trainer_rank.planning.tree import PrefixTree
 from trainer_rank.requests import Request
 from trainer_rank.utils.keys import digest, stable_str
 
@@ -55,6 +56,17 @@ class OwnCheckpointing(NamedTuple):
     is_like_ours: bool = True  # whether it is non-reentrant, and so takes the same memory
 
 
+class _Description(list[object]):
+    """A list that makes its `repr` once. All the chunked plans of a tree have it in their keys."""
+
+    @cached_property
+    def _text(self) -> str:
+        return super().__repr__()
+
+    def __repr__(self) -> str:
+        return self._text
+
+
 @dataclass(frozen=True)
 class ProfileKeys:
     """Names the profile's entries for the model as it is now."""
@@ -67,6 +79,9 @@ class ProfileKeys:
     varlen_scans: bool
     is_hybrid: bool
     own_checkpointing: OwnCheckpointing
+    _trees: dict[PrefixTree, tuple[_Description, _Description]] = field(
+        default_factory=dict, compare=False, repr=False
+    )
 
     @cached_property
     def mode(self) -> str:
@@ -110,8 +125,7 @@ class ProfileKeys:
     def _describe_child(self, child: Child) -> tuple[object, ...]:
         # A chunk's pieces follow from its tree and its place, so only the last names the requests.
         tree = child.tree if child.chunk is None else child.chunk.whole
-        requests = sorted(map(_describe_request, child.requests))
-        shared = sorted(tree.shared.tolist()) if requests else []
+        requests, shared = self._describe_tree(tree) if child.requests else ([], [])
         replay_level = 2 if child.head_replayed else int(child.replayed)
         parts: list[object] = [requests, replay_level, tree.packed, shared]
         if child.chunk is not None:
@@ -121,6 +135,12 @@ class ProfileKeys:
         if child.encoder:
             parts.append(("encoder", int(child.encoder)))
         return tuple(parts)
+
+    def _describe_tree(self, tree: PrefixTree) -> tuple[list[object], list[object]]:
+        if tree not in self._trees:
+            requests = sorted(map(_describe_request, tree.requests))
+            self._trees[tree] = _Description(requests), _Description(sorted(tree.shared.tolist()))
+        return self._trees[tree]
 
 
 def item_key(requests: Iterable[Request]) -> str:

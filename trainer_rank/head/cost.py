@@ -112,7 +112,10 @@ class HeadCost(ABC):
 
     def output_bytes(self, spec: OutputSpec, only: str | None = None) -> int:
         """The bytes of a request's outputs, or `only` of some, named as in `OutputSpec.kinds`."""
-        kinds, returned = spec.kinds if only is None else only, len(spec.returned)
+        kinds = spec.kinds if only is None else only
+        if kinds == "targets":  # the usual case, which planning asks about many thousands of times
+            return _target_slots(spec) * FLOAT_BYTES
+        returned = len(spec.returned)
         by_kind = {
             "targets": _target_slots(spec) * FLOAT_BYTES,
             "entropy": spec.length * FLOAT_BYTES,
@@ -126,7 +129,7 @@ class HeadCost(ABC):
 
     def output_gradient_bytes(self, spec: OutputSpec) -> int:
         """The bytes of the outputs that can have a gradient: not top-k tokens, nor statistics."""
-        top_tokens = len(spec.returned) * spec.top_k * _TOKEN_BYTES
+        top_tokens = spec.top_k and len(spec.returned) * spec.top_k * _TOKEN_BYTES
         statistics = spec.length * sum(map(_statistic_bytes, spec.statistics))
         return self.output_bytes(spec) - top_tokens - statistics
 
