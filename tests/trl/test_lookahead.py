@@ -68,7 +68,8 @@ def test_accumulated_batches_share_their_prompts_and_run_once(name, settings):
 @pytest.mark.parametrize(
     ("name", "settings", "architecture"),
     [
-        ("GRPO", {"top_entropy_quantile": 0.5, "use_adaptive_entropy": True}, "llama"),
+        # A group's first tokens have one entropy. Were that the quantile, rounding would decide.
+        ("GRPO", {"top_entropy_quantile": 0.4, "use_adaptive_entropy": True}, "llama"),
         ("GRPO", {"router_aux_loss_coef": 0.5, "max_steps": 1, "num_generations": 8}, "qwen3_moe"),
         ("DPO", {"loss_type": "aot"}, "llama"),
     ],
