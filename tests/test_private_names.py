@@ -155,8 +155,8 @@ def is_native(name):
 def test_private_names_of_other_libraries_are_only_in_the_allowed_modules():
     found = []
     for path, source in sources().items():
-        folder = Path(path).parent
-        relatives = [text for other, text in sources().items() if Path(other).parent == folder]
+        folders = Path(path).parents[:-1] or [Path()]  # its own, and any above it in its package
+        relatives = [text for other, text in sources().items() if Path(other).parent in folders]
         if path not in (*ALLOWED, GUARD):
             found += [f"{path}:{line} uses {name}" for name, line in offences(source, relatives)]
     assert not found, f"Reach these through one of {list(ALLOWED)}: {found}"

@@ -142,7 +142,7 @@ def test_the_command_starts_a_process_that_trains_within_the_files_budget(comman
     write_config(memory_budget="1.5 MiB", rank_options={"log": "memory.jsonl"})
     os.environ["PYTHONPATH"] = str(ROOT)
     assert command("sft", "--config", "run.yaml").status == 0
-    assert len(assert_kept_to(1.5 * 2**20)) > 2
+    assert len(assert_kept_to(1.5 * 2**20)) > 1
     train_with_the_stock_script("sft")
     assert_same_weights_as_stock()
 

@@ -16,6 +16,8 @@ from trainer_rank.utils.private_names import Feature, require_names
 
 # The attribute of a layer that holds the function with which it checkpoints itself.
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
+# The method of the `Trainer` that each batch goes through before its loss.
+PREPARE_INPUTS = "_prepare_inputs"
 
 _ATTENTION, _EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"
 _ACTIVE_ADAPTERS, _ADAPTERS_DISABLED = "_active_adapter", "_disable_adapters"

@@ -23,6 +23,7 @@ from trainer_rank.integrations.core import POLICY, MeasuredLoop
 from trainer_rank.integrations.trl.calls import FusedCall, ModelCall
 from trainer_rank.integrations.trl.rehearsal import Rehearsal, StandIn
 from trainer_rank.model.checks.users_code import fingerprint, has_users_forward
+from trainer_rank.model.hf_internals import PREPARE_INPUTS
 from trainer_rank.requests import IGNORE, Ints
 from trainer_rank.utils.checking import attempt, describe_error
 
@@ -80,7 +81,7 @@ class Lookahead:
         if self.calls_are_known and batches:
             found = attempt(lambda: self._rehearse(trainer, loop, batches, stand_in))
         if isinstance(found, Exception):
-            if not stand_in.skipped_users_code:  # which may prepare the batch for TRL's loss
+            if not stand_in.skipped:  # which may prepare the batch for TRL's loss
                 self.failure = describe_error(found)
             self.calls_are_known, found = False, Outlook([], None)
         rehearsals, units = found
@@ -99,7 +100,7 @@ class Lookahead:
         self, trainer: "TrlTrainer", loop: MeasuredLoop, batches: Batches, stand_in: StandIn
     ) -> Outlook:
         rehearsals = [stand_in.rehearse(batches[0])]
-        if stand_in.skipped_users_code or trainer._is_overridden("_prepare_inputs"):
+        if stand_in.skipped or trainer._is_overridden(PREPARE_INPUTS):
             self.has_users_code = True
         has_own_step = trainer._is_overridden("training_step")
         if self.is_watching or (self.has_users_code and has_own_step):

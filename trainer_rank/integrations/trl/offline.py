@@ -61,8 +61,7 @@ class _PreferenceTrainer(TrlTrainer):
     def _compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Runs the reference and then TRL's loss. A subclass has edited the batch by this time."""
         loss = super()._compute_loss
-        is_trls = loss.__module__.startswith("trl.")
-        if self._update is None or not is_trls or self._is_overridden("_compute_kl_logps"):
+        if self._update is None or not loss.__module__.startswith("trl."):
             return loss(model, inputs, *args, **kwargs)
         self._update.look_ahead(inputs)
         with self._diverting_calls(Caller.TRL):

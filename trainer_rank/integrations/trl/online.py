@@ -5,7 +5,6 @@ these have a module of their own, and the other trainers do not wait for it.
 """
 
 import inspect
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,12 +25,6 @@ class _OnlineTrainer(SamplingTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.__reward_models: dict[nn.Module, RewardModel] = {}
         super().__init__(*args, **kwargs)
-
-    def _prepared_batches(self, batches: Sequence[Any]) -> Sequence[Mapping[str, Any]]:
-        """TRL has cut the scored completions into batches, and takes those in turn."""
-        first = self._step % self.args.steps_per_generation
-        buffered = self._buffered_inputs or []  # a subclass may prepare its batches in another way
-        return buffered[first : first + len(batches)]
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
         models = [function for function in self.reward_funcs if isinstance(function, nn.Module)]

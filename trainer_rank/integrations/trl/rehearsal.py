@@ -122,7 +122,7 @@ class StandIn:
     """A trainer of our own class, with a copy of a real one's state and no other process.
 
     Attributes:
-        skipped_users_code: Whether the loss has called a method that the real trainer overrides.
+        skipped: The methods that the loss has called, and that the real trainer overrides.
     """
 
     def __init__(self, trainer: "TrlTrainer", model: nn.Module, num_items_in_batch: object) -> None:
@@ -130,14 +130,14 @@ class StandIn:
         ours = next(k for k in type(trainer).__mro__ if k.__module__.startswith("trainer_rank."))
         twin: Any = object.__new__(ours)
         self._trainer = twin
-        self._tape, self.skipped_users_code = Tape(), False
+        self._tape, self.skipped = Tape(), set[str]()
         self._has_peers = trainer.accelerator.num_processes > 1
         vars(twin).update({name: _copied(value) for name, value in vars(trainer).items()})
         for name in dir(ours):
             is_method = callable(getattr(ours, name)) and not name.startswith("__")
             if is_method and trainer._is_overridden(name):
                 vars(twin).pop(name, None)
-                vars(twin)[name] = partial(self._skipping_users_code, getattr(twin, name))
+                vars(twin)[name] = partial(self._skipping, name, getattr(twin, name))
         twin.args, twin.accelerator = copy.copy(twin.args), copy.copy(twin.accelerator)
         twin.args.report_to = []  # TRL would log how long the loss has taken
         vars(twin.accelerator).update(dict.fromkeys(_COLLECTIVES, self._alone))
@@ -210,8 +210,8 @@ class StandIn:
             self._tape.follow(tensors_of(result))
         return result
 
-    def _skipping_users_code(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self.skipped_users_code = True
+    def _skipping(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.skipped.add(name)
         return method(*args, **kwargs)
 
 
@@ -225,7 +225,7 @@ def are_equal(one: Any, other: Any) -> bool:
         return one.keys() == other.keys() and all(are_equal(one[key], other[key]) for key in one)
     if isinstance(one, list | tuple) and isinstance(other, list | tuple):
         return len(one) == len(other) and all(map(are_equal, one, other))
-    return type(one) is type(other) and isinstance(one, int | float | str) and one == other
+    return type(one) is type(other) and isinstance(one, int | float | str | bytes) and one == other
 
 
 def places_that_differ(found: Tensor, expected: Tensor) -> Tensor:
@@ -236,13 +236,15 @@ def places_that_differ(found: Tensor, expected: Tensor) -> Tensor:
 
 
 def _snapshot(diverted: Diverted) -> dict[str, Any]:
-    """A call's keywords, such that a later edit in place shows. Ids and masks are copied. Pixels
-    are too large for that, so the count of their edits is noted."""
+    """A call's keywords, such that a later edit in place shows. Ids and masks are copied to the
+    host, outside the budget. Pixels are too large for that, so their edits are counted."""
 
     def of(value: object) -> object:
         if not isinstance(value, Tensor):
             return value
-        return (value, version_counter(value)) if value.is_floating_point() else value.clone()
+        if value.is_floating_point():
+            return value, version_counter(value)
+        return tuple(value.shape), value.cpu().numpy().tobytes()
 
     return {name: of(value) for name, value in diverted.keywords.items() if name != "use_cache"}
 

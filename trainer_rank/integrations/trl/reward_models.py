@@ -85,7 +85,7 @@ class RewardModel:
     def _by_requests(self, rows: Rows) -> torch.Tensor | None:
         """Returns `None` if the rank cannot run this model, or these rows."""
         call = attempt(lambda: ClassifierCall(self._module, rows))
-        rope_length_limit, _ = discovery.find_length_dependence(self._module.modules())
+        rope_length_limit, _ = discovery.find_length_dependence(list(self._module.modules()))
         # Past that limit, the batch's width sets the RoPE of every row.
         if isinstance(call, Exception) or call.width > (rope_length_limit or call.width):
             return None

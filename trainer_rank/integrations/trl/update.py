@@ -69,7 +69,9 @@ class Update:
             rehearsals = self._outlook.rehearsals
             if rehearsals:
                 self._awaited = [rehearsals[0].update]
-                if rehearsals[0].others and (inputs is not None or not lookahead.has_users_code):
+                # A subclass may change a model in any of its code that has still to run.
+                has_run = set() if inputs is None else {"compute_loss", "_compute_loss"}
+                if rehearsals[0].others and stand_in.skipped <= has_run:
                     self._run_other_calls(rehearsals, partial(stand_in.run, batches[0]))
                     self._awaited += rehearsals[0].others
 
