@@ -80,6 +80,13 @@ def test_every_pass_encodes_an_image_and_computes_its_prompt_once(name, family, 
         assert min(r["logical_tokens"] - r["packed_tokens"] for r in records) >= spared
 
 
+@pytest.mark.slow
+def test_a_group_whose_encoder_is_replayed_is_still_one_micro_batch():
+    given = arguments("GRPO", "idefics3", train_dataset=dataset("GRPO", rows=2))
+    found = assert_matches_stock("GRPO", ONE_STEP | SHORT, fraction=0.35, **given)
+    assert all(record["split"] and record["items"] == 4 for record in found.records)
+
+
 def test_a_groups_image_is_processed_once_and_one_with_another_palette_is_not_taken_for_it():
     images = [Image.new("P", (16, 16)) for _ in range(2)]
     for image, colour in zip(images, ([255, 0, 0], [0, 0, 255]), strict=True):

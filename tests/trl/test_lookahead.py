@@ -90,6 +90,14 @@ def test_only_the_first_batchs_rehearsal_switches_the_adapter(monkeypatch):
     assert len(switches) == 6 + 2  # the losses, the rehearsal, and the reference's pass
 
 
+def test_rows_whose_prompt_needs_chunks_still_compute_it_once():
+    data = datasets.Dataset.from_list([{"prompt": text(400, 0)}])
+    settings, options = batches(1, 4, max_steps=1, beta=0.0), {"train_dataset": data, "peft": True}
+    found = assert_matches_stock("GRPO", settings, fraction=0.4, **options)
+    assert found.total("chunk_count") > 1
+    assert shares_prompts(found, 1)
+
+
 def test_coupled_batches_without_a_prompt_in_common_run_one_by_one():
     found = assert_matches_stock("DPO", batches(4, 2, loss_type="aot"), fraction=None)
     assert of_step(found, 1, "items") == 2

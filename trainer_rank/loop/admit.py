@@ -214,7 +214,7 @@ def admit_next(
 
     # 3. While the loss is unknown for some kind of output, one small item with it runs alone.
     # 4. Otherwise the whole queue is offered.
-    offered = queue
+    offered = replace(queue, may_split_groups=loss_is_light)
     sample = None if loss_is_light else pending.item_to_measure_loss_on(memory, limits.limit_bytes)
     if sample is not None:
         offered = queue.only([*_empty_items(queue), sample], because="loss_unknown")

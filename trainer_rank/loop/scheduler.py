@@ -67,7 +67,8 @@ class Context:
     profiler: Profiler
     media: MediaProfiler
     warn_once: WarnOnce
-    # The caller knows that its loss is light, so no item runs alone to have it measured.
+    # The caller knows that its loss is light, so no item runs alone to have it measured, and
+    # items that share a prompt may be split together.
     loss_is_light: bool = False
 
 

@@ -17,6 +17,8 @@ _PADDING_FRACTION = 0.25
 _FREE_PADDING_ROWS = 256
 # A micro-batch ends for speed only where that loses at most 1/32 of its time.
 _NEGLIGIBLE = 32
+# An item that has to be split takes along so many others, if they share this part of its work.
+_MOST_SPLIT_TOGETHER, _WORTH_SHARING = 64, 1 / 8
 _AIMED_TRIES = 7
 _MOST_GROWTH = 8  # from one try to the next, so that no try is much larger than the result
 
@@ -34,6 +36,8 @@ class Queue:
     first_fit_wins: bool = False
     # An item that is left out cannot run later, so speed and padding are no reasons to stop.
     is_last_chance: bool = False
+    # The items are a trainer's rows, which it could as well have passed in groups.
+    may_split_groups: bool = False
     most_bytes: int | None = None  # see `plan_item`
     cuts: Cuts = field(default_factory=Cuts)
 
@@ -82,10 +86,10 @@ def plan_micro_batch(queue: Queue, cost: CostModel, within_bytes: int) -> Plan:
     """A plan for the first items of `queue`, as many as fit.
 
     The micro-batch ends sooner where a larger one would be no faster or would part the items of one
-    prompt, and takes more, with recomputed layers, where that is faster. Several items always run
-    unsplit. If the first does not fit at all, the result is its smallest plan, which requires more
-    than the limit. Empty items go with one that has requests, so that the caller has a loss to
-    take.
+    prompt, and takes more, with recomputed layers, where that is faster. Several items run
+    unsplit, unless the queue `may_split_groups`. If the first does not fit at all, the result is
+    its smallest plan, which requires more than the limit. Empty items go with one that has
+    requests, so that the caller has a loss to take.
     """
     order, items = queue.order, queue.items
     empty_count = bisect_left(order, True, key=lambda index: bool(items[index]))
@@ -101,7 +105,9 @@ def plan_micro_batch(queue: Queue, cost: CostModel, within_bytes: int) -> Plan:
         if alone.required_bytes > within_bytes or queue.first_fit_wins:
             return alone
         if alone.split:
-            return batches.grow_by_recomputing(alone)
+            grown = batches.grow_by_recomputing(alone)
+            stays_alone = grown is alone and queue.may_split_groups
+            return batches.split_with_its_group(alone) if stays_alone else grown
         if alone.recomputed_layers:
             plan = batches.plan_and_reason(good, alone.recomputed_layers)
             return batches.grow_by_recomputing(plan)
@@ -159,6 +165,30 @@ class _UnsplitBatches:
             plan = larger
         return plan
 
+    def split_with_its_group(self, alone: Plan) -> Plan:
+        """Takes along the next items of the same prompt or image, which would each compute that
+        again, and plans them all as one item. If they do not fit, it tries half as many."""
+        queue, work, time, count = self._queue, self._work, self._cost.time, len(alone.items)
+        own_work, shared = work.alone(count - 1), work.shared(count)
+        replays_encoder = any(child.encoder for child in alone.children)  # which `work` leaves out
+        if shared <= 0 or (shared < _WORTH_SHARING * own_work and not replays_encoder):
+            return alone
+        last = min(count + _MOST_SPLIT_TOGETHER, len(queue.order))
+        ends = (end for end in range(count + 1, last) if 2 * work.shared(end) < shared)
+        stop = next(ends, last)
+        while stop > count:
+            chosen = tuple(queue.order[:stop])
+            requests = [request for index in chosen for request in queue.items[index]]
+            joined = replace(queue, items=[requests]).plan_alone(0, self._cost, self._within_bytes)
+            apart = (
+                time.of(alone.children) * sum(map(work.alone, range(count - 1, stop))) // own_work
+            )
+            fits = joined.required_bytes <= self._within_bytes and self._leaves_room(joined, stop)
+            if fits and (replays_encoder or time.of(joined.children) < apart):
+                return replace(joined, items=chosen)
+            stop = (count + stop) // 2
+        return alone
+
     def _reason_to_end_early(self, count: int, layers: int) -> StopReason:
         """The next item would go in, but a later one with the same prefix would not."""
         known = self._obstacles.items()
@@ -178,12 +208,16 @@ class _UnsplitBatches:
             return "padding"
         if not all(within_cap(child.tree, cap) for child in plan.children):
             return "max_child_tokens"
+        return None if self._leaves_room(plan, count) else "memory"
+
+    def _leaves_room(self, plan: Plan, count: int) -> bool:
+        """A `for` loop still holds these outputs while the next item runs, so that must fit too."""
+        queue = self._queue
         if count == len(queue.order):
-            return None
-        # A `for` loop still holds these outputs while the next item runs, so that must fit too.
+            return True
         index, left_bytes = queue.order[count], self._within_bytes - plan.estimate.held_after_bytes
         beside = queue.to_check(index).plan_alone(index, self._cost, left_bytes)
-        return None if beside.required_bytes <= left_bytes else "memory"
+        return beside.required_bytes <= left_bytes
 
     def _faster_and_larger(self, plan: Plan) -> Plan | None:
         count, queued = len(plan.items), len(self._queue.order)
