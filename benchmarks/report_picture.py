@@ -35,7 +35,7 @@ def main() -> None:
         make_trainer(ours, work, "cpu", settings, **options).train()
         subprocess.run([sys.executable, "-m", "trainer_rank", "report", log], check=True)
         browser = ["chromium", "--headless", "--no-sandbox", "--hide-scrollbars"]
-        browser += ["--window-size=1350,960", f"--screenshot={args.picture.resolve()}"]
+        browser += ["--window-size=1170,882", f"--screenshot={args.picture.resolve()}"]
         subprocess.run([*browser, log.with_suffix(".html").as_uri()], check=True)
 
 
