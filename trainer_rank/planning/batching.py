@@ -173,9 +173,7 @@ class _UnsplitBatches:
         replays_encoder = any(child.encoder for child in alone.children)  # which `work` leaves out
         if shared <= 0 or (shared < _WORTH_SHARING * own_work and not replays_encoder):
             return alone
-        last = min(count + _MOST_SPLIT_TOGETHER, len(queue.order))
-        ends = (end for end in range(count + 1, last) if 2 * work.shared(end) < shared)
-        stop = next(ends, last)
+        stop = work.end_of_group(count, min(count + _MOST_SPLIT_TOGETHER, len(queue.order)))
         while stop > count:
             chosen = tuple(queue.order[:stop])
             requests = [request for index in chosen for request in queue.items[index]]
@@ -224,7 +222,9 @@ class _UnsplitBatches:
         most_layers, time = self._cost.recomputable_layers, self._cost.time
         if not most_layers or count == queued:
             return None
-        stop = self._work.end_of_group(count, min(2 * count, queued))
+        stop = min(2 * count, queued)
+        if self._work.shared(count) > time.overhead:
+            stop = self._work.end_of_group(count, stop)
         apart = time.of((*self._children(0, count), *self._children(count, stop)))
         saved = apart - time.of(self._children(0, stop))
         one_layer = time.of(self._children(0, count, 1)) - time.of(self._children(0, count))
@@ -331,8 +331,7 @@ class QueueWork:
 
     def end_of_group(self, place: int, last: int) -> int:
         """The first place after this one where under half as much is shared, or else `last`."""
-        if (shared := self.shared(place)) <= self._time.overhead:
-            return last
+        shared = self.shared(place)
         return next((end for end in range(place + 1, last) if 2 * self.shared(end) < shared), last)
 
     def _work(self, start: int, stop: int) -> int:

@@ -88,7 +88,6 @@ class SamplingTrainer(TrlTrainer):
         self, process: Callable[..., Any], images: Sequence[Any], input_ids: torch.Tensor
     ) -> dict[str, Any]:
         contents = [tuple(map(_content_of, of_row or ())) for of_row in images]
-        firsts = list(map(contents.index, contents))  # a data set decodes them for each row
         known = self.__processed if torch.is_grad_enabled() else _Processed()
         batch = (*contents, input_ids.cpu().numpy().tobytes())
         if batch in known.batches:
@@ -100,7 +99,9 @@ class SamplingTrainer(TrlTrainer):
                 for key, value in inputs.items()
             }
 
-        distinct = sorted(set(firsts))
+        seen: dict[Hashable, int] = {}  # a data set decodes equal images for each row
+        firsts = [seen.setdefault(own, row) for row, own in enumerate(contents)]
+        distinct = list(seen.values())
         with patched([shadow(self, "_prepare_input", move_tokens)]):
             inputs: dict[str, Any] = process([images[row] for row in distinct], input_ids)
         divided = with_media_divided(inputs | {"input_ids": input_ids[distinct]}, self.model)
