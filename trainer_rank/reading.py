@@ -299,7 +299,7 @@ def padded_mask(
 
 
 def check_range(name: str, ids: Ints, vocabulary: int, *, ignorable: bool = False) -> None:
-    wrong = (ids < 0) | (ids >= vocabulary)
+    wrong = ids.view(np.uint64) >= vocabulary  # which takes in the negative ones
     if ignorable:
         wrong &= ids != IGNORE
     if wrong.any():

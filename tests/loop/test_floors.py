@@ -8,7 +8,9 @@ import torch
 from tests.architectures import build
 from tests.reference import (
     allocate,
+    assert_matches_plain_model,
     coupled_loss,
+    group,
     in_children,
     request,
     train,
@@ -93,6 +95,17 @@ def test_each_micro_batch_records_on_resumption_the_last_one_too():
     items = [GROUP, make_group(lengths=(50, 60))]
     train(rank, items)
     assert all(stats.floor_bytes > 0 for stats in train(rank, items))
+
+
+def test_items_of_one_long_prompt_are_split_together_and_have_a_floor():
+    model, items = build("llama"), group(1500, (9, 10, 11, 12), 0)
+    rank = warm_rank(model, max_child_tokens=None, memory_budget=3 * MB)
+    train(rank, items[:1])
+    model.zero_grad()
+    [first] = assert_matches_plain_model(model, rank, items)
+    assert first.chunk_count > 1 and first.packed_tokens < 1600 and not first.floor_bytes
+    [again] = assert_matches_plain_model(model, rank, items)
+    assert 2 * MB < again.floor_bytes < 3 * MB
 
 
 def test_only_split_micro_batches_have_floors():

@@ -156,15 +156,16 @@ def test_logits_are_blamed_only_where_doing_without_them_is_enough():
 
 def test_a_group_that_needs_a_second_copy_of_the_gradients_is_told_how_to_avoid_it():
     model, item = gradient_heavy(), [request(300, i) for i in range(12)]
-    rank = TrainerRank(model, memory_budget=11.5 * MB)
-    train(rank, [item, SHORT[0], item])
+    other = [request(300, i) for i in range(20, 32)]
+    items, rank = [item, SHORT[0], other], TrainerRank(model, memory_budget=11.5 * MB)
+    train(rank, items)
     model.zero_grad()
     for parameter in model.parameters():  # only hooks make it need that copy
         parameter.register_hook(lambda gradient: None)
-    suggestion = refusal(rank, [item, SHORT[0], item]).suggestion
+    suggestion = refusal(rank, items).suggestion
     assert "pass each as an item" in suggestion and "as with LoRA" in suggestion
-    train(rank, [*item, SHORT[0], *item])
-    train(TrainerRank(with_lora(model), memory_budget=11.5 * MB), [item, SHORT[0], item])
+    train(rank, [*item, SHORT[0], *other])
+    train(TrainerRank(with_lora(model), memory_budget=11.5 * MB), items)
 
 
 def test_del_batch_is_suggested_where_the_last_outputs_are_all_that_is_in_the_way():

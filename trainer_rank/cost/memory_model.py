@@ -53,8 +53,8 @@ class MemoryModel:
     matched_floors: list[str] = field(default_factory=list)
     offload_limit_bytes: int = 0
     time: TimeModel = field(default_factory=TimeModel)
-    # The key of each set of requests that is one item. Copies of the model share these.
-    _item_keys: dict[frozenset[Request], str | None] = field(default_factory=dict)
+    # The `item_key` of each set of requests. Copies of the model share these.
+    _item_keys: dict[frozenset[Request], str] = field(default_factory=dict)
 
     @property
     def mode(self) -> str:
@@ -134,15 +134,13 @@ class MemoryModel:
         return replace(self, profile=Profile(), plan_memory=plan_memory, loss_model=loss_model)
 
     def loss_in_floors(self, requests: Sequence[Request]) -> LossMemory | None:
-        """The most that the loss took, if these requests are one item and it has any floors."""
+        """The most that the loss took, if any plan for just these requests has a floor."""
         if not self.profile.floors:
             return None
         together = frozenset(requests)
         if together not in self._item_keys:
-            is_one_item = len({request.item for request in requests}) == 1
-            self._item_keys[together] = item_key(requests) if is_one_item else None
-        key = self._item_keys[together]
-        return None if key is None else self.profile.floors.loss_memory(key)
+            self._item_keys[together] = item_key(requests)
+        return self.profile.floors.loss_memory(self._item_keys[together])
 
     def _floor_bytes(self, children: Sequence[Child]) -> int:
         floor = self.profile.floors.find(self.floor_key(children))

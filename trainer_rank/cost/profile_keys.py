@@ -144,7 +144,7 @@ class ProfileKeys:
 
 
 def item_key(requests: Iterable[Request]) -> str:
-    """The key that all the plans of one item have in common."""
+    """The key that all the plans of one item, or of the same items split together, have."""
     return digest(sorted(map(_describe_request, requests)))
 
 

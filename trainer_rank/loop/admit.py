@@ -18,15 +18,15 @@ plan keeps to if it can. And a guess never refuses an item: plans are made for t
 that the measurements allow (`Bound.UPPER`), but refused only by what they prove (`Bound.LOWER`).
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import NamedTuple
 
-from trainer_rank.cost.bounds import Bound, is_at_least
-from trainer_rank.cost.loss_profile import signature_entry, signature_of
+from trainer_rank.cost.bounds import Bound
+from trainer_rank.cost.loss_profile import signature_of
 from trainer_rank.cost.memory_model import MemoryModel, ready_for_a_retained_graph
+from trainer_rank.loop.item_sizes import ItemSizes
 from trainer_rank.memory.cuda import Fragmentation
 from trainer_rank.planning.batching import Items, Queue, order_items, plan_micro_batch
 from trainer_rank.planning.plan import Plan, requests_of
@@ -197,13 +197,14 @@ def admit_next(
 ) -> Admission:
     """The call's next micro-batch or, if its `fits` is false, the refusal."""
     queue = pending.queue(packing, memory, limits.limit_bytes)
+    sizes = ItemSizes(queue, memory)
 
     # 1. At the start every item is checked, so that a refusal comes before any gradient is added.
     # A lone item needs no check besides its own admission.
     if pending.is_untouched and len(queue.order) > 1:
-        refused, before_gradients = _check_all(queue, memory, limits.limit_bytes)
+        refused, before_gradients = _check_all(queue, memory, sizes, limits.limit_bytes)
         if refused:
-            return replace(_worst_of(refused, queue, memory), also_refused=frozenset(refused))
+            return replace(_worst_of(refused, queue, sizes), also_refused=frozenset(refused))
         # 2. Items that fit only while no gradients exist run first, and together. They are planned
         # again, with the aims and the loss's upper bound. If that leaves one out, the check's own
         # plan runs, since that item could never run later.
@@ -214,7 +215,7 @@ def admit_next(
 
     # 3. While the loss is unknown for some kind of output, one small item with it runs alone.
     # 4. Otherwise the whole queue is offered.
-    offered = replace(queue, may_split_groups=loss_is_light)
+    offered = queue
     sample = None if loss_is_light else pending.item_to_measure_loss_on(memory, limits.limit_bytes)
     if sample is not None:
         offered = queue.only([*_empty_items(queue), sample], because="loss_unknown")
@@ -226,7 +227,7 @@ def admit_next(
     emptied_bytes = limits.limit_bytes + limits.held_output_bytes + limits.leftover_bytes
     if len(queue.order) == 1:
         return admission
-    refused, _ = _check_all(queue, memory, emptied_bytes)
+    refused, _ = _check_all(queue, memory, sizes, emptied_bytes)
     return replace(admission, also_refused=frozenset(refused))
 
 
@@ -381,7 +382,7 @@ class _Check(NamedTuple):
 
 
 def _check_all(
-    queue: Queue, memory: MemoryModel, limit_bytes: int
+    queue: Queue, memory: MemoryModel, sizes: ItemSizes, limit_bytes: int
 ) -> tuple[dict[int, _Check], Admission | None]:
     """Checks every item against the memory that it will have when its turn comes.
 
@@ -407,8 +408,9 @@ def _check_all(
         return _Check(memory.after_backward(keys_of_others), limits)
 
     now = _Check(memory, Limits(limit_bytes))
-    too_large = _failing(keys, queue, memory, lambda index: later(index).passes(queue, index))
-    failing_now = _failing(too_large, queue, memory, lambda index: now.passes(queue, index))
+    failing_now = too_large = sizes.failing(keys, lambda index: later(index).passes(queue, index))
+    if memory.plan_memory.new_gradients(users):
+        failing_now = sizes.failing(too_large, lambda index: now.passes(queue, index))
     refused = dict.fromkeys(failing_now, now)
     only_first = [index for index in too_large if index not in refused]
     if not only_first:
@@ -419,87 +421,17 @@ def _check_all(
     return refused, first
 
 
-def _worst_of(checks: Mapping[int, _Check], queue: Queue, memory: MemoryModel) -> Admission:
+def _worst_of(checks: Mapping[int, _Check], queue: Queue, sizes: ItemSizes) -> Admission:
     """The refusal of the item that lacks most, with its smallest plan. That plan takes a long
     search, so the others are only asked whether the memory that this one lacks would do."""
-    worst: Admission | None = None
-
-    def make_room_for(index: int) -> bool:
-        nonlocal worst
-        check = checks[index]
-        if worst is not None:
-            more_bytes = worst.missing_bytes + int(_NEARLY_THE_WORST * worst.plan.required_bytes)
-            roomier = _Check(check.memory, Limits(check.limits.limit_bytes + more_bytes))
-        if worst is None or not roomier.passes(queue, index):
-            worst = admit(queue.only([index]), *check)
-        return True
-
-    _failing(checks, queue, memory, make_room_for)  # so none fails, and smaller ones are skipped
-    assert worst is not None
+    largest, *others = sizes.largest_of(checks)
+    worst = admit(queue.only([largest]), *checks[largest])
+    for index in others:
+        memory, limits = checks[index]
+        more_bytes = worst.missing_bytes + int(_NEARLY_THE_WORST * worst.plan.required_bytes)
+        if not _Check(memory, Limits(limits.limit_bytes + more_bytes)).passes(queue, index):
+            worst = admit(queue.only([index]), memory, limits)
     return worst
-
-
-def _failing(
-    indices: Collection[int], queue: Queue, memory: MemoryModel, passes: Callable[[int], bool]
-) -> list[int]:
-    """The items that do not pass a check of their memory, in the order given.
-
-    Planning every item of a large call would take too long. Memory does not fall as an item grows.
-    So one that is smaller in every respect than another that passes is not planned. Nor is one that
-    is larger than another that fails, branch for branch. The largest are asked first, and once one
-    has failed the rest are bisected.
-    """
-    sizes = {index: _sizes(index, queue, memory) for index in indices}
-    order = sorted(sizes, key=sizes.__getitem__, reverse=True)
-    passed: defaultdict[Hashable, list[int]] = defaultdict(list)
-    failed: defaultdict[Hashable, list[int]] = defaultdict(list)
-    failing: set[int] = set()
-
-    @cache
-    def branches(index: int) -> list[int]:
-        trees = queue.cuts.trees(queue.prefixes, tuple(queue.items[index]))
-        return sorted((rows for tree in trees for rows in tree.branch_rows()), reverse=True)
-
-    def covers(index: int, other: int) -> bool:
-        is_larger = is_at_least(sizes[index], sizes[other])
-        return is_larger and all(map(int.__ge__, branches(index), branches(other)))
-
-    def fails(index: int) -> bool:
-        item = queue.items[index]
-        kind = frozenset((request.adapter, signature_entry(request)) for request in item)
-        has_floors = memory.loss_in_floors(item) is not None
-        if not has_floors and any(is_at_least(sizes[o], sizes[index]) for o in passed[kind]):
-            return False
-        if any(covers(index, other) for other in failed[kind]):
-            return True
-        if passes(index):
-            passed[kind].append(index)
-            return False
-        if len(kind) == 1 and not has_floors and all(request.media is None for request in item):
-            failed[kind].append(index)  # nothing but its sizes can have made it fail
-        return True
-
-    spans = [range(len(order))]
-    while spans:
-        if span := spans.pop():
-            place = span[len(span) // 2 if failing else 0]
-            larger, smaller = range(span.start, place), range(place + 1, span.stop)
-            if fails(order[place]):
-                failing.add(order[place])
-                spans += larger, smaller
-            else:
-                spans += smaller, larger
-    return [index for index in indices if index in failing]
-
-
-def _sizes(index: int, queue: Queue, memory: MemoryModel) -> tuple[int, ...]:
-    """Each respect in which an item can be larger than another with the same kinds of output."""
-    item = queue.items[index]
-    lengths = [len(request.tokens) for request in item]
-    rows = lengths[0] if len(item) == 1 else sum(tree.rows for tree in queue.prefixes.trees(item))
-    output_bytes = memory.plan_memory.item_output_bytes(item)
-    scored = sum(len(request.spec.scored) for request in item)
-    return max(lengths), rows, sum(lengths), len(item), output_bytes, scored
 
 
 def _empty_items(queue: Queue) -> list[int]:

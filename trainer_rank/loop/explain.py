@@ -6,9 +6,9 @@ that this change alone would be enough. The other errors are for memory that rea
 
 import gc
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 from itertools import groupby
 
 import numpy as np
@@ -26,7 +26,6 @@ from trainer_rank.loop.learn import HeldMemory
 from trainer_rank.memory.free import free_bytes
 from trainer_rank.model.causal_lm import CausalLM
 from trainer_rank.model.layers import Checkpointing
-from trainer_rank.planning.batching import largest_count
 from trainer_rank.planning.chunks import cut_into_chunks
 from trainer_rank.planning.plan import MARGIN_PERCENT, Child, Estimate, Plan, requests_of
 from trainer_rank.planning.tree import PrefixTree
@@ -39,9 +38,8 @@ _STEP_IN_BODY = 0.9, 2
 _SLACK = 0.05  # with more memory the model gets a larger probe, which moves the estimate a little
 # Where more than this fraction of the weights is trained, an adapter would save most gradients.
 _FULL_TRAINING = 0.5
-# A plan of many children or requests is dear to estimate, so its lengths are tried in steps of 1%.
-_FEW_PARTS, _LENGTH_STEP = 128, 1.01
-_LOG_SCALE = 2**20  # makes a logarithm a whole number
+# A plan of many children or requests is dear to estimate, so its lengths are tried in steps of 8%.
+_FEW_PARTS, _LENGTH_STEP = 128, 1.08
 _TURN_CHECKPOINTING_ON = {
     Checkpointing.OFF: "Use activation checkpointing, with the model in train mode.",
     Checkpointing.IDLE_IN_EVAL_MODE: (
@@ -189,9 +187,7 @@ class Refusal:
         )
         roomy = replace(memory, offload_limit_bytes=UNLIMITED_BYTES)
         queue = refused.queue.only(refused.plan.items)
-        if not admit(replace(queue, first_fit_wins=True), roomy, without_aims).fits:
-            return 0
-        admission = admit(queue, roomy, without_aims)  # which may offload less than the first fit
+        admission = admit(replace(queue, first_fit_wins=True), roomy, without_aims)
         nbytes = admission.plan.estimate.offloaded_bytes
         return nbytes if admission.fits and nbytes > memory.offload_limit_bytes else 0
 
@@ -358,22 +354,12 @@ class _Remedies:
             steps = range(math.ceil(math.log(longest / shortest, _LENGTH_STEP)))
             lengths = sorted({int(shortest * _LENGTH_STEP**step) for step in steps})
 
-        @cache
-        def required_bytes(place: int) -> int:
-            children = self._with(lambda request: _cut(request, lengths[place]))
-            return cautious.estimate(children).required_bytes
+        def is_too_long(length: int) -> bool:
+            children = self._with(lambda request: _cut(request, length))
+            return not self._fits(cautious.estimate(children))
 
-        def fits(place: int) -> bool:
-            return required_bytes(place) <= self._admission.available_bytes
-
-        def spare(place: int) -> int:
-            """Memory goes as some power of the length, so its logarithm is the better guide."""
-            ratio = self._admission.available_bytes / required_bytes(place)
-            return math.floor(_LOG_SCALE * math.log(ratio))
-
-        if not lengths or not fits(0):
-            return 0
-        return lengths[largest_count(fits, spare, 0, len(lengths), guess=len(lengths) * 2 // 3)]
+        fitting = bisect_left(lengths, True, key=is_too_long)
+        return lengths[fitting - 1] if fitting else 0
 
 
 def _list_of(refused: Sequence[int]) -> Iterator[str]:

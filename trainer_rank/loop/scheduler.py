@@ -37,7 +37,7 @@ from trainer_rank.profiling.media import MediaProfiler
 from trainer_rank.profiling.profiler import Profiler
 from trainer_rank.profiling.self_checks import SelfChecks
 from trainer_rank.requests import Request
-from trainer_rank.utils.cleanup import interruptible, release_frames
+from trainer_rank.utils.cleanup import interruptible, pausing_the_collector, release_frames
 from trainer_rank.utils.device import is_out_of_memory
 from trainer_rank.utils.messages import WarnOnce, first_line, warn
 from trainer_rank.utils.rng import watching_draws
@@ -67,8 +67,7 @@ class Context:
     profiler: Profiler
     media: MediaProfiler
     warn_once: WarnOnce
-    # The caller knows that its loss is light, so no item runs alone to have it measured, and
-    # items that share a prompt may be split together.
+    # The caller knows that its loss is light, so no item runs alone to have it measured.
     loss_is_light: bool = False
 
 
@@ -257,7 +256,8 @@ class Scheduler:
         if self.budget.used_bytes != used_bytes:  # a probe has left a library's workspace behind
             limit_bytes = self.budget.limit_bytes()
         packing, limits = runner.packing(context.packing), self._learner.limits(limit_bytes)
-        admission = admit_next(self._pending, packing, memory, limits, context.loss_is_light)
+        with pausing_the_collector():
+            admission = admit_next(self._pending, packing, memory, limits, context.loss_is_light)
         learning.mark_floors_used(memory)
         return memory, admission
 
@@ -345,8 +345,9 @@ class Scheduler:
             for body in loop_bodies():
                 body.monitor.note_refusal()
         model, held, offload = self._call.model, self._learner.held, self._context.offload
-        refusal = explain.Refusal(admission, model, self.budget, held, offload)
-        return refusal.error(self._completed, by_index=not self._call.is_one_item)
+        with pausing_the_collector():
+            refusal = explain.Refusal(admission, model, self.budget, held, offload)
+            return refusal.error(self._completed, by_index=not self._call.is_one_item)
 
     def _admit_smaller(
         self,

@@ -114,8 +114,8 @@ class SwitchableLayers:
 
     def now(self) -> list[nn.Module]:
         """The layers. Ask for each child, as a loop body may switch the model's checkpointing."""
-        for namespace in self.flagged():
-            options = checkpoint_options(namespace.get(CHECKPOINT_FUNCTION))
+        for checkpoint in {namespace.get(CHECKPOINT_FUNCTION) for namespace in self.flagged()}:
+            options = checkpoint_options(checkpoint)
             if options is None or not options.keys() <= _DISPENSABLE:
                 return []
         return self._layers

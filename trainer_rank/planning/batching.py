@@ -36,8 +36,6 @@ class Queue:
     first_fit_wins: bool = False
     # An item that is left out cannot run later, so speed and padding are no reasons to stop.
     is_last_chance: bool = False
-    # The items are a trainer's rows, which it could as well have passed in groups.
-    may_split_groups: bool = False
     most_bytes: int | None = None  # see `plan_item`
     cuts: Cuts = field(default_factory=Cuts)
 
@@ -86,10 +84,10 @@ def plan_micro_batch(queue: Queue, cost: CostModel, within_bytes: int) -> Plan:
     """A plan for the first items of `queue`, as many as fit.
 
     The micro-batch ends sooner where a larger one would be no faster or would part the items of one
-    prompt, and takes more, with recomputed layers, where that is faster. Several items run
-    unsplit, unless the queue `may_split_groups`. If the first does not fit at all, the result is
-    its smallest plan, which requires more than the limit. Empty items go with one that has
-    requests, so that the caller has a loss to take.
+    prompt, and takes more, with recomputed layers, where that is faster. Several items are split
+    together only if the first would be split alone. If that does not fit at all, the result is its
+    smallest plan, which requires more than the limit. Empty items go with one that has requests, so
+    that the caller has a loss to take.
     """
     order, items = queue.order, queue.items
     empty_count = bisect_left(order, True, key=lambda index: bool(items[index]))
@@ -106,8 +104,8 @@ def plan_micro_batch(queue: Queue, cost: CostModel, within_bytes: int) -> Plan:
             return alone
         if alone.split:
             grown = batches.grow_by_recomputing(alone)
-            stays_alone = grown is alone and queue.may_split_groups
-            return batches.split_with_its_group(alone) if stays_alone else grown
+            lacks_memory = grown is alone and alone.limited_by == "memory"
+            return batches.split_with_its_group(alone) if lacks_memory else grown
         if alone.recomputed_layers:
             plan = batches.plan_and_reason(good, alone.recomputed_layers)
             return batches.grow_by_recomputing(plan)
@@ -228,7 +226,13 @@ class _UnsplitBatches:
         apart = time.of((*self._children(0, count), *self._children(count, stop)))
         saved = apart - time.of(self._children(0, stop))
         one_layer = time.of(self._children(0, count, 1)) - time.of(self._children(0, count))
-        if not one_layer or (saved <= one_layer and not plan.split):
+        if not one_layer:
+            return None
+        # Estimating recomputed layers takes a probe, so hopeless cases are ruled out without one.
+        if not plan.split and (
+            saved <= one_layer
+            or saved <= one_layer * (self._layers_at_least(stop) - plan.recomputed_layers)
+        ):
             return None
 
         most = self.most_items(count, stop + 1, stop, most_layers)
@@ -244,6 +248,11 @@ class _UnsplitBatches:
         if together is None:
             return None
         return self.plan_and_reason(fitting, together.recomputed_layers)
+
+    def _layers_at_least(self, count: int) -> int:
+        """How many these items must recompute, if all their memory were the layers' activations."""
+        excess = 1 - self._within_bytes / self._plan(count, 0).required_bytes
+        return int(excess * self._cost.recomputable_layers)
 
     def _fewest_layers(self, start: int, stop: int, time_to_beat: int | None = None) -> Plan | None:
         chosen = tuple(self._queue.order[start:stop])

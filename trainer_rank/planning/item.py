@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import chain, groupby, product, takewhile
+from itertools import chain, product, takewhile
 from typing import NamedTuple
 
 from trainer_rank.planning.chunks import Chunk, Cutter
@@ -492,7 +492,7 @@ def _nearly_fitting_chunks(search: PlanSearch, chunked: _Chunked) -> Plan | None
     near = PlanSearch((), search.cost, within_bytes, first_fit_wins=True)
     near.encoder = search.encoder
 
-    def may_fit(way: _Way, doubling: list[int]) -> bool:
+    def may_fit(way: _Way, doubling: Sequence[int]) -> bool:
         return near.least_bytes(chunked.last_chunk(way, doubling[-1])) <= within_bytes
 
     for way in filter(chunked.is_lean, reversed(chunked.ways)) if chunked.sizes else ():
@@ -509,8 +509,10 @@ def _nearly_fitting_chunks(search: PlanSearch, chunked: _Chunked) -> Plan | None
     return near.fastest
 
 
-def _doublings(sizes: Sequence[int]) -> list[list[int]]:
-    return [list(doubling) for _, doubling in groupby(sizes, key=int.bit_length)]
+def _doublings(sizes: Sequence[int]) -> list[Sequence[int]]:
+    """They are counted from the smallest size, so that only one ends in the dearest cuts."""
+    stops = reversed(range(len(sizes), 0, -_SIZES_PER_DOUBLING))
+    return [sizes[max(0, stop - _SIZES_PER_DOUBLING) : stop] for stop in stops]
 
 
 def _try_largest_chunks(

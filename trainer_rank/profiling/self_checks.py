@@ -127,11 +127,10 @@ class SelfChecks:
         self, model: CausalLM, known: _Checked | None, work: Work, limit_bytes: int
     ) -> _Checked:
         """A check with gradients also serves calls without. FSDP2's ranks run it together."""
-        trained = frozenset(name for name, p in model.parameters.items() if p.requires_grad)
         is_due = known is None
         if known is not None and work.grad:
             # A hook may look at a gradient only now that there is one.
-            trains_more = known.traits.runs_users_code and not trained <= known.trained
+            trains_more = known.traits.runs_users_code and not _trained(model) <= known.trained
             is_due = trains_more or not known.covered.grad
         if not model.sharding.on_any_rank(is_due):
             assert known is not None
@@ -143,7 +142,7 @@ class SelfChecks:
             traits = self_check(model, grad, chunks=model.under_fsdp2)
             if grad and traits.runs_users_code:
                 traits = check_linearity(model, traits)
-        return _Checked(traits, Work(grad), trained)
+        return _Checked(traits, Work(grad), _trained(model))
 
     def _run_at_size_if_due(
         self, model: CausalLM, known: _Checked, work: Work, limit_bytes: int
@@ -169,6 +168,10 @@ class SelfChecks:
 def can_run_in_advance(model: CausalLM) -> bool:
     """FSDP2's ranks check only together, and NEFTune's noise is set up only for a call."""
     return not model.under_fsdp2 and not no_noise(model.embeddings)
+
+
+def _trained(model: CausalLM) -> frozenset[str]:
+    return frozenset(name for name, p in model.parameters.items() if p.requires_grad)
 
 
 def _check_positions(model: CausalLM) -> None:

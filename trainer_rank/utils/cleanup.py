@@ -7,10 +7,12 @@ stack. The functions through which the library is entered do the same for the ou
 """
 
 import functools
+import gc
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -72,6 +74,15 @@ def interruptible(function: Callable[P, T]) -> Callable[P, T]:
             raise interrupt from None
 
     return wrapped
+
+
+@contextmanager
+def pausing_the_collector() -> Iterator[None]:
+    """For a search that makes very many objects, and no cycles. They would set off full garbage
+    collections, each of which takes a third of a second once torch and transformers are loaded."""
+    with Undo(gc.enable if gc.isenabled() else lambda: None):
+        gc.disable()
+        yield
 
 
 def release_frames(error: BaseException | None) -> None:

@@ -37,7 +37,12 @@ if TYPE_CHECKING:
     from trainer_rank.integrations.trl.base import TrlTrainer
 
 _COLLECTIVES = ("gather", "reduce", "pad_across_processes")  # of the accelerator
-_SWITCHES = ("disable_adapter", "set_adapter")  # of a PEFT model
+_SWITCHES = (  # of the policy
+    "disable_adapter",
+    "set_adapter",
+    "activation_checkpointing_disable",
+    "activation_checkpointing_enable",
+)
 _NOISE = 0.01  # made-up values stay this near to zero, where few losses clip or saturate
 
 
@@ -163,8 +168,8 @@ class StandIn:
     def rehearse(self, inputs: Mapping[str, Any], like: Rehearsal | None = None) -> Rehearsal:
         """Raises unless the loss makes only calls that we can answer, and trains on one.
 
-        Switching an adapter takes longer than all the rest. So a batch that is `like` an earlier
-        one switches none, and its calls are expected to have that one's.
+        Switching an adapter or checkpointing takes longer than all the rest. So a batch that is
+        `like` an earlier one switches neither, and its calls are expected to have its adapters.
         """
         self._tape = tape = Tape()
         calls: list[Foreseen] = []
