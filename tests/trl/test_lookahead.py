@@ -22,6 +22,7 @@ from tests.trl.trainers import (
 from trainer_rank import TrainerRankMemoryError, TrainerRankRuntimeSupportError, TrainerRankWarning
 from trainer_rank.integrations import trl as ours
 from trainer_rank.integrations.step_log import LoggedRank
+from trainer_rank.integrations.trl.sampling import SamplingTrainer
 
 
 def batches(size, count, **settings):
@@ -257,6 +258,16 @@ def test_a_release_that_cannot_be_rehearsed_is_exact_and_says_so(monkeypatch):
     with pytest.warns(TrainerRankWarning, match="could not be rehearsed .*2 calls with gradients"):
         found = train(ours.SFTTrainer, batches(4, 2))
     assert_same_training(found, train(trl.SFTTrainer, batches(4, 2)))
+
+
+def test_a_release_that_counts_its_batches_elsewhere_is_exact_and_says_so(monkeypatch):
+    def moved(self, batches):
+        return self._renamed_buffer
+
+    monkeypatch.setattr(SamplingTrainer, "_prepared_batches", moved)
+    with pytest.warns(TrainerRankWarning, match="could not be rehearsed .*_renamed_buffer"):
+        found = train(ours.GRPOTrainer, batches(2, 2, max_steps=1))
+    assert_same_training(found, train(trl.GRPOTrainer, batches(2, 2, max_steps=1)))
 
 
 def test_a_last_step_with_fewer_batches_and_a_second_epoch():

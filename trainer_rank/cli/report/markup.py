@@ -113,7 +113,7 @@ section, .tile, .warning {
   background: var(--card); border: 1px solid var(--rule); border-radius: 10px; padding: 16px 20px;
 }
 .warning { border-color: var(--amber); border-left-width: 5px; padding: 8px 16px; }
-.tiles { display: grid; gap: 14px; grid-template-columns: repeat(auto-fit, minmax(160px, 1fr)); }
+.tiles { display: grid; gap: 14px; grid-template-columns: repeat(auto-fit, minmax(144px, 1fr)); }
 .tile { padding: 12px 14px; }
 .tile h2 { font-size: 12px; font-weight: 500; color: var(--soft); }
 .tile b { font-size: 26px; font-weight: 620; letter-spacing: -.02em; }

@@ -21,7 +21,7 @@ from torch.distributed import ReduceOp
 from trainer_rank.distributed.ddp import checksum
 from trainer_rank.integrations.core import POLICY, MeasuredLoop
 from trainer_rank.integrations.trl.calls import FusedCall, ModelCall
-from trainer_rank.integrations.trl.rehearsal import Rehearsal, StandIn
+from trainer_rank.integrations.trl.rehearsal import Rehearsal, StandIn, are_equal
 from trainer_rank.model.checks.users_code import fingerprint, has_users_forward
 from trainer_rank.model.hf_internals import PREPARE_INPUTS
 from trainer_rank.requests import IGNORE, Ints
@@ -54,21 +54,48 @@ class Lookahead:
         gradients_are_known: It also has the rehearsal's gradients.
         may_join: It takes each batch as it comes, and leaves the models alone between them.
         has_users_code: A subclass has a part in it.
-        was_watched: A whole step has been compared with its rehearsals.
         failure: Why TRL's own loss could not be rehearsed.
-        models: Their `state_of` at an earlier batch of the step, if that has to be compared.
     """
 
     def __init__(self) -> None:
         self.calls_are_known = self.gradients_are_known = self.may_join = True
-        self.has_users_code = self.was_watched = False
+        self.has_users_code = False
         self.failure: str | None = None
-        self.models: Hashable | None = None
+        self._was_watched = False  # a whole step has been compared with its rehearsals
+        self._models: Hashable | None = None  # their state at an earlier batch of the step
         self._step_apart: int | None = None  # one whose batches were not worth joining
 
     @property
     def is_watching(self) -> bool:
-        return self.has_users_code and not self.was_watched
+        return self.has_users_code and not self._was_watched
+
+    def expected_batches(
+        self, trainer: "TrlTrainer", batches: Sequence[Any], first: Mapping[str, Any] | None
+    ) -> Batches:
+        """What the loss will get for the data loader's `batches`, as far as that is known. `first`
+        is what it has got for the first of them, which a subclass may have edited."""
+        expected = attempt(lambda: trainer._prepared_batches(batches))
+        if isinstance(expected, Exception):
+            self.failure = describe_error(expected)
+            return []
+        if first is not None and not are_equal(first, expected[0]):
+            self.may_join = False
+            return [first]
+        return expected
+
+    def note_the_models(self, trainer: "TrlTrainer") -> None:
+        if self.has_users_code and not trainer.is_fsdp_enabled:
+            self._models = _state_of(trainer)
+
+    def finds_changed_models(self, trainer: "TrlTrainer") -> bool:
+        """Whether they differ from what was noted in this step."""
+        if self._models is None or self._models == _state_of(trainer):
+            return False
+        self.may_join, self._models = False, None
+        return True
+
+    def step_ended(self) -> None:
+        self._was_watched, self._models = self.has_users_code, None
 
     def plan(
         self, trainer: "TrlTrainer", loop: MeasuredLoop, batches: Batches, stand_in: StandIn
@@ -113,7 +140,7 @@ class Lookahead:
 
     def _can_join(self, trainer: "TrlTrainer", loop: MeasuredLoop) -> bool:
         """Batches cannot be joined if anyone may look at the gradient between them, or if each has
-        noise of its own scale. Nor can they if a subclass might change what `state_of` cannot see.
+        noise of its own scale. Nor can they if a subclass might change what `_state_of` misses.
         """
         from transformers import TrainerCallback
 
@@ -140,7 +167,7 @@ class Lookahead:
         return None
 
 
-def state_of(trainer: "TrlTrainer") -> Hashable:
+def _state_of(trainer: "TrlTrainer") -> Hashable:
     """Changes with the weights, the hooks or any plain setting of a trainer's models."""
     modules = _modules_of(trainer)
     configs = {id(config): config for m in modules if (config := vars(m).get("config"))}

@@ -115,10 +115,10 @@ class SamplingTrainer(TrlTrainer):
         return dict(inputs)
 
     def _prepared_batches(self, batches: Sequence[Any]) -> Sequence[Mapping[str, Any]]:
-        """TRL has cut the scored completions into batches, and takes those in turn. A subclass or
-        a later release may prepare them in another way."""
-        first = getattr(self, "_step", 0) % self.args.steps_per_generation
-        return (getattr(self, "_buffered_inputs", None) or [])[first : first + len(batches)]
+        """TRL has cut the scored completions into batches, and takes those in turn. A subclass
+        may prepare them in another way."""
+        first = self._step % self.args.steps_per_generation
+        return (self._buffered_inputs or [])[first : first + len(batches)]
 
     def _kept_bytes(self) -> int:
         """TRL keeps the scored completions until it has their successors. Its batches are views."""

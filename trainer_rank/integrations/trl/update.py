@@ -11,8 +11,8 @@ from torch import Tensor
 from trainer_rank.errors import TrainerRankMemoryError
 from trainer_rank.integrations.core import MeasuredLoop
 from trainer_rank.integrations.trl.calls import ModelCall, answer_from
-from trainer_rank.integrations.trl.lookahead import Lookahead, Outlook, state_of
-from trainer_rank.integrations.trl.rehearsal import Foreseen, Rehearsal, StandIn, are_equal
+from trainer_rank.integrations.trl.lookahead import Lookahead, Outlook
+from trainer_rank.integrations.trl.rehearsal import Foreseen, Rehearsal, StandIn
 from trainer_rank.integrations.trl.shared_forward import SharedForward, changed_its_ways
 from trainer_rank.sharding.wrappers import unwrap
 from trainer_rank.utils.diverting import Diverted
@@ -60,9 +60,7 @@ class Update:
         if self._has_looked:
             return
         trainer, lookahead, self._has_looked = self._trainer, self._lookahead, True
-        batches = trainer._prepared_batches(self._batches)
-        if inputs is not None and not are_equal(inputs, batches[0]):
-            lookahead.may_join, batches = False, [inputs]
+        batches = lookahead.expected_batches(trainer, self._batches, inputs)
         stand_in = StandIn(trainer, self._loop.role.model, self._num_items_in_batch)
         with closing(stand_in), no_autocast(self._loop.device):
             self._outlook = lookahead.plan(trainer, self._loop, batches, stand_in)
@@ -99,10 +97,12 @@ class Update:
                     return call.answer(loop.role.rank.forward(call.requests))
                 self._leave_later_batches()
                 return call.answer(next(loop.begin([call.requests])).outputs[0])
-        self._check_the_models()
+        if self._lookahead.finds_changed_models(self._trainer) and self._index:
+            raise changed_its_ways("changes a model between the batches of a step")
         if self._shared is None:
             self._shared = self._run_policy()
-            self._note_the_models()
+            if self._count > 1 or (self._lookahead.is_watching and len(self._batches) > 1):
+                self._lookahead.note_the_models(self._trainer)
         return self._shared.answer(self._index)
 
     def backward(self, loss: Tensor, **options: Any) -> None:
@@ -153,7 +153,7 @@ class Update:
                 "alone, and one that does not fit is computed twice."
             )
         if self._trainer.accelerator.sync_gradients:
-            lookahead.was_watched, lookahead.models = lookahead.has_users_code, None
+            lookahead.step_ended()
 
     @property
     def _count(self) -> int:
@@ -194,17 +194,3 @@ class Update:
         self._lookahead.may_join, loop.sums_gradients = False, sums
         self._leave_later_batches()
         return self._run_policy()
-
-    def _check_the_models(self) -> None:
-        """Compares them with what they were at an earlier batch of the step."""
-        lookahead = self._lookahead
-        if lookahead.models is not None and lookahead.models != state_of(self._trainer):
-            lookahead.may_join, lookahead.models = False, None
-            if self._index:
-                raise changed_its_ways("changes a model between the batches of a step")
-
-    def _note_the_models(self) -> None:
-        lookahead, trainer = self._lookahead, self._trainer
-        may_matter = self._count > 1 or (lookahead.is_watching and len(self._batches) > 1)
-        if lookahead.has_users_code and may_matter and not trainer.is_fsdp_enabled:
-            lookahead.models = state_of(trainer)
