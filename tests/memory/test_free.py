@@ -14,7 +14,6 @@ from tests.architectures import build
 from tests.isolated import run_isolated
 from tests.reference import allocate, request, train
 from trainer_rank import TrainerRank, TrainerRankRuntimeSupportError, native
-from trainer_rank.memory.cuda import _without_collections
 from trainer_rank.memory.free import (
     RESERVE_BYTES,
     CpuFreeMemory,
@@ -23,6 +22,7 @@ from trainer_rank.memory.free import (
     make_room,
 )
 from trainer_rank.testing import cpu_memory_limit
+from trainer_rank.utils.cleanup import pausing_the_collector
 
 MIB = 2**20
 V2 = {
@@ -214,7 +214,7 @@ def test_the_collector_stays_on_if_another_thread_ends_its_pause_just_as_ours_be
         return False
 
     try:
-        with mock.patch("gc.isenabled", ends_its_pause), _without_collections():
+        with mock.patch("gc.isenabled", ends_its_pause), pausing_the_collector():
             pass
         assert gc.isenabled()
     finally:

@@ -8,18 +8,16 @@ They read the allocator's settings and never change them, because a colocated vL
 All that they do is empty its cache, which PyTorch does for all the process's devices together.
 """
 
-import gc
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from trainer_rank.planning.plan import Plan
-from trainer_rank.utils.cleanup import Undo
+from trainer_rank.utils.cleanup import pausing_the_collector
 
 _DEFAULT_POOL = (0, 0)
 # An expandable segment is mapped and unmapped in pages of these sizes.
@@ -61,18 +59,6 @@ class Cache:
     # The sizes of our stream's unused blocks in segments that also hold a tensor, largest first.
     fragments: tuple[int, ...]
     is_expandable: bool  # whether its segments grow and shrink by pages
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """A snapshot is thousands of short-lived objects. If a collection saw them, they would count as
-    old, and soon bring on a full one, which takes as long as a step's launches."""
-    if not gc.isenabled():  # another thread may be about to enable it, and that must last
-        yield
-        return
-    with Undo(gc.enable):
-        gc.disable()
-        yield
 
 
 def _read_cache(device: torch.device, stream: int) -> Cache:
@@ -195,7 +181,7 @@ class CudaFreeMemory:
         # The statistics count every allocation and free: while they stand still, so does the cache.
         stream, stats = torch.cuda.current_stream(self._device).cuda_stream, self.stats()
         if self._last_read is None or self._last_read[0] != (stream, stats):
-            with _without_collections():
+            with pausing_the_collector():  # a snapshot is thousands of objects
                 self._last_read = (stream, stats), _read_cache(self._device, stream)
         return self._last_read[1]
 

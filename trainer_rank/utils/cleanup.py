@@ -78,9 +78,13 @@ def interruptible(function: Callable[P, T]) -> Callable[P, T]:
 
 @contextmanager
 def pausing_the_collector() -> Iterator[None]:
-    """For a search that makes very many objects, and no cycles. They would set off full garbage
-    collections, each of which takes a third of a second once torch and transformers are loaded."""
-    with Undo(gc.enable if gc.isenabled() else lambda: None):
+    """For code that makes very many short-lived objects, and no cycles. They would set off full
+    garbage collections, each of which takes a third of a second with torch and transformers loaded.
+    """
+    if not gc.isenabled():  # another thread may be about to enable it, and that must last
+        yield
+        return
+    with Undo(gc.enable):
         gc.disable()
         yield
 
