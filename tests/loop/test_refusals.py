@@ -59,6 +59,29 @@ def test_every_item_that_cannot_fit_is_named_before_any_forward_of_the_call():
     assert_matches_plain_model(model, rank, rest)
 
 
+def test_an_item_is_not_taken_to_fit_because_one_with_a_longer_no_grad_request_does():
+    def item(trained, untrained):
+        return [request(trained, 0), request(untrained, 1, no_grad=True)]
+
+    rank = TrainerRank(unchunkable(build("llama")), memory_budget=4 * MB)
+    error = refusal(rank, [item(9, 9), item(60, 1500), item(1400, 50)])
+    assert (error.refused_indices, error.completed_indices) == ((2,), ())
+
+
+def test_an_item_is_not_taken_to_fail_because_one_with_its_outputs_in_one_request_does():
+    def item(*returned):
+        masks = (torch.arange(400) >= 400 - rows for rows in returned)
+        return [
+            ForwardInput(input_tokens=[3 + i] * 400, logits=True, output_mask=mask, no_grad=True)
+            for i, mask in enumerate(masks)
+        ]
+
+    rank = TrainerRank(build("llama", vocab_size=400), memory_budget=1.1 * MB)
+    uneven, even, largest = item(397, 1, 1, 1), item(100, 100, 100, 101), item(*[400] * 4)
+    train(rank, [even])
+    assert refusal(rank, [uneven, even, even[:1], largest]).refused_indices == (0, 3)
+
+
 def test_forward_has_no_item_to_drop():
     with pytest.raises(TrainerRankMemoryError, match=r"input of forward\(\) does not") as caught:
         TrainerRank(build("llama"), memory_budget=MB // 2).forward([SHORT[0], request(1000, 0)])

@@ -196,6 +196,15 @@ def test_an_image_that_cannot_fit_is_refused_alone_and_the_advice_works(is_train
     within_budget(model, rank, items, plain_results(model, items))
 
 
+def test_an_image_is_not_taken_to_fit_because_a_longer_text_does():
+    model = build("llava", vision=dict(intermediate_size=2048))
+    words = [ForwardInput.from_completion(text(length, 0), text(5, 1)) for length in (3, 70)]
+    items = [*words, *group(prompt("llava", 0, 3), [3])]
+    with pytest.raises(TrainerRankMemoryError) as refusal:
+        train(TrainerRank(model, memory_budget=1_500_000), items)
+    assert (refusal.value.refused_indices, refusal.value.completed_indices) == ((2,), ())
+
+
 def test_a_floor_serves_other_images_of_its_size_and_no_other_size(tmp_path):
     model, path = build("llava", vision=dict(intermediate_size=4096)), tmp_path / "profile.json"
     rank = TrainerRank(model, memory_budget="5MiB", profile=path)

@@ -4,13 +4,16 @@ Memory does not fall as an item grows. So an item that is smaller in every respe
 fits will fit too. One that is larger than one that does not, branch for branch, will not.
 """
 
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 
 from trainer_rank.cost.bounds import is_at_least
 from trainer_rank.cost.loss_profile import signature_entry
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.planning.batching import Queue
+from trainer_rank.planning.plan import requests_to_encode
+from trainer_rank.requests import Request
 
 
 class _Size:
@@ -18,15 +21,16 @@ class _Size:
 
     def __init__(self, index: int, queue: Queue, memory: MemoryModel) -> None:
         self._queue, self._item = queue, queue.items[index]
-        item, lengths = self._item, [len(request.tokens) for request in self._item]
-        rows = lengths[0]
-        if len(item) > 1:
-            rows = sum(tree.rows for tree in queue.cuts.trees(queue.prefixes, tuple(item)))
-        output_bytes = memory.plan_memory.item_output_bytes(item)
-        scored = sum(len(request.spec.scored) for request in item)
-        self.figures = max(lengths), rows, sum(lengths), len(item), output_bytes, scored
-        self.kind: Collection[Hashable] = {(r.adapter, signature_entry(r)) for r in item}
-        self._has_floors = memory.loss_in_floors(item) is not None
+        by_kind = defaultdict(list)
+        for request in self._item:
+            media_kind = request.media.content.kind if request.media else ()
+            by_kind[request.adapter, signature_entry(request), media_kind].append(request)
+        self.kind = sorted(by_kind)
+        self.figures = _figures(self._item, queue, memory)
+        if len(by_kind) > 1:  # a long request of a light kind says nothing of a heavy one
+            for kind in self.kind:
+                self.figures += _figures(by_kind[kind], queue, memory)
+        self._has_floors = memory.loss_in_floors(self._item) is not None
 
     def fits_if(self, other: "_Size") -> bool:
         is_smaller = self.kind == other.kind and is_at_least(other.figures, self.figures)
@@ -48,6 +52,22 @@ class _Size:
     def _branches(self) -> list[int]:
         trees = self._queue.cuts.trees(self._queue.prefixes, tuple(self._item))
         return sorted((rows for tree in trees for rows in tree.branch_rows()), reverse=True)
+
+
+def _figures(requests: Sequence[Request], queue: Queue, memory: MemoryModel) -> tuple[int, ...]:
+    """Each respect in which these requests can be larger than others of their kinds."""
+    lengths = [len(request.tokens) for request in requests]
+    rows = lengths[0]
+    if len(requests) > 1:
+        rows = sum(tree.rows for tree in queue.cuts.trees(queue.prefixes, tuple(requests)))
+    outputs = [memory.plan_memory.item_output_bytes([request]) for request in requests]
+    scored = sum(len(request.spec.scored) for request in requests)
+    figures = [max(lengths), rows, sum(lengths), len(requests), sum(outputs), max(outputs), scored]
+    if media := memory.plan_memory.media:
+        extents = (media.size(request).extent for request in requests_to_encode(requests))
+        for sizes in zip(*extents, strict=True):
+            figures += sum(sizes), max(sizes)
+    return tuple(figures)
 
 
 class ItemSizes:
