@@ -21,6 +21,7 @@ from tests.reference import (
     with_lora,
 )
 from trainer_rank import ForwardInput, TrainerRank, TrainerRankMemoryError
+from trainer_rank.carry.offload import Offload
 from trainer_rank.cost.memory_model import MemoryModel
 from trainer_rank.testing import cpu_memory_limit
 
@@ -143,6 +144,29 @@ def test_the_suggested_budget_and_length_both_work(in_chunks):
     refusal(rank, [*SHORT, request(length * 11 // 10, 0)])
     rank.memory_budget = re.search(r"memory_budget to ([\d.]+ \w+)", suggestion)[1]
     train(rank, [*SHORT, long])
+
+
+def just_enough_for(item, name, **options):
+    """A rank whose budget is what this item's smallest plan needs."""
+    rank = TrainerRank(build(name), **options)
+    train(rank, [request(9, 0, no_grad=item[0].no_grad)])
+    rank.memory_budget = 20_000
+    rank.memory_budget = 1.01 * refusal(rank, [item]).predicted_peak_bytes
+    return rank
+
+
+def test_a_group_that_fits_only_in_small_chunks_is_not_refused_by_the_first_check():
+    item = group(60, [40, 200, 3, 200, 200], 0, no_grad=True)
+    rank = just_enough_for(item, "llama")
+    assert refusal(rank, [item, request(2000, 0, no_grad=True)]).refused_indices == (1,)
+
+
+def test_a_group_needs_no_more_room_to_offload_than_its_plan_uses(tmp_path):
+    item = group(60, [200, 200, 200, 3, 40], 0, no_grad=True)
+    rank = just_enough_for(item, "llama", offload=tmp_path)
+    used_bytes = next(rank.forward_micro_batches([item])).stats.offloaded_bytes
+    with mock.patch.object(Offload, "limit_bytes", return_value=used_bytes):
+        assert next(rank.forward_micro_batches([item])).stats.offloaded_bytes == used_bytes > 0
 
 
 def test_a_budget_is_not_what_to_raise_when_the_device_is_full():

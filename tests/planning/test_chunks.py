@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from trainer_rank.planning.chunks import Cutter, cut_into_chunks
+from trainer_rank.planning.chunks import Cutter, cut_into_chunks, last_readers
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex, PrefixTree
 from trainer_rank.requests import IGNORE, OutputSpec, Request
 
@@ -55,6 +55,15 @@ def test_chunks_compute_each_row_once_after_its_own_ancestors(max_rows):
         for request, positions in covered.items():
             assert positions == list(range(positions[0], len(request.tokens)))
             assert positions[0] <= request.spec.first_needed
+
+
+@pytest.mark.parametrize("max_rows", [1, 2, 3, 7])
+def test_state_lasts_only_until_the_last_chunk_whose_path_runs_through_it(max_rows):
+    trees = map(random_tree, range(50))
+    chunks = [chunk for tree in trees for chunk in cut_into_chunks(tree, max_rows)]
+    expected = {chunk: chunk for chunk in chunks}
+    expected |= {ancestor: chunk for chunk in chunks for ancestor, _ in chunk.path()}
+    assert last_readers(chunks, None) == expected
 
 
 def test_a_windowed_layer_keeps_only_what_the_next_chunk_sees():

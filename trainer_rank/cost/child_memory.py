@@ -297,6 +297,22 @@ class ChunkMemory:
             sums += added - own_sums
         return result, most_outside
 
+    def surplus(self, children: Iterable[Child]) -> tuple[int, int]:
+        """The most state that smaller chunks may do without, on the device and offloaded.
+
+        It is handed on at the forks. A chunk that ends one branch and begins another carries more
+        or less by where the cuts happen to fall. One with several exits keeps all that lies between
+        them, of which smaller ones drop some sooner, or leave out what no window reaches.
+        """
+        nbytes = [0, 0]
+        for child in children:
+            if (chunk := child.chunk) and (chunk.handed_on or len(chunk.exits) > 1):
+                for size, layers in self._layers.items():
+                    if chunk.handed_on or size.window or not child.grad:
+                        each_bytes = size.nbytes + (size.gradient_bytes if child.grad else 0)
+                        nbytes[child.offloaded] += layers * size.count(chunk) * each_bytes
+        return nbytes[False], nbytes[True]
+
     def _handed_on_and_spent(self, chunks: Sequence[Chunk]) -> tuple[_StateBytes, _StateBytes]:
         """The state that each chunk hands on, and that which it is the last to read."""
         handed_on, spent = (_StateBytes(defaultdict(int), defaultdict(int)) for _ in range(2))

@@ -100,6 +100,7 @@ class MemoryModel:
             forward_beside_outputs_bytes=self.freed_output_bytes + plan_bytes.forward,
             leftover_bytes=leftover_bytes,
             offloaded_bytes=plan_bytes.offloaded,
+            offloaded_surplus_bytes=plan_bytes.offloaded_surplus,
             lasting_bytes=lasting_bytes,
             retained_graph_room_bytes=retained_graph.room_bytes(self.loss_model, self.bound),
         )

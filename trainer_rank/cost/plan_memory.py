@@ -40,7 +40,8 @@ class PlanBytes:
     backward: int  # backward's peak above `retained`, with both kinds of gradient
     backward_alone: int  # the peak of backward's own allocations, whatever it frees
     offloaded: int  # the most carried state that waits outside the device
-    # The most that is alive between two children, without any activations:
+    offloaded_surplus: int  # how much of that smaller chunks may do without
+    # The most that is alive between two children, without any activations or surplus state:
     between_forwards: int
     between_backwards: int
     trained: Sequence[TrainedChild]  # the children with gradients, in order
@@ -110,9 +111,11 @@ class PlanMemory:
 
     def plan(self, children: Sequence[Child], bound: Bound) -> PlanBytes:
         """`bound` says how to read the corrections, by which real forwards exceeded the probes."""
-        costs, offloaded = list(map(self.child, children)), 0
+        costs = list(map(self.child, children))
+        offloaded = surplus = offloaded_surplus = 0
         if any(child.chunk for child in children) and self.chunks:
             costs, offloaded = self.chunks.together(children, costs)
+            surplus, offloaded_surplus = self.chunks.surplus(children)
 
         encoders = EncoderBytes()
         if self.media is not None and children:
@@ -145,7 +148,7 @@ class PlanMemory:
 
         output_gradients = joined.gradients + sum(cost.output_gradients for _, cost, _ in trained)
         backward, alone, gradients, before_a_replay = self._backward(trained, firsts, encoders)
-        at_backward = level + output_gradients
+        at_backward = level + output_gradients - surplus
         return PlanBytes(
             outputs=outputs,
             forward=forward,
@@ -155,7 +158,8 @@ class PlanMemory:
             backward=output_gradients + backward,
             backward_alone=alone,
             offloaded=offloaded,
-            between_forwards=between_forwards,
+            offloaded_surplus=offloaded_surplus,
+            between_forwards=between_forwards - surplus,
             between_backwards=0 if before_a_replay is None else at_backward + before_a_replay,
             trained=trained,
             kept_by_encoders=max(0, encoders.backward_alone - encoders.backward),

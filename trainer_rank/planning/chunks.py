@@ -22,7 +22,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, zip_longest
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -104,9 +104,15 @@ def last_readers(chunks: Sequence[Chunk], window: int | None) -> dict[Chunk, Chu
         for chunk in chunks:
             readers.update((ancestor, chunk) for ancestor, _ in chunk.path(window))
         return readers
-    for chunk in reversed(chunks):  # walking every path would take quadratic time
-        if chunk.parent is not None and readers[chunk.parent] is chunk.parent:
-            readers[chunk.parent] = readers[chunk]
+    path: list[Chunk] = []  # walking every chunk's own would take quadratic time
+    for chunk, following in zip_longest(chunks, chunks[1:]):
+        still_read = following.path_length if following else 0  # the earlier chunks' positions
+        if chunk.exits:
+            still_read = chunk.first_handed_on
+        while path and path[-1].first_handed_on >= still_read:
+            readers[path.pop()] = chunk
+        if chunk.exits:
+            path.append(chunk)
     return readers
 
 

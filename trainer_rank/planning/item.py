@@ -181,8 +181,9 @@ class PlanSearch:
             if self.too_slow(make(steps[0])):
                 return True
             steps = steps[: bisect_left(steps, True, key=lambda step: self.too_slow(make(step)))]
-        if not self._can_offload(plan(steps[-1])):  # smaller chunks carry no less
-            return True
+        last = plan(steps[-1])
+        if not self._can_offload(last, sparing_bytes=last.estimate.offloaded_surplus_bytes):
+            return True  # smaller chunks carry no less
         if not fits_by_its_estimate(steps[-1]):
             return is_cut_short
         if self.is_over:
@@ -222,9 +223,9 @@ class PlanSearch:
     def _fits(self, plan: Plan) -> bool:
         return plan.required_bytes <= self.within_bytes and self._can_offload(plan)
 
-    def _can_offload(self, plan: Plan) -> bool:
-        nbytes = plan.estimate.offloaded_bytes
-        return not nbytes or nbytes <= self.cost.offload_limit_bytes
+    def _can_offload(self, plan: Plan, sparing_bytes: int = 0) -> bool:
+        nbytes = plan.estimate.offloaded_bytes - sparing_bytes
+        return nbytes <= 0 or nbytes <= self.cost.offload_limit_bytes
 
 
 def _heads_to_replay(trees: Sequence[PrefixTree]) -> list[_ReplaysHead]:

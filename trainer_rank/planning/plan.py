@@ -93,6 +93,7 @@ class Estimate:
     # What the loop body's variables will still hold while the next micro-batch runs.
     leftover_bytes: int = 0
     offloaded_bytes: int = 0  # the most carried state that waits in host memory or in files
+    offloaded_surplus_bytes: int = 0  # how much of that smaller chunks may do without
     # What admission asks for in case the loop body runs a second backward, or retains the graph.
     retained_graph_room_bytes: int = 0
     # The peak without any child's activations and temporaries. Smaller chunks do not lower it.
