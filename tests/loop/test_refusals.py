@@ -113,6 +113,12 @@ def test_padding_does_not_part_items_that_must_go_first_together():
     assert stats.logical_tokens == 162
 
 
+def test_speed_does_not_part_items_that_must_go_first_together():
+    model, items = gradient_heavy(), [request(600, 0), request(600, 1)]
+    [stats] = train(TrainerRank(model, memory_budget=9 * MB), items)
+    assert stats.recomputed_layers and stats.logical_tokens == 1200
+
+
 def test_items_that_go_first_together_are_logged_as_limited_by_memory(tmp_path):
     model, pair, log = gradient_heavy(), group(1990, [10, 10], 0), tmp_path / "log.jsonl"
     budget = 1.03 * budget_for_the_smallest_plan(model, request(2000, 0))
@@ -201,18 +207,17 @@ def test_logits_are_blamed_only_where_doing_without_them_is_enough():
     assert "map_logits" not in suggestion and "LoRA" not in suggestion
 
 
+@pytest.mark.slow
 def test_a_group_that_needs_a_second_copy_of_the_gradients_is_told_how_to_avoid_it():
-    model, item = gradient_heavy(), [request(300, i) for i in range(12)]
-    other = [request(300, i) for i in range(20, 32)]
-    items, rank = [item, SHORT[0], other], TrainerRank(model, memory_budget=11.5 * MB)
-    train(rank, items)
-    model.zero_grad()
+    model, item = gradient_heavy(), [request(300, i, hidden_states=True) for i in range(12)]
+    rank = TrainerRank(model, memory_budget=11.5 * MB)
+    next(rank.forward_micro_batches([item] * 8))
     for parameter in model.parameters():  # only hooks make it need that copy
         parameter.register_hook(lambda gradient: None)
-    suggestion = refusal(rank, items).suggestion
+    suggestion = refusal(rank, [item] * 8).suggestion  # too many to go first together
     assert "pass each as an item" in suggestion and "as with LoRA" in suggestion
-    train(rank, [*item, SHORT[0], *other])
-    train(TrainerRank(with_lora(model), memory_budget=11.5 * MB), items)
+    train(rank, [*item, *item])
+    train(TrainerRank(with_lora(model), memory_budget=11.5 * MB), [item, item])
 
 
 def test_del_batch_is_suggested_where_the_last_outputs_are_all_that_is_in_the_way():

@@ -1,15 +1,17 @@
 """The time model, and the plans that it chooses, against a toy model of memory."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pytest
 
 from tests.planning.test_planning import distinct, distinct_items, make_items, plans
+from trainer_rank.planning.batching import Queue, plan_micro_batch
 from trainer_rank.planning.chunks import cut_into_chunks
 from trainer_rank.planning.item import Cuts, plan_item
-from trainer_rank.planning.plan import Child, Estimate, TimeModel
+from trainer_rank.planning.plan import Child, EncoderPlan, Estimate, TimeModel, requests_to_encode
 from trainer_rank.planning.tree import PackingOptions, PrefixIndex
+from trainer_rank.requests import Media, MediaContent
 
 LAYERS = 10
 LORA = TimeModel(layers=LAYERS, trained_row=0)
@@ -269,3 +271,64 @@ def test_tiny_micro_batches_grow_by_recomputing_where_a_forward_has_a_large_over
     on_a_gpu = LayerCost(LORA._replace(overhead_rows=256))
     assert [len(plan.items) for plan in plans(items, 121 * 40, on_a_gpu)] == [11, 9]
     assert [len(plan.items) for plan in plans(items, 121 * 100, LayerCost())] == [5] * 4
+
+
+def rollouts_of(prompt_length, *lengths):
+    return make_items(*([[0] * prompt_length + [1 + i] * n] for i, n in enumerate(lengths)))
+
+
+def test_items_that_fit_whole_do_not_join_the_small_chunks_of_a_long_one():
+    items, cost = rollouts_of(1000, 2500, *[500] * 40), LayerCost(LORA._replace(overhead_rows=256))
+    cost.state, limit = 10, 1.1 * (10 * 3500 + 20 * 32)
+    together = sum(cost.time.of(plan.children) for plan in plans(items, limit, cost))
+    apart = [plan for part in (items[:1], items[1:]) for plan in plans(part, limit, cost)]
+    assert together <= sum(cost.time.of(plan.children) for plan in apart)
+
+
+def test_a_split_takes_no_more_items_once_their_outputs_make_it_slower():
+    class WithOutputs(LayerCost):
+        def estimate(self, children):
+            estimate = super().estimate(children)
+            outputs = 1000 * sum(len(child.requests) for child in children)
+            return replace(estimate, peak_bytes=estimate.peak_bytes + outputs)
+
+    items, cost = rollouts_of(4000, *[20] * 16), WithOutputs(LORA._replace(overhead_rows=256))
+    limit = 1.1 * (5 * 4020 + 16_000 + 20 * 40)
+    assert [len(plan.items) for plan in plans(items, limit, cost)] == [8, 8]
+
+
+def test_a_long_queue_of_items_that_cannot_be_split_together_is_not_searched():
+    class WithALoss(LayerCost):
+        def estimate(self, children):
+            self.loss = 2000 * sum(len(child.requests) for child in children)
+            return super().estimate(children)
+
+    def requests_walked(count):
+        groups = [[[0] * 150 + [1 + i] + [1 + j] * 100 for j in range(8)] for i in range(count)]
+        items, cost = make_items(*groups), WithALoss(can_chunk=False)
+        prefixes = PrefixIndex([r for item in items for r in item], PackingOptions(True))
+        plan = plan_micro_batch(Queue(range(count), items, prefixes), cost, 30_000)
+        assert plan.split and plan.required_bytes <= 30_000 and plan.items == (0,)
+        return cost.requests_walked
+
+    assert requests_walked(40) == requests_walked(2)
+
+
+@pytest.mark.parametrize(("images", "counts"), [("aaaa", [4]), ("abcd", [1] * 4), ("aabb", [2, 2])])
+def test_a_replayed_encoder_joins_only_the_items_of_one_image(images, counts):
+    class WithAnEncoder(LayerCost):
+        def encoder_plans(self, requests):
+            work = 1000 * LORA.row * len(requests_to_encode(requests))
+            return [(EncoderPlan.KEPT, 0), (EncoderPlan.REPLAYED, work)]
+
+        def estimate(self, children):
+            return super().estimate(children) if children[0].encoder else Estimate(10**12)
+
+    def with_image(request, image):
+        content = MediaContent({}, (), b"", image.encode())
+        return replace(request, media=Media(content, request.tokens, {}, np.arange(5, 10)))
+
+    items = rollouts_of(10, *[200] * 4)
+    items = [[with_image(request, image)] for [request], image in zip(items, images, strict=True)]
+    found = plans(items, 121 * 210, WithAnEncoder(recomputable_layers=0))
+    assert [len(plan.items) for plan in found] == counts

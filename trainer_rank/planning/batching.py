@@ -4,9 +4,10 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import partial
 
 from trainer_rank.planning.item import Children, Cuts, PlanSearch, arrange, plan_item, within_cap
-from trainer_rank.planning.plan import CostModel, Estimate, Plan, StopReason, TimeModel
+from trainer_rank.planning.plan import CostModel, EncoderPlan, Estimate, Plan, StopReason, TimeModel
 from trainer_rank.planning.tree import PrefixIndex, PrefixTree
 from trainer_rank.requests import Request
 
@@ -17,8 +18,9 @@ _PADDING_FRACTION = 0.25
 _FREE_PADDING_ROWS = 256
 # A micro-batch ends for speed only where that loses at most 1/32 of its time.
 _NEGLIGIBLE = 32
-# An item that has to be split takes along so many others, if they share this part of its work.
+# At most so many items are split together, and only if they share this part of the first's work.
 _MOST_SPLIT_TOGETHER, _WORTH_SHARING = 64, 1 / 8
+_ENCODER_PASSES = 3  # a trained encoder's forward, and a backward of twice that work
 _AIMED_TRIES = 7
 _MOST_GROWTH = 8  # from one try to the next, so that no try is much larger than the result
 
@@ -62,11 +64,23 @@ class Queue:
             cuts=self.cuts,
         )
 
+    def plan_as_one(self, count: int, cost: CostModel, within_bytes: int) -> Plan | None:
+        """The plan for the first `count` items as if they were one, unless that does not fit."""
+        requests = self.requests(0, count)
+        plan = partial(plan_item, 0, requests, self.prefixes, cost, within_bytes, cuts=self.cuts)
+        for first_fit_wins in True, False:  # the first spares a search for the smallest plan
+            found = plan(first_fit_wins=first_fit_wins)
+            if found.required_bytes > within_bytes:
+                return None
+        return replace(found, items=tuple(self.order[:count]))
+
+    def requests(self, start: int, stop: int) -> tuple[Request, ...]:
+        """Those of the items from one place in the queue to another."""
+        return tuple(request for index in self.order[start:stop] for request in self.items[index])
+
     def trees(self, start: int, stop: int) -> list[PrefixTree]:
-        """The fewest trees for the items from one place in the queue to another."""
-        indices = self.order[start:stop]
-        requests = tuple(request for index in indices for request in self.items[index])
-        return self.cuts.trees(self.prefixes, requests)
+        """The fewest trees for those requests."""
+        return self.cuts.trees(self.prefixes, self.requests(start, stop))
 
 
 def order_items(items: Items, prefixes: PrefixIndex) -> list[int]:
@@ -85,14 +99,16 @@ def plan_micro_batch(queue: Queue, cost: CostModel, within_bytes: int) -> Plan:
 
     The micro-batch ends sooner where a larger one would be no faster or would part the items of one
     prompt, and takes more, with recomputed layers, where that is faster. Several items are split
-    together only if the first would be split alone. If that does not fit at all, the result is its
-    smallest plan, which requires more than the limit. Empty items go with one that has requests, so
-    that the caller has a loss to take.
+    together only if the first would be split alone, or at their last chance. If the first does not
+    fit at all, the result is its smallest plan, which requires more than the limit. Empty items go
+    with one that has requests, so that the caller has a loss to take.
     """
     order, items = queue.order, queue.items
     empty_count = bisect_left(order, True, key=lambda index: bool(items[index]))
     if empty_count == len(order):
         return Plan(tuple(order), (), Estimate(0), limited_by=queue.ends_for)
+    if queue.is_last_chance and (of_all := queue.plan_as_one(len(order), cost, within_bytes)):
+        return replace(of_all, limited_by=queue.ends_for)
     batches = _UnsplitBatches(queue, cost, within_bytes)
 
     good = min(queue.guess, len(order))  # a count of items that is known to work
@@ -165,25 +181,47 @@ class _UnsplitBatches:
 
     def split_with_its_group(self, alone: Plan) -> Plan:
         """Takes along the next items of the same prompt or image, which would each compute that
-        again, and plans them all as one item. If they do not fit, it tries half as many."""
-        queue, work, time, count = self._queue, self._work, self._cost.time, len(alone.items)
-        own_work, shared = work.alone(count - 1), work.shared(count)
-        replays_encoder = any(child.encoder for child in alone.children)  # which `work` leaves out
-        if shared <= 0 or (shared < _WORTH_SHARING * own_work and not replays_encoder):
+        again, and plans them all as one item. Their number doubles for as long as that is faster
+        than running the added ones afterwards, so no search is much larger than the result."""
+        count, work = len(alone.items), self._work_with_encoders
+        first, most = count - 1, min(count - 1 + _MOST_SPLIT_TOGETHER, len(self._queue.order))
+        if self._work.shared(count) <= 0:
             return alone
-        stop = work.end_of_group(count, min(count + _MOST_SPLIT_TOGETHER, len(queue.order)))
-        while stop > count:
-            chosen = tuple(queue.order[:stop])
-            requests = [request for index in chosen for request in queue.items[index]]
-            joined = replace(queue, items=[requests]).plan_alone(0, self._cost, self._within_bytes)
-            apart = (
-                time.of(alone.children) * sum(map(work.alone, range(count - 1, stop))) // own_work
-            )
-            fits = joined.required_bytes <= self._within_bytes and self._leaves_room(joined, stop)
-            if fits and (replays_encoder or time.of(joined.children) < apart):
-                return replace(joined, items=chosen)
-            stop = (count + stop) // 2
-        return alone
+        shared = work(first, count) + work(count, count + 1) - work(first, count + 1)
+        if shared < _WORTH_SHARING * work(first, count):
+            return alone
+
+        plans, end = [alone], self._work.end_of_group(count, most)
+        while count < end:
+            stop = min(2 * count - first, end)
+            joined = self._queue.plan_as_one(stop, self._cost, self._within_bytes)
+            if joined is None:
+                break
+            # Added items that need a split too are taken to be as slow as those before them.
+            time, unsplit = self._time_of(plans[-1], 0, count), self._fewest_layers(count, stop)
+            afterwards = time * work(count, stop) // work(first, count)
+            if unsplit is not None:
+                afterwards = self._time_of(unsplit, count, stop)
+            if self._time_of(joined, 0, stop) >= time + afterwards:
+                break
+            plans.append(joined)
+            count = stop
+        roomy = (plan for plan in reversed(plans[1:]) if self._leaves_room(plan, len(plan.items)))
+        return next(roomy, alone)
+
+    def _time_of(self, plan: Plan, start: int, stop: int) -> int:
+        """The time of a plan for the items between these places, with their trained encoders'."""
+        passes = _ENCODER_PASSES + plan.children[0].encoder
+        return self._cost.time.of(plan.children) + passes * self._encoder_work(start, stop)
+
+    def _work_with_encoders(self, start: int, stop: int) -> int:
+        work = self._cost.time.work(self._queue.trees(start, stop))
+        return work + _ENCODER_PASSES * self._encoder_work(start, stop)
+
+    def _encoder_work(self, start: int, stop: int) -> int:
+        """One forward of the trained encoders, which is what replaying them adds."""
+        having = [request for request in self._queue.requests(start, stop) if request.media]
+        return dict(self._cost.encoder_plans(having)).get(EncoderPlan.REPLAYED, 0) if having else 0
 
     def _reason_to_end_early(self, count: int, layers: int) -> StopReason:
         """The next item would go in, but a later one with the same prefix would not."""
