@@ -191,13 +191,14 @@ class PrefixIndex:
     """
 
     def __init__(self, requests: Iterable[Request], packing: PackingOptions) -> None:
-        self.packing = packing
+        self.packing, requests = packing, list(requests)
         if not packing.packed:
             self._sorted = sorted(requests, key=lambda request: len(request.tokens))
         elif packing.share_prefixes:
-            self._sorted = sorted(requests, key=lambda r: r.keys.astype(">u8").tobytes())
+            width = ">u8" if any(request.media for request in requests) else ">u4"
+            self._sorted = sorted(requests, key=lambda r: r.keys.astype(width).tobytes())
         else:
-            self._sorted = list(requests)
+            self._sorted = requests
         self._positions = {request: place for place, request in enumerate(self._sorted)}
         self._shared_with_next = np.zeros(len(self._sorted), np.int64)
         if packing.packed and packing.share_prefixes:
