@@ -12,7 +12,7 @@ from tests.carry.random_use import use_at_random
 from tests.carry.test_offloaded_steps import BUDGET, LONG, many_keys
 from tests.cuda.races import no_races
 from tests.isolated import exit_at_once, run_isolated
-from tests.reference import train
+from tests.reference import request, train
 from trainer_rank import PeakTracker, TrainerRank, TrainerRankMemoryError, TrainerRankWarning
 from trainer_rank.carry.offload import Offload
 from trainer_rank.carry.stores import SLAB_BYTES, slabs
@@ -95,7 +95,7 @@ def a_request_that_only_the_host_can_hold():
     assert tracker.peak_bytes == pytest.approx(stats.estimated_required_bytes / 1.1, rel=0.1)
     assert slabs.in_use == 0
     # The second has room only if the first gives it back while the loop still holds its outputs.
-    assert len(train(rank, [LONG, LONG])) == 2
+    assert len(train(rank, [LONG, request(len(LONG.input_tokens), 7)])) == 2
     simulated_card.set_host_free_bytes(512 * GIB)
 
 
