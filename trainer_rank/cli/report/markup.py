@@ -116,7 +116,7 @@ section, .tile, .warning {
 .tiles { display: grid; gap: 14px; grid-template-columns: repeat(auto-fit, minmax(144px, 1fr)); }
 .tile { padding: 12px 14px; }
 .tile h2 { font-size: 12px; font-weight: 500; color: var(--soft); }
-.tile b { font-size: 26px; font-weight: 620; letter-spacing: -.02em; }
+.tile b { font-size: 23px; font-weight: 620; letter-spacing: -.02em; }
 .alarm p, td b { color: var(--red); font-weight: 550; }
 .scroll + .heading, summary + *, .scroll + details { margin-top: 10px; }
 svg { display: block; width: 100%; min-width: 960px; }
