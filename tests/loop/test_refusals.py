@@ -216,8 +216,8 @@ def test_a_group_that_needs_a_second_copy_of_the_gradients_is_told_how_to_avoid_
         parameter.register_hook(lambda gradient: None)
     suggestion = refusal(rank, [item] * 8).suggestion  # too many to go first together
     assert "pass each as an item" in suggestion and "as with LoRA" in suggestion
-    train(rank, [*item, *item])
-    train(TrainerRank(with_lora(model), memory_budget=11.5 * MB), [item, item])
+    train(rank, item * 8)
+    train(TrainerRank(with_lora(model), memory_budget=11.5 * MB), [item] * 8)
 
 
 def test_del_batch_is_suggested_where_the_last_outputs_are_all_that_is_in_the_way():

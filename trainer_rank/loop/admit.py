@@ -409,7 +409,7 @@ def _check_all(
 
     now = _Check(memory, Limits(limit_bytes))
     failing_now = too_large = sizes.failing(keys, lambda index: later(index).passes(queue, index))
-    if memory.plan_memory.new_gradients(users):
+    if memory.plan_memory.new_gradients(users):  # or the two checks are the same
         failing_now = sizes.failing(too_large, lambda index: now.passes(queue, index))
     refused = dict.fromkeys(failing_now, now)
     only_first = [index for index in too_large if index not in refused]

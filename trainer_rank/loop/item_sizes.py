@@ -17,7 +17,7 @@ from trainer_rank.requests import Request
 
 
 class _Size:
-    """One item's. Only those of one `kind` can be compared."""
+    """The sizes of one item. Two items can be compared only if they are of one `kind`."""
 
     def __init__(self, index: int, queue: Queue, memory: MemoryModel) -> None:
         self._queue, self._item = queue, queue.items[index]

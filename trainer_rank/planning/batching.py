@@ -99,9 +99,9 @@ def plan_micro_batch(queue: Queue, cost: CostModel, within_bytes: int) -> Plan:
 
     The micro-batch ends sooner where a larger one would be no faster or would part the items of one
     prompt, and takes more, with recomputed layers, where that is faster. Several items are split
-    together only if the first would be split alone, or at their last chance. If the first does not
-    fit at all, the result is its smallest plan, which requires more than the limit. Empty items go
-    with one that has requests, so that the caller has a loss to take.
+    together only if the first would be split alone, or if those left out could not run later. If
+    the first does not fit at all, the result is its smallest plan, which requires more than the
+    limit. Empty items go with one that has requests, so that the caller has a loss to take.
     """
     order, items = queue.order, queue.items
     empty_count = bisect_left(order, True, key=lambda index: bool(items[index]))

@@ -511,7 +511,8 @@ def _nearly_fitting_chunks(search: PlanSearch, chunked: _Chunked) -> Plan | None
 
 
 def _doublings(sizes: Sequence[int]) -> list[Sequence[int]]:
-    """They are counted from the smallest size, so that only one ends in the dearest cuts."""
+    """The sizes, in runs that each span a factor of two. A search tries the last of each run, and
+    small sizes are dear to cut, so the runs are counted off from the smallest."""
     stops = reversed(range(len(sizes), 0, -_SIZES_PER_DOUBLING))
     return [sizes[max(0, stop - _SIZES_PER_DOUBLING) : stop] for stop in stops]
 
